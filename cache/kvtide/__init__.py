@@ -1,0 +1,1 @@
+"""kvtide: a paged, tiered KV cache whose admission knows every tier."""

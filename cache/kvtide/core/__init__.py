@@ -1,0 +1,1 @@
+"""Bookkeeping only: events go in, decisions come out. No torch, I/O, clock or threads."""

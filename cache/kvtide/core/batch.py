@@ -1,0 +1,57 @@
+"""What the core asks of an engine, and what it gets back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kvtide.core.arrays import Flags, Ints, Tokens, spans
+
+
+class Sampling(NamedTuple):
+    """How to pick a token. The choice depends only on the logits, these settings and the token's position."""
+
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 keeps all
+    top_p: float = 1.0
+    seed: int = 0
+
+
+@dataclass(slots=True)
+class Batch:
+    """One step's work: `n` sequences, each with some new tokens whose KV the engine must write.
+
+    `history`, `tables` and `sampling` are the core's own state, indexed by row. Read them during `forward` only.
+    """
+
+    rows: Ints  # [n]
+    starts: Ints  # [n] tokens whose KV is in the pool already
+    counts: Ints  # [n] new tokens, at least 1
+    samples: Flags  # [n] whether the new tokens end the sequence, so that its next token is wanted
+    drafts: Ints  # [n] positions after the new tokens that have pages, for draft tokens
+    block_size: int
+    history: Tokens  # [rows, max_seq_len]
+    tables: Ints  # [groups, rows, max_blocks] page numbers; entries past a sequence's pages mean nothing
+    sampling: Sequence[Sampling]  # [rows]
+
+    def positions(self) -> Ints:
+        """[sum of counts] the position of each new token, sequence after sequence."""
+        return spans(self.starts, self.counts)
+
+    def input_ids(self) -> Tokens:
+        """[sum of counts] the new tokens."""
+        return self.history[self.rows.repeat(self.counts), self.positions()]
+
+    def locate(self, group: int, rows: Ints, positions: Ints) -> tuple[Ints, Ints]:
+        """The page that holds each of these tokens, and the token's place in it. The arguments broadcast."""
+        return self.tables[group, rows, positions // self.block_size], positions % self.block_size
+
+
+class Sampled(NamedTuple):
+    """The tokens that a step produced, for each sequence of the batch.
+
+    A sequence in mid-prompt yields none. Any other yields its accepted drafts, whose KV is written, and then one
+    token whose KV is not.
+    """
+
+    counts: Ints  # [n]
+    tokens: Tokens  # [sum of counts]

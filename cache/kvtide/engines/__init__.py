@@ -1,0 +1,1 @@
+"""Engines, which run a batch over the paged pool."""

@@ -1,0 +1,16 @@
+"""The interface of a hosted engine."""
+
+from typing import Protocol
+
+from kvtide.core.arrays import Ints
+from kvtide.core.batch import Batch, Sampled
+
+
+class Engine(Protocol):
+    """Runs batches over the pool that it was given."""
+
+    def forward(self, batch: Batch) -> Sampled:
+        """Write the KV of the batch's new tokens, and pick the next tokens."""
+
+    def freed(self, group: int, pages: Ints) -> None:
+        """These pages have lost their contents. Called before anything is written to them again."""

@@ -1,0 +1,1 @@
+"""A model's config, resolved once into groups and bytes."""

@@ -1,0 +1,1 @@
+"""The bytes: the device pool, the host arena and the node's budget."""

@@ -1,0 +1,1 @@
+"""Movers, which copy pages between a pool and the arena."""
