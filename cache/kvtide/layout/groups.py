@@ -2,22 +2,65 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
-Kind = Literal["full", "mla"]
-KVDtype = Literal["fp32", "fp16", "bf16", "fp8"]
+from kvtide.errors import InputError
 
+Kind = Literal["full", "window", "chunked", "mla", "state"]
+Dtype = Literal["fp32", "fp16", "bf16"]
+KVDtype = Literal["fp32", "fp16", "bf16", "fp8", "q8_0", "q4_0"]
+
+# fp8's scales are per layer and live outside the pages.
 ELEMENT_BYTES: dict[KVDtype, int] = {"fp32": 4, "fp16": 2, "bf16": 2, "fp8": 1}
+
+# ggml's formats pack a run of values behind one fp16 scale.
+RUN_ELEMENTS = 32
+RUN_BYTES: dict[KVDtype, int] = {"q8_0": 34, "q4_0": 18}
+
+
+def vector_bytes(kv_dtype: KVDtype, elements: int) -> int:
+    """The bytes of one head's vector for one token."""
+    if kv_dtype in ELEMENT_BYTES:
+        return elements * ELEMENT_BYTES[kv_dtype]
+    if elements % RUN_ELEMENTS:
+        raise InputError(
+            f"{kv_dtype} packs {RUN_ELEMENTS} values at a time, and this model's head_dim is {elements}. "
+            f"Set --kv-dtype to one of {', '.join(ELEMENT_BYTES)}."
+        )
+    return elements // RUN_ELEMENTS * RUN_BYTES[kv_dtype]
+
+
+class State(NamedTuple):
+    """What one recurrent layer carries from token to token. Errors in it compound, so it is never quantized."""
+
+    recurrent_elements: int
+    conv_elements: int
+    recurrent_dtype: Dtype
+    conv_dtype: Dtype
+
+    @property
+    def bytes(self) -> int:
+        recurrent = vector_bytes(self.recurrent_dtype, self.recurrent_elements)
+        return recurrent + vector_bytes(self.conv_dtype, self.conv_elements)
 
 
 @dataclass(frozen=True)
 class Group:
-    """The layers that share one KV shape and one retention rule."""
+    """The layers that share one KV shape and one retention rule.
+
+    A page is [layers, planes, block_size, kv_heads, vector_bytes]. A state group has no heads: its page is one
+    snapshot of its layers' state, whatever the block size.
+    """
 
     kind: Kind
     layers: tuple[int, ...]
     kv_heads: int
     head_dim: int
+    window: int | None = None  # the tokens that one token attends to, itself included; or the size of a chunk
+    sinks: int = 0  # leading tokens that the window never drops
+    state: State | None = None
+    indexer: bool = False  # holds the keys by which sparse attention picks its tokens, beside the layers' KV
+    draft: bool = False  # multi-token-prediction layers, numbered on from the model's last layer
 
     @property
     def planes(self) -> int:
@@ -27,6 +70,28 @@ class Group:
     @property
     def elements_per_token(self) -> int:
         return len(self.layers) * self.planes * self.kv_heads * self.head_dim
+
+    def token_bytes(self, kv_dtype: KVDtype) -> int:
+        """What one token adds to a page. State does not grow with the tokens, so for a state group this is 0."""
+        return len(self.layers) * self.planes * self.kv_heads * vector_bytes(kv_dtype, self.head_dim)
+
+    def page_bytes(self, kv_dtype: KVDtype, block_size: int) -> int:
+        return len(self.layers) * self.state.bytes if self.state else block_size * self.token_bytes(kv_dtype)
+
+    def describe(self) -> dict[str, object]:
+        """The group as JSON. Keys after the first five appear only where they apply."""
+        described: dict[str, object] = {
+            "layers": len(self.layers),
+            "kind": self.kind,
+            "window": self.window,
+            "kv_heads": None if self.state else self.kv_heads,
+            "head_dim": None if self.state else self.head_dim,
+        }
+        if self.state:
+            described["recurrent_elements_per_layer"] = self.state.recurrent_elements
+            described["conv_elements_per_layer"] = self.state.conv_elements
+        extras = {"sinks": self.sinks, "indexer": self.indexer, "draft": self.draft}
+        return described | {key: value for key, value in extras.items() if value}
 
 
 @dataclass(frozen=True)
@@ -38,17 +103,31 @@ class Layout:
     kv_dtype: KVDtype
     max_seq_len: int
     vocab_size: int
+    shared_layers: tuple[tuple[int, int], ...] = ()  # (reader, owner): the reader attends to the owner's KV
+    draft_layers: int = 0  # how many the model has; they are in `groups` only if they were asked for
 
     @cached_property
     def page_bytes(self) -> tuple[int, ...]:
         """The size of one page of each group."""
-        return tuple(g.elements_per_token * self.block_size * ELEMENT_BYTES[self.kv_dtype] for g in self.groups)
+        return tuple(g.page_bytes(self.kv_dtype, self.block_size) for g in self.groups)
 
     @cached_property
     def block_bytes(self) -> int:
         """One page of every group."""
         return sum(self.page_bytes)
 
-    @property
+    @cached_property
     def bytes_per_token(self) -> int:
-        return self.block_bytes // self.block_size
+        """The usual measure of a model: all attention layers, windows ignored; no draft layers, indexer or state."""
+        return sum(g.token_bytes(self.kv_dtype) for g in self.groups if not (g.indexer or g.draft))
+
+    def describe(self) -> dict[str, object]:
+        """The layout as JSON. `groups` are the model's own layers; `extra_groups` are an indexer's and the drafts'."""
+        return {
+            "bytes_per_token": self.bytes_per_token,
+            "block_bytes": self.block_bytes,
+            "groups": [g.describe() for g in self.groups if not (g.indexer or g.draft)],
+            "extra_groups": [g.describe() for g in self.groups if g.indexer or g.draft],
+            "kv_shared_layers": len(self.shared_layers),
+            "mtp_layers": self.draft_layers,
+        }
