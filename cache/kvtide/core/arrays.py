@@ -1,4 +1,7 @@
-"""The array types that the core passes around."""
+"""The array types that the core passes around, and a few operations on them."""
+
+from array import array
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -7,12 +10,41 @@ Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 Tokens = NDArray[np.uint32]
+AnyArray = TypeVar("AnyArray", bound=NDArray[Any])
 
 NO_INTS: Ints = np.empty(0, np.int64)
 
 
 def spans(starts: Ints, counts: Ints) -> Ints:
     """The ranges `start .. start + count`, end to end."""
-    ends = counts.cumsum()
-    flat: Ints = np.arange(counts.sum()) + (starts - ends + counts).repeat(counts)
+    shifts = (starts - counts.cumsum() + counts).repeat(counts)
+    flat: Ints = np.arange(len(shifts)) + shifts
     return flat
+
+
+def widen(values: AnyArray, width: int) -> AnyArray:
+    """A copy with zeros added along the last axis. They cost no memory until they are written."""
+    wider: Any = np.zeros((*values.shape[:-1], width), values.dtype)
+    wider[..., : values.shape[-1]] = values
+    return wider  # type: ignore[no-any-return]
+
+
+class Stack:
+    """A stack of integers that moves them in bulk."""
+
+    def __init__(self) -> None:
+        self._items = array("q")
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def push(self, values: Ints) -> None:
+        self._items.frombytes(values.tobytes())
+
+    def pop(self, count: int) -> Ints:
+        """The top `count` values, topmost first."""
+        rest = len(self._items) - count
+        top = self._items[rest:]
+        del self._items[rest:]
+        top.reverse()
+        return np.frombuffer(top, np.int64)

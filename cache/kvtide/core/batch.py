@@ -4,7 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from kvtide.core.arrays import Flags, Ints, Tokens, spans
+from kvtide.layout.groups import Layout
 
 
 class Sampling(NamedTuple):
@@ -20,7 +23,7 @@ class Sampling(NamedTuple):
 class Batch:
     """One step's work: `n` sequences, each with some new tokens whose KV the engine must write.
 
-    `history`, `tables` and `sampling` are the core's own state, indexed by row. Read them during `forward` only.
+    The fields from `history` on are the core's own state. Read them during `forward` only.
     """
 
     rows: Ints  # [n]
@@ -28,10 +31,11 @@ class Batch:
     counts: Ints  # [n] new tokens, at least 1
     samples: Flags  # [n] whether the new tokens end the sequence, so that its next token is wanted
     drafts: Ints  # [n] positions after the new tokens that have pages, for draft tokens
-    block_size: int
-    history: Tokens  # [rows, max_seq_len]
-    tables: Ints  # [groups, rows, max_blocks] page numbers; entries past a sequence's pages mean nothing
+    layout: Layout
+    history: Tokens  # [rows, tokens]
     sampling: Sequence[Sampling]  # [rows]
+    tables: Ints  # [groups, rows, blocks] page ids
+    offsets: Ints  # [page ids] where each page lies in the pool
 
     def positions(self) -> Ints:
         """[sum of counts] the position of each new token, sequence after sequence."""
@@ -42,8 +46,12 @@ class Batch:
         return self.history[self.rows.repeat(self.counts), self.positions()]
 
     def locate(self, group: int, rows: Ints, positions: Ints) -> tuple[Ints, Ints]:
-        """The page that holds each of these tokens, and the token's place in it. The arguments broadcast."""
-        return self.tables[group, rows, positions // self.block_size], positions % self.block_size
+        """The number of the page that holds each of these tokens, and the token's place in it.
+
+        The arguments broadcast. A position that has slid out of the group's window has no page: do not read it.
+        """
+        blocks, places = np.divmod(positions, self.layout.block_size)
+        return self.offsets[self.tables[group, rows, blocks]] // self.layout.page_bytes[group], places
 
 
 class Sampled(NamedTuple):

@@ -2,7 +2,6 @@
 
 from typing import Protocol
 
-from kvtide.core.arrays import Ints
 from kvtide.core.batch import Batch, Sampled
 
 
@@ -11,6 +10,3 @@ class Engine(Protocol):
 
     def forward(self, batch: Batch) -> Sampled:
         """Write the KV of the batch's new tokens, and pick the next tokens."""
-
-    def freed(self, group: int, pages: Ints) -> None:
-        """These pages have lost their contents. Called before anything is written to them again."""

@@ -1,0 +1,89 @@
+"""Which blocks each group keeps, and so how many bytes a sequence takes."""
+
+from typing import TypeVar
+
+import numpy as np
+
+from kvtide.core.arrays import Flags, Ints
+from kvtide.layout.groups import Group, Layout
+
+Count = TypeVar("Count", int, Ints)
+
+UNBOUNDED = 1 << 40
+
+
+def _reach(group: Group) -> int | None:
+    """How many tokens a token may look at, itself included. Recurrent state needs only what the token before left."""
+    return 2 if group.kind == "state" else group.window
+
+
+class Footprint:
+    """A group keeps its sink blocks, and the blocks from `first_live` on. For full attention that is all of them."""
+
+    def __init__(self, layout: Layout, draft_tokens: int = 0) -> None:
+        self.layout = layout
+        self.block_size = layout.block_size
+        self.page_bytes = layout.page_bytes
+        self.sizes: Ints = np.array(layout.page_bytes)
+        self.sink_blocks = [self.blocks(group.sinks) for group in layout.groups]
+        # A step's tokens and the window behind them need not start at a block's edge, hence one more block.
+        self.max_pages = [
+            UNBOUNDED if (reach := _reach(group)) is None else sinks + self.blocks(reach + draft_tokens - 1) + 1
+            for group, sinks in zip(layout.groups, self.sink_blocks, strict=True)
+        ]
+        self.sliding = [group for group, most in enumerate(self.max_pages) if most < UNBOUNDED]
+        self.sliding_bytes = sum(self.page_bytes[group] for group in self.sliding)
+        self.lasting_bytes = layout.block_bytes - self.sliding_bytes
+
+    def blocks(self, tokens: Count) -> Count:
+        return (tokens + (self.block_size - 1)) // self.block_size
+
+    def bytes_for(self, blocks: Ints) -> Ints:
+        """The most that sequences need on their way to this many blocks."""
+        total = blocks * self.lasting_bytes
+        for group in self.sliding:
+            total += np.minimum(blocks, self.max_pages[group]) * self.page_bytes[group]
+        return total
+
+    def sequence_bytes(self, tokens: int) -> int:
+        return int(self.bytes_for(np.array([self.blocks(tokens)]))[0])
+
+    def longest_sequence(self, capacity_bytes: int) -> int:
+        """The most tokens that one sequence can reach in a pool of this size."""
+        blocks = np.arange(self.blocks(self.layout.max_seq_len) + 1)
+        most = int(self.bytes_for(blocks).searchsorted(capacity_bytes, "right")) - 1
+        return min(self.layout.max_seq_len, most * self.block_size)
+
+    def first_live(self, group: int, computed: Ints) -> Ints:
+        """The first block after the sinks that the token at position `computed` can see."""
+        spec = self.layout.groups[group]
+        reach = _reach(spec)
+        if reach is None:
+            return np.zeros_like(computed)
+        first = computed - computed % reach if spec.kind == "chunked" else computed - (reach - 1)
+        return np.maximum(first // self.block_size, self.sink_blocks[group])
+
+    def live(self, computed: int) -> Flags:
+        """[groups, blocks] the pages that a sequence needs in order to go on from `computed` tokens."""
+        live = np.ones((len(self.page_bytes), self.blocks(computed)), np.bool_)
+        for group in self.sliding:
+            live[group, self.sink_blocks[group] : self.first_live(group, np.array([computed]))[0]] = False
+        return live
+
+    def longest_hit(self, present: Flags, tokens: int) -> int:
+        """The furthest point from which a sequence can go on: a block's edge, or `tokens`.
+
+        `present` is [groups, blocks of `tokens`], and says which pages can be had.
+        """
+        blocks = present.shape[1]
+        if not self.sliding:
+            whole = np.logical_and.reduce(present)
+            return tokens if np.count_nonzero(whole) == blocks else int(whole.argmin()) * self.block_size
+        counts = np.arange(blocks + 1)
+        ends = np.minimum(counts * self.block_size, tokens)
+        usable = np.ones(blocks + 1, np.bool_)
+        for group, row in enumerate(present):
+            gaps = np.append(0, (~row).cumsum())  # gaps[n]: absent pages among the first n
+            usable &= gaps[np.minimum(counts, self.sink_blocks[group])] == 0
+            usable &= gaps == gaps[np.minimum(counts, self.first_live(group, ends))]
+        return int(ends[usable][-1])

@@ -1,0 +1,51 @@
+"""Keys: a chained SHA-256 over everything that decides a block's bytes."""
+
+from collections.abc import Sequence
+from hashlib import sha256
+
+from kvtide.core.arrays import Tokens
+from kvtide.layout.groups import Layout
+
+Key = bytes
+
+
+def digest(*fields: bytes) -> Key:
+    """Hash the fields with their lengths, so that no two lists of fields run together."""
+    return sha256(b"".join(len(field).to_bytes(8, "little") + field for field in fields)).digest()
+
+
+def model_key(layout: Layout, engine_identity: bytes) -> Key:
+    """Names one way of turning tokens into KV. The engine's identity covers its weights, dtype and RoPE settings."""
+    return digest(b"kvtide", engine_identity, repr((layout.groups, layout.block_size, layout.kv_dtype)).encode())
+
+
+def root_key(model: Key, salt: str = "", adapter_digest: bytes = b"", media_digests: Sequence[bytes] = ()) -> Key:
+    """The parent of a sequence's first block."""
+    return digest(model, salt.encode(), adapter_digest, *media_digests)
+
+
+def private_key(parent: Key, owner: int, tokens: bytes = b"") -> Key:
+    """A key that only its owner can derive: for a block that is not full, or a root that must never be hit."""
+    return digest(b"private", parent, owner.to_bytes(8, "little"), tokens)
+
+
+def chain(parent: Key, tokens: Tokens, block_size: int) -> list[Key]:
+    """The keys of the full blocks in `tokens`, which start at a block's edge."""
+    data, width = tokens.tobytes(), block_size * tokens.itemsize
+    keys = []
+    for end in range(width, len(data) + 1, width):
+        parent = sha256(parent + data[end - width : end]).digest()
+        keys.append(parent)
+    return keys
+
+
+def page_keys(block_keys: list[Key], group: int) -> list[Key]:
+    """The keys of one group's pages. The first group uses the block's own, so most models pay nothing here."""
+    if group == 0:
+        return block_keys
+    suffix = bytes([group])
+    return [key + suffix for key in block_keys]
+
+
+def group_of(page_key: Key) -> int:
+    return page_key[32] if len(page_key) > 32 else 0

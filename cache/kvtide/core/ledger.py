@@ -1,0 +1,228 @@
+"""The pages of one tier: who holds them, what they contain, and where they lie."""
+
+from collections.abc import Iterator, Mapping
+from itertools import repeat
+from typing import NamedTuple
+
+import numpy as np
+
+from kvtide.core.arrays import NO_INTS, Flags, Ints, Stack, widen
+from kvtide.core.eviction import Eviction, Lru
+from kvtide.core.keys import Key
+from kvtide.core.slabs import Slabs
+
+ABSENT = 0  # no page has this id, so a zeroed table is an empty one
+
+
+class Usage(NamedTuple):
+    """A tier's bytes. The first four add up to the total."""
+
+    free: int = 0
+    cached: int = 0
+    held: int = 0
+    in_flight: int = 0
+    total: int = 0
+
+
+class Shortfall(NamedTuple):
+    needed_bytes: int
+    available_bytes: int
+
+
+class Freed(NamedTuple):
+    """These pages' contents are no longer wanted."""
+
+    size: int
+    offsets: Ints
+
+
+class Moved(NamedTuple):
+    """These pages must be copied within their tier, before anything else is done to it."""
+
+    size: int
+    sources: Ints
+    targets: Ints
+
+
+class Ledger:
+    """Every page is free, cached (keyed, with no holder), held, or in flight (held by a copy).
+
+    Only cached pages can be evicted, and pages in flight never move. A page's id stays the same when it moves.
+    No method takes the same page twice in one call.
+    """
+
+    def __init__(self, slab_bytes: int, eviction: Eviction | None = None) -> None:
+        self.slabs = Slabs(slab_bytes)
+        self.total_bytes = 0
+        self.used_bytes = 0
+        self.cached_bytes = 0
+        self.in_flight_bytes = 0
+        self.effects: list[Freed | Moved] = []  # for the shell to carry out, in order
+        self.changes: dict[Key, bool] = {}  # whether each key is here, for those that came or went; the shell empties it
+        # By page id.
+        self.offsets = np.zeros(1, np.int64)
+        self.sizes = np.zeros(1, np.int64)
+        self.holders = np.zeros(1, np.int32)
+        self.copies = np.zeros(1, np.int32)
+        self.keyed = np.zeros(1, np.bool_)
+        self._keys = np.zeros(1, object)
+        self._spare_ids = Stack()
+        self._index: dict[Key, int] = {}
+        self._eviction = eviction or Lru()
+
+    @property
+    def free_bytes(self) -> int:
+        return self.total_bytes - self.used_bytes
+
+    def usage(self) -> Usage:
+        held = self.used_bytes - self.cached_bytes - self.in_flight_bytes
+        return Usage(self.free_bytes, self.cached_bytes, held, self.in_flight_bytes, self.total_bytes)
+
+    def grow(self, slabs: int, total_bytes: int) -> None:
+        self.slabs.grow(slabs)
+        self.total_bytes = total_bytes
+
+    def bytes_of(self, pages: Ints) -> int:
+        return int(self.sizes[pages].sum())
+
+    def find(self, keys: list[Key]) -> Ints:
+        """The page of each key, or ABSENT."""
+        return np.fromiter(map(self._index.get, keys, repeat(ABSENT)), np.int64, len(keys))
+
+    def keys_of(self, pages: Ints) -> list[Key]:
+        keys: list[Key] = self._keys[pages].tolist()
+        return keys
+
+    def claim(self, wants: Mapping[int, int], *, evict: bool) -> dict[int, Ints] | Shortfall:
+        """Hold `wants[size]` blank pages of each size. Takes all of them or none."""
+        needed = sum(size * count for size, count in wants.items())
+        available = self.free_bytes + (self.cached_bytes if evict else 0)
+        if needed > available:
+            return Shortfall(needed, available)
+        if needed > self.free_bytes:
+            self.evict(needed - self.free_bytes)
+        while self.slabs.lacking(wants) > 0 and not self._compact(wants):
+            if not (evict and self.cached_bytes):
+                return Shortfall(needed, self.free_bytes)
+            self.evict(self.slabs.slab_bytes)
+        return {size: self._allocate(size, count) for size, count in wants.items()}
+
+    def hold(self, pages: Ints) -> None:
+        holders = self.holders[pages]
+        self.holders[pages] = holders + 1
+        if len(woken := pages[holders == 0]):
+            self._eviction.remove(woken)
+            self.cached_bytes -= self.bytes_of(woken)
+
+    def release(self, pages: Ints, *, keep: bool = True) -> None:
+        """Drop one hold on each page. One that nobody holds stays cached if it has a key and `keep` is set."""
+        holders = self.holders[pages] - 1
+        self.holders[pages] = holders
+        idle = pages[holders == 0]
+        if keep:
+            keyed = self.keyed[idle]
+            cached, idle = idle[keyed], idle[~keyed]
+            if len(cached):
+                self._eviction.add(cached)
+                self.cached_bytes += self.bytes_of(cached)
+        if len(idle):
+            self._free(idle)
+
+    def begin_copy(self, pages: Ints) -> None:
+        """Hold the pages for a copy, and keep them where they are."""
+        self.hold(pages)
+        copies = self.copies[pages]
+        self.copies[pages] = copies + 1
+        self.in_flight_bytes += self.bytes_of(pages[copies == 0])
+
+    def end_copy(self, pages: Ints, *, keep: bool = True) -> None:
+        copies = self.copies[pages] - 1
+        self.copies[pages] = copies
+        self.in_flight_bytes -= self.bytes_of(pages[copies == 0])
+        self.release(pages, keep=keep)
+
+    def publish(self, keys: list[Key], pages: Ints) -> Ints:
+        """Give held pages their keys. Returns the page that has each key now: another one, if it was there first."""
+        named: Ints = np.fromiter(map(self._index.setdefault, keys, pages.tolist()), np.int64, len(keys))
+        won: Flags = named == pages
+        self._keys[pages[won]] = np.fromiter(keys, object, len(keys))[won]
+        self.keyed[pages[won]] = True
+        self.changes.update(zip(keys, repeat(True)))
+        return named
+
+    def unpublish(self, pages: Ints) -> None:
+        """Take the keys from held pages, which are about to change or to go."""
+        pages = pages[self.keyed[pages]]
+        keys = self.keys_of(pages)
+        for key in keys:
+            del self._index[key]
+        self.changes.update(zip(keys, repeat(False)))
+        self._keys[pages] = None
+        self.keyed[pages] = False
+
+    def hold_coldest(self, size_bytes: int) -> Ints:
+        """Hold the next victims, up to the first that brings them to `size_bytes`."""
+        victims, largest = [NO_INTS], max(self.slabs.sizes(), default=1)
+        while size_bytes > 0 and self.cached_bytes:
+            victims.append(self._eviction.pop(max(1, size_bytes // largest)))
+            taken = self.bytes_of(victims[-1])
+            self.cached_bytes -= taken
+            size_bytes -= taken
+        pages = np.concatenate(victims)
+        self.holders[pages] = 1
+        return pages
+
+    def evict(self, size_bytes: int) -> None:
+        self.release(self.hold_coldest(size_bytes), keep=False)
+
+    def by_size(self, pages: Ints) -> Iterator[tuple[int, Ints]]:
+        sizes = self.sizes[pages]
+        for size in self.slabs.sizes():
+            if len(some := pages[sizes == size]):
+                yield size, some
+
+    def _allocate(self, size: int, count: int) -> Ints:
+        if count > len(self._spare_ids):
+            self._add_ids(count)
+        pages = self._spare_ids.pop(count)
+        self.offsets[pages] = self.slabs.take(size, count)
+        self.sizes[pages] = size
+        self.holders[pages] = 1
+        self.used_bytes += size * count
+        return pages
+
+    def _add_ids(self, count: int) -> None:
+        old = len(self.sizes)
+        new = old + max(count, old // 2)
+        self.offsets, self.sizes = widen(self.offsets, new), widen(self.sizes, new)
+        self.holders, self.copies = widen(self.holders, new), widen(self.copies, new)
+        self.keyed, self._keys = widen(self.keyed, new), widen(self._keys, new)
+        self._spare_ids.push(np.arange(new - 1, old - 1, -1))
+
+    def _free(self, pages: Ints) -> None:
+        self.unpublish(pages)
+        for size, some in self.by_size(pages):
+            offsets = self.offsets[some]
+            self.slabs.give(size, offsets)
+            self.effects.append(Freed(size, offsets))
+            self.used_bytes -= size * len(some)
+        self.sizes[pages] = 0
+        self._spare_ids.push(pages)
+
+    def _compact(self, wants: Mapping[int, int]) -> bool:
+        """Pack the classes that have room to spare, so that the others can have their slabs. True if that is enough."""
+        if self.slabs.needed(wants) > self.slabs.count:
+            return False
+        fixed = self.offsets[self.copies > 0]
+        for size in self.slabs.sizes():
+            surplus, lacking = self.slabs.surplus(size, wants.get(size, 0)), self.slabs.lacking(wants)
+            if surplus <= 0 or lacking <= 0:
+                continue
+            # This scans the whole tier, so take enough that the next scan is far off.
+            slabs = self.slabs.take_back(size, min(surplus, max(lacking, surplus // 2)), fixed)
+            pages = np.flatnonzero((self.sizes == size) & np.isin(self.offsets // self.slabs.slab_bytes, slabs))
+            if len(pages):
+                sources, targets = self.offsets[pages], self.slabs.rehouse(size, len(pages))
+                self.offsets[pages] = targets
+                self.effects += [Moved(size, sources, targets), Freed(size, sources)]
+        return self.slabs.lacking(wants) <= 0

@@ -1,0 +1,113 @@
+"""Where pages lie: memory cut into slabs, each lent to one size class."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from kvtide.core.arrays import NO_INTS, Ints, Stack, widen
+
+HOST_SLAB_BYTES = 64 << 20  # pinning this much delays other CUDA calls by a few milliseconds at most
+OS_PAGE_BYTES = 4096
+
+
+class Geometry(NamedTuple):
+    """How a pool or an arena is cut up."""
+
+    slab_bytes: int
+    slabs: int
+
+    @property
+    def size_bytes(self) -> int:
+        return self.slab_bytes * self.slabs
+
+    def capacity_bytes(self, page_bytes: Sequence[int]) -> int:
+        """The bytes that are sure to fit, in any mix of these sizes: each class may leave one slab part empty."""
+        usable = min(self.slab_bytes - self.slab_bytes % size for size in page_bytes)
+        return max(0, self.slabs - len(set(page_bytes)) + 1) * usable
+
+
+def pool_geometry(page_bytes: Sequence[int], capacity_bytes: int) -> Geometry:
+    """Slabs that every page size divides, so that each group can see the whole pool as one array of its pages."""
+    slab_bytes = math.lcm(*page_bytes)
+    spare = len(set(page_bytes)) - 1
+    return Geometry(slab_bytes, -(-capacity_bytes // slab_bytes) + spare)
+
+
+def arena_geometry(page_bytes: Sequence[int], budget_bytes: int) -> Geometry:
+    """Slabs that waste little on the largest page, and that are small beside the budget. They never exceed it."""
+    largest = max(page_bytes)
+    pages = max(1, min(HOST_SLAB_BYTES, budget_bytes // 64) // largest)
+    slab_bytes = -(-pages * largest // OS_PAGE_BYTES) * OS_PAGE_BYTES
+    return Geometry(slab_bytes, budget_bytes // slab_bytes)
+
+
+class Slabs:
+    """Hands out offsets by size. A class takes a slab when it is full, and gives slabs up when another class asks."""
+
+    def __init__(self, slab_bytes: int) -> None:
+        self.slab_bytes = slab_bytes
+        self.count = 0
+        self._unlent = Stack()
+        self._class_of = NO_INTS  # by slab: the size that it is lent to, or 0
+        self._free: dict[int, Stack] = defaultdict(Stack)
+        self._used: dict[int, int] = defaultdict(int)
+
+    def grow(self, count: int) -> None:
+        self._unlent.push(np.arange(count - 1, self.count - 1, -1))
+        if count > len(self._class_of):
+            self._class_of = widen(self._class_of, 2 * count)
+        self.count = count
+
+    def needed(self, wants: Mapping[int, int]) -> int:
+        """The fewest slabs that hold what is here and `wants[size]` more pages of each size."""
+        return sum(
+            -(-(self._used[size] + wants.get(size, 0)) // (self.slab_bytes // size)) for size in {*self._used, *wants}
+        )
+
+    def lacking(self, wants: Mapping[int, int]) -> int:
+        """How many slabs must be taken back from their classes before `take` can serve these wants."""
+        return sum(max(0, -self.surplus(size, count)) for size, count in wants.items()) - len(self._unlent)
+
+    def surplus(self, size: int, wanted: int) -> int:
+        """The whole slabs that a class could give up, if it were packed, after `wanted` more pages."""
+        return (len(self._free[size]) - wanted) // (self.slab_bytes // size)
+
+    def sizes(self) -> list[int]:
+        return list(self._free)
+
+    def take(self, size: int, count: int) -> Ints:
+        free = self._free[size]
+        if count > len(free):
+            slabs = self._unlent.pop(-self.surplus(size, count))
+            self._class_of[slabs] = size
+            within = np.arange(self.slab_bytes // size) * size
+            free.push((slabs[:, None] * self.slab_bytes + within).ravel()[::-1])
+        self._used[size] += count
+        return free.pop(count)
+
+    def give(self, size: int, offsets: Ints) -> None:
+        self._used[size] -= len(offsets)
+        self._free[size].push(offsets)
+
+    def take_back(self, size: int, count: int, fixed_offsets: Ints) -> Ints:
+        """Take up to `count` of a class's emptiest slabs from it, none with a fixed page. Returns those slabs.
+
+        The caller must `rehouse` the pages that lie in them.
+        """
+        free = self._free[size].pop(len(self._free[size]))
+        room = np.bincount(free // self.slab_bytes, minlength=self.count)
+        eligible = self._class_of[: self.count] == size
+        eligible[fixed_offsets // self.slab_bytes] = False
+        slabs = np.flatnonzero(eligible)
+        slabs = slabs[np.argsort(-room[slabs], kind="stable")[:count]]
+        self._class_of[slabs] = 0
+        self._unlent.push(slabs)
+        self._free[size].push(free[self._class_of[free // self.slab_bytes] == size])
+        return slabs
+
+    def rehouse(self, size: int, count: int) -> Ints:
+        """New offsets for pages whose slab was taken back."""
+        return self._free[size].pop(count)
