@@ -1,0 +1,113 @@
+"""Makes an arena's slabs ready for one process's copies, in the background."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterable
+from typing import Protocol
+
+import numpy as np
+
+from kvtide.memory.arena import Arena
+
+log = logging.getLogger(__name__)
+
+# Registering holds a lock that every CUDA call needs. Without a pause this thread would take it again first.
+_PAUSE_S = 0.002
+
+
+class Registry(Protocol):
+    """A driver that must be told about the host memory that its device copies to."""
+
+    def register(self, address: int, size_bytes: int) -> int:
+        """Pin a range, and return the address at which kernels see it."""
+
+    def unregister(self, address: int) -> None: ...
+
+
+class PinnedArena:
+    """An arena whose slabs one thread maps, and registers if there is a registry, one at a time.
+
+    A slab is tried once. After that it is either ready or failed, until `close`.
+    """
+
+    def __init__(self, arena: Arena, registry: Registry | None) -> None:
+        self.bytes = arena.bytes  # keeps the mapping alive until `close`, even if the arena is closed first
+        self.slab_bytes = arena.slab_bytes
+        self.device_addresses = np.zeros(arena.slabs, np.int64)  # of each slab, once it is registered
+        self._arena = arena
+        self._registry = registry
+        self._changed = threading.Condition()
+        self._ready: dict[int, bool] = {}  # the slabs that have been tried
+        self._needed: set[int] = set()  # untried slabs that a copy waits for
+        self._ahead = range(0)  # slabs to pin ahead of need
+        self._closing = False
+        self._thread = threading.Thread(target=self._run, name="kvtide-pin", daemon=True)
+        self._thread.start()
+
+    def grow(self, slabs: int) -> None:
+        """Start on the first `slabs` slabs, and return at once."""
+        with self._changed:
+            self._ahead = range(self._ahead.start, max(self._ahead.stop, min(slabs, self._arena.slabs)))
+            self._changed.notify_all()
+
+    def wait(self, slabs: Iterable[int]) -> None:
+        """Block until these slabs are ready, or raise OSError. They go first, whether or not `grow` has named them."""
+        wanted = set(slabs)
+        with self._changed:
+            if untried := {slab for slab in wanted if slab not in self._ready}:
+                self._needed |= untried
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: self._closing or untried.isdisjoint(self._needed))
+            if failed := sorted(slab for slab in wanted if not self._ready.get(slab)):
+                raise OSError(f"slabs {failed} could not be pinned")
+
+    def close(self) -> None:
+        """Unregister every slab and let go of the mapping. No copy may be under way."""
+        with self._changed:
+            self._closing = True
+            self._changed.notify_all()
+        self._thread.join()
+        pinned, self._ready = [slab for slab, ready in self._ready.items() if ready], {}
+        if self._registry is not None:
+            for slab in pinned:
+                try:
+                    self._registry.unregister(self._address(slab))
+                except Exception as error:
+                    log.error("cannot unpin slab %d: %s", slab, error)
+        self.bytes = np.empty(0, np.uint8)
+
+    def _run(self) -> None:
+        while (slab := self._next()) is not None:
+            ready = self._pin(slab)
+            with self._changed:
+                self._ready[slab] = ready
+                self._needed.discard(slab)
+                self._changed.notify_all()
+            time.sleep(_PAUSE_S)
+
+    def _next(self) -> int | None:
+        with self._changed:
+            while not self._closing:
+                if self._needed:
+                    return min(self._needed)
+                while self._ahead:
+                    slab, self._ahead = self._ahead[0], self._ahead[1:]
+                    if slab not in self._ready:
+                        return slab
+                self._changed.wait()
+            return None
+
+    def _pin(self, slab: int) -> bool:
+        try:
+            # Populate first, or the driver takes the page faults itself, with its lock held.
+            self._arena.commit(slab)
+            if self._registry is not None:
+                self.device_addresses[slab] = self._registry.register(self._address(slab), self.slab_bytes)
+        except Exception as error:
+            log.error("cannot pin slab %d (%d bytes), so copies that touch it fail: %s", slab, self.slab_bytes, error)
+            return False
+        return True
+
+    def _address(self, slab: int) -> int:
+        return self.bytes.ctypes.data + slab * self.slab_bytes

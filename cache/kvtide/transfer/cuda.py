@@ -1,0 +1,83 @@
+"""A real GPU as a `Device`: torch's streams and events, and the driver's pinning and batched copies."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from kvtide.core.arrays import Ints
+from kvtide.transfer.device import Event
+from kvtide.transfer.driver import Driver
+
+
+class CudaEvent:
+    def __init__(self, driver: Driver, stream: torch.cuda.Stream) -> None:
+        self._driver = driver
+        with driver.current():
+            # Blocking, so that a thread that waits for it sleeps and does not spin.
+            self.event = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
+            self.event.record(stream)
+
+    def synchronize(self) -> None:
+        with self._driver.current():
+            self.event.synchronize()
+
+
+class CudaStream:
+    def __init__(self, driver: Driver, device: torch.device) -> None:
+        self._driver = driver
+        self._device = device
+        # High priority, or a short gather would queue behind a long compute kernel while the link idles.
+        self._stream = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
+
+    def allocate(self, size_bytes: int) -> Tensor:
+        with self._current():  # torch reuses freed memory only within the stream that it was allocated on
+            return torch.empty(size_bytes, dtype=torch.uint8, device=self._device)
+
+    def upload(self, numbers: Ints) -> Tensor:
+        with self._current():  # from pageable memory, the copy could wait here for all the stream's earlier work
+            return torch.from_numpy(numbers).pin_memory().to(self._device, non_blocking=True)
+
+    def launch(self, kernel: Callable[[], None]) -> None:
+        with self._current():
+            kernel()
+
+    def copy(self, targets: Ints, sources: Ints, sizes: Ints) -> None:
+        self._driver.copy(targets, sources, sizes, self._stream.cuda_stream)
+
+    def record(self) -> CudaEvent:
+        return CudaEvent(self._driver, self._stream)
+
+    def wait(self, event: Event) -> None:
+        with self._driver.current():
+            self._stream.wait_event(cast(CudaEvent, event).event)
+
+    def synchronize(self) -> None:
+        with self._driver.current():
+            self._stream.synchronize()
+
+    @contextmanager
+    def _current(self) -> Iterator[None]:
+        with self._driver.current(), torch.cuda.stream(self._stream):
+            yield
+
+
+class CudaDevice:
+    def __init__(self, device: torch.device) -> None:
+        """`device` has an index, as a tensor's does."""
+        self._device = device
+        self._driver = Driver(device.index)
+
+    def register(self, address: int, size_bytes: int) -> int:
+        return self._driver.register(address, size_bytes)
+
+    def unregister(self, address: int) -> None:
+        self._driver.unregister(address)
+
+    def stream(self) -> CudaStream:
+        return CudaStream(self._driver, self._device)
+
+    def fence(self) -> CudaEvent:
+        return CudaEvent(self._driver, torch.cuda.current_stream(self._device))
