@@ -1,0 +1,41 @@
+import re
+
+import pytest
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from kvtide.transfer.kernels import PageKernel, move_units
+from transfer.rig import part, random_pool
+
+
+def compile_for_h100(kernel, direct):
+    constants = kernel.options(direct)
+    options = {"num_warps": constants.pop("num_warps")}
+    types = {"pool": "*u8", "pages": "*i64", "outside": "*i64" if direct else "*u8", "start": "i64", "stop": "i64"}
+    source = ASTSource(move_units, types | dict.fromkeys(constants, "constexpr"), constants)
+    return triton.compile(source, GPUTarget("cuda", 90, 32), options)
+
+
+@pytest.fixture(autouse=True)
+def private_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+
+
+@pytest.mark.parametrize("to_pool", [False, True])
+@pytest.mark.parametrize("direct", [False, True])
+def test_the_kernel_compiles_for_sm_90_with_16_byte_accesses(to_pool, direct):
+    ptx = compile_for_h100(PageKernel(random_pool(61, 576), to_pool), direct).asm["ptx"]
+    assert set(re.findall(r"st\.global\S*", ptx)) == {"st.global.v4.b32"}
+    assert set(re.findall(r"ld\.global\S*", ptx)) == {"ld.global.v4.b32", "ld.global.b64"}
+
+
+def test_the_kernel_compiles_for_a_pool_with_no_alignment():
+    assert compile_for_h100(PageKernel(random_pool(3, 1001), True), direct=False).asm["cubin"]
+
+
+@pytest.mark.parametrize("kind", ["direct", pytest.param("direct on cuda", marks=pytest.mark.gpu)])
+def test_a_few_programs_cover_a_copy_of_many_steps(make_rig, kind):
+    rig = make_rig(kind, [(3, 2001)])  # single bytes, so that twelve pages are 36 steps for 16 programs
+    assert rig.run("offload", part(range(12), range(0, 12 * 8192, 8192)))
+    assert rig.matches()
