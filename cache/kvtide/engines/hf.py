@@ -1,0 +1,74 @@
+"""The hosted engine: a transformers causal LM over the paged pool."""
+
+import hashlib
+import logging
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvtide.core.arrays import spans
+from kvtide.core.batch import Batch, Sampled
+from kvtide.engines.drafts import accept, propose
+from kvtide.engines.limits import check_layout, check_own_windows
+from kvtide.engines.model import LoadedModel, load_model
+from kvtide.engines.packed import run_packed
+from kvtide.engines.probe import Probe, Run
+from kvtide.engines.sampling import sample
+from kvtide.engines.serial import run_serial
+from kvtide.errors import InputError
+from kvtide.memory.pool import Pool
+from kvtide.ops.formats import FORMATS
+from kvtide.ops.paged import PagedKV
+
+__all__ = ["LoadedModel", "TransformersEngine", "load_model"]
+
+log = logging.getLogger(__name__)
+
+
+class TransformersEngine:
+    """Runs a model in the fastest way that gives the model's own logits, or raises `InputError`.
+
+    `identity` is the model's, and also covers fp8's scales: they are measured here, and the bytes depend on them.
+    """
+
+    @torch.inference_mode()
+    def __init__(self, model: LoadedModel, pool: Pool) -> None:
+        check_layout(model.config, pool.layout)
+        self.model = model
+        probe = Probe(model)
+        self._run: Run = run_packed
+        if unpackable := probe.fault(run_packed):
+            if fault := probe.fault(run_serial):
+                raise InputError(f"the hosted engine cannot run {model.name}: {fault}. Serve it behind a connector.")
+            check_own_windows(model.config, pool.layout)
+            log.warning("%s runs one sequence at a time, because in a packed batch %s", model.name, unpackable)
+            self._run = run_serial
+        self.packed = self._run is run_packed
+        scales = probe.fp8_scales() if FORMATS[pool.layout.kv_dtype].scaled else None
+        self.identity = model.identity
+        if scales:
+            self.identity = hashlib.sha256(model.identity + repr(sorted(scales.items())).encode()).digest()
+        self.kv = PagedKV(pool, scales)
+
+    @torch.inference_mode()
+    def forward(self, batch: Batch) -> Sampled:
+        """Write the KV of the batch's new tokens and of their drafts, and pick the next tokens."""
+        drafted, drafts = propose(batch.history, batch.rows, batch.starts + batch.counts, batch.drafts * batch.samples)
+        tokens = np.insert(batch.input_ids(), batch.counts.cumsum().repeat(drafted), drafts)
+        step = replace(batch, counts=batch.counts + drafted)
+        # A sequence that samples picks a token after its last one, and after each draft.
+        picked = (drafted + 1) * batch.samples
+        wanted = spans(step.counts.cumsum() - picked, picked)
+        logits = self._run(self.model, self.kv, step, tokens, wanted)
+        settings = [batch.sampling[row] for row in batch.rows.repeat(picked).tolist()]
+        picks = sample(logits[:, : batch.layout.vocab_size], settings, step.positions()[wanted] + 1)
+        counts = np.zeros_like(picked)
+        counts[batch.samples] = accept(drafted[batch.samples], drafts, picks)
+        return Sampled(counts, picks[spans(picked.cumsum() - picked, counts)])
+
+    @torch.inference_mode()
+    def logits(self, batch: Batch) -> Tensor:
+        """Write the KV of the batch's new tokens, and return the logits after each: [sum of counts, vocab]."""
+        return self._run(self.model, self.kv, batch, batch.input_ids(), np.arange(batch.counts.sum()))

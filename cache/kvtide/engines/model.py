@@ -1,0 +1,118 @@
+"""Loading a transformers causal LM, and naming it by its content."""
+
+import hashlib
+import inspect
+import json
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, Cache
+from transformers.utils import logging
+
+from kvtide.core.arrays import Ints, Tokens
+from kvtide.errors import InputError
+from kvtide.layout.groups import Dtype
+from kvtide.layout.resolve import load_config
+from kvtide.ops.formats import FORMATS
+
+HASH_PIECE_BYTES = 32 << 20
+NOT_IDENTITY = ("_name_or_path", "_commit_hash", "transformers_version")
+
+
+class LoadedModel:
+    """A model on its device. Engines switch `module`'s attention to their own, so do not call it directly."""
+
+    def __init__(self, module: Any, dtype: Dtype, device: torch.device | str) -> None:
+        self.identity = _identity(module)  # while the weights are still in host memory
+        self.module = module.to(device).eval().requires_grad_(False)
+        self.config = module.config
+        self.name: str = module.config.model_type
+        self.dtype = dtype
+        self.device: torch.device = module.device
+        eos = module.generation_config.eos_token_id
+        self.eos_tokens: tuple[int, ...] = () if eos is None else (eos,) if isinstance(eos, int) else tuple(eos)
+        self._takes = set(inspect.signature(module.forward).parameters)
+        self._attention: str | None = None
+
+    def logits(self, attention: str, tokens: Tokens, positions: Ints, wanted: Ints, cache: Cache | None) -> Tensor:
+        """One forward pass over [1, tokens] with the named attention, and the logits [wanted, vocab]."""
+        if attention != self._attention:
+            with _quiet():
+                self.module.set_attn_implementation(attention)
+            self._attention = attention
+        ids, position_ids = torch.as_tensor(np.stack((tokens, positions)), device=self.device)[:, None]
+        keep = torch.as_tensor(wanted, device=self.device)
+        optional = {"position_ids": position_ids, "logits_to_keep": keep}
+        arguments: dict[str, object] = {name: value for name, value in optional.items() if name in self._takes}
+        arguments["cache" if "cache" in self._takes else "past_key_values"] = cache
+        logits: Tensor = self.module(input_ids=ids, use_cache=cache is not None, **arguments).logits[0]
+        return logits if "logits_to_keep" in self._takes else logits[keep]
+
+
+def load_model(name: str, dtype: Dtype, device: torch.device | str) -> LoadedModel:
+    """Load a hub name or a folder. Only safetensors are read, and no code that comes with the model is run."""
+    with _quiet():
+        config = load_config(name)
+        path = Path(name).expanduser()
+        try:
+            module, report = AutoModelForCausalLM.from_pretrained(
+                path.parent if path.is_file() else path if path.is_dir() else name,
+                config=config,
+                dtype=FORMATS[dtype].storage,
+                attn_implementation="eager",
+                use_safetensors=True,
+                trust_remote_code=False,
+                output_loading_info=True,
+            )
+        except Exception as error:  # the hub, safetensors and every model class raise their own kinds
+            raise InputError(f"cannot load {name} as a causal LM from safetensors: {first_line(error)}") from error
+    if missing := sorted(report["missing_keys"]):
+        # transformers fills them at random, and differently on every rank.
+        raise InputError(f"{name} lacks {len(missing)} weights, such as {missing[0]}. Use a complete checkpoint.")
+    try:
+        return LoadedModel(module, dtype, device)
+    except torch.OutOfMemoryError as error:
+        raise InputError(f"{name} does not fit on {device} in {dtype}: {first_line(error)}") from error
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
+
+
+def _identity(module: Any) -> bytes:
+    """SHA-256 of the config, and of every weight's name, dtype, shape and bytes."""
+    weights = sorted(module.state_dict().items())
+    shapes = [(name, str(weight.dtype), weight.shape) for name, weight in weights]
+    settings = _portable(json.loads(module.config.to_json_string(use_diff=False)))
+    digest = hashlib.sha256(json.dumps([settings, shapes], sort_keys=True).encode())
+    pieces = (piece for _, weight in weights for piece in weight.flatten().view(torch.uint8).split(HASH_PIECE_BYTES))
+    with ThreadPoolExecutor() as threads:
+        for part in threads.map(lambda piece: hashlib.sha256(piece.cpu().numpy().data).digest(), pieces):
+            digest.update(part)
+    return digest.digest()
+
+
+def _portable(settings: object) -> object:
+    if not isinstance(settings, dict):
+        return settings
+    return {key: _portable(value) for key, value in settings.items() if key not in NOT_IDENTITY}
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    controls: Any = logging
+    verbosity, bars = controls.get_verbosity(), controls.is_progress_bar_enabled()
+    controls.set_verbosity_error()
+    controls.disable_progress_bar()
+    try:
+        yield
+    finally:
+        controls.set_verbosity(verbosity)
+        if bars:
+            controls.enable_progress_bar()
