@@ -11,7 +11,7 @@ from transfer.rig import part, random_pool
 
 def compile_for_h100(kernel, direct):
     constants = kernel.options(direct)
-    options = {"num_warps": constants.pop("num_warps")}
+    options = {name: constants.pop(name) for name in list(constants) if name not in move_units.arg_names}
     types = {"pool": "*u8", "pages": "*i64", "outside": "*i64" if direct else "*u8", "start": "i64", "stop": "i64"}
     source = ASTSource(move_units, types | dict.fromkeys(constants, "constexpr"), constants)
     return triton.compile(source, GPUTarget("cuda", 90, 32), options)

@@ -32,8 +32,10 @@ class CpuCopier:
     def _copy_natively(self, part: Part, offload: bool, copy_pages: CopyPages) -> None:
         pool = self._pools[part.group]
         _, fragments, fragment_bytes = pool.shape
-        pages = (pool.ctypes.data + part.pages * pool.strides[0], pool.strides[1])
-        slots = (self._arena.bytes.ctypes.data + part.offsets, fragment_bytes)
+        # In a pool of one tensor per layer, neighbouring pages share cache lines of the page tables: go in their order.
+        order = part.pages.argsort() if pool.strides[0] < pool.strides[1] else slice(None)
+        pages = (pool.ctypes.data + part.pages[order] * pool.strides[0], pool.strides[1])
+        slots = (self._arena.bytes.ctypes.data + part.offsets[order], fragment_bytes)
         (targets, target_stride), (sources, source_stride) = (slots, pages) if offload else (pages, slots)
         copy_pages(
             targets.ctypes.data,

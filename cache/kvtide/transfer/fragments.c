@@ -42,6 +42,7 @@ void copy_pages(char *const *targets, const char *const *sources, int64_t pages,
                 const char *ahead = sources[ahead_p] + ahead_f * source_stride;
                 __builtin_prefetch(ahead);
                 __builtin_prefetch(ahead + fragment_bytes - 1);
+                __builtin_prefetch(targets[ahead_p] + ahead_f * target_stride);
                 if (++ahead_f == fragments) ahead_p++, ahead_f = 0;
             }
             copy(targets[p] + f * target_stride, sources[p] + f * source_stride, fragment_bytes);

@@ -84,6 +84,7 @@ class PageKernel(NamedTuple):
             "TO_POOL": self.to_pool,
             "DIRECT": direct,
             "num_warps": _WARPS,
+            "enable_fp_fusion": False,  # there is no arithmetic to fuse, but Triton 3.9 warns unless it is told
         }
 
     def staged(self, pages: Tensor, piece: Tensor, start_byte: int, stop_byte: int) -> None:
