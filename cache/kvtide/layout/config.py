@@ -74,9 +74,10 @@ def _from_pretrained(source: str, name: str) -> PretrainedConfig:
             "kvtide runs no code that comes with a model: upgrade transformers, or use another model."
         )
     try:
-        return transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+        config: PretrainedConfig = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
     except Exception as error:  # config classes reject a value with whatever its first use raises
         raise InputError(f"{name} is not a valid {model_type} config: {_gist(error)}.") from error
+    return config
 
 
 def _gist(error: Exception) -> str:

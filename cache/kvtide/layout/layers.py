@@ -123,7 +123,7 @@ class Layers:
         if heads % kv_heads:
             raise self.refusal(f"its {heads} attention heads do not divide among {kv_heads} KV heads")
         # Models from after grouped attention read head_dim even if their config class does not declare it.
-        if grouped and getattr(config, "head_dim", None) is not None:
+        if _declared(config, "head_dim") is not None or (grouped and getattr(config, "head_dim", None) is not None):
             return Group("full", (index,), kv_heads, self.size(config, "head_dim"))
         hidden_size = self.size(config, "hidden_size")
         if hidden_size < heads:
