@@ -112,12 +112,15 @@ def _read_mooncake(path: Path) -> Iterator[TraceRequest]:
 
 def _read_azure(path: Path) -> Iterator[TraceRequest]:
     with path.open(encoding="utf-8-sig", newline="") as lines:
-        header_line, delimiter, columns = _azure_header(path, lines)
+        header_line, delimiter, names = _azure_header(path, lines)
+        columns = [names.index(name.lower()) for name in AZURE_COLUMNS]
         rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
         start = None
         try:
             for row in rows:
-                if any(cell.strip() for cell in row):
+                if "".join(row[len(names) :]).strip():  # as when 1,396 is not quoted, which shifts the columns
+                    raise InputError(f"the row has {len(row)} cells and the header {len(names)}")
+                if "".join(row).strip():
                     cells = [row[column].strip() if column < len(row) else "" for column in columns]
                     time, prompt_tokens, output_tokens = _azure_row(*cells)
                     start = start or time
@@ -126,14 +129,13 @@ def _read_azure(path: Path) -> Iterator[TraceRequest]:
             raise InputError(f"{path}, line {header_line + rows.line_num}: {error}.") from error
 
 
-def _azure_header(path: Path, lines: Iterator[str]) -> tuple[int, str, list[int]]:
-    """Read past any title to the header: its line number, its delimiter and where our columns are."""
-    wanted = [name.lower() for name in AZURE_COLUMNS]
+def _azure_header(path: Path, lines: Iterator[str]) -> tuple[int, str, list[str]]:
+    """Read past any title to the header: its line number, its delimiter and its names, in lower case."""
     for number, line in enumerate(islice(lines, 20), 1):
         for delimiter in ",;\t|":
             names = [re.sub(r"[\W_]", "", name).lower() for name in line.split(delimiter)]
-            if all(names.count(name) == 1 for name in wanted):
-                return number, delimiter, [names.index(name) for name in wanted]
+            if all(names.count(name.lower()) == 1 for name in AZURE_COLUMNS):
+                return number, delimiter, names
     raise InputError(f"{path}, line 1: found no header that names each of {', '.join(AZURE_COLUMNS)} once.")
 
 
@@ -220,7 +222,8 @@ def _parse(record: type[_Record], text: str, where: str, expected: str) -> _Reco
     except ValidationError as error:
         first = error.errors()[0]
         key = ".".join(map(str, first["loc"]))
-        raise InputError(f"{where}: {key}{': ' if key else ''}{first['msg']}. {expected}.") from error
+        cause = first["msg"] if "\n" in text else first["msg"].replace("line 1 column", "column")
+        raise InputError(f"{where}: {key}{': ' if key else ''}{cause}. {expected}.") from error
 
 
 def _prefix(block_ids: list[int], scope: int, block_tokens: int, prompt_tokens: int, where: str) -> Prefix:
@@ -238,7 +241,7 @@ def _prefix(block_ids: list[int], scope: int, block_tokens: int, prompt_tokens: 
 def _noise(stream: int, ids: Ints, length: int) -> NDArray[np.uint64]:
     """[len(ids) * length] random numbers, each a function of only the stream, its id and its place after that id."""
     seeds = _mix(_mix(np.array([stream], np.uint64)) + ids.view(np.uint64))
-    return _mix(seeds[:, None] + np.arange(length, dtype=np.uint64)).ravel()
+    return _mix(np.add.outer(seeds, np.arange(length, dtype=np.uint64))).ravel()
 
 
 def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
