@@ -36,6 +36,7 @@ class Batch:
     sampling: Sequence[Sampling]  # [rows]
     tables: Ints  # [groups, rows, blocks] page ids
     offsets: Ints  # [page ids] where each page lies in the pool
+    discarded: Ints | None = None  # [rows] tokens that context shifts have dropped
 
     def positions(self) -> Ints:
         """[sum of counts] the position of each new token, sequence after sequence."""

@@ -24,9 +24,9 @@ def root_key(model: Key, salt: str = "", adapter_digest: bytes = b"", media_dige
     return digest(model, salt.encode(), adapter_digest, *media_digests)
 
 
-def private_key(parent: Key, owner: int, tokens: bytes = b"") -> Key:
-    """A key that only its owner can derive: for a block that is not full, or a root that must never be hit."""
-    return digest(b"private", parent, owner.to_bytes(8, "little"), tokens)
+def private_key(parent: Key, tokens: Tokens, owner: int, discarded: int) -> Key:
+    """A key that no look-up arrives at: for a block that is not full, that was edited, or that must not be reused."""
+    return sha256(b"private %d %d %b%b" % (owner, discarded, parent, tokens.tobytes())).digest()
 
 
 def chain(parent: Key, tokens: Tokens, block_size: int) -> list[Key]:

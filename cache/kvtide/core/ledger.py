@@ -44,6 +44,18 @@ class Moved(NamedTuple):
     targets: Ints
 
 
+class Spliced(NamedTuple):
+    """These tokens' KV must be copied, in ascending order, with K rotated by `shift` positions."""
+
+    group: int
+    source: tuple[Ints, Ints]  # page numbers, and places in them
+    target: tuple[Ints, Ints]
+    shift: int
+
+
+Effect = Freed | Moved | Spliced
+
+
 class Ledger:
     """Every page is free, cached (keyed, with no holder), held, or in flight (held by a copy).
 
@@ -57,8 +69,8 @@ class Ledger:
         self.used_bytes = 0
         self.cached_bytes = 0
         self.in_flight_bytes = 0
-        self.effects: list[Freed | Moved] = []  # for the shell to carry out, in order
-        self.changes: dict[Key, bool] = {}  # whether each key is here, for those that came or went; the shell empties it
+        self.effects: list[Effect] = []  # for the shell to carry out, in order
+        self.changes: dict[Key, bool] = {}  # the keys that came (True) or went since the shell last looked
         # By page id.
         self.offsets = np.zeros(1, np.int64)
         self.sizes = np.zeros(1, np.int64)
@@ -73,6 +85,10 @@ class Ledger:
     @property
     def free_bytes(self) -> int:
         return self.total_bytes - self.used_bytes
+
+    def take_effects(self) -> list[Effect]:
+        effects, self.effects = self.effects, []
+        return effects
 
     def usage(self) -> Usage:
         held = self.used_bytes - self.cached_bytes - self.in_flight_bytes

@@ -1,0 +1,269 @@
+"""The core of the coordinator: the life of each request, from the queue to its end. All of it is soft state."""
+
+import heapq
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from itertools import count
+from typing import Literal, NamedTuple
+
+from kvtide.core.arrays import Tokens
+from kvtide.core.directory import Directory
+from kvtide.core.dispatch import Dispatcher
+from kvtide.core.footprint import Footprint
+from kvtide.core.messages import (
+    Accepted,
+    Cancel,
+    Declined,
+    Event,
+    Finished,
+    HostReport,
+    HostState,
+    Pause,
+    Portable,
+    Prefilled,
+    RankReport,
+    Ready,
+    Suspended,
+    ToRank,
+    Wait,
+)
+from kvtide.core.placement import NodeView, RankView
+from kvtide.core.queue import Entry, Queue
+from kvtide.core.requests import carried_on, check_fits
+
+MAX_LEASE_AGE_S = 3600.0
+
+EndReason = Literal["length", "stop", "cancelled", "deadline"]
+
+
+class Refusal(NamedTuple):
+    kind: Literal["too_large", "queue_full", "no_ranks", "no_lease"]
+    message: str
+
+
+class Started(NamedTuple):
+    """A request has been admitted, for the first time or again."""
+
+    entry: Entry
+
+
+class Ended(NamedTuple):
+    entry: Entry
+    reason: EndReason
+
+
+class Coordinator:
+    """The coordinator offers, and the rank decides. Tokens do not pass through here: the shell hands them on."""
+
+    def __init__(self, footprint: Footprint, incarnation: int, max_queue: int) -> None:
+        self.footprint, self.max_queue = footprint, max_queue
+        self.ranks: dict[int, RankView] = {}
+        self.nodes: dict[str, NodeView] = {}
+        self.entries: dict[int, Entry] = {}
+        self.queue = Queue()
+        self.notices: list[Started | Ended] = []
+        self.counters: Counter[str] = Counter()
+        self.handles = count(incarnation)
+        self._dispatcher = Dispatcher(footprint, self.ranks, self.queue, incarnation)
+        self._deadlines: list[tuple[float, int]] = []  # a heap, with stale items
+
+    def add_rank(self, index: int, incarnation: int, node: str, max_tokens: int) -> None:
+        self.ranks[index] = RankView(index, incarnation, self.nodes.setdefault(node, NodeView(node)), max_tokens)
+
+    def add_host(self, node: str, incarnation: int) -> None:
+        """A node has a new host tier, or none if `incarnation` is 0."""
+        view = self.nodes.setdefault(node, NodeView(node))
+        view.incarnation, view.state, view.directory = incarnation, HostState(), Directory()
+
+    def submit(self, entry: Entry) -> Refusal | None:
+        if not self.ranks:
+            return Refusal("no_ranks", "no rank is running")
+        largest = max(self.ranks.values(), key=lambda rank: rank.max_tokens)
+        if entry.lease is not None:
+            lease = self.entries.get(entry.lease)
+            if lease is None or not lease.lease_s or lease.state != "running" or lease.rank is None:
+                return Refusal("no_lease", "the lease has expired, or has been released or used")
+            largest, entry.pinned = self.ranks[lease.rank], lease.rank
+        if problem := check_fits(entry.request, self.footprint.layout, largest.index, largest.max_tokens):
+            self.counters["refused"] += 1
+            return Refusal("too_large", problem)
+        if entry.lease is not None:
+            del self.entries[entry.lease]
+        elif len(self.queue) >= self.max_queue:
+            self.counters["refused"] += 1
+            return Refusal(
+                "queue_full", f"{len(self.queue):,} requests are waiting, which is --max-queue. Try again later."
+            )
+        self.entries[entry.handle], entry.waiting_since_s = entry, entry.arrival_s
+        self.queue.add(entry)
+        self._set_deadline(entry, entry.deadline_s)
+        return None
+
+    def cancel(self, handle: int, reason: EndReason = "cancelled") -> None:
+        if entry := self.entries.get(handle):
+            self._tell(entry, Cancel(handle))
+            self._end(entry, reason)
+
+    def renew(self, handle: int, now_s: float) -> float | None:
+        """Give a lease its term again, up to its maximum age. Returns when it ends, or None if it already has."""
+        entry = self.entries.get(handle)
+        if entry is None or not entry.lease_s or entry.state != "running":
+            return None
+        granted_s = entry.arrival_s + entry.queued_s
+        self._set_deadline(entry, min(now_s + entry.lease_s, granted_s + MAX_LEASE_AGE_S))
+        return entry.deadline_s
+
+    def pause(self, handle: int) -> None:
+        entry = self.entries[handle]
+        entry.pause = True
+        self._tell(entry, Pause(handle))
+        if entry.state == "waiting":
+            self.queue.remove(entry)
+            self._wait(entry)
+
+    def resume(self, handle: int) -> None:
+        entry = self.entries[handle]
+        entry.pause = False
+        if entry.state == "paused":
+            self._wait(entry)
+
+    def rank_report(self, index: int, report: RankReport, now_s: float) -> None:
+        rank = self.ranks.get(index)
+        if rank is None or rank.incarnation != report.incarnation:
+            return
+        rank.state = report.state
+        rank.directory.apply(report.changes)
+        for event in report.events:
+            if isinstance(event, Ready):
+                rank.refusal = None
+            elif entry := self.entries.get(event.handle):
+                self._on_event(rank, entry, event, now_s)
+
+    def host_report(self, node: str, report: HostReport) -> None:
+        view = self.nodes[node]
+        if view.incarnation == report.incarnation:
+            view.state = report.state
+            view.directory.apply(report.changes)
+
+    def rank_lost(self, index: int, now_s: float, generated: Callable[[int], Tokens]) -> None:
+        """Put a dead rank's requests back in the queue. `generated` gives all the tokens that a handle has yielded."""
+        rank = self.ranks[index]
+        for entry in list(self.entries.values()):
+            if index not in (entry.rank, entry.home, entry.pinned):
+                continue
+            if entry.state == "waiting":
+                self.queue.remove(entry)
+            if entry.home == index:
+                entry.home = None
+            if entry.pinned == index:
+                entry.pinned = entry.lease = None
+            if entry.rank == index and entry.state == "offered":
+                self._dispatcher.answered(entry, rank)
+            elif entry.rank == index:
+                entry.request = carried_on(entry.request, generated(entry.handle), self.footprint.layout)
+                entry.waiting_since_s = now_s
+                if entry.lease_s or not entry.request.left or entry.request.stopped:
+                    self._end(entry, "cancelled" if entry.lease_s else "stop" if entry.request.stopped else "length")
+                    continue
+            if entry.rank in (index, None):
+                self._wait(entry)
+        del self.ranks[index]
+
+    def decide(self, now_s: float) -> list[tuple[int, ToRank]]:
+        """Act on the time and on all that has happened. Returns the messages to send, by rank."""
+        while self._deadlines and self._deadlines[0][0] <= now_s:
+            deadline_s, handle = heapq.heappop(self._deadlines)
+            if (entry := self.entries.get(handle)) and entry.deadline_s == deadline_s:
+                self.cancel(handle, "deadline")
+        if self.queue:
+            self._dispatcher.run(now_s)
+        messages, self._dispatcher.outbox = self._dispatcher.outbox, []
+        return messages
+
+    def next_deadline_s(self) -> float:
+        return self._deadlines[0][0] if self._deadlines else math.inf
+
+    def waits(self) -> Iterator[tuple[Entry, Wait]]:
+        """Every request that is not running, in order, and what it waits for."""
+        for entry in self.entries.values():
+            if entry.state == "offered":
+                yield entry, entry.wait or Wait("rank")
+            elif entry.state == "paused":
+                yield entry, Wait("paused")
+        for ahead, (order, entry) in enumerate(self.queue):
+            # A rank keeps the numbers for the earliest request that it has declined up to date.
+            fresh = (r.state.wait for r in self.ranks.values() if r.refusal and r.refusal.order == order)
+            yield entry, next(filter(None, fresh), None) or entry.wait or Wait("queue" if ahead else "rank", ahead)
+
+    def _on_event(self, rank: RankView, entry: Entry, event: Event, now_s: float) -> None:
+        match event:
+            case Accepted():
+                self._accepted(rank, entry, event, now_s)
+            case Declined(wait=wait):
+                self._dispatcher.answered(entry, rank)
+                if wait.cause != "paused":
+                    entry.wait = wait
+                    rank.declined(entry.order, entry.request.demand, wait)
+                self._wait(entry)
+            case Prefilled():
+                self._dispatcher.unlead(entry)
+            case Suspended(request, load_failed):
+                entry.request, entry.skip_host, entry.waiting_since_s = request, load_failed, now_s
+                entry.home, entry.portable, entry.flushing = rank.index, False, False
+                entry.suspensions += not load_failed
+                self._wait(entry)
+            case Portable() if entry.home == rank.index:
+                entry.portable = True
+            case Finished(reason=reason):
+                self._end(entry, reason)
+
+    def _accepted(self, rank: RankView, entry: Entry, event: Accepted, now_s: float) -> None:
+        self._dispatcher.answered(entry, rank)
+        self._dispatcher.unreserve(entry)
+        rank.accepted()
+        if entry.home not in (None, rank.index):
+            self.counters["migrations"] += 1
+            self._dispatcher.outbox.append((entry.home or 0, Cancel(entry.handle)))
+        if entry.suspensions:
+            entry.suspended_s += now_s - entry.waiting_since_s
+        else:
+            entry.queued_s += now_s - entry.waiting_since_s
+            if not entry.request.generated:
+                entry.device_tokens, entry.host_tokens = event.device_tokens, event.host_tokens
+        entry.state, entry.started = "running", True
+        entry.home = entry.lease = entry.pinned = entry.wait = None
+        if entry.lease_s:
+            self.renew(entry.handle, now_s)
+        self.notices.append(Started(entry))
+
+    def _wait(self, entry: Entry) -> None:
+        self._dispatcher.unlead(entry)
+        if entry.pause:
+            self._dispatcher.unreserve(entry)
+            entry.state, entry.rank = "paused", None
+        else:
+            self.queue.add(entry)
+
+    def _tell(self, entry: Entry, message: Cancel | Pause) -> None:
+        self._dispatcher.outbox += [(index, message) for index in {entry.rank, entry.home} if index is not None]
+
+    def _end(self, entry: Entry, reason: EndReason) -> None:
+        if entry.state == "waiting":
+            self.queue.remove(entry)
+        elif entry.state == "offered" and entry.rank is not None:
+            self._dispatcher.answered(entry, self.ranks[entry.rank])
+        if entry.lease is not None and entry.pinned is not None:
+            self._dispatcher.outbox.append((entry.pinned, Cancel(entry.lease)))
+        self._dispatcher.unlead(entry)
+        self._dispatcher.unreserve(entry)
+        del self.entries[entry.handle]
+        self.counters[f"ended_{reason}"] += 1
+        self.notices.append(Ended(entry, reason))
+
+    def _set_deadline(self, entry: Entry, deadline_s: float) -> None:
+        entry.deadline_s = deadline_s
+        if len(self._deadlines) > 2 * len(self.entries) + 64:
+            self._deadlines = sorted((e.deadline_s, e.handle) for e in self.entries.values() if e.deadline_s < math.inf)
+        if deadline_s < math.inf:
+            heapq.heappush(self._deadlines, (deadline_s, entry.handle))

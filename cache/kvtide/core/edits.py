@@ -1,0 +1,138 @@
+"""Sequence edits. None of them changes a page that anyone else holds."""
+
+import numpy as np
+
+from kvtide.core.arrays import Flags, Ints
+from kvtide.core.keys import chain, page_keys
+from kvtide.core.ledger import ABSENT, Moved, Shortfall, Spliced
+from kvtide.core.sequences import Sequence, Sequences
+from kvtide.errors import InputError
+
+
+def fork(sequences: Sequences, parent: Sequence, handle: int, *, evict: bool) -> Sequence | Shortfall:
+    """A new sequence that shares the parent's full blocks, and has a copy of its last, partial one."""
+    request = sequences.snapshot(parent)._replace(handle=handle)
+    child = sequences.open(request, len(request.tokens))
+    table = sequences.tables[:, parent.row].copy()
+    full, partial = divmod(request.computed, sequences.footprint.block_size)
+    sources = table[:, full].copy() if partial else None
+    table[:, full:] = ABSENT
+    sequences.attach(child.row, table, request.computed)
+    if sources is not None:
+        holes = np.zeros((len(table), full + 1), np.bool_)
+        holes[:, full] = sources != ABSENT
+        if shortfall := sequences.fill(child.row, holes, evict=evict):
+            sequences.close(child)
+            return shortfall
+        _copy_pages(sequences, sources, sequences.tables[:, child.row, full])
+    return child
+
+
+def reuse_part_of_block(sequences: Sequences, sequence: Sequence, *, evict: bool) -> int:
+    """Carry a hit on into a cached block that starts with the same tokens, by copying it. Returns the tokens gained."""
+    row, ledger, footprint = sequence.row, sequences.ledger, sequences.footprint
+    computed = int(sequences.computed[row])
+    block, partial = divmod(computed, footprint.block_size)
+    if partial or block >= sequences.private_from[row] or any(group.state for group in footprint.layout.groups):
+        return 0
+    parent = sequence.keys[block - 1] if block else sequence.request.root
+    guess = sequences.successors.guess(parent)
+    mine = sequences.history[row, computed : min(sequences.length[row] - 1, computed + footprint.block_size - 1)]
+    gained = int(np.append(mine == guess[: len(mine)], False).argmin())
+    if not gained:
+        return 0
+    key = chain(parent, guess, footprint.block_size)
+    sources = ledger.find([page_keys(key, group)[0] for group in range(len(footprint.sizes))])
+    if ABSENT in sources:
+        return 0
+    ledger.hold(sources)
+    rows = np.array([row])
+    if sequences.grow(rows, np.array([1]), evict=evict):
+        gained = 0
+    else:
+        _copy_pages(sequences, sources, sequences.tables[:, row, block])
+        sequences.advance(rows, np.array([computed + gained]))
+    ledger.release(sources)
+    return gained
+
+
+def cut(sequences: Sequences, sequence: Sequence, start: int, end: int, shift: int, *, evict: bool) -> Shortfall | None:
+    """Remove the computed tokens `start .. end`, and close the hole: later ones move down, with K rotated by `shift`.
+
+    Cutting off the end is a plain roll-back. After any other cut, the KV from `start` on is not what the remaining
+    tokens would give, so it gets private keys. Pages that only this sequence holds are rewritten in place.
+    """
+    row, ledger, footprint = sequence.row, sequences.ledger, sequences.footprint
+    size, removed = footprint.block_size, end - start
+    computed = int(sequences.computed[row]) - removed
+    old = sequences.tables[:, row, : sequences.allocated[row]].copy()
+    moving = [_tokens_to_move(sequences, old, group, start, removed, computed) for group in range(len(old))]
+
+    # Each new block takes over the page where its first token lies now, so tokens only ever move down within a page.
+    first, blocks = start // size, footprint.blocks(computed)
+    rewritten: Flags = footprint.live(computed)
+    rewritten[:, :first] = False
+    origins = np.tile(np.arange(blocks) + removed // size, (len(old), 1))
+    split = np.zeros(len(old), np.bool_)  # whether the first block keeps tokens from before the cut
+    if start % size:
+        split = rewritten[:, first] & (old[:, first] != ABSENT)
+        origins[split, first] = first
+    pages = np.take_along_axis(old, origins, axis=1)
+    inherited = rewritten & (ledger.holders[pages] == 1)
+    blanks = sequences.blank([np.full(count, row) for count in (rewritten & ~inherited).sum(axis=1)], evict=evict)
+    if isinstance(blanks, Shortfall):
+        return blanks
+    new = np.where(inherited, pages, ABSENT)
+    new[rewritten & ~inherited] = np.concatenate(blanks)
+    ledger.unpublish(new[inherited])
+
+    if split.any():
+        _copy_pages(sequences, np.where(split & ~inherited[:, first], old[:, first], ABSENT), new[:, first])
+    for group, targets in enumerate(moving):
+        if len(targets):
+            numbers = ledger.offsets // footprint.page_bytes[group]
+            source = numbers[old[group, (targets + removed) // size]], (targets + removed) % size
+            ledger.effects.append(Spliced(group, source, (numbers[new[group, targets // size]], targets % size), shift))
+
+    table = sequences.tables[:, row]
+    table[np.nonzero(inherited)[0], origins[inherited]] = ABSENT
+    sequences.trim(row, first)
+    table[:, first:blocks] = new[:, first:]
+    sequences.allocated[row], sequences.computed[row] = blocks, computed
+    sequences.published[row] = min(sequences.published[row], first)
+    for group in footprint.sliding:
+        live_from = footprint.first_live(group, np.array([computed]))[0]
+        sequences.first_live[group, row] = live_from
+    del sequence.keys[first:]
+    if start < computed:
+        sequences.private_from[row] = min(sequences.private_from[row], first)
+        sequences.discarded[row] += removed
+    length = sequences.length[row] = sequences.length[row] - removed
+    sequences.history[row, start:length] = sequences.history[row, end : length + removed]
+    return None
+
+
+def _tokens_to_move(sequences: Sequences, table: Ints, group: int, start: int, removed: int, computed: int) -> Ints:
+    """The new positions of the tokens that move and that the group can still see. Refuses if any KV is gone."""
+    spec, size = sequences.footprint.layout.groups[group], sequences.footprint.block_size
+    if spec.kind == "state" or (spec.kind == "chunked" and start < computed):
+        raise InputError(f"cannot remove tokens from a model with {spec.kind} layers. Open a new sequence instead.")
+    positions = np.arange(computed)
+    if spec.window is not None:
+        seen_from = computed - (computed % spec.window if spec.kind == "chunked" else spec.window - 1)
+        positions = positions[(positions >= seen_from) | (positions < spec.sinks)]
+    sources = positions + removed * (positions >= start)
+    if len(gone := sources[table[group, sources // size] == ABSENT]):
+        raise InputError(
+            f"this edit would bring token {gone[0]:,} back into view, and its KV has left the window of "
+            f"{spec.window:,}. Remove fewer tokens, or open a new sequence."
+        )
+    return positions[positions >= start]
+
+
+def _copy_pages(sequences: Sequences, sources: Ints, targets: Ints) -> None:
+    """One page of each group, except where the source is ABSENT."""
+    offsets = sequences.ledger.offsets
+    for group in np.flatnonzero(sources != ABSENT).tolist():
+        pair = offsets[sources[group : group + 1]], offsets[targets[group : group + 1]]
+        sequences.ledger.effects.append(Moved(sequences.footprint.page_bytes[group], *pair))

@@ -1,0 +1,222 @@
+"""The books of a node's host tier: one copy of each block, and a share of the budget for each rank."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import compress
+
+import numpy as np
+
+from kvtide.core.arrays import NO_INTS, Ints
+from kvtide.core.keys import Key
+from kvtide.core.ledger import ABSENT, Ledger, Shortfall
+from kvtide.core.messages import (
+    Acquire,
+    Done,
+    FromHost,
+    Grant,
+    HostReport,
+    HostState,
+    Reserve,
+    Slots,
+    ToHost,
+    Unpark,
+)
+from kvtide.core.slabs import Geometry
+
+SLABS_AHEAD = 2  # committed beyond what is in use
+
+
+@dataclass
+class OpenAsk:
+    """Slots that a rank may be reading or writing. Only its word, or its exit, releases them."""
+
+    slots: Ints
+    keys: list[Key] = field(default_factory=list)  # to give the slots once they are written
+    owner: int | None = None
+
+
+@dataclass
+class Client:
+    asks: dict[int, OpenAsk] = field(default_factory=dict)
+    parked: dict[int, list[Ints]] = field(default_factory=dict)  # slots held for each suspended sequence
+    parked_bytes: int = 0  # those being written included
+
+
+class HostTier:
+    """Suspended sequences hold slots, and cached blocks fill the rest and give way first.
+
+    A rank's grant is an equal share, and is never taken from it. Beyond that it borrows whatever is idle, and loses
+    it when another rank needs its own share. Ranks are known by their incarnations.
+    """
+
+    def __init__(self, incarnation: int, geometry: Geometry, page_bytes: Sequence[int], ranks: int) -> None:
+        self.incarnation = incarnation
+        self.geometry = geometry
+        self.ledger = Ledger(geometry.slab_bytes)
+        self.outbox: list[tuple[int, FromHost]] = []
+        self.counters: Counter[str] = Counter()
+        self.limit_slabs = geometry.slabs
+        self.grant_bytes = 0
+        self._page_bytes, self._ranks = page_bytes, ranks
+        self.clients: dict[int, Client] = {}
+        self._waiting: list[tuple[int, Reserve]] = []
+        self._announce()
+
+    def join(self, rank: int) -> None:
+        self.clients[rank] = Client()
+        self._announce()
+
+    def leave(self, rank: int) -> None:
+        """The rank's process has exited, so nothing more can be written to its slots."""
+        client = self.clients[rank]
+        self._waiting = [entry for entry in self._waiting if entry[0] != rank]
+        for ask in list(client.asks):
+            self._done(rank, Done(ask))
+        for owner in list(client.parked):
+            self._unpark(client, owner)
+        del self.clients[rank]
+        self._serve_waiting()
+
+    def handle(self, rank: int, message: ToHost) -> None:
+        match message:
+            case Reserve():
+                if not self._reserve(rank, message):
+                    self._waiting.append((rank, message))
+                return
+            case Acquire():
+                self._acquire(rank, message)
+            case Done():
+                self._done(rank, message)
+            case Unpark():
+                self._forget(rank, message)
+        self._serve_waiting()
+
+    def wanted_slabs(self) -> int:
+        """How many slabs the shell should have committed by now."""
+        waiting = sum(int(reserve.sizes.sum()) for _, reserve in self._waiting) // self.geometry.slab_bytes
+        return min(self.limit_slabs, self.ledger.slabs.needed({}) + waiting + SLABS_AHEAD + len(self._page_bytes))
+
+    def committed(self, slabs: int) -> None:
+        self.ledger.grow(slabs, slabs * self.geometry.slab_bytes)
+        self._announce()
+        self._serve_waiting()
+
+    def limit(self, slabs: int) -> None:
+        """Grow no further than this, for now. The grants follow."""
+        self.limit_slabs = max(self.ledger.slabs.count, min(slabs, self.geometry.slabs))
+        self._announce()
+        self._serve_waiting()
+
+    def state(self) -> HostState:
+        usage = self.ledger.usage()
+        total = self.limit_slabs * self.geometry.slab_bytes
+        borrowed = sum(max(0, client.parked_bytes - self.grant_bytes) for client in self.clients.values())
+        usage = usage._replace(free=total - self.ledger.used_bytes, total=total)
+        return HostState(usage, self.ledger.total_bytes, self.grant_bytes, borrowed, dict(self.counters))
+
+    def report(self) -> HostReport:
+        changes, self.ledger.changes = self.ledger.changes, {}
+        return HostReport(self.incarnation, self.state(), changes)
+
+    def _announce(self) -> None:
+        self.grant_bytes = (
+            self.geometry._replace(slabs=self.limit_slabs).capacity_bytes(self._page_bytes) // self._ranks
+        )
+        grant = Grant(self.incarnation, self.grant_bytes, self.ledger.slabs.count)
+        self.outbox += [(rank, grant) for rank in self.clients]
+
+    def _answer(self, rank: int, ask: int, granted: bool, indices: Ints = NO_INTS, slots: Ints = NO_INTS) -> None:
+        self.outbox.append((rank, Slots(self.incarnation, ask, granted, indices, self.ledger.offsets[slots])))
+
+    def _acquire(self, rank: int, acquire: Acquire) -> None:
+        found = self.ledger.find(acquire.keys)
+        indices = np.flatnonzero(found != ABSENT)
+        self.ledger.begin_copy(found[indices])
+        self.clients[rank].asks[acquire.ask] = OpenAsk(found[indices][::-1])
+        self._answer(rank, acquire.ask, True, indices, found[indices])
+
+    def _reserve(self, rank: int, reserve: Reserve) -> bool:
+        """Answer the ask, unless room for it is on its way. Returns whether it was answered."""
+        ledger, client = self.ledger, self.clients[rank]
+        found = ledger.find(reserve.keys)
+        lacking = found == ABSENT
+        present, sizes = found[~lacking], reserve.sizes[lacking]
+        entitled = reserve.owner is not None and client.parked_bytes + reserve.sizes.sum() <= self.grant_bytes
+        growing = ledger.slabs.count < self.limit_slabs
+
+        ledger.hold(present)
+        wants = Counter(sizes.tolist())
+        claimed = ledger.claim(wants, evict=not growing)
+        while isinstance(claimed, Shortfall) and entitled and not growing and self._reclaim():
+            claimed = ledger.claim(wants, evict=True)
+        if isinstance(claimed, Shortfall):
+            ledger.release(present)
+            if growing or (entitled and ledger.in_flight_bytes):
+                return False
+            self.counters["refusals"] += 1
+            self._answer(rank, reserve.ask, False)
+            return True
+
+        slots = np.empty_like(sizes)
+        for size, pages in claimed.items():
+            slots[sizes == size] = pages
+        ledger.begin_copy(slots)
+        ledger.release(slots)
+        client.asks[reserve.ask] = OpenAsk(slots, list(compress(reserve.keys, lacking.tolist())), reserve.owner)
+        if reserve.owner is None:
+            ledger.release(present)
+        else:
+            client.parked.setdefault(reserve.owner, []).append(present)
+            client.parked_bytes += int(reserve.sizes.sum())
+        self._answer(rank, reserve.ask, True, np.flatnonzero(lacking), slots)
+        return True
+
+    def _done(self, rank: int, done: Done) -> None:
+        ledger, client = self.ledger, self.clients[rank]
+        if (opened := client.asks.pop(done.ask, None)) is None:
+            # It was refused, or the rank has given up on it. Any answer tells the rank that the tier is alive.
+            self._waiting = [(r, reserve) for r, reserve in self._waiting if (r, reserve.ask) != (rank, done.ask)]
+            self._answer(rank, done.ask, False)
+            return
+        if done.written:
+            named = ledger.publish(opened.keys, opened.slots)
+            self.counters["stored_bytes"] += ledger.bytes_of(named[named == opened.slots])
+            if opened.owner is not None:
+                ledger.hold(named)
+                client.parked[opened.owner].append(named)
+        elif opened.owner is not None:
+            client.parked_bytes -= ledger.bytes_of(opened.slots)
+        ledger.end_copy(opened.slots)
+
+    def _forget(self, rank: int, unpark: Unpark) -> None:
+        self._unpark(self.clients[rank], unpark.owner)
+        self._waiting = [
+            (r, reserve._replace(owner=None) if (r, reserve.owner) == (rank, unpark.owner) else reserve)
+            for r, reserve in self._waiting
+        ]
+        slots = self.ledger.find(unpark.discard)
+        slots = slots[slots != ABSENT]
+        self.ledger.hold(slots)
+        self.ledger.release(slots, keep=False)
+
+    def _unpark(self, client: Client, owner: int) -> None:
+        for opened in client.asks.values():
+            if opened.owner == owner:
+                opened.owner = None
+                client.parked_bytes -= self.ledger.bytes_of(opened.slots)
+        for slots in reversed(client.parked.pop(owner, [])):
+            client.parked_bytes -= self.ledger.bytes_of(slots)
+            self.ledger.release(slots[::-1])
+
+    def _reclaim(self) -> bool:
+        """Turn the latest sequence of the rank that has borrowed most into cached blocks. False if none has borrowed."""
+        borrower = max(self.clients.values(), key=lambda client: client.parked_bytes)
+        if borrower.parked_bytes <= self.grant_bytes:
+            return False
+        self._unpark(borrower, next(reversed(borrower.parked)))
+        self.counters["reclaims"] += 1
+        return True
+
+    def _serve_waiting(self) -> None:
+        self._waiting = [(rank, reserve) for rank, reserve in self._waiting if not self._reserve(rank, reserve)]

@@ -1,0 +1,188 @@
+"""A rank's answers to the coordinator's offers."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from kvtide.core.admission import Admission, Case
+from kvtide.core.arrays import Flags, Ints
+from kvtide.core.config import RankConfig
+from kvtide.core.lengths import Lengths
+from kvtide.core.messages import Accepted, Backlog, Declined, Event, Offer, Ready, Wait
+from kvtide.core.offload import Offloader
+from kvtide.core.onboard import Onboarding
+from kvtide.core.projection import Outlook
+from kvtide.core.roster import NO_STOP, Roster
+from kvtide.core.sequences import Sequences
+from kvtide.core.steps import LOOKAHEAD_STEPS
+from kvtide.core.transfers import Transfers
+
+RECHECK_STEPS = 8  # between looks at what was declined, when nothing has ended
+REFIT_STEPS = 16
+
+
+class Candidate(NamedTuple):
+    offer: Offer
+    onboarding: Onboarding
+
+    @property
+    def is_lease(self) -> bool:
+        return self.offer.lease == self.offer.request.handle
+
+
+class Intake:
+    """Answers offers in order. It keeps an eye on what it has declined, and says Ready once any of that could start."""
+
+    def __init__(
+        self,
+        config: RankConfig,
+        admission: Admission,
+        sequences: Sequences,
+        roster: Roster,
+        offloader: Offloader,
+        transfers: Transfers,
+        events: list[Event],
+    ) -> None:
+        self.leases: dict[int, int] = {}  # bytes that are set aside, by handle
+        self.pending: deque[Candidate] = deque()
+        self.lengths = Lengths()
+        self.wait: Wait | None = None
+        self._config, self._admission, self._sequences, self._roster = config, admission, sequences, roster
+        self._offloader, self._transfers, self._events = offloader, transfers, events
+        self._declined: list[Candidate] = []  # the earliest and the smallest
+        self._steps = self._recheck_at = self._refit_at = 0
+
+    def offer(self, offer: Offer) -> None:
+        if parked := self._offloader.parked.get(offer.request.handle):
+            parked.paused = False
+        self.pending.append(
+            Candidate(offer, Onboarding(offer.request, offer.expected_tokens, self._sequences, self._transfers))
+        )
+
+    def withdraw(self, handle: int) -> bool:
+        """Drop an offer that has not been answered. Returns whether there was one."""
+        for candidate in self.pending:
+            if candidate.offer.request.handle == handle:
+                candidate.onboarding.abandon()
+                self.pending.remove(candidate)
+                return True
+        return False
+
+    def backlog(self, backlog: Backlog) -> None:
+        tickets = np.arange(len(backlog.left))
+        steps = self._steps_left(np.zeros_like(tickets), backlog.left, tickets, backlog.exact == 0)
+        final = np.minimum(backlog.lengths + steps, self._config.layout.max_seq_len)
+        sample = Outlook(backlog.lengths, final, steps, np.zeros_like(steps))
+        self._admission.observe(backlog.requests, sample, len(self._roster.admitted), self._transfers.grant_bytes)
+
+    def stepped(self, tokens_each: float) -> None:
+        self._steps += 1
+        self._admission.stepped(tokens_each)
+
+    def changed(self) -> None:
+        """Room has come free."""
+        self._recheck_at = self._steps
+
+    def answer(self) -> Iterator[Candidate]:
+        """Yields the offers that may start. The caller admits each before it takes the next."""
+        for candidate in list(self.pending)[1:]:
+            if candidate.offer.expected_tokens:
+                candidate.onboarding.search()  # so that they wait for the host tier together
+        while self.pending and self.pending[0].onboarding.search():
+            candidate = self.pending.popleft()
+            offer, verdict = candidate.offer, self._judge(candidate)
+            if isinstance(verdict, Wait):
+                self._decline(candidate, verdict)
+                continue
+            self._admission.admitted(verdict)
+            self.leases.pop(offer.lease or 0, None)
+            if candidate.is_lease:
+                self.leases[offer.request.handle] = verdict.needed_bytes
+                self._events.append(Accepted(offer.request.handle, candidate.onboarding.tokens))
+                candidate.onboarding.abandon()
+            else:
+                yield candidate
+        if self._declined and (self._steps >= self._recheck_at or not len(self._roster.running)):
+            self._recheck()
+
+    def ready(self) -> None:
+        if self._declined:
+            self._declined, self.wait = [], None
+            self._events.append(Ready())
+
+    def _decline(self, candidate: Candidate, wait: Wait) -> None:
+        candidate.onboarding.abandon()
+        self._events.append(Declined(candidate.offer.request.handle, wait))
+        watched = [*self._declined, candidate]
+        earliest = min(watched, key=lambda candidate: candidate.offer.ticket)
+        smallest = min(watched, key=lambda candidate: candidate.offer.request.demand)
+        self._declined = [earliest] if earliest is smallest else [earliest, smallest]
+        self._recheck_at = self._steps + RECHECK_STEPS
+        if earliest is candidate:
+            self.wait = wait
+
+    def _recheck(self) -> None:
+        self._recheck_at = self._steps + RECHECK_STEPS
+        for candidate in reversed(self._declined):
+            verdict = self._judge(candidate, stale=True)
+            if not isinstance(verdict, Wait):
+                self.ready()
+                return
+            self.wait = verdict
+
+    def _judge(self, candidate: Candidate, *, stale: bool = False) -> Case | Wait:
+        config, roster, offer = self._config, self._roster, candidate.offer
+        leases = {handle: size for handle, size in self.leases.items() if handle != offer.lease}
+        parked = self._offloader.parked.values()
+        if len(roster.admitted) + len(leases) >= config.max_batch_size:
+            return Wait("batch", 1, config.max_batch_size)
+        if earlier := sum(other.ticket < offer.ticket and not other.paused for other in parked):
+            return Wait("suspended", earlier)
+        paced = not offer.started and (offer.lease is None or candidate.is_lease)
+        if paced and (len(roster.admitted) or leases) and (wait := self._admission.pace_wait()):
+            return wait
+
+        request, sharing = offer.request, self._sequences.sharing
+        if stale:
+            candidate.onboarding.refresh()
+        shared_bytes, gains = 0, np.zeros_like(sharing.by_row)
+        if candidate.onboarding.tokens and request.keep is None and not candidate.is_lease:
+            shared_bytes, gains = sharing.preview(candidate.onboarding.device_pages())
+        # Twice the steps after which a sequence is suspended, so that one is not let in only to be turned out.
+        ahead, final = 2 * LOOKAHEAD_STEPS, roster.final_tokens(request)
+        tokens = final if candidate.is_lease else roster.next_tokens(request)
+        needed = config.footprint.sequence_bytes(min(tokens + ahead * (config.draft_tokens + 1), final)) - shared_bytes
+        leased = sum(leases.values())
+        spare = config.capacity_bytes - roster.demand_bytes(ahead) - leased - needed
+        grant = max(0, self._transfers.grant_bytes - sum(other.size_bytes for other in parked if other.paused))
+        fixed = sharing.shared_bytes + int(gains.sum()) + leased
+        shared = np.append((sharing.by_row + gains)[roster.admitted], shared_bytes)
+        case = Case(self._outlook(candidate, tokens, shared), fixed, spare, needed, grant, paced)
+        return self._admission.check(case) or case
+
+    def _outlook(self, candidate: Candidate, tokens: int, shared_bytes: Ints) -> Outlook:
+        config, roster, sequences, rows = self._config, self._roster, self._sequences, self._roster.admitted
+        request = candidate.offer.request
+        left = np.append(roster.left[rows], request.left)
+        generated = np.append(roster.cap[rows] - roster.left[rows], request.generated)
+        loose = np.append(roster.stops[rows, 0] != NO_STOP, bool(request.stop_tokens))
+        if self._steps >= self._refit_at and loose[:-1].any():
+            self._refit_at = self._steps + REFIT_STEPS
+            self.lengths.refit(generated[:-1][loose[:-1]], roster.cap[rows][loose[:-1]])
+        steps = self._steps_left(generated, left, np.append(roster.ticket[rows], candidate.offer.ticket), loose)
+        promised = (sequences.promised[rows] - 1) * config.layout.block_size + 1
+        now = np.append(np.maximum(sequences.length[rows] + config.draft_tokens, promised), tokens)
+        final = np.minimum(np.append(roster.final[rows], roster.final_tokens(request)), now + steps)
+        # A sequence ends later by the time that it takes to load and prefill, while the others grow on.
+        backlog = np.append(sequences.length[rows] - sequences.computed[rows], len(request.tokens)) - 1
+        backlog[:-1][np.isin(rows, list(roster.loading))] += 1
+        steps = steps + (backlog > 0) * (backlog.cumsum() // config.max_prefill_tokens + 1)
+        return Outlook(now, final, steps, shared_bytes)
+
+    def _steps_left(self, generated: Ints, left: Ints, tickets: Ints, loose: Flags) -> Ints:
+        """Under `guaranteed_no_evict` a cap must be believed."""
+        if self._config.policy == "max_utilization" and loose.any():
+            left = np.where(loose, self.lengths.predict(generated, left, tickets), left)
+        return left - 1

@@ -1,0 +1,257 @@
+"""What the coordinator, the ranks and the host tiers say to each other.
+
+Each pair talks over one ordered stream. A process's incarnation is its start time in nanoseconds, and the handles,
+tickets and asks that it makes count up from there, so none of them is ever taken for one of an earlier process.
+"""
+
+from typing import Literal, NamedTuple
+
+from kvtide.core.arrays import Ints, Tokens
+from kvtide.core.batch import Sampling
+from kvtide.core.footprint import UNBOUNDED
+from kvtide.core.keys import Key
+from kvtide.core.ledger import Usage
+from kvtide.layout.groups import Layout
+
+MAX_STOP_TOKENS = 16
+
+Cause = Literal["batch", "device", "projection", "pace", "suspended", "prefix", "queue", "paused", "rank"]
+FinishReason = Literal["length", "stop"]
+
+
+class Request(NamedTuple):
+    """All that any rank needs to carry a request on."""
+
+    handle: int
+    tokens: Tokens  # the prompt, and what has been generated
+    left: int  # tokens still to generate, at most
+    root: Key
+    keys: list[Key]  # of the first blocks of `tokens`
+    private_from: int = UNBOUNDED  # the first block that nobody else may hit
+    stop_tokens: tuple[int, ...] = ()  # with none, `left` is exact
+    sampling: Sampling = Sampling()
+    generated: int = 0
+    computed: int = 0  # tokens that had KV when it was suspended
+    keep: int | None = None  # if set, a full context is shifted, and this many leading tokens stay
+    discarded: int = 0  # tokens that shifts have dropped
+
+    @property
+    def demand(self) -> int:
+        """One number by which to call a request larger or smaller: its length now, plus its length at the end."""
+        return 2 * len(self.tokens) + self.left
+
+    @property
+    def stopped(self) -> bool:
+        return self.generated > 0 and self.tokens[-1] in self.stop_tokens
+
+    def peak_tokens(self, layout: Layout) -> int:
+        tokens = len(self.tokens) + self.left
+        return tokens if self.keep is None else min(tokens, layout.max_seq_len)
+
+
+class Wait(NamedTuple):
+    """Why a request cannot start. The numbers' unit depends on the cause."""
+
+    cause: Cause
+    needed: int = 0
+    available: int = 0
+
+    def explain(self) -> str:
+        needed, available = f"{self.needed:,}", f"{self.available:,}"
+        return {
+            "batch": f"the batch is full, at {available} sequences",
+            "device": f"it needs {needed} bytes of the pool, and {available} are not promised",
+            "projection": f"the sequences would grow to {needed} bytes, and the tiers can take {available}",
+            "pace": f"starts are being spread out, and the next is {needed} steps away",
+            "suspended": f"{needed} suspended sequences resume first",
+            "prefix": "another request is computing its prefix",
+            "queue": f"{needed} requests are ahead of it",
+            "paused": "it was suspended on request, until Resume",
+            "rank": "no rank has answered",
+        }[self.cause]
+
+
+# From the coordinator to a rank.
+
+
+class Offer(NamedTuple):
+    request: Request
+    ticket: int
+    expected_tokens: int = 0  # cached on the rank or its node, as far as the coordinator knows; 0 skips the host tier
+    started: bool = False  # it has been admitted before
+    lease: int | None = None  # the lease whose room it takes; its own handle if it only asks for that lease
+
+
+class Backlog(NamedTuple):
+    """The queue, for pacing: this rank's share of it, and the lengths of the first few requests."""
+
+    requests: float
+    lengths: Ints
+    left: Ints
+    exact: Ints
+
+
+class Cancel(NamedTuple):
+    handle: int
+
+
+class Pause(NamedTuple):
+    """Suspend a sequence and move it to the host tier, and let others pass it."""
+
+    handle: int
+
+
+class Flush(NamedTuple):
+    """Move what is left of a suspended sequence to the host tier, so that another rank can resume it."""
+
+    handle: int
+
+
+ToRank = Offer | Backlog | Cancel | Pause | Flush
+
+
+# From a rank to the coordinator.
+
+
+class Output(NamedTuple):
+    """One step's tokens."""
+
+    handles: Ints
+    counts: Ints
+    tokens: Tokens
+
+
+class Accepted(NamedTuple):
+    handle: int
+    device_tokens: int = 0
+    host_tokens: int = 0
+
+
+class Declined(NamedTuple):
+    handle: int
+    wait: Wait
+
+
+class Ready(NamedTuple):
+    """Something that was declined might start now."""
+
+
+class Prefilled(NamedTuple):
+    """A new request's prompt is computed, and its blocks can be hit."""
+
+    handle: int
+
+
+class Suspended(NamedTuple):
+    request: Request
+    load_failed: bool = False
+
+    @property
+    def handle(self) -> int:
+        return self.request.handle
+
+
+class Portable(NamedTuple):
+    """A suspended sequence has no page left on the device."""
+
+    handle: int
+
+
+class Finished(NamedTuple):
+    handle: int
+    reason: FinishReason
+
+
+Event = Accepted | Declined | Ready | Prefilled | Suspended | Portable | Finished
+
+
+class RankState(NamedTuple):
+    device: Usage = Usage()
+    running: int = 0
+    suspended: int = 0
+    leases: int = 0
+    context_tokens: int = 0  # of the running sequences: what a decode step reads
+    prefill_tokens: int = 0
+    room_bytes: int = 0  # neither promised nor leased
+    grant_bytes: int = 0
+    counters: dict[str, int] | None = None
+    wait: Wait | None = None  # of the earliest declined request, when last checked
+
+
+class RankReport(NamedTuple):
+    incarnation: int
+    events: list[Event]
+    state: RankState
+    changes: dict[Key, bool]
+
+
+# From a rank to its host tier. A Reserve or Acquire that is not refused is ended by one Done.
+
+
+class Reserve(NamedTuple):
+    """Ask for slots for those of these pages that the tier lacks, all or none."""
+
+    ask: int
+    keys: list[Key]
+    sizes: Ints
+    owner: int | None  # the suspended sequence for which to hold the pages, if any
+
+
+class Acquire(NamedTuple):
+    """Hold those of these pages that the tier has, for reading."""
+
+    ask: int
+    keys: list[Key]
+
+
+class Done(NamedTuple):
+    """The rank no longer touches an ask's slots."""
+
+    ask: int
+    written: bool = False
+
+
+class Unpark(NamedTuple):
+    """Stop holding pages for this sequence, and drop these keys, which nobody can ask for again."""
+
+    owner: int
+    discard: list[Key]
+
+
+ToHost = Reserve | Acquire | Done | Unpark
+
+
+# From a host tier.
+
+
+class Grant(NamedTuple):
+    incarnation: int
+    bytes: int
+    slabs: int  # committed so far
+
+
+class Slots(NamedTuple):
+    """The answer to an ask: where its keys at `indices` are to be written, or read."""
+
+    incarnation: int
+    ask: int
+    granted: bool
+    indices: Ints
+    offsets: Ints
+
+
+FromHost = Grant | Slots
+
+
+class HostState(NamedTuple):
+    host: Usage = Usage()
+    committed_bytes: int = 0
+    grant_bytes: int = 0  # for each rank
+    borrowed_bytes: int = 0
+    counters: dict[str, int] | None = None
+
+
+class HostReport(NamedTuple):
+    incarnation: int
+    state: HostState
+    changes: dict[Key, bool]

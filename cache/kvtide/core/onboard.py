@@ -1,0 +1,108 @@
+"""Bringing a request's cached prefix together, from the device and the host tier."""
+
+from typing import Literal
+
+import numpy as np
+
+from kvtide.core.arrays import Ints
+from kvtide.core.ledger import ABSENT
+from kvtide.core.messages import Request
+from kvtide.core.prefix import Prefix
+from kvtide.core.sequences import Sequence, Sequences
+from kvtide.core.transfers import Ask, Transfers
+
+MAX_LOOK_UPS = 3
+
+
+class Onboarding:
+    """One request's way from `search`, which holds nothing on the device, through `attach` to `load`."""
+
+    def __init__(self, request: Request, expected_tokens: int, sequences: Sequences, transfers: Transfers) -> None:
+        self.prefix = Prefix.of(request, sequences.footprint)
+        self.state: Literal["searching", "attached", "copying", "done", "failed", "abandoned"] = "searching"
+        self.tokens = 0  # the hit
+        self.host_tokens = 0  # its share that comes from the host tier, by bytes
+        self.missing_bytes = 0  # pages that it needs for that
+        self._sequences, self._transfers = sequences, transfers
+        self._expected_tokens = min(expected_tokens, self.prefix.tokens)
+        self._pages = self.prefix.find(sequences.ledger)  # [groups, blocks], as are the next three
+        self._asked = np.zeros(self._pages.shape, np.bool_)
+        self._holes = self._asked
+        self._offsets = np.zeros_like(self._pages)
+        self._ask: Ask | None = None
+        self._look_ups = 0
+        self._row = 0
+
+    def search(self) -> bool:
+        """Look on the device, and ask the host tier for the rest. Returns whether the answer is known."""
+        ledger, footprint = self._sequences.ledger, self._sequences.footprint
+        if self._ask and self._ask.answer is None:
+            return False
+        self._pages = self.prefix.find(ledger)
+        if self.prefix.tokens % footprint.block_size and ledger.copies[self._pages[:, -1]].any():
+            return False  # the last page is about to be written to again
+        present = self._pages != ABSENT
+        self.tokens = footprint.longest_hit(present, self.prefix.tokens)
+        # A page that has left the device since the last ask is in the host tier now.
+        unasked = ~present & ~self._asked
+        worth_asking = self.tokens < self._expected_tokens and self._look_ups < MAX_LOOK_UPS
+        if worth_asking and self._transfers.grant_bytes and unasked.any():
+            self._release()
+            self._asked, self._look_ups = ~present, self._look_ups + 1
+            self._ask = self._transfers.look_up(self.prefix.select(self._asked))
+            return False
+        if self._ask and self._ask.answer:
+            blocks, groups = (axis[self._ask.answer.indices] for axis in np.nonzero(self._asked.T))
+            present[groups, blocks], self._offsets[groups, blocks] = True, self._ask.answer.offsets
+            self.tokens = footprint.longest_hit(present, self.prefix.tokens)
+        return True
+
+    def device_pages(self) -> Ints:
+        """[groups, blocks] the device pages that the hit would use, as of now."""
+        return self._pages[:, : self._sequences.footprint.blocks(self.tokens)]
+
+    def refresh(self) -> None:
+        """Look on the device alone."""
+        self._pages = self.prefix.find(self._sequences.ledger)
+        self.tokens = self._sequences.footprint.longest_hit(self._pages != ABSENT, self.prefix.tokens)
+
+    def attach(self, sequence: Sequence) -> None:
+        """Give the sequence its device pages. Call it straight after a `search` that returned True."""
+        sequences, self._row = self._sequences, sequence.row
+        live, pages = sequences.footprint.live(self.tokens), self.device_pages()
+        sequences.attach(sequence.row, pages, self.tokens)
+        if self.tokens % sequences.footprint.block_size:
+            sequences.ledger.unpublish(pages[:, -1])
+        self._holes, self.state = live & (pages == ABSENT), "attached"
+        self.missing_bytes = int(self._holes.sum(axis=1) @ sequences.footprint.sizes)
+        if self.missing_bytes:
+            self.host_tokens = self.tokens * self.missing_bytes // int(live.sum(axis=1) @ sequences.footprint.sizes)
+        else:
+            self._release()
+            self.state = "done"
+
+    def load(self, *, evict: bool) -> None:
+        """Claim pages for the rest and start the copy, if there is room yet."""
+        if self.state != "attached" or not self._ask or self._sequences.fill(self._row, self._holes, evict=evict):
+            return
+        groups, blocks = np.nonzero(self._holes)
+        self.state, self.missing_bytes = "copying", 0
+        pages = self._sequences.tables[groups, self._row, blocks]
+        self._transfers.onboard(self._ask, groups, pages, self._offsets[groups, blocks], self._loaded)
+
+    def abandon(self) -> None:
+        self._release()
+        self.state = "abandoned"
+
+    def _release(self) -> None:
+        if self._ask:
+            self._transfers.drop(self._ask)
+            self._ask = None
+
+    def _loaded(self, ok: bool) -> None:
+        if self.state != "copying":
+            return
+        self.state = "done" if ok else "failed"
+        if ok:
+            full = self._holes[:, : self.tokens // self._sequences.footprint.block_size]
+            self._sequences.publish_prefix(self._row, self.prefix, full)

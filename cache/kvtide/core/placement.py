@@ -1,0 +1,89 @@
+"""Which rank to offer a request to."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from kvtide.core.directory import Directory, cached_tokens
+from kvtide.core.footprint import Footprint
+from kvtide.core.messages import HostState, RankState, Wait
+from kvtide.core.prefix import Prefix
+from kvtide.core.queue import Entry, Order
+
+MAX_WINDOW = 64
+SMALLER = 0.75  # a request this much smaller than one that was declined is worth an offer
+HOST_HIT_WORTH = 0.9  # of a device hit
+LOAD_COST = 0.25  # prefill tokens that one token of context beyond the least loaded rank's is worth
+LOAD_TOLERANCE = 1.1
+
+
+@dataclass(eq=False)
+class NodeView:
+    name: str
+    incarnation: int = 0  # of its host tier; 0 while there is none
+    state: HostState = field(default_factory=HostState)
+    directory: Directory = field(default_factory=Directory)
+
+
+class Refusal(NamedTuple):
+    """What a rank has declined since it last said Ready: the earliest order, and the smallest demand."""
+
+    order: Order
+    demand: float
+    wait: Wait
+
+
+@dataclass(eq=False)
+class RankView:
+    index: int
+    incarnation: int
+    node: NodeView
+    max_tokens: int
+    state: RankState = field(default_factory=RankState)
+    directory: Directory = field(default_factory=Directory)
+    offers: dict[int, float] = field(default_factory=dict)  # unanswered, oldest first: when each was made
+    offered_tokens: int = 0
+    window: int = 8  # the most unanswered offers: it grows with each acceptance, and halves at a refusal
+    refusal: Refusal | None = None
+    reserved_for: Entry | None = None  # nothing later than this entry is offered here
+
+    @property
+    def load(self) -> int:
+        return self.state.context_tokens + self.offered_tokens
+
+    def might_take(self, order: Order, demand: int) -> bool:
+        if self.reserved_for and order > self.reserved_for.order:
+            return False
+        return self.refusal is None or order < self.refusal.order or demand < self.refusal.demand * SMALLER
+
+    def declined(self, order: Order, demand: int, wait: Wait) -> None:
+        new = Refusal(order, demand if wait.cause in ("device", "projection") else 0, wait)
+        if old := self.refusal:
+            self.refusal = min(old, new)._replace(demand=min(old.demand, new.demand))
+        else:
+            self.refusal, self.window = new, max(2, self.window // 2)
+
+    def accepted(self) -> None:
+        self.window = min(MAX_WINDOW, self.window + 1)
+
+
+class Choice(NamedTuple):
+    rank: RankView
+    cached_tokens: int  # on its device or its node
+
+
+def choose(entry: Entry, ranks: list[RankView], footprint: Footprint) -> Choice:
+    """The rank where the request costs least: what it must prefill, what is queued to, and how loaded the rank is."""
+    request = entry.request
+    prefix = Prefix.of(request, footprint)
+    level = LOAD_TOLERANCE * min(rank.load for rank in ranks)
+
+    def cost(rank: RankView) -> tuple[float, bool, int, int, Choice]:
+        if request.computed:
+            device, cached = request.computed * (rank.index == entry.home), request.computed
+        else:
+            device, cached = cached_tokens(prefix, footprint, [rank.directory, rank.node.directory])
+        saved = device + HOST_HIT_WORTH * (cached - device)
+        full = len(rank.offers) >= rank.window
+        return LOAD_COST * max(0, rank.load - level) - saved, full, rank.load, rank.index, Choice(rank, cached)
+
+    return min(map(cost, ranks))[-1]

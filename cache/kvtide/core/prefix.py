@@ -1,0 +1,64 @@
+"""Finding the cached start of a request."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from kvtide.core.arrays import Flags, Ints, Tokens
+from kvtide.core.footprint import Footprint
+from kvtide.core.keys import Key, page_keys, private_key
+from kvtide.core.ledger import Ledger
+from kvtide.core.messages import Request
+
+MAX_SUCCESSORS = 1 << 14
+
+
+class Prefix(NamedTuple):
+    """The keys under which the KV of a request's first `tokens` tokens may be found."""
+
+    tokens: int
+    keys: list[list[Key]]  # [groups][blocks]
+
+    @classmethod
+    def of(cls, request: Request, footprint: Footprint) -> "Prefix":
+        """A suspended request's is all that it had computed. A new one's stops short of its last token, which is run
+        for its logits."""
+        size = footprint.block_size
+        tokens = request.computed or size * min(len(request.keys), (len(request.tokens) - 1) // size)
+        keys = request.keys[: tokens // size]
+        if tokens % size:
+            parent, tail = keys[-1] if keys else request.root, request.tokens[len(keys) * size : tokens]
+            keys.append(private_key(parent, tail, request.handle, request.discarded))
+        return cls(tokens, [page_keys(keys, group) for group in range(len(footprint.sizes))])
+
+    def find(self, ledger: Ledger) -> Ints:
+        """[groups, blocks] page ids."""
+        return np.array([ledger.find(keys) for keys in self.keys])
+
+    def select(self, chosen: Flags) -> list[Key]:
+        """The keys where `chosen` [groups, blocks] is set, block after block."""
+        blocks, groups = np.nonzero(chosen.T)
+        return [self.keys[group][block] for block, group in zip(blocks.tolist(), groups.tolist(), strict=True)]
+
+    def keys_from(self, block: int) -> list[Key]:
+        return [key for keys in self.keys for key in keys[block:]]
+
+
+class Successors:
+    """The tokens of the block that last followed each key, so that a block that matches in part can be found.
+
+    The table is small, and an entry may be another key's. That is safe: a guess is only a way to derive a key.
+    """
+
+    def __init__(self, block_size: int, blocks: int) -> None:
+        self._tokens = np.zeros((min(MAX_SUCCESSORS, 16 * blocks + 1), block_size), np.uint32)
+
+    def record(self, parents: list[Key], tokens: Tokens) -> None:
+        self._tokens[self._entries(parents)] = tokens
+
+    def guess(self, parent: Key) -> Tokens:
+        tokens: Tokens = self._tokens[self._entries([parent])[0]]
+        return tokens
+
+    def _entries(self, keys: list[Key]) -> Tokens:
+        return np.frombuffer(b"".join(keys), np.uint32)[::8] % np.uint32(len(self._tokens))

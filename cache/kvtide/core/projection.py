@@ -1,0 +1,59 @@
+"""Looking ahead: the most that some sequences will hold at once, and whether they can all still finish."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from kvtide.core.arrays import Flags, Ints
+from kvtide.core.footprint import Footprint
+
+
+class Outlook(NamedTuple):
+    """Where each of some sequences is, and where it is going. Each grows by one token a step."""
+
+    tokens: Ints  # that its next step needs pages for
+    final_tokens: Ints  # the most that it will need pages for
+    steps: Ints  # after the next one, until it ends
+    shared_bytes: Ints  # the part of its pages that is counted elsewhere
+
+
+def peak_bytes(footprint: Footprint, outlook: Outlook) -> int:
+    """An upper bound on what the sequences hold at any step. The total only falls when one ends, so look there."""
+    size, count = footprint.block_size, len(outlook.steps)
+    order = outlook.steps.argsort()
+    ends = outlook.steps[order]
+    padded, final = outlook.tokens[order] + (size - 1), footprint.blocks(outlook.final_tokens[order]) * size
+    limits = [(footprint.page_bytes[group], footprint.max_pages[group] * size) for group in footprint.sliding]
+
+    totals, last = np.zeros(count), -outlook.shared_bytes[order].astype(np.float64)
+    totals += last.sum()
+    for page_bytes, limit in [(footprint.lasting_bytes, None), *limits]:
+        top = final if limit is None else np.minimum(final, limit)
+        start = np.minimum(padded, top)
+        growth = np.minimum(top - start, ends)
+        stops = np.sort(growth)
+        stopped = stops.searchsorted(ends)
+        grown = np.append(0, stops.cumsum())[stopped] + ends * (count - stopped)
+        totals += (start.sum() + grown) * (page_bytes / size)
+        last += (start + growth) * (page_bytes / size)
+    return int((totals - (last.cumsum() - last)).max() + 0.5)
+
+
+def memory_time(footprint: Footprint, outlook: Outlook) -> Ints:
+    """Roughly the byte-steps that each sequence will take."""
+    middle = footprint.blocks(np.minimum(outlook.tokens + outlook.steps // 2, outlook.final_tokens))
+    return (footprint.bytes_for(middle) - outlook.shared_bytes) * (outlook.steps + 1)
+
+
+def safe_to_grow(wanted: Ints, needs: Ints, owned: Ints, room: int) -> Flags:
+    """Which sequences may have the bytes that they want now, such that all can still finish (the banker's rule).
+
+    They would finish in order of what they still need, each handing on what it owns. Bytes given to one are missed
+    only by those that finish before it, so the first can always go.
+    """
+    order = needs.argsort(kind="stable")
+    slack = room + (owned[order].cumsum() - owned[order]) - needs[order]
+    taken = wanted[order].cumsum()
+    allowed = np.empty(len(order), np.bool_)
+    allowed[order] = taken <= np.minimum.accumulate(np.append(room, (slack + taken)[:-1]))
+    return allowed | (wanted == 0)

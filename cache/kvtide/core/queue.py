@@ -1,0 +1,79 @@
+"""The coordinator's record of a request, and the one queue."""
+
+import math
+from bisect import bisect_left, insort
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from kvtide.core.keys import Key
+from kvtide.core.messages import Request, Wait
+
+AGING_S = 1.0  # one point of priority is worth this much waiting, so nothing waits for ever
+
+Order = tuple[int, float, int]
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    request: Request
+    arrival_s: float
+    priority: int = 0
+    deadline_s: float = math.inf
+    lease_s: float = 0.0  # if set, it asks only for a lease of this term
+    lease: int | None = None  # the lease whose room it takes
+    pinned: int | None = None  # the rank that has that lease
+    state: Literal["waiting", "offered", "running", "paused"] = "waiting"
+    ticket: int = 0
+    started: bool = False  # its ticket is fixed
+    rank: int | None = None  # where it is offered or running
+    home: int | None = None  # where it is suspended
+    portable: bool = False
+    flushing: bool = False
+    pause: bool = False
+    skip_host: bool = False
+    leads: Key | None = None  # a key of the new prefix that it is computing
+    wait: Wait | None = None
+    blocked_s: float | None = None  # since when it has been first in line and unplaced
+    waiting_since_s: float = 0.0
+    queued_s: float = 0.0
+    suspended_s: float = 0.0
+    suspensions: int = 0
+    device_tokens: int = 0
+    host_tokens: int = 0
+
+    @property
+    def handle(self) -> int:
+        return self.request.handle
+
+    @property
+    def order(self) -> Order:
+        """Suspended sequences by ticket, then requests with a lease, then the rest by aged priority."""
+        if self.started:
+            return 0, 0, self.ticket
+        return 1 if self.lease else 2, self.arrival_s - self.priority * AGING_S, self.handle
+
+
+class Queue:
+    """Entries in order. An entry's order must not change while it is in here."""
+
+    def __init__(self) -> None:
+        self._items: list[tuple[Order, Entry]] = []
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __iter__(self) -> Iterator[tuple[Order, Entry]]:
+        return iter(self._items)
+
+    def add(self, entry: Entry) -> None:
+        entry.state, entry.rank = "waiting", None
+        insort(self._items, (entry.order, entry))
+
+    def remove(self, entry: Entry) -> None:
+        del self._items[bisect_left(self._items, (entry.order,))]
+
+    def new_entries(self, count: int) -> list[Entry]:
+        """The first few that have never started."""
+        at = bisect_left(self._items, ((1,),))
+        return [entry for _, entry in self._items[at : at + count]]

@@ -1,0 +1,278 @@
+"""The core of one rank: continuous batching over one pool."""
+
+from collections import Counter
+
+import numpy as np
+
+from kvtide.core import edits
+from kvtide.core.admission import Admission
+from kvtide.core.arrays import NO_INTS, Ints
+from kvtide.core.batch import Batch, Sampled
+from kvtide.core.config import RankConfig
+from kvtide.core.intake import Candidate, Intake
+from kvtide.core.keys import page_keys
+from kvtide.core.messages import (
+    Accepted,
+    Backlog,
+    Cancel,
+    Declined,
+    Event,
+    Finished,
+    Flush,
+    Offer,
+    Output,
+    Pause,
+    Portable,
+    Prefilled,
+    RankReport,
+    RankState,
+    Suspended,
+    ToRank,
+    Wait,
+)
+from kvtide.core.offload import Offloader
+from kvtide.core.roster import Roster
+from kvtide.core.sequences import Sequence, Sequences
+from kvtide.core.shifts import shift_range
+from kvtide.core.steps import LOOKAHEAD_STEPS, Steps
+from kvtide.core.transfers import Transfers
+
+REPORT_STEPS = 16  # between reports, when nothing happens but decoding
+
+
+class Rank:
+    """The shell feeds it messages, then calls `schedule`, runs the batch, and calls `commit`, with nothing between.
+
+    The earliest ticket is never suspended for want of room, and all that is not running can be reclaimed, so it
+    always runs to its end.
+    """
+
+    def __init__(self, config: RankConfig, incarnation: int) -> None:
+        self.config, self.incarnation = config, incarnation
+        self.counters: Counter[str] = Counter()
+        self.ledger = config.ledger()
+        self.sequences = Sequences(config.footprint, self.ledger, config.max_batch_size)
+        self.transfers = Transfers(self.ledger, config.layout.page_bytes, incarnation, self.counters)
+        self.offloader = Offloader(self.sequences, self.transfers)
+        self.roster = Roster(config, self.sequences)
+        self.admission = Admission(config.footprint, config.policy, config.capacity_bytes, config.max_batch_size)
+        self._events: list[Event] = []
+        parts = self.sequences, self.roster, self.offloader
+        self.intake = Intake(config, self.admission, *parts, self.transfers, self._events)
+        self._steps = Steps(config, *parts)
+        self._pausing: set[int] = set()  # rows to pause once they have loaded
+        self._prefilling: set[int] = set()  # rows that have yet to yield their first token
+        self._full: set[int] = set()  # rows whose context must shift before they go on
+        self._reported: tuple[int, RankState] = (0, RankState())
+
+    @property
+    def busy(self) -> bool:
+        """Whether `schedule` may find something to do without a further message."""
+        return bool(len(self.roster.admitted) or self.intake.pending or self.transfers.busy)
+
+    def handle(self, message: ToRank) -> None:
+        match message:
+            case Offer():
+                self.intake.offer(message)
+            case Backlog():
+                self.intake.backlog(message)
+            case Cancel(handle):
+                self._cancel(handle)
+            case Pause(handle):
+                self._pause(handle)
+            case Flush(handle) if parked := self.offloader.parked.get(handle):
+                self.offloader.flush(parked)
+
+    def cancel_all(self) -> None:
+        """The coordinator is gone. Its clients will send their requests again, and find their blocks cached."""
+        offered = [candidate.offer.request.handle for candidate in self.intake.pending]
+        for handle in {*offered, *self.intake.leases, *self.roster.by_handle, *self.offloader.parked}:
+            self._cancel(handle)
+        self.intake.ready()
+        self._events.clear()
+
+    def schedule(self) -> Batch | None:
+        for candidate in self.intake.answer():
+            self._admit(candidate)
+        wanted_bytes = self._load() if self.roster.loading else 0
+        if self.config.policy == "max_utilization":
+            self._relieve()
+        rows = self.roster.running
+        if self._full:
+            wanted_bytes += self._shift()
+            rows = rows[~np.isin(rows, list(self._full))]
+        return self._steps.plan(rows, wanted_bytes)
+
+    def commit(self, batch: Batch, sampled: Sampled) -> Output:
+        output, finished, stopped = self._steps.commit(batch, sampled)
+        self.counters["steps"] += 1
+        self.counters["generated_tokens"] += len(output.tokens)
+        self.intake.stepped(max(1.0, len(output.tokens) / len(batch.rows)))
+        if self._prefilling:
+            for row in self._prefilling.intersection(batch.rows[batch.samples].tolist()):
+                self._prefilling.remove(row)
+                self._events.append(Prefilled(int(self.roster.handle[row])))
+        for row, stop in zip(finished.tolist(), stopped.tolist(), strict=True):
+            sequence, cap = self.sequences.by_row[row], int(self.roster.cap[row])
+            if sequence.request.stop_tokens:
+                self.intake.lengths.record(cap - int(self.roster.left[row]), cap)
+            self._events.append(Finished(sequence.request.handle, "stop" if stop else "length"))
+            self._close(sequence)
+        if self.sequences.sharing.exempt.any():
+            self._note_full(self.roster.running)
+        return output
+
+    def report(self, *, idle: bool = False) -> RankReport | None:
+        """What the coordinator has to know, if anything. The shell sets `idle` when it is about to sleep."""
+        for handle in self.offloader.touched:
+            if (parked := self.offloader.parked.get(handle)) and parked.portable:
+                self._events.append(Portable(handle))
+        self.offloader.touched.clear()
+        steps, (reported_steps, reported) = self.counters["steps"], self._reported
+        news = bool(self._events or self.ledger.changes)
+        if not (self._events or idle or steps >= reported_steps + REPORT_STEPS):
+            return None
+        if (state := self.state()) == reported and not news:
+            return None
+        report = RankReport(self.incarnation, self._events.copy(), state, self.ledger.changes)
+        self._events.clear()
+        self.ledger.changes, self._reported = {}, (steps, state)
+        return report
+
+    def state(self) -> RankState:
+        sequences, rows = self.sequences, self.roster.admitted
+        context = int(sequences.length[rows].sum())
+        return RankState(
+            device=self.ledger.usage(),
+            running=len(rows),
+            suspended=len(self.offloader.parked),
+            leases=len(self.intake.leases),
+            context_tokens=context,
+            prefill_tokens=context - int(sequences.computed[rows].sum()) - len(rows),
+            room_bytes=self.config.capacity_bytes - sequences.promised_bytes - sum(self.intake.leases.values()),
+            grant_bytes=self.transfers.grant_bytes,
+            counters=dict(self.counters),
+            wait=self.intake.wait,
+        )
+
+    def _admit(self, candidate: Candidate) -> None:
+        request, onboarding = candidate.offer.request, candidate.onboarding
+        sequence = self.roster.add(request, candidate.offer.ticket, onboarding)
+        onboarding.attach(sequence)
+        self.offloader.unpark(request.handle)
+        if not request.generated:
+            self._prefilling.add(sequence.row)
+        tokens = onboarding.tokens
+        if onboarding.state == "done":
+            tokens += edits.reuse_part_of_block(self.sequences, sequence, evict=self.offloader.evicts)
+        self._events.append(Accepted(request.handle, tokens - onboarding.host_tokens, onboarding.host_tokens))
+
+    def _load(self) -> int:
+        """Move the loading sequences on. Returns the bytes that they still wait for."""
+        wanted_bytes = 0
+        for row, onboarding in list(self.roster.loading.items()):
+            onboarding.load(evict=self.offloader.evicts)
+            wanted_bytes += onboarding.missing_bytes
+            sequence = self.sequences.by_row[row]
+            request = sequence.request
+            if onboarding.state == "failed":
+                ticket = int(self.roster.ticket[row])
+                self._strike(sequence)
+                self.sequences.close(sequence)
+                self.offloader.remember(request.handle, ticket, NO_INTS, NO_INTS > 0, [])
+                self._suspended(Suspended(request, load_failed=True))
+            elif onboarding.state == "done":
+                self.roster.start(row)
+                self._note_full(np.array([row]))
+                if request.computed:
+                    self.counters["recomputed_tokens"] += max(0, request.computed - int(self.sequences.computed[row]))
+                    tail = request.computed // self.config.layout.block_size
+                    self.offloader.forget(request.handle, onboarding.prefix.keys_from(tail))
+            if row in self._pausing and row not in self.roster.loading:
+                self._pausing.remove(row)
+                self._pause(request.handle)
+        return wanted_bytes
+
+    def _relieve(self) -> None:
+        """Suspend the latest tickets until the rest fit: a few steps early, if their pages can be written out."""
+        config, roster = self.config, self.roster
+        steps = 0 if self.offloader.evicts else LOOKAHEAD_STEPS
+        most_blocks = config.footprint.blocks((steps + 1) * (config.draft_tokens + 1))
+        if (
+            self.sequences.promised_bytes + len(roster.admitted) * most_blocks * config.layout.block_bytes
+            <= config.capacity_bytes
+        ):
+            return
+        while len(roster.admitted) > 1 and roster.demand_bytes(steps) > config.capacity_bytes:
+            if (row := int(roster.admitted[-1])) in roster.loading:
+                return
+            self._suspend(self.sequences.by_row[row])
+
+    def _suspend(self, sequence: Sequence) -> None:
+        row = sequence.row
+        ticket, cap, left = int(self.roster.ticket[row]), int(self.roster.cap[row]), int(self.roster.left[row])
+        self._strike(sequence)
+        request = self.offloader.park(sequence, ticket)
+        self.counters["suspensions"] += 1
+        self._suspended(Suspended(request._replace(left=left, generated=cap - left)))
+
+    def _suspended(self, event: Suspended) -> None:
+        self._events.append(event)
+        self.intake.ready()
+
+    def _note_full(self, rows: Ints) -> None:
+        self._full.update(rows[self.sequences.length[rows] >= self.config.layout.max_seq_len].tolist())
+
+    def _shift(self) -> int:
+        """Shift the full contexts. Returns the bytes that the rest of them wait for."""
+        wanted_bytes = 0
+        for row in list(self._full):
+            sequence = self.sequences.by_row[row]
+            start, end = shift_range(self.config.layout, sequence.request.keep or 0)
+            if self.sequences.computed[row] < self.sequences.length[row] - 1:
+                self._full.remove(row)  # it is recomputing
+            elif shortfall := edits.cut(self.sequences, sequence, start, end, start - end, evict=self.offloader.evicts):
+                wanted_bytes += shortfall.needed_bytes
+            else:
+                self._full.remove(row)
+                self.counters["shifts"] += 1
+        return wanted_bytes
+
+    def _pause(self, handle: int) -> None:
+        if self.intake.withdraw(handle):
+            self._events.append(Declined(handle, Wait("paused")))
+        if sequence := self.roster.by_handle.get(handle):
+            if sequence.row in self.roster.loading:
+                self._pausing.add(sequence.row)
+                return
+            self._suspend(sequence)
+        if parked := self.offloader.parked.get(handle):
+            parked.paused = True
+            self.offloader.flush(parked)
+            self.intake.changed()
+
+    def _cancel(self, handle: int) -> None:
+        self.intake.withdraw(handle)
+        self.intake.leases.pop(handle, None)
+        if sequence := self.roster.by_handle.get(handle):
+            self._pausing.discard(sequence.row)
+            self._close(sequence)
+        if parked := self.offloader.unpark(handle):
+            self.offloader.forget(handle, parked.private_keys)
+        self.intake.changed()
+
+    def _close(self, sequence: Sequence) -> None:
+        if sequence.request.computed:
+            private = sequence.keys[self.sequences.private_from[sequence.row] :]
+            groups = range(len(self.config.layout.groups))
+            self.offloader.forget(
+                sequence.request.handle, [key for group in groups for key in page_keys(private, group)]
+            )
+        self._strike(sequence)
+        self.sequences.close(sequence)
+
+    def _strike(self, sequence: Sequence) -> None:
+        self.roster.remove(sequence)
+        self._full.discard(sequence.row)
+        self._prefilling.discard(sequence.row)
+        self.intake.changed()

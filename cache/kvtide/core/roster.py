@@ -1,0 +1,77 @@
+"""The admitted sequences of a rank, in ticket order, and how far each has to go."""
+
+import numpy as np
+
+from kvtide.core.arrays import NO_INTS, Ints
+from kvtide.core.config import RankConfig
+from kvtide.core.messages import MAX_STOP_TOKENS, Request
+from kvtide.core.onboard import Onboarding
+from kvtide.core.sequences import Sequence, Sequences
+
+NO_STOP = -1  # no token has this id
+
+
+class Roster:
+    """A sequence is admitted once it has a promise. It is running once its cached prefix is on the device."""
+
+    def __init__(self, config: RankConfig, sequences: Sequences) -> None:
+        self.by_handle: dict[int, Sequence] = {}
+        self.loading: dict[int, Onboarding] = {}  # by row
+        self.admitted = NO_INTS  # rows, in ticket order
+        self.running = NO_INTS
+        rows = config.max_batch_size
+        self.handle = np.zeros(rows, np.int64)
+        self.ticket = np.zeros(rows, np.int64)
+        self.cap = np.zeros(rows, np.int64)  # max_new_tokens
+        self.left = np.zeros(rows, np.int64)
+        self.final = np.zeros(rows, np.int64)  # the most tokens that it will need pages for
+        self.stops = np.full((rows, MAX_STOP_TOKENS), NO_STOP)
+        self.stop_width = 0  # the most stop tokens that any sequence has had
+        self._config, self._sequences = config, sequences
+
+    def final_tokens(self, request: Request) -> int:
+        """The last token is sampled and never run, so it needs no page."""
+        return request.peak_tokens(self._config.layout) - 1
+
+    def next_tokens(self, request: Request) -> int:
+        """The tokens that a request must be promised in order to start: all that it has, and its drafts."""
+        return min(len(request.tokens) + self._config.draft_tokens, self.final_tokens(request))
+
+    def add(self, request: Request, ticket: int, onboarding: Onboarding) -> Sequence:
+        final = self.final_tokens(request)
+        sequence = self.by_handle[request.handle] = self._sequences.open(request, final + 1)
+        row, stops = sequence.row, request.stop_tokens
+        self._sequences.promise(np.array([row]), np.array([self._config.footprint.blocks(self.next_tokens(request))]))
+        self.handle[row], self.ticket[row], self.final[row] = request.handle, ticket, final
+        self.cap[row], self.left[row] = request.generated + request.left, request.left
+        self.stops[row] = stops + (NO_STOP,) * (MAX_STOP_TOKENS - len(stops))
+        self.stop_width = max(self.stop_width, len(stops))
+        self.loading[row] = onboarding
+        self.admitted = self._insert(self.admitted, row)
+        return sequence
+
+    def start(self, row: int) -> None:
+        del self.loading[row]
+        self.running = self._insert(self.running, row)
+
+    def remove(self, sequence: Sequence) -> None:
+        """Strike a sequence off. Its pages are the caller's to release."""
+        row = sequence.row
+        del self.by_handle[sequence.request.handle]
+        if onboarding := self.loading.pop(row, None):
+            onboarding.abandon()
+        self.admitted, self.running = self.admitted[self.admitted != row], self.running[self.running != row]
+
+    def blocks_ahead(self, rows: Ints, steps: int) -> Ints:
+        """The blocks that these rows will have been promised for their next step, and so many more."""
+        tokens = self._sequences.length[rows] + ((steps + 1) * (self._config.draft_tokens + 1) - 1)
+        blocks = self._config.footprint.blocks(np.minimum(tokens, self.final[rows]))
+        return np.maximum(blocks, self._sequences.promised[rows])
+
+    def demand_bytes(self, steps: int) -> int:
+        needs = self._config.footprint.bytes_for(self.blocks_ahead(self.admitted, steps))
+        return int(needs.sum()) - self._sequences.sharing.saved_bytes
+
+    def _insert(self, rows: Ints, row: int) -> Ints:
+        at = self.ticket[rows].searchsorted(self.ticket[row])
+        return np.concatenate([rows[:at], [row], rows[at:]])

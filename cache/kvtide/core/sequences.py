@@ -1,0 +1,233 @@
+"""The sequences that have pages on a device: their tokens, their tables, and what they have been promised."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvtide.core.arrays import Flags, Ints, Tokens, spans, widen
+from kvtide.core.batch import Batch, Sampling
+from kvtide.core.footprint import Footprint
+from kvtide.core.keys import Key, chain, page_keys, private_key
+from kvtide.core.ledger import ABSENT, Ledger, Shortfall
+from kvtide.core.messages import Request
+from kvtide.core.prefix import Prefix, Successors
+from kvtide.core.sharing import Sharing
+
+
+@dataclass(slots=True)
+class Sequence:
+    request: Request  # as it was admitted
+    row: int
+    keys: list[Key]
+
+
+class Sequences:
+    """Each sequence is a row of these arrays, so that a step is a few vector operations over the batch.
+
+    A table has pages from `first_live` up to `allocated`, and for its sinks. The page that a sequence writes to has
+    no key and no other holder. A promise is room in the pool that is set aside whether or not pages fill it yet.
+    """
+
+    def __init__(self, footprint: Footprint, ledger: Ledger, rows: int) -> None:
+        self.footprint, self.ledger = footprint, ledger
+        self.sharing = Sharing(footprint, ledger, rows)
+        self.successors = Successors(footprint.block_size, ledger.total_bytes // footprint.layout.block_bytes)
+        self.by_row: dict[int, Sequence] = {}
+        self.length = np.zeros(rows, np.int64)
+        self.computed = np.zeros(rows, np.int64)  # tokens whose KV is written and accepted
+        self.allocated = np.zeros(rows, np.int64)  # blocks
+        self.promised = np.zeros(rows, np.int64)  # blocks
+        self.published = np.zeros(rows, np.int64)  # blocks
+        self.discarded = np.zeros(rows, np.int64)  # tokens that shifts have dropped
+        self.private_from = np.zeros(rows, np.int64)  # blocks
+        self.first_live = np.zeros((len(footprint.sizes), rows), np.int64)
+        self.history = np.zeros((rows, 0), np.uint32)
+        self.tables = np.zeros((len(footprint.sizes), rows, 0), np.int64)
+        self.sampling = [Sampling()] * rows
+        self._promised_bytes = 0
+        self._free_rows = list(reversed(range(rows)))
+
+    @property
+    def promised_bytes(self) -> int:
+        return self._promised_bytes - self.sharing.saved_bytes
+
+    def open(self, request: Request, max_tokens: int) -> Sequence:
+        """Give the request a row, with no pages yet. A row must be free."""
+        row = self._free_rows.pop()
+        self.make_room_for(max_tokens)
+        self.history[row, : len(request.tokens)] = request.tokens
+        self.length[row], self.discarded[row] = len(request.tokens), request.discarded
+        self.computed[row] = self.allocated[row] = self.promised[row] = self.published[row] = 0
+        self.first_live[:, row] = self.footprint.sink_blocks
+        self.private_from[row], self.sampling[row] = request.private_from, request.sampling
+        # A shift gives a sequence its own copy of what it shared, so it is promised all its pages from the start.
+        self.sharing.exempt[row] = request.keep is not None
+        sequence = self.by_row[row] = Sequence(request, row, list(request.keys))
+        return sequence
+
+    def make_room_for(self, tokens: int) -> None:
+        if tokens > self.history.shape[1]:
+            self.tables = widen(self.tables, self.footprint.blocks(2 * tokens))
+            self.history = widen(self.history, self.tables.shape[2] * self.footprint.block_size)
+
+    def close(self, sequence: Sequence) -> None:
+        row = sequence.row
+        self.trim(row, 0)
+        self.promise(np.array([row]), np.array([0]))
+        del self.by_row[row]
+        self._free_rows.append(row)
+
+    def promise(self, rows: Ints, blocks: Ints) -> None:
+        bytes_for = self.footprint.bytes_for
+        self._promised_bytes += int((bytes_for(blocks) - bytes_for(self.promised[rows])).sum())
+        self.promised[rows] = blocks
+
+    def attach(self, row: int, pages: Ints, computed: int) -> None:
+        """Start a row from cached pages, [groups, blocks]. The live ones that are ABSENT are for `fill` to add."""
+        blocks = self.footprint.blocks(computed)
+        pages = np.where(self.footprint.live(computed), pages[:, :blocks], ABSENT)
+        self.tables[:, row, :blocks] = pages
+        self.ledger.hold(pages[pages != ABSENT])
+        for group, some in enumerate(pages):
+            self.sharing.add(row, group, some[some != ABSENT])
+        self.computed[row], self.allocated[row] = computed, blocks
+        for group in self.footprint.sliding:
+            self.first_live[group, row] = self.footprint.first_live(group, np.array([computed]))[0]
+        self.published[row] = computed // self.footprint.block_size
+
+    def trim(self, row: int, blocks: int) -> None:
+        """Release a row's pages from this block on. Those that a look-up can find stay cached."""
+        end = int(self.allocated[row])
+        private = min(end, max(blocks, int(self.private_from[row])))
+        self.detach(row, self.tables[:, row, private:end], keep=False)
+        self.detach(row, self.tables[:, row, blocks:private], keep=True)
+        self.allocated[row] = min(end, blocks)
+
+    def detach(self, row: int, table: Ints, *, keep: bool) -> None:
+        """Release a part of a row's table, [groups, blocks], and clear it."""
+        if not table.size:
+            return
+        pages = table.T[::-1].ravel()  # the last block first: it is of no use without those before it
+        for group, some in enumerate(table):
+            self.sharing.remove(row, group, some[some != ABSENT])
+        self.ledger.release(pages[pages != ABSENT], keep=keep)
+        table[:] = ABSENT
+
+    def blank(self, rows: list[Ints], *, evict: bool) -> list[Ints] | Shortfall:
+        """For each group, one blank page for each of `rows[group]`. Takes all of them or none."""
+        wants = dict.fromkeys(self.footprint.page_bytes, 0)
+        for size, some in zip(self.footprint.page_bytes, rows, strict=True):
+            wants[size] += len(some)
+        claimed = self.ledger.claim(wants, evict=evict)
+        if isinstance(claimed, Shortfall):
+            return claimed
+        pages = []
+        for group, (size, some) in enumerate(zip(self.footprint.page_bytes, rows, strict=True)):
+            pages.append(claimed[size][: len(some)])
+            claimed[size] = claimed[size][len(some) :]
+            self.sharing.own(some, group, pages[-1])
+        return pages
+
+    def fill(self, row: int, holes: Flags, *, evict: bool) -> Shortfall | None:
+        """Put blank pages where `holes` [groups, blocks] is set."""
+        pages = self.blank([np.full(count, row) for count in holes.sum(axis=1)], evict=evict)
+        if isinstance(pages, Shortfall):
+            return pages
+        self.tables[:, row, : holes.shape[1]][holes] = np.concatenate(pages)
+        return None
+
+    def grow(self, rows: Ints, counts: Ints, *, evict: bool) -> Shortfall | None:
+        """Add `counts` blocks to the ends of these rows."""
+        each = rows.repeat(counts)
+        pages = self.blank([each] * len(self.tables), evict=evict)
+        if isinstance(pages, Shortfall):
+            return pages
+        allocated = self.allocated[rows]
+        self.tables[:, each, spans(allocated, counts)] = pages
+        self.allocated[rows] = allocated + counts
+        return None
+
+    def append(self, rows: Ints, counts: Ints, tokens: Tokens) -> None:
+        length = self.length[rows]
+        if len(tokens) == len(rows) == np.count_nonzero(counts):
+            self.history[rows, length] = tokens
+        else:
+            self.history[rows.repeat(counts), spans(length, counts)] = tokens
+        self.length[rows] = length + counts
+
+    def advance(self, rows: Ints, computed: Ints) -> None:
+        """The KV of these rows is written and accepted up to `computed`: publish full blocks, and slide windows."""
+        self.computed[rows] = computed
+        public = np.minimum(computed // self.footprint.block_size, self.private_from[rows])
+        if np.count_nonzero(due := public > self.published[rows]):
+            self._publish_up_to(rows[due], public[due])
+        for group in self.footprint.sliding:
+            first, was = self.footprint.first_live(group, computed), self.first_live[group, rows]
+            for at in np.flatnonzero(first > was).tolist():
+                row = rows[at]
+                table = self.tables[group, row, was[at] : first[at]]
+                self.ledger.release(table[::-1].copy(), keep=bool(was[at] < self.private_from[row]))
+                table[:] = ABSENT
+            self.first_live[group, rows] = first
+
+    def publish(self, group: int, rows: Ints, blocks: Ints, keys: list[Key]) -> None:
+        """Key these pages. Where the key has a page already, the row takes that one and frees its own."""
+        pages = self.tables[group, rows, blocks]
+        named = self.ledger.publish(keys, pages)
+        if np.count_nonzero(lost := named != pages):
+            for row in np.unique(rows[lost]).tolist():
+                mine = lost & (rows == row)
+                self.ledger.hold(named[mine])
+                self.sharing.add(row, group, named[mine])
+                self.sharing.remove(row, group, pages[mine])
+                self.ledger.release(pages[mine])
+            self.tables[group, rows, blocks] = named
+
+    def publish_prefix(self, row: int, prefix: Prefix, chosen: Flags) -> None:
+        for group, keys in enumerate(prefix.keys):
+            blocks = np.flatnonzero(chosen[group])
+            self.publish(group, np.full(len(blocks), row), blocks, [keys[block] for block in blocks.tolist()])
+
+    def hash(self, sequence: Sequence, blocks: int) -> None:
+        """Extend the sequence's keys to this many blocks."""
+        keys, row, request, size = sequence.keys, sequence.row, sequence.request, self.footprint.block_size
+        if len(keys) < (public := min(blocks, self.private_from[row])):
+            keys += chain(keys[-1] if keys else request.root, self.history[row, len(keys) * size : public * size], size)
+        for at in range(len(keys) * size, blocks * size, size):
+            parent, tokens = keys[-1] if keys else request.root, self.history[row, at : at + size]
+            keys.append(private_key(parent, tokens, request.handle, self.discarded[row]))
+
+    def snapshot(self, sequence: Sequence) -> Request:
+        """The request as it stands, with keys for all that is computed."""
+        row = sequence.row
+        self.hash(sequence, self.computed[row] // self.footprint.block_size)
+        return sequence.request._replace(
+            tokens=self.history[row, : self.length[row]].copy(),
+            keys=list(sequence.keys),
+            private_from=int(self.private_from[row]),
+            computed=int(self.computed[row]),
+            discarded=int(self.discarded[row]),
+        )
+
+    def batch(self, rows: Ints, starts: Ints, counts: Ints, samples: Flags, drafts: Ints) -> Batch:
+        state = self.history, self.sampling, self.tables, self.ledger.offsets, self.discarded
+        return Batch(rows, starts, counts, samples, drafts, self.footprint.layout, *state)
+
+    def _publish_up_to(self, rows: Ints, ends: Ints) -> None:
+        starts = self.published[rows]
+        keys: list[Key] = []
+        parents: list[Key] = []
+        for row, start, end in zip(rows.tolist(), starts.tolist(), ends.tolist(), strict=True):
+            sequence = self.by_row[row]
+            self.hash(sequence, end)
+            keys += sequence.keys[start:end]
+            parents += (
+                sequence.keys[start - 1 : end - 1] if start else [sequence.request.root, *sequence.keys[: end - 1]]
+            )
+        each, blocks = rows.repeat(ends - starts), spans(starts, ends - starts)
+        for group in range(len(self.tables)):
+            self.publish(group, each, blocks, page_keys(keys, group))
+        self.successors.record(
+            parents, self.history.reshape(len(self.history), -1, self.footprint.block_size)[each, blocks]
+        )
+        self.published[rows] = ends

@@ -1,0 +1,122 @@
+"""One step of a rank: who runs, on how many tokens, and what comes of it."""
+
+import numpy as np
+
+from kvtide.core.arrays import NO_INTS, Flags, Ints, spans
+from kvtide.core.batch import Batch, Sampled
+from kvtide.core.config import RankConfig
+from kvtide.core.messages import Output
+from kvtide.core.offload import Offloader
+from kvtide.core.projection import safe_to_grow
+from kvtide.core.roster import Roster
+from kvtide.core.sequences import Sequences
+
+LOOKAHEAD_STEPS = 4  # an offload takes a step to get its slots, and one or two to be copied and reported
+
+
+class Steps:
+    """A sequence grows in two stages: its promise, which never exceeds the pool, and then its pages.
+
+    So pages that were promised can always be found, in cached pages or those of suspended sequences. A sequence that
+    cannot have one or the other yet sits the step out.
+    """
+
+    def __init__(self, config: RankConfig, sequences: Sequences, roster: Roster, offloader: Offloader) -> None:
+        self._config, self._sequences, self._roster, self._offloader = config, sequences, roster, offloader
+        self._footprint = config.footprint
+
+    def plan(self, rows: Ints, other_bytes: int) -> Batch | None:
+        """Give these rows the pages for their next step. `other_bytes` are wanted now for other ends."""
+        sequences, footprint = self._sequences, self._footprint
+        starts, length = sequences.computed[rows], sequences.length[rows]
+        ends = self._ends(rows, starts, length)
+        blocks = footprint.blocks(ends)
+        go: Flags = ends > starts
+        if np.count_nonzero(rising := blocks > sequences.promised[rows]):
+            go[rising] &= self._promise(rows[rising], blocks[rising])
+
+        growth = np.maximum(blocks - sequences.allocated[rows], 0) * go
+        block_bytes, evicts = footprint.layout.block_bytes, self._offloader.evicts
+        now_bytes = soon_bytes = int(growth.sum()) * block_bytes
+        if not evicts:
+            ahead = footprint.blocks(np.minimum(starts + LOOKAHEAD_STEPS * (ends - starts), length + LOOKAHEAD_STEPS))
+            ahead = np.minimum(ahead, footprint.blocks(self._roster.final[rows])) - sequences.allocated[rows]
+            soon_bytes = int(np.maximum(ahead, growth).sum()) * block_bytes
+        self._offloader.make_room(now_bytes + other_bytes, soon_bytes + other_bytes, len(rows) // 4 * block_bytes)
+        if now_bytes:
+            room = sequences.ledger.free_bytes + (sequences.ledger.cached_bytes if evicts else 0)
+            growing = growth > 0
+            served = growing if now_bytes <= room else growing & (growth.cumsum() <= room // block_bytes)
+            if sequences.grow(rows[served], growth[served], evict=evicts):
+                go &= ~growing  # a copy in flight keeps a slab from being cleared
+            elif served is not growing:
+                go &= served | ~growing
+
+        if (count := np.count_nonzero(go)) < len(rows):
+            rows, starts, length, ends = rows[go], starts[go], length[go], ends[go]
+        if not count:
+            return None
+        known = np.minimum(ends, length)
+        return sequences.batch(rows, starts, known - starts, known == length, ends - known)
+
+    def commit(self, batch: Batch, sampled: Sampled) -> tuple[Output, Ints, Flags]:
+        """Take in a step's tokens. Returns them, the rows that have finished, and which of those met a stop token."""
+        roster, rows = self._roster, batch.rows
+        counts, tokens = sampled
+        stopped = np.zeros(len(rows), np.bool_)
+        if roster.stop_width:
+            owners = np.arange(len(rows)).repeat(counts)
+            hits = (
+                np.flatnonzero(roster.stops[rows[owners], : roster.stop_width] == tokens[:, None]) // roster.stop_width
+            )
+            if len(hits):
+                # Drafts that were accepted after a stop token are dropped.
+                firsts, counts = counts.cumsum() - counts, counts.copy()
+                np.minimum.at(counts, owners[hits], hits - firsts[owners[hits]] + 1)
+                tokens, stopped[owners[hits]] = tokens[spans(firsts, counts)], True
+        self._sequences.append(rows, counts, tokens)
+        self._sequences.advance(rows, batch.starts + batch.counts + np.maximum(counts - 1, 0))
+        left = roster.left[rows] = roster.left[rows] - counts
+        output, over = Output(roster.handle[rows], counts, tokens), stopped | (left == 0)
+        return (output, rows[over], stopped[over]) if np.count_nonzero(over) else (output, NO_INTS, over[:0])
+
+    def _ends(self, rows: Ints, starts: Ints, length: Ints) -> Ints:
+        """How far each row would write in this step, drafts included."""
+        config, sequences, ends = self._config, self._sequences, length
+        if prefills := np.count_nonzero(prefill := length - starts > 1):
+            backlog = (length - starts) * prefill
+            allowed = np.maximum(config.max_prefill_tokens - (backlog.cumsum() - backlog), 0)
+            ends = np.minimum(np.where(prefill, np.minimum(length, starts + allowed), length), self._roster.final[rows])
+        if config.draft_tokens:
+            drafts = np.minimum(self._roster.left[rows] - 1, config.draft_tokens)
+            ends = np.minimum(ends + drafts * (ends == length), self._roster.final[rows])
+        if prefills and self._footprint.sliding:
+            # A window is promised only the pages that it spans. A longer chunk borrows the rest, for this one step.
+            spare = config.capacity_bytes - sequences.promised_bytes - len(rows) * config.layout.block_bytes
+            borrowed = max(0, spare) // (self._footprint.sliding_bytes * prefills)
+            for group in self._footprint.sliding:
+                pages = self._footprint.max_pages[group] - self._footprint.sink_blocks[group] + borrowed
+                ends = np.minimum(ends, (sequences.first_live[group, rows] + pages) * config.layout.block_size)
+        return ends
+
+    def _promise(self, rows: Ints, blocks: Ints) -> Flags:
+        """Raise the promises of those rows that the policy allows. Returns which."""
+        sequences, bytes_for = self._sequences, self._footprint.bytes_for
+        wanted = bytes_for(blocks) - bytes_for(sequences.promised[rows])
+        room = self._config.capacity_bytes - sequences.promised_bytes
+        if self._config.policy == "max_utilization":
+            allowed: Flags = (wanted.cumsum() <= room) | (wanted == 0)
+        else:
+            everyone, by_row = self._roster.admitted, np.zeros_like(sequences.promised)
+            promised = bytes_for(sequences.promised[everyone])
+            needs = bytes_for(self._footprint.blocks(self._roster.final[everyone])) - promised
+            if needs.max() + wanted.sum() <= room:
+                allowed = np.ones(len(rows), np.bool_)
+            else:
+                by_row[rows] = wanted
+                by_row[everyone] = safe_to_grow(
+                    by_row[everyone], needs, promised - sequences.sharing.by_row[everyone], room
+                )
+                allowed = by_row[rows] > 0
+        sequences.promise(rows[allowed], blocks[allowed])
+        return allowed

@@ -1,0 +1,166 @@
+"""A rank's dealings with its host tier and its mover."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count
+from typing import Literal
+
+import numpy as np
+
+from kvtide.core.arrays import NO_INTS, Ints
+from kvtide.core.copies import Copy, Part
+from kvtide.core.keys import Key, group_of
+from kvtide.core.ledger import Ledger
+from kvtide.core.messages import Acquire, Done, FromHost, Grant, Reserve, Slots, ToHost
+
+HOST_TIMEOUT_S = 5.0  # a host tier that takes longer is treated as absent until it speaks again
+COPY_CHECK_S = 1.0  # how often to ask the mover about a copy that it has not reported
+
+Then = Callable[[bool], None]
+
+
+@dataclass
+class Ask:
+    """One question to the host tier, and the copy that may follow from it."""
+
+    id: int
+    keys: list[Key]
+    due_s: float
+    pages: Ints
+    then: Then | None = None
+    answer: Slots | None = None  # a refusal, if the tier is lost or too slow
+    direction: Literal["offload", "onboard"] | None = None  # set while the mover has it
+
+
+class Transfers:
+    """Every copy has two phases: its pages and slots stay held until the mover reports, and only success publishes."""
+
+    def __init__(self, ledger: Ledger, page_bytes: tuple[int, ...], incarnation: int, counters: Counter[str]) -> None:
+        self.to_host: list[ToHost] = []
+        self.copies: list[Copy] = []
+        self.grant_bytes = 0  # 0 while the tier is absent or does not answer
+        self.leaving_bytes = 0  # of pages that are being offloaded
+        self._ledger, self._page_bytes, self._counters = ledger, page_bytes, counters
+        self._grant: Grant | None = None
+        self._asks: dict[int, Ask] = {}
+        self._ids = count(incarnation)
+        self._now_s = 0.0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._asks)
+
+    def pages_in_flight(self) -> list[Ints]:
+        return [ask.pages for ask in self._asks.values()]
+
+    def tell(self, message: ToHost) -> None:
+        if self._grant:
+            self.to_host.append(message)
+
+    def offload(self, pages: Ints, owner: int | None, then: Then | None = None) -> None:
+        """Write keyed pages to the host tier. After `then`, those that nobody holds are evicted, written or not."""
+        self._ledger.begin_copy(pages)
+        self.leaving_bytes += self._ledger.bytes_of(pages)
+        ask = self._open(self._ledger.keys_of(pages), pages, then)
+        self.tell(Reserve(ask.id, ask.keys, self._ledger.sizes[pages], owner))
+
+    def look_up(self, keys: list[Key]) -> Ask:
+        """Have the host tier hold these pages. Follow with `onboard` or `drop`."""
+        ask = self._open(keys, NO_INTS, None)
+        self.tell(Acquire(ask.id, keys))
+        return ask
+
+    def onboard(self, ask: Ask, groups: Ints, pages: Ints, offsets: Ints, then: Then) -> None:
+        if ask.id not in self._asks:  # the tier that answered is gone
+            then(False)
+            return
+        self._ledger.begin_copy(pages)
+        ask.pages, ask.then = pages, then
+        self._copy(ask, "onboard", groups, pages, offsets)
+
+    def drop(self, ask: Ask) -> None:
+        """Give up a look-up. One that is being copied ends when its copy does."""
+        if ask.direction is None and self._asks.pop(ask.id, None):
+            self.tell(Done(ask.id))
+
+    def handle(self, message: FromHost) -> None:
+        if isinstance(message, Grant):
+            self._grant = message
+        if self._grant is None or message.incarnation != self._grant.incarnation:
+            return
+        self.grant_bytes = self._grant.bytes
+        if isinstance(message, Slots) and (ask := self._asks.get(message.ask)) and ask.answer is None:
+            self._answered(ask, message)
+
+    def copy_done(self, copy_id: int, ok: bool) -> None:
+        """A report for a copy that is not in flight is a repeat, and changes nothing."""
+        if (ask := self._asks.get(copy_id)) and ask.direction and ask.answer:
+            moved = ask.pages[ask.answer.indices] if ask.direction == "offload" else ask.pages
+            self._counters[f"{ask.direction}_bytes" if ok else "failed_copies"] += (
+                self._ledger.bytes_of(moved) if ok else 1
+            )
+            if self._grant and ask.answer.incarnation == self._grant.incarnation:
+                self.tell(Done(ask.id, written=ok and ask.direction == "offload"))
+            self._end(ask, ok)
+
+    def host_lost(self) -> None:
+        self._grant, self.grant_bytes = None, 0
+        self.to_host.clear()
+        for ask in list(self._asks.values()):
+            if ask.direction is None:
+                self._give_up(ask)
+
+    def tick(self, now_s: float) -> list[int]:
+        """Give up on a silent host tier. Returns the copies to ask the mover about, in case a report was lost."""
+        self._now_s, overdue = now_s, []
+        for ask in [ask for ask in self._asks.values() if ask.due_s <= now_s]:
+            if ask.direction:
+                ask.due_s = now_s + COPY_CHECK_S
+                overdue.append(ask.id)
+            elif ask.answer is None:
+                self._counters["host_timeouts"] += 1
+                self.grant_bytes = 0
+                self.tell(Done(ask.id))
+                self._give_up(ask)
+        return overdue
+
+    def _open(self, keys: list[Key], pages: Ints, then: Then | None) -> Ask:
+        ask = Ask(next(self._ids), keys, self._now_s + HOST_TIMEOUT_S, pages, then)
+        self._asks[ask.id] = ask
+        return ask
+
+    def _answered(self, ask: Ask, slots: Slots) -> None:
+        ask.answer = slots
+        if not len(ask.pages):
+            return
+        if len(slots.indices):
+            several = len(self._page_bytes) > 1
+            groups = np.array([group_of(key) for key in ask.keys])[slots.indices] if several else 0 * slots.indices
+            self._copy(ask, "offload", groups, ask.pages[slots.indices], slots.offsets)
+            return
+        if slots.granted:
+            self.tell(Done(ask.id))
+        self._end(ask, slots.granted)
+
+    def _copy(
+        self, ask: Ask, direction: Literal["offload", "onboard"], groups: Ints, pages: Ints, offsets: Ints
+    ) -> None:
+        parts = []
+        for group, size in enumerate(self._page_bytes):
+            if np.count_nonzero(mine := groups == group):
+                parts.append(Part(group, self._ledger.offsets[pages[mine]] // size, offsets[mine]))
+        ask.direction, ask.due_s = direction, self._now_s + COPY_CHECK_S
+        self.copies.append(Copy(ask.id, direction, tuple(parts)))
+
+    def _give_up(self, ask: Ask) -> None:
+        ask.answer = Slots(0, ask.id, False, NO_INTS, NO_INTS)
+        self._end(ask, False)
+
+    def _end(self, ask: Ask, ok: bool) -> None:
+        del self._asks[ask.id]
+        if ask.direction != "onboard":
+            self.leaving_bytes -= self._ledger.bytes_of(ask.pages)
+        if ask.then:
+            ask.then(ok)
+        self._ledger.end_copy(ask.pages, keep=ask.direction == "onboard")

@@ -1,0 +1,38 @@
+"""Carrying out a rank's decisions, the same way in the service and in the simulator."""
+
+from collections.abc import Callable
+
+from kvtide.core.batch import Batch
+from kvtide.core.ledger import Effect
+from kvtide.core.messages import Output
+from kvtide.core.rank import Rank
+from kvtide.engines.engine import Engine
+from kvtide.transfer.mover import Mover
+
+
+class Runner:
+    """Joins a rank's core to an engine, a mover, and `apply`, which edits the pool."""
+
+    def __init__(self, rank: Rank, engine: Engine, apply: Callable[[Effect], None], mover: Mover | None) -> None:
+        self.rank, self.engine, self.mover = rank, engine, mover
+        self._apply = apply
+
+    def plan(self, now_s: float) -> Batch | None:
+        """Take in finished copies, decide the next step, and start what goes with it."""
+        transfers = self.rank.transfers
+        overdue = transfers.tick(now_s)
+        if self.mover:
+            for copy_id, ok in self.mover.poll():
+                transfers.copy_done(copy_id, ok)
+        for copy_id in overdue:
+            if not (self.mover and self.mover.busy(copy_id)):
+                transfers.copy_done(copy_id, ok=False)
+        batch = self.rank.schedule()
+        for effect in self.rank.ledger.take_effects():
+            self._apply(effect)
+        while self.mover and transfers.copies:
+            self.mover.submit(transfers.copies.pop(0))
+        return batch
+
+    def run(self, batch: Batch) -> Output:
+        return self.rank.commit(batch, self.engine.forward(batch))

@@ -1,0 +1,205 @@
+"""One node of kvtide in virtual time: the real coordinator, ranks and host tier, and the streams between them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+
+from kvtide.core.arrays import Tokens
+from kvtide.core.batch import Batch
+from kvtide.core.config import RankConfig
+from kvtide.core.coordinator import Coordinator, Ended, Started
+from kvtide.core.host import HostTier
+from kvtide.core.messages import FromHost, Grant, HostReport, Output, RankReport, Slots, ToHost, ToRank
+from kvtide.core.rank import Rank
+from kvtide.core.slabs import arena_geometry
+from kvtide.sim.clock import Link
+from kvtide.sim.world import World
+
+NODE = "node"
+RETRY_S = 0.005  # a rank that has work but no batch looks again after this long
+TICK_S = 0.25
+
+
+@dataclass(frozen=True)
+class ClusterConfig:
+    rank: RankConfig
+    ranks: int
+    host_bytes: int
+    max_queue: int = 1 << 30
+
+
+class SimRank:
+    def __init__(self, index: int, core: Rank, world: World) -> None:
+        self.index, self.core, self.runner = index, core, world.runner(core)
+        self.inbox: list[ToRank | FromHost] = []
+        self.batch: Batch | None = None
+        self.up, self.down, self.to_host, self.from_host = (Link(world.clock, world.message_s) for _ in range(4))
+
+
+class Team:
+    """Ranks that start and end their steps together."""
+
+    def __init__(self) -> None:
+        self.ranks: dict[int, SimRank] = {}
+        self.next_turn_s = math.inf
+        self.stepping = False
+
+
+class Cluster:
+    """Its owner sets `on_notice`, and `on_output` if it wants tokens; then submits to `coordinator` and calls `poke`."""
+
+    def __init__(
+        self, config: ClusterConfig, world: World, make_rank: Callable[[RankConfig, int], Rank] = Rank
+    ) -> None:
+        self.config, self.world, self.clock = config, world, world.clock
+        self._incarnations = count(1 << 32, 1 << 32)
+        self._make_rank = make_rank
+        self.coordinator = Coordinator(config.rank.footprint, next(self._incarnations), config.max_queue)
+        self.on_notice: Callable[[Started | Ended], None] = lambda notice: None
+        self.on_output: Callable[[Output], None] | None = None
+        self.on_step: Callable[[SimRank], None] = lambda rank: None
+        self.ranks: dict[int, SimRank] = {}
+        self.last_output_s = 0.0
+        lockstep = Team()
+        self._teams = [lockstep if world.cost.lockstep else Team() for _ in range(config.ranks)]
+        self._deciding = self._ticking = self._committing = False
+        self.start_host()
+        for index in range(config.ranks):
+            self.start_rank(index)
+
+    def start_host(self) -> None:
+        page_bytes = self.config.rank.layout.page_bytes
+        geometry = arena_geometry(page_bytes, self.config.host_bytes)
+        self.host = HostTier(next(self._incarnations), geometry, page_bytes, self.config.ranks)
+        self.arena, self._committing = self.world.arena(geometry.size_bytes), False
+        self._host_up = Link(self.clock, self.world.message_s)
+        self.coordinator.add_host(NODE, self.host.incarnation)
+        for rank in self.ranks.values():
+            self._connect(rank)
+
+    def start_rank(self, index: int) -> None:
+        core = self._make_rank(self.config.rank, next(self._incarnations))
+        rank = self.ranks[index] = self._teams[index].ranks[index] = SimRank(index, core, self.world)
+        self.coordinator.add_rank(index, core.incarnation, NODE, core.config.max_tokens)
+        self._connect(rank)
+        self.poke()
+
+    def kill_rank(self, index: int, generated: Callable[[int], Tokens]) -> None:
+        rank = self.ranks.pop(index)
+        del self._teams[index].ranks[index]
+        rank.up.open = rank.down.open = rank.to_host.open = rank.from_host.open = False
+        self.host.leave(rank.core.incarnation)
+        self._flush_host()
+        self.coordinator.rank_lost(index, self.clock.now_s, generated)
+        self.poke()
+
+    def poke(self) -> None:
+        """Have the coordinator decide, once all that is due now has happened."""
+        if not self._deciding:
+            self._deciding = True
+            self.clock.after(0, self._decide)
+
+    def _connect(self, rank: SimRank) -> None:
+        rank.to_host.open = rank.from_host.open = False
+        rank.to_host, rank.from_host = (Link(self.clock, self.world.message_s) for _ in range(2))
+        rank.core.transfers.host_lost()
+        rank.runner.mover = self.world.mover(rank.runner, self.arena, partial(self._wake, rank))
+        self.host.join(rank.core.incarnation)
+        self._flush_host()
+
+    def _decide(self) -> None:
+        self._deciding = False
+        for index, message in self.coordinator.decide(self.clock.now_s):
+            if rank := self.ranks.get(index):
+                rank.down.send(partial(self._deliver, rank, message))
+        notices, self.coordinator.notices = self.coordinator.notices, []
+        for notice in notices:
+            self.on_notice(notice)
+        if self.coordinator.entries and not self._ticking:
+            self._ticking = True
+            self.clock.after(TICK_S, self._tick)
+
+    def _tick(self) -> None:
+        self._ticking = False
+        self.poke()
+
+    def _deliver(self, rank: SimRank, message: ToRank | FromHost) -> None:
+        rank.inbox.append(message)
+        self._wake(rank)
+
+    def _wake(self, rank: SimRank) -> None:
+        if not self._teams[rank.index].stepping:
+            self._next_turn(self._teams[rank.index], 0)
+
+    def _next_turn(self, team: Team, delay_s: float) -> None:
+        if (time_s := self.clock.now_s + delay_s) < team.next_turn_s:
+            team.next_turn_s = time_s
+            self.clock.at(time_s, partial(self._turn, team, time_s))
+
+    def _turn(self, team: Team, time_s: float) -> None:
+        if team.next_turn_s != time_s:
+            return
+        team.next_turn_s, duration_s = math.inf, 0.0
+        for rank in team.ranks.values():
+            self._step(rank)
+            if rank.batch:
+                duration_s = max(duration_s, self.world.cost.duration_s(rank.batch))
+        team.stepping = duration_s > 0
+        if team.stepping or any(rank.core.busy for rank in team.ranks.values()):
+            self._next_turn(team, duration_s or RETRY_S)
+
+    def _step(self, rank: SimRank) -> None:
+        """End the rank's step, if it is in one, and begin the next."""
+        core = rank.core
+        if rank.batch:
+            output, self.last_output_s = rank.runner.run(rank.batch), self.clock.now_s
+            if self.on_output:
+                rank.up.send(partial(self.on_output, output))
+        for message in rank.inbox:
+            if isinstance(message, Grant | Slots):
+                core.transfers.handle(message)
+            else:
+                core.handle(message)
+        rank.inbox.clear()
+        rank.batch = rank.runner.plan(self.clock.now_s)
+        if core.transfers.to_host:
+            rank.to_host.send(partial(self._host_receives, core.incarnation, core.transfers.to_host))
+            core.transfers.to_host = []
+        if report := core.report(idle=rank.batch is None):
+            rank.up.send(partial(self._rank_reports, rank.index, report))
+        self.on_step(rank)
+
+    def _rank_reports(self, index: int, report: RankReport) -> None:
+        self.coordinator.rank_report(index, report, self.clock.now_s)
+        if report.events:
+            self.poke()
+
+    def _host_receives(self, rank: int, messages: list[ToHost]) -> None:
+        for message in messages:
+            self.host.handle(rank, message)
+        self._flush_host()
+
+    def _host_reports(self, report: HostReport) -> None:
+        self.coordinator.host_report(NODE, report)
+
+    def _flush_host(self) -> None:
+        host = self.host
+        self.world.apply_to_arena(self.arena, host.ledger.take_effects())
+        by_incarnation = {rank.core.incarnation: rank for rank in self.ranks.values()}
+        for incarnation, message in host.outbox:
+            if rank := by_incarnation.get(incarnation):
+                rank.from_host.send(partial(self._deliver, rank, message))
+        host.outbox.clear()
+        self._host_up.send(partial(self._host_reports, host.report()))
+        if not self._committing and (slabs := host.wanted_slabs()) > host.ledger.slabs.count:
+            self._committing = True
+            size_bytes = (slabs - host.ledger.slabs.count) * host.geometry.slab_bytes
+            self.clock.after(size_bytes / self.world.cost.commit_bytes_per_s, partial(self._committed, host, slabs))
+
+    def _committed(self, host: HostTier, slabs: int) -> None:
+        if host is self.host:
+            self._committing = False
+            host.committed(slabs)
+            self._flush_host()

@@ -1,0 +1,72 @@
+"""Random clusters, small enough that everything runs short."""
+
+from typing import TypeVar
+
+from numpy.random import Generator
+
+from kvtide.core.config import RankConfig
+from kvtide.core.footprint import Footprint
+from kvtide.layout.groups import Group, Kind, Layout, State
+from kvtide.sim.cluster import ClusterConfig
+from kvtide.sim.faults import Faults
+from kvtide.sim.world import CostModel
+
+T = TypeVar("T")
+
+
+def pick(random: Generator, *options: T) -> T:
+    return options[random.integers(len(options))]
+
+
+def random_layout(random: Generator) -> Layout:
+    kinds: tuple[Kind, ...] = pick(
+        random,
+        ("full",),
+        ("full",),
+        ("mla", "full"),
+        ("window",),
+        ("full", "window"),
+        ("window", "window", "full"),
+        ("full", "chunked"),
+        ("full", "state"),
+    )
+    groups = []
+    for index, kind in enumerate(kinds):
+        layers = tuple(range(3 * index, 3 * index + int(random.integers(1, 4))))
+        if kind == "state":
+            groups.append(Group(kind, layers, 0, 0, state=State(48, 16, "fp32", "fp32")))
+        elif kind in ("window", "chunked"):
+            sinks = pick(random, 0, 0, 1, 5) * (kind == "window")
+            groups.append(Group(kind, layers, 1, 8, window=int(random.integers(2, 24)), sinks=sinks))
+        else:
+            groups.append(Group(kind, layers, 1, 8))
+    return Layout(tuple(groups), pick(random, 2, 4, 4, 8), "fp32", int(random.integers(24, 120)), vocab_size=50)
+
+
+def random_cluster(random: Generator) -> ClusterConfig:
+    layout = random_layout(random)
+    drafts = 0 if any(group.state for group in layout.groups) else pick(random, 0, 0, 1, 3)
+    longest = Footprint(layout, drafts).sequence_bytes(layout.max_seq_len)
+    pool_bytes = max(3 * layout.block_bytes, int(longest * pick(random, 0.6, 1, 1, 1.5, 2.5)))
+    rank = RankConfig(
+        layout,
+        pool_bytes,
+        policy=pick(random, "max_utilization", "max_utilization", "guaranteed_no_evict"),
+        max_batch_size=pick(random, 2, 6, 32),
+        max_prefill_tokens=pick(random, 7, 32, 512),
+        draft_tokens=drafts,
+    )
+    ranks = int(random.integers(1, 4))
+    return ClusterConfig(
+        rank, ranks, int(ranks * pool_bytes * pick(random, 0, 0.3, 1, 2, 6)), pick(random, 8, 1000, 1000)
+    )
+
+
+def random_cost(random: Generator) -> CostModel:
+    commit_rate = pick(random, 1e6, 1e9)
+    return CostModel(commit_bytes_per_s=commit_rate, lockstep=random.random() < 0.3, draft_acceptance=random.random())
+
+
+def random_faults(random: Generator) -> Faults:
+    rates = (random.random(5) < 0.5) * random.random(5) * 0.3
+    return Faults(*rates.tolist(), message_stalls=pick(random, 0, 0, 0.003))

@@ -1,0 +1,220 @@
+"""The seeded simulation: a random cluster and workload under faults, then a calm in which everything must finish.
+
+`python -m kvtide.sim.seeded FIRST COUNT` runs a range of seeds.
+"""
+
+import sys
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from kvtide.core.arrays import Tokens
+from kvtide.core.coordinator import Ended, Started
+from kvtide.core.keys import root_key
+from kvtide.core.messages import Output, Request
+from kvtide.core.queue import Entry
+from kvtide.core.requests import carried_on, new_request
+from kvtide.core.shifts import shift_range
+from kvtide.engines.checking import expected_tokens
+from kvtide.errors import InputError
+from kvtide.sim.audit import BrokenPromiseError, audit_host, audit_rank, require
+from kvtide.sim.cluster import Cluster, ClusterConfig, SimRank
+from kvtide.sim.faults import Faults, FaultyMover, FaultyWorld
+from kvtide.sim.scenarios import random_cluster, random_cost, random_faults
+
+REQUESTS = 24
+STORM_S = 3.0
+STUCK_S = 30.0  # of calm without a token
+
+
+@dataclass
+class Client:
+    request: Request
+    may_be_cut_short: bool = False
+    tokens: list[int] = field(default_factory=list)
+    end: Ended | None = None
+
+
+class Run:
+    def __init__(self, config: ClusterConfig, world: FaultyWorld, *, reuse: bool = True) -> None:
+        self.world, self.random, self.clock, self.layout = world, world.random, world.clock, config.rank.layout
+        self.cluster = Cluster(config, world)
+        self.coordinator = self.cluster.coordinator
+        self.cluster.on_notice, self.cluster.on_output, self.cluster.on_step = self._notice, self._output, self._audit
+        self.clients: dict[int, Client] = {}
+        self._reuse, self._paused = reuse, False
+
+    def submit(
+        self, prompt: Tokens, count: int, keep: int | None = None, stops: tuple[int, ...] = (), **entry: int
+    ) -> Client | None:
+        request = new_request(
+            next(self.coordinator.handles), prompt, count, root_key(b""), self.layout.block_size, reuse=self._reuse
+        )
+        request = request._replace(stop_tokens=stops, keep=keep)
+        refusal = self.coordinator.submit(Entry(request, self.clock.now_s, **entry))  # type: ignore[arg-type]
+        self.cluster.poke()
+        fits = (
+            request.peak_tokens(self.layout) <= self.cluster.config.rank.max_tokens
+            and len(prompt) < self.layout.max_seq_len
+        )
+        if refusal is None or refusal.kind == "too_large":
+            require(fits == (refusal is None), "progress: a request is refused if, and only if, it can never fit")
+        return None if refusal else self.clients.setdefault(request.handle, Client(request, "deadline_s" in entry))
+
+    def storm(self) -> None:
+        random, longest = self.random, self.cluster.config.rank.max_tokens
+        stems = random.integers(self.layout.vocab_size, size=(3, longest + 1), dtype=np.uint32)
+        for time_s in random.random(REQUESTS) ** 2 * STORM_S:
+            self.clock.at(time_s, partial(self._arrive, stems))
+        for time_s in random.random(random.integers(12)) * STORM_S:
+            self.clock.at(time_s, self._meddle)
+        while self.clock.now_s < STORM_S and self.clock.advance():
+            pass
+
+    def calm(self) -> None:
+        """Stop the faults, and run until nothing is left to do."""
+        self.world.faults, calm_s = Faults(), self.clock.now_s
+        while self.clock.advance():
+            for handle in [entry.handle for entry in self.coordinator.entries.values() if entry.pause]:
+                self.coordinator.resume(handle)
+                self.cluster.poke()
+            if self.clock.now_s - max(calm_s, self.cluster.last_output_s) > STUCK_S:
+                waits = [wait.explain() for _, wait in self.coordinator.waits()][:3]
+                raise BrokenPromiseError(f"progress: nothing has moved for {STUCK_S:.0f} s; waiting: {waits}")
+        require(all(client.end for client in self.clients.values()), "faults: no request is lost")
+        ledgers = [self.cluster.host.ledger, *(rank.core.ledger for rank in self.cluster.ranks.values())]
+        require(
+            all(ledger.used_bytes == ledger.cached_bytes for ledger in ledgers), "ledger: in the end nothing is held"
+        )
+        require(not any(rank.core.intake.leases for rank in self.cluster.ranks.values()), "progress: every lease ends")
+
+    def check_reuse(self) -> None:
+        config, size = self.cluster.config.rank, self.layout.block_size
+        blocks = min(config.capacity_bytes // self.layout.block_bytes // 2, config.max_tokens // size - 1)
+        if not self._reuse or blocks < 1 or size < 2:
+            return
+        prompt = self.random.integers(self.layout.vocab_size, size=blocks * size + 1, dtype=np.uint32)
+        for _ in range(2):
+            client = self.submit(prompt, 1)
+            self.calm()
+        entry = client.end.entry if client and client.end else None
+        require(entry and entry.device_tokens + entry.host_tokens == blocks * size, "reuse: what was stored comes back")
+
+    def _arrive(self, stems: np.ndarray[tuple[int, ...], np.dtype[np.uint32]]) -> None:
+        random, longest = self.random, stems.shape[1] - 1
+        total = int(
+            random.choice(
+                [longest, longest + 1, *random.integers(2, longest + 1, 3), *random.integers(2, longest // 2 + 3, 5)]
+            )
+        )
+        count = int(random.integers(1, min(total, 40)))
+        prompt = stems[random.integers(len(stems)), : total - count].copy()
+        prompt[random.integers(2 * len(prompt)) :] = random.integers(self.layout.vocab_size)
+        if (ended := [client for client in self.clients.values() if client.tokens]) and random.random() < 0.3:
+            earlier = ended[random.integers(len(ended))]
+            prompt = np.append(earlier.request.tokens, np.array(earlier.tokens, np.uint32))[: total - count]
+        extras = {"priority": int(random.integers(3))}
+        if random.random() < 0.1:
+            extras["deadline_s"] = int(self.clock.now_s) + 1
+        if random.random() < 0.1:
+            extras["lease_s"] = 1
+        elif leases := [entry.handle for entry in self.coordinator.entries.values() if entry.lease_s]:
+            extras["lease"] = leases[0]
+        stops = tuple(random.integers(self.layout.vocab_size, size=random.choice([0, 0, 2])).tolist())
+        keep = self._shift_keep() if random.random() < 0.3 else None
+        self.submit(prompt, count + (0 if keep is None else int(random.integers(40))), keep, stops, **extras)
+
+    def _shift_keep(self) -> int | None:
+        try:
+            shift_range(self.layout, keep := int(self.random.integers(8)))
+        except InputError:
+            return None
+        return keep
+
+    def _meddle(self) -> None:
+        random, handles = self.random, list(self.coordinator.entries)
+        act = random.choice(["cancel", "pause", "kill rank", "kill host"], p=[0.45, 0.35, 0.12, 0.08])
+        if act == "kill host":
+            self.cluster.start_host()
+        elif act == "kill rank" and self.cluster.ranks:
+            index = int(random.choice(list(self.cluster.ranks)))
+            if isinstance(mover := self.cluster.ranks[index].runner.mover, FaultyMover):
+                mover.moving.clear()
+            self.cluster.kill_rank(index, lambda handle: np.array(self.clients[handle].tokens, np.uint32))
+            self.clock.after(random.random() / 2, partial(self.cluster.start_rank, index))
+        elif handles and act == "cancel":
+            self.clients[handle := handles[random.integers(len(handles))]].may_be_cut_short = True
+            self.coordinator.cancel(handle)
+        elif handles and not self.coordinator.entries[handle := handles[random.integers(len(handles))]].lease_s:
+            self._paused = True
+            self.coordinator.pause(handle)
+            self.clock.after(random.random(), partial(self._resume, handle))
+        self.cluster.poke()
+
+    def _resume(self, handle: int) -> None:
+        if handle in self.coordinator.entries:
+            self.coordinator.resume(handle)
+            self.cluster.poke()
+
+    def _output(self, output: Output) -> None:
+        for handle, token in zip(output.handles.repeat(output.counts).tolist(), output.tokens.tolist(), strict=True):
+            if handle in self.coordinator.entries:
+                self.clients[handle].tokens.append(token)
+
+    def _notice(self, notice: Started | Ended) -> None:
+        entry, client = notice.entry, self.clients[notice.entry.handle]
+        if entry.lease_s:
+            client.end = Ended(entry, "cancelled")
+        elif isinstance(notice, Ended):
+            require(client.end is None, "faults: a request ends once")
+            client.end, whole = notice, notice.reason in ("length", "stop")
+            require(whole or client.may_be_cut_short, "faults: no request is lost")
+            expected = self._expected(client.request)
+            require(
+                client.tokens == (expected if whole else expected[: len(client.tokens)]), "faults: the answer is right"
+            )
+
+    def _expected(self, request: Request) -> list[int]:
+        tokens: list[int] = []
+        while request.left and not request.stopped:
+            context = request.tokens
+            if len(context) == self.layout.max_seq_len:
+                context = np.delete(context, slice(*shift_range(self.layout, request.keep or 0)))
+            tokens += expected_tokens(context, 1, self.layout.vocab_size)
+            request = carried_on(request, np.array(tokens, np.uint32), self.layout)
+        return tokens
+
+    def _audit(self, rank: SimRank) -> None:
+        audit_rank(rank.core)
+        audit_host(self.cluster.host, self.cluster.config.host_bytes)
+        if rank.core.config.policy == "guaranteed_no_evict" and not self._paused:
+            require(not rank.core.counters["suspensions"], "progress: guaranteed_no_evict suspends nothing")
+
+
+def run_seed(seed: int) -> Counter[str]:
+    """Raises, with the seed in a note, if a promise is broken. Returns what happened, so that a test can see to it that
+    things did."""
+    random = np.random.default_rng([seed, 1])
+    run = Run(
+        random_cluster(random),
+        FaultyWorld(random_cost(random), seed, random_faults(random)),
+        reuse=random.random() < 0.8,
+    )
+    try:
+        run.storm()
+        run.calm()
+        run.check_reuse()
+    except Exception as error:
+        error.add_note(
+            f"seed {seed}, at {run.clock.now_s:.3f} s. Run it again with: python -m {__spec__.name} {seed} 1"
+        )
+        raise
+    cores = [run.coordinator, run.cluster.host, *(rank.core for rank in run.cluster.ranks.values())]
+    return sum((core.counters for core in cores), Counter())  # type: ignore[attr-defined]
+
+
+if __name__ == "__main__":
+    first, count = map(int, sys.argv[1:])
+    print(dict(sum(map(run_seed, range(first, first + count)), Counter[str]())))

@@ -1,0 +1,99 @@
+"""What the simulated cluster runs on: how long things take, and what goes wrong."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvtide.core.arrays import spans
+from kvtide.core.batch import Batch, Sampled
+from kvtide.core.copies import Copy
+from kvtide.core.ledger import Effect
+from kvtide.core.rank import Rank
+from kvtide.engines.runner import Runner
+from kvtide.sim.clock import Clock
+from kvtide.transfer.mover import Mover
+
+Bytes = NDArray[np.uint8]
+
+
+@dataclass(frozen=True)
+class CostModel:
+    """A step takes `step_s`, plus its prompt tokens at the prefill rate. Copies queue on each rank's link."""
+
+    step_s: float = 0.03
+    prefill_tokens_per_s: float = 30_000
+    link_bytes_per_s: float = 50e9
+    message_s: float = 1e-4
+    commit_bytes_per_s: float = 3e9
+    lockstep: bool = False  # whether ranks step together, as under attention DP with shared experts
+    draft_acceptance: float = 0.7
+
+    def duration_s(self, batch: Batch) -> float:
+        return self.step_s + (int(batch.counts.sum()) - len(batch.counts)) / self.prefill_tokens_per_s
+
+
+class World:
+    """A world with no bytes and no faults, which is what `kvtide simulate` runs in."""
+
+    def __init__(self, cost: CostModel, seed: int = 0) -> None:
+        self.cost, self.clock, self.random = cost, Clock(), np.random.default_rng(seed)
+
+    def message_s(self) -> float:
+        return self.cost.message_s
+
+    def arena(self, size_bytes: int) -> Bytes:
+        return np.empty(0, np.uint8)
+
+    def apply_to_arena(self, arena: Bytes, effects: list[Effect]) -> None:
+        pass
+
+    def runner(self, rank: Rank) -> Runner:
+        return Runner(rank, CountingEngine(rank, self), lambda effect: None, None)
+
+    def mover(self, runner: Runner, arena: Bytes, wake: Callable[[], None]) -> Mover:
+        return TimedMover(self, runner.rank.config.layout.page_bytes, wake)
+
+
+class CountingEngine:
+    """Yields 1, 2, 3 and so on, so a request whose stop token is n ends after n tokens."""
+
+    def __init__(self, rank: Rank, world: World) -> None:
+        self._roster, self._drafts, self._world = rank.roster, rank.config.draft_tokens, world
+
+    def forward(self, batch: Batch) -> Sampled:
+        counts = batch.samples.astype(np.int64)
+        generated = self._roster.cap[batch.rows] - self._roster.left[batch.rows]
+        if not self._drafts:
+            return Sampled(counts, (generated[batch.samples] + 1).astype(np.uint32))
+        lucky = self._world.random.random((self._drafts, len(counts))) < self._world.cost.draft_acceptance
+        counts += np.minimum(lucky.cumprod(axis=0).sum(axis=0), batch.drafts)
+        return Sampled(counts, spans(generated + 1, counts).astype(np.uint32))
+
+
+class TimedMover:
+    def __init__(self, world: World, page_bytes: tuple[int, ...], wake: Callable[[], None]) -> None:
+        self.moving: dict[int, Copy] = {}
+        self._world, self._page_bytes, self._wake = world, page_bytes, wake
+        self._free_at_s = {"offload": 0.0, "onboard": 0.0}
+        self._reports: list[tuple[int, bool]] = []
+
+    def submit(self, copy: Copy) -> None:
+        clock = self._world.clock
+        size_bytes = sum(len(part.pages) * self._page_bytes[part.group] for part in copy.parts)
+        end_s = max(clock.now_s, self._free_at_s[copy.direction]) + size_bytes / self._world.cost.link_bytes_per_s
+        self._free_at_s[copy.direction], self.moving[copy.id] = end_s, copy
+        clock.at(end_s, lambda: self.finish(copy.id, ok=True))
+
+    def finish(self, copy_id: int, *, ok: bool) -> None:
+        self.moving.pop(copy_id, None)
+        self._reports.append((copy_id, ok))
+        self._wake()
+
+    def poll(self) -> list[tuple[int, bool]]:
+        reports, self._reports = self._reports, []
+        return reports
+
+    def busy(self, copy_id: int) -> bool:
+        return copy_id in self.moving or any(reported == copy_id for reported, _ in self._reports)
