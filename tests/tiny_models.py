@@ -73,3 +73,19 @@ def save_tiny(name, folder, seed=0, **settings):
     path = Path(folder) / name
     build_tiny(model_type, defaults | settings, seed).save_pretrained(path)
     return path
+
+
+def shrunk(model_type):
+    """Settings that make most architectures tiny and keep their other defaults."""
+    own = AutoConfig.for_model(model_type).to_dict()
+    small = LLAMA | {"hidden_size": 128, "num_hidden_layers": 4, "rotary_dim": 16}
+    if own.get("kv_lora_rank"):
+        small |= MLA | {"head_dim": 16, "qk_head_dim": 48, "num_hidden_layers": 4}
+    small |= dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"], 4)
+    small |= dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size", "intermediate_size_mlp"], 32)
+    small |= {"num_experts_per_tok": 2, "moe_k": 2, "n_group": 1, "topk_group": 1, "is_decoder": True}
+    small |= {"vocab_size_per_layer_input": VOCAB, "hidden_size_per_layer_input": 8, "num_kv_shared_layers": 0}
+    if own.get("sliding_window"):
+        small["sliding_window"] = WINDOW
+    aliases = AutoConfig.for_model(model_type).attribute_map
+    return {aliases.get(key, key): value for key, value in small.items() if aliases.get(key, key) in own}

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -51,6 +52,8 @@ class TransformersEngine:
         if scales:
             self.identity = hashlib.sha256(model.identity + repr(sorted(scales.items())).encode()).digest()
         self.kv = PagedKV(pool, scales)
+        with suppress(InputError):  # only a shift needs it
+            self.kv.rope = model.rope()
 
     @torch.inference_mode()
     def forward(self, batch: Batch) -> Sampled:

@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,13 @@ from transformers import AutoModelForCausalLM, Cache
 from transformers.utils import logging
 
 from kvtide.core.arrays import Ints, Tokens
+from kvtide.engines.linear import prepack_linears
+from kvtide.engines.rope_check import check_rope
 from kvtide.errors import InputError
 from kvtide.layout.groups import Dtype
 from kvtide.layout.resolve import load_config
 from kvtide.ops.formats import FORMATS
+from kvtide.ops.rope import Rope
 
 HASH_PIECE_BYTES = 32 << 20
 NOT_IDENTITY = ("_name_or_path", "_commit_hash", "transformers_version")
@@ -31,6 +35,7 @@ class LoadedModel:
     def __init__(self, module: Any, dtype: Dtype, device: torch.device | str) -> None:
         self.identity = _identity(module)  # while the weights are still in host memory
         self.module = module.to(device).eval().requires_grad_(False)
+        prepack_linears(self.module)
         self.config = module.config
         self.name: str = module.config.model_type
         self.dtype = dtype
@@ -39,6 +44,15 @@ class LoadedModel:
         self.eos_tokens: tuple[int, ...] = () if eos is None else (eos,) if isinstance(eos, int) else tuple(eos)
         self._takes = set(inspect.signature(module.forward).parameters)
         self._attention: str | None = None
+        self._rope: Rope | None = None
+
+    def rope(self) -> Rope:
+        """The rotation that moves this model's keys, or an `InputError` that says why there is none."""
+        if self._rope is None:
+            rope = Rope.from_config(self.config)
+            check_rope(rope, self.config, partial(self.logits, "eager"))
+            self._rope = rope
+        return self._rope
 
     def logits(self, attention: str, tokens: Tokens, positions: Ints, wanted: Ints, cache: Cache | None) -> Tensor:
         """One forward pass over [1, tokens] with the named attention, and the logits [wanted, vocab]."""
@@ -61,7 +75,7 @@ def load_model(name: str, dtype: Dtype, device: torch.device | str) -> LoadedMod
         config = load_config(name)
         path = Path(name).expanduser()
         try:
-            module, report = AutoModelForCausalLM.from_pretrained(
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
                 path.parent if path.is_file() else path if path.is_dir() else name,
                 config=config,
                 dtype=FORMATS[dtype].storage,
@@ -72,6 +86,7 @@ def load_model(name: str, dtype: Dtype, device: torch.device | str) -> LoadedMod
             )
         except Exception as error:  # the hub, safetensors and every model class raise their own kinds
             raise InputError(f"cannot load {name} as a causal LM from safetensors: {first_line(error)}") from error
+    module, report = loaded
     if missing := sorted(report["missing_keys"]):
         # transformers fills them at random, and differently on every rank.
         raise InputError(f"{name} lacks {len(missing)} weights, such as {missing[0]}. Use a complete checkpoint.")

@@ -46,7 +46,7 @@ def _decode_fp8(stored: Tensor) -> Tensor:
 def _runs(values: Tensor, most_steps: int) -> Tensor:
     """fp32 [..., runs, 32], saturated where the run's fp16 step would overflow."""
     limit = FP16_MAX * most_steps
-    return values.float().clamp(-limit, limit).unflatten(-1, (-1, RUN_ELEMENTS))
+    return torch.unflatten(values.float().clamp(-limit, limit), -1, (-1, RUN_ELEMENTS))
 
 
 def _inverse(step: Tensor) -> Tensor:
@@ -58,7 +58,7 @@ def _join(step: Tensor, codes: Tensor) -> Tensor:
 
 
 def _split(stored: Tensor, run_bytes: int) -> tuple[Tensor, Tensor]:
-    runs = stored.unflatten(-1, (-1, run_bytes))
+    runs = torch.unflatten(stored, -1, (-1, run_bytes))
     return runs.view(torch.float16)[..., :1].float(), runs[..., 2:]
 
 

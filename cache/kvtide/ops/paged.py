@@ -85,7 +85,7 @@ class PagedKV:
         return self.gather(layer, self.index(self.group_of[layer], pages, places), dtype)
 
     def index(self, group: int, pages: Index, places: Index) -> Tensor:
-        """Where these tokens lie, on the device. Compute it once, and `scatter` or `gather` every layer of the group."""
+        """Where these tokens lie, on the device. One index serves `scatter` and `gather` in all a group's layers."""
         spec = self.layout.groups[group]
         rows_per_page = len(spec.layers) * spec.planes * self.layout.block_size
         return torch.as_tensor(pages * rows_per_page + places, dtype=torch.int64, device=self.pool.device)
@@ -98,10 +98,8 @@ class PagedKV:
     def gather(self, layer: int, index: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...]:
         """`read`, with an index of any shape."""
         flat = index.flatten()
-        return tuple(
-            self._decode(plane.rows.index_select(0, flat), plane.scale).to(dtype).unflatten(0, index.shape)
-            for plane in self._planes[layer]
-        )
+        planes = (self._decode(plane.rows.index_select(0, flat), plane.scale) for plane in self._planes[layer])
+        return tuple(torch.unflatten(plane.to(dtype), 0, index.shape) for plane in planes)
 
     def splice(self, group: int, source: tuple[Index, Index], target: tuple[Index, Index], shift: int = 0) -> None:
         """Copy tokens, in all of a group's layers, and rotate their K as if `shift` were added to their positions.
@@ -122,7 +120,7 @@ class PagedKV:
         for start in range(0, len(sources), size):
             moved = rows.index_select(0, (planes + sources[start : start + size]).flatten())
             if shift and self.rope:
-                keys = moved.view(self.format.storage).unflatten(0, (len(spec.layers), spec.planes, -1))[:, 0]
+                keys = torch.unflatten(moved.view(self.format.storage), 0, (len(spec.layers), spec.planes, -1))[:, 0]
                 for layer, stored in zip(spec.layers, keys, strict=True):
                     if self.rope.rotates(layer):
                         scale = self._planes[layer][0].scale
@@ -133,7 +131,7 @@ class PagedKV:
         """[pages, layers, planes, block_size, kv_heads, width]"""
         spec = self.layout.groups[group]
         shape = (len(spec.layers), spec.planes, self.layout.block_size, spec.kv_heads, -1)
-        return self.pool.pages(group)[:, 0].view(self.format.storage).unflatten(1, shape)
+        return torch.unflatten(self.pool.pages(group)[:, 0].view(self.format.storage), 1, shape)
 
     def _encode(self, values: Tensor, scale: float) -> Tensor:
         return self.format.encode(values if scale == 1 else values.float() / scale)

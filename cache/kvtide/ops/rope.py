@@ -2,10 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from importlib import import_module
+from typing import Any, Self
 
 import torch
 from torch import Tensor
+
+from kvtide.errors import InputError
+from kvtide.ops.rope_conventions import CONVENTIONS
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,6 +19,17 @@ class Rope:
     frequencies: Mapping[int, Tensor]  # layer -> [pairs] radians per position; layers without RoPE are left out
     interleaved: bool = False  # pair i is (2i, 2i + 1), and not (i, i + pairs)
     start: int = 0  # where the rotary part of a key begins: MLA keeps it behind the latent
+
+    @classmethod
+    def from_config(cls, config: Any) -> Self:
+        """The RoPE of a transformers config, or an `InputError` that says why its keys cannot be shifted."""
+        text = config.get_text_config(decoder=True)
+        if reason := _obstacle(text):
+            raise InputError(f"cannot shift {text.model_type}'s keys: {reason}. Recompute them at the new positions.")
+        convention = CONVENTIONS[text.model_type]
+        every = _frequencies(text)
+        rotated = {layer: every[layer] for layer in range(text.num_hidden_layers) if convention.rotates(text, layer)}
+        return cls(rotated, convention.interleaved, text.kv_lora_rank if convention.latent else 0)
 
     def rotates(self, layer: int) -> bool:
         return layer in self.frequencies
@@ -32,6 +47,31 @@ class Rope:
             x, y = (part[..., 0::2], part[..., 1::2]) if self.interleaved else part.chunk(2, -1)
             x[...], y[...] = x * cos - y * sin, x * sin + y * cos
         return rotated
+
+
+def _obstacle(text: Any) -> str | None:
+    if getattr(text, "alibi", False) or text.model_type in ("bloom", "mpt"):
+        return "it uses ALiBi, not RoPE"
+    if (length := steady_length(text)) is not None:
+        return f"its RoPE changes its frequencies after {length:,} tokens"
+    if text.model_type in CONVENTIONS:
+        return None
+    if getattr(text, "rope_parameters", None):
+        return "the way it applies RoPE has not been verified"
+    return "its config describes no RoPE"
+
+
+def _frequencies(text: Any) -> list[Tensor]:
+    """Each layer's, from the model's own code, which knows its partial and scaled kinds."""
+    code = import_module(type(text).__module__.replace(".configuration_", ".modeling_"))
+    if hasattr(text, "rotary_dim") and hasattr(code, "create_sinusoidal_positions"):
+        sin, cos = code.create_sinusoidal_positions(2, text.rotary_dim)[1].chunk(2)
+        return [torch.atan2(sin, cos)] * int(text.num_hidden_layers)
+    embedding = getattr(code, type(text).__name__.removesuffix("Config") + "RotaryEmbedding", None)
+    rotary = (embedding or getattr(code, CONVENTIONS[text.model_type].embedding))(text)
+    if hasattr(rotary, "inv_freq"):
+        return [rotary.inv_freq] * int(text.num_hidden_layers)
+    return [getattr(rotary, f"{kind}_inv_freq") for kind in text.layer_types]
 
 
 def steady_length(config: Any) -> int | None:
