@@ -19,12 +19,17 @@ from kvtide.layout.groups import Group
 from kvtide.ops.paged import PagedKV
 
 TILE_QUERIES = 512  # tokens times the heads that share a KV head
-BUCKET_ELEMENTS = 1 << 25  # of KV and scores; a single tile may be larger
 KEPT_MASK_ELEMENTS = 1 << 26  # a step's masks are kept between layers up to this, and rebuilt for each layer beyond
+FEW_KEYS = 48  # padding up to here costs less than another bucket
 
-# Tiles whose key counts differ by less than this factor share a bucket. A GPU minds launches more than padding.
-KEY_SPREAD = {"cpu": 1.3, "cuda": 2.0}
-FEW_KEYS = 48
+
+class Limits(NamedTuple):
+    spread: float  # the most by which a bucket's key counts differ, as a factor
+    elements: int  # of a bucket's KV and scores; a single tile may be larger
+
+
+# On a CPU, gathered KV should still be in the cache when it is read. A GPU minds launches more than padding.
+CPU_LIMITS, GPU_LIMITS = Limits(1.3, 1 << 19), Limits(2.0, 1 << 26)
 
 
 class Bucket(NamedTuple):
@@ -77,7 +82,7 @@ class Attention:
 
         `sink_logits` [heads] take a share of the softmax and add no value. MLA's latent serves as both K and V.
         """
-        q = q.unflatten(1, (self._spec.kv_heads, self._shared))
+        q = torch.unflatten(q, 1, (self._spec.kv_heads, self._shared))
         buckets: Iterable[Bucket] = self._kept or map(self._bucket, self._members)
         outputs = []
         for queries, keys, mask in buckets:
@@ -89,7 +94,7 @@ class Attention:
                 out = scaled_dot_product_attention(folded, k, v, mask, scale=scale)
             else:
                 out = self._weights((folded @ k.mT).float() * scale, mask, softcap, sink_logits).to(v.dtype) @ v
-            outputs.append(out.unflatten(2, (-1, self._shared)).transpose(1, 2).flatten(0, 1))
+            outputs.append(torch.unflatten(out, 2, (-1, self._shared)).transpose(1, 2).flatten(0, 1))
         return torch.cat(outputs).index_select(0, self._unpad).flatten(1, 2)
 
     def _weights(self, scores: Tensor, mask: Tensor, softcap: float | None, sink_logits: Tensor | None) -> Tensor:
@@ -104,14 +109,14 @@ class Attention:
 
     def _sort_tiles(self, heads: int) -> Iterator[Ints]:
         """The tiles of each bucket."""
-        spread = KEY_SPREAD[self._kv.pool.device.type]
+        spread, most = CPU_LIMITS if self._kv.pool.bytes.is_cpu else GPU_LIMITS
         by_keys = np.log(np.maximum(self._lengths / FEW_KEYS, 1)) // np.log(spread)
         shapes = np.ceil(np.log2(self._counts)) * 1024 + by_keys
         per_key = self._spec.planes * self._spec.kv_heads * self._spec.head_dim
         for shape in np.unique(shapes):
             tiles = np.flatnonzero(shapes == shape)
             elements = self._lengths[tiles].max() * (per_key + self._counts[tiles].max() * heads)
-            yield from np.array_split(tiles, min(len(tiles), 1 + len(tiles) * elements // BUCKET_ELEMENTS))
+            yield from np.array_split(tiles, min(len(tiles), 1 + len(tiles) * elements // most))
 
     def _bucket(self, tiles: Ints) -> Bucket:
         counts, lengths, sinks = self._counts[tiles, None], self._lengths[tiles, None], self._sinks[tiles, None]

@@ -36,4 +36,5 @@ def accept(drafted: Ints, drafts: Tokens, picks: Tokens) -> Ints:
     checked = spans(firsts, drafted)
     last[checked] = picks[checked] != drafts
     ends = np.flatnonzero(last)
-    return ends[ends.searchsorted(firsts)] - firsts + 1
+    counts: Ints = ends[ends.searchsorted(firsts)] - firsts + 1
+    return counts

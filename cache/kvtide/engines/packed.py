@@ -43,8 +43,10 @@ class _Step(Cache):
         self._readers = dict(batch.layout.shared_layers)
         self._plans: dict[tuple[int, int], Attention] = {}
 
-    def get_seq_length(self, layer_idx: int = 0) -> Any:
-        """Some models count positions on from the cache's length. One length for each token makes that right."""
+    def get_seq_length(self, layer_idx: int | None = None) -> Any:
+        """Llama 4's layers count positions on from their cache's length. A length for each token makes that right."""
+        if layer_idx is None:
+            return 0
         return torch.as_tensor(self.positions - np.arange(len(self.positions)), device=self._kv.pool.device)
 
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
