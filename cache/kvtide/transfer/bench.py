@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import statistics
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -30,7 +29,10 @@ _ROUNDS = 7
 
 
 class Row(NamedTuple):
-    """Medians, in GB/s. The limit is one contiguous copy, in whichever direction is faster."""
+    """GB/s, each the best of several rounds, since other work on the machine only ever slows a copy.
+
+    The limit is one contiguous copy, in whichever direction is faster.
+    """
 
     case: str
     store_gbps: float
@@ -112,7 +114,7 @@ def _bench(device: torch.device, count: int, fragments: int, fragment_bytes: int
             if not torch.equal(pool.view(torch.int64)[pages], expected.view(torch.int64)):
                 raise RuntimeError(f"a round trip changed blocks of {fragments} x {fragment_bytes:,} bytes")
             rounds.append((store, load, out, back))
-    store, load, out, back = (size_bytes / statistics.median(times) / 1e9 for times in zip(*rounds[1:], strict=True))
+    store, load, out, back = (size_bytes / min(times) / 1e9 for times in zip(*rounds[1:], strict=True))
     return Row(f"{fragments} x {fragment_bytes:,} B", store, load, max(out, back))
 
 
