@@ -86,7 +86,7 @@ def test_one_long_sequence_does_not_pad_the_short_ones(tiny, monkeypatch):
     gather, sizes = driver.engine.kv.gather, []
     monkeypatch.setattr(driver.engine.kv, "gather", lambda *args: sizes.append(args[1].shape) or gather(*args))
     driver.engine.forward(driver.batch(range(16), [1023, *range(15)], 1))
-    assert sizes == [(15, 16), (1, 1024)] * 2
+    assert sizes == [(1, 1024), (15, 16)] * 2
 
 
 @pytest.mark.parametrize(("window", "sinks"), [(1, 0), (7, 0), (8, 3), (9, 8), (12, 11)])

@@ -67,7 +67,8 @@ class Attention:
         self._sinks = np.minimum(self._firsts, spec.sinks)
         self._lengths = self._sinks + self._starts + self._counts - self._firsts
 
-        self._members = list(self._sort_tiles(heads))
+        # Largest first, so that each bucket fits in the memory that the one before has freed.
+        self._members = list(self._sort_tiles(heads))[::-1]
         widths = np.concatenate([np.full(len(tiles), self._counts[tiles].max()) for tiles in self._members])
         begins = np.empty_like(widths)
         begins[np.concatenate(self._members)] = widths.cumsum() - widths

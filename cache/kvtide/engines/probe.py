@@ -49,10 +49,12 @@ class Probe:
         except Exception as error:  # a model that needs something else fails in its own way
             return first_line(error)
         expected = torch.cat([logits[start:] for logits, start in zip(own, FIRST_STEP, strict=True)]).float()
+        if not got.isfinite().all():
+            return f"its logits overflow or are NaN in {self._model.dtype}"
         tolerance, share = TOLERANCES[self._model.dtype]
-        off = ((got - expected).nan_to_num(0.0).std(-1) / expected.nan_to_num(0.0, 0.0, 0.0).std(-1)).quantile(share)
-        if got.isnan().any():
-            return f"its logits are NaN in {self._model.dtype}"
+        # GPT-2's logits lie near -100, where bf16's own step is a good part of their spread.
+        rounding = expected.abs().mean(-1) * torch.finfo(own[0].dtype).eps
+        off = (((got - expected).std(-1) - rounding) / expected.std(-1)).quantile(share)
         return None if off <= tolerance else f"its logits are off by {off:.1%}"
 
     def fp8_scales(self) -> Scales:
