@@ -33,8 +33,9 @@ from kvtide.core.queue import Entry, Queue
 from kvtide.core.requests import carried_on, check_fits
 
 MAX_LEASE_AGE_S = 3600.0
+MAX_LOSSES = 5  # a request that kills ranks must not go round them for ever
 
-EndReason = Literal["length", "stop", "cancelled", "deadline"]
+EndReason = Literal["length", "stop", "cancelled", "deadline", "failed"]
 
 
 class Refusal(NamedTuple):
@@ -46,6 +47,7 @@ class Started(NamedTuple):
     """A request has been admitted, for the first time or again."""
 
     entry: Entry
+    rank: int
 
 
 class Ended(NamedTuple):
@@ -161,10 +163,15 @@ class Coordinator:
             if entry.rank == index and entry.state == "offered":
                 self._dispatcher.answered(entry, rank)
             elif entry.rank == index:
-                entry.request = carried_on(entry.request, generated(entry.handle), self.footprint.layout)
+                tokens = generated(entry.handle)
+                entry.losses = 1 + entry.losses * (len(tokens) == entry.request.generated)
+                entry.request = carried_on(entry.request, tokens, self.footprint.layout)
                 entry.waiting_since_s = now_s
-                if entry.lease_s or not entry.request.left or entry.request.stopped:
-                    self._end(entry, "cancelled" if entry.lease_s else "stop" if entry.request.stopped else "length")
+                if entry.request.stopped or not entry.request.left:
+                    self._end(entry, "stop" if entry.request.stopped else "length")
+                    continue
+                if entry.lease_s or entry.losses >= MAX_LOSSES:
+                    self._end(entry, "failed")
                     continue
             if entry.rank in (index, None):
                 self._wait(entry)
@@ -235,7 +242,7 @@ class Coordinator:
         entry.home = entry.lease = entry.pinned = entry.wait = None
         if entry.lease_s:
             self.renew(entry.handle, now_s)
-        self.notices.append(Started(entry))
+        self.notices.append(Started(entry, rank.index))
 
     def _wait(self, entry: Entry) -> None:
         self._dispatcher.unlead(entry)

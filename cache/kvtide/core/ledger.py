@@ -90,6 +90,10 @@ class Ledger:
         effects, self.effects = self.effects, []
         return effects
 
+    def repeat_changes(self) -> None:
+        """List every key as new, for a listener that knows of none."""
+        self.changes = dict.fromkeys(self._index, True)
+
     def usage(self) -> Usage:
         held = self.used_bytes - self.cached_bytes - self.in_flight_bytes
         return Usage(self.free_bytes, self.cached_bytes, held, self.in_flight_bytes, self.total_bytes)

@@ -39,6 +39,7 @@ class Entry:
     queued_s: float = 0.0
     suspended_s: float = 0.0
     suspensions: int = 0
+    losses: int = 0  # ranks that have died under it since its last token
     device_tokens: int = 0
     host_tokens: int = 0
 

@@ -83,13 +83,15 @@ class Rank:
             case Flush(handle) if parked := self.offloader.parked.get(handle):
                 self.offloader.flush(parked)
 
-    def cancel_all(self) -> None:
-        """The coordinator is gone. Its clients will send their requests again, and find their blocks cached."""
+    def start_over(self) -> None:
+        """The coordinator has changed. Its clients will send their requests again, and find their blocks cached."""
         offered = [candidate.offer.request.handle for candidate in self.intake.pending]
         for handle in {*offered, *self.intake.leases, *self.roster.by_handle, *self.offloader.parked}:
             self._cancel(handle)
         self.intake.ready()
         self._events.clear()
+        self.ledger.repeat_changes()
+        self._reported = 0, RankState()
 
     def schedule(self) -> Batch | None:
         for candidate in self.intake.answer():

@@ -100,16 +100,16 @@ class Transfers:
             self._counters[f"{ask.direction}_bytes" if ok else "failed_copies"] += (
                 self._ledger.bytes_of(moved) if ok else 1
             )
-            if self._grant and ask.answer.incarnation == self._grant.incarnation:
-                self.tell(Done(ask.id, written=ok and ask.direction == "offload"))
+            self.tell(Done(ask.id, written=ok and ask.direction == "offload"))
             self._end(ask, ok)
 
     def host_lost(self) -> None:
+        """The shell has closed the mover, so every copy has ended, and none can be trusted."""
         self._grant, self.grant_bytes = None, 0
         self.to_host.clear()
+        self.copies.clear()
         for ask in list(self._asks.values()):
-            if ask.direction is None:
-                self._give_up(ask)
+            self._give_up(ask)
 
     def tick(self, now_s: float) -> list[int]:
         """Give up on a silent host tier. Returns the copies to ask the mover about, in case a report was lost."""

@@ -18,7 +18,7 @@ from kvtide.sim.clock import Link
 from kvtide.sim.world import World
 
 NODE = "node"
-RETRY_S = 0.005  # a rank that has work but no batch looks again after this long
+RETRY_S = 0.05  # a rank that has work but no batch looks again after this long
 TICK_S = 0.25
 
 

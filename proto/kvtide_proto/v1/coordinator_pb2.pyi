@@ -1,0 +1,335 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class FinishReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    FINISH_REASON_UNSPECIFIED: _ClassVar[FinishReason]
+    FINISH_REASON_LENGTH: _ClassVar[FinishReason]
+    FINISH_REASON_STOP: _ClassVar[FinishReason]
+FINISH_REASON_UNSPECIFIED: FinishReason
+FINISH_REASON_LENGTH: FinishReason
+FINISH_REASON_STOP: FinishReason
+
+class Empty(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Prompt(_message.Message):
+    __slots__ = ("token_ids", "packed_tokens", "salt")
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    PACKED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SALT_FIELD_NUMBER: _ClassVar[int]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    packed_tokens: bytes
+    salt: str
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., packed_tokens: _Optional[bytes] = ..., salt: _Optional[str] = ...) -> None: ...
+
+class GenerateRequest(_message.Message):
+    __slots__ = ("prompt", "max_new_tokens", "request_id", "ignore_eos", "stop_tokens", "temperature", "top_k", "top_p", "seed", "priority", "timeout_s", "lease_id", "shift_keep", "resend", "received")
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    MAX_NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    IGNORE_EOS_FIELD_NUMBER: _ClassVar[int]
+    STOP_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
+    TOP_K_FIELD_NUMBER: _ClassVar[int]
+    TOP_P_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
+    LEASE_ID_FIELD_NUMBER: _ClassVar[int]
+    SHIFT_KEEP_FIELD_NUMBER: _ClassVar[int]
+    RESEND_FIELD_NUMBER: _ClassVar[int]
+    RECEIVED_FIELD_NUMBER: _ClassVar[int]
+    prompt: Prompt
+    max_new_tokens: int
+    request_id: str
+    ignore_eos: bool
+    stop_tokens: _containers.RepeatedScalarFieldContainer[int]
+    temperature: float
+    top_k: int
+    top_p: float
+    seed: int
+    priority: int
+    timeout_s: float
+    lease_id: int
+    shift_keep: int
+    resend: bool
+    received: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., max_new_tokens: _Optional[int] = ..., request_id: _Optional[str] = ..., ignore_eos: bool = ..., stop_tokens: _Optional[_Iterable[int]] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., priority: _Optional[int] = ..., timeout_s: _Optional[float] = ..., lease_id: _Optional[int] = ..., shift_keep: _Optional[int] = ..., resend: bool = ..., received: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class GenerateEvent(_message.Message):
+    __slots__ = ("token_ids", "summary")
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    SUMMARY_FIELD_NUMBER: _ClassVar[int]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    summary: Summary
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ...) -> None: ...
+
+class CachedTokens(_message.Message):
+    __slots__ = ("device", "host", "disk")
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    DISK_FIELD_NUMBER: _ClassVar[int]
+    device: int
+    host: int
+    disk: int
+    def __init__(self, device: _Optional[int] = ..., host: _Optional[int] = ..., disk: _Optional[int] = ...) -> None: ...
+
+class Summary(_message.Message):
+    __slots__ = ("request_id", "finish_reason", "rank", "cached", "suspensions", "queued_s", "suspended_s")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    CACHED_FIELD_NUMBER: _ClassVar[int]
+    SUSPENSIONS_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_S_FIELD_NUMBER: _ClassVar[int]
+    SUSPENDED_S_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    finish_reason: FinishReason
+    rank: int
+    cached: CachedTokens
+    suspensions: int
+    queued_s: float
+    suspended_s: float
+    def __init__(self, request_id: _Optional[str] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., rank: _Optional[int] = ..., cached: _Optional[_Union[CachedTokens, _Mapping]] = ..., suspensions: _Optional[int] = ..., queued_s: _Optional[float] = ..., suspended_s: _Optional[float] = ...) -> None: ...
+
+class MultiplexRequest(_message.Message):
+    __slots__ = ("open", "cancel")
+    class Open(_message.Message):
+        __slots__ = ("call", "request")
+        CALL_FIELD_NUMBER: _ClassVar[int]
+        REQUEST_FIELD_NUMBER: _ClassVar[int]
+        call: int
+        request: GenerateRequest
+        def __init__(self, call: _Optional[int] = ..., request: _Optional[_Union[GenerateRequest, _Mapping]] = ...) -> None: ...
+    OPEN_FIELD_NUMBER: _ClassVar[int]
+    CANCEL_FIELD_NUMBER: _ClassVar[int]
+    open: _containers.RepeatedCompositeFieldContainer[MultiplexRequest.Open]
+    cancel: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, open: _Optional[_Iterable[_Union[MultiplexRequest.Open, _Mapping]]] = ..., cancel: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class MultiplexResponse(_message.Message):
+    __slots__ = ("calls", "counts", "token_ids", "ends")
+    class End(_message.Message):
+        __slots__ = ("call", "summary", "code", "message")
+        CALL_FIELD_NUMBER: _ClassVar[int]
+        SUMMARY_FIELD_NUMBER: _ClassVar[int]
+        CODE_FIELD_NUMBER: _ClassVar[int]
+        MESSAGE_FIELD_NUMBER: _ClassVar[int]
+        call: int
+        summary: Summary
+        code: int
+        message: str
+        def __init__(self, call: _Optional[int] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., code: _Optional[int] = ..., message: _Optional[str] = ...) -> None: ...
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    ENDS_FIELD_NUMBER: _ClassVar[int]
+    calls: _containers.RepeatedScalarFieldContainer[int]
+    counts: _containers.RepeatedScalarFieldContainer[int]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    ends: _containers.RepeatedCompositeFieldContainer[MultiplexResponse.End]
+    def __init__(self, calls: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., ends: _Optional[_Iterable[_Union[MultiplexResponse.End, _Mapping]]] = ...) -> None: ...
+
+class AdmitRequest(_message.Message):
+    __slots__ = ("prompt", "max_new_tokens", "priority", "ttl_s")
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    MAX_NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    TTL_S_FIELD_NUMBER: _ClassVar[int]
+    prompt: Prompt
+    max_new_tokens: int
+    priority: int
+    ttl_s: float
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., max_new_tokens: _Optional[int] = ..., priority: _Optional[int] = ..., ttl_s: _Optional[float] = ...) -> None: ...
+
+class LeaseId(_message.Message):
+    __slots__ = ("lease_id",)
+    LEASE_ID_FIELD_NUMBER: _ClassVar[int]
+    lease_id: int
+    def __init__(self, lease_id: _Optional[int] = ...) -> None: ...
+
+class Lease(_message.Message):
+    __slots__ = ("lease_id", "rank", "cached", "expires_in_s")
+    LEASE_ID_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    CACHED_FIELD_NUMBER: _ClassVar[int]
+    EXPIRES_IN_S_FIELD_NUMBER: _ClassVar[int]
+    lease_id: int
+    rank: int
+    cached: CachedTokens
+    expires_in_s: float
+    def __init__(self, lease_id: _Optional[int] = ..., rank: _Optional[int] = ..., cached: _Optional[_Union[CachedTokens, _Mapping]] = ..., expires_in_s: _Optional[float] = ...) -> None: ...
+
+class RequestId(_message.Message):
+    __slots__ = ("request_id",)
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    def __init__(self, request_id: _Optional[str] = ...) -> None: ...
+
+class LookupRequest(_message.Message):
+    __slots__ = ("prompt",)
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    prompt: Prompt
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ...) -> None: ...
+
+class LookupResponse(_message.Message):
+    __slots__ = ("hits",)
+    class Hit(_message.Message):
+        __slots__ = ("rank", "cached")
+        RANK_FIELD_NUMBER: _ClassVar[int]
+        CACHED_FIELD_NUMBER: _ClassVar[int]
+        rank: int
+        cached: CachedTokens
+        def __init__(self, rank: _Optional[int] = ..., cached: _Optional[_Union[CachedTokens, _Mapping]] = ...) -> None: ...
+    HITS_FIELD_NUMBER: _ClassVar[int]
+    hits: _containers.RepeatedCompositeFieldContainer[LookupResponse.Hit]
+    def __init__(self, hits: _Optional[_Iterable[_Union[LookupResponse.Hit, _Mapping]]] = ...) -> None: ...
+
+class Usage(_message.Message):
+    __slots__ = ("free", "cached", "held", "in_flight", "total")
+    FREE_FIELD_NUMBER: _ClassVar[int]
+    CACHED_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
+    IN_FLIGHT_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_FIELD_NUMBER: _ClassVar[int]
+    free: int
+    cached: int
+    held: int
+    in_flight: int
+    total: int
+    def __init__(self, free: _Optional[int] = ..., cached: _Optional[int] = ..., held: _Optional[int] = ..., in_flight: _Optional[int] = ..., total: _Optional[int] = ...) -> None: ...
+
+class RankStatus(_message.Message):
+    __slots__ = ("rank", "node", "incarnation", "pid", "device", "max_tokens", "running", "suspended", "leases", "grant_bytes", "counters")
+    class CountersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    RUNNING_FIELD_NUMBER: _ClassVar[int]
+    SUSPENDED_FIELD_NUMBER: _ClassVar[int]
+    LEASES_FIELD_NUMBER: _ClassVar[int]
+    GRANT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    COUNTERS_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    node: str
+    incarnation: int
+    pid: int
+    device: Usage
+    max_tokens: int
+    running: int
+    suspended: int
+    leases: int
+    grant_bytes: int
+    counters: _containers.ScalarMap[str, int]
+    def __init__(self, rank: _Optional[int] = ..., node: _Optional[str] = ..., incarnation: _Optional[int] = ..., pid: _Optional[int] = ..., device: _Optional[_Union[Usage, _Mapping]] = ..., max_tokens: _Optional[int] = ..., running: _Optional[int] = ..., suspended: _Optional[int] = ..., leases: _Optional[int] = ..., grant_bytes: _Optional[int] = ..., counters: _Optional[_Mapping[str, int]] = ...) -> None: ...
+
+class Budget(_message.Message):
+    __slots__ = ("bytes", "bound_by", "terms")
+    class TermsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    BOUND_BY_FIELD_NUMBER: _ClassVar[int]
+    TERMS_FIELD_NUMBER: _ClassVar[int]
+    bytes: int
+    bound_by: str
+    terms: _containers.ScalarMap[str, int]
+    def __init__(self, bytes: _Optional[int] = ..., bound_by: _Optional[str] = ..., terms: _Optional[_Mapping[str, int]] = ...) -> None: ...
+
+class NodeStatus(_message.Message):
+    __slots__ = ("node", "incarnation", "pid", "host", "disk", "host_budget", "committed_bytes", "borrowed_bytes", "counters")
+    class CountersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    DISK_FIELD_NUMBER: _ClassVar[int]
+    HOST_BUDGET_FIELD_NUMBER: _ClassVar[int]
+    COMMITTED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    BORROWED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    COUNTERS_FIELD_NUMBER: _ClassVar[int]
+    node: str
+    incarnation: int
+    pid: int
+    host: Usage
+    disk: Usage
+    host_budget: Budget
+    committed_bytes: int
+    borrowed_bytes: int
+    counters: _containers.ScalarMap[str, int]
+    def __init__(self, node: _Optional[str] = ..., incarnation: _Optional[int] = ..., pid: _Optional[int] = ..., host: _Optional[_Union[Usage, _Mapping]] = ..., disk: _Optional[_Union[Usage, _Mapping]] = ..., host_budget: _Optional[_Union[Budget, _Mapping]] = ..., committed_bytes: _Optional[int] = ..., borrowed_bytes: _Optional[int] = ..., counters: _Optional[_Mapping[str, int]] = ...) -> None: ...
+
+class Waiting(_message.Message):
+    __slots__ = ("request_id", "waited_s", "cause", "needed", "available", "explanation")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    WAITED_S_FIELD_NUMBER: _ClassVar[int]
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    NEEDED_FIELD_NUMBER: _ClassVar[int]
+    AVAILABLE_FIELD_NUMBER: _ClassVar[int]
+    EXPLANATION_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    waited_s: float
+    cause: str
+    needed: int
+    available: int
+    explanation: str
+    def __init__(self, request_id: _Optional[str] = ..., waited_s: _Optional[float] = ..., cause: _Optional[str] = ..., needed: _Optional[int] = ..., available: _Optional[int] = ..., explanation: _Optional[str] = ...) -> None: ...
+
+class StatusResponse(_message.Message):
+    __slots__ = ("ready", "model", "policy", "block_size", "bytes_per_token", "incarnation", "ranks", "nodes", "waiting", "stalled_s", "counters")
+    class CountersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    READY_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    POLICY_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
+    BYTES_PER_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    STALLED_S_FIELD_NUMBER: _ClassVar[int]
+    COUNTERS_FIELD_NUMBER: _ClassVar[int]
+    ready: bool
+    model: str
+    policy: str
+    block_size: int
+    bytes_per_token: int
+    incarnation: int
+    ranks: _containers.RepeatedCompositeFieldContainer[RankStatus]
+    nodes: _containers.RepeatedCompositeFieldContainer[NodeStatus]
+    waiting: _containers.RepeatedCompositeFieldContainer[Waiting]
+    stalled_s: float
+    counters: _containers.ScalarMap[str, int]
+    def __init__(self, ready: bool = ..., model: _Optional[str] = ..., policy: _Optional[str] = ..., block_size: _Optional[int] = ..., bytes_per_token: _Optional[int] = ..., incarnation: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., waiting: _Optional[_Iterable[_Union[Waiting, _Mapping]]] = ..., stalled_s: _Optional[float] = ..., counters: _Optional[_Mapping[str, int]] = ...) -> None: ...

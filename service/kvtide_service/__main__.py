@@ -1,0 +1,3 @@
+from kvtide_service.cli import main
+
+main()

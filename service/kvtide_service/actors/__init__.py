@@ -1,0 +1,1 @@
+"""The processes that Ray places: ranks and host tiers."""

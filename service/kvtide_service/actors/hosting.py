@@ -1,0 +1,54 @@
+"""Loading a rank's engine, in two steps: the pool can be sized only once the weights are in place."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from kvtide.core.ledger import Effect
+from kvtide.engines.checking import CheckingEngine
+from kvtide.engines.engine import Engine
+from kvtide.errors import InputError
+from kvtide.layout.groups import Dtype
+from kvtide.memory.pool import Pool
+
+
+class Hosted(NamedTuple):
+    engine: Engine
+    apply: Callable[[Effect], None]
+    identity: bytes
+    eos_tokens: tuple[int, ...] = ()
+    cannot_shift: str = ""
+
+
+Build = Callable[[Pool], Hosted]
+
+
+def _transformers(name: str, dtype: Dtype, device: str) -> Build:
+    from kvtide.engines.hf import TransformersEngine, load_model  # takes seconds, which other engines can do without
+    from kvtide.ops.effects import apply_effect
+
+    model = load_model(name, dtype, device)
+
+    def build(pool: Pool) -> Hosted:
+        engine, cannot_shift = TransformersEngine(model, pool), ""
+        try:
+            model.rope()
+        except InputError as error:
+            cannot_shift = str(error)
+        return Hosted(engine, partial(apply_effect, engine.kv), engine.identity, model.eos_tokens, cannot_shift)
+
+    return build
+
+
+def _checking(name: str, dtype: Dtype, device: str) -> Build:
+    if device != "cpu":
+        raise InputError("the checking engine runs on CPUs only. Set --device cpu.")
+
+    def build(pool: Pool) -> Hosted:
+        engine = CheckingEngine(pool.layout, pool.bytes.numpy())
+        return Hosted(engine, engine.apply, b"checking")
+
+    return build
+
+
+ENGINES: dict[str, Callable[[str, Dtype, str], Build]] = {"transformers": _transformers, "checking": _checking}

@@ -1,0 +1,48 @@
+"""What a rank's process and a host tier's have in common."""
+
+import asyncio
+import logging
+import os
+import secrets
+import threading
+from collections.abc import Coroutine
+from socket import socket
+from typing import Any, NoReturn
+
+import ray
+
+from kvtide_service.link import SECRET_BYTES, Endpoint, listen
+
+log = logging.getLogger(__name__)
+
+
+def coordinator_listener() -> tuple[socket, Endpoint]:
+    """Actors listen and the coordinator dials, so that a new coordinator can find them. Only Ray carries the secret."""
+    listener = listen((ray.util.get_node_ip_address(), 0))
+    return listener, Endpoint(listener.getsockname()[:2], secrets.token_bytes(SECRET_BYTES))
+
+
+def run_or_die(name: str, main: Coroutine[None, None, None]) -> None:
+    """Run `main` in a thread, off Ray's call path.
+
+    After any unexpected error the books cannot be trusted. So the process ends, and is replaced like any that dies.
+    """
+
+    def die(error: object) -> NoReturn:
+        log.error(
+            "%s failed, and will be restarted", name, exc_info=error if isinstance(error, BaseException) else None
+        )
+        os._exit(1)
+
+    def on_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        die(context.get("exception"))
+
+    def run() -> None:
+        try:
+            with asyncio.Runner() as runner:
+                runner.get_loop().set_exception_handler(on_error)
+                runner.run(main)
+        except BaseException as error:
+            die(error)
+
+    threading.Thread(target=run, name=name, daemon=True).start()

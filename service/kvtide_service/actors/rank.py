@@ -1,0 +1,152 @@
+"""A rank's process: it owns a pool, runs the engine, and talks to the coordinator and its host tier."""
+
+import asyncio
+import os
+import time
+from contextlib import suppress
+from socket import socket
+
+import torch
+
+from kvtide.core.config import RankConfig
+from kvtide.core.keys import model_key
+from kvtide.core.messages import FromHost, Grant, Output, ToRank
+from kvtide.core.rank import Rank
+from kvtide.core.slabs import Geometry
+from kvtide.engines.runner import Runner
+from kvtide.layout.groups import Dtype
+from kvtide.memory.arena import Arena
+from kvtide.memory.pool import Pool, free_device_bytes
+from kvtide.transfer.background import BackgroundMover
+from kvtide.transfer.open import open_mover
+from kvtide_service.actors.hosting import ENGINES, Build, Hosted
+from kvtide_service.actors.process import coordinator_listener, run_or_die
+from kvtide_service.link import Endpoint, Link, accept, dial
+from kvtide_service.wire import RankHello
+
+RETRY_S = 0.005  # a rank that has work but no batch looks again after this long, if nothing wakes it sooner
+REDIAL_S = 0.1
+
+
+class RankActor:
+    """Ray calls it only at start-up. Both steps may be repeated, by a coordinator that does not know how far it got."""
+
+    def __init__(self) -> None:
+        self._build: Build | None = None
+        self._endpoint: Endpoint | None = None
+
+    def load(self, engine: str, model: str, dtype: Dtype, device: str, threads: int) -> None:
+        if self._build is None:
+            torch.set_num_threads(threads)
+            self._device = device
+            self._build = ENGINES[engine](model, dtype, device)
+
+    def free_bytes(self) -> int:
+        return free_device_bytes(self._device)
+
+    def start(self, config: RankConfig, arena: Geometry, host: Endpoint) -> Endpoint:
+        if self._endpoint is None:
+            if self._build is None:
+                raise ConnectionError("the rank has restarted since it loaded its model")
+            pool = Pool(config.layout, config.geometry.size_bytes, self._device)
+            server = RankServer(Rank(config, time.time_ns()), pool, self._build(pool))
+            listener, self._endpoint = coordinator_listener()
+            run_or_die("a rank", server.run(listener, self._endpoint.secret, arena, host))
+        return self._endpoint
+
+
+class RankServer:
+    """Messages are taken in between steps, on the thread that computes, so the core needs no lock."""
+
+    def __init__(self, core: Rank, pool: Pool, hosted: Hosted) -> None:
+        self._core, self._pool = core, pool
+        self._runner = Runner(core, hosted.engine, hosted.apply, None)
+        key = model_key(core.config.layout, hosted.identity)
+        self._hello = RankHello(
+            core.incarnation, os.getpid(), core.config.max_tokens, key, hosted.eos_tokens, hosted.cannot_shift
+        )
+        self._coordinator: Link | None = None
+        self._host: Link | None = None
+        self._mover: BackgroundMover | None = None
+        self._woken = asyncio.Event()
+
+    async def run(self, listener: socket, secret: bytes, arena: Geometry, host: Endpoint) -> None:
+        await asyncio.gather(
+            accept(listener, secret, self._serve_coordinator), self._use_host(arena, host), self._step()
+        )
+
+    async def _step(self) -> None:
+        core, loop = self._core, asyncio.get_running_loop()
+        while True:
+            self._woken.clear()
+            batch = self._runner.plan(time.monotonic())
+            self._send(None, idle=batch is None)
+            if batch:
+                self._send(self._runner.run(batch), idle=False)
+                # The loop polls its sockets on the first pass, and runs what it found only after this task.
+                await asyncio.sleep(0)
+                await asyncio.sleep(0)
+            else:
+                retry = loop.call_later(RETRY_S, self._woken.set) if core.busy else None
+                await self._woken.wait()
+                if retry:
+                    retry.cancel()
+
+    def _send(self, output: Output | None, *, idle: bool) -> None:
+        transfers = self._core.transfers
+        if self._host and transfers.to_host:
+            self._host.send(transfers.to_host)
+            transfers.to_host = []
+        report = self._core.report(idle=idle)
+        if self._coordinator:
+            self._coordinator.send([message for message in (output, report) if message is not None])
+
+    async def _serve_coordinator(self, sock: socket) -> None:
+        if self._coordinator:
+            self._coordinator.close()
+        link = self._coordinator = await Link.over(sock, self._from_coordinator)
+        self._core.start_over()
+        link.send([self._hello])
+        self._woken.set()
+        await link.closed.wait()
+        if self._coordinator is link:
+            self._coordinator = None
+            self._core.start_over()
+            self._woken.set()
+
+    def _from_coordinator(self, messages: list[ToRank]) -> None:
+        for message in messages:
+            self._core.handle(message)
+        self._woken.set()
+
+    async def _use_host(self, geometry: Geometry, endpoint: Endpoint) -> None:
+        """Without a host tier the rank goes on, and recomputes what it cannot keep."""
+        loop = asyncio.get_running_loop()
+        pools = [self._pool.pages(group) for group in range(len(self._pool.layout.groups))]
+
+        def wake() -> None:
+            loop.call_soon_threadsafe(self._woken.set)
+
+        while True:
+            sock = None
+            with suppress(OSError):
+                sock, (fd,) = await asyncio.to_thread(dial, endpoint)
+            if sock is None:
+                await asyncio.sleep(REDIAL_S)
+                continue
+            arena = Arena(fd, *geometry)
+            self._runner.mover = self._mover = open_mover(pools, arena, wake)
+            self._host = await Link.over(sock, self._from_host)
+            await self._host.closed.wait()
+            self._mover.close()
+            arena.close()
+            self._runner.mover = self._mover = self._host = None
+            self._core.transfers.host_lost()
+            self._woken.set()
+
+    def _from_host(self, messages: list[FromHost]) -> None:
+        for message in messages:
+            if isinstance(message, Grant) and self._mover:
+                self._mover.grow(message.slabs)
+            self._core.transfers.handle(message)
+        self._woken.set()

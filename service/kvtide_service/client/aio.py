@@ -1,0 +1,152 @@
+"""The asyncio client."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
+from typing import Any, Self, Unpack
+
+import grpc
+
+from kvtide_proto.v1 import coordinator_pb2 as pb
+from kvtide_proto.v1.coordinator_pb2_grpc import CoordinatorStub
+from kvtide_service.client import requests
+from kvtide_service.client.calls import CHANNEL_OPTIONS, READY_POLL_S, Calls, unwrap
+from kvtide_service.client.errors import KVTideError, Unavailable, error_for, from_rpc, translated
+from kvtide_service.client.requests import Options, TokenIds
+from kvtide_service.client.results import Event, Hit, Lease, Result, hits_of
+
+Inbox = asyncio.Queue[Event | KVTideError]
+
+
+class AsyncClient:
+    """`Client`, for one event loop: the loop in which it is first used."""
+
+    def __init__(self, address: str = "127.0.0.1:50051") -> None:
+        self.address = address
+        self._stream: tuple[Calls, asyncio.Event, asyncio.Task[None]] | None = None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        if self._stream:
+            calls, _, reader = self._stream
+            calls.fail(error_for(grpc.StatusCode.CANCELLED, "the client was closed"))
+            reader.cancel()
+        await self._channel.close(None)
+
+    async def wait_ready(self, timeout: float = 60) -> None:
+        deadline = time.monotonic() + timeout
+        while True:
+            with suppress(Unavailable, TimeoutError):
+                if (await self.status(timeout=max(1, deadline - time.monotonic()))).ready:
+                    return
+            if time.monotonic() > deadline:
+                raise error_for(grpc.StatusCode.DEADLINE_EXCEEDED, f"{self.address} was not ready within {timeout:g} s")
+            await asyncio.sleep(READY_POLL_S)
+
+    async def generate(self, token_ids: TokenIds, max_new_tokens: int = 64, **options: Unpack[Options]) -> Result:
+        return (await self._results([requests.generate_request(token_ids, max_new_tokens, **options)]))[0]
+
+    async def generate_n(
+        self, token_ids: TokenIds, n: int, max_new_tokens: int = 64, **options: Unpack[Options]
+    ) -> list[Result]:
+        return await self._results(
+            requests.siblings(requests.generate_request(token_ids, max_new_tokens, **options), n)
+        )
+
+    async def stream(
+        self, token_ids: TokenIds, max_new_tokens: int = 64, **options: Unpack[Options]
+    ) -> AsyncGenerator[Event, None]:
+        with self._call(requests.generate_request(token_ids, max_new_tokens, **options), every_event=True) as inbox:
+            while (event := unwrap(await inbox.get())).result is None:
+                yield event
+            yield event
+
+    async def admit(
+        self,
+        token_ids: TokenIds,
+        max_new_tokens: int,
+        *,
+        salt: str | None = None,
+        priority: int = 0,
+        ttl: float = 0,
+        timeout: float | None = None,
+    ) -> Lease:
+        return Lease.of(
+            await self._ask("Admit", requests.admit_request(token_ids, max_new_tokens, salt, priority, ttl), timeout)
+        )
+
+    async def renew(self, lease: Lease) -> Lease:
+        return Lease.of(await self._ask("Renew", pb.LeaseId(lease_id=lease.id)))
+
+    async def release(self, lease: Lease) -> None:
+        await self._ask("Release", pb.LeaseId(lease_id=lease.id))
+
+    async def suspend(self, request_id: str) -> None:
+        await self._ask("Suspend", pb.RequestId(request_id=request_id))
+
+    async def resume(self, request_id: str) -> None:
+        await self._ask("Resume", pb.RequestId(request_id=request_id))
+
+    async def lookup(self, token_ids: TokenIds, *, salt: str | None = None) -> list[Hit]:
+        return hits_of(await self._ask("Lookup", pb.LookupRequest(prompt=requests.prompt(token_ids, salt))))
+
+    async def status(self, timeout: float = 30) -> pb.StatusResponse:
+        status: pb.StatusResponse = await self._ask("Status", pb.Empty(), timeout)
+        return status
+
+    @cached_property
+    def _channel(self) -> grpc.aio.Channel:
+        return grpc.aio.insecure_channel(self.address, CHANNEL_OPTIONS)
+
+    @cached_property
+    def _stub(self) -> Any:
+        return CoordinatorStub(self._channel)  # type: ignore[no-untyped-call]
+
+    async def _ask(self, method: str, request: object, timeout: float | None = 30) -> Any:
+        with translated():
+            return await getattr(self._stub, method)(request, timeout=timeout)
+
+    async def _results(self, messages: list[pb.GenerateRequest]) -> list[Result]:
+        with ExitStack() as stack:
+            inboxes = [stack.enter_context(self._call(message, every_event=False)) for message in messages]
+            return [result for inbox in inboxes if (result := unwrap(await inbox.get()).result)]
+
+    @contextmanager
+    def _call(self, request: pb.GenerateRequest, *, every_event: bool) -> Iterator[Inbox]:
+        if self._stream is None or self._stream[0].error:
+            calls, changed = Calls(), asyncio.Event()
+            self._stream = calls, changed, asyncio.create_task(self._read(calls, changed))
+        (calls, changed, _), inbox = self._stream, Inbox()
+        number = calls.open(request, inbox.put_nowait, every_event=every_event)
+        changed.set()
+        try:
+            yield inbox
+        finally:
+            calls.cancel(number)
+            changed.set()
+
+    async def _messages(self, calls: Calls, changed: asyncio.Event) -> AsyncIterator[pb.MultiplexRequest]:
+        while not calls.error:
+            if (message := calls.next_message()) is not None:
+                yield message
+            else:
+                changed.clear()
+                await changed.wait()
+
+    async def _read(self, calls: Calls, changed: asyncio.Event) -> None:
+        error = error_for(grpc.StatusCode.UNAVAILABLE, "the service closed the stream")
+        try:
+            async for response in self._stub.Multiplex(self._messages(calls, changed)):
+                calls.receive(response)
+        except grpc.RpcError as broken:
+            error = from_rpc(broken)
+        finally:
+            calls.fail(error)
+            changed.set()

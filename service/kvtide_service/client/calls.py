@@ -1,0 +1,90 @@
+"""The client's end of a multiplexed stream, with no I/O: both clients drive it."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import count
+
+from kvtide_proto.v1 import coordinator_pb2 as pb
+from kvtide_service.client.errors import CODES, KVTideError, error_for
+from kvtide_service.client.results import Event, Result
+from kvtide_service.limits import MAX_MESSAGE_BYTES
+
+CHANNEL_OPTIONS = [
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+]
+BATCH_BYTES = 1 << 20
+READY_POLL_S = 0.1
+
+Deliver = Callable[[Event | KVTideError], None]
+
+
+@dataclass(slots=True)
+class _Call:
+    deliver: Deliver
+    every_event: bool  # or only the last
+    tokens: list[int] = field(default_factory=list)
+
+
+class Calls:
+    def __init__(self) -> None:
+        self.error: KVTideError | None = None  # set once the stream has ended
+        self._open: dict[int, _Call] = {}
+        self._unsent: deque[tuple[int, pb.GenerateRequest | None]] = deque()
+        self._numbers = count()
+
+    def open(self, request: pb.GenerateRequest, deliver: Deliver, *, every_event: bool) -> int:
+        number = next(self._numbers)
+        self._open[number] = _Call(deliver, every_event)
+        self._unsent.append((number, request))
+        return number
+
+    def cancel(self, number: int) -> None:
+        if self._open.pop(number, None):
+            self._unsent.append((number, None))
+
+    def next_message(self) -> pb.MultiplexRequest | None:
+        """All that waits to be sent, up to a size."""
+        if not self._unsent:
+            return None
+        message, size = pb.MultiplexRequest(), 0
+        while self._unsent:
+            number, request = self._unsent[0]
+            size += 8 if request is None else len(request.prompt.packed_tokens) + 64
+            if size > BATCH_BYTES and (message.open or message.cancel):
+                break
+            self._unsent.popleft()
+            if request is None:
+                message.cancel.append(number)
+            else:
+                message.open.add(call=number, request=request)
+        return message
+
+    def receive(self, response: pb.MultiplexResponse) -> None:
+        tokens, at = list(response.token_ids), 0
+        for number, size in zip(response.calls, response.counts, strict=True):
+            new, at = tokens[at : at + size], at + size
+            if call := self._open.get(number):
+                call.tokens += new
+                if call.every_event:
+                    call.deliver(Event(new))
+        for end in response.ends:
+            if call := self._open.pop(end.call, None):
+                call.deliver(
+                    error_for(CODES[end.code], end.message)
+                    if end.code
+                    else Event([], Result.of(call.tokens, end.summary))
+                )
+
+    def fail(self, error: KVTideError) -> None:
+        self.error = self.error or error
+        while self._open:
+            self._open.popitem()[1].deliver(error_for(self.error.code, str(self.error)))
+
+
+def unwrap(item: Event | KVTideError) -> Event:
+    if isinstance(item, KVTideError):
+        raise item
+    return item

@@ -1,0 +1,96 @@
+"""From a caller's arguments to messages."""
+
+import secrets
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypedDict, Unpack
+
+from kvtide_proto.v1 import coordinator_pb2 as pb
+from kvtide_service.client.errors import invalid
+from kvtide_service.client.results import Lease
+from kvtide_service.limits import MAX_PROMPT_TOKENS
+
+TokenIds = Iterable[int]  # a list, an array, or a tensor of one dimension
+
+
+class Options(TypedDict, total=False):
+    """The optional arguments of `generate` and `stream`."""
+
+    ignore_eos: bool
+    stop_tokens: Sequence[int]
+    salt: str | None  # prompts share KV only if their salts are equal
+    temperature: float  # 0, the default, is greedy
+    top_k: int
+    top_p: float
+    seed: int | None
+    priority: int  # -100 to 100; each point counts as a second spent in the queue
+    timeout: float | None  # seconds, for the whole request
+    request_id: str | None
+    lease: Lease | None
+    shift_keep: int | None  # shift a full context, and keep this many leading tokens
+
+
+@contextmanager
+def _checked() -> Iterator[None]:
+    try:
+        yield
+    except (OverflowError, ValueError) as error:
+        raise invalid(f"cannot make this request: {error}") from None
+
+
+def prompt(token_ids: TokenIds, salt: str | None) -> pb.Prompt:
+    if isinstance(token_ids, str | bytes):
+        raise invalid("a prompt is a list of token ids, not text. Tokenize it first.")
+    try:
+        tokens = array("I", token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids)
+    except (TypeError, OverflowError) as error:
+        raise invalid(f"a prompt is a flat list of token ids, from 0 up: {error}") from None
+    # A message past the server's limit would end the stream, and every other request on it.
+    if len(tokens) > MAX_PROMPT_TOKENS:
+        raise invalid(f"the prompt has {len(tokens):,} tokens, and the limit is {MAX_PROMPT_TOKENS:,}.")
+    return pb.Prompt(packed_tokens=tokens.tobytes(), salt=salt)
+
+
+def generate_request(token_ids: TokenIds, max_new_tokens: int, **options: Unpack[Options]) -> pb.GenerateRequest:
+    if unknown := options.keys() - Options.__annotations__.keys():
+        raise TypeError(f"unknown option {min(unknown)!r}; the options are {', '.join(Options.__annotations__)}")
+    message, lease, timeout = prompt(token_ids, options.get("salt")), options.get("lease"), options.get("timeout")
+    with _checked():
+        return pb.GenerateRequest(
+            prompt=message,
+            max_new_tokens=max_new_tokens,
+            request_id=options.get("request_id") or secrets.token_hex(12),
+            ignore_eos=options.get("ignore_eos"),
+            stop_tokens=options.get("stop_tokens"),
+            temperature=options.get("temperature"),
+            top_k=options.get("top_k"),
+            top_p=options.get("top_p"),
+            seed=options.get("seed"),
+            priority=options.get("priority"),
+            timeout_s=None if timeout is None else max(timeout, 1e-9),
+            lease_id=lease.id if lease else None,
+            shift_keep=options.get("shift_keep"),
+        )
+
+
+def siblings(first: pb.GenerateRequest, n: int) -> list[pb.GenerateRequest]:
+    """`n` requests that differ only in id and seed."""
+    if n < 1:
+        raise invalid(f"n is {n}, and must be at least 1.")
+    requests = [pb.GenerateRequest() for _ in range(n)]
+    for index, request in enumerate(requests):
+        request.CopyFrom(first)
+        request.request_id += f"/{index}"
+        request.lease_id *= index == 0
+        if first.HasField("seed"):
+            request.seed = (first.seed + index) % 2**64
+    return requests
+
+
+def admit_request(
+    token_ids: TokenIds, max_new_tokens: int, salt: str | None, priority: int, ttl: float
+) -> pb.AdmitRequest:
+    message = prompt(token_ids, salt)
+    with _checked():
+        return pb.AdmitRequest(prompt=message, max_new_tokens=max_new_tokens, priority=priority, ttl_s=ttl)

@@ -1,0 +1,75 @@
+"""What calls return."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Self
+
+from kvtide_proto.v1 import coordinator_pb2 as pb
+
+
+class Cached(NamedTuple):
+    """Prompt tokens that did not have to be computed, by the tier that had them."""
+
+    device: int = 0
+    host: int = 0
+    disk: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.device + self.host + self.disk
+
+    @classmethod
+    def of(cls, cached: pb.CachedTokens) -> Self:
+        return cls(cached.device, cached.host, cached.disk)
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    tokens: list[int]  # all that were generated, with the stop token if one ended it
+    finish_reason: Literal["length", "stop"]
+    request_id: str
+    rank: int  # where it ended
+    cached: Cached
+    suspensions: int
+    queued_s: float
+    suspended_s: float
+
+    @classmethod
+    def of(cls, tokens: list[int], summary: pb.Summary) -> Self:
+        return cls(
+            tokens,
+            "stop" if summary.finish_reason == pb.FINISH_REASON_STOP else "length",
+            summary.request_id,
+            summary.rank,
+            Cached.of(summary.cached),
+            summary.suspensions,
+            summary.queued_s,
+            summary.suspended_s,
+        )
+
+
+class Event(NamedTuple):
+    tokens: list[int]  # new since the last event
+    result: Result | None = None  # in the last event only
+
+
+class Hit(NamedTuple):
+    rank: int
+    cached: Cached
+
+
+@dataclass(frozen=True, slots=True)
+class Lease:
+    id: int
+    rank: int
+    cached: Cached
+    expires_in_s: float
+
+    @classmethod
+    def of(cls, lease: pb.Lease) -> Self:
+        return cls(lease.lease_id, lease.rank, Cached.of(lease.cached), lease.expires_in_s)
+
+
+def hits_of(response: pb.LookupResponse) -> list[Hit]:
+    """The best rank first."""
+    hits = (Hit(hit.rank, Cached.of(hit.cached)) for hit in response.hits)
+    return sorted(hits, key=lambda hit: (-hit.cached.total, -hit.cached.device))

@@ -1,0 +1,158 @@
+"""The blocking client."""
+
+import threading
+import time
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from queue import SimpleQueue
+from typing import Any, Self, Unpack
+
+import grpc
+
+from kvtide_proto.v1 import coordinator_pb2 as pb
+from kvtide_proto.v1.coordinator_pb2_grpc import CoordinatorStub
+from kvtide_service.client import requests
+from kvtide_service.client.calls import CHANNEL_OPTIONS, READY_POLL_S, Calls, unwrap
+from kvtide_service.client.errors import KVTideError, Unavailable, error_for, from_rpc, translated
+from kvtide_service.client.requests import Options, TokenIds
+from kvtide_service.client.results import Event, Hit, Lease, Result, hits_of
+
+Inbox = SimpleQueue[Event | KVTideError]
+
+
+class Client:
+    """A connection to a kvtide service. Any number of threads may share it."""
+
+    def __init__(self, address: str = "127.0.0.1:50051") -> None:
+        self.address = address
+        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
+        self._stub: Any = CoordinatorStub(self._channel)  # type: ignore[no-untyped-call]
+        self._calls: Calls | None = None
+        self._changed = threading.Condition()  # its lock is re-entrant, as a collected iterator may cancel at any time
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Cancel all open requests."""
+        if self._calls:
+            self._fail(self._calls, error_for(grpc.StatusCode.CANCELLED, "the client was closed"))
+        self._channel.close()
+
+    def wait_ready(self, timeout: float = 60) -> None:
+        deadline = time.monotonic() + timeout
+        while True:
+            with suppress(Unavailable, TimeoutError):
+                if self.status(timeout=max(1, deadline - time.monotonic())).ready:
+                    return
+            if time.monotonic() > deadline:
+                raise error_for(grpc.StatusCode.DEADLINE_EXCEEDED, f"{self.address} was not ready within {timeout:g} s")
+            time.sleep(READY_POLL_S)
+
+    def generate(self, token_ids: TokenIds, max_new_tokens: int = 64, **options: Unpack[Options]) -> Result:
+        return self._results([requests.generate_request(token_ids, max_new_tokens, **options)])[0]
+
+    def generate_n(
+        self, token_ids: TokenIds, n: int, max_new_tokens: int = 64, **options: Unpack[Options]
+    ) -> list[Result]:
+        """`n` samples. The prompt is computed once, and they share its pages."""
+        return self._results(requests.siblings(requests.generate_request(token_ids, max_new_tokens, **options), n))
+
+    def stream(
+        self, token_ids: TokenIds, max_new_tokens: int = 64, **options: Unpack[Options]
+    ) -> Generator[Event, None, None]:
+        """The request starts with the iteration. Closing the iterator cancels it."""
+        with self._call(requests.generate_request(token_ids, max_new_tokens, **options), every_event=True) as inbox:
+            while (event := unwrap(inbox.get())).result is None:
+                yield event
+            yield event
+
+    def admit(
+        self,
+        token_ids: TokenIds,
+        max_new_tokens: int,
+        *,
+        salt: str | None = None,
+        priority: int = 0,
+        ttl: float = 0,
+        timeout: float | None = None,
+    ) -> Lease:
+        """Wait for room on a rank. The lease ends `ttl` seconds after it was granted or last renewed."""
+        return Lease.of(
+            self._ask("Admit", requests.admit_request(token_ids, max_new_tokens, salt, priority, ttl), timeout)
+        )
+
+    def renew(self, lease: Lease) -> Lease:
+        return Lease.of(self._ask("Renew", pb.LeaseId(lease_id=lease.id)))
+
+    def release(self, lease: Lease) -> None:
+        self._ask("Release", pb.LeaseId(lease_id=lease.id))
+
+    def suspend(self, request_id: str) -> None:
+        self._ask("Suspend", pb.RequestId(request_id=request_id))
+
+    def resume(self, request_id: str) -> None:
+        self._ask("Resume", pb.RequestId(request_id=request_id))
+
+    def lookup(self, token_ids: TokenIds, *, salt: str | None = None) -> list[Hit]:
+        """How much of a prompt each rank could take from the cache, the best rank first."""
+        return hits_of(self._ask("Lookup", pb.LookupRequest(prompt=requests.prompt(token_ids, salt))))
+
+    def status(self, timeout: float = 30) -> pb.StatusResponse:
+        status: pb.StatusResponse = self._ask("Status", pb.Empty(), timeout)
+        return status
+
+    def _ask(self, method: str, request: object, timeout: float | None = 30) -> Any:
+        with translated():
+            return getattr(self._stub, method)(request, timeout=timeout)
+
+    def _results(self, messages: list[pb.GenerateRequest]) -> list[Result]:
+        with ExitStack() as stack:
+            inboxes = [stack.enter_context(self._call(message, every_event=False)) for message in messages]
+            return [result for inbox in inboxes if (result := unwrap(inbox.get()).result)]
+
+    @contextmanager
+    def _call(self, request: pb.GenerateRequest, *, every_event: bool) -> Iterator[Inbox]:
+        inbox = Inbox()
+        with self._changed:
+            if self._calls is None or self._calls.error:
+                responses = self._stub.Multiplex(self._messages(calls := Calls()))
+                self._calls = calls
+                threading.Thread(target=self._read, args=(calls, responses), name="kvtide-client", daemon=True).start()
+            calls = self._calls
+            number = calls.open(request, inbox.put, every_event=every_event)
+            self._changed.notify_all()
+        try:
+            yield inbox
+        finally:
+            with self._changed:
+                calls.cancel(number)
+                self._changed.notify_all()
+
+    def _messages(self, calls: Calls) -> Iterator[pb.MultiplexRequest]:
+        while True:
+            with self._changed:
+                while not calls.error and (message := calls.next_message()) is None:
+                    self._changed.wait()
+            if calls.error or message is None:
+                return
+            yield message
+
+    def _read(self, calls: Calls, responses: Iterator[pb.MultiplexResponse]) -> None:
+        error = error_for(grpc.StatusCode.UNAVAILABLE, "the service closed the stream")
+        try:
+            for response in responses:
+                with self._changed:
+                    calls.receive(response)
+        except grpc.RpcError as broken:
+            error = from_rpc(broken)
+        finally:
+            self._fail(calls, error)
+
+    def _fail(self, calls: Calls, error: KVTideError) -> None:
+        with self._changed:
+            calls.fail(error)
+            self._changed.notify_all()

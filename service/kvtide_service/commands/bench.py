@@ -1,0 +1,25 @@
+"""kvtide bench"""
+
+import torch
+
+from kvtide.transfer.bench import bench_transfer
+from kvtide_service.commands.show import out, print_json, progress, table
+
+
+def transfer(device: str, size_bytes: int, *, as_json: bool) -> None:
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    with progress() as bar:
+        rows = list(bar.track(bench_transfer(device, size_bytes), description=f"copying on {device}"))
+    if as_json:
+        print_json([row._asdict() for row in rows])
+        return
+    cells = (
+        (
+            row.case,
+            *(f"{rate:.1f} ({rate / row.limit_gbps:.0%})" for rate in (row.store_gbps, row.load_gbps)),
+            f"{row.limit_gbps:.1f}",
+        )
+        for row in rows
+    )
+    out.print(table((f"block, on {device}", "store GB/s", "load GB/s", "one copy GB/s"), cells))

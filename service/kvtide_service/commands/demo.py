@@ -1,0 +1,161 @@
+"""kvtide demo"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from kvtide.errors import InputError
+from kvtide_service.client.aio import AsyncClient
+from kvtide_service.client.results import Result
+from kvtide_service.commands.serve import with_service
+from kvtide_service.commands.show import out, print_json, progress, table
+from kvtide_service.config import Settings
+from kvtide_service.coordinator.server import Service
+
+log = logging.getLogger(__name__)
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ANSWER_TOKENS = 40
+POOL_TOKENS = 352
+SYSTEM = (
+    "You are the guide at a small science museum. Visitors of all ages come to your desk with questions. "
+    "Answer each one clearly and kindly, in plain words and in full sentences, and stay on the subject."
+)
+CONVERSATIONS = [
+    ("Why does the sea have tides?", "Does the Sun play a part too?"),
+    ("How do bees make honey?", "Why do they make so much of it?"),
+    ("What is a volcano?", "Why do some of them explode?"),
+    ("Why is the sky blue?", "Then why is a sunset red?"),
+    ("How does a battery work?", "Why does it run out?"),
+    ("What do plants need to grow?", "What happens to them in winter?"),
+]
+
+
+@dataclass
+class Turn:
+    question: str
+    prompt: list[int]
+    result: Result
+    first_token_s: float
+
+
+def demo(*, as_json: bool) -> bool:
+    """Returns whether every token was the one that transformers gives."""
+    log.info("loading %s, which is downloaded on the first run", MODEL)
+    tokenizer, model = _load()
+    settings = Settings.model_construct(
+        model=MODEL, ranks=2, dtype="fp32", device_tokens=POOL_TOKENS, block_size=16, listen="127.0.0.1:0"
+    )
+    total = sum(map(len, CONVERSATIONS)) + 2
+    with progress() as bar:
+        talking = bar.add_task("talking to kvtide", total=total)
+        held = with_service(settings, partial(_converse, tokenizer, partial(bar.advance, talking)))
+        if held is None:
+            return False
+        turns, cold, warm = held
+        log.info("comparing with transformers' own generate")
+        references = {tuple(turn.prompt): turn.result.tokens for turn in [*turns, cold]}
+        for prompt in bar.track(references, description="checking with transformers"):
+            references[prompt] = _reference(model, list(prompt))
+    everything = [*turns, cold, warm]
+    summary: dict[str, Any] = {
+        "identical": all(turn.result.tokens == references[tuple(turn.prompt)] for turn in everything),
+        "requests": len(everything),
+        "tokens": sum(len(turn.result.tokens) for turn in everything),
+        "suspensions": sum(turn.result.suspensions for turn in everything),
+        "cached_tokens": {
+            tier: sum(getattr(turn.result.cached, tier) for turn in everything) for tier in ("device", "host")
+        },
+        "first_token_ms": {"cold": round(1e3 * cold.first_token_s), "warm": round(1e3 * warm.first_token_s)},
+    }
+    if as_json:
+        print_json(summary)
+    else:
+        _show(tokenizer, turns, summary, len(cold.prompt))
+    return bool(summary["identical"])
+
+
+def _load() -> tuple[Any, Any]:
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers.utils import logging as chatter
+
+    chatter.set_verbosity_error()  # type: ignore[no-untyped-call]
+    chatter.disable_progress_bar()  # type: ignore[no-untyped-call]
+    try:
+        return AutoTokenizer.from_pretrained(MODEL), AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    except OSError as error:
+        raise InputError(f"cannot download {MODEL}: {str(error).splitlines()[0]}") from None
+
+
+async def _converse(tokenizer: Any, advance: Callable[[], None], service: Service) -> tuple[list[Turn], Turn, Turn]:
+    async def ask(question: str, prompt: list[int], salt: str | None = None) -> Turn:
+        start, first_s = time.perf_counter(), 0.0
+        async for event in client.stream(prompt, ANSWER_TOKENS, salt=salt):
+            first_s = first_s or time.perf_counter() - start
+            result = event.result
+        assert result
+        advance()
+        return Turn(question, prompt, result, first_s)
+
+    async def speak(messages: list[dict[str, str]], question: str) -> Turn:
+        messages.append({"role": "user", "content": question})
+        turn = await ask(
+            question, tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+        )
+        messages.append(
+            {"role": "assistant", "content": tokenizer.decode(turn.result.tokens, skip_special_tokens=True)}
+        )
+        return turn
+
+    async with AsyncClient(service.address) as client:
+        chats = [[{"role": "system", "content": SYSTEM}] for _ in CONVERSATIONS]
+        rounds = [await asyncio.gather(*map(speak, chats, questions)) for questions in zip(*CONVERSATIONS, strict=True)]
+        turns = [turn for conversation in zip(*rounds, strict=True) for turn in conversation]
+        # One prompt twice on the idle service. A new salt hides the cache from the first.
+        cold, warm = [await ask(turns[-1].question, turns[-1].prompt, "timing") for _ in range(2)]
+    return turns, cold, warm
+
+
+def _reference(model: Any, prompt: list[int]) -> list[int]:
+    import torch
+
+    ids = torch.tensor([prompt])
+    tokens: list[int] = model.generate(
+        ids, attention_mask=torch.ones_like(ids), max_new_tokens=ANSWER_TOKENS, do_sample=False
+    )[0].tolist()
+    return tokens[len(prompt) :]
+
+
+def _show(tokenizer: Any, turns: list[Turn], summary: dict[str, Any], prompt_tokens: int) -> None:
+    def row(turn: Turn) -> tuple[object, ...]:
+        result = turn.result
+        answer = tokenizer.decode(result.tokens, skip_special_tokens=True) + "..." * (result.finish_reason == "length")
+        return (
+            f"{turn.question} {answer}",
+            result.rank,
+            len(turn.prompt),
+            result.cached.device,
+            result.cached.host,
+            result.suspensions,
+        )
+
+    out.print(
+        "",
+        table(("question and answer", "rank", "prompt", "device hits", "host hits", "suspended"), map(row, turns)),
+        "",
+    )
+    cached, first = summary["cached_tokens"], summary["first_token_ms"]
+    verdict = "identical to" if summary["identical"] else "DIFFERENT from"
+    lines = [
+        ("requests", f"{summary['requests']}, on 2 ranks with {POOL_TOKENS} tokens of pool each"),
+        ("cached tokens", f"{cached['device']:,} from the device, {cached['host']:,} from the host tier"),
+        ("suspensions", summary["suspensions"]),
+        ("first token", f"{first['cold']} ms cold, {first['warm']} ms warm, for a prompt of {prompt_tokens} tokens"),
+        ("output", f"{summary['tokens']:,} tokens, {verdict} transformers' generate"),
+    ]
+    out.print(table(("", ""), lines, (0, 1)))

@@ -1,0 +1,40 @@
+"""Printing results. Text that came from a user or a model is never read as markup."""
+
+import json
+from collections.abc import Iterable, Sequence
+
+from pydantic import ByteSize
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+
+out = Console(markup=False, highlight=False, emoji=False)
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def size(count: int) -> str:
+    return ByteSize(count).human_readable(separator=" ").replace("0B", "0 B")
+
+
+def plain(text: str) -> str:
+    """One line with no control characters, which a terminal would obey."""
+    return " ".join("".join(char if char.isprintable() else " " for char in text).split())
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]], text_columns: Sequence[int] = (0,)) -> Table:
+    grid = Table(box=None, show_header=any(headers), pad_edge=False)
+    for index, header in enumerate(headers):
+        grid.add_column(header, justify="left" if index in text_columns else "right", overflow="fold")
+    for row in rows:
+        grid.add_row(*(f"{cell:,}" if isinstance(cell, int) else plain(str(cell)) for cell in row))
+    return grid
+
+
+def progress() -> Progress:
+    """On standard error, and only in a terminal."""
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    return Progress(*columns, console=console, transient=True, disable=not console.is_terminal, refresh_per_second=4)

@@ -1,0 +1,155 @@
+"""The settings. Flags win over KVTIDE_* variables, which win over the YAML file."""
+
+import ipaddress
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import BeforeValidator, ByteSize, Field, PositiveInt, TypeAdapter, ValidationError, field_validator
+from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
+
+from kvtide.errors import InputError
+from kvtide.layout.groups import Dtype, KVDtype
+
+A_SIZE = "a size, such as 40GiB, 40GB, 40Gi or 40000000000"
+
+
+class Size(ByteSize):
+    """Also takes Kubernetes' `40Gi`, and nothing after the unit."""
+
+    byte_sizes = ByteSize.byte_sizes | {
+        unit[:2]: size for unit, size in ByteSize.byte_sizes.items() if unit.endswith("ib")
+    }
+    byte_string_pattern = r"^\s*(\d*\.?\d+)\s*([A-Za-z]+)?\s*$"
+    byte_string_re = re.compile(byte_string_pattern)
+
+
+def _listed(value: object) -> object:
+    return (
+        value.replace(",", " ").strip("[]").split()
+        if isinstance(value, str)
+        else [value]
+        if isinstance(value, int)
+        else value
+    )
+
+
+Windows = Annotated[tuple[PositiveInt, ...] | None, NoDecode, BeforeValidator(_listed)]
+
+
+class Sizing(BaseSettings):
+    """What `serve`, `plan` and `simulate` have in common."""
+
+    model_config = SettingsConfigDict(env_prefix="KVTIDE_", frozen=True, extra="forbid", allow_inf_nan=False)
+
+    model: str = Field(min_length=1, description="A Hugging Face name, a model's folder, or its config.json.")
+    ranks: int | None = Field(
+        None, ge=1, le=1024, description="Attention-DP ranks. By default one for each GPU, or one."
+    )
+    device_tokens: int | None = Field(None, ge=1, description="Each rank's pool, in tokens.")
+    device_size: Size | None = Field(None, description="Each rank's pool, such as 40GiB. With both set, the smaller.")
+    host_size: Size | None = Field(
+        None, description="A ceiling for each node's host tier. By default half of what is spare."
+    )
+    block_size: int = Field(32, ge=1, le=4096, description="Tokens in a block.")
+    dtype: Literal["auto"] | Dtype = Field("auto", description="What the model computes in: fp32, fp16 or bf16.")
+    kv_dtype: Literal["auto"] | KVDtype = Field("auto", description="How KV is stored: a dtype, fp8, q8_0 or q4_0.")
+    policy: Literal["max_utilization", "guaranteed_no_evict"] = Field(
+        "max_utilization", description="Or guaranteed_no_evict."
+    )
+    max_seq_len: int | None = Field(None, ge=2, description="The longest sequence. By default the model's.")
+    max_batch_size: int = Field(512, ge=1, le=1 << 14, description="The most sequences that a rank runs at once.")
+    max_prefill_tokens: int = Field(2048, ge=2, description="The most prompt tokens in one step of a rank.")
+    max_attention_window: Windows = Field(None, description="Narrower windows, repeated over the layers: 1024,4096.")
+    sink_tokens: int = Field(0, ge=0, description="Leading tokens that a window never drops.")
+    draft_tokens: int = Field(0, ge=0, le=16, description="Speculative tokens for each sequence and step.")
+    prefix_reuse: bool = Field(True, description="Let requests reuse each other's blocks.")
+
+    @classmethod
+    def load(cls, flags: dict[str, Any], file: Path | None = None) -> Self:
+        """Raises InputError with the first problem, and where the value came from."""
+        in_file = _read_yaml(file) if file else {}
+        if unknown := in_file.keys() - cls.model_fields.keys() - Settings.model_fields.keys():
+            raise InputError(f"{file} has an unknown setting, {min(unknown)}. `kvtide serve --help` lists them.")
+        in_environment = EnvSettingsSource(cls)()
+        try:
+            return cls(**{key: in_file[key] for key in in_file.keys() & cls.model_fields} | in_environment | flags)
+        except ValidationError as error:
+            problems = error.errors()
+        name = str(problems[0]["loc"][0])
+        flag = f"--{name.replace('_', '-')}"
+        if problems[0]["type"] == "missing":
+            raise InputError(f"{flag} is missing. {cls.model_fields[name].description}")
+        source = flag if name in flags else f"KVTIDE_{name.upper()}" if name in in_environment else f"{name} in {file}"
+        cause = " or ".join(
+            problem["msg"].removeprefix("Value error, ").removeprefix("Input should be ")
+            for problem in problems
+            if problem["loc"][0] == name
+        )
+        if problems[0]["type"].startswith("byte_size"):
+            cause = A_SIZE
+        wanted = (
+            cause if cause == problems[0]["msg"] or problems[0]["type"] == "value_error" else f"it should be {cause}"
+        )
+        raise InputError(f"{source} cannot be {problems[0]['input']!r}: {wanted}.")
+
+    @field_validator("dtype", "kv_dtype", "policy", mode="before")
+    @classmethod
+    def _usual_spelling(cls, value: object) -> object:
+        spelled = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+        return spelled.get(name := value.strip().lower().replace("-", "_"), name) if isinstance(value, str) else value
+
+
+class Settings(Sizing):
+    """Everything that `serve` takes."""
+
+    listen: str = Field("127.0.0.1:50051", description="HOST:PORT for gRPC. Port 0 takes any free port.")
+    ray_address: str | None = Field(None, description="A Ray cluster to join. By default kvtide starts its own.")
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="cuda, cpu, or cuda if there is one.")
+    device_fraction: float = Field(
+        0.9, gt=0, le=1, description="The share of a GPU's free memory for its pools, if they have no size."
+    )
+    engine: Literal["transformers", "checking"] = Field(
+        "transformers", description="Or checking, which needs only a config and verifies every byte."
+    )
+    max_queue: int = Field(16384, ge=1, description="Waiting requests beyond which new ones are turned away.")
+    drain_s: float = Field(30, ge=0, description="Seconds that open requests get to finish after a signal.")
+
+    @field_validator("listen")
+    @classmethod
+    def _loopback_only(cls, listen: str) -> str:
+        host, port = split_address(listen)
+        if not (
+            host == "localhost"
+            or (re.fullmatch(r"[\d.]+|[\da-f]*:.*", host) and ipaddress.ip_address(host).is_loopback)
+        ):
+            raise ValueError(f"kvtide has no authentication, so it listens on loopback only. Use 127.0.0.1:{port}")
+        return listen
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not (host and port.isdecimal() and int(port) < 65536):
+        raise ValueError("it should be HOST:PORT, such as 127.0.0.1:50051")
+    return host.strip("[]"), int(port)
+
+
+def _read_yaml(file: Path) -> dict[str, Any]:
+    try:
+        settings = yaml.safe_load(file.read_bytes()) or {}
+    except OSError as error:
+        raise InputError(f"cannot read {file}: {error.strerror}.") from None
+    except yaml.YAMLError as error:
+        cause = " ".join(re.sub(r'in "<byte string>", |:\n.*\n.*\^', "", str(error)).split())
+        raise InputError(f"{file} is not YAML: {cause}.") from None
+    if not isinstance(settings, dict):
+        raise InputError(f"{file} should have a setting on each line, such as `host_size: 40GiB`.")
+    return {str(key).lower().replace("-", "_"): value for key, value in settings.items() if value is not None}
+
+
+def parse_size(name: str, text: str) -> int:
+    try:
+        return int(TypeAdapter(Size).validate_python(text))
+    except ValidationError:
+        raise InputError(f"{name} cannot be {text!r}: it should be {A_SIZE}.") from None

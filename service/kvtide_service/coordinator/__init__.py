@@ -1,0 +1,1 @@
+"""The coordinator's process: the shell around its core, and the gRPC front."""

@@ -1,0 +1,132 @@
+"""Starting the actors, and keeping the coordinator connected to them through their restarts."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from kvtide.core.slabs import arena_geometry
+from kvtide.errors import InputError
+from kvtide.memory.budget import read_memory, resolve_budget
+from kvtide_service.actors.host import HostActor
+from kvtide_service.config import Settings
+from kvtide_service.coordinator.hub import Hub
+from kvtide_service.coordinator.topology import Node, place_ranks
+from kvtide_service.link import SECRET_BYTES, Endpoint, dial
+from kvtide_service.sizing import Model, rank_config, stated_pool_bytes
+
+log = logging.getLogger(__name__)
+
+CPU_POOL_BYTES = 1 << 30
+RECONNECT_S = 0.2
+
+
+class Fleet:
+    """Actors are named after the service's address, and outlive a coordinator that is killed."""
+
+    def __init__(self, settings: Settings, model: Model, hub: Hub, name: str) -> None:
+        self._settings, self._model, self._hub, self._name = settings, model, hub, name
+        self._actors: list[Any] = []
+        self._keepers: list[asyncio.Task[None]] = []
+
+    async def start(self) -> None:
+        """Returns once every rank can take requests. Raises InputError for whatever a rank refuses."""
+        for name in ray.util.list_named_actors():
+            if name.startswith(f"{self._name}/"):
+                ray.kill(ray.get_actor(name))
+        nodes = place_ranks(self._settings.ranks, self._settings.device, embedded=self._settings.ray_address is None)
+        try:
+            await asyncio.gather(*map(self._start_node, nodes))
+        except RayTaskError as error:
+            raise (error.cause if isinstance(error.cause, InputError) else error) from None
+        await self._hub.all_connected(sum(len(node.ranks) for node in nodes))
+
+    async def watch(self) -> None:
+        """Raises if the fleet cannot go on."""
+        await asyncio.gather(*self._keepers)
+
+    def stop(self) -> None:
+        for keeper in self._keepers:
+            keeper.cancel()
+        for actor in self._actors:
+            ray.kill(actor)
+
+    async def _start_node(self, node: Node) -> None:
+        from kvtide_service.actors.rank import RankActor
+
+        settings, layout = self._settings, self._model.layout
+        here = NodeAffinitySchedulingStrategy(node.id, soft=False)
+        memory = await ray.remote(read_memory).options(num_cpus=0, scheduling_strategy=here).remote()  # type: ignore[call-arg,misc]
+        budget = resolve_budget(
+            memory, ranks=len(node.ranks), host_size_bytes=settings.host_size and int(settings.host_size)
+        )
+        log.info("node %s: %s", node.id[:8], budget.explain())
+        self._hub.budgets[node.id] = budget
+        arena = arena_geometry(layout.page_bytes, budget.bytes)
+        for_ranks = Endpoint(f"\0kvtide-{secrets.token_hex(8)}", secrets.token_bytes(SECRET_BYTES))
+
+        host = self._actor(HostActor, f"host/{node.id}", here, 0)
+        start_host = partial(host.start.remote, arena, layout.page_bytes, len(node.ranks), for_ranks)
+        self._keep(f"the host tier of node {node.id[:8]}", start_host, partial(self._hub.serve_host, node.id))
+
+        gpus = 10_000 // node.ranks_per_gpu / 10_000 if node.gpus else 0  # Ray counts in ten-thousandths
+        ranks = {index: self._actor(RankActor, f"rank/{index}", here, gpus) for index in node.ranks}
+        device = "cuda" if node.gpus else "cpu"
+        load = settings.engine, settings.model, self._model.dtype, device, max(1, node.cpus // len(ranks))
+        await asyncio.gather(*(actor.load.remote(*load) for actor in ranks.values()))
+        # All are measured before any takes its pool, so the result does not depend on their order.
+        pools = await asyncio.gather(*(self._pool_bytes(actor, node) for actor in ranks.values()))
+        configs = {index: rank_config(settings, layout, size) for index, size in zip(ranks, pools, strict=True)}
+
+        async def start_rank(index: int) -> Endpoint:
+            await ranks[index].load.remote(*load)
+            endpoint: Endpoint = await ranks[index].start.remote(configs[index], arena, for_ranks)
+            return endpoint
+
+        await asyncio.gather(*map(start_rank, ranks))
+        for index, config in configs.items():
+            tokens = f"{config.capacity_bytes // max(1, layout.bytes_per_token):,}"
+            log.info(
+                "rank %d: a pool of %s tokens (%.1f MiB) on %s", index, tokens, config.capacity_bytes / 2**20, device
+            )
+            self._keep(f"rank {index}", partial(start_rank, index), partial(self._hub.serve_rank, index, node.id))
+
+    async def _pool_bytes(self, rank: Any, node: Node) -> int:
+        if (stated := stated_pool_bytes(self._settings, self._model.layout)) is not None:
+            return stated
+        if not node.gpus:
+            return CPU_POOL_BYTES
+        return int(await rank.free_bytes.remote() * self._settings.device_fraction / node.ranks_per_gpu)
+
+    def _actor(self, kind: type, name: str, here: NodeAffinitySchedulingStrategy, gpus: float) -> Any:
+        options = {
+            "lifetime": "detached",
+            "max_restarts": -1,
+            "num_cpus": 0,
+            "num_gpus": gpus,
+            "scheduling_strategy": here,
+        }
+        self._actors.append(ray.remote(kind).options(name=f"{self._name}/{name}", **options).remote())
+        return self._actors[-1]
+
+    def _keep(
+        self, name: str, start: Callable[[], Awaitable[Endpoint]], serve: Callable[[Any], Awaitable[None]]
+    ) -> None:
+        async def keep() -> None:
+            while True:
+                sock = None
+                with suppress(RayError, OSError):
+                    sock, _ = await asyncio.to_thread(dial, await start())
+                if sock:
+                    await serve(sock)
+                    log.warning("lost %s; waiting for Ray to restart it", name)
+                await asyncio.sleep(RECONNECT_S)
+
+        self._keepers.append(asyncio.create_task(keep()))

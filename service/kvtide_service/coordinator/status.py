@@ -1,0 +1,69 @@
+"""The answer to Status."""
+
+import time
+
+from kvtide.core.ledger import Usage
+from kvtide.core.placement import RankView
+from kvtide_proto.v1 import coordinator_pb2 as pb
+from kvtide_service.coordinator.hub import Hub
+
+
+def status_of(hub: Hub) -> pb.StatusResponse:
+    core, layout, now_s = hub.core, hub.core.footprint.layout, time.monotonic()
+    waiting = (
+        pb.Waiting(
+            request_id=hub.calls[entry.handle].request_id,
+            waited_s=now_s - entry.waiting_since_s,
+            explanation=wait.explain(),
+            **wait._asdict(),
+        )
+        for entry, wait in core.waits()
+    )
+    return pb.StatusResponse(
+        ready=hub.ready,
+        model=hub.settings.model,
+        policy=hub.settings.policy,
+        block_size=layout.block_size,
+        bytes_per_token=layout.bytes_per_token,
+        incarnation=hub.incarnation,
+        ranks=[_rank(hub, rank) for _, rank in sorted(core.ranks.items())],
+        nodes=[_node(hub, node) for node in sorted(hub.budgets.keys() & core.nodes)],
+        waiting=waiting,
+        stalled_s=hub.watchdog.stalled_s(now_s),
+        counters=core.counters,
+    )
+
+
+def _usage(usage: Usage) -> pb.Usage:
+    return pb.Usage(**usage._asdict())
+
+
+def _rank(hub: Hub, rank: RankView) -> pb.RankStatus:
+    return pb.RankStatus(
+        rank=rank.index,
+        node=rank.node.name,
+        incarnation=rank.incarnation,
+        pid=hub.pids[rank.index],
+        device=_usage(rank.state.device),
+        max_tokens=rank.max_tokens,
+        running=rank.state.running,
+        suspended=rank.state.suspended,
+        leases=rank.state.leases,
+        grant_bytes=rank.state.grant_bytes,
+        counters=rank.state.counters,
+    )
+
+
+def _node(hub: Hub, name: str) -> pb.NodeStatus:
+    node, budget = hub.core.nodes[name], hub.budgets[name]
+    return pb.NodeStatus(
+        node=name,
+        incarnation=node.incarnation,
+        pid=hub.pids.get(name),
+        host=_usage(node.state.host),
+        disk=_usage(Usage()),
+        host_budget=pb.Budget(bytes=budget.bytes, bound_by=budget.bound_by, terms=budget.terms),
+        committed_bytes=node.state.committed_bytes,
+        borrowed_bytes=node.state.borrowed_bytes,
+        counters=node.state.counters,
+    )

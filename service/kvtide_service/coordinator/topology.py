@@ -1,0 +1,37 @@
+"""Which rank goes on which node of the Ray cluster."""
+
+import os
+from itertools import cycle, islice
+from typing import NamedTuple
+
+import ray
+
+from kvtide.errors import InputError
+
+
+class Node(NamedTuple):
+    id: str
+    ranks: tuple[int, ...]
+    gpus: int  # that it uses; 0 for CPU ranks
+    cpus: int
+
+    @property
+    def ranks_per_gpu(self) -> int:
+        return -(-len(self.ranks) // self.gpus)
+
+
+def place_ranks(ranks: int | None, device: str, *, embedded: bool) -> list[Node]:
+    """One rank for each GPU, filling node after node, and round again if there are more. CPU ranks go round the nodes."""
+    found = sorted((node["NodeID"], node["Resources"]) for node in ray.nodes() if node["Alive"])  # type: ignore[no-untyped-call]
+    gpus = {node: 0 if device == "cpu" else int(resources.get("GPU", 0)) for node, resources in found}
+    cpus = {
+        node: len(os.sched_getaffinity(0)) if embedded else int(resources.get("CPU", 0)) for node, resources in found
+    }
+    places = [node for node, count in gpus.items() for _ in range(count)]
+    if not places and device == "cuda":
+        raise InputError("Ray sees no GPU. Set --device cpu, or check the driver with nvidia-smi.")
+    default = len(places) or 1
+    places = places or [node for node, count in cpus.items() if count] or list(cpus)
+    chosen = list(islice(cycle(places), ranks or default))
+    by_node = {node: tuple(rank for rank, place in enumerate(chosen) if place == node) for node in chosen}
+    return [Node(node, mine, min(gpus[node], len(mine)), max(1, cpus[node])) for node, mine in by_node.items()]

@@ -1,0 +1,96 @@
+"""The edge: a client's message becomes a request, or INVALID_ARGUMENT. Nothing unchecked reaches a rank."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from hashlib import sha256
+
+import numpy as np
+
+from kvtide.core.arrays import Tokens
+from kvtide.core.batch import Sampling
+from kvtide.core.keys import Key, root_key
+from kvtide.core.messages import MAX_STOP_TOKENS, Request
+from kvtide.core.requests import carried_on, new_request
+from kvtide.core.shifts import shift_range
+from kvtide.errors import InputError
+from kvtide.layout.groups import Layout
+from kvtide_proto.v1 import coordinator_pb2 as pb
+from kvtide_service.client.errors import invalid
+from kvtide_service.limits import MAX_NAME_BYTES, MAX_NEW_TOKENS, MAX_PROMPT_TOKENS
+
+
+def within(name: str, value: float, least: float, most: float) -> None:
+    if not least <= value <= most:  # also refuses NaN
+        raise invalid(f"{name} is {value:,}, and must be from {least:,} to {most:,}.")
+
+
+def check_name(name: str, value: str) -> None:
+    if (size := len(value.encode())) > MAX_NAME_BYTES:
+        raise invalid(f"{name} has {size:,} bytes, and the limit is {MAX_NAME_BYTES}.")
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What the service's model allows."""
+
+    layout: Layout
+    model_key: Key
+    eos_tokens: tuple[int, ...]
+    cannot_shift: str
+    reuse: bool
+
+    def request(self, handle: int, prompt: pb.Prompt, max_new_tokens: int) -> Request:
+        within("max_new_tokens", max_new_tokens, 1, MAX_NEW_TOKENS)
+        check_name("salt", prompt.salt)
+        tokens = self._prompt_tokens(prompt)
+        reuse = self.reuse and len(tokens) <= self.layout.max_seq_len  # a prompt that will be refused is not hashed
+        return new_request(
+            handle, tokens, max_new_tokens, root_key(self.model_key, prompt.salt), self.layout.block_size, reuse=reuse
+        )
+
+    def generation(self, handle: int, message: pb.GenerateRequest, request_id: str) -> Request:
+        check_name("request_id", request_id)
+        within("timeout_s", message.timeout_s, 0, math.inf)
+        within("temperature", message.temperature, 0, 1e6)
+        within("top_p", top_p := message.top_p if message.HasField("top_p") else 1.0, 1e-9, 1)
+        within("the number of tokens received", len(message.received), 0, message.max_new_tokens * message.resend)
+        eos = () if message.ignore_eos else self.eos_tokens
+        within("the number of stop tokens", len(message.stop_tokens), 0, MAX_STOP_TOKENS - len(eos))
+        self._tokens("stop_tokens", message.stop_tokens)
+        seed = message.seed if message.HasField("seed") else int.from_bytes(sha256(request_id.encode()).digest()[:8])
+        request = self.request(handle, message.prompt, message.max_new_tokens)._replace(
+            stop_tokens=(*eos, *message.stop_tokens),
+            sampling=Sampling(message.temperature, min(message.top_k, self.layout.vocab_size), top_p, seed),
+            keep=self._keep(message.shift_keep) if message.HasField("shift_keep") else None,
+        )
+        return (
+            carried_on(request, self._tokens("received", message.received), self.layout)
+            if message.received
+            else request
+        )
+
+    def _prompt_tokens(self, prompt: pb.Prompt) -> Tokens:
+        packed = prompt.packed_tokens
+        if packed and prompt.token_ids:
+            raise invalid("the prompt has both token_ids and packed_tokens. Set one.")
+        if len(packed) % 4:
+            raise invalid(f"packed_tokens has {len(packed):,} bytes, which is not four for each token.")
+        within("the prompt's length", len(packed) // 4 + len(prompt.token_ids), 1, MAX_PROMPT_TOKENS)
+        return self._tokens("the prompt", np.frombuffer(packed, "<u4") if packed else prompt.token_ids)
+
+    def _tokens(self, name: str, values: Sequence[int] | Tokens) -> Tokens:
+        tokens = np.asarray(values, np.uint32)
+        if len(tokens) and tokens.max() >= self.layout.vocab_size:
+            at = int((tokens >= self.layout.vocab_size).argmax())
+            raise invalid(f"token {at:,} of {name} is outside the vocabulary of {self.layout.vocab_size:,}.")
+        return tokens
+
+    def _keep(self, keep: int) -> int:
+        if self.cannot_shift:
+            raise invalid(self.cannot_shift)
+        try:
+            shift_range(self.layout, keep)
+        except InputError as error:
+            raise invalid(str(error)) from None
+        return keep

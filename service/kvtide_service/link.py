@@ -1,0 +1,112 @@
+"""An ordered stream of messages between two of kvtide's processes, opened with a shared secret."""
+
+import asyncio
+import hmac
+import os
+import socket
+import struct
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple, NoReturn
+
+from kvtide_service import wire
+
+SECRET_BYTES = 32
+HANDSHAKE_S = 5.0
+
+
+class Endpoint(NamedTuple):
+    address: tuple[str, int] | str  # TCP, or an abstract unix socket, which leaves no file behind
+    secret: bytes
+
+
+class Link(asyncio.Protocol):
+    """`receive` is given the messages of each read together."""
+
+    def __init__(self, receive: Callable[[list[Any]], None]) -> None:
+        self.receive = receive
+        self.closed = asyncio.Event()
+        self._decoder = wire.decoder()
+
+    @classmethod
+    async def over(cls, sock: socket.socket, receive: Callable[[list[Any]], None]) -> "Link":
+        if sock.family != socket.AF_UNIX:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return (await asyncio.get_running_loop().create_connection(lambda: cls(receive), sock=sock))[1]
+
+    def send(self, messages: Sequence[object]) -> None:
+        if messages and not self._transport.is_closing():
+            self._transport.write(b"".join(map(wire.encode, messages)))
+
+    def close(self) -> None:
+        self._transport.abort()
+
+    def connection_made(self, transport: Any) -> None:
+        self._transport: asyncio.Transport = transport
+
+    def data_received(self, data: bytes) -> None:
+        self._decoder.feed(data)
+        if messages := list(self._decoder):
+            self.receive(messages)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.closed.set()
+
+
+def listen(address: tuple[str, int] | str) -> socket.socket:
+    sock = socket.create_server(address, family=_family(address), backlog=256)  # type: ignore[arg-type]
+    sock.setblocking(False)
+    return sock
+
+
+async def accept(
+    listener: socket.socket,
+    secret: bytes,
+    serve: Callable[[socket.socket], Coroutine[None, None, None]],
+    fds: Sequence[int] = (),
+) -> NoReturn:
+    """Serve each peer that knows the secret, having passed it `fds`. A failure of `serve` is raised here."""
+    loop = asyncio.get_running_loop()
+
+    async def greet(sock: socket.socket) -> None:
+        known = False
+        with suppress(OSError):
+            _check_owner(sock)
+            if hmac.compare_digest(await asyncio.wait_for(loop.sock_recv(sock, SECRET_BYTES), HANDSHAKE_S), secret):
+                known = bool(socket.send_fds(sock, [b"+"], fds) if fds else sock.send(b"+"))
+        if known:
+            await serve(sock)
+        sock.close()
+
+    async with asyncio.TaskGroup() as peers:
+        while True:
+            peers.create_task(greet((await loop.sock_accept(listener))[0]))
+
+
+def dial(endpoint: Endpoint, timeout_s: float | None = HANDSHAKE_S) -> tuple[socket.socket, list[int]]:
+    """Connect, and return the socket with any file descriptor that the peer passed. Blocks; raises OSError."""
+    sock = socket.socket(_family(endpoint.address))
+    try:
+        sock.settimeout(timeout_s)
+        sock.connect(endpoint.address)
+        _check_owner(sock)
+        sock.sendall(endpoint.secret)
+        answer, fds, _, _ = socket.recv_fds(sock, 1, 1)
+        if not answer:
+            raise ConnectionRefusedError("the peer closed the connection")
+    except BaseException:
+        sock.close()
+        raise
+    return sock, fds
+
+
+def _family(address: tuple[str, int] | str) -> socket.AddressFamily:
+    return socket.AF_UNIX if isinstance(address, str) else socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+
+
+def _check_owner(sock: socket.socket) -> None:
+    """An abstract socket has no permissions, so each end asks the kernel who the other is."""
+    if sock.family == socket.AF_UNIX:
+        _, uid, _ = struct.unpack("3i", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        if uid != os.geteuid():
+            raise PermissionError(f"the peer belongs to user {uid}")

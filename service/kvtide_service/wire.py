@@ -1,0 +1,61 @@
+"""The messages between kvtide's own processes, as msgpack. Nothing here can name code to run."""
+
+from typing import Any, NamedTuple
+
+import msgpack
+import numpy as np
+
+from kvtide.core import messages
+
+
+class RankHello(NamedTuple):
+    incarnation: int
+    pid: int
+    max_tokens: int
+    model_key: bytes
+    eos_tokens: tuple[int, ...]
+    cannot_shift: str  # why not, if its engine cannot shift a context
+
+
+class HostHello(NamedTuple):
+    incarnation: int
+    pid: int
+
+
+_MESSAGES: list[type] = [
+    *(kind for _, kind in sorted(vars(messages).items()) if isinstance(kind, type) and issubclass(kind, tuple)),
+    RankHello,
+    HostHello,
+]
+_CODES = {kind: code for code, kind in enumerate(_MESSAGES)}
+_TUPLE, _INTS, _TOKENS = 125, 126, 127
+
+
+def encode(value: object) -> bytes:
+    data: bytes = msgpack.packb(value, default=_to_extension, strict_types=True)
+    return data
+
+
+def decoder() -> Any:
+    """Feed it bytes, and iterate over it for the messages that are complete."""
+    return msgpack.Unpacker(ext_hook=_from_extension, max_buffer_size=0)
+
+
+def _to_extension(value: object) -> object:
+    if isinstance(value, tuple):
+        return msgpack.ExtType(_CODES.get(type(value), _TUPLE), encode(list(value)))
+    if isinstance(value, np.ndarray):
+        tokens = value.dtype == np.uint32
+        return msgpack.ExtType(
+            _TOKENS if tokens else _INTS, (value if tokens else value.astype(np.int64, copy=False)).tobytes()
+        )
+    if isinstance(value, np.generic):
+        return value.item()
+    raise TypeError(f"cannot send a {type(value).__name__}")
+
+
+def _from_extension(code: int, data: bytes) -> object:
+    if code in (_INTS, _TOKENS):
+        return np.frombuffer(data, np.int64 if code == _INTS else np.uint32)
+    fields = msgpack.unpackb(data, ext_hook=_from_extension)
+    return tuple(fields) if code == _TUPLE else _MESSAGES[code](*fields)

@@ -1,0 +1,45 @@
+"""The settings of `plan` and `simulate`."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from kvtide_service.config import Size, Sizing
+
+
+class Planning(Sizing):
+    host_tokens: int | None = Field(None, ge=0, description="The node's host tier in tokens, in place of --host-size.")
+    isl: int | None = Field(None, ge=1, le=1 << 24, description="Tokens in each prompt.")
+    osl: int | None = Field(None, ge=1, le=1 << 24, description="Tokens in each answer.")
+
+
+class Simulation(Planning):
+    trace: Path | None = Field(None, description="A Mooncake, Azure or WEKA trace, in place of --isl and --osl.")
+    requests: int | None = Field(
+        None, ge=1, le=10_000_000, description="How many. By default all of a trace, or 1,000."
+    )
+    concurrency: int | None = Field(
+        None,
+        ge=1,
+        description="Clients that each send a request when their last has ended. By default a trace keeps its times, and other requests all come at once.",
+    )
+    ramp_s: float = Field(0, ge=0, description="Seconds over which the clients start.")
+    speedup: float = Field(1, gt=0, description="How much faster than recorded a trace arrives.")
+    spread: float = Field(0, ge=0, le=4, description="Vary lengths around --isl and --osl: the sigma of a log-normal.")
+    max_new_tokens: int | None = Field(
+        None,
+        ge=1,
+        le=1 << 24,
+        description="A loose cap that requests declare. By default each declares its real length.",
+    )
+    draft_acceptance: float = Field(0.7, ge=0, le=1, description="The chance that a draft token is accepted.")
+    eviction: Literal["lru"] = Field("lru", description="Which cached block goes first.")
+    step_ms: float = Field(30, gt=0, description="Cost model: a decode step.")
+    prefill_rate: float = Field(30_000, gt=0, description="Cost model: prompt tokens a second, on top of the steps.")
+    link_rate: Size = Field(
+        Size(50 * 10**9), gt=0, description="Cost model: bytes a second between a rank and the host, each way."
+    )
+    lockstep: bool = Field(False, description="Cost model: ranks step together, at the pace of the slowest.")
+    seed: int = Field(0, ge=0, description="For lengths and draft acceptance.")
+    plot: Path | None = Field(None, description="Draw occupancy and the queue over time into this image file.")
