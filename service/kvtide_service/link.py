@@ -54,7 +54,7 @@ class Link(asyncio.Protocol):
 
 
 def listen(address: tuple[str, int] | str) -> socket.socket:
-    sock = socket.create_server(address, family=_family(address), backlog=256)  # type: ignore[arg-type]
+    sock = socket.create_server(address, family=_family(address), backlog=256)
     sock.setblocking(False)
     return sock
 

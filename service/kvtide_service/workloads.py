@@ -22,7 +22,8 @@ class Simulation(Planning):
     concurrency: int | None = Field(
         None,
         ge=1,
-        description="Clients that each send a request when their last has ended. By default a trace keeps its times, and other requests all come at once.",
+        description="Clients that each send a request when their last has ended. "
+        "By default a trace keeps its times, and other requests all come at once.",
     )
     ramp_s: float = Field(0, ge=0, description="Seconds over which the clients start.")
     speedup: float = Field(1, gt=0, description="How much faster than recorded a trace arrives.")

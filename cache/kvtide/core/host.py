@@ -210,7 +210,7 @@ class HostTier:
             self.ledger.release(slots[::-1])
 
     def _reclaim(self) -> bool:
-        """Turn the latest sequence of the rank that has borrowed most into cached blocks. False if none has borrowed."""
+        """Turn the greatest borrower's latest sequence into cached blocks. False if no rank has borrowed."""
         borrower = max(self.clients.values(), key=lambda client: client.parked_bytes)
         if borrower.parked_bytes <= self.grant_bytes:
             return False

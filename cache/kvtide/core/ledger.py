@@ -102,6 +102,32 @@ class Ledger:
         self.slabs.grow(slabs)
         self.total_bytes = total_bytes
 
+    def shrink(self, slabs: int) -> int:
+        """Give up the top slabs, and their bytes, down to this many. Returns how many are left.
+
+        The coldest pages are evicted until the rest fit, and those that lie too high are moved down. It stops short
+        where held pages need the room, or at a page in flight. The top is unused once the effects are carried out.
+        """
+        slab_bytes, fixed = self.slabs.slab_bytes, self.offsets[self.copies > 0]
+        reserve_bytes = self.slabs.count * slab_bytes - self.total_bytes
+
+        def fewest(sizes: Ints) -> int:
+            return max(self.slabs.fewest(sizes, fixed), -(-(int(sizes.sum()) + reserve_bytes) // slab_bytes))
+
+        slabs = max(slabs, fewest(self.sizes[self.holders > 0]))
+        if slabs >= self.slabs.count:
+            return self.slabs.count
+        while (excess := fewest(self.sizes[self.sizes > 0]) - slabs) > 0:
+            self.evict(max((excess - 1) * slab_bytes, slab_bytes // 16 + 1))
+        high = dict(self.by_size(np.flatnonzero(self.offsets >= slabs * slab_bytes)))
+        wants = {size: len(pages) for size, pages in high.items()}
+        self.slabs.shrink(slabs, wants)
+        self.total_bytes = slabs * slab_bytes - reserve_bytes
+        self._compact(wants)
+        for size, pages in high.items():
+            self._move(size, pages, self.slabs.take(size, len(pages)))
+        return slabs
+
     def bytes_of(self, pages: Ints) -> int:
         return int(self.sizes[pages].sum())
 
@@ -242,7 +268,10 @@ class Ledger:
             slabs = self.slabs.take_back(size, min(surplus, max(lacking, surplus // 2)), fixed)
             pages = np.flatnonzero((self.sizes == size) & np.isin(self.offsets // self.slabs.slab_bytes, slabs))
             if len(pages):
-                sources, targets = self.offsets[pages], self.slabs.rehouse(size, len(pages))
-                self.offsets[pages] = targets
-                self.effects += [Moved(size, sources, targets), Freed(size, sources)]
+                self._move(size, pages, self.slabs.rehouse(size, len(pages)))
         return self.slabs.lacking(wants) <= 0
+
+    def _move(self, size: int, pages: Ints, targets: Ints) -> None:
+        sources = self.offsets[pages]
+        self.offsets[pages] = targets
+        self.effects += [Moved(size, sources, targets), Freed(size, sources)]

@@ -17,7 +17,7 @@ FREE_SHARE = 16  # cold pages are written out until this part of the pool is fre
 
 @dataclass
 class Parked:
-    """A suspended sequence. Its pages have keys, so to resume it is to look it up; they leave only as room is needed."""
+    """A suspended sequence. Its pages have keys, so to resume it is to look it up. They leave as room is needed."""
 
     handle: int
     ticket: int

@@ -56,4 +56,5 @@ def safe_to_grow(wanted: Ints, needs: Ints, owned: Ints, room: int) -> Flags:
     taken = wanted[order].cumsum()
     allowed = np.empty(len(order), np.bool_)
     allowed[order] = taken <= np.minimum.accumulate(np.append(room, (slack + taken)[:-1]))
-    return allowed | (wanted == 0)
+    allowed |= wanted == 0
+    return allowed

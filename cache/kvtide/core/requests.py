@@ -30,7 +30,10 @@ def check_fits(request: Request, layout: Layout, rank: int, max_tokens: int) -> 
             "Shorten the prompt, lower max_new_tokens or raise --max-seq-len."
         )
     if tokens > max_tokens:
-        return f"rank {rank} cannot fit {asked}: its pool holds {max_tokens:,}. Lower max_new_tokens or raise --device-tokens."
+        return (
+            f"rank {rank} cannot fit {asked}: its pool holds {max_tokens:,}. "
+            "Lower max_new_tokens or raise --device-tokens."
+        )
     return None
 
 

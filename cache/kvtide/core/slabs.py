@@ -61,6 +61,23 @@ class Slabs:
             self._class_of = widen(self._class_of, 2 * count)
         self.count = count
 
+    def shrink(self, count: int, homeless: Mapping[int, int]) -> None:
+        """Forget the slabs from `count` on. The caller must `take` room for the `homeless[size]` pages in them."""
+        for stack, end in [(self._unlent, count), *((free, count * self.slab_bytes) for free in self._free.values())]:
+            values = stack.pop(len(stack))
+            stack.push(values[values < end][::-1])
+        for size, pages in homeless.items():
+            self._used[size] -= pages
+        self._class_of[count:] = 0
+        self.count = count
+
+    def fewest(self, sizes: Ints, fixed_offsets: Ints) -> int:
+        """The fewest slabs, from the bottom, that could hold pages of these sizes. The fixed ones are among them."""
+        fixed = np.unique(fixed_offsets // self.slab_bytes)
+        classes, pages = np.unique(sizes, return_counts=True)
+        stuck = (self._class_of[fixed] == classes[:, None]).sum(axis=1)
+        return int(max(np.maximum(-(-pages // (self.slab_bytes // classes)), stuck).sum(), fixed.max(initial=-1) + 1))
+
     def needed(self, wants: Mapping[int, int]) -> int:
         """The fewest slabs that hold what is here and `wants[size]` more pages of each size."""
         return sum(

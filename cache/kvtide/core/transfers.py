@@ -81,7 +81,8 @@ class Transfers:
 
     def drop(self, ask: Ask) -> None:
         """Give up a look-up. One that is being copied ends when its copy does."""
-        if ask.direction is None and self._asks.pop(ask.id, None):
+        if ask.direction is None and ask.id in self._asks:
+            del self._asks[ask.id]
             self.tell(Done(ask.id))
 
     def handle(self, message: FromHost) -> None:

@@ -22,7 +22,7 @@ class WrongBytesError(AssertionError):
 
 
 def _mix(tokens: NDArray[np.integer], positions: Ints) -> Hashes:
-    value = (tokens.astype(np.uint64) << np.uint64(32) | positions.astype(np.uint64)) + np.uint64(1)
+    value: Hashes = (tokens.astype(np.uint64) << np.uint64(32) | positions.astype(np.uint64)) + np.uint64(1)
     for factor in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9):
         value *= np.uint64(factor)
         value ^= value >> np.uint64(29)
@@ -116,7 +116,7 @@ class CheckingEngine:
     def _verify(self, batch: Batch, group: int, rows: Ints, records: NDArray[np.void]) -> NDArray[np.bool_]:
         """Returns which of the tokens have edited KV, which only a sequence that has been shifted may see."""
         found = self._slots[group][self._where(batch, group, rows, records)]
-        edited = np.zeros(len(rows), np.bool_)
+        edited: NDArray[np.bool_] = np.zeros(len(rows), np.bool_)
         if batch.discarded is not None and batch.discarded.any():
             edited = ~found[:, :8].any(axis=1) & (batch.discarded[rows] > 0)
             records["hash"][edited] = EDITED

@@ -14,7 +14,7 @@ def apply_effect(kv: PagedKV, effect: Effect) -> None:
         case Moved(size, sources, targets):
             pages = kv.pool.pages(kv.layout.page_bytes.index(size))
             ends = (torch.as_tensor(offsets // size, device=pages.device) for offsets in (sources, targets))
-            for source, target in zip(*(end.split(max(1, MOVE_BYTES // size)) for end in ends), strict=True):
+            for source, target in zip(*(torch.split(end, max(1, MOVE_BYTES // size)) for end in ends), strict=True):
                 pages.index_copy_(0, target, pages.index_select(0, source))
         case Spliced():
             kv.splice(*effect)

@@ -48,7 +48,7 @@ class Team:
 
 
 class Cluster:
-    """Its owner sets `on_notice`, and `on_output` if it wants tokens; then submits to `coordinator` and calls `poke`."""
+    """Its owner sets the `on_` hooks that it needs, submits to `coordinator`, and calls `poke`."""
 
     def __init__(
         self, config: ClusterConfig, world: World, make_rank: Callable[[RankConfig, int], Rank] = Rank

@@ -69,4 +69,4 @@ def random_cost(random: Generator) -> CostModel:
 
 def random_faults(random: Generator) -> Faults:
     rates = (random.random(5) < 0.5) * random.random(5) * 0.3
-    return Faults(*rates.tolist(), message_stalls=pick(random, 0, 0, 0.003))
+    return Faults(*[*rates.tolist(), pick(random, 0, 0, 0.003)])

@@ -61,7 +61,7 @@ def generate_request(token_ids: TokenIds, max_new_tokens: int, **options: Unpack
             prompt=message,
             max_new_tokens=max_new_tokens,
             request_id=options.get("request_id") or secrets.token_hex(12),
-            ignore_eos=options.get("ignore_eos"),
+            ignore_eos=options.get("ignore_eos", False),
             stop_tokens=options.get("stop_tokens"),
             temperature=options.get("temperature"),
             top_k=options.get("top_k"),

@@ -8,19 +8,22 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from rich.padding import Padding
+from rich.text import Text
+
 from kvtide.errors import InputError
 from kvtide_service.client.aio import AsyncClient
 from kvtide_service.client.results import Result
 from kvtide_service.commands.serve import with_service
-from kvtide_service.commands.show import out, print_json, progress, table
+from kvtide_service.commands.show import out, plain, print_json, progress, table
 from kvtide_service.config import Settings
 from kvtide_service.coordinator.server import Service
 
 log = logging.getLogger(__name__)
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ANSWER_TOKENS = 40
-POOL_TOKENS = 352
+ANSWER_TOKENS = 32
+POOL_TOKENS = 272
 SYSTEM = (
     "You are the guide at a small science museum. Visitors of all ages come to your desk with questions. "
     "Answer each one clearly and kindly, in plain words and in full sentences, and stay on the subject."
@@ -31,6 +34,8 @@ CONVERSATIONS = [
     ("What is a volcano?", "Why do some of them explode?"),
     ("Why is the sky blue?", "Then why is a sunset red?"),
     ("How does a battery work?", "Why does it run out?"),
+    ("What makes a rainbow?", "Why is it curved?"),
+    ("How do birds fly?", "Why can some not fly?"),
     ("What do plants need to grow?", "What happens to them in winter?"),
 ]
 
@@ -132,28 +137,20 @@ def _reference(model: Any, prompt: list[int]) -> list[int]:
 
 
 def _show(tokenizer: Any, turns: list[Turn], summary: dict[str, Any], prompt_tokens: int) -> None:
-    def row(turn: Turn) -> tuple[object, ...]:
-        result = turn.result
-        answer = tokenizer.decode(result.tokens, skip_special_tokens=True) + "..." * (result.finish_reason == "length")
-        return (
-            f"{turn.question} {answer}",
-            result.rank,
-            len(turn.prompt),
-            result.cached.device,
-            result.cached.host,
-            result.suspensions,
+    for turn in turns:
+        result, cached = turn.result, turn.result.cached
+        facts = f"rank {result.rank}, {len(turn.prompt)} tokens: {cached.device} device hits, {cached.host} host hits"
+        out.print(
+            Text.assemble((turn.question, "bold"), (f"  ({facts}{', suspended' * bool(result.suspensions)})", "dim"))
         )
-
-    out.print(
-        "",
-        table(("question and answer", "rank", "prompt", "device hits", "host hits", "suspended"), map(row, turns)),
-        "",
-    )
-    cached, first = summary["cached_tokens"], summary["first_token_ms"]
+        answer = plain(tokenizer.decode(result.tokens, skip_special_tokens=True))
+        out.print(Padding(answer + "..." * (result.finish_reason == "length"), (0, 0, 0, 2), expand=False))
+    out.print()
+    hits, first = summary["cached_tokens"], summary["first_token_ms"]
     verdict = "identical to" if summary["identical"] else "DIFFERENT from"
     lines = [
         ("requests", f"{summary['requests']}, on 2 ranks with {POOL_TOKENS} tokens of pool each"),
-        ("cached tokens", f"{cached['device']:,} from the device, {cached['host']:,} from the host tier"),
+        ("cached tokens", f"{hits['device']:,} from the device, {hits['host']:,} from the host tier"),
         ("suspensions", summary["suspensions"]),
         ("first token", f"{first['cold']} ms cold, {first['warm']} ms warm, for a prompt of {prompt_tokens} tokens"),
         ("output", f"{summary['tokens']:,} tokens, {verdict} transformers' generate"),

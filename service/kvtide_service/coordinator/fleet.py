@@ -63,7 +63,7 @@ class Fleet:
 
         settings, layout = self._settings, self._model.layout
         here = NodeAffinitySchedulingStrategy(node.id, soft=False)
-        memory = await ray.remote(read_memory).options(num_cpus=0, scheduling_strategy=here).remote()  # type: ignore[call-arg,misc]
+        memory = await ray.remote(read_memory).options(num_cpus=0, scheduling_strategy=here).remote()
         budget = resolve_budget(
             memory, ranks=len(node.ranks), host_size_bytes=settings.host_size and int(settings.host_size)
         )

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import socket
 import time
 from collections.abc import AsyncIterator
@@ -106,6 +107,5 @@ def _check_port(listen: str) -> None:
     try:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OSError as error:
-        raise InputError(
-            f"cannot listen on {listen}: {error.strerror.partition(' (')[0] if error.strerror else error}. Set --listen to another address."
-        ) from None
+        cause = os.strerror(error.errno or 0)
+        raise InputError(f"cannot listen on {listen}: {cause}. Set --listen to another address.") from None

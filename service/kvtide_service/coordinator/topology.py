@@ -21,7 +21,7 @@ class Node(NamedTuple):
 
 
 def place_ranks(ranks: int | None, device: str, *, embedded: bool) -> list[Node]:
-    """One rank for each GPU, filling node after node, and round again if there are more. CPU ranks go round the nodes."""
+    """One rank for each GPU, node after node, and round again if there are more. CPU ranks go round the nodes."""
     found = sorted((node["NodeID"], node["Resources"]) for node in ray.nodes() if node["Alive"])  # type: ignore[no-untyped-call]
     gpus = {node: 0 if device == "cpu" else int(resources.get("GPU", 0)) for node, resources in found}
     cpus = {
