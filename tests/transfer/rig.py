@@ -10,7 +10,6 @@ from kvtide.core.copies import Copy, Part
 from kvtide.memory.arena import Arena
 from kvtide.memory.pinning import PinnedArena
 from kvtide.transfer.background import BackgroundMover
-from kvtide.transfer.cpu import CpuCopier
 from kvtide.transfer.cuda import CudaDevice
 from kvtide.transfer.open import open_mover
 from kvtide.transfer.staged import StagedCopier, Staging
@@ -22,7 +21,7 @@ SLAB, SLABS, PAGES = 8 * 4096, 4, 12
 STAGINGS = {"staged": Staging(2, 4112, least_run_bytes=0), "direct": Staging(2, 4112, least_run_bytes=SLAB + 1)}
 LAZY = ["staged", "direct"]
 GPU = [pytest.param(f"{name} on cuda", marks=pytest.mark.gpu) for name in LAZY]
-KINDS = ["cpu", "numpy", *LAZY, *GPU]
+KINDS = ["cpu", *LAZY, *GPU]
 
 
 def random_pool(fragments, fragment_bytes, device="cpu", by_layer=True, lead=0, gap=0):
@@ -57,13 +56,9 @@ class Rig:
         if kind == "cpu":
             self.mover = open_mover(self.pools, self.arena, self.woken.release)
             return
-        if kind == "numpy":
-            pinned = PinnedArena(self.arena, None)
-            copier = CpuCopier(self.pools, pinned, None)
-        else:
-            self.device = CudaDevice(self.pools[0].device) if device else LazyDevice(eagerness)
-            pinned = PinnedArena(self.arena, self.device)
-            copier = StagedCopier(self.pools, pinned, self.device, STAGINGS[name])
+        self.device = CudaDevice(self.pools[0].device) if device else LazyDevice(eagerness)
+        pinned = PinnedArena(self.arena, self.device)
+        copier = StagedCopier(self.pools, pinned, self.device, STAGINGS[name])
         self.mover = BackgroundMover(self.pools, pinned, copier, self.woken.release)
 
     def reports(self, count):

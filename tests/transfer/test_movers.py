@@ -7,7 +7,7 @@ import torch
 from kvtide.core.copies import Copy, Part
 from kvtide.errors import InputError
 from kvtide.memory.arena import Arena
-from kvtide.transfer.native import build_copy_pages
+from kvtide.transfer import cpu
 from kvtide.transfer.open import open_mover
 from transfer.rig import KINDS, PAGES, SLAB, SLABS, part
 
@@ -133,11 +133,9 @@ def test_a_pool_of_the_wrong_form_is_refused(pools, error):
     arena.close()
 
 
-def test_the_native_copy_builds_here():
-    assert build_copy_pages() is not None
-
-
-@pytest.mark.parametrize("compiler", ["false", "/no/such/compiler"])
-def test_a_machine_without_a_compiler_is_told_why_it_copies_slowly(compiler, caplog):
-    assert build_copy_pages(compiler) is None
-    assert "C compiler" in caplog.text
+def test_a_cpu_copy_of_large_pages_is_shared_by_two_threads(make_rig, monkeypatch):
+    monkeypatch.setattr(cpu, "_SHARED_BYTES", 1)
+    monkeypatch.setattr(cpu, "_SMALL_PAGE_BYTES", 1)
+    rig = make_rig("cpu")
+    assert rig.run("offload", part([7, 2, 5], [0, SLAB, 4096])) and rig.run("onboard", part([1], [2 * SLAB]))
+    assert rig.matches()

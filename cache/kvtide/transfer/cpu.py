@@ -1,58 +1,57 @@
 """Copies between a pool in host memory and the arena."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
-from kvtide.core.copies import Copy, Part
+from kvtide.core.arrays import Ints
+from kvtide.core.copies import Copy
 from kvtide.memory.pinning import PinnedArena
-from kvtide.transfer.native import CopyPages
+
+# Only a huge memcpy bypasses the cache. Any other reads the lines that it is about to overwrite, and gets half as far
+# on one core, so a part of this size or more is shared with a second thread.
+_SHARED_BYTES = 8 << 20
+# A smaller page costs more in Python than in copying, so several go at once, through a buffer that stays in the cache.
+_SMALL_PAGE_BYTES = 64 << 10
+_BUFFER_BYTES = 256 << 10
 
 
 class CpuCopier:
-    """Copies on the thread that calls `start`, with one native call a part or, failing that, one numpy call a page."""
+    """A copy is over when `start` returns. numpy moves the bytes, without the GIL."""
 
-    def __init__(self, pools: Sequence[Tensor], arena: PinnedArena, copy_pages: CopyPages | None) -> None:
+    def __init__(self, pools: Sequence[Tensor], arena: PinnedArena) -> None:
         """`pools[g]` is uint8 [pages, fragments, fragment_bytes]."""
         self._pools = [pool.numpy() for pool in pools]
         self._arena = arena
-        self._copy_pages = copy_pages
 
     def fence(self) -> None:
         """On a CPU, compute has finished by the time its call returns."""
 
     def start(self, copy: Copy, after: None) -> tuple[()]:
-        for part in copy.parts:
-            if self._copy_pages is None:
-                self._copy_with_numpy(part, copy.direction == "offload")
-            else:
-                self._copy_natively(part, copy.direction == "offload", self._copy_pages)
+        offload = copy.direction == "offload"
+        for group, pages, offsets in copy.parts:
+            if len(pages) * self._pools[group][0].size < _SHARED_BYTES:
+                self._move(group, pages, offsets, offload)
+                continue
+            half = len(pages) // 2
+            with ThreadPoolExecutor(1, "kvtide-copy") as second:
+                other_half = second.submit(self._move, group, pages[half:], offsets[half:], offload)
+                self._move(group, pages[:half], offsets[:half], offload)
+                other_half.result()
         return ()
 
-    def _copy_natively(self, part: Part, offload: bool, copy_pages: CopyPages) -> None:
-        pool = self._pools[part.group]
-        _, fragments, fragment_bytes = pool.shape
-        # In a pool of one tensor per layer, neighbouring pages share cache lines of the page tables: go in their order.
-        order = part.pages.argsort() if pool.strides[0] < pool.strides[1] else slice(None)
-        pages = (pool.ctypes.data + part.pages[order] * pool.strides[0], pool.strides[1])
-        slots = (self._arena.bytes.ctypes.data + part.offsets[order], fragment_bytes)
-        (targets, target_stride), (sources, source_stride) = (slots, pages) if offload else (pages, slots)
-        copy_pages(
-            targets.ctypes.data,
-            sources.ctypes.data,
-            len(targets),
-            target_stride,
-            source_stride,
-            fragments,
-            fragment_bytes,
-        )
-
-    def _copy_with_numpy(self, part: Part, offload: bool) -> None:
-        pool, host = self._pools[part.group], self._arena.bytes
-        shape, page_bytes = pool.shape[1:], pool[0].size
-        for page, offset in zip(part.pages.tolist(), part.offsets.tolist(), strict=True):
-            slot = host[offset : offset + page_bytes].reshape(shape)
-            if offload:
-                slot[:] = pool[page]
-            else:
-                pool[page] = slot
+    def _move(self, group: int, pages: Ints, offsets: Ints, offload: bool) -> None:
+        pool = self._pools[group]
+        page_bytes = pool[0].size
+        # The slot at every offset, shaped as a page.
+        slots = sliding_window_view(self._arena.bytes, page_bytes, writeable=True).reshape(-1, *pool.shape[1:])
+        order = pages.argsort()  # in a pool of one tensor per layer, neighbouring pages are then read as one stream
+        ends = [(pool, pages[order]), (slots, offsets[order])]
+        (source, there), (target, here) = ends if offload else ends[::-1]
+        step = _BUFFER_BYTES // page_bytes
+        small = page_bytes < _SMALL_PAGE_BYTES
+        for at in (np.s_[i : i + step] for i in range(0, len(pages), step)) if small else range(len(pages)):
+            target[here[at]] = source[there[at]]

@@ -12,7 +12,6 @@ from kvtide.transfer.background import BackgroundMover, Copier
 from kvtide.transfer.checks import check_pools
 from kvtide.transfer.cpu import CpuCopier
 from kvtide.transfer.cuda import CudaDevice
-from kvtide.transfer.native import build_copy_pages
 
 
 def open_mover(pools: Sequence[Tensor], arena: Arena, on_done: Callable[[], None]) -> BackgroundMover:
@@ -32,7 +31,7 @@ def open_mover(pools: Sequence[Tensor], arena: Arena, on_done: Callable[[], None
     try:
         copier: Copier[Any]
         if gpu is None:
-            copier = CpuCopier(pools, pinned, build_copy_pages())
+            copier = CpuCopier(pools, pinned)
         else:
             from kvtide.transfer.staged import StagedCopier, Staging  # a CPU build of torch comes without Triton
 
