@@ -94,7 +94,7 @@ class Fleet:
         for index, config in configs.items():
             tokens = f"{config.capacity_bytes // max(1, layout.bytes_per_token):,}"
             log.info(
-                "rank %d: a pool of %s tokens (%.1f MiB) on %s", index, tokens, config.capacity_bytes / 2**20, device
+                "rank %d: a pool of %s tokens (%s bytes) on %s", index, tokens, f"{config.capacity_bytes:,}", device
             )
             self._keep(f"rank {index}", partial(start_rank, index), partial(self._hub.serve_rank, index, node.id))
 
