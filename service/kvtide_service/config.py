@@ -1,16 +1,25 @@
 """The settings. Flags win over KVTIDE_* variables, which win over the YAML file."""
 
-import ipaddress
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-import yaml
-from pydantic import BeforeValidator, ByteSize, Field, PositiveInt, TypeAdapter, ValidationError, field_validator
+from pydantic import (
+    BeforeValidator,
+    ByteSize,
+    Field,
+    PositiveInt,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
 from kvtide.errors import InputError
 from kvtide.layout.groups import Dtype, KVDtype
+from kvtide_service.addresses import DEFAULT_ADDRESS, is_loopback, split_address
+from kvtide_service.files import read_yaml
 
 A_SIZE = "a size, such as 40GiB, 40GB, 40Gi or 40000000000"
 
@@ -69,7 +78,7 @@ class Sizing(BaseSettings):
     @classmethod
     def load(cls, flags: dict[str, Any], file: Path | None = None) -> Self:
         """Raises InputError with the first problem, and where the value came from."""
-        in_file = _read_yaml(file) if file else {}
+        in_file = _read_settings(file) if file else {}
         if unknown := in_file.keys() - cls.model_fields.keys() - Settings.model_fields.keys():
             raise InputError(f"{file} has an unknown setting, {min(unknown)}. `kvtide serve --help` lists them.")
         in_environment = EnvSettingsSource(cls)()
@@ -77,6 +86,8 @@ class Sizing(BaseSettings):
             return cls(**{key: in_file[key] for key in in_file.keys() & cls.model_fields} | in_environment | flags)
         except ValidationError as error:
             problems = error.errors()
+        if not problems[0]["loc"]:
+            raise InputError(problems[0]["msg"].removeprefix("Value error, "))
         name = str(problems[0]["loc"][0])
         flag = f"--{name.replace('_', '-')}"
         if problems[0]["type"] == "missing":
@@ -94,7 +105,7 @@ class Sizing(BaseSettings):
         )
         raise InputError(f"{source} cannot be {problems[0]['input']!r}: {wanted}.")
 
-    @field_validator("dtype", "kv_dtype", "policy", mode="before")
+    @field_validator("dtype", "kv_dtype", "policy", "log_format", mode="before", check_fields=False)
     @classmethod
     def _usual_spelling(cls, value: object) -> object:
         spelled = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
@@ -104,8 +115,9 @@ class Sizing(BaseSettings):
 class Settings(Sizing):
     """Everything that `serve` takes."""
 
-    listen: str = Field("127.0.0.1:50051", description="HOST:PORT for gRPC. Port 0 takes any free port.")
+    listen: str = Field(DEFAULT_ADDRESS, description="HOST:PORT for gRPC. Port 0 takes any free port.")
     ray_address: str | None = Field(None, description="A Ray cluster to join. By default kvtide starts its own.")
+    nodes: int = Field(0, ge=0, description="With --ray-address, wait until this many nodes with CPUs have joined.")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="cuda, cpu, or cuda if there is one.")
     device_fraction: float = Field(
         0.9, gt=0, le=1, description="The share of a GPU's free memory for its pools, if they have no size."
@@ -114,35 +126,44 @@ class Settings(Sizing):
         "transformers", description="Or checking, which needs only a config and verifies every byte."
     )
     max_queue: int = Field(16384, ge=1, description="Waiting requests beyond which new ones are turned away.")
+    max_request_memory: Size = Field(
+        Size(1 << 30), gt=0, description="The coordinator's memory for the prompts of open requests."
+    )
     drain_s: float = Field(30, ge=0, description="Seconds that open requests get to finish after a signal.")
+    tokens_file: Path | None = Field(None, description="YAML with `operator: TOKEN` and `tenants: {NAME: TOKEN}`.")
+    tls_cert: Path | None = Field(None, description="The service's certificate chain, as PEM.")
+    tls_key: Path | None = Field(None, description="Its private key, as PEM.")
+    tls_client_ca: Path | None = Field(None, description="Accept only clients with a certificate from this CA.")
+    allow_plaintext: bool = Field(False, description="Listen beyond loopback without TLS, behind a mesh or a proxy.")
+    metrics_listen: str | None = Field(None, description="HOST:PORT for /metrics, /readyz and /livez, with no token.")
+    log_format: Literal["text", "json"] = Field("text", description="Or json, one object on each line.")
+    log_requests: bool = Field(False, description="Log the end of every request, not only of those that fail.")
 
-    @field_validator("listen")
+    @field_validator("listen", "metrics_listen")
     @classmethod
-    def _loopback_only(cls, listen: str) -> str:
-        host, port = split_address(listen)
-        if not (
-            host == "localhost"
-            or (re.fullmatch(r"[\d.]+|[\da-f]*:.*", host) and ipaddress.ip_address(host).is_loopback)
-        ):
-            raise ValueError(f"kvtide has no authentication, so it listens on loopback only. Use 127.0.0.1:{port}")
-        return listen
+    def _host_and_port(cls, address: str | None) -> str | None:
+        if address is not None:
+            split_address(address)
+        return address
+
+    @model_validator(mode="after")
+    def _safe_to_listen(self) -> Self:
+        if bool(self.tls_cert) != bool(self.tls_key) or (self.tls_client_ca and not self.tls_cert):
+            raise ValueError("TLS needs both --tls-cert and --tls-key.")
+        if is_loopback(self.listen):
+            return self
+        if not self.tokens_file:
+            raise ValueError(f"{self.listen} is beyond loopback, where anyone could call it. Set --tokens-file.")
+        if not (self.tls_cert or self.allow_plaintext):
+            raise ValueError(
+                f"{self.listen} is beyond loopback, where tokens and prompts would travel in clear text. "
+                "Set --tls-cert and --tls-key, or --allow-plaintext if something else encrypts the traffic."
+            )
+        return self
 
 
-def split_address(address: str) -> tuple[str, int]:
-    host, _, port = address.rpartition(":")
-    if not (host and port.isdecimal() and int(port) < 65536):
-        raise ValueError("it should be HOST:PORT, such as 127.0.0.1:50051")
-    return host.strip("[]"), int(port)
-
-
-def _read_yaml(file: Path) -> dict[str, Any]:
-    try:
-        settings = yaml.safe_load(file.read_bytes()) or {}
-    except OSError as error:
-        raise InputError(f"cannot read {file}: {error.strerror}.") from None
-    except yaml.YAMLError as error:
-        cause = " ".join(re.sub(r'in "<byte string>", |:\n.*\n.*\^', "", str(error)).split())
-        raise InputError(f"{file} is not YAML: {cause}.") from None
+def _read_settings(file: Path) -> dict[str, Any]:
+    settings = read_yaml(file) or {}
     if not isinstance(settings, dict):
         raise InputError(f"{file} should have a setting on each line, such as `host_size: 40GiB`.")
     return {str(key).lower().replace("-", "_"): value for key, value in settings.items() if value is not None}

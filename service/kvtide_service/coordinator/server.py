@@ -17,9 +17,10 @@ from kvtide.core.footprint import Footprint
 from kvtide.errors import InputError
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_proto.v1.coordinator_pb2_grpc import add_CoordinatorServicer_to_server
+from kvtide_service.addresses import split_address
 from kvtide_service.client.errors import error_for
 from kvtide_service.cluster import ray_session
-from kvtide_service.config import Settings, split_address
+from kvtide_service.config import Settings
 from kvtide_service.coordinator.hub import Hub
 from kvtide_service.coordinator.servicer import Servicer
 from kvtide_service.limits import MAX_MESSAGE_BYTES
