@@ -18,16 +18,17 @@ from kvtide.errors import InputError
 
 NAMESPACE = "kvtide"
 OBJECT_STORE_BYTES = 80 << 20  # Ray's least; KV never passes through it
+_LOOPBACK = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # 0 means "my address is loopback", on Linux too
+_NO_CONTACT = {_LOOPBACK: "0", "RAY_USAGE_STATS_ENABLED": "0"}
 
 
 def confine_ray() -> None:
     """Make any Ray that this process starts stay on loopback. Call it before anything imports Ray."""
-    loopback = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # 0 means "one machine", on Linux too
-    if "ray" in sys.modules and os.environ.get(loopback) != "0":
+    if "ray" in sys.modules and os.environ.get(_LOOPBACK) != "0":
         raise InputError(
             "Ray was imported before kvtide could confine it to loopback. Pass ray_address, or start kvtide first."
         )
-    os.environ.update({loopback: "0", "RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_MODE": "token"})
+    os.environ.update(_NO_CONTACT, RAY_AUTH_MODE="token")
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     from ray._private.node import Node
 
@@ -42,8 +43,12 @@ def confine_ray() -> None:
 def ray_session(address: str | None) -> Iterator[None]:
     if address is None:
         confine_ray()
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    elif address != "auto" and ":" not in address:  # Ray would take "" or "local" as an order to start, unconfined
+        raise InputError(f"--ray-address cannot be {address!r}: it should be the head's HOST:PORT, or auto.")
+    # A process that joins takes its address from the node it runs on, so it needs no DNS server to find one.
+    os.environ.update(_NO_CONTACT)
     import ray
+    from ray.exceptions import AuthenticationError
 
     folder, on_sigterm = None, signal.getsignal(signal.SIGTERM)
     try:
@@ -62,8 +67,12 @@ def ray_session(address: str | None) -> Iterator[None]:
         else:
             try:
                 ray.init(address=address, namespace=NAMESPACE, logging_level=logging.ERROR)
-            except (ConnectionError, ValueError) as error:
-                raise InputError(f"cannot join Ray at {address}: {str(error).splitlines()[0]}") from None
+            except (AuthenticationError, ConnectionError, RuntimeError, ValueError) as error:
+                cause = str(error).splitlines()[0].rstrip(".")
+                raise InputError(
+                    f"cannot join Ray at {address}: {cause}. Run kvtide on one of the cluster's nodes, with the "
+                    "cluster's RAY_AUTH_MODE and RAY_AUTH_TOKEN."
+                ) from None
         signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler would exit without draining
         yield
     finally:
