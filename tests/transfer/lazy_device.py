@@ -28,6 +28,10 @@ class LazyStream:
     def allocate(self, size_bytes):
         return torch.full((size_bytes,), 0xEE, dtype=torch.uint8)
 
+    def allocate_on_host(self, size_bytes):
+        self.device.buffers.append(buffer := self.allocate(size_bytes))
+        return buffer
+
     def upload(self, numbers):
         source, table = torch.tensor(numbers), torch.zeros(len(numbers), dtype=torch.int64)
         self.launch(lambda: table.copy_(source))
@@ -74,6 +78,7 @@ class LazyDevice:
         self.compute = LazyStream(self)
         self.streams = []
         self.pinned = {}
+        self.buffers = []  # pinned from the start
         self.batches = []
         self._eagerness = eagerness
         self._random = random.Random(0)
@@ -93,7 +98,8 @@ class LazyDevice:
         del self.pinned[address]
 
     def is_pinned(self, address, size):
-        return any(start <= address and address + size <= start + n for start, n in self.pinned.copy().items())
+        ranges = self.pinned | {buffer.data_ptr(): len(buffer) for buffer in self.buffers}
+        return any(start <= address and address + size <= start + n for start, n in ranges.items())
 
     def run_until(self, event):
         with self.lock:

@@ -8,11 +8,9 @@ import torch
 
 from kvtide.core.copies import Copy, Part
 from kvtide.memory.arena import Arena
-from kvtide.memory.pinning import PinnedArena
-from kvtide.transfer.background import BackgroundMover
 from kvtide.transfer.cuda import CudaDevice
-from kvtide.transfer.open import open_mover
-from kvtide.transfer.staged import StagedCopier, Staging
+from kvtide.transfer.device import Staging
+from kvtide.transfer.open import open_mover, staged_mover
 from transfer.lazy_device import LazyDevice
 
 SLAB, SLABS, PAGES = 8 * 4096, 4, 12
@@ -42,7 +40,7 @@ def storage(pool):
 
 
 class Rig:
-    def __init__(self, kind, shapes, eagerness=0.5, **form):
+    def __init__(self, kind, shapes, eagerness=0.5, staging=None, **form):
         name, _, device = kind.partition(" on ")
         self.pools = [random_pool(*shape, device or "cpu", **form) for shape in shapes]
         self.arena = Arena.create(SLAB, SLABS)
@@ -57,14 +55,13 @@ class Rig:
             self.mover = open_mover(self.pools, self.arena, self.woken.release)
             return
         self.device = CudaDevice(self.pools[0].device) if device else LazyDevice(eagerness)
-        pinned = PinnedArena(self.arena, self.device)
-        copier = StagedCopier(self.pools, pinned, self.device, STAGINGS[name])
-        self.mover = BackgroundMover(self.pools, pinned, copier, self.woken.release)
+        self.mover = staged_mover(self.pools, self.arena, self.woken.release, self.device, staging or STAGINGS[name])
 
     def reports(self, count):
         for _ in range(count):
             assert self.woken.acquire(timeout=60)
-        return dict(self.mover.poll())
+        self.polled = self.mover.poll()
+        return {report.id: report.ok for report in self.polled}
 
     def run(self, direction, *parts):
         """Whether the copy succeeded. If so, the model follows it."""
@@ -76,7 +73,7 @@ class Rig:
         return succeeded
 
     def expect(self, copy):
-        for group, pages, offsets in copy.parts:
+        for group, pages, offsets, _, _ in copy.parts:
             for page, offset in zip(pages, offsets, strict=True):
                 want = self.want_pools[group][page]
                 slot = torch.from_numpy(self.want_arena[offset : offset + want.numel()]).view(want.shape)

@@ -1,10 +1,12 @@
 """What every mover does, on any device."""
 
+import threading
+
 import numpy as np
 import pytest
 import torch
 
-from kvtide.core.copies import Copy, Part
+from kvtide.core.copies import Copy, Part, Report
 from kvtide.errors import InputError
 from kvtide.memory.arena import Arena
 from kvtide.transfer import cpu
@@ -87,7 +89,7 @@ def test_a_copy_is_busy_until_its_one_report_is_taken(make_rig, kind):
     rig.mover.submit(Copy(7, "offload", (part([0], [0]),)))
     assert rig.woken.acquire(timeout=60)
     assert rig.mover.busy(7)
-    assert rig.mover.poll() == [(7, True)]
+    assert rig.mover.poll() == [Report(7, True)]
     assert not rig.mover.busy(7)
     assert rig.mover.poll() == []
 
@@ -100,9 +102,9 @@ def test_close_finishes_what_is_pending_and_fails_what_comes_later(make_rig, kin
         rig.mover.submit(copy)
         rig.expect(copy)
     rig.mover.close()
-    assert dict(rig.mover.poll()) == dict.fromkeys(range(SLABS), True)
+    assert sorted(rig.mover.poll()) == [Report(n, True) for n in range(SLABS)]
     rig.mover.submit(Copy(9, "offload", (part([9], [0]),)))
-    assert rig.mover.poll() == [(9, False)]
+    assert rig.mover.poll() == [Report(9, False)]
     assert rig.matches()
 
 
@@ -113,7 +115,7 @@ def test_a_failing_wake_up_loses_no_report():
         mover.submit(Copy(n, "offload", (part([n], [64 * n]),)))
     mover.close()
     arena.close()
-    assert mover.poll() == [(0, True), (1, True)]
+    assert mover.poll() == [Report(0, True), Report(1, True)]
 
 
 @pytest.mark.parametrize(
@@ -139,3 +141,25 @@ def test_a_cpu_copy_of_large_pages_is_shared_by_two_threads(make_rig, monkeypatc
     rig = make_rig("cpu")
     assert rig.run("offload", part([7, 2, 5], [0, SLAB, 4096])) and rig.run("onboard", part([1], [2 * SLAB]))
     assert rig.matches()
+
+
+def test_a_suspension_and_an_onboard_pass_the_background_offloads_that_wait(make_rig, monkeypatch):
+    rig, start, order = make_rig("cpu"), cpu.CpuCopier.start, []
+    entered, gate = threading.Event(), threading.Event()
+
+    def held_up(copier, copy, after):
+        if copy.id == 0:
+            entered.set()
+            gate.wait(60)
+        order.append(copy.id)
+        return start(copier, copy, after)
+
+    monkeypatch.setattr(cpu.CpuCopier, "start", held_up)
+    for n in range(4):
+        rig.mover.submit(Copy(n, "offload", (part([n], [n * SLAB]),), background=n < 3))
+        assert entered.wait(60)
+    rig.mover.submit(Copy(9, "onboard", (part([9], [4096]),)))
+    assert rig.reports(1) == {9: True}
+    gate.set()
+    rig.reports(4)
+    assert order == [9, 0, 3, 1, 2]

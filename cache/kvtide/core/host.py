@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import compress
+from itertools import chain, compress
 
 import numpy as np
 
@@ -22,9 +22,11 @@ from kvtide.core.messages import (
     ToHost,
     Unpark,
 )
+from kvtide.core.packing import RAW, Packing
 from kvtide.core.slabs import Geometry
 
 SLABS_AHEAD = 2  # committed beyond what is in use
+LANDING_SHARE = 64  # a tier that packs leaves this part of itself free, for the raw slots of stores under way
 
 
 @dataclass
@@ -34,6 +36,15 @@ class OpenAsk:
     slots: Ints
     keys: list[Key] = field(default_factory=list)  # to give the slots once they are written
     owner: int | None = None
+    targets: Ints | None = None  # of a store: each page's packed slot, or its raw one again if it has none
+
+    def in_flight(self) -> Ints:
+        """Every slot once. A page's two lie side by side, so that the ones that stay are cached in order."""
+        if self.targets is None:
+            return self.slots
+        pairs = np.stack([self.slots, np.where(self.targets == self.slots, ABSENT, self.targets)], axis=1)
+        slots: Ints = pairs[pairs != ABSENT]
+        return slots
 
 
 @dataclass
@@ -48,17 +59,22 @@ class HostTier:
 
     A rank's grant is an equal share, and is never taken from it. Beyond that it borrows whatever is idle, and loses
     it when another rank needs its own share. Ranks are known by their incarnations.
+
+    A store always gets a raw slot for each page, and only those count against the grant. Where there is room it also
+    gets a packed one. The slot that was written stays, and the other is freed.
     """
 
-    def __init__(self, incarnation: int, geometry: Geometry, page_bytes: Sequence[int], ranks: int) -> None:
+    def __init__(
+        self, incarnation: int, geometry: Geometry, page_bytes: Sequence[int], ranks: int, packing: Packing = RAW
+    ) -> None:
         self.incarnation = incarnation
         self.geometry = geometry
         self.ledger = Ledger(geometry.slab_bytes)
         self.outbox: list[tuple[int, FromHost]] = []
         self.counters: Counter[str] = Counter()
-        self.limit_slabs = geometry.slabs
+        self.limit_slabs = self.budget_slabs = geometry.slabs
         self.grant_bytes = 0
-        self._page_bytes, self._ranks = page_bytes, ranks
+        self._slot_bytes, self._ranks, self._packing = [*page_bytes, *packing.slot_bytes.values()], ranks, packing
         self.clients: dict[int, Client] = {}
         self._waiting: list[tuple[int, Reserve]] = []
         self._announce()
@@ -94,8 +110,9 @@ class HostTier:
 
     def wanted_slabs(self) -> int:
         """How many slabs the shell should have committed by now."""
-        waiting = sum(int(reserve.sizes.sum()) for _, reserve in self._waiting) // self.geometry.slab_bytes
-        return min(self.limit_slabs, self.ledger.slabs.needed({}) + waiting + SLABS_AHEAD + len(self._page_bytes))
+        sizes = [reserve.sizes for _, reserve in self._waiting]
+        wants = _wants(*sizes, *map(self._packing.sizes, sizes))
+        return min(self.limit_slabs, self.ledger.slabs.needed(wants) + SLABS_AHEAD + len(self._slot_bytes))
 
     def committed(self, slabs: int) -> None:
         self.ledger.grow(slabs, slabs * self.geometry.slab_bytes)
@@ -104,13 +121,27 @@ class HostTier:
 
     def limit(self, slabs: int) -> None:
         """Grow no further than this, for now. The grants follow."""
-        self.limit_slabs = max(self.ledger.slabs.count, min(slabs, self.geometry.slabs))
+        self.limit_slabs = min(self.budget_slabs, max(self.ledger.slabs.count, slabs))
+        self._announce()
+        self._serve_waiting()
+
+    def set_budget(self, slabs: int) -> None:
+        """The grants follow at once. What is committed beyond the budget stays in use until `shrink` gives it up."""
+        self.budget_slabs = min(slabs, self.geometry.slabs)
+        self.limit(slabs)
+
+    def shrink(self, most_slabs: int) -> None:
+        """Give up some of the slabs beyond the budget, unless a copy is using the top one."""
+        clients, granted_bytes = self.clients.values(), self.grant_bytes * self._ranks
+        while sum(client.parked_bytes for client in clients) > granted_bytes and self._reclaim():
+            pass
+        self.ledger.shrink(max(self.budget_slabs, self.ledger.slabs.count - most_slabs))
         self._announce()
         self._serve_waiting()
 
     def state(self) -> HostState:
         usage = self.ledger.usage()
-        total = self.limit_slabs * self.geometry.slab_bytes
+        total = max(self.limit_slabs, self.ledger.slabs.count) * self.geometry.slab_bytes
         borrowed = sum(max(0, client.parked_bytes - self.grant_bytes) for client in self.clients.values())
         usage = usage._replace(free=total - self.ledger.used_bytes, total=total)
         return HostState(usage, self.ledger.total_bytes, self.grant_bytes, borrowed, dict(self.counters))
@@ -121,20 +152,25 @@ class HostTier:
 
     def _announce(self) -> None:
         self.grant_bytes = (
-            self.geometry._replace(slabs=self.limit_slabs).capacity_bytes(self._page_bytes) // self._ranks
+            self.geometry._replace(slabs=self.limit_slabs).capacity_bytes(self._slot_bytes) // self._ranks
         )
         grant = Grant(self.incarnation, self.grant_bytes, self.ledger.slabs.count)
         self.outbox += [(rank, grant) for rank in self.clients]
 
-    def _answer(self, rank: int, ask: int, granted: bool, indices: Ints = NO_INTS, slots: Ints = NO_INTS) -> None:
-        self.outbox.append((rank, Slots(self.incarnation, ask, granted, indices, self.ledger.offsets[slots])))
+    def _answer(self, rank: int, ask: int, indices: Ints, slots: Ints, fallbacks: Ints = NO_INTS) -> None:
+        offsets, sizes = self.ledger.offsets, self.ledger.sizes
+        answer = Slots(self.incarnation, ask, True, indices, offsets[slots], sizes[slots], offsets[fallbacks])
+        self.outbox.append((rank, answer))
+
+    def _refuse(self, rank: int, ask: int) -> None:
+        self.outbox.append((rank, Slots(self.incarnation, ask, False)))
 
     def _acquire(self, rank: int, acquire: Acquire) -> None:
         found = self.ledger.find(acquire.keys)
         indices = np.flatnonzero(found != ABSENT)
         self.ledger.begin_copy(found[indices])
         self.clients[rank].asks[acquire.ask] = OpenAsk(found[indices][::-1])
-        self._answer(rank, acquire.ask, True, indices, found[indices])
+        self._answer(rank, acquire.ask, indices, found[indices])
 
     def _reserve(self, rank: int, reserve: Reserve) -> bool:
         """Answer the ask, unless room for it is on its way. Returns whether it was answered."""
@@ -146,48 +182,70 @@ class HostTier:
         growing = ledger.slabs.count < self.limit_slabs
 
         ledger.hold(present)
-        wants = Counter(sizes.tolist())
-        claimed = ledger.claim(wants, evict=not growing)
+        packed_sizes = self._packing.sizes(sizes)
+        if optional := packed_sizes.any() and not growing:  # while the tier grows, a store waits for its packed slots
+            self._keep_landing(int(sizes.sum()), int(packed_sizes.sum()))
+        claimed = ledger.claim(_wants(sizes, packed_sizes), evict=not growing)
+        if isinstance(claimed, Shortfall) and optional:
+            packed_sizes[:] = 0
+            claimed = ledger.claim(_wants(sizes), evict=True)
         while isinstance(claimed, Shortfall) and entitled and not growing and self._reclaim():
-            claimed = ledger.claim(wants, evict=True)
+            claimed = ledger.claim(_wants(sizes), evict=True)
         if isinstance(claimed, Shortfall):
             ledger.release(present)
             if growing or (entitled and ledger.in_flight_bytes):
                 return False
             self.counters["refusals"] += 1
-            self._answer(rank, reserve.ask, False)
+            self._refuse(rank, reserve.ask)
             return True
 
-        slots = np.empty_like(sizes)
+        both_sizes = np.stack([sizes, packed_sizes])
+        slots, packed = both = np.full_like(both_sizes, ABSENT)
         for size, pages in claimed.items():
-            slots[sizes == size] = pages
-        ledger.begin_copy(slots)
-        ledger.release(slots)
-        client.asks[reserve.ask] = OpenAsk(slots, list(compress(reserve.keys, lacking.tolist())), reserve.owner)
+            both[both_sizes == size] = pages
+        targets = np.where(packed == ABSENT, slots, packed)
+        opened = OpenAsk(slots, list(compress(reserve.keys, lacking.tolist())), reserve.owner, targets)
+        client.asks[reserve.ask] = opened
+        ledger.begin_copy(in_flight := opened.in_flight())
+        ledger.release(in_flight)
         if reserve.owner is None:
             ledger.release(present)
         else:
             client.parked.setdefault(reserve.owner, []).append(present)
-            client.parked_bytes += int(reserve.sizes.sum())
-        self._answer(rank, reserve.ask, True, np.flatnonzero(lacking), slots)
+            client.parked_bytes += ledger.bytes_of(present) + ledger.bytes_of(slots)
+        self._answer(rank, reserve.ask, np.flatnonzero(lacking), targets, slots)
         return True
+
+    def _keep_landing(self, raw_bytes: int, packed_bytes: int) -> None:
+        """Make packed slots take the place of cached pages, and not the room that raw slots have come back to.
+
+        Otherwise each store that is larger than the last would need slabs back, and pages moved out of them.
+        """
+        ledger = self.ledger
+        if raw_bytes + packed_bytes <= ledger.free_bytes + ledger.cached_bytes:
+            ledger.evict(min(packed_bytes, packed_bytes + ledger.total_bytes // LANDING_SHARE - ledger.free_bytes))
 
     def _done(self, rank: int, done: Done) -> None:
         ledger, client = self.ledger, self.clients[rank]
         if (opened := client.asks.pop(done.ask, None)) is None:
             # It was refused, or the rank has given up on it. Any answer tells the rank that the tier is alive.
             self._waiting = [(r, reserve) for r, reserve in self._waiting if (r, reserve.ask) != (rank, done.ask)]
-            self._answer(rank, done.ask, False)
+            self._refuse(rank, done.ask)
             return
-        if done.written:
-            named = ledger.publish(opened.keys, opened.slots)
-            self.counters["stored_bytes"] += ledger.bytes_of(named[named == opened.slots])
+        if opened.owner is not None:
+            client.parked_bytes -= ledger.bytes_of(opened.slots)
+        if done.written and (written := opened.targets) is not None:
+            if done.unpacked:
+                written = np.where(np.isin(ledger.offsets[written], done.unpacked), opened.slots, written)
+            self.counters["packed_pages"] += int(np.count_nonzero(written != opened.slots))
+            self.counters["unpackable_pages"] += len(done.unpacked)
+            named = ledger.publish(opened.keys, written)
+            self.counters["stored_bytes"] += ledger.bytes_of(named[named == written])
             if opened.owner is not None:
                 ledger.hold(named)
                 client.parked[opened.owner].append(named)
-        elif opened.owner is not None:
-            client.parked_bytes -= ledger.bytes_of(opened.slots)
-        ledger.end_copy(opened.slots)
+                client.parked_bytes += ledger.bytes_of(named)
+        ledger.end_copy(opened.in_flight())
 
     def _forget(self, rank: int, unpark: Unpark) -> None:
         self._unpark(self.clients[rank], unpark.owner)
@@ -220,3 +278,8 @@ class HostTier:
 
     def _serve_waiting(self) -> None:
         self._waiting = [(rank, reserve) for rank, reserve in self._waiting if not self._reserve(rank, reserve)]
+
+
+def _wants(*sizes: Ints) -> Counter[int]:
+    """How many slots of each size these are. A size of 0 stands for no slot."""
+    return Counter(chain.from_iterable(some[some > 0].tolist() for some in sizes))

@@ -6,7 +6,7 @@ tickets and asks that it makes count up from there, so none of them is ever take
 
 from typing import Literal, NamedTuple
 
-from kvtide.core.arrays import Ints, Tokens
+from kvtide.core.arrays import NO_INTS, Ints, Tokens
 from kvtide.core.batch import Sampling
 from kvtide.core.footprint import UNBOUNDED
 from kvtide.core.keys import Key
@@ -144,6 +144,7 @@ class Prefilled(NamedTuple):
 
 class Suspended(NamedTuple):
     request: Request
+    wait: Wait | None = None  # if it was for want of room: the rank will say Ready
     load_failed: bool = False
 
     @property
@@ -209,6 +210,7 @@ class Done(NamedTuple):
 
     ask: int
     written: bool = False
+    unpacked: tuple[int, ...] = ()  # as the mover reported them
 
 
 class Unpark(NamedTuple):
@@ -236,8 +238,10 @@ class Slots(NamedTuple):
     incarnation: int
     ask: int
     granted: bool
-    indices: Ints
-    offsets: Ints
+    indices: Ints = NO_INTS
+    offsets: Ints = NO_INTS
+    sizes: Ints = NO_INTS  # a slot that is smaller than its page is a packed one
+    fallbacks: Ints = NO_INTS  # for writing: the offset of each page's raw slot, whether or not it has a packed one
 
 
 FromHost = Grant | Slots

@@ -29,6 +29,7 @@ class Ask:
     due_s: float
     pages: Ints
     then: Then | None = None
+    background: bool = False
     answer: Slots | None = None  # a refusal, if the tier is lost or too slow
     direction: Literal["offload", "onboard"] | None = None  # set while the mover has it
 
@@ -63,6 +64,7 @@ class Transfers:
         self._ledger.begin_copy(pages)
         self.leaving_bytes += self._ledger.bytes_of(pages)
         ask = self._open(self._ledger.keys_of(pages), pages, then)
+        ask.background = owner is None
         self.tell(Reserve(ask.id, ask.keys, self._ledger.sizes[pages], owner))
 
     def look_up(self, keys: list[Key]) -> Ask:
@@ -72,12 +74,14 @@ class Transfers:
         return ask
 
     def onboard(self, ask: Ask, groups: Ints, pages: Ints, offsets: Ints, then: Then) -> None:
-        if ask.id not in self._asks:  # the tier that answered is gone
+        if ask.id not in self._asks or ask.answer is None:  # the tier that answered is gone
             then(False)
             return
         self._ledger.begin_copy(pages)
         ask.pages, ask.then = pages, then
-        self._copy(ask, "onboard", groups, pages, offsets)
+        order = ask.answer.offsets.argsort()
+        sizes = ask.answer.sizes[order[ask.answer.offsets.searchsorted(offsets, sorter=order)]]
+        self._copy(ask, "onboard", groups, pages, ask.answer._replace(offsets=offsets, sizes=sizes))
 
     def drop(self, ask: Ask) -> None:
         """Give up a look-up. One that is being copied ends when its copy does."""
@@ -94,14 +98,14 @@ class Transfers:
         if isinstance(message, Slots) and (ask := self._asks.get(message.ask)) and ask.answer is None:
             self._answered(ask, message)
 
-    def copy_done(self, copy_id: int, ok: bool) -> None:
-        """A report for a copy that is not in flight is a repeat, and changes nothing."""
+    def copy_done(self, copy_id: int, ok: bool, unpacked: tuple[int, ...] = ()) -> None:
+        """Takes the fields of a mover's report. One for a copy that is not in flight is a repeat, and is ignored."""
         if (ask := self._asks.get(copy_id)) and ask.direction and ask.answer:
             moved = ask.pages[ask.answer.indices] if ask.direction == "offload" else ask.pages
             self._counters[f"{ask.direction}_bytes" if ok else "failed_copies"] += (
                 self._ledger.bytes_of(moved) if ok else 1
             )
-            self.tell(Done(ask.id, written=ok and ask.direction == "offload"))
+            self.tell(Done(ask.id, ok and ask.direction == "offload", unpacked))
             self._end(ask, ok)
 
     def host_lost(self) -> None:
@@ -138,24 +142,30 @@ class Transfers:
         if len(slots.indices):
             several = len(self._page_bytes) > 1
             groups = np.array([group_of(key) for key in ask.keys])[slots.indices] if several else 0 * slots.indices
-            self._copy(ask, "offload", groups, ask.pages[slots.indices], slots.offsets)
+            self._copy(ask, "offload", groups, ask.pages[slots.indices], slots)
             return
         if slots.granted:
             self.tell(Done(ask.id))
         self._end(ask, slots.granted)
 
     def _copy(
-        self, ask: Ask, direction: Literal["offload", "onboard"], groups: Ints, pages: Ints, offsets: Ints
+        self, ask: Ask, direction: Literal["offload", "onboard"], groups: Ints, pages: Ints, slots: Slots
     ) -> None:
         parts = []
-        for group, size in enumerate(self._page_bytes):
-            if np.count_nonzero(mine := groups == group):
-                parts.append(Part(group, self._ledger.offsets[pages[mine]] // size, offsets[mine]))
+        for group, page_bytes in enumerate(self._page_bytes):
+            in_group = groups == group
+            for size in set(slots.sizes[in_group].tolist()):
+                mine = in_group & (slots.sizes == size)
+                part = Part(group, self._ledger.offsets[pages[mine]] // page_bytes, slots.offsets[mine])
+                if size < page_bytes:
+                    fallbacks = slots.fallbacks[mine] if direction == "offload" else NO_INTS
+                    part = part._replace(packed_bytes=size, fallbacks=fallbacks)
+                parts.append(part)
         ask.direction, ask.due_s = direction, self._now_s + COPY_CHECK_S
-        self.copies.append(Copy(ask.id, direction, tuple(parts)))
+        self.copies.append(Copy(ask.id, direction, tuple(parts), ask.background))
 
     def _give_up(self, ask: Ask) -> None:
-        ask.answer = Slots(0, ask.id, False, NO_INTS, NO_INTS)
+        ask.answer = Slots(0, ask.id, False)
         self._end(ask, False)
 
     def _end(self, ask: Ask, ok: bool) -> None:

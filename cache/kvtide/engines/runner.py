@@ -22,8 +22,8 @@ class Runner:
         transfers = self.rank.transfers
         overdue = transfers.tick(now_s)
         if self.mover:
-            for copy_id, ok in self.mover.poll():
-                transfers.copy_done(copy_id, ok)
+            for report in self.mover.poll():
+                transfers.copy_done(*report)
         for copy_id in overdue:
             if not (self.mover and self.mover.busy(copy_id)):
                 transfers.copy_done(copy_id, ok=False)

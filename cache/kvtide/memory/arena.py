@@ -11,6 +11,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from kvtide.memory.numa import gpu_addresses, near
+
 _MADV_POPULATE_WRITE = 23
 
 # mmap.madvise would hold the GIL while the kernel zeroes a whole slab. A call through ctypes releases it.
@@ -61,8 +63,14 @@ class Arena:
     def commit(self, slab: int) -> None:
         """Back a slab with memory and enter it in this process's page tables, keeping its contents.
 
-        Other threads run meanwhile. Raises OSError if the kernel refuses.
+        Other threads run meanwhile. Raises OSError if the kernel refuses. Every rank reads every slab, so slabs take
+        turns among the GPUs to lie on their NUMA nodes.
         """
+        gpus = gpu_addresses()
+        with near(gpus[slab % len(gpus)] if gpus else None):
+            self._populate(slab)
+
+    def _populate(self, slab: int) -> None:
         view = self.slab(slab)
         lead = view.ctypes.data % mmap.PAGESIZE  # not zero only where the kernel's pages are larger than 4 KiB
         if _madvise(view.ctypes.data - lead, len(view) + lead, _MADV_POPULATE_WRITE) == 0:
@@ -71,6 +79,14 @@ class Arena:
         if code != errno.EINVAL:
             raise OSError(code, f"cannot commit slab {slab} of {self.slab_bytes:,} bytes: {os.strerror(code)}")
         os.posix_fallocate(self.fd, slab * self.slab_bytes, self.slab_bytes)  # Linux before 5.14 lacks the advice
+
+    def release(self, first_slab: int) -> None:
+        """Hand the slabs from this one on back to the kernel. No process may have them pinned."""
+        start = first_slab * self.slab_bytes
+        top = self.bytes[start + -start % mmap.PAGESIZE :]
+        if len(top) and _madvise(top.ctypes.data, len(top), mmap.MADV_REMOVE):
+            code = ctypes.get_errno()
+            raise OSError(code, f"cannot release the slabs from {first_slab} on: {os.strerror(code)}")
 
     def committed_bytes(self) -> int:
         """The memory behind the arena, as the kernel counts it."""

@@ -28,7 +28,7 @@ class Registry(Protocol):
 class PinnedArena:
     """An arena whose slabs one thread maps, and registers if there is a registry, one at a time.
 
-    A slab is tried once. After that it is either ready or failed, until `close`.
+    A slab is tried once. After that it is either ready or failed, until `shrink` or `close`.
     """
 
     def __init__(self, arena: Arena, registry: Registry | None) -> None:
@@ -41,6 +41,7 @@ class PinnedArena:
         self._ready: dict[int, bool] = {}  # the slabs that have been tried
         self._needed: set[int] = set()  # untried slabs that a copy waits for
         self._ahead = range(0)  # slabs to pin ahead of need
+        self._pinning = -1  # the slab that the thread is pinning ahead of need
         self._closing = False
         self._thread = threading.Thread(target=self._run, name="kvtide-pin", daemon=True)
         self._thread.start()
@@ -50,6 +51,16 @@ class PinnedArena:
         with self._changed:
             self._ahead = range(self._ahead.start, max(self._ahead.stop, min(slabs, self._arena.slabs)))
             self._changed.notify_all()
+
+    def shrink(self, slabs: int) -> None:
+        """Let go of all but the first `slabs` slabs, which no copy may be using. Raises if one stays pinned."""
+        with self._changed:
+            self._ahead = range(min(self._ahead.start, slabs), min(self._ahead.stop, slabs))
+            self._changed.wait_for(lambda: self._pinning < slabs)
+            pinned = [slab for slab in list(self._ready) if slab >= slabs and self._ready.pop(slab)]
+        if self._registry is not None:
+            for slab in pinned:
+                self._registry.unregister(self._address(slab))
 
     def wait(self, slabs: Iterable[int]) -> None:
         """Block until these slabs are ready, or raise OSError. They go first, whether or not `grow` has named them."""
@@ -81,7 +92,7 @@ class PinnedArena:
         while (slab := self._next()) is not None:
             ready = self._pin(slab)
             with self._changed:
-                self._ready[slab] = ready
+                self._ready[slab], self._pinning = ready, -1
                 self._needed.discard(slab)
                 self._changed.notify_all()
             time.sleep(_PAUSE_S)
@@ -94,6 +105,7 @@ class PinnedArena:
                 while self._ahead:
                     slab, self._ahead = self._ahead[0], self._ahead[1:]
                     if slab not in self._ready:
+                        self._pinning = slab
                         return slab
                 self._changed.wait()
             return None

@@ -75,5 +75,6 @@ def audit_host(host: HostTier, budget_bytes: int) -> None:
             "ledger: a rank is charged what it holds",
         )
         held += parked
-    audit_ledger(host.ledger, held, [ask.slots for client in host.clients.values() for ask in client.asks.values()])
+    in_flight = [ask.in_flight() for client in host.clients.values() for ask in client.asks.values()]
+    audit_ledger(host.ledger, held, in_flight)
     require(host.ledger.total_bytes <= budget_bytes, "budget: the arena stays within it")

@@ -13,7 +13,6 @@ from kvtide.core.coordinator import Coordinator, Ended, Started
 from kvtide.core.host import HostTier
 from kvtide.core.messages import FromHost, Grant, HostReport, Output, RankReport, Slots, ToHost, ToRank
 from kvtide.core.rank import Rank
-from kvtide.core.slabs import arena_geometry
 from kvtide.sim.clock import Link
 from kvtide.sim.world import World
 
@@ -71,8 +70,9 @@ class Cluster:
 
     def start_host(self) -> None:
         page_bytes = self.config.rank.layout.page_bytes
-        geometry = arena_geometry(page_bytes, self.config.host_bytes)
-        self.host = HostTier(next(self._incarnations), geometry, page_bytes, self.config.ranks)
+        packing = self.world.packing(page_bytes)
+        geometry = packing.geometry(page_bytes, self.config.host_bytes)
+        self.host = HostTier(next(self._incarnations), geometry, page_bytes, self.config.ranks, packing)
         self.arena, self._committing = self.world.arena(geometry.size_bytes), False
         self._host_up = Link(self.clock, self.world.message_s)
         self.coordinator.add_host(NODE, self.host.incarnation)

@@ -5,14 +5,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvtide.core.copies import Copy
+from kvtide.core.arrays import Flags, Ints
+from kvtide.core.copies import Copy, Part, Report
 from kvtide.core.ledger import Effect, Freed
+from kvtide.core.packing import Packing
 from kvtide.core.rank import Rank
 from kvtide.core.transfers import HOST_TIMEOUT_S
-from kvtide.engines.checking import POISON, CheckingEngine
+from kvtide.engines.checking import POISON, RECORD, CheckingEngine
 from kvtide.engines.runner import Runner
 from kvtide.memory.moves import apply_moves
 from kvtide.sim.world import Bytes, CostModel, TimedMover, World
+
+UNPACKABLE = 0.25  # the share of pages that travel raw although they would pack
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,10 @@ class FaultyWorld(World):
             5 * self.cost.step_s if self.chance(self.faults.message_slow) else self.cost.message_s
         )
 
+    def packing(self, page_bytes: tuple[int, ...]) -> Packing:
+        """Its pages are tiny, so a store is small only if it is one page."""
+        return super().packing(page_bytes)._replace(least_bytes=min(page_bytes) + 1)
+
     def arena(self, size_bytes: int) -> Bytes:
         return np.full(size_bytes, POISON, np.uint8)
 
@@ -66,7 +74,10 @@ class FaultyWorld(World):
 
 
 class FaultyMover(TimedMover):
-    """Moves the bytes at some time between `submit` and the report, so copies overtake each other and the steps."""
+    """Moves the bytes at some time between `submit` and the report, so copies overtake each other and the steps.
+
+    The checking engine repeats each token's record, so this packs a page by dropping every other record.
+    """
 
     def __init__(self, world: FaultyWorld, rank: Rank, arena: Bytes, wake: Callable[[], None]) -> None:
         super().__init__(world, rank.config.layout.page_bytes, wake)
@@ -76,28 +87,60 @@ class FaultyMover(TimedMover):
         world = self._faulty
         self.moving[copy.id] = copy
         delay_s = world.random.random() * world.cost.step_s * (60 if world.chance(world.faults.copy_slow) else 1)
-        ok = not world.chance(world.faults.copy_fails)
-        world.clock.after(delay_s * world.random.random(), lambda: self._move(copy, ok))
-        world.clock.after(delay_s, lambda: self._report(copy, ok))
+        spills = [self._spills(part) for part in copy.parts]
+        unpacked = [at for part, spill in zip(copy.parts, spills, strict=True) for at in part.offsets[spill].tolist()]
+        report = Report(copy.id, not world.chance(world.faults.copy_fails), tuple(unpacked))
+        world.clock.after(delay_s * world.random.random(), lambda: self._move(copy, spills, report.ok))
+        world.clock.after(delay_s, lambda: self._report(report))
 
-    def _move(self, copy: Copy, ok: bool) -> None:
-        """A failed copy gets some way, and leaves rubbish after that."""
+    def _spills(self, part: Part) -> Flags:
+        """Which pages will not pack: those that cannot, and others by chance."""
+        size = self._page_bytes[part.group]
+        if not len(part.fallbacks):
+            return np.zeros(len(part.pages), np.bool_)
+        pages = self._pool[_ranges(part.pages * size, size)]
+        kept, stands_in = _halved(size)
+        lossy = (pages != pages[:, stands_in]).any(axis=1) | (len(kept) > part.packed_bytes)
+        spills: Flags = lossy | (self._faulty.random.random(len(pages)) < UNPACKABLE)
+        return spills
+
+    def _move(self, copy: Copy, spills: list[Flags], ok: bool) -> None:
         if copy.id not in self.moving:
             return
-        for group, pages, offsets in copy.parts:
-            size = self._page_bytes[group]
-            ends = [
-                (self._pool, pages[:, None] * size + np.arange(size)),
-                (self._arena, offsets[:, None] + np.arange(size)),
-            ]
-            (source, there), (target, here) = ends if copy.direction == "offload" else ends[::-1]
-            target[here] = source[there]
-            if not ok:
-                target[here[self._faulty.random.integers(len(pages)) :]] = POISON
+        for part, spill in zip(copy.parts, spills, strict=True):
+            if spill.any():
+                self._move_part(copy, part.select(spill).raw(), ok)
+            if not spill.all():
+                self._move_part(copy, part.select(~spill), ok)
 
-    def _report(self, copy: Copy, ok: bool) -> None:
+    def _move_part(self, copy: Copy, part: Part, ok: bool) -> None:
+        """A failed copy gets some way, and leaves rubbish after that."""
+        size = self._page_bytes[part.group]
+        in_page = _ranges(part.pages * size, size)
+        if not part.packed_bytes:
+            in_slot = _ranges(part.offsets, size)
+        else:
+            kept, stands_in = _halved(size)
+            in_slot = part.offsets[:, None] + kept.searchsorted(stands_in)
+        ends = [(self._pool, in_page), (self._arena, in_slot)]
+        (source, there), (target, here) = ends if copy.direction == "offload" else ends[::-1]
+        target[here] = source[there]
+        if not ok:
+            target[here[self._faulty.random.integers(len(here)) :]] = POISON
+
+    def _report(self, report: Report) -> None:
         world = self._faulty
-        if self.moving.pop(copy.id, None) and not world.chance(world.faults.report_lost):
-            self.finish(copy.id, ok=ok)
+        if self.moving.pop(report.id, None) and not world.chance(world.faults.report_lost):
+            self.finish(report)
             if world.chance(world.faults.report_doubled):
-                world.clock.after(world.random.random() * 10 * world.cost.step_s, lambda: self.finish(copy.id, ok=ok))
+                world.clock.after(world.random.random() * 10 * world.cost.step_s, lambda: self.finish(report))
+
+
+def _ranges(starts: Ints, size: int) -> Ints:
+    return starts[:, None] + np.arange(size)
+
+
+def _halved(page_bytes: int) -> tuple[Ints, Ints]:
+    """The bytes of a page that packing keeps, and for each byte of the page the kept one that stands in for it."""
+    stands_in = np.arange(page_bytes) & ~RECORD.itemsize
+    return np.unique(stands_in), stands_in

@@ -1,5 +1,7 @@
 """What the simulated cluster runs on: how long things take, and what goes wrong."""
 
+import math
+from bisect import insort
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -8,8 +10,9 @@ from numpy.typing import NDArray
 
 from kvtide.core.arrays import spans
 from kvtide.core.batch import Batch, Sampled
-from kvtide.core.copies import Copy
+from kvtide.core.copies import Copy, Report
 from kvtide.core.ledger import Effect
+from kvtide.core.packing import Packing
 from kvtide.core.rank import Rank
 from kvtide.engines.runner import Runner
 from kvtide.sim.clock import Clock
@@ -29,6 +32,7 @@ class CostModel:
     commit_bytes_per_s: float = 3e9
     lockstep: bool = False  # whether ranks step together, as under attention DP with shared experts
     draft_acceptance: float = 0.7
+    packing: float = 1.0  # how many times smaller every page is in the host tier and on the link
 
     def duration_s(self, batch: Batch) -> float:
         return self.step_s + (int(batch.counts.sum()) - len(batch.counts)) / self.prefill_tokens_per_s
@@ -42,6 +46,10 @@ class World:
 
     def message_s(self) -> float:
         return self.cost.message_s
+
+    def packing(self, page_bytes: tuple[int, ...]) -> Packing:
+        sizes = {size: math.ceil(size / self.cost.packing) for size in page_bytes}
+        return Packing({raw: packed for raw, packed in sizes.items() if packed < raw})
 
     def arena(self, size_bytes: int) -> Bytes:
         return np.empty(0, np.uint8)
@@ -73,27 +81,39 @@ class CountingEngine:
 
 
 class TimedMover:
+    """Each direction moves one copy at a time, background ones last. Every page that is offered a packed slot packs."""
+
     def __init__(self, world: World, page_bytes: tuple[int, ...], wake: Callable[[], None]) -> None:
         self.moving: dict[int, Copy] = {}
         self._world, self._page_bytes, self._wake = world, page_bytes, wake
-        self._free_at_s = {"offload": 0.0, "onboard": 0.0}
-        self._reports: list[tuple[int, bool]] = []
+        self._lanes: dict[str, list[Copy]] = {"offload": [], "onboard": []}  # the first is on the link
+        self._reports: list[Report] = []
 
     def submit(self, copy: Copy) -> None:
-        clock = self._world.clock
-        size_bytes = sum(len(part.pages) * self._page_bytes[part.group] for part in copy.parts)
-        end_s = max(clock.now_s, self._free_at_s[copy.direction]) + size_bytes / self._world.cost.link_bytes_per_s
-        self._free_at_s[copy.direction], self.moving[copy.id] = end_s, copy
-        clock.at(end_s, lambda: self.finish(copy.id, ok=True))
+        lane, self.moving[copy.id] = self._lanes[copy.direction], copy
+        insort(lane, copy, lo=min(1, len(lane)), key=lambda queued: queued.background)
+        if len(lane) == 1:
+            self._start(lane)
 
-    def finish(self, copy_id: int, *, ok: bool) -> None:
-        self.moving.pop(copy_id, None)
-        self._reports.append((copy_id, ok))
+    def _start(self, lane: list[Copy]) -> None:
+        size_bytes = sum(
+            len(part.pages) * (part.packed_bytes or self._page_bytes[part.group]) for part in lane[0].parts
+        )
+        self._world.clock.after(size_bytes / self._world.cost.link_bytes_per_s, lambda: self._end(lane))
+
+    def _end(self, lane: list[Copy]) -> None:
+        self.finish(Report(lane.pop(0).id, True))
+        if lane:
+            self._start(lane)
+
+    def finish(self, report: Report) -> None:
+        self.moving.pop(report.id, None)
+        self._reports.append(report)
         self._wake()
 
-    def poll(self) -> list[tuple[int, bool]]:
+    def poll(self) -> list[Report]:
         reports, self._reports = self._reports, []
         return reports
 
     def busy(self, copy_id: int) -> bool:
-        return copy_id in self.moving or any(reported == copy_id for reported, _ in self._reports)
+        return copy_id in self.moving or any(report.id == copy_id for report in self._reports)

@@ -4,14 +4,15 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from queue import SimpleQueue
-from typing import Any, Protocol, TypeVar
+from itertools import count
+from queue import PriorityQueue, SimpleQueue
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from torch import Tensor
 
 from kvtide.core.arrays import Ints
-from kvtide.core.copies import Copy, Part
+from kvtide.core.copies import Copy, Report
 from kvtide.memory.pinning import PinnedArena
 from kvtide.transfer.checks import checked
 from kvtide.transfer.device import Event
@@ -20,6 +21,13 @@ log = logging.getLogger(__name__)
 
 Fence = TypeVar("Fence")
 
+_STARTED_AT_ONCE = 2  # enough to keep the link busy, and few enough that an urgent copy can still pass the rest
+
+
+class Started(NamedTuple):
+    events: Sequence[Event] = ()  # the copy is over once they all are
+    unpacked: Sequence[int] = ()  # for its report
+
 
 class Copier(Protocol[Fence]):
     """Moves the bytes of copies that have been checked, and whose slabs are ready."""
@@ -27,8 +35,8 @@ class Copier(Protocol[Fence]):
     def fence(self) -> Fence:
         """Mark the compute that the calling thread has issued so far, without waiting for it."""
 
-    def start(self, copy: Copy, after: Fence) -> Sequence[Event]:
-        """Issue a copy, which is over once all these events are. If this raises, nothing of the copy still runs.
+    def start(self, copy: Copy, after: Fence) -> Started:
+        """Issue a copy. If this raises, nothing of the copy still runs.
 
         One thread calls it for offloads, and another for onboards.
         """
@@ -45,11 +53,11 @@ class BackgroundMover:
     ) -> None:
         """`pools[g]` is uint8 [pages, fragments, fragment_bytes]. The mover owns `arena` from here on."""
         self._pools = pools
-        self._arena = arena
+        self.arena = arena
         self._copier = copier
         self._on_done = on_done
         self._unreported: set[int] = set()  # only the calling thread touches this
-        self._reports: deque[tuple[int, bool]] = deque()
+        self._reports: deque[Report] = deque()
         self._lanes = {direction: _Lane(direction, self._start, self._report) for direction in ("offload", "onboard")}
 
     def submit(self, copy: Copy) -> None:
@@ -58,14 +66,17 @@ class BackgroundMover:
             if not self._lanes:
                 raise RuntimeError("the mover is closed")
             # Private arrays, so that what was checked is what gets copied.
-            parts = tuple(Part(p.group, _own(p.pages), _own(p.offsets)) for p in copy.parts)
+            parts = tuple(
+                p._replace(pages=_own(p.pages), offsets=_own(p.offsets), fallbacks=_own(p.fallbacks))
+                for p in copy.parts
+            )
             self._lanes[copy.direction].put(copy._replace(parts=parts), self._copier.fence())
         except Exception as error:
             self._report(copy.id, error)
 
-    def poll(self) -> list[tuple[int, bool]]:
+    def poll(self) -> list[Report]:
         reports = [self._reports.popleft() for _ in range(len(self._reports))]
-        self._unreported.difference_update(copy_id for copy_id, _ in reports)
+        self._unreported.difference_update(report.id for report in reports)
         return reports
 
     def busy(self, copy_id: int) -> bool:
@@ -73,25 +84,32 @@ class BackgroundMover:
 
     def grow(self, slabs: int) -> None:
         """The arena's first `slabs` slabs are committed: pin them in the background, ahead of need."""
-        self._arena.grow(slabs)
+        self.arena.grow(slabs)
+
+    def shrink(self, slabs: int) -> None:
+        """Unpin all but the first `slabs` slabs before returning. No copy may be using them."""
+        self.arena.shrink(slabs)
 
     def close(self) -> None:
         """Wait for every copy to end, then unpin the arena. Their reports stay for `poll`, and later copies fail."""
         lanes, self._lanes = self._lanes, {}
         for lane in lanes.values():
             lane.close()
-        self._arena.close()
+        self.arena.close()
 
-    def _start(self, copy: Copy, after: object) -> Sequence[Event]:
-        copy = checked(copy, self._pools, self._arena)
+    def _start(self, copy: Copy, after: object) -> Started:
+        copy = checked(copy, self._pools, self.arena)
         for part in copy.parts:
-            self._arena.wait(np.flatnonzero(np.bincount(part.offsets // self._arena.slab_bytes)).tolist())
+            slabs = np.append(part.offsets, part.fallbacks) // self.arena.slab_bytes
+            self.arena.wait(np.flatnonzero(np.bincount(slabs)).tolist())
         return self._copier.start(copy, after)
 
-    def _report(self, copy_id: int, error: Exception | None) -> None:
-        if error is not None:
-            log.warning("copy %d failed: %s", copy_id, repr(error))
-        self._reports.append((copy_id, error is None))
+    def _report(self, copy_id: int, outcome: Started | Exception) -> None:
+        if isinstance(outcome, Started):
+            self._reports.append(Report(copy_id, True, tuple(outcome.unpacked)))
+        else:
+            log.warning("copy %d failed: %s", copy_id, repr(outcome))
+            self._reports.append(Report(copy_id, False))
         try:
             self._on_done()
         except Exception:
@@ -99,52 +117,57 @@ class BackgroundMover:
 
 
 class _Lane:
-    """One thread starts copies, in order, and another waits for them, so the link does not idle between two."""
+    """One thread starts copies and another waits for them, so the link does not idle between two.
+
+    They start in order, except that background ones give way to the rest.
+    """
 
     def __init__(
-        self,
-        name: str,
-        start: Callable[[Copy, object], Sequence[Event]],
-        report: Callable[[int, Exception | None], None],
+        self, name: str, start: Callable[[Copy, object], Started], report: Callable[[int, Started | Exception], None]
     ) -> None:
         self._start = start
         self._report = report
-        # The pages that the core holds for copies bound both queues. None ends a thread.
-        self._waiting: SimpleQueue[tuple[Copy, object] | None] = SimpleQueue()
-        self._started: SimpleQueue[tuple[int, Sequence[Event]] | None] = SimpleQueue()
+        # The pages that the core holds for copies bound the first queue. None ends a thread.
+        self._waiting: PriorityQueue[tuple[bool, int, Copy | None, object]] = PriorityQueue()
+        self._started: SimpleQueue[tuple[int, Started] | None] = SimpleQueue()
+        self._turns = count()
+        self._room = threading.Semaphore(_STARTED_AT_ONCE)
         self._watcher = threading.Thread(target=self._watch, name=f"kvtide-{name}-watch", daemon=True)
         self._watcher.start()
         threading.Thread(target=self._issue, name=f"kvtide-{name}", daemon=True).start()
 
-    def put(self, copy: Copy, after: object) -> None:
-        self._waiting.put((copy, after))
+    def put(self, copy: Copy | None, after: object) -> None:
+        self._waiting.put((copy is None or copy.background, next(self._turns), copy, after))
 
     def close(self) -> None:
-        self._waiting.put(None)
+        self.put(None, None)
         self._watcher.join()
 
     def _issue(self) -> None:
-        for copy, after in iter(self._waiting.get, None):
+        while True:
+            self._room.acquire()
+            _, _, copy, after = self._waiting.get()
+            if copy is None:
+                self._started.put(None)
+                return
             try:
-                events = self._start(copy, after)
+                self._started.put((copy.id, self._start(copy, after)))
             except Exception as error:
-                self._report(copy.id, error)
-                continue
-            if events:
-                self._started.put((copy.id, events))
-            else:
-                self._report(copy.id, None)
-        self._started.put(None)
+                self._end(copy.id, error)
 
     def _watch(self) -> None:
-        for copy_id, events in iter(self._started.get, None):
-            failure = None
-            for event in events:  # all of them, even after a failure: a report promises that the bytes are at rest
+        for copy_id, started in iter(self._started.get, None):
+            outcome: Started | Exception = started
+            for event in started.events:  # all of them, even after a failure: a report promises bytes at rest
                 try:
                     event.synchronize()
                 except Exception as error:
-                    failure = error
-            self._report(copy_id, failure)
+                    outcome = error
+            self._end(copy_id, outcome)
+
+    def _end(self, copy_id: int, outcome: Started | Exception) -> None:
+        self._room.release()
+        self._report(copy_id, outcome)
 
 
 def _own(numbers: Ints) -> Ints:

@@ -13,7 +13,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from kvtide.core.copies import Copy, Part
+from kvtide.core.copies import Copy, Part, Report
 from kvtide.errors import InputError
 from kvtide.memory.arena import Arena
 from kvtide.memory.pool import free_device_bytes
@@ -100,7 +100,7 @@ def _bench(device: torch.device, count: int, fragments: int, fragment_bytes: int
             done.clear()
             mover.submit(Copy(0, direction, (part,)))
             done.wait()
-            if mover.poll() != [(0, True)]:
+            if mover.poll() != [Report(0, True)]:
                 raise RuntimeError(f"the {direction} of {count:,} blocks failed")
 
         rounds = []

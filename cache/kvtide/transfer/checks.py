@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from kvtide.core.copies import Copy, Part
+from kvtide.core.packing import PackedFormat
 from kvtide.memory.pinning import PinnedArena
 
 
@@ -28,24 +29,29 @@ def checked(copy: Copy, pools: Sequence[Tensor], arena: PinnedArena) -> Copy:
 
 
 def _checked(part: Part, offload: bool, pools: Sequence[Tensor], arena: PinnedArena) -> Part:
-    group, pages, offsets = part
+    group, pages, offsets, packed_bytes, fallbacks = part
     if not 0 <= group < len(pools):
         raise ValueError(f"there is no group {group} among {len(pools)}")
     if pages.ndim != 1 or pages.shape != offsets.shape:
         raise ValueError(f"group {group} has {pages.shape} pages for {offsets.shape} slots")
     if not len(pages):
         return part
-    order = offsets.argsort()
-    pages, offsets = pages[order], offsets[order]
+    if fallbacks.shape != (pages.shape if offload and packed_bytes else (0,)):
+        raise ValueError(f"group {group} has {fallbacks.shape} fallbacks: only a packed offload has them, one a page")
     pool_pages, fragments, fragment_bytes = pools[group].shape
     page_bytes = fragments * fragment_bytes
     if pages.min() < 0 or pages.max() >= pool_pages:
         raise ValueError(f"pages {pages.min()} to {pages.max()} are not all among group {group}'s {pool_pages}")
-    if offsets[0] < 0 or offsets[-1] >= len(arena.bytes):
-        raise ValueError(f"offsets {offsets[0]} to {offsets[-1]} are not all in an arena of {len(arena.bytes)} bytes")
-    if (offsets % arena.slab_bytes).max() + page_bytes > arena.slab_bytes:
-        raise ValueError(f"a slot of {page_bytes} bytes runs past the end of its slab of {arena.slab_bytes}")
-    overlaps = np.diff(offsets) < page_bytes if offload else np.diff(np.sort(pages)) == 0
+    if packed_bytes and not ((form := PackedFormat.of(page_bytes)) and form.size_bytes == packed_bytes):
+        raise ValueError(f"a page of {page_bytes} bytes does not pack into {packed_bytes}")
+    starts = np.append(offsets, fallbacks)
+    sizes = np.repeat([packed_bytes or page_bytes, page_bytes], [len(offsets), len(fallbacks)])
+    if starts.min() < 0 or starts.max() >= len(arena.bytes):
+        raise ValueError(f"offsets {starts.min()} to {starts.max()} are not all in {len(arena.bytes)} bytes of arena")
+    if (starts % arena.slab_bytes + sizes).max() > arena.slab_bytes:
+        raise ValueError(f"a slot of group {group} runs past the end of its slab of {arena.slab_bytes} bytes")
+    order = starts.argsort()
+    overlaps = np.diff(starts[order]) < sizes[order[:-1]] if offload else np.diff(np.sort(pages)) == 0
     if overlaps.any():
         raise ValueError(f"the copy would write some of group {group}'s bytes twice")
-    return Part(group, pages, offsets)
+    return part.select(order[order < len(pages)])

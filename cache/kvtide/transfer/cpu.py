@@ -2,14 +2,18 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import cast
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
-from kvtide.core.arrays import Ints
-from kvtide.core.copies import Copy
+from kvtide.core.copies import Copy, Part
+from kvtide.core.packing import PackedFormat
 from kvtide.memory.pinning import PinnedArena
+from kvtide.transfer.background import Started
+from kvtide.transfer.codec import pack, unpack
 
 # Only a huge memcpy bypasses the cache. Any other reads the lines that it is about to overwrite, and gets half as far
 # on one core, so a part of this size or more is shared with a second thread.
@@ -30,21 +34,35 @@ class CpuCopier:
     def fence(self) -> None:
         """On a CPU, compute has finished by the time its call returns."""
 
-    def start(self, copy: Copy, after: None) -> tuple[()]:
-        offload = copy.direction == "offload"
-        for group, pages, offsets in copy.parts:
-            if len(pages) * self._pools[group][0].size < _SHARED_BYTES:
-                self._move(group, pages, offsets, offload)
+    def start(self, copy: Copy, after: None) -> Started:
+        unpacked = []
+        for part in copy.parts:
+            move = partial(self._move_packed if part.packed_bytes else self._move_raw, copy.direction == "offload")
+            if len(part.pages) * self._pools[part.group][0].size < _SHARED_BYTES:
+                unpacked += move(part)
                 continue
-            half = len(pages) // 2
+            half = len(part.pages) // 2
             with ThreadPoolExecutor(1, "kvtide-copy") as second:
-                other_half = second.submit(self._move, group, pages[half:], offsets[half:], offload)
-                self._move(group, pages[:half], offsets[:half], offload)
-                other_half.result()
-        return ()
+                other_half = second.submit(move, part.select(np.s_[half:]))
+                unpacked += move(part.select(np.s_[:half])) + other_half.result()
+        return Started(unpacked=unpacked)
 
-    def _move(self, group: int, pages: Ints, offsets: Ints, offload: bool) -> None:
-        pool = self._pools[group]
+    def _move_packed(self, offload: bool, part: Part) -> list[int]:
+        """Returns the slots whose pages did not pack."""
+        pool, spills = self._pools[part.group], np.zeros(len(part.pages), np.bool_)
+        form = cast(PackedFormat, PackedFormat.of(pool[0].size))
+        for nth, (page, offset) in enumerate(zip(part.pages.tolist(), part.offsets.tolist(), strict=True)):
+            slot = self._arena.bytes[offset : offset + part.packed_bytes]
+            if offload:
+                spills[nth] = not pack(pool[page].ravel(), slot, form)
+            else:
+                pool[page] = unpack(slot, form).reshape(pool.shape[1:])
+        self._move_raw(offload, part.select(spills).raw())
+        unpacked: list[int] = part.offsets[spills].tolist()
+        return unpacked
+
+    def _move_raw(self, offload: bool, part: Part) -> list[int]:
+        pool, pages, offsets = self._pools[part.group], part.pages, part.offsets
         page_bytes = pool[0].size
         # The slot at every offset, shaped as a page.
         slots = sliding_window_view(self._arena.bytes, page_bytes, writeable=True).reshape(-1, *pool.shape[1:])
@@ -55,3 +73,4 @@ class CpuCopier:
         small = page_bytes < _SMALL_PAGE_BYTES
         for at in (np.s_[i : i + step] for i in range(0, len(pages), step)) if small else range(len(pages)):
             target[here[at]] = source[there[at]]
+        return []

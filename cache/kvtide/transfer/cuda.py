@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -35,6 +35,10 @@ class CudaStream:
     def allocate(self, size_bytes: int) -> Tensor:
         with self._current():  # torch reuses freed memory only within the stream that it was allocated on
             return torch.empty(size_bytes, dtype=torch.uint8, device=self._device)
+
+    def allocate_on_host(self, size_bytes: int) -> Tensor:
+        with self._current():
+            return torch.empty(size_bytes, dtype=torch.uint8, pin_memory=True)
 
     def upload(self, numbers: Ints) -> Tensor:
         with self._current():  # from pageable memory, the copy could wait here for all the stream's earlier work
@@ -69,6 +73,8 @@ class CudaDevice:
         """`device` has an index, as a tensor's does."""
         self._device = device
         self._driver = Driver(device.index)
+        gpu: Any = torch.cuda.get_device_properties(device)  # torch's stubs lack the PCI fields
+        self.pci_address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
 
     def register(self, address: int, size_bytes: int) -> int:
         return self._driver.register(address, size_bytes)

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from kvtide.core.copies import Copy
+from kvtide.core.copies import Copy, Report
 
 
 class Mover(Protocol):
@@ -11,8 +11,8 @@ class Mover(Protocol):
     def submit(self, copy: Copy) -> None:
         """Start a copy and return at once. It touches no page before all compute issued so far has finished."""
 
-    def poll(self) -> list[tuple[int, bool]]:
-        """The copies that have ended since the last call, as (id, succeeded). Their bytes are at rest."""
+    def poll(self) -> list[Report]:
+        """The copies that have ended since the last call. Pass each one's fields to `Transfers.copy_done`."""
 
     def busy(self, copy_id: int) -> bool:
         """Whether this copy may still touch its pages or slots, or has a report waiting for `poll`."""

@@ -1,17 +1,18 @@
 """Chooses the mover for a pool's device."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from torch import Tensor
 
 from kvtide.errors import InputError
 from kvtide.memory.arena import Arena
+from kvtide.memory.numa import near
 from kvtide.memory.pinning import PinnedArena
-from kvtide.transfer.background import BackgroundMover, Copier
+from kvtide.transfer.background import BackgroundMover
 from kvtide.transfer.checks import check_pools
 from kvtide.transfer.cpu import CpuCopier
 from kvtide.transfer.cuda import CudaDevice
+from kvtide.transfer.device import Device, Staging
 
 
 def open_mover(pools: Sequence[Tensor], arena: Arena, on_done: Callable[[], None]) -> BackgroundMover:
@@ -26,17 +27,23 @@ def open_mover(pools: Sequence[Tensor], arena: Arena, on_done: Callable[[], None
     device = pools[0].device
     if device.type not in ("cpu", "cuda"):
         raise InputError(f"kvtide cannot move pages on {device}. Use cpu or cuda.")
-    gpu = CudaDevice(device) if device.type == "cuda" else None
-    pinned = PinnedArena(arena, gpu)
-    try:
-        copier: Copier[Any]
-        if gpu is None:
-            copier = CpuCopier(pools, pinned)
-        else:
-            from kvtide.transfer.staged import StagedCopier, Staging  # a CPU build of torch comes without Triton
+    if device.type == "cpu":
+        pinned = PinnedArena(arena, None)
+        return BackgroundMover(pools, pinned, CpuCopier(pools, pinned), on_done)
+    gpu = CudaDevice(device)
+    with near(gpu.pci_address):
+        return staged_mover(pools, arena, on_done, gpu, Staging())
 
-            copier = StagedCopier(pools, pinned, gpu, Staging())
+
+def staged_mover(
+    pools: Sequence[Tensor], arena: Arena, on_done: Callable[[], None], device: Device, staging: Staging
+) -> BackgroundMover:
+    """The mover of a GPU, on any `Device`."""
+    from kvtide.transfer.staged import StagedCopier  # a CPU build of torch comes without Triton
+
+    pinned = PinnedArena(arena, device)
+    try:
+        return BackgroundMover(pools, pinned, StagedCopier(pools, pinned, device, staging), on_done)
     except BaseException:
         pinned.close()
         raise
-    return BackgroundMover(pools, pinned, copier, on_done)

@@ -26,9 +26,14 @@ class Runs(NamedTuple):
         return Runs(offsets, edges)
 
 
-def coalesce(offsets: Ints, slot_bytes: int, slab_bytes: int) -> Runs:
-    """Join slots that follow one another, except across slabs: the driver refuses a copy over two registrations."""
+def coalesce(offsets: Ints, slot_bytes: int, slab_bytes: int, places: Ints | None = None) -> Runs:
+    """Join slots that follow one another, except across slabs: the driver refuses a copy over two registrations.
+
+    If the other side has gaps, `places` counts where each slot's bytes lie there, and they must follow too.
+    """
     begins = np.ones(len(offsets) + 1, np.bool_)
     begins[1:-1] = (np.diff(offsets) != slot_bytes) | (offsets[1:] % slab_bytes == 0)
+    if places is not None:
+        begins[1:-1] |= np.diff(places) != 1
     firsts = np.flatnonzero(begins)
     return Runs(offsets[firsts[:-1]], firsts * slot_bytes)
