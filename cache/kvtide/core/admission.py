@@ -1,17 +1,16 @@
 """Who may start. docs/admission.md has the reasoning."""
 
-from typing import Literal, NamedTuple
+import math
+from typing import NamedTuple
 
 import numpy as np
 
 from kvtide.core.arrays import Ints
-from kvtide.core.footprint import Footprint
+from kvtide.core.config import RankConfig
 from kvtide.core.messages import Wait
-from kvtide.core.projection import Outlook, memory_time, peak_bytes
+from kvtide.core.projection import Outlook, lean, memory_time, peak_bytes
 
-Policy = Literal["max_utilization", "guaranteed_no_evict"]
-
-GRANT_SHARE = 0.9  # of the grant that the projection counts: suspension starts early, and moves pages in batches
+GRANT_SHARE = 0.95  # of the grant that the projection counts: suspension starts early, and moves pages in batches
 PACE = 0.99  # of the pool's byte-steps; at 1.0 any hiccup leaves a gap that the projection then has to wait out
 LUMPY = 0.75  # a cohort that fills less of the pool than this, on average, is worth spreading out
 
@@ -21,41 +20,46 @@ class Case(NamedTuple):
 
     outlook: Outlook
     fixed_bytes: int  # shared pages and leases, whose end is not known
-    spare_bytes: int  # of the pool, once the newcomer is promised its prompt and the others their next few steps
     needed_bytes: int  # the newcomer's promise
     grant_bytes: int
     paced: bool  # false for one that has started before, or has a lease
 
 
 class Admission:
-    """Admits a sequence if it fits now and the projected peak fits the tiers. Under a deep backlog it also paces."""
+    """Admits a sequence that fits now if the projected peak fits the tiers. Under a deep backlog it also paces."""
 
-    def __init__(self, footprint: Footprint, policy: Policy, capacity_bytes: int, max_batch_size: int) -> None:
-        self._footprint, self._policy = footprint, policy
-        self._capacity_bytes, self._max_batch_size = capacity_bytes, max_batch_size
+    def __init__(self, config: RankConfig) -> None:
+        self.footprint, self.capacity_bytes = config.footprint, config.capacity_bytes
+        self._policy, self._max_batch_size = config.policy, config.max_batch_size
         self._pacing = False
         self._debt = 0.0  # byte-steps that admissions have run ahead of the pace
         self._backlog_age = 0.0  # steps for which there has been a backlog
 
-    def limit_bytes(self, grant_bytes: int) -> int:
-        return self._capacity_bytes + int(GRANT_SHARE * grant_bytes) * (self._policy == "max_utilization")
+    def limit_bytes(self, grant_bytes: int, lean: float = 1.0) -> float:
+        """The highest projected peak that the pool and this grant can absorb.
+
+        Suspended sequences stop growing. So where the projection has reached P, only the share pool / P of its growth
+        is real, and the host tier takes pool x ln(P / pool). That is more by `lean` if the first to go are the large.
+        """
+        spill = GRANT_SHARE * grant_bytes / self.capacity_bytes * (self._policy == "max_utilization")
+        return self.capacity_bytes * max(1 + spill, math.exp(min(spill / lean, 20)))
 
     def pace_wait(self) -> Wait | None:
-        return Wait("pace", int(self._debt / self._capacity_bytes) + 1) if self._pacing and self._debt > 0 else None
+        return Wait("pace", int(self._debt / self.capacity_bytes) + 1) if self._pacing and self._debt > 0 else None
 
     def check(self, case: Case) -> Wait | None:
-        if case.spare_bytes < 0:
-            return Wait("device", case.needed_bytes, max(0, case.needed_bytes + case.spare_bytes))
-        peak, limit = case.fixed_bytes + peak_bytes(self._footprint, case.outlook), self.limit_bytes(case.grant_bytes)
-        return Wait("projection", peak, limit) if peak > limit else None
+        peak, limit = case.fixed_bytes + peak_bytes(self.footprint, case.outlook), self.limit_bytes(case.grant_bytes)
+        if self.capacity_bytes < peak <= limit:
+            limit = self.limit_bytes(case.grant_bytes, lean(self.footprint, case.outlook, self.capacity_bytes / peak))
+        return Wait("projection", peak, int(limit)) if peak > limit else None
 
     def admitted(self, case: Case) -> None:
         if self._pacing and case.paced:
-            self._debt += float(memory_time(self._footprint, case.outlook)[-1])
+            self._debt += float(memory_time(self.footprint, case.outlook)[-1])
 
     def stepped(self, tokens_each: float) -> None:
         # A little credit carries over, for the steps between a turn's coming up and the offer's arrival.
-        self._debt = max(self._debt - PACE * self._capacity_bytes * tokens_each, -16.0 * self._capacity_bytes)
+        self._debt = max(self._debt - PACE * self.capacity_bytes * tokens_each, -16.0 * self.capacity_bytes)
         self._backlog_age += tokens_each
 
     def observe(self, queued: float, sample: Outlook, running: int, grant_bytes: int) -> None:
@@ -63,16 +67,16 @@ class Admission:
         if queued <= 1:
             self._pacing, self._backlog_age = False, 0.0
             return
-        costs: Ints = memory_time(self._footprint, sample)
+        costs: Ints = memory_time(self.footprint, sample)
         lifetime = float(np.mean(sample.steps)) + 1
         # Admitted together, requests like these would grow to the limit, having held this much on average.
-        peak_each = peak_bytes(self._footprint, sample) / len(costs)
+        peak_each = peak_bytes(self.footprint, sample) / len(costs)
         cohort = self.limit_bytes(grant_bytes) / peak_each
-        fill = cohort * float(costs.mean()) / lifetime / self._capacity_bytes
+        fill = cohort * float(costs.mean()) / lifetime / self.capacity_bytes
         alike = np.std(sample.steps) < 0.2 * lifetime
         if not alike or fill >= LUMPY or cohort >= min(self._max_batch_size, queued + running):
             self._pacing = False
         elif not self._pacing:
             # Spreading the starts out costs one lifetime. A backlog that has lasted is likely to last.
-            work = (queued + running) * float(costs.mean()) / self._capacity_bytes + self._backlog_age
+            work = (queued + running) * float(costs.mean()) / self.capacity_bytes + self._backlog_age
             self._pacing, self._debt = work * (1 / fill - 1) > lifetime, 0.0

@@ -2,13 +2,17 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
-from kvtide.core.admission import Policy
 from kvtide.core.footprint import Footprint
 from kvtide.core.ledger import Ledger
 from kvtide.core.slabs import Geometry, pool_geometry
 from kvtide.errors import InputError
 from kvtide.layout.groups import Layout
+
+Policy = Literal["max_utilization", "guaranteed_no_evict"]
+
+OFFLOAD_STEPS = 4  # an offload takes a step to get its slots, and one or two to be copied and reported
 
 
 @dataclass(frozen=True)
@@ -17,14 +21,15 @@ class RankConfig:
     pool_bytes: int
     policy: Policy = "max_utilization"
     max_batch_size: int = 256
-    max_prefill_tokens: int = 2048  # in one step
+    max_prefill_tokens: int = 8192  # in one step
     draft_tokens: int = 0
 
     def __post_init__(self) -> None:
         if self.max_tokens < 2:
-            least = self.footprint.sequence_bytes(2)
+            least, slab_bytes = self.footprint.sequence_bytes(2), self.geometry.slab_bytes
+            cut = f", cut into slabs of {slab_bytes:,}," if least <= self.pool_bytes else ""
             raise InputError(
-                f"a pool of {self.pool_bytes:,} bytes cannot hold one block, which takes {least:,}. "
+                f"a pool of {self.pool_bytes:,} bytes{cut} cannot hold one block, which takes {least:,}. "
                 "Raise --device-tokens or lower --block-size."
             )
         if self.draft_tokens and any(group.state for group in self.layout.groups):
@@ -37,17 +42,26 @@ class RankConfig:
     @cached_property
     def capacity_bytes(self) -> int:
         """The pool, less what no mix of pages could use."""
-        sizes = set(self.layout.page_bytes)
-        return self.pool_bytes - (self.pool_bytes % min(sizes) if len(sizes) == 1 else 0)
+        return min(self.pool_bytes, self.geometry.capacity_bytes(self.layout.page_bytes))
 
     @cached_property
     def geometry(self) -> Geometry:
-        return pool_geometry(self.layout.page_bytes, self.capacity_bytes)
+        return pool_geometry(self.layout.page_bytes, self.pool_bytes)
 
     @cached_property
     def max_tokens(self) -> int:
         """The longest sequence that fits."""
         return self.footprint.longest_sequence(self.capacity_bytes)
+
+    @cached_property
+    def round_tokens(self) -> int:
+        """How far beyond a step pages are handed out. A window has none to spare."""
+        return 0 if self.footprint.sliding else min(8 * (self.draft_tokens + 1), self.layout.block_size // 2)
+
+    @cached_property
+    def lookahead_tokens(self) -> int:
+        """How far ahead room is made: for this round, and for as long as an offload takes."""
+        return self.round_tokens + OFFLOAD_STEPS * (self.draft_tokens + 1)
 
     def ledger(self) -> Ledger:
         ledger = Ledger(self.geometry.slab_bytes)

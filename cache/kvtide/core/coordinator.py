@@ -215,10 +215,13 @@ class Coordinator:
                 self._wait(entry)
             case Prefilled():
                 self._dispatcher.unlead(entry)
-            case Suspended(request, load_failed):
+            case Suspended(request, wait, load_failed):
                 entry.request, entry.skip_host, entry.waiting_since_s = request, load_failed, now_s
                 entry.home, entry.portable, entry.flushing = rank.index, False, False
                 entry.suspensions += not load_failed
+                if wait:
+                    entry.wait, rank.ran_short_s = wait, now_s
+                    rank.declined(entry.order, 0, wait)
                 self._wait(entry)
             case Portable() if entry.home == rank.index:
                 entry.portable = True

@@ -77,14 +77,20 @@ class Dispatcher:
 
     def _may_go(self, entry: Entry, rank: RankView) -> bool:
         if entry.home is not None:
-            return rank.index == entry.home or (entry.portable and self._is_neighbour(entry, rank))
+            return rank.index == entry.home or (entry.portable and self._is_refuge(entry, rank))
         return (
             entry.pinned in (None, rank.index) and entry.request.peak_tokens(self._footprint.layout) <= rank.max_tokens
         )
 
-    def _is_neighbour(self, entry: Entry, rank: RankView) -> bool:
-        fits = entry.request.peak_tokens(self._footprint.layout) <= rank.max_tokens
-        return fits and entry.home is not None and rank.node is self._ranks[entry.home].node
+    def _is_refuge(self, entry: Entry, rank: RankView) -> bool:
+        """Whether a suspended sequence may move to this rank.
+
+        One that has run short itself since then would soon suspend it again, so new requests are the better use of it.
+        """
+        if entry.home is None or rank.node is not self._ranks[entry.home].node:
+            return False
+        calm = rank.ran_short_s < entry.waiting_since_s or not self._queue.has_new_entries()
+        return calm and entry.request.peak_tokens(self._footprint.layout) <= rank.max_tokens
 
     def _follows(self, entry: Entry, choice: Choice) -> bool:
         """Whether to wait for a request that is computing much of the same new prefix."""
@@ -122,7 +128,7 @@ class Dispatcher:
         others = [rank for rank in ranks if rank.index != entry.home and not rank.refusal and not rank.state.suspended]
         for rank in others:
             needed = self._footprint.sequence_bytes(len(entry.request.tokens))
-            if self._is_neighbour(entry, rank) and rank.state.room_bytes >= 1.25 * needed:
+            if self._is_refuge(entry, rank) and rank.state.room_bytes >= 1.25 * needed:
                 entry.flushing = True
                 self.outbox.append((entry.home, Flush(entry.handle)))
                 return

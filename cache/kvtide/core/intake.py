@@ -2,21 +2,21 @@
 
 from collections import deque
 from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from kvtide.core.admission import Admission, Case
 from kvtide.core.arrays import Flags, Ints
-from kvtide.core.config import RankConfig
+from kvtide.core.config import OFFLOAD_STEPS, RankConfig
 from kvtide.core.lengths import Lengths
-from kvtide.core.messages import Accepted, Backlog, Declined, Event, Offer, Ready, Wait
+from kvtide.core.messages import Accepted, Backlog, Declined, Event, Offer, Ready, Request, Wait
 from kvtide.core.offload import Offloader
 from kvtide.core.onboard import Onboarding
 from kvtide.core.projection import Outlook
 from kvtide.core.roster import NO_STOP, Roster
 from kvtide.core.sequences import Sequences
-from kvtide.core.steps import LOOKAHEAD_STEPS
 from kvtide.core.transfers import Transfers
 
 RECHECK_STEPS = 8  # between looks at what was declined, when nothing has ended
@@ -52,6 +52,8 @@ class Intake:
         self._config, self._admission, self._sequences, self._roster = config, admission, sequences, roster
         self._offloader, self._transfers, self._events = offloader, transfers, events
         self._declined: list[Candidate] = []  # the earliest and the smallest
+        # Further than suspension looks, so that a sequence is not let in only to be turned out.
+        self._ahead = config.lookahead_tokens + OFFLOAD_STEPS * (config.draft_tokens + 1)
         self._steps = self._recheck_at = self._refit_at = 0
 
     def offer(self, offer: Offer) -> None:
@@ -87,17 +89,20 @@ class Intake:
 
     def answer(self) -> Iterator[Candidate]:
         """Yields the offers that may start. The caller admits each before it takes the next."""
-        for candidate in list(self.pending)[1:]:
+        for candidate in islice(self.pending, 1, None):
             if candidate.offer.expected_tokens:
                 candidate.onboarding.search()  # so that they wait for the host tier together
         while self.pending and self.pending[0].onboarding.search():
             candidate = self.pending.popleft()
+            # Even if it is declined: nothing may hold room while it waits for more.
+            self.leases.pop(candidate.offer.lease or 0, None)
             offer, verdict = candidate.offer, self._judge(candidate)
             if isinstance(verdict, Wait):
-                self._decline(candidate, verdict)
+                candidate.onboarding.abandon()
+                self._events.append(Declined(offer.request.handle, verdict))
+                self._watch(candidate, verdict)
                 continue
             self._admission.admitted(verdict)
-            self.leases.pop(offer.lease or 0, None)
             if candidate.is_lease:
                 self.leases[offer.request.handle] = verdict.needed_bytes
                 self._events.append(Accepted(offer.request.handle, candidate.onboarding.tokens))
@@ -112,30 +117,43 @@ class Intake:
             self._declined, self.wait = [], None
             self._events.append(Ready())
 
-    def _decline(self, candidate: Candidate, wait: Wait) -> None:
-        candidate.onboarding.abandon()
-        self._events.append(Declined(candidate.offer.request.handle, wait))
+    def turned_out(self, request: Request, ticket: int) -> Wait:
+        """Treat a sequence that has just been suspended as declined. Returns what it waits for."""
+        room = self._config.capacity_bytes - self._roster.demand_bytes(self._ahead)
+        wait = Wait("device", self._config.footprint.sequence_bytes(len(request.tokens) + self._ahead), max(0, room))
+        self._watch(
+            Candidate(Offer(request, ticket, started=True), Onboarding(request, 0, self._sequences, self._transfers)),
+            wait,
+        )
+        return wait
+
+    def _watch(self, candidate: Candidate, wait: Wait) -> None:
         watched = [*self._declined, candidate]
         earliest = min(watched, key=lambda candidate: candidate.offer.ticket)
         smallest = min(watched, key=lambda candidate: candidate.offer.request.demand)
         self._declined = [earliest] if earliest is smallest else [earliest, smallest]
-        self._recheck_at = self._steps + RECHECK_STEPS
         if earliest is candidate:
             self.wait = wait
+        self._recheck_at = self._steps + self._steps_to_recheck()
 
     def _recheck(self) -> None:
-        self._recheck_at = self._steps + RECHECK_STEPS
         for candidate in reversed(self._declined):
             verdict = self._judge(candidate, stale=True)
             if not isinstance(verdict, Wait):
                 self.ready()
                 return
             self.wait = verdict
+        self._recheck_at = self._steps + self._steps_to_recheck()
+
+    def _steps_to_recheck(self) -> int:
+        """Time alone brings a turn round, and moves the projection, but it seldom makes room."""
+        if self.wait and self.wait.cause == "pace":
+            return min(self.wait.needed, 8 * RECHECK_STEPS)
+        return RECHECK_STEPS * (1 if self.wait and self.wait.cause == "projection" else 8)
 
     def _judge(self, candidate: Candidate, *, stale: bool = False) -> Case | Wait:
         config, roster, offer = self._config, self._roster, candidate.offer
-        leases = {handle: size for handle, size in self.leases.items() if handle != offer.lease}
-        parked = self._offloader.parked.values()
+        leases, parked = self.leases, self._offloader.parked.values()
         if len(roster.admitted) + len(leases) >= config.max_batch_size:
             return Wait("batch", 1, config.max_batch_size)
         if earlier := sum(other.ticket < offer.ticket and not other.paused for other in parked):
@@ -150,16 +168,17 @@ class Intake:
         shared_bytes, gains = 0, np.zeros_like(sharing.by_row)
         if candidate.onboarding.tokens and request.keep is None and not candidate.is_lease:
             shared_bytes, gains = sharing.preview(candidate.onboarding.device_pages())
-        # Twice the steps after which a sequence is suspended, so that one is not let in only to be turned out.
-        ahead, final = 2 * LOOKAHEAD_STEPS, roster.final_tokens(request)
+        ahead, final = self._ahead, roster.final_tokens(request)
         tokens = final if candidate.is_lease else roster.next_tokens(request)
-        needed = config.footprint.sequence_bytes(min(tokens + ahead * (config.draft_tokens + 1), final)) - shared_bytes
+        needed = config.footprint.sequence_bytes(min(tokens + ahead, final)) - shared_bytes
         leased = sum(leases.values())
         spare = config.capacity_bytes - roster.demand_bytes(ahead) - leased - needed
+        if spare < 0:
+            return Wait("device", needed, max(0, needed + spare))
         grant = max(0, self._transfers.grant_bytes - sum(other.size_bytes for other in parked if other.paused))
         fixed = sharing.shared_bytes + int(gains.sum()) + leased
         shared = np.append((sharing.by_row + gains)[roster.admitted], shared_bytes)
-        case = Case(self._outlook(candidate, tokens, shared), fixed, spare, needed, grant, paced)
+        case = Case(self._outlook(candidate, tokens, shared), fixed, needed, grant, paced)
         return self._admission.check(case) or case
 
     def _outlook(self, candidate: Candidate, tokens: int, shared_bytes: Ints) -> Outlook:
@@ -177,7 +196,8 @@ class Intake:
         final = np.minimum(np.append(roster.final[rows], roster.final_tokens(request)), now + steps)
         # A sequence ends later by the time that it takes to load and prefill, while the others grow on.
         backlog = np.append(sequences.length[rows] - sequences.computed[rows], len(request.tokens)) - 1
-        backlog[:-1][np.isin(rows, list(roster.loading))] += 1
+        for row in roster.loading:
+            backlog[:-1] += rows == row
         steps = steps + (backlog > 0) * (backlog.cumsum() // config.max_prefill_tokens + 1)
         return Outlook(now, final, steps, shared_bytes)
 

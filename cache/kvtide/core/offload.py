@@ -83,8 +83,8 @@ class Offloader:
         if not self.evicts and not parked.refused and parked.resident.any():
             self._offload(parked, np.flatnonzero(parked.resident))
 
-    def make_room(self, now_bytes: int, soon_bytes: int, batch_bytes: int = 0) -> None:
-        """Start to free `soon_bytes`, and `batch_bytes` more if that takes a copy. Only `now_bytes` may cost KV."""
+    def make_room(self, now_bytes: int, soon_bytes: int) -> None:
+        """Start to free `soon_bytes`. Only `now_bytes` may cost KV."""
         ledger, grant_bytes = self._ledger, self._transfers.grant_bytes
         if grant_bytes and ledger.cached_bytes:
             floor = min(ledger.total_bytes // FREE_SHARE, grant_bytes)
@@ -101,9 +101,9 @@ class Offloader:
                 at = np.flatnonzero(parked.resident)
                 at = at[np.argsort(ledger.holders[parked.pages[at]] > 1, kind="stable")]
                 if self._short(soon_bytes) > 0 and len(at):
-                    self._offload(parked, self._first(parked, at, self._short(soon_bytes) + batch_bytes))
+                    self._offload(parked, self._first(parked, at, self._short(soon_bytes)))
             else:
-                self._drop(parked, now_bytes)
+                self.drop(parked, now_bytes)
             if not parked.resident.any():
                 del self._resident[parked.handle]
 
@@ -114,7 +114,7 @@ class Offloader:
     def _first(self, parked: Parked, at: Ints, size_bytes: int) -> Ints:
         return at[: self._ledger.sizes[parked.pages[at]].cumsum().searchsorted(size_bytes) + 1]
 
-    def _drop(self, parked: Parked, wanted_bytes: int) -> None:
+    def drop(self, parked: Parked, wanted_bytes: int) -> None:
         """Give up pages from the end, to be recomputed."""
         while (short := self._short(wanted_bytes)) > 0 and parked.resident.any():
             at = self._first(parked, np.flatnonzero(parked.resident)[::-1], short)

@@ -1,5 +1,6 @@
 """Which rank to offer a request to."""
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -44,6 +45,7 @@ class RankView:
     offered_tokens: int = 0
     window: int = 8  # the most unanswered offers: it grows with each acceptance, and halves at a refusal
     refusal: Refusal | None = None
+    ran_short_s: float = -math.inf  # when it last suspended a sequence for want of room
     reserved_for: Entry | None = None  # nothing later than this entry is offered here
 
     @property

@@ -9,7 +9,7 @@ from kvtide.core.footprint import Footprint
 
 
 class Outlook(NamedTuple):
-    """Where each of some sequences is, and where it is going. Each grows by one token a step."""
+    """Where each of some sequences is, in ticket order, and where it is going at one token a step."""
 
     tokens: Ints  # that its next step needs pages for
     final_tokens: Ints  # the most that it will need pages for
@@ -37,6 +37,19 @@ def peak_bytes(footprint: Footprint, outlook: Outlook) -> int:
         totals += (start.sum() + grown) * (page_bytes / size)
         last += (start + growth) * (page_bytes / size)
     return int((totals - (last.cumsum() - last)).max() + 0.5)
+
+
+def lean(footprint: Footprint, outlook: Outlook, kept_share: float) -> float:
+    """How many more sequences run on than their share of the bytes suggests, when the last ones are suspended.
+
+    At least `kept_share` of the bytes stay. The result is 1 if the last are no larger than the rest, now or at the end.
+    """
+    sizes = (
+        footprint.bytes_for(footprint.blocks(np.stack([outlook.tokens, outlook.final_tokens]))) - outlook.shared_bytes
+    )
+    kept = np.maximum(sizes, 1).cumsum(axis=1)
+    counts = np.arange(1, kept.shape[1] + 1) / kept.shape[1]
+    return float((counts / np.maximum(kept / kept[:, -1:], kept_share)).max())
 
 
 def memory_time(footprint: Footprint, outlook: Outlook) -> Ints:

@@ -74,6 +74,9 @@ class Queue:
     def remove(self, entry: Entry) -> None:
         del self._items[bisect_left(self._items, (entry.order,))]
 
+    def has_new_entries(self) -> bool:
+        return bool(self._items) and not self._items[-1][1].started
+
     def new_entries(self, count: int) -> list[Entry]:
         """The first few that have never started."""
         at = bisect_left(self._items, ((1,),))

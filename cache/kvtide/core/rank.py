@@ -26,6 +26,7 @@ from kvtide.core.messages import (
     Prefilled,
     RankReport,
     RankState,
+    Request,
     Suspended,
     ToRank,
     Wait,
@@ -34,7 +35,7 @@ from kvtide.core.offload import Offloader
 from kvtide.core.roster import Roster
 from kvtide.core.sequences import Sequence, Sequences
 from kvtide.core.shifts import shift_range
-from kvtide.core.steps import LOOKAHEAD_STEPS, Steps
+from kvtide.core.steps import Steps
 from kvtide.core.transfers import Transfers
 
 REPORT_STEPS = 16  # between reports, when nothing happens but decoding
@@ -47,7 +48,7 @@ class Rank:
     always runs to its end.
     """
 
-    def __init__(self, config: RankConfig, incarnation: int) -> None:
+    def __init__(self, config: RankConfig, incarnation: int, admission: Admission | None = None) -> None:
         self.config, self.incarnation = config, incarnation
         self.counters: Counter[str] = Counter()
         self.ledger = config.ledger()
@@ -55,10 +56,9 @@ class Rank:
         self.transfers = Transfers(self.ledger, config.layout.page_bytes, incarnation, self.counters)
         self.offloader = Offloader(self.sequences, self.transfers)
         self.roster = Roster(config, self.sequences)
-        self.admission = Admission(config.footprint, config.policy, config.capacity_bytes, config.max_batch_size)
         self._events: list[Event] = []
         parts = self.sequences, self.roster, self.offloader
-        self.intake = Intake(config, self.admission, *parts, self.transfers, self._events)
+        self.intake = Intake(config, admission or Admission(config), *parts, self.transfers, self._events)
         self._steps = Steps(config, *parts)
         self._pausing: set[int] = set()  # rows to pause once they have loaded
         self._prefilling: set[int] = set()  # rows that have yet to yield their first token
@@ -97,6 +97,12 @@ class Rank:
         for candidate in self.intake.answer():
             self._admit(candidate)
         wanted_bytes = self._load() if self.roster.loading else 0
+        if (
+            not (wanted_bytes or self._full)
+            and len(self.roster.running)
+            and (batch := self._steps.coast(self.roster.running))
+        ):
+            return batch
         if self.config.policy == "max_utilization":
             self._relieve()
         rows = self.roster.running
@@ -120,7 +126,7 @@ class Rank:
                 self.intake.lengths.record(cap - int(self.roster.left[row]), cap)
             self._events.append(Finished(sequence.request.handle, "stop" if stop else "length"))
             self._close(sequence)
-        if self.sequences.sharing.exempt.any():
+        if self.roster.may_shift:
             self._note_full(self.roster.running)
         return output
 
@@ -182,7 +188,8 @@ class Rank:
                 self._strike(sequence)
                 self.sequences.close(sequence)
                 self.offloader.remember(request.handle, ticket, NO_INTS, NO_INTS > 0, [])
-                self._suspended(Suspended(request, load_failed=True))
+                self._events.append(Suspended(request, load_failed=True))
+                self.intake.ready()
             elif onboarding.state == "done":
                 self.roster.start(row)
                 self._note_full(np.array([row]))
@@ -198,29 +205,19 @@ class Rank:
     def _relieve(self) -> None:
         """Suspend the latest tickets until the rest fit: a few steps early, if their pages can be written out."""
         config, roster = self.config, self.roster
-        steps = 0 if self.offloader.evicts else LOOKAHEAD_STEPS
-        most_blocks = config.footprint.blocks((steps + 1) * (config.draft_tokens + 1))
-        if (
-            self.sequences.promised_bytes + len(roster.admitted) * most_blocks * config.layout.block_bytes
-            <= config.capacity_bytes
-        ):
-            return
-        while len(roster.admitted) > 1 and roster.demand_bytes(steps) > config.capacity_bytes:
+        ahead = 0 if self.offloader.evicts else config.lookahead_tokens
+        while len(roster.admitted) > 1 and roster.demand_bytes(ahead) > config.capacity_bytes:
             if (row := int(roster.admitted[-1])) in roster.loading:
                 return
-            self._suspend(self.sequences.by_row[row])
+            ticket, request = int(roster.ticket[row]), self._suspend(self.sequences.by_row[row])
+            self._events.append(Suspended(request, self.intake.turned_out(request, ticket)))
 
-    def _suspend(self, sequence: Sequence) -> None:
+    def _suspend(self, sequence: Sequence) -> Request:
         row = sequence.row
         ticket, cap, left = int(self.roster.ticket[row]), int(self.roster.cap[row]), int(self.roster.left[row])
         self._strike(sequence)
-        request = self.offloader.park(sequence, ticket)
         self.counters["suspensions"] += 1
-        self._suspended(Suspended(request._replace(left=left, generated=cap - left)))
-
-    def _suspended(self, event: Suspended) -> None:
-        self._events.append(event)
-        self.intake.ready()
+        return self.offloader.park(sequence, ticket)._replace(left=left, generated=cap - left)
 
     def _note_full(self, rows: Ints) -> None:
         self._full.update(rows[self.sequences.length[rows] >= self.config.layout.max_seq_len].tolist())
@@ -247,7 +244,8 @@ class Rank:
             if sequence.row in self.roster.loading:
                 self._pausing.add(sequence.row)
                 return
-            self._suspend(sequence)
+            self._events.append(Suspended(self._suspend(sequence)))
+            self.intake.ready()
         if parked := self.offloader.parked.get(handle):
             parked.paused = True
             self.offloader.flush(parked)

@@ -27,6 +27,7 @@ class Roster:
         self.final = np.zeros(rows, np.int64)  # the most tokens that it will need pages for
         self.stops = np.full((rows, MAX_STOP_TOKENS), NO_STOP)
         self.stop_width = 0  # the most stop tokens that any sequence has had
+        self.may_shift = False  # whether any sequence has asked to
         self._config, self._sequences = config, sequences
 
     def final_tokens(self, request: Request) -> int:
@@ -46,6 +47,7 @@ class Roster:
         self.cap[row], self.left[row] = request.generated + request.left, request.left
         self.stops[row] = stops + (NO_STOP,) * (MAX_STOP_TOKENS - len(stops))
         self.stop_width = max(self.stop_width, len(stops))
+        self.may_shift |= request.keep is not None
         self.loading[row] = onboarding
         self.admitted = self._insert(self.admitted, row)
         return sequence
@@ -62,15 +64,12 @@ class Roster:
             onboarding.abandon()
         self.admitted, self.running = self.admitted[self.admitted != row], self.running[self.running != row]
 
-    def blocks_ahead(self, rows: Ints, steps: int) -> Ints:
-        """The blocks that these rows will have been promised for their next step, and so many more."""
-        tokens = self._sequences.length[rows] + ((steps + 1) * (self._config.draft_tokens + 1) - 1)
-        blocks = self._config.footprint.blocks(np.minimum(tokens, self.final[rows]))
-        return np.maximum(blocks, self._sequences.promised[rows])
-
-    def demand_bytes(self, steps: int) -> int:
-        needs = self._config.footprint.bytes_for(self.blocks_ahead(self.admitted, steps))
-        return int(needs.sum()) - self._sequences.sharing.saved_bytes
+    def demand_bytes(self, ahead: int) -> int:
+        """What the admitted sequences must be promised for their next step, and for so many tokens more."""
+        rows, sequences, footprint = self.admitted, self._sequences, self._config.footprint
+        tokens = np.minimum(sequences.length[rows] + (self._config.draft_tokens + ahead), self.final[rows])
+        blocks = np.maximum(footprint.blocks(tokens), sequences.promised[rows])
+        return int(footprint.bytes_for(blocks).sum()) - sequences.sharing.saved_bytes
 
     def _insert(self, rows: Ints, row: int) -> Ints:
         at = self.ticket[rows].searchsorted(self.ticket[row])

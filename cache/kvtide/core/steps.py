@@ -4,45 +4,59 @@ import numpy as np
 
 from kvtide.core.arrays import NO_INTS, Flags, Ints, spans
 from kvtide.core.batch import Batch, Sampled
-from kvtide.core.config import RankConfig
+from kvtide.core.config import OFFLOAD_STEPS, RankConfig
 from kvtide.core.messages import Output
 from kvtide.core.offload import Offloader
 from kvtide.core.projection import safe_to_grow
 from kvtide.core.roster import Roster
 from kvtide.core.sequences import Sequences
 
-LOOKAHEAD_STEPS = 4  # an offload takes a step to get its slots, and one or two to be copied and reported
-
 
 class Steps:
     """A sequence grows in two stages: its promise, which never exceeds the pool, and then its pages.
 
     So pages that were promised can always be found, in cached pages or those of suspended sequences. A sequence that
-    cannot have one or the other yet sits the step out.
+    cannot have one or the other yet sits the step out. Pages are handed out for a round of steps at once, so that
+    most steps have nothing to decide.
     """
 
     def __init__(self, config: RankConfig, sequences: Sequences, roster: Roster, offloader: Offloader) -> None:
         self._config, self._sequences, self._roster, self._offloader = config, sequences, roster, offloader
         self._footprint = config.footprint
 
+    def coast(self, rows: Ints) -> Batch | None:
+        """The next step of these rows, if all are decoding and have their pages."""
+        sequences = self._sequences
+        starts, length = sequences.computed[rows], sequences.length[rows]
+        counts, ends = length - starts, self._with_drafts(rows, length, length)
+        if np.count_nonzero((counts > 1) | (ends > sequences.allocated[rows] * self._footprint.block_size)):
+            return None
+        return sequences.batch(rows, starts, counts, counts > 0, ends - length)
+
     def plan(self, rows: Ints, other_bytes: int) -> Batch | None:
         """Give these rows the pages for their next step. `other_bytes` are wanted now for other ends."""
-        sequences, footprint = self._sequences, self._footprint
+        config, sequences, footprint = self._config, self._sequences, self._footprint
         starts, length = sequences.computed[rows], sequences.length[rows]
-        ends = self._ends(rows, starts, length)
-        blocks = footprint.blocks(ends)
+        ends, final, allocated = self._ends(rows, starts, length), self._roster.final[rows], sequences.allocated[rows]
         go: Flags = ends > starts
-        if np.count_nonzero(rising := blocks > sequences.promised[rows]):
-            go[rising] &= self._promise(rows[rising], blocks[rising])
 
-        growth = np.maximum(blocks - sequences.allocated[rows], 0) * go
-        block_bytes, evicts = footprint.layout.block_bytes, self._offloader.evicts
-        now_bytes = soon_bytes = int(growth.sum()) * block_bytes
+        block_bytes, evicts = config.layout.block_bytes, self._offloader.evicts
+        room = sequences.ledger.free_bytes + (sequences.ledger.cached_bytes if evicts else 0)
+        blocks = footprint.blocks(np.minimum(ends + config.round_tokens, final))
+        growth = np.maximum(blocks - allocated, 0) * go
+        if growth.sum() * block_bytes + other_bytes > room or not self._promise(rows[go], blocks[go], whole=True).all():
+            blocks = footprint.blocks(ends)
+            go[go] = self._promise(rows[go], blocks[go], whole=False)
+            growth = np.maximum(blocks - allocated, 0) * go
+
+        now_bytes = int(growth.sum()) * block_bytes
+        soon_bytes = now_bytes
         if not evicts:
-            ahead = footprint.blocks(np.minimum(starts + LOOKAHEAD_STEPS * (ends - starts), length + LOOKAHEAD_STEPS))
-            ahead = np.minimum(ahead, footprint.blocks(self._roster.final[rows])) - sequences.allocated[rows]
-            soon_bytes = int(np.maximum(ahead, growth).sum()) * block_bytes
-        self._offloader.make_room(now_bytes + other_bytes, soon_bytes + other_bytes, len(rows) // 4 * block_bytes)
+            ahead = np.minimum(ends + OFFLOAD_STEPS * (ends - starts), length) + config.lookahead_tokens
+            soon_bytes = (
+                int(np.maximum(footprint.blocks(np.minimum(ahead, final)) - allocated, growth).sum()) * block_bytes
+            )
+        self._offloader.make_room(now_bytes + other_bytes, soon_bytes + other_bytes)
         if now_bytes:
             room = sequences.ledger.free_bytes + (sequences.ledger.cached_bytes if evicts else 0)
             growing = growth > 0
@@ -87,9 +101,7 @@ class Steps:
             backlog = (length - starts) * prefill
             allowed = np.maximum(config.max_prefill_tokens - (backlog.cumsum() - backlog), 0)
             ends = np.minimum(np.where(prefill, np.minimum(length, starts + allowed), length), self._roster.final[rows])
-        if config.draft_tokens:
-            drafts = np.minimum(self._roster.left[rows] - 1, config.draft_tokens)
-            ends = np.minimum(ends + drafts * (ends == length), self._roster.final[rows])
+        ends = self._with_drafts(rows, ends, length)
         if prefills and self._footprint.sliding:
             # A window is promised only the pages that it spans. A longer chunk borrows the rest, for this one step.
             spare = config.capacity_bytes - sequences.promised_bytes - len(rows) * config.layout.block_bytes
@@ -99,24 +111,30 @@ class Steps:
                 ends = np.minimum(ends, (sequences.first_live[group, rows] + pages) * config.layout.block_size)
         return ends
 
-    def _promise(self, rows: Ints, blocks: Ints) -> Flags:
-        """Raise the promises of those rows that the policy allows. Returns which."""
+    def _with_drafts(self, rows: Ints, ends: Ints, length: Ints) -> Ints:
+        if not self._config.draft_tokens:
+            return ends
+        drafts = np.minimum(self._roster.left[rows] - 1, self._config.draft_tokens)
+        return np.minimum(ends + drafts * (ends == length), self._roster.final[rows])
+
+    def _promise(self, rows: Ints, blocks: Ints, *, whole: bool) -> Flags:
+        """Raise the promises of the rows that the policy allows, or with `whole` of all or none. Returns who may go."""
         sequences, bytes_for = self._sequences, self._footprint.bytes_for
-        wanted = bytes_for(blocks) - bytes_for(sequences.promised[rows])
+        promised = sequences.promised[rows]
+        blocks = np.maximum(blocks, promised)
+        wanted = bytes_for(blocks) - bytes_for(promised)
         room = self._config.capacity_bytes - sequences.promised_bytes
-        if self._config.policy == "max_utilization":
-            allowed: Flags = (wanted.cumsum() <= room) | (wanted == 0)
-        else:
+        allowed: Flags = (wanted.cumsum() <= room) | (wanted == 0)
+        if self._config.policy == "guaranteed_no_evict":
             everyone, by_row = self._roster.admitted, np.zeros_like(sequences.promised)
-            promised = bytes_for(sequences.promised[everyone])
-            needs = bytes_for(self._footprint.blocks(self._roster.final[everyone])) - promised
-            if needs.max() + wanted.sum() <= room:
-                allowed = np.ones(len(rows), np.bool_)
-            else:
+            owned = bytes_for(sequences.promised[everyone])
+            needs = bytes_for(self._footprint.blocks(self._roster.final[everyone])) - owned
+            if needs.max(initial=0) + wanted.sum() > room:
                 by_row[rows] = wanted
                 by_row[everyone] = safe_to_grow(
-                    by_row[everyone], needs, promised - sequences.sharing.by_row[everyone], room
+                    by_row[everyone], needs, owned - sequences.sharing.by_row[everyone], room
                 )
                 allowed = by_row[rows] > 0
-        sequences.promise(rows[allowed], blocks[allowed])
+        if not whole or allowed.all():
+            sequences.promise(rows[allowed], blocks[allowed])
         return allowed

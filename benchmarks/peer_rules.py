@@ -1,0 +1,41 @@
+"""Other systems' admission rules, put into kvtide's own ranks, so that only the rule differs."""
+
+from kvtide.core.admission import Admission
+from kvtide.core.messages import Wait
+from kvtide.core.rank import Rank
+
+
+class Greedy(Admission):
+    """Admits whatever fits now, as vLLM and TensorRT-LLM's MAX_UTILIZATION do."""
+
+    def observe(self, *backlog):
+        pass
+
+    def check(self, case):
+        return None
+
+
+class WorstCase(Greedy):
+    """Reserves every request's full length, as TensorRT-LLM's GUARANTEED_NO_EVICT does."""
+
+    def check(self, case):
+        reserved = int(self.footprint.bytes_for(self.footprint.blocks(case.outlook.final_tokens)).sum())
+        return Wait("projection", reserved, self.capacity_bytes) if reserved > self.capacity_bytes else None
+
+
+def rank_with(rule, *, recomputes=True):
+    def make_rank(config, incarnation):
+        rank = Rank(config, incarnation, rule(config))
+        if not recomputes:
+            rank.offloader.drop = lambda parked, wanted_bytes: None
+        return rank
+
+    return make_rank
+
+
+RULES = {
+    "kvtide": Rank,
+    "worst case": rank_with(WorstCase),
+    "greedy": rank_with(Greedy),
+    "greedy, suspend only": rank_with(Greedy, recomputes=False),
+}

@@ -1,0 +1,47 @@
+"""What to send to a simulated cluster, and when."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvtide.core.footprint import Footprint
+from kvtide.sim.traces import TraceRequest
+
+
+@dataclass(frozen=True)
+class Workload:
+    requests: Sequence[TraceRequest]
+    concurrency: int | None = None  # clients that each send when their last request ends; else arrivals are as recorded
+    ramp_s: float = 0
+    speedup: float = 1
+    max_new_tokens: int | None = None  # a loose cap that every request declares, in place of its real length
+    reuse: bool = True
+
+
+def synthetic(
+    count: int, prompt_tokens: int, output_tokens: int, spread: float = 0, seed: int = 0
+) -> list[TraceRequest]:
+    """Requests that share nothing. With a spread, their lengths are log-normal about these means."""
+    factors = np.random.default_rng(seed).lognormal(-(spread**2) / 2, spread, (count, 2))
+    lengths = np.maximum(1, np.rint(factors * (prompt_tokens, output_tokens)).astype(np.int64))
+    return [TraceRequest(0, prompt, output, serial) for serial, (prompt, output) in enumerate(lengths.tolist())]
+
+
+def byte_steps(footprint: Footprint, prompt_tokens: int, output_tokens: int) -> float:
+    """The memory-time of a request that decodes one token a step, shares nothing, and wastes no part of a page."""
+
+    def token_steps(most: int) -> float:
+        growing = min(max(most - prompt_tokens, 0), output_tokens)
+        return growing * (prompt_tokens + (growing - 1) / 2) + (output_tokens - growing) * most
+
+    layout, total = footprint.layout, 0.0
+    for group, size in zip(layout.groups, layout.page_bytes, strict=True):
+        # On average a chunk is half full.
+        seen = (
+            group.window // (1 + (group.kind == "chunked")) + group.sinks
+            if group.window
+            else prompt_tokens + output_tokens
+        )
+        total += size * output_tokens if group.state else token_steps(seen) * size / layout.block_size
+    return total

@@ -1,0 +1,120 @@
+"""kvtide plan"""
+
+from dataclasses import asdict
+from typing import Any
+
+from kvtide.core.admission import Admission
+from kvtide.core.config import RankConfig
+from kvtide.core.footprint import Footprint
+from kvtide.core.slabs import arena_geometry
+from kvtide.errors import InputError
+from kvtide.layout.groups import Layout
+from kvtide.memory.budget import Budget, read_memory, resolve_budget
+from kvtide.sim.workload import byte_steps
+from kvtide_service.commands.show import out, print_json, size, table
+from kvtide_service.sizing import rank_config, resolve_model, stated_pool_bytes
+from kvtide_service.workloads import Planning
+
+
+def planned_budget(settings: Planning, layout: Layout) -> Budget:
+    """The budget that `serve` would resolve on this machine."""
+    if settings.host_tokens is not None and settings.host_size is not None:
+        raise InputError("--host-tokens and --host-size say the same thing. Set one.")
+    stated = settings.host_size if settings.host_tokens is None else settings.host_tokens * layout.bytes_per_token
+    return resolve_budget(
+        read_memory(), ranks=settings.ranks or 1, host_size_bytes=None if stated is None else int(stated)
+    )
+
+
+def plan(settings: Planning, *, as_json: bool) -> None:
+    if bool(settings.isl) != bool(settings.osl):
+        raise InputError("a workload needs both --isl and --osl.")
+    layout, ranks = resolve_model(settings).layout, settings.ranks or 1
+    budget, pool_bytes = planned_budget(settings, layout), stated_pool_bytes(settings, layout)
+    config = None if pool_bytes is None else rank_config(settings, layout, pool_bytes)
+    # A plan is often for another machine, so a stated size stands, and the budget says what this one would allow.
+    host_bytes = arena_geometry(layout.page_bytes, budget.terms.get("host_size", budget.bytes)).capacity_bytes(
+        layout.page_bytes
+    )
+    per_token = layout.bytes_per_token
+    result: dict[str, Any] = layout.describe() | {
+        "kv_dtype": layout.kv_dtype,
+        "block_size": layout.block_size,
+        "max_seq_len": layout.max_seq_len,
+        "longest_sequence_bytes": Footprint(layout, settings.draft_tokens).sequence_bytes(layout.max_seq_len),
+        "ranks": ranks,
+        "device": config
+        and {
+            "bytes": config.capacity_bytes,
+            "tokens": per_token and config.capacity_bytes // per_token,
+            "longest_sequence": config.max_tokens,
+        },
+        "host": {
+            "bytes": host_bytes,
+            "tokens": per_token and host_bytes // per_token,
+            "grant_bytes": host_bytes // ranks,
+        },
+        "host_budget": asdict(budget),
+        "concurrency": _concurrency(config, ranks, host_bytes, settings.isl, settings.osl)
+        if config and settings.isl and settings.osl
+        else None,
+    }
+    if as_json:
+        print_json(result)
+    else:
+        _show(settings, layout, budget, result)
+
+
+def _concurrency(config: RankConfig, ranks: int, host_bytes: int, isl: int, osl: int) -> dict[str, int]:
+    """How many requests of this shape all the ranks can hold."""
+    worst, mean = config.footprint.sequence_bytes(isl + osl), byte_steps(config.footprint, isl, osl) / osl
+    each = {
+        "at_full_length": config.capacity_bytes / worst,
+        "started_together": Admission(config).limit_bytes(host_bytes // ranks) / worst,
+        "ages_spread": config.capacity_bytes / max(mean, config.footprint.sequence_bytes(isl)),
+    }
+    fits = isl + osl <= config.max_tokens
+    most = min(config.max_batch_size, config.capacity_bytes // config.footprint.sequence_bytes(isl))
+    return {name: ranks * min(int(count), most) * fits for name, count in each.items()}
+
+
+def _show(settings: Planning, layout: Layout, budget: Budget, result: dict[str, Any]) -> None:
+    groups = (
+        (
+            "indexer" if group.indexer else group.kind,
+            len(group.layers),
+            group.window or "",
+            "" if group.state else f"{group.kv_heads} x {group.head_dim}",
+            size(page_bytes),
+        )
+        for group, page_bytes in zip(layout.groups, layout.page_bytes, strict=True)
+    )
+    out.print(table(("group", "layers", "window", "KV heads", "page"), groups), "")
+    device, host, held = result["device"], result["host"], result["concurrency"]
+    rows = [
+        ("a token", f"{layout.bytes_per_token:,} bytes in {layout.kv_dtype}"),
+        ("the longest sequence", f"{layout.max_seq_len:,} tokens, {size(result['longest_sequence_bytes'])}"),
+        (
+            "each rank's pool",
+            f"{size(device['bytes'])}, {device['tokens']:,} tokens; sequences up to {device['longest_sequence']:,}"
+            if device
+            else "set --device-tokens or --device-size to see what it holds",
+        ),
+        (
+            "the host tier",
+            f"{size(host['bytes'])}, {host['tokens']:,} tokens; {size(host['grant_bytes'])} granted to each rank",
+        ),
+        ("on this machine", budget.explain()),
+    ]
+    if held:
+        counts = (
+            f"{held['ages_spread']:,} running with their ages spread, {held['started_together']:,} started together, "
+            f"{held['at_full_length']:,} at full length"
+        )
+        rows.append(
+            (
+                f"{settings.isl:,} in, {settings.osl:,} out",
+                counts if held["at_full_length"] else "never fits, and would be refused",
+            )
+        )
+    out.print(table(("", ""), rows, (0, 1)))

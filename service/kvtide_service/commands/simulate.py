@@ -1,0 +1,102 @@
+"""kvtide simulate"""
+
+from dataclasses import asdict
+
+from kvtide.errors import InputError
+from kvtide.sim.cluster import Cluster, ClusterConfig
+from kvtide.sim.replay import Outcome, Replay
+from kvtide.sim.traces import read_trace
+from kvtide.sim.workload import Workload, synthetic
+from kvtide.sim.world import CostModel, World
+from kvtide_service.commands.plan import planned_budget
+from kvtide_service.commands.show import out, print_json, progress, size, table
+from kvtide_service.sizing import rank_config, resolve_model, stated_pool_bytes
+from kvtide_service.workloads import Simulation
+
+DEFAULT_REQUESTS = 1000
+
+
+def simulate(settings: Simulation, *, as_json: bool) -> None:
+    if settings.plot:
+        from kvtide.sim import plot  # matplotlib takes a second to import
+
+        plot.check_plot_path(settings.plot)
+    workload, config = _workload(settings), _cluster(settings)
+    cost = CostModel(
+        step_s=settings.step_ms / 1000,
+        prefill_tokens_per_s=settings.prefill_rate,
+        link_bytes_per_s=settings.link_rate,
+        lockstep=settings.lockstep,
+        draft_acceptance=settings.draft_acceptance,
+    )
+    with progress() as bar:
+        task = bar.add_task("simulating", total=len(workload.requests))
+        replay = Replay(Cluster(config, World(cost, settings.seed)), workload, lambda: bar.advance(task))
+        outcome = replay.run()
+    if as_json:
+        spreads = {"queue_wait_s": outcome.queue_wait_s._asdict(), "suspended_s": outcome.suspended_s._asdict()}
+        print_json(asdict(outcome) | spreads | {"host_bytes": config.host_bytes, "cost_model": asdict(cost)})
+    else:
+        out.print(table(("", ""), _rows(outcome, config, cost), (0, 1)))
+    if settings.plot:
+        plot.plot_over_time(replay.samples, settings.plot)
+
+
+def _workload(settings: Simulation) -> Workload:
+    if settings.trace and not (settings.isl or settings.osl):
+        requests = read_trace(settings.trace, settings.requests)
+    elif settings.isl and settings.osl and not settings.trace:
+        requests = synthetic(
+            settings.requests or DEFAULT_REQUESTS, settings.isl, settings.osl, settings.spread, settings.seed
+        )
+    else:
+        raise InputError("say what to simulate: either --trace FILE, or both --isl and --osl.")
+    concurrency = settings.concurrency or (len(requests) if settings.ramp_s else None)
+    return Workload(
+        requests, concurrency, settings.ramp_s, settings.speedup, settings.max_new_tokens, settings.prefix_reuse
+    )
+
+
+def _cluster(settings: Simulation) -> ClusterConfig:
+    layout = resolve_model(settings).layout
+    if (pool_bytes := stated_pool_bytes(settings, layout)) is None:
+        raise InputError(
+            "a simulation has no GPU to measure. Set each rank's pool with --device-tokens or --device-size."
+        )
+    budget = planned_budget(settings, layout)
+    # A stated size is the simulated node's, so this machine's memory does not bind it.
+    return ClusterConfig(
+        rank_config(settings, layout, pool_bytes), settings.ranks or 1, budget.terms.get("host_size", budget.bytes)
+    )
+
+
+def _rows(outcome: Outcome, config: ClusterConfig, cost: CostModel) -> list[tuple[str, str]]:
+    refusal = f" (the first: {outcome.first_refusal})" if outcome.refused else ""
+    cached, share = outcome.cached_tokens, outcome.bound_steps / max(1, outcome.steps)
+    stepping = "in lockstep" if cost.lockstep else "stepping freely"
+    return [
+        (
+            "simulated",
+            f"{config.ranks} x {size(config.rank.capacity_bytes)} of pool, {size(config.host_bytes)} of host tier, {config.rank.policy}",
+        ),
+        (
+            "cost model",
+            f"{cost.step_s * 1000:g} ms a step, {cost.prefill_tokens_per_s:,.0f} prompt tokens/s, {cost.link_bytes_per_s / 1e9:g} GB/s, ranks {stepping}",
+        ),
+        (
+            "requests",
+            f"{outcome.finished:,} finished, {outcome.refused:,} refused{refusal}{', and the rest WEDGED' * outcome.wedged}",
+        ),
+        ("throughput", f"{outcome.tokens_per_s:,.0f} tokens/s over {outcome.seconds:,.0f} s"),
+        ("steps", f"{outcome.steps:,}; the memory-time bound is {outcome.bound_steps:,.0f}, or {share:.3f} of that"),
+        ("mean batch", f"{outcome.mean_batch:.1f}, with a balance of {outcome.balance:.2f} across ranks"),
+        ("queue wait", f"median {outcome.queue_wait_s.median:,.2f} s, p99 {outcome.queue_wait_s.p99:,.2f} s"),
+        ("time suspended", f"median {outcome.suspended_s.median:,.2f} s, p99 {outcome.suspended_s.p99:,.2f} s"),
+        ("suspensions", f"{outcome.suspensions:,}, of which {outcome.migrations:,} resumed on another rank"),
+        ("recomputed", f"{outcome.recomputed_tokens:,} tokens"),
+        ("host tier peak", f"{size(outcome.host_peak_bytes)} used, {size(outcome.host_peak_held_bytes)} held"),
+        (
+            "hit rate",
+            f"{outcome.hit_rate:.1%}: {cached['device']:,} tokens from the device, {cached['host']:,} from the host",
+        ),
+    ]
