@@ -2,15 +2,19 @@
 
 import json
 import re
+import secrets
 import subprocess
 import sys
 import tempfile
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from urllib.request import urlopen
 
 import numpy as np
 import psutil
+import trustme
+from prometheus_client.parser import text_string_to_metric_families
 
 from kvtide.engines.checking import expected_tokens
 from kvtide_service import Client
@@ -62,6 +66,27 @@ def alive(process):
     return False
 
 
+class Secrets:
+    """Tokens and certificates in a folder, for a service on 127.0.0.1."""
+
+    def __init__(self, folder):
+        self.tokens = {name: secrets.token_hex(16) for name in ("operator", "ann", "bob")}
+        self.file, self.ca, self.cert, self.key = (Path(folder, name) for name in ("tokens.yaml", "ca", "cert", "key"))
+        self.file.write_text("operator: {operator}\ntenants:\n  ann: {ann}\n  bob: {bob}\n".format(**self.tokens))
+        authority = trustme.CA()
+        authority.cert_pem.write_to_path(self.ca)
+        issued = authority.issue_cert("127.0.0.1")  # it does for a client too
+        issued.cert_chain_pems[0].write_to_path(self.cert)
+        issued.private_key_pem.write_to_path(self.key)
+        self.flags = "--tokens-file", self.file, "--tls-cert", self.cert, "--tls-key", self.key
+
+    def access(self, name):
+        return {"token": self.tokens[name], "tls_ca": self.ca, "tls_cert": self.cert, "tls_key": self.key}
+
+    def header(self, name):
+        return [("authorization", f"Bearer {self.tokens[name]}")]
+
+
 class Served:
     def __init__(self, process, log_file):
         self.process, self._log_file = process, log_file
@@ -77,6 +102,19 @@ class Served:
 
         self.address = until(listening, 200)[1]
         self.client = Client(self.address, **options)
+
+    @property
+    def http_port(self):
+        return int(re.search(r"metrics on http://127.0.0.1:(\d+)", self.log)[1])
+
+    def get(self, path):
+        with urlopen(f"http://127.0.0.1:{self.http_port}{path}", timeout=30) as response:
+            return response.read().decode()
+
+    def metric(self, name, **labels):
+        """The sum of the series that have these labels."""
+        samples = (s for family in text_string_to_metric_families(self.get("/metrics")) for s in family.samples)
+        return sum(s.value for s in samples if s.name == f"kvtide_{name}" and labels.items() <= s.labels.items())
 
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)

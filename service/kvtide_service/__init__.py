@@ -4,6 +4,7 @@ from kvtide_service.client.aio import AsyncClient
 from kvtide_service.client.errors import (
     Cancelled,
     DeadlineExceeded,
+    Denied,
     InvalidRequest,
     KVTideError,
     NotFound,
@@ -19,6 +20,7 @@ __all__ = [
     "Cancelled",
     "Client",
     "DeadlineExceeded",
+    "Denied",
     "Event",
     "Hit",
     "InvalidRequest",

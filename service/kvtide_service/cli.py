@@ -1,6 +1,5 @@
 """The `kvtide` command."""
 
-import logging
 import sys
 from typing import Annotated
 
@@ -8,8 +7,12 @@ import typer
 
 from kvtide.errors import InputError
 from kvtide_service.client.errors import KVTideError
+from kvtide_service.client.sync import Client
+from kvtide_service.commands.remote import with_client
+from kvtide_service.commands.show import plain
 from kvtide_service.config import Settings, parse_size
 from kvtide_service.flags import JsonFlag, with_settings
+from kvtide_service.logs import configure_logs
 from kvtide_service.workloads import Planning, Simulation
 
 app = typer.Typer(help="A distributed KV cache for LLM serving.", add_completion=False, pretty_exceptions_enable=False)
@@ -53,11 +56,60 @@ def simulate(settings: Simulation, as_json: JsonFlag = False) -> None:
 
 
 @app.command()
-def status(address: Annotated[str, typer.Argument()] = "127.0.0.1:50051", as_json: JsonFlag = False) -> None:
+@with_client
+def status(client: Client, as_json: JsonFlag = False) -> None:
     """Show a running service's ranks, tiers and queue."""
     from kvtide_service.commands.status import status
 
-    status(address, as_json=as_json)
+    status(client, as_json=as_json)
+
+
+@app.command()
+@with_client
+def top(client: Client, interval: Annotated[float, typer.Option(help="Seconds between frames.")] = 1) -> None:
+    """Watch a running service's ranks, tiers and queue, until Ctrl-C."""
+    from kvtide_service.commands.top import top
+
+    top(client, interval)
+
+
+@app.command()
+@with_client
+def generate(
+    client: Client,
+    prompt: Annotated[str, typer.Argument(help="Text, or - for standard input.")],
+    max_new_tokens: int = 256,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0,
+    seed: int | None = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
+    tokenizer: Annotated[str | None, typer.Option(help="By default that of the service's model.")] = None,
+) -> None:
+    """Stream a running service's answer to a prompt."""
+    from kvtide_service.commands.generate import generate
+
+    generate(client, prompt, tokenizer, max_new_tokens, raw=raw, temperature=temperature, seed=seed)
+
+
+@app.command()
+@with_client
+def budget(client: Client, size: Annotated[str, typer.Argument(help="For each node, such as 40GiB.")]) -> None:
+    """Change a running service's host budget."""
+    from kvtide_service.commands.budget import budget
+
+    budget(client, parse_size("the budget", size))
+
+
+@app.command()
+def doctor(
+    ranks: Annotated[int | None, typer.Option(min=1, help="On this node. By default one for each GPU.")] = None,
+    host_size: Annotated[str | None, typer.Option(envvar="KVTIDE_HOST_SIZE", help="The tier that you want.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Check this machine's GPUs, pinning, memory limits and link, and say what to change."""
+    host_size_bytes = None if host_size is None else parse_size("--host-size", host_size)
+    from kvtide_service.commands.doctor import doctor
+
+    raise typer.Exit(0 if doctor(ranks, host_size_bytes, as_json=as_json) else 1)
 
 
 @bench.command()
@@ -73,11 +125,7 @@ def transfer(
 
 
 def main() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
-    for name in ("kvtide", "kvtide_service"):
-        logging.getLogger(name).addHandler(handler)
-        logging.getLogger(name).setLevel(logging.INFO)
+    configure_logs("text")
     try:
         sys.exit(app(args=sys.argv[1:] or ["--help"], prog_name="kvtide", standalone_mode=False))
     except (InputError, KVTideError) as error:
@@ -91,5 +139,5 @@ def main() -> None:
 
 
 def _fail(message: str, code: int) -> None:
-    print("kvtide:", *message.split(), file=sys.stderr)
+    print("kvtide:", plain(message), file=sys.stderr)
     sys.exit(code)

@@ -20,6 +20,7 @@ from kvtide.errors import InputError
 from kvtide.layout.groups import Dtype, KVDtype
 from kvtide_service.addresses import DEFAULT_ADDRESS, is_loopback, split_address
 from kvtide_service.files import read_yaml
+from kvtide_service.logs import LogFormat
 
 A_SIZE = "a size, such as 40GiB, 40GB, 40Gi or 40000000000"
 
@@ -69,7 +70,7 @@ class Sizing(BaseSettings):
     )
     max_seq_len: int | None = Field(None, ge=2, description="The longest sequence. By default the model's.")
     max_batch_size: int = Field(512, ge=1, le=1 << 14, description="The most sequences that a rank runs at once.")
-    max_prefill_tokens: int = Field(2048, ge=2, description="The most prompt tokens in one step of a rank.")
+    max_prefill_tokens: int = Field(8192, ge=2, description="The most prompt tokens in one step of a rank.")
     max_attention_window: Windows = Field(None, description="Narrower windows, repeated over the layers: 1024,4096.")
     sink_tokens: int = Field(0, ge=0, description="Leading tokens that a window never drops.")
     draft_tokens: int = Field(0, ge=0, le=16, description="Speculative tokens for each sequence and step.")
@@ -136,7 +137,7 @@ class Settings(Sizing):
     tls_client_ca: Path | None = Field(None, description="Accept only clients with a certificate from this CA.")
     allow_plaintext: bool = Field(False, description="Listen beyond loopback without TLS, behind a mesh or a proxy.")
     metrics_listen: str | None = Field(None, description="HOST:PORT for /metrics, /readyz and /livez, with no token.")
-    log_format: Literal["text", "json"] = Field("text", description="Or json, one object on each line.")
+    log_format: LogFormat = Field("text", description="Or json, one object on each line.")
     log_requests: bool = Field(False, description="Log the end of every request, not only of those that fail.")
 
     @field_validator("listen", "metrics_listen")

@@ -1,7 +1,7 @@
 """Command-line flags from a settings class, so that each setting is written down once."""
 
-import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -35,12 +35,19 @@ def with_settings(kind: type[S]) -> Callable[[Callable[..., None]], Callable[...
             )
             option = typer.Option(help=field.description, show_default=default, metavar=metavar)
             annotations[name] = Annotated[bool | None if field.annotation is bool else str | None, option]
-        keyword = inspect.Parameter.KEYWORD_ONLY
-        own = [own.replace(kind=keyword) for own in list(inspect.signature(command).parameters.values())[1:]]
-        added = [inspect.Parameter(name, keyword, default=None, annotation=hint) for name, hint in annotations.items()]
-        run.__name__, run.__doc__ = command.__name__, command.__doc__
-        run.__signature__ = inspect.Signature([*added, *own])  # type: ignore[attr-defined]
-        run.__annotations__ = {parameter.name: parameter.annotation for parameter in [*added, *own]}
-        return run
+        added = (
+            Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=hint) for name, hint in annotations.items()
+        )
+        return signed(run, command, added)
 
     return decorate
+
+
+def signed(run: Callable[..., None], command: Callable[..., None], added: Iterable[Parameter]) -> Callable[..., None]:
+    """Make `run` look like `command` to typer, without the first parameter and with these at the end."""
+    own = list(signature(command).parameters.values())[1:]
+    parameters = [parameter.replace(kind=Parameter.KEYWORD_ONLY) for parameter in (*own, *added)]
+    run.__name__, run.__doc__ = command.__name__, command.__doc__
+    run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run

@@ -2,9 +2,18 @@
 
 MAX_PROMPT_TOKENS = 1 << 24
 MAX_NEW_TOKENS = 1 << 24
+SAFE_MESSAGE_BYTES = 4 << 20  # every service accepts this much, whatever its context
 MAX_MESSAGE_BYTES = 4 * MAX_PROMPT_TOKENS + (1 << 20)
 MAX_NAME_BYTES = 256  # of a request id or a salt
 MAX_PRIORITY = 100
 MAX_CALLS_PER_STREAM = 1 << 16
+MAX_CALLS_PER_TENANT = 1 << 15  # open gRPC calls of one method
+MAX_ANONYMOUS_CALLS = 256
+MAX_CONNECTIONS = 8192
 DEFAULT_LEASE_S = 10.0
 MAX_LEASE_S = 300.0  # between renewals
+
+
+def message_bytes(max_seq_len: int) -> int:
+    """gRPC buffers a whole message before anyone can judge it, so the limit is no larger than the context needs."""
+    return min(MAX_MESSAGE_BYTES, max(SAFE_MESSAGE_BYTES, 5 * max_seq_len + (1 << 20)))

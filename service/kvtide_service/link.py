@@ -5,14 +5,13 @@ import hmac
 import os
 import socket
 import struct
-from collections.abc import Callable, Coroutine, Sequence
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from kvtide_service import wire
+from kvtide_service.listeners import GREETING_S, accept_strangers, family_of
 
 SECRET_BYTES = 32
-HANDSHAKE_S = 5.0
 
 
 class Endpoint(NamedTuple):
@@ -53,39 +52,34 @@ class Link(asyncio.Protocol):
         self.closed.set()
 
 
-def listen(address: tuple[str, int] | str) -> socket.socket:
-    sock = socket.create_server(address, family=_family(address), backlog=256)
-    sock.setblocking(False)
-    return sock
-
-
 async def accept(
     listener: socket.socket,
     secret: bytes,
-    serve: Callable[[socket.socket], Coroutine[None, None, None]],
+    serve: Callable[[socket.socket], Awaitable[None]],
     fds: Sequence[int] = (),
 ) -> NoReturn:
     """Serve each peer that knows the secret, having passed it `fds`. A failure of `serve` is raised here."""
     loop = asyncio.get_running_loop()
 
-    async def greet(sock: socket.socket) -> None:
-        known = False
-        with suppress(OSError):
-            _check_owner(sock)
-            if hmac.compare_digest(await asyncio.wait_for(loop.sock_recv(sock, SECRET_BYTES), HANDSHAKE_S), secret):
-                known = bool(socket.send_fds(sock, [b"+"], fds) if fds else sock.send(b"+"))
-        if known:
-            await serve(sock)
-        sock.close()
+    async def greet(sock: socket.socket) -> Awaitable[None] | None:
+        _check_owner(sock)
+        said = b""
+        while len(said) < SECRET_BYTES and (more := await loop.sock_recv(sock, SECRET_BYTES - len(said))):
+            said += more
+        if not hmac.compare_digest(said, secret):
+            return None
+        if fds:
+            socket.send_fds(sock, [b"+"], fds)
+        else:
+            sock.send(b"+")
+        return serve(sock)
 
-    async with asyncio.TaskGroup() as peers:
-        while True:
-            peers.create_task(greet((await loop.sock_accept(listener))[0]))
+    await accept_strangers(listener, greet)
 
 
-def dial(endpoint: Endpoint, timeout_s: float | None = HANDSHAKE_S) -> tuple[socket.socket, list[int]]:
+def dial(endpoint: Endpoint, timeout_s: float | None = GREETING_S) -> tuple[socket.socket, list[int]]:
     """Connect, and return the socket with any file descriptor that the peer passed. Blocks; raises OSError."""
-    sock = socket.socket(_family(endpoint.address))
+    sock = socket.socket(family_of(endpoint.address))
     try:
         sock.settimeout(timeout_s)
         sock.connect(endpoint.address)
@@ -98,10 +92,6 @@ def dial(endpoint: Endpoint, timeout_s: float | None = HANDSHAKE_S) -> tuple[soc
         sock.close()
         raise
     return sock, fds
-
-
-def _family(address: tuple[str, int] | str) -> socket.AddressFamily:
-    return socket.AF_UNIX if isinstance(address, str) else socket.AF_INET6 if ":" in address[0] else socket.AF_INET
 
 
 def _check_owner(sock: socket.socket) -> None:

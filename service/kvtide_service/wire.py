@@ -22,10 +22,25 @@ class HostHello(NamedTuple):
     pid: int
 
 
+class SetSlabs(NamedTuple):
+    """From the coordinator to a host tier: its budget."""
+
+    slabs: int
+
+
+class Unpin(NamedTuple):
+    """From a host tier: let go of the slabs from this one on. The rank sends it back once it has."""
+
+    serial: int
+    slabs: int
+
+
 _MESSAGES: list[type] = [
     *(kind for _, kind in sorted(vars(messages).items()) if isinstance(kind, type) and issubclass(kind, tuple)),
     RankHello,
     HostHello,
+    SetSlabs,
+    Unpin,
 ]
 _CODES = {kind: code for code, kind in enumerate(_MESSAGES)}
 _TUPLE, _INTS, _TOKENS = 125, 126, 127

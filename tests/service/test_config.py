@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import pytest
 
 from kvtide.errors import InputError
@@ -46,6 +49,7 @@ def test_flags_win_over_the_environment_which_wins_over_the_file(tmp_path, monke
         ("model: m\nhost_sise: 1", "unknown setting, host_sise"),
         ("model: m\nranks: 0", "ranks in .*kvtide.yaml cannot be 0"),
         ("model: m\n\tranks: 1", "not YAML.*line 2"),
+        ("model: m\nmodel: n", "line 2 .* repeats the key of line 1"),
         ("model=m", "a setting on each line"),
         ("", "--model is missing"),
     ],
@@ -55,3 +59,8 @@ def test_a_faulty_file_is_refused_in_one_line(tmp_path, text, cause):
     with pytest.raises(InputError, match=cause) as raised:
         Settings.load({}, file)
     assert "\n" not in str(raised.value)
+
+
+def test_every_setting_is_in_the_manual():
+    manual = Path(__file__).parents[2].joinpath("docs/configuration.md").read_text()
+    assert set(re.findall(r"^\| `(\w+)` ", manual, re.MULTILINE)) == Settings.model_fields.keys()

@@ -50,3 +50,21 @@ def test_a_slab_that_a_copy_needs_is_pinned_once_even_before_it_is_announced():
             pinned.wait([1])
             pinned.grow(99)
             assert [registry.asked.get(timeout=60)[0] for _ in range(3)] == [1, 0, 2]
+
+
+def test_shrinking_waits_for_the_slab_being_pinned_and_growing_pins_it_again():
+    with closing(Arena.create(SLAB, 5)) as arena:
+        registry = SteppedRegistry(arena)
+        with closing(PinnedArena(arena, registry)) as pinned:
+            pinned.grow(5)
+            registry.allowed.release(2)
+            assert [registry.asked.get(timeout=60)[0] for _ in range(3)] == [0, 1, 2]
+            shrinking = threading.Thread(target=pinned.shrink, args=[1])
+            shrinking.start()
+            shrinking.join(0.2)
+            assert shrinking.is_alive()
+            registry.allowed.release(9)
+            shrinking.join()
+            assert registry.pinned == {arena.bytes.ctypes.data}
+            pinned.grow(2)
+            assert registry.asked.get(timeout=60)[0] == 1

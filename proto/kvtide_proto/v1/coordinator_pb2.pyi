@@ -192,6 +192,24 @@ class LookupResponse(_message.Message):
     hits: _containers.RepeatedCompositeFieldContainer[LookupResponse.Hit]
     def __init__(self, hits: _Optional[_Iterable[_Union[LookupResponse.Hit, _Mapping]]] = ...) -> None: ...
 
+class Description(_message.Message):
+    __slots__ = ("model", "vocab_size", "max_seq_len", "block_size")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
+    MAX_SEQ_LEN_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    vocab_size: int
+    max_seq_len: int
+    block_size: int
+    def __init__(self, model: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_seq_len: _Optional[int] = ..., block_size: _Optional[int] = ...) -> None: ...
+
+class SetBudgetRequest(_message.Message):
+    __slots__ = ("bytes",)
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    bytes: int
+    def __init__(self, bytes: _Optional[int] = ...) -> None: ...
+
 class Usage(_message.Message):
     __slots__ = ("free", "cached", "held", "in_flight", "total")
     FREE_FIELD_NUMBER: _ClassVar[int]
@@ -207,7 +225,7 @@ class Usage(_message.Message):
     def __init__(self, free: _Optional[int] = ..., cached: _Optional[int] = ..., held: _Optional[int] = ..., in_flight: _Optional[int] = ..., total: _Optional[int] = ...) -> None: ...
 
 class RankStatus(_message.Message):
-    __slots__ = ("rank", "node", "incarnation", "pid", "device", "max_tokens", "running", "suspended", "leases", "grant_bytes", "counters")
+    __slots__ = ("rank", "node", "incarnation", "pid", "device", "max_tokens", "running", "suspended", "leases", "grant_bytes", "counters", "up")
     class CountersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -226,6 +244,7 @@ class RankStatus(_message.Message):
     LEASES_FIELD_NUMBER: _ClassVar[int]
     GRANT_BYTES_FIELD_NUMBER: _ClassVar[int]
     COUNTERS_FIELD_NUMBER: _ClassVar[int]
+    UP_FIELD_NUMBER: _ClassVar[int]
     rank: int
     node: str
     incarnation: int
@@ -237,10 +256,11 @@ class RankStatus(_message.Message):
     leases: int
     grant_bytes: int
     counters: _containers.ScalarMap[str, int]
-    def __init__(self, rank: _Optional[int] = ..., node: _Optional[str] = ..., incarnation: _Optional[int] = ..., pid: _Optional[int] = ..., device: _Optional[_Union[Usage, _Mapping]] = ..., max_tokens: _Optional[int] = ..., running: _Optional[int] = ..., suspended: _Optional[int] = ..., leases: _Optional[int] = ..., grant_bytes: _Optional[int] = ..., counters: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    up: bool
+    def __init__(self, rank: _Optional[int] = ..., node: _Optional[str] = ..., incarnation: _Optional[int] = ..., pid: _Optional[int] = ..., device: _Optional[_Union[Usage, _Mapping]] = ..., max_tokens: _Optional[int] = ..., running: _Optional[int] = ..., suspended: _Optional[int] = ..., leases: _Optional[int] = ..., grant_bytes: _Optional[int] = ..., counters: _Optional[_Mapping[str, int]] = ..., up: bool = ...) -> None: ...
 
 class Budget(_message.Message):
-    __slots__ = ("bytes", "bound_by", "terms")
+    __slots__ = ("bytes", "bound_by", "terms", "explanation")
     class TermsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -251,10 +271,12 @@ class Budget(_message.Message):
     BYTES_FIELD_NUMBER: _ClassVar[int]
     BOUND_BY_FIELD_NUMBER: _ClassVar[int]
     TERMS_FIELD_NUMBER: _ClassVar[int]
+    EXPLANATION_FIELD_NUMBER: _ClassVar[int]
     bytes: int
     bound_by: str
     terms: _containers.ScalarMap[str, int]
-    def __init__(self, bytes: _Optional[int] = ..., bound_by: _Optional[str] = ..., terms: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    explanation: str
+    def __init__(self, bytes: _Optional[int] = ..., bound_by: _Optional[str] = ..., terms: _Optional[_Mapping[str, int]] = ..., explanation: _Optional[str] = ...) -> None: ...
 
 class NodeStatus(_message.Message):
     __slots__ = ("node", "incarnation", "pid", "host", "disk", "host_budget", "committed_bytes", "borrowed_bytes", "counters")
@@ -286,20 +308,22 @@ class NodeStatus(_message.Message):
     def __init__(self, node: _Optional[str] = ..., incarnation: _Optional[int] = ..., pid: _Optional[int] = ..., host: _Optional[_Union[Usage, _Mapping]] = ..., disk: _Optional[_Union[Usage, _Mapping]] = ..., host_budget: _Optional[_Union[Budget, _Mapping]] = ..., committed_bytes: _Optional[int] = ..., borrowed_bytes: _Optional[int] = ..., counters: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class Waiting(_message.Message):
-    __slots__ = ("request_id", "waited_s", "cause", "needed", "available", "explanation")
+    __slots__ = ("request_id", "waited_s", "cause", "needed", "available", "explanation", "tenant")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     WAITED_S_FIELD_NUMBER: _ClassVar[int]
     CAUSE_FIELD_NUMBER: _ClassVar[int]
     NEEDED_FIELD_NUMBER: _ClassVar[int]
     AVAILABLE_FIELD_NUMBER: _ClassVar[int]
     EXPLANATION_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     waited_s: float
     cause: str
     needed: int
     available: int
     explanation: str
-    def __init__(self, request_id: _Optional[str] = ..., waited_s: _Optional[float] = ..., cause: _Optional[str] = ..., needed: _Optional[int] = ..., available: _Optional[int] = ..., explanation: _Optional[str] = ...) -> None: ...
+    tenant: str
+    def __init__(self, request_id: _Optional[str] = ..., waited_s: _Optional[float] = ..., cause: _Optional[str] = ..., needed: _Optional[int] = ..., available: _Optional[int] = ..., explanation: _Optional[str] = ..., tenant: _Optional[str] = ...) -> None: ...
 
 class StatusResponse(_message.Message):
     __slots__ = ("ready", "model", "policy", "block_size", "bytes_per_token", "incarnation", "ranks", "nodes", "waiting", "stalled_s", "counters")

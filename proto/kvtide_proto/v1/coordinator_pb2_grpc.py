@@ -27,6 +27,7 @@ if _version_not_supported:
 
 class CoordinatorStub(object):
     """Admission, generation and the cache, across all ranks.
+    If the service has tokens, each call needs the metadata "authorization: Bearer TOKEN".
     """
 
     def __init__(self, channel):
@@ -75,15 +76,26 @@ class CoordinatorStub(object):
                 request_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.LookupRequest.SerializeToString,
                 response_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.LookupResponse.FromString,
                 _registered_method=True)
+        self.Describe = channel.unary_unary(
+                '/kvtide.v1.Coordinator/Describe',
+                request_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.Empty.SerializeToString,
+                response_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.Description.FromString,
+                _registered_method=True)
         self.Status = channel.unary_unary(
                 '/kvtide.v1.Coordinator/Status',
                 request_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.Empty.SerializeToString,
+                response_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.StatusResponse.FromString,
+                _registered_method=True)
+        self.SetBudget = channel.unary_unary(
+                '/kvtide.v1.Coordinator/SetBudget',
+                request_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.SetBudgetRequest.SerializeToString,
                 response_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.StatusResponse.FromString,
                 _registered_method=True)
 
 
 class CoordinatorServicer(object):
     """Admission, generation and the cache, across all ranks.
+    If the service has tokens, each call needs the metadata "authorization: Bearer TOKEN".
     """
 
     def Generate(self, request, context):
@@ -139,8 +151,23 @@ class CoordinatorServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Describe(self, request, context):
+        """The model that the service runs.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Status(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """The rest are for the operator.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetBudget(self, request, context):
+        """Takes the place of --host-size until the service stops. Memory goes back to the kernel in the background.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -188,9 +215,19 @@ def add_CoordinatorServicer_to_server(servicer, server):
                     request_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.LookupRequest.FromString,
                     response_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.LookupResponse.SerializeToString,
             ),
+            'Describe': grpc.unary_unary_rpc_method_handler(
+                    servicer.Describe,
+                    request_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.Empty.FromString,
+                    response_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.Description.SerializeToString,
+            ),
             'Status': grpc.unary_unary_rpc_method_handler(
                     servicer.Status,
                     request_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.Empty.FromString,
+                    response_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.StatusResponse.SerializeToString,
+            ),
+            'SetBudget': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetBudget,
+                    request_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.SetBudgetRequest.FromString,
                     response_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.StatusResponse.SerializeToString,
             ),
     }
@@ -203,6 +240,7 @@ def add_CoordinatorServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Coordinator(object):
     """Admission, generation and the cache, across all ranks.
+    If the service has tokens, each call needs the metadata "authorization: Bearer TOKEN".
     """
 
     @staticmethod
@@ -422,6 +460,33 @@ class Coordinator(object):
             _registered_method=True)
 
     @staticmethod
+    def Describe(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvtide.v1.Coordinator/Describe',
+            kvtide__proto_dot_v1_dot_coordinator__pb2.Empty.SerializeToString,
+            kvtide__proto_dot_v1_dot_coordinator__pb2.Description.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Status(request,
             target,
             options=(),
@@ -437,6 +502,33 @@ class Coordinator(object):
             target,
             '/kvtide.v1.Coordinator/Status',
             kvtide__proto_dot_v1_dot_coordinator__pb2.Empty.SerializeToString,
+            kvtide__proto_dot_v1_dot_coordinator__pb2.StatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetBudget(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvtide.v1.Coordinator/SetBudget',
+            kvtide__proto_dot_v1_dot_coordinator__pb2.SetBudgetRequest.SerializeToString,
             kvtide__proto_dot_v1_dot_coordinator__pb2.StatusResponse.FromString,
             options,
             channel_credentials,

@@ -11,7 +11,8 @@ from typing import Any, NoReturn
 
 import ray
 
-from kvtide_service.link import SECRET_BYTES, Endpoint, listen
+from kvtide_service.link import SECRET_BYTES, Endpoint
+from kvtide_service.listeners import listen
 
 log = logging.getLogger(__name__)
 

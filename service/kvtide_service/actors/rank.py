@@ -18,11 +18,13 @@ from kvtide.layout.groups import Dtype
 from kvtide.memory.arena import Arena
 from kvtide.memory.pool import Pool, free_device_bytes
 from kvtide.transfer.background import BackgroundMover
+from kvtide.transfer.device import Staging
 from kvtide.transfer.open import open_mover
 from kvtide_service.actors.hosting import ENGINES, Build, Hosted
 from kvtide_service.actors.process import coordinator_listener, run_or_die
 from kvtide_service.link import Endpoint, Link, accept, dial
-from kvtide_service.wire import RankHello
+from kvtide_service.logs import LogFormat, configure_logs
+from kvtide_service.wire import RankHello, Unpin
 
 RETRY_S = 0.005  # a rank that has work but no batch looks again after this long, if nothing wakes it sooner
 REDIAL_S = 0.1
@@ -31,7 +33,8 @@ REDIAL_S = 0.1
 class RankActor:
     """Ray calls it only at start-up. Both steps may be repeated, by a coordinator that does not know how far it got."""
 
-    def __init__(self) -> None:
+    def __init__(self, log_format: LogFormat) -> None:
+        configure_logs(log_format)
         self._build: Build | None = None
         self._endpoint: Endpoint | None = None
 
@@ -41,8 +44,9 @@ class RankActor:
             self._device = device
             self._build = ENGINES[engine](model, dtype, device)
 
-    def free_bytes(self) -> int:
-        return free_device_bytes(self._device)
+    def free_bytes(self, ranks: int) -> int:
+        """What the pools of the `ranks` ranks on this GPU can share, once each has its mover."""
+        return max(0, free_device_bytes(self._device) - ranks * Staging().device_bytes)
 
     def start(self, config: RankConfig, arena: Geometry, host: Endpoint) -> Endpoint:
         if self._endpoint is None:
@@ -144,8 +148,13 @@ class RankServer:
             self._core.transfers.host_lost()
             self._woken.set()
 
-    def _from_host(self, messages: list[FromHost]) -> None:
+    def _from_host(self, messages: list[FromHost | Unpin]) -> None:
         for message in messages:
+            if isinstance(message, Unpin):
+                if self._mover and self._host:
+                    self._mover.shrink(message.slabs)
+                    self._host.send([message])
+                continue
             if isinstance(message, Grant) and self._mover:
                 self._mover.grow(message.slabs)
             self._core.transfers.handle(message)

@@ -1,9 +1,8 @@
 """The asyncio client."""
 
 import asyncio
-import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any, Self, Unpack
 
@@ -11,9 +10,12 @@ import grpc
 
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_proto.v1.coordinator_pb2_grpc import CoordinatorStub
+from kvtide_service.addresses import DEFAULT_ADDRESS
 from kvtide_service.client import requests
-from kvtide_service.client.calls import CHANNEL_OPTIONS, READY_POLL_S, Calls, unwrap
-from kvtide_service.client.errors import KVTideError, Unavailable, error_for, from_rpc, translated
+from kvtide_service.client.calls import Calls, travels_alone, unwrap
+from kvtide_service.client.channel import Access, Target
+from kvtide_service.client.errors import KVTideError, error_for, from_rpc, translated
+from kvtide_service.client.readiness import POLL_S, Readiness
 from kvtide_service.client.requests import Options, TokenIds
 from kvtide_service.client.results import Event, Hit, Lease, Result, hits_of
 
@@ -23,8 +25,8 @@ Inbox = asyncio.Queue[Event | KVTideError]
 class AsyncClient:
     """`Client`, for one event loop: the loop in which it is first used."""
 
-    def __init__(self, address: str = "127.0.0.1:50051") -> None:
-        self.address = address
+    def __init__(self, address: str = DEFAULT_ADDRESS, **access: Unpack[Access]) -> None:
+        self.address, self._target = address, Target(address, **access)
         self._stream: tuple[Calls, asyncio.Event, asyncio.Task[None]] | None = None
 
     async def __aenter__(self) -> Self:
@@ -41,14 +43,13 @@ class AsyncClient:
         await self._channel.close(None)
 
     async def wait_ready(self, timeout: float = 60) -> None:
-        deadline = time.monotonic() + timeout
+        readiness = Readiness(self._channel, self.address, timeout)
         while True:
-            with suppress(Unavailable, TimeoutError):
-                if (await self.status(timeout=max(1, deadline - time.monotonic()))).ready:
-                    return
-            if time.monotonic() > deadline:
-                raise error_for(grpc.StatusCode.DEADLINE_EXCEEDED, f"{self.address} was not ready within {timeout:g} s")
-            await asyncio.sleep(READY_POLL_S)
+            with readiness.attempt():
+                readiness.hear(await readiness.ask())
+            if readiness.ready:
+                return
+            await asyncio.sleep(POLL_S)
 
     async def generate(self, token_ids: TokenIds, max_new_tokens: int = 64, **options: Unpack[Options]) -> Result:
         return (await self._results([requests.generate_request(token_ids, max_new_tokens, **options)]))[0]
@@ -97,13 +98,22 @@ class AsyncClient:
     async def lookup(self, token_ids: TokenIds, *, salt: str | None = None) -> list[Hit]:
         return hits_of(await self._ask("Lookup", pb.LookupRequest(prompt=requests.prompt(token_ids, salt))))
 
+    async def describe(self) -> pb.Description:
+        description: pb.Description = await self._ask("Describe", pb.Empty())
+        return description
+
+    async def set_budget(self, size_bytes: int) -> pb.StatusResponse:
+        status: pb.StatusResponse = await self._ask("SetBudget", requests.budget_request(size_bytes))
+        return status
+
     async def status(self, timeout: float = 30) -> pb.StatusResponse:
         status: pb.StatusResponse = await self._ask("Status", pb.Empty(), timeout)
         return status
 
     @cached_property
     def _channel(self) -> grpc.aio.Channel:
-        return grpc.aio.insecure_channel(self.address, CHANNEL_OPTIONS)
+        channel: grpc.aio.Channel = self._target.channel(grpc.aio)
+        return channel
 
     @cached_property
     def _stub(self) -> Any:
@@ -111,7 +121,7 @@ class AsyncClient:
 
     async def _ask(self, method: str, request: object, timeout: float | None = 30) -> Any:
         with translated():
-            return await getattr(self._stub, method)(request, timeout=timeout)
+            return await getattr(self._stub, method)(request, timeout=timeout, metadata=self._target.metadata)
 
     async def _results(self, messages: list[pb.GenerateRequest]) -> list[Result]:
         with ExitStack() as stack:
@@ -120,10 +130,12 @@ class AsyncClient:
 
     @contextmanager
     def _call(self, request: pb.GenerateRequest, *, every_event: bool) -> Iterator[Inbox]:
-        if self._stream is None or self._stream[0].error:
+        alone = travels_alone(request)
+        if alone or (stream := self._stream) is None or stream[0].error:
             calls, changed = Calls(), asyncio.Event()
-            self._stream = calls, changed, asyncio.create_task(self._read(calls, changed))
-        (calls, changed, _), inbox = self._stream, Inbox()
+            stream = calls, changed, asyncio.create_task(self._read(calls, changed))
+            self._stream = self._stream if alone else stream
+        (calls, changed, reader), inbox = stream, Inbox()
         number = calls.open(request, inbox.put_nowait, every_event=every_event)
         changed.set()
         try:
@@ -131,6 +143,8 @@ class AsyncClient:
         finally:
             calls.cancel(number)
             changed.set()
+            if alone:
+                reader.cancel()
 
     async def _messages(self, calls: Calls, changed: asyncio.Event) -> AsyncIterator[pb.MultiplexRequest]:
         while not calls.error:
@@ -143,7 +157,7 @@ class AsyncClient:
     async def _read(self, calls: Calls, changed: asyncio.Event) -> None:
         error = error_for(grpc.StatusCode.UNAVAILABLE, "the service closed the stream")
         try:
-            async for response in self._stub.Multiplex(self._messages(calls, changed)):
+            async for response in self._stub.Multiplex(self._messages(calls, changed), metadata=self._target.metadata):
                 calls.receive(response)
         except grpc.RpcError as broken:
             error = from_rpc(broken)

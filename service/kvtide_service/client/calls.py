@@ -8,15 +8,9 @@ from itertools import count
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.errors import CODES, KVTideError, error_for
 from kvtide_service.client.results import Event, Result
-from kvtide_service.limits import MAX_MESSAGE_BYTES
+from kvtide_service.limits import SAFE_MESSAGE_BYTES
 
-CHANNEL_OPTIONS = [
-    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 1000),
-]
 BATCH_BYTES = 1 << 20
-READY_POLL_S = 0.1
 
 Deliver = Callable[[Event | KVTideError], None]
 
@@ -52,7 +46,7 @@ class Calls:
         message, size = pb.MultiplexRequest(), 0
         while self._unsent:
             number, request = self._unsent[0]
-            size += 8 if request is None else len(request.prompt.packed_tokens) + 64
+            size += 10 if request is None else _size(request)
             if size > BATCH_BYTES and (message.open or message.cancel):
                 break
             self._unsent.popleft()
@@ -82,6 +76,15 @@ class Calls:
         self.error = self.error or error
         while self._open:
             self._open.popitem()[1].deliver(error_for(self.error.code, str(self.error)))
+
+
+def travels_alone(request: pb.GenerateRequest) -> bool:
+    """A message past the service's limit ends its stream, so one that might be must not share it."""
+    return _size(request) > SAFE_MESSAGE_BYTES
+
+
+def _size(request: pb.GenerateRequest) -> int:
+    return request.ByteSize() + 32  # with its call's number
 
 
 def unwrap(item: Event | KVTideError) -> Event:

@@ -38,6 +38,10 @@ class Cancelled(KVTideError):
     pass
 
 
+class Denied(KVTideError, PermissionError):
+    """The token is missing or unknown, or the call is for the operator."""
+
+
 _KINDS: dict[grpc.StatusCode, type[KVTideError]] = {
     grpc.StatusCode.INVALID_ARGUMENT: InvalidRequest,
     grpc.StatusCode.ALREADY_EXISTS: InvalidRequest,
@@ -46,6 +50,8 @@ _KINDS: dict[grpc.StatusCode, type[KVTideError]] = {
     grpc.StatusCode.DEADLINE_EXCEEDED: DeadlineExceeded,
     grpc.StatusCode.NOT_FOUND: NotFound,
     grpc.StatusCode.CANCELLED: Cancelled,
+    grpc.StatusCode.UNAUTHENTICATED: Denied,
+    grpc.StatusCode.PERMISSION_DENIED: Denied,
 }
 CODES = {code.value[0]: code for code in grpc.StatusCode}
 
@@ -59,7 +65,10 @@ def invalid(message: str) -> KVTideError:
 
 
 def from_rpc(error: grpc.RpcError) -> KVTideError:
-    return error_for(error.code(), error.details() or error.code().name)
+    details = error.details() or error.code().name
+    if "message larger than max" in details:  # gRPC gives this the code of a full queue, but no retry can help
+        return invalid(f"the request is far longer than the service's context. {details}")
+    return error_for(error.code(), details)
 
 
 @contextmanager

@@ -46,7 +46,6 @@ def prompt(token_ids: TokenIds, salt: str | None) -> pb.Prompt:
         tokens = array("I", token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids)
     except (TypeError, OverflowError) as error:
         raise invalid(f"a prompt is a flat list of token ids, from 0 up: {error}") from None
-    # A message past the server's limit would end the stream, and every other request on it.
     if len(tokens) > MAX_PROMPT_TOKENS:
         raise invalid(f"the prompt has {len(tokens):,} tokens, and the limit is {MAX_PROMPT_TOKENS:,}.")
     return pb.Prompt(packed_tokens=tokens.tobytes(), salt=salt)
@@ -86,6 +85,11 @@ def siblings(first: pb.GenerateRequest, n: int) -> list[pb.GenerateRequest]:
         if first.HasField("seed"):
             request.seed = (first.seed + index) % 2**64
     return requests
+
+
+def budget_request(size_bytes: int) -> pb.SetBudgetRequest:
+    with _checked():
+        return pb.SetBudgetRequest(bytes=size_bytes)
 
 
 def admit_request(

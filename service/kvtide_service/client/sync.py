@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from queue import SimpleQueue
 from typing import Any, Self, Unpack
 
@@ -11,9 +11,12 @@ import grpc
 
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_proto.v1.coordinator_pb2_grpc import CoordinatorStub
+from kvtide_service.addresses import DEFAULT_ADDRESS
 from kvtide_service.client import requests
-from kvtide_service.client.calls import CHANNEL_OPTIONS, READY_POLL_S, Calls, unwrap
-from kvtide_service.client.errors import KVTideError, Unavailable, error_for, from_rpc, translated
+from kvtide_service.client.calls import Calls, travels_alone, unwrap
+from kvtide_service.client.channel import Access, Target
+from kvtide_service.client.errors import KVTideError, error_for, from_rpc, translated
+from kvtide_service.client.readiness import POLL_S, Readiness
 from kvtide_service.client.requests import Options, TokenIds
 from kvtide_service.client.results import Event, Hit, Lease, Result, hits_of
 
@@ -23,9 +26,9 @@ Inbox = SimpleQueue[Event | KVTideError]
 class Client:
     """A connection to a kvtide service. Any number of threads may share it."""
 
-    def __init__(self, address: str = "127.0.0.1:50051") -> None:
-        self.address = address
-        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
+    def __init__(self, address: str = DEFAULT_ADDRESS, **access: Unpack[Access]) -> None:
+        self.address, self._target = address, Target(address, **access)
+        self._channel = self._target.channel(grpc)
         self._stub: Any = CoordinatorStub(self._channel)  # type: ignore[no-untyped-call]
         self._calls: Calls | None = None
         self._changed = threading.Condition()  # its lock is re-entrant, as a collected iterator may cancel at any time
@@ -43,14 +46,13 @@ class Client:
         self._channel.close()
 
     def wait_ready(self, timeout: float = 60) -> None:
-        deadline = time.monotonic() + timeout
+        readiness = Readiness(self._channel, self.address, timeout)
         while True:
-            with suppress(Unavailable, TimeoutError):
-                if self.status(timeout=max(1, deadline - time.monotonic())).ready:
-                    return
-            if time.monotonic() > deadline:
-                raise error_for(grpc.StatusCode.DEADLINE_EXCEEDED, f"{self.address} was not ready within {timeout:g} s")
-            time.sleep(READY_POLL_S)
+            with readiness.attempt():
+                readiness.hear(readiness.ask())
+            if readiness.ready:
+                return
+            time.sleep(POLL_S)
 
     def generate(self, token_ids: TokenIds, max_new_tokens: int = 64, **options: Unpack[Options]) -> Result:
         return self._results([requests.generate_request(token_ids, max_new_tokens, **options)])[0]
@@ -101,13 +103,23 @@ class Client:
         """How much of a prompt each rank could take from the cache, the best rank first."""
         return hits_of(self._ask("Lookup", pb.LookupRequest(prompt=requests.prompt(token_ids, salt))))
 
+    def describe(self) -> pb.Description:
+        description: pb.Description = self._ask("Describe", pb.Empty())
+        return description
+
+    def set_budget(self, size_bytes: int) -> pb.StatusResponse:
+        """For the operator: change each node's host budget. Memory goes back to the kernel in the background."""
+        status: pb.StatusResponse = self._ask("SetBudget", requests.budget_request(size_bytes))
+        return status
+
     def status(self, timeout: float = 30) -> pb.StatusResponse:
+        """For the operator."""
         status: pb.StatusResponse = self._ask("Status", pb.Empty(), timeout)
         return status
 
     def _ask(self, method: str, request: object, timeout: float | None = 30) -> Any:
         with translated():
-            return getattr(self._stub, method)(request, timeout=timeout)
+            return getattr(self._stub, method)(request, timeout=timeout, metadata=self._target.metadata)
 
     def _results(self, messages: list[pb.GenerateRequest]) -> list[Result]:
         with ExitStack() as stack:
@@ -116,13 +128,12 @@ class Client:
 
     @contextmanager
     def _call(self, request: pb.GenerateRequest, *, every_event: bool) -> Iterator[Inbox]:
-        inbox = Inbox()
+        inbox, alone = Inbox(), travels_alone(request)
         with self._changed:
-            if self._calls is None or self._calls.error:
-                responses = self._stub.Multiplex(self._messages(calls := Calls()))
-                self._calls = calls
+            if alone or (calls := self._calls) is None or calls.error:
+                responses = self._stub.Multiplex(self._messages(calls := Calls()), metadata=self._target.metadata)
+                self._calls = self._calls if alone else calls
                 threading.Thread(target=self._read, args=(calls, responses), name="kvtide-client", daemon=True).start()
-            calls = self._calls
             number = calls.open(request, inbox.put, every_event=every_event)
             self._changed.notify_all()
         try:
@@ -131,6 +142,8 @@ class Client:
             with self._changed:
                 calls.cancel(number)
                 self._changed.notify_all()
+            if alone:
+                responses.cancel()
 
     def _messages(self, calls: Calls) -> Iterator[pb.MultiplexRequest]:
         while True:

@@ -2,12 +2,14 @@
 
 import asyncio
 import logging
+import os
 import signal
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from kvtide_service.config import Settings
 from kvtide_service.coordinator.server import Service, running_service
+from kvtide_service.logs import configure_logs
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +26,9 @@ def serve(settings: Settings) -> None:
             log.info("draining, for up to %g s; a second signal stops at once", settings.drain_s)
             await service.drain(settings.drain_s)
 
+    configure_logs(settings.log_format)
+    if settings.log_format == "json":
+        os.environ["RAY_DISABLE_WORKER_LOG_PREFIX"] = "1"  # Ray forwards the actors' lines, which must stay JSON
     with_service(settings, until_stopped)
     log.info("stopped")
 

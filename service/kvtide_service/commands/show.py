@@ -19,9 +19,13 @@ def size(count: int) -> str:
     return ByteSize(count).human_readable(separator=" ").replace("0B", "0 B")
 
 
+def printable(text: str, keep: str = "") -> str:
+    """With no control characters, which a terminal would obey."""
+    return "".join(char if char.isprintable() or char in keep else " " for char in text)
+
+
 def plain(text: str) -> str:
-    """One line with no control characters, which a terminal would obey."""
-    return " ".join("".join(char if char.isprintable() else " " for char in text).split())
+    return " ".join(printable(text).split())
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]], text_columns: Sequence[int] = (0,)) -> Table:

@@ -1,31 +1,27 @@
 """kvtide status"""
 
+from collections import Counter
 from typing import Any
 
-import grpc
 from google.protobuf.message import Message
+from rich.console import Group
+from rich.text import Text
 
 from kvtide_proto.v1 import coordinator_pb2 as pb
-from kvtide_service.client.errors import Unavailable, error_for
 from kvtide_service.client.sync import Client
 from kvtide_service.commands.show import out, plain, print_json, size, table
 
 SHOWN_WAITS = 10
+SHOWN_STALL_S = 2
 STATES = ("free", "cached", "held", "in flight")
 
 
-def status(address: str, *, as_json: bool) -> None:
-    try:
-        with Client(address) as client:
-            answer = client.status(timeout=10)
-    except Unavailable:
-        raise error_for(
-            grpc.StatusCode.UNAVAILABLE, f"nothing answers at {address}. Is `kvtide serve` running?"
-        ) from None
+def status(client: Client, *, as_json: bool) -> None:
+    answer = client.status(timeout=10)
     if as_json:
         print_json(_plain_data(answer))
         return
-    out.print(plain(f"{answer.model}, {answer.policy}: {'ready' if answer.ready else 'not ready'}"), end="\n\n")
+    out.print(headline(answer), "")
     ranks = ((rank.rank, rank.running, rank.suspended, rank.leases, *_sizes(rank.device)) for rank in answer.ranks)
     out.print(table(("rank", "running", "suspended", "leases", *STATES), ranks), "")
     nodes = (
@@ -33,10 +29,25 @@ def status(address: str, *, as_json: bool) -> None:
         for node in answer.nodes
     )
     out.print(table(("node", "budget", "bound by", *STATES), nodes), "")
-    out.print(f"{len(answer.waiting):,} waiting")
-    waits = [(wait.request_id, f"{wait.waited_s:.1f} s", wait.explanation) for wait in answer.waiting[:SHOWN_WAITS]]
-    if waits:
-        out.print(table(("request", "waited", "because"), waits, (0, 2)))
+    for node in answer.nodes:
+        out.print(plain(f"node {node.node[:8]}: {node.host_budget.explanation}"))
+    out.print(waiting(answer))
+
+
+def headline(answer: pb.StatusResponse) -> Text:
+    stall = f", and nothing has moved for {answer.stalled_s:.0f} s" if answer.stalled_s >= SHOWN_STALL_S else ""
+    return Text(plain(f"{answer.model}, {answer.policy}: {'ready' if answer.ready else 'not ready'}{stall}"))
+
+
+def waiting(answer: pb.StatusResponse) -> Group:
+    causes = Counter(wait.cause for wait in answer.waiting).most_common()
+    summary = Text(
+        plain(", ".join([f"{len(answer.waiting):,} waiting", *(f"{n:,} for {cause}" for cause, n in causes)]))
+    )
+    waits = [(w.request_id, w.tenant, f"{w.waited_s:.1f} s", w.explanation) for w in answer.waiting[:SHOWN_WAITS]]
+    return (
+        Group(summary, table(("request", "tenant", "waited", "because"), waits, (0, 1, 3))) if waits else Group(summary)
+    )
 
 
 def _sizes(usage: pb.Usage) -> list[str]:

@@ -1,6 +1,8 @@
 """A request as its caller sees it, and the way back to that caller."""
 
 import asyncio
+import time
+from array import array
 from dataclasses import dataclass, field
 
 from kvtide.core.queue import Entry
@@ -30,18 +32,23 @@ class Outlet:
 @dataclass(slots=True, eq=False)
 class Call:
     outlet: Outlet
+    tenant: str
     number: int = 0  # on a multiplexed stream
     request_id: str = ""
-    entry: Entry | None = None
-    rank: int = 0
-    tokens: list[int] = field(default_factory=list)  # all that it has generated
+    lease_id: int = 0  # set if it asks only for a lease
+    arrival_s: float = field(default_factory=time.monotonic)
+    entry: Entry | None = None  # while it is open
+    cost_bytes: int = 0  # its part of --max-request-memory
+    rank: int | None = None  # once it has started
+    tokens: "array[int]" = field(default_factory=lambda: array("I"))  # all that it has generated
     sent: int = 0
     end: pb.Summary | KVTideError | None = None
 
-    def unsent(self) -> list[int]:
-        tokens, self.sent = self.tokens[self.sent :], len(self.tokens)
-        return tokens
+    @property
+    def name(self) -> tuple[str, str | int]:
+        """By which its tenant, and no other, can reach it."""
+        return self.tenant, self.lease_id or self.request_id
 
-    def finish(self, end: pb.Summary | KVTideError) -> None:
-        self.end = end
-        self.outlet.notify(self)
+    def unsent(self) -> list[int]:
+        tokens, self.sent = self.tokens[self.sent :].tolist(), len(self.tokens)
+        return tokens

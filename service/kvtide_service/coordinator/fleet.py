@@ -12,13 +12,14 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from kvtide.core.slabs import arena_geometry
+from kvtide.core.packing import default_packing
 from kvtide.errors import InputError
-from kvtide.memory.budget import read_memory, resolve_budget
+from kvtide.memory.budget import read_memory
 from kvtide_service.actors.host import HostActor
 from kvtide_service.config import Settings
+from kvtide_service.coordinator.budgets import NodeBudget
 from kvtide_service.coordinator.hub import Hub
-from kvtide_service.coordinator.topology import Node, place_ranks
+from kvtide_service.coordinator.topology import Node, place_ranks, wait_for_nodes
 from kvtide_service.link import SECRET_BYTES, Endpoint, dial
 from kvtide_service.sizing import Model, rank_config, stated_pool_bytes
 
@@ -41,6 +42,8 @@ class Fleet:
         for name in ray.util.list_named_actors():
             if name.startswith(f"{self._name}/"):
                 ray.kill(ray.get_actor(name))
+        if self._settings.ray_address:
+            await wait_for_nodes(self._settings.nodes)
         nodes = place_ranks(self._settings.ranks, self._settings.device, embedded=self._settings.ray_address is None)
         try:
             await asyncio.gather(*map(self._start_node, nodes))
@@ -64,21 +67,23 @@ class Fleet:
         settings, layout = self._settings, self._model.layout
         here = NodeAffinitySchedulingStrategy(node.id, soft=False)
         memory = await ray.remote(read_memory).options(num_cpus=0, scheduling_strategy=here).remote()
-        budget = resolve_budget(
-            memory, ranks=len(node.ranks), host_size_bytes=settings.host_size and int(settings.host_size)
-        )
-        log.info("node %s: %s", node.id[:8], budget.explain())
-        self._hub.budgets[node.id] = budget
-        arena = arena_geometry(layout.page_bytes, budget.bytes)
+        device = "cuda" if node.gpus else "cpu"
+        packing = default_packing(layout, device)
+        host_size = settings.host_size and int(settings.host_size)
+        budget = NodeBudget(memory, len(node.ranks), host_size, partial(packing.geometry, layout.page_bytes))
+        log.info("node %s: %s", node.id[:8], budget.budget.explain())
+        self._hub.budgets[node.id], arena = budget, budget.arena
         for_ranks = Endpoint(f"\0kvtide-{secrets.token_hex(8)}", secrets.token_bytes(SECRET_BYTES))
 
         host = self._actor(HostActor, f"host/{node.id}", here, 0)
-        start_host = partial(host.start.remote, arena, layout.page_bytes, len(node.ranks), for_ranks)
+
+        def start_host() -> Any:
+            return host.start.remote(arena, budget.slabs, layout.page_bytes, len(node.ranks), packing, for_ranks)
+
         self._keep(f"the host tier of node {node.id[:8]}", start_host, partial(self._hub.serve_host, node.id))
 
         gpus = 10_000 // node.ranks_per_gpu / 10_000 if node.gpus else 0  # Ray counts in ten-thousandths
         ranks = {index: self._actor(RankActor, f"rank/{index}", here, gpus) for index in node.ranks}
-        device = "cuda" if node.gpus else "cpu"
         load = settings.engine, settings.model, self._model.dtype, device, max(1, node.cpus // len(ranks))
         await asyncio.gather(*(actor.load.remote(*load) for actor in ranks.values()))
         # All are measured before any takes its pool, so the result does not depend on their order.
@@ -103,7 +108,8 @@ class Fleet:
             return stated
         if not node.gpus:
             return CPU_POOL_BYTES
-        return int(await rank.free_bytes.remote() * self._settings.device_fraction / node.ranks_per_gpu)
+        free_bytes = await rank.free_bytes.remote(node.ranks_per_gpu)
+        return int(free_bytes * self._settings.device_fraction / node.ranks_per_gpu)
 
     def _actor(self, kind: type, name: str, here: NodeAffinitySchedulingStrategy, gpus: float) -> Any:
         options = {
@@ -113,7 +119,9 @@ class Fleet:
             "num_gpus": gpus,
             "scheduling_strategy": here,
         }
-        self._actors.append(ray.remote(kind).options(name=f"{self._name}/{name}", **options).remote())
+        self._actors.append(
+            ray.remote(kind).options(name=f"{self._name}/{name}", **options).remote(self._settings.log_format)
+        )
         return self._actors[-1]
 
     def _keep(

@@ -15,11 +15,12 @@ from kvtide.core.coordinator import Coordinator, Ended, Started
 from kvtide.core.footprint import Footprint
 from kvtide.core.messages import HostReport, Output, RankReport, ToRank
 from kvtide.core.queue import Entry
-from kvtide.memory.budget import Budget
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.errors import KVTideError, error_for
 from kvtide_service.config import Settings
+from kvtide_service.coordinator.budgets import NodeBudget
 from kvtide_service.coordinator.calls import Call
+from kvtide_service.coordinator.journal import Journal
 from kvtide_service.coordinator.validation import Rules
 from kvtide_service.coordinator.watchdog import Watchdog
 from kvtide_service.link import Link
@@ -28,6 +29,7 @@ from kvtide_service.wire import HostHello, RankHello
 log = logging.getLogger(__name__)
 
 TICK_S = 0.25
+CALL_BYTES, KEY_BYTES = 4096, 88  # what Python takes for an open call, and for each key of its prompt
 
 REFUSALS = {
     "too_large": StatusCode.INVALID_ARGUMENT,
@@ -47,9 +49,11 @@ class Hub:
         self.settings, self.incarnation = settings, time.time_ns()
         self.core = Coordinator(footprint, self.incarnation, settings.max_queue)
         self.calls: dict[int, Call] = {}  # by handle
-        self.by_id: dict[str, Call] = {}
+        self.by_name: dict[tuple[str, str | int], Call] = {}
+        self.request_bytes = 0
+        self.journal = Journal(every_request=settings.log_requests)
         self.watchdog = Watchdog(self.core, self.calls)
-        self.budgets: dict[str, Budget] = {}
+        self.budgets: dict[str, NodeBudget] = {}
         self.pids: dict[int | str, int] = {}  # by rank or node
         self.state = "starting"
         self._rules: Rules | None = None
@@ -59,30 +63,48 @@ class Hub:
 
     @property
     def ready(self) -> bool:
-        return self.state == "serving" and bool(self.core.ranks)
+        return self.state == "serving" and bool(self.watchdog.ranks_up(time.monotonic()))
 
     @property
     def rules(self) -> Rules:
-        if self._rules is None or self.state != "serving":
-            raise error_for(StatusCode.UNAVAILABLE, f"the service is {self.state}")
+        self.check_serving()
+        assert self._rules  # serving begins after a rank's hello
         return self._rules
 
+    def check_serving(self) -> None:
+        if self.state != "serving":
+            raise error_for(StatusCode.UNAVAILABLE, f"the service is {self.state}")
+
     def submit(self, call: Call, entry: Entry) -> None:
+        """--max-queue counts neither a prompt's size nor suspended requests, so memory has a limit of its own."""
+        cost_bytes = CALL_BYTES + entry.request.tokens.nbytes + KEY_BYTES * len(entry.request.keys)
+        if self.request_bytes and self.request_bytes + cost_bytes > self.settings.max_request_memory:
+            raise error_for(
+                StatusCode.RESOURCE_EXHAUSTED,
+                f"open requests take {self.request_bytes:,} bytes, and --max-request-memory has no room for "
+                f"{cost_bytes:,} more. Try again later.",
+            )
         if refusal := self.core.submit(entry):
             raise error_for(REFUSALS[refusal.kind], refusal.message)
-        self.calls.pop(entry.lease or 0, None)
-        call.entry, self.calls[entry.handle] = entry, call
-        if call.request_id:
-            self.by_id[call.request_id] = call
+        if entry.lease:
+            self._forget(self.calls[entry.lease])
+        call.entry, call.cost_bytes = entry, cost_bytes
+        self.calls[entry.handle] = self.by_name[call.name] = call
+        self.request_bytes += cost_bytes
         self.poke()
 
     def cancel(self, call: Call, why: KVTideError | None = None) -> None:
-        if call.entry and self.calls.pop(call.entry.handle, None):
-            self.by_id.pop(call.request_id, None)
+        if call.entry:
             self.core.cancel(call.entry.handle)
+            self.finish(call, why or error_for(*FAILURES["cancelled"]))
             self.poke()
-            if why:
-                call.finish(why)
+
+    def finish(self, call: Call, end: pb.Summary | KVTideError) -> None:
+        self._forget(call)
+        call.end = end
+        call.outlet.notify(call)
+        if not call.lease_id:
+            self.journal.ended(call, end)
 
     def poke(self) -> None:
         """Have the core decide, once all that is ready to run has run."""
@@ -115,14 +137,22 @@ class Hub:
 
     async def serve_host(self, node: str, sock: socket) -> None:
         link = await Link.over(sock, partial(self._from_host, node))
+        self.budgets[node].tell(link)
         try:
             await link.closed.wait()
         finally:
             link.close()
         self.core.add_host(node, 0)
 
+    def _forget(self, call: Call) -> None:
+        if call.entry:
+            del self.calls[call.entry.handle], self.by_name[call.name]
+            self.request_bytes -= call.cost_bytes
+            call.entry = None  # a caller that has stopped reading must not keep the prompt alive
+
     def _from_rank(self, index: int, node: str, messages: list[RankHello | Output | RankReport]) -> None:
         now_s = time.monotonic()
+        self.watchdog.heard(index, now_s)
         for message in messages:
             if isinstance(message, RankHello):
                 self._greet(index, node, message)
@@ -164,6 +194,8 @@ class Hub:
     def _hand_on(self, output: Output) -> None:
         for handle, token in zip(output.handles.repeat(output.counts).tolist(), output.tokens.tolist(), strict=True):
             if call := self.calls.get(handle):
+                if not call.tokens:
+                    self.journal.first_token(call)
                 call.tokens.append(token)
                 call.outlet.notify(call)
 
@@ -192,13 +224,13 @@ class Hub:
             if (call := self.calls.get(notice.entry.handle)) is None:
                 continue
             if isinstance(notice, Started):
-                call.rank = notice.rank
-                if notice.entry.lease_s:
+                if call.lease_id:
                     call.outlet.notify(call)
+                elif call.rank is None:
+                    self.journal.started(notice.entry)
+                call.rank = notice.rank
             else:
-                del self.calls[notice.entry.handle]
-                self.by_id.pop(call.request_id, None)
-                call.finish(_end_of(call, notice))
+                self.finish(call, _end_of(call, notice))
 
 
 def cached_of(entry: Entry) -> pb.CachedTokens:

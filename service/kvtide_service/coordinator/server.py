@@ -6,31 +6,44 @@ import os
 import socket
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from typing import NamedTuple
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_health.v1 import health_pb2
+from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from kvtide.core.footprint import Footprint
 from kvtide.errors import InputError
 from kvtide_proto.v1 import coordinator_pb2 as pb
-from kvtide_proto.v1.coordinator_pb2_grpc import add_CoordinatorServicer_to_server
-from kvtide_service.addresses import split_address
+from kvtide_service.addresses import is_loopback, split_address
 from kvtide_service.client.errors import error_for
 from kvtide_service.cluster import ray_session
 from kvtide_service.config import Settings
+from kvtide_service.coordinator.gate import Gate
 from kvtide_service.coordinator.hub import Hub
+from kvtide_service.coordinator.probes import Health, HttpProbes
 from kvtide_service.coordinator.servicer import Servicer
-from kvtide_service.limits import MAX_MESSAGE_BYTES
+from kvtide_service.coordinator.tenants import Tenants
+from kvtide_service.credentials import read_ca, read_key_pair
+from kvtide_service.limits import MAX_CALLS_PER_TENANT, MAX_CONNECTIONS, message_bytes
+from kvtide_service.listeners import listen
 from kvtide_service.sizing import rank_config, resolve_model, stated_pool_bytes
 
 log = logging.getLogger(__name__)
 
-SERVICE = pb.DESCRIPTOR.services_by_name["Coordinator"].full_name
-OPTIONS = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES)]
-HEALTH_S = 0.1
+OPTIONS = {
+    "grpc.so_reuseport": 0,
+    "grpc.max_allowed_incoming_connections": MAX_CONNECTIONS,
+    "grpc.max_concurrent_streams": MAX_CALLS_PER_TENANT,
+    # By default gRPC cancels part of any burst of more than 1,000 calls, before the queue has had its say.
+    "grpc.server.max_pending_requests": MAX_CALLS_PER_TENANT,
+    "grpc.server.max_pending_requests_hard_limit": MAX_CALLS_PER_TENANT,
+    "grpc.server_handshake_timeout_ms": 10_000,
+    "grpc.max_connection_idle_ms": 300_000,
+    "grpc.keepalive_time_ms": 30_000,  # finds a client whose machine has gone, and so frees its requests
+}
+DRAIN_POLL_S = 0.1
 
 
 class Service(NamedTuple):
@@ -43,13 +56,14 @@ class Service(NamedTuple):
         self.hub.state, deadline = "draining", time.monotonic() + timeout_s
         entries = self.hub.core.entries.values()
         while time.monotonic() < deadline and any(not (entry.lease_s or entry.pause) for entry in entries):
-            await asyncio.sleep(HEALTH_S)
+            await asyncio.sleep(DRAIN_POLL_S)
 
 
 @asynccontextmanager
 async def running_service(settings: Settings) -> AsyncIterator[Service]:
     """The whole service, ready for requests. What is cheap to check is checked before anything slow starts."""
-    _check_port(settings.listen)
+    tenants, tls = Tenants(settings.tokens_file), _tls(settings)
+    _listen("--listen", settings.listen).close()  # gRPC would find out too, but later, and would not say why
     model = resolve_model(settings)
     layout = model.layout
     if (pool_bytes := stated_pool_bytes(settings, layout)) is not None:
@@ -59,11 +73,16 @@ async def running_service(settings: Settings) -> AsyncIterator[Service]:
         *(settings.model, model.dtype, layout.kv_dtype, f"{layout.bytes_per_token:,}"),
         *(layout.block_size, f"{layout.max_seq_len:,}", settings.policy),
     )
-    with ray_session(settings.ray_address):
+    hub = Hub(settings, Footprint(layout, settings.draft_tokens))
+    with ExitStack() as stack:
+        if settings.metrics_listen:
+            listener = _listen("--metrics-listen", settings.metrics_listen)
+            log.info("metrics on http://%s/metrics", _with_port(settings.metrics_listen, listener.getsockname()[1]))
+            stack.enter_context(HttpProbes(hub).serving(listener))
+        stack.enter_context(ray_session(settings.ray_address))
         from kvtide_service.coordinator.fleet import Fleet  # imports Ray, which must be confined first
 
-        hub = Hub(settings, Footprint(layout, settings.draft_tokens))
-        async with _grpc_server(hub) as address:
+        async with _grpc_server(hub, Gate(tenants, hub.journal), tls) as address:
             fleet = Fleet(settings, model, hub, f"{socket.gethostname()}:{split_address(address)[1]}")
             try:
                 await fleet.start()
@@ -77,36 +96,37 @@ async def running_service(settings: Settings) -> AsyncIterator[Service]:
 
 
 @asynccontextmanager
-async def _grpc_server(hub: Hub) -> AsyncIterator[str]:
-    server, checker = grpc.aio.server(options=OPTIONS), health.aio.HealthServicer()
-    add_CoordinatorServicer_to_server(Servicer(hub), server)  # type: ignore[no-untyped-call]
-    health_pb2_grpc.add_HealthServicer_to_server(checker, server)
-    reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
-    port = server.add_insecure_port(hub.settings.listen)
-
-    async def report_health() -> None:
-        reported = None
-        while True:
-            if hub.ready != reported:
-                reported, states = hub.ready, health_pb2.HealthCheckResponse
-                for name in ("", SERVICE):
-                    await checker.set(name, states.SERVING if reported else states.NOT_SERVING)
-            await asyncio.sleep(HEALTH_S)
-
-    reporter = asyncio.create_task(report_health())
+async def _grpc_server(hub: Hub, gate: Gate, tls: grpc.ServerCredentials | None) -> AsyncIterator[str]:
+    services = [module.DESCRIPTOR.services_by_name.values()[0] for module in (pb, health_pb2, reflection_pb2)]
+    names = [service.full_name for service in services]
+    servicers = Servicer(hub), Health(hub), reflection.aio.ReflectionServicer(names)
+    options = OPTIONS | {"grpc.max_receive_message_length": message_bytes(hub.core.footprint.layout.max_seq_len)}
+    server = grpc.aio.server(handlers=list(map(gate.guard, services, servicers)), options=list(options.items()))
+    address = hub.settings.listen
+    port = server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
     await server.start()
     try:
-        yield f"{hub.settings.listen.rpartition(':')[0]}:{port}"
+        yield _with_port(address, port)
     finally:
-        reporter.cancel()
         await server.stop(grace=0.2)
 
 
-def _check_port(listen: str) -> None:
-    """gRPC would find out too, but later, and would not say why."""
-    host, port = split_address(listen)
+def _tls(settings: Settings) -> grpc.ServerCredentials | None:
+    if not (settings.tls_cert and settings.tls_key):
+        if not is_loopback(settings.listen):
+            log.warning("TLS is off: whoever can read this traffic can take its tokens and prompts")
+        return None
+    client_ca = read_ca(settings.tls_client_ca) if settings.tls_client_ca else None
+    return grpc.ssl_server_credentials([read_key_pair(settings.tls_key, settings.tls_cert)], client_ca, bool(client_ca))
+
+
+def _listen(flag: str, address: str) -> socket.socket:
     try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+        return listen(split_address(address))
     except OSError as error:
-        cause = os.strerror(error.errno or 0)
-        raise InputError(f"cannot listen on {listen}: {cause}. Set --listen to another address.") from None
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "the host is not known"
+        raise InputError(f"cannot listen on {address}: {cause}. Set {flag} to another address.") from None
+
+
+def _with_port(address: str, port: int) -> str:
+    return f"{address.rpartition(':')[0]}:{port}"

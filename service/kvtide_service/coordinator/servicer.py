@@ -1,12 +1,12 @@
-"""The gRPC methods."""
+"""The gRPC methods. gate.py says who may call each."""
 
 import asyncio
+import logging
 import math
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from functools import wraps
-from typing import Any, TypeVar
+from array import array
+from collections.abc import AsyncIterator
 
 from grpc import StatusCode
 
@@ -15,43 +15,34 @@ from kvtide.core.keys import page_keys
 from kvtide.core.prefix import Prefix
 from kvtide.core.queue import Entry
 from kvtide_proto.v1 import coordinator_pb2 as pb
-from kvtide_service.client.errors import KVTideError, error_for
+from kvtide_service.client.errors import KVTideError, error_for, invalid
 from kvtide_service.coordinator.calls import Call, Outlet
+from kvtide_service.coordinator.gate import Caller
 from kvtide_service.coordinator.hub import Hub, cached_of
 from kvtide_service.coordinator.status import status_of
-from kvtide_service.coordinator.validation import within
+from kvtide_service.coordinator.validation import check_name, within
 from kvtide_service.limits import DEFAULT_LEASE_S, MAX_CALLS_PER_STREAM, MAX_LEASE_S, MAX_PRIORITY
 
-Method = TypeVar("Method", bound=Callable[..., Awaitable[Any]])
+log = logging.getLogger(__name__)
 
-
-def _rpc(method: Method) -> Method:
-    """Turns a KVTideError into the call's status."""
-
-    @wraps(method)
-    async def handle(self: "Servicer", request: Any, context: Any) -> Any:
-        try:
-            return await method(self, request, context)
-        except KVTideError as error:
-            await context.abort(error.code, str(error))
-
-    return handle  # type: ignore[return-value]
+OPENS_PER_TURN = 64
+NO_LEASE = "the lease has expired, or has been released or used"
 
 
 class Servicer:
     def __init__(self, hub: Hub) -> None:
         self._hub = hub
 
-    @_rpc
-    async def Generate(self, request: pb.GenerateRequest, context: Any) -> None:
-        call = Call(Outlet())
+    async def Generate(self, request: pb.GenerateRequest, caller: Caller) -> None:
+        call = Call(Outlet(), caller.tenant)
         self._open(call, request)
+        del request  # it may be far larger than the prompt, which is all that is counted
         try:
             while True:
                 await call.outlet.take()
                 end, tokens = call.end, call.unsent()
                 if tokens or isinstance(end, pb.Summary):
-                    await context.write(
+                    await caller.write(
                         pb.GenerateEvent(token_ids=tokens, summary=end if isinstance(end, pb.Summary) else None)
                     )
                 if isinstance(end, KVTideError):
@@ -61,29 +52,29 @@ class Servicer:
         finally:
             self._hub.cancel(call)
 
-    @_rpc
-    async def Multiplex(self, requests: AsyncIterator[pb.MultiplexRequest], context: Any) -> None:
-        outlet, calls = Outlet(), dict[int, Call]()
-        reader = asyncio.create_task(self._read(requests, outlet, calls))
+    async def Multiplex(self, requests: AsyncIterator[pb.MultiplexRequest], caller: Caller) -> None:
+        outlet, calls, writing = Outlet(), dict[int, Call](), asyncio.Lock()
+        reader = asyncio.create_task(self._read(requests, caller.tenant, outlet, calls, writing))
         reader.add_done_callback(lambda _: outlet.woken.set())
         try:
             while not reader.done() or (reader.result() is None and calls):
                 if due := await outlet.take():
-                    await context.write(_response(due, calls))
+                    response = _response(due, calls)
+                    async with writing:
+                        await caller.write(response)
         finally:
             reader.cancel()
             for call in calls.values():
                 self._hub.cancel(call)
 
-    @_rpc
-    async def Admit(self, request: pb.AdmitRequest, context: Any) -> pb.Lease:
-        hub, call = self._hub, Call(Outlet())
+    async def Admit(self, request: pb.AdmitRequest, caller: Caller) -> pb.Lease:
+        hub, call = self._hub, Call(Outlet(), caller.tenant, lease_id=1 + secrets.randbits(63))
         within("ttl_s", request.ttl_s, 0, MAX_LEASE_S)
         within("priority", request.priority, -MAX_PRIORITY, MAX_PRIORITY)
-        asked = hub.rules.request(next(hub.core.handles), request.prompt, request.max_new_tokens)
-        hub.submit(
-            call, entry := Entry(asked, time.monotonic(), request.priority, lease_s=request.ttl_s or DEFAULT_LEASE_S)
-        )
+        asked = hub.rules.request(next(hub.core.handles), caller.tenant, request.prompt, request.max_new_tokens)
+        entry = Entry(asked, call.arrival_s, request.priority, lease_s=request.ttl_s or DEFAULT_LEASE_S)
+        hub.submit(call, entry)
+        del request
         try:
             await call.outlet.take()
         except asyncio.CancelledError:
@@ -91,35 +82,31 @@ class Servicer:
             raise
         if isinstance(call.end, KVTideError):
             raise call.end
-        return _lease(entry)
+        return _lease(call.lease_id, entry)
 
-    @_rpc
-    async def Renew(self, request: pb.LeaseId, context: Any) -> pb.Lease:
-        if self._hub.core.renew(request.lease_id, time.monotonic()) is None:
-            raise error_for(StatusCode.NOT_FOUND, "the lease has expired, or has been released or used")
-        return _lease(self._hub.core.entries[request.lease_id])
+    async def Renew(self, request: pb.LeaseId, caller: Caller) -> pb.Lease:
+        entry = self._entry(caller.tenant, request.lease_id)
+        if self._hub.core.renew(entry.handle, time.monotonic()) is None:
+            raise error_for(StatusCode.NOT_FOUND, NO_LEASE)
+        return _lease(request.lease_id, entry)
 
-    @_rpc
-    async def Release(self, request: pb.LeaseId, context: Any) -> pb.Empty:
-        if (call := self._hub.calls.get(request.lease_id)) and call.entry and call.entry.lease_s and call.entry.started:
+    async def Release(self, request: pb.LeaseId, caller: Caller) -> pb.Empty:
+        if call := self._hub.by_name.get((caller.tenant, request.lease_id)):
             self._hub.cancel(call)
         return pb.Empty()
 
-    @_rpc
-    async def Suspend(self, request: pb.RequestId, context: Any) -> pb.Empty:
-        self._hub.core.pause(self._handle_of(request.request_id))
+    async def Suspend(self, request: pb.RequestId, caller: Caller) -> pb.Empty:
+        self._hub.core.pause(self._entry(caller.tenant, request.request_id).handle)
         self._hub.poke()
         return pb.Empty()
 
-    @_rpc
-    async def Resume(self, request: pb.RequestId, context: Any) -> pb.Empty:
-        self._hub.core.resume(self._handle_of(request.request_id))
+    async def Resume(self, request: pb.RequestId, caller: Caller) -> pb.Empty:
+        self._hub.core.resume(self._entry(caller.tenant, request.request_id).handle)
         self._hub.poke()
         return pb.Empty()
 
-    @_rpc
-    async def Lookup(self, request: pb.LookupRequest, context: Any) -> pb.LookupResponse:
-        footprint, keys = self._hub.core.footprint, self._hub.rules.request(0, request.prompt, 1).keys
+    async def Lookup(self, request: pb.LookupRequest, caller: Caller) -> pb.LookupResponse:
+        footprint, keys = self._hub.core.footprint, self._hub.rules.request(0, caller.tenant, request.prompt, 1).keys
         prefix = Prefix(
             len(keys) * footprint.block_size, [page_keys(keys, group) for group in range(len(footprint.sizes))]
         )
@@ -129,46 +116,83 @@ class Servicer:
             response.hits.add(rank=index, cached=pb.CachedTokens(device=device, host=cached - device))
         return response
 
-    @_rpc
-    async def Status(self, request: pb.Empty, context: Any) -> pb.StatusResponse:
+    async def Describe(self, request: pb.Empty, caller: Caller) -> pb.Description:
+        layout = self._hub.core.footprint.layout
+        return pb.Description(
+            model=self._hub.settings.model,
+            vocab_size=layout.vocab_size,
+            max_seq_len=layout.max_seq_len,
+            block_size=layout.block_size,
+        )
+
+    async def Status(self, request: pb.Empty, caller: Caller) -> pb.StatusResponse:
         return status_of(self._hub)
 
-    def _handle_of(self, request_id: str) -> int:
-        if (call := self._hub.by_id.get(request_id)) and call.entry:
-            return call.entry.handle
-        raise error_for(StatusCode.NOT_FOUND, "no open request has this id")
+    async def SetBudget(self, request: pb.SetBudgetRequest, caller: Caller) -> pb.StatusResponse:
+        if not request.HasField("bytes"):
+            raise invalid("bytes is not set. To empty the host tier, set it to 0.")
+        self._hub.check_serving()
+        for name, node in self._hub.budgets.items():
+            node.set(request.bytes)
+            log.info("node %s, as the operator has set it: %s", name[:8], node.budget.explain())
+        return status_of(self._hub)
+
+    def _entry(self, tenant: str, name: str | int) -> Entry:
+        """By its request id or lease id. Another tenant's gets the same answer as one that does not exist."""
+        if (call := self._hub.by_name.get((tenant, name))) and call.entry:
+            return call.entry
+        raise error_for(StatusCode.NOT_FOUND, NO_LEASE if isinstance(name, int) else "no open request has this id")
 
     def _open(self, call: Call, message: pb.GenerateRequest) -> None:
-        hub, now_s = self._hub, time.monotonic()
+        try:
+            self._submit(call, message)
+        except KVTideError as error:
+            self._hub.finish(call, error.with_traceback(None))
+
+    def _submit(self, call: Call, message: pb.GenerateRequest) -> None:
+        hub = self._hub
+        check_name("request_id", message.request_id)
         call.request_id = message.request_id or secrets.token_hex(12)
         within("priority", message.priority, -MAX_PRIORITY, MAX_PRIORITY)
-        request = hub.rules.generation(next(hub.core.handles), message, call.request_id)
-        if earlier := hub.by_id.get(call.request_id):
+        request = hub.rules.generation(next(hub.core.handles), call.tenant, message, call.request_id)
+        if earlier := hub.by_name.get(call.name):
             if not message.resend:
                 raise error_for(StatusCode.ALREADY_EXISTS, "an open request has this id. Use another, or set resend.")
             hub.cancel(earlier, error_for(StatusCode.CANCELLED, "the request was sent again"))
-        call.tokens, call.sent = list(message.received), len(message.received)
         if request.stopped or not request.left:
             reason = pb.FINISH_REASON_STOP if request.stopped else pb.FINISH_REASON_LENGTH
-            call.finish(pb.Summary(request_id=call.request_id, finish_reason=reason))
-        else:
-            deadline_s = now_s + (message.timeout_s or math.inf)
-            hub.submit(call, Entry(request, now_s, message.priority, deadline_s, lease=message.lease_id or None))
+            hub.finish(call, pb.Summary(request_id=call.request_id, finish_reason=reason))
+            return
+        lease = self._entry(call.tenant, message.lease_id).handle if message.lease_id else None
+        deadline_s = call.arrival_s + (message.timeout_s or math.inf)
+        hub.submit(call, Entry(request, call.arrival_s, message.priority, deadline_s, lease=lease))
+        call.tokens, call.sent = array("I", message.received), len(message.received)
 
-    async def _read(self, requests: AsyncIterator[pb.MultiplexRequest], outlet: Outlet, calls: dict[int, Call]) -> None:
+    async def _read(
+        self,
+        requests: AsyncIterator[pb.MultiplexRequest],
+        tenant: str,
+        outlet: Outlet,
+        calls: dict[int, Call],
+        writing: asyncio.Lock,
+    ) -> None:
+        opened = 0
         async for message in requests:
+            if max(len(message.open), len(message.cancel)) > MAX_CALLS_PER_STREAM:
+                raise invalid(f"a message opens and cancels at most {MAX_CALLS_PER_STREAM:,} calls.")
             for opening in message.open:
                 if opening.call in calls:
-                    raise error_for(StatusCode.INVALID_ARGUMENT, f"call {opening.call} is open already")
+                    raise invalid(f"call {opening.call} is open already")
                 if len(calls) >= MAX_CALLS_PER_STREAM:
                     raise error_for(
                         StatusCode.RESOURCE_EXHAUSTED, f"a stream carries at most {MAX_CALLS_PER_STREAM:,} calls"
                     )
-                call = calls[opening.call] = Call(outlet, opening.call)
-                try:
-                    self._open(call, opening.request)
-                except KVTideError as error:
-                    call.finish(error.with_traceback(None))
+                calls[opening.call] = Call(outlet, tenant, opening.call)
+                self._open(calls[opening.call], opening.request)
+                if (opened := opened + 1) % OPENS_PER_TURN == 0:
+                    # Other streams get a turn, and a client that does not read its answers is not read either.
+                    async with writing:
+                        await asyncio.sleep(0)
             for number in message.cancel:
                 if cancelled := calls.pop(number, None):
                     self._hub.cancel(cancelled)
@@ -191,6 +215,6 @@ def _response(due: dict[Call, None], calls: dict[int, Call]) -> pb.MultiplexResp
     return pb.MultiplexResponse(calls=numbers, counts=counts, token_ids=tokens, ends=ends)
 
 
-def _lease(entry: Entry) -> pb.Lease:
+def _lease(lease_id: int, entry: Entry) -> pb.Lease:
     expires_in_s = entry.deadline_s - time.monotonic()
-    return pb.Lease(lease_id=entry.handle, rank=entry.rank, cached=cached_of(entry), expires_in_s=expires_in_s)
+    return pb.Lease(lease_id=lease_id, rank=entry.rank, cached=cached_of(entry), expires_in_s=expires_in_s)

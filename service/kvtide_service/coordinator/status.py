@@ -13,12 +13,14 @@ def status_of(hub: Hub) -> pb.StatusResponse:
     waiting = (
         pb.Waiting(
             request_id=hub.calls[entry.handle].request_id,
+            tenant=hub.calls[entry.handle].tenant,
             waited_s=now_s - entry.waiting_since_s,
             explanation=wait.explain(),
             **wait._asdict(),
         )
         for entry, wait in core.waits()
     )
+    up = set(hub.watchdog.ranks_up(now_s))
     return pb.StatusResponse(
         ready=hub.ready,
         model=hub.settings.model,
@@ -26,7 +28,7 @@ def status_of(hub: Hub) -> pb.StatusResponse:
         block_size=layout.block_size,
         bytes_per_token=layout.bytes_per_token,
         incarnation=hub.incarnation,
-        ranks=[_rank(hub, rank) for _, rank in sorted(core.ranks.items())],
+        ranks=[_rank(hub, rank, index in up) for index, rank in sorted(core.ranks.items())],
         nodes=[_node(hub, node) for node in sorted(hub.budgets.keys() & core.nodes)],
         waiting=waiting,
         stalled_s=hub.watchdog.stalled_s(now_s),
@@ -38,7 +40,7 @@ def _usage(usage: Usage) -> pb.Usage:
     return pb.Usage(**usage._asdict())
 
 
-def _rank(hub: Hub, rank: RankView) -> pb.RankStatus:
+def _rank(hub: Hub, rank: RankView, up: bool) -> pb.RankStatus:
     return pb.RankStatus(
         rank=rank.index,
         node=rank.node.name,
@@ -51,18 +53,22 @@ def _rank(hub: Hub, rank: RankView) -> pb.RankStatus:
         leases=rank.state.leases,
         grant_bytes=rank.state.grant_bytes,
         counters=rank.state.counters,
+        up=up,
     )
 
 
 def _node(hub: Hub, name: str) -> pb.NodeStatus:
-    node, budget = hub.core.nodes[name], hub.budgets[name]
+    node, budget = hub.core.nodes[name], hub.budgets[name].budget
+    explanation = hub.budgets[name].explain(node.state.committed_bytes)
     return pb.NodeStatus(
         node=name,
         incarnation=node.incarnation,
         pid=hub.pids.get(name),
         host=_usage(node.state.host),
         disk=_usage(Usage()),
-        host_budget=pb.Budget(bytes=budget.bytes, bound_by=budget.bound_by, terms=budget.terms),
+        host_budget=pb.Budget(
+            bytes=budget.bytes, bound_by=budget.bound_by, terms=budget.terms, explanation=explanation
+        ),
         committed_bytes=node.state.committed_bytes,
         borrowed_bytes=node.state.borrowed_bytes,
         counters=node.state.counters,

@@ -1,5 +1,7 @@
 """Which rank goes on which node of the Ray cluster."""
 
+import asyncio
+import logging
 import os
 from itertools import cycle, islice
 from typing import NamedTuple
@@ -7,6 +9,10 @@ from typing import NamedTuple
 import ray
 
 from kvtide.errors import InputError
+
+log = logging.getLogger(__name__)
+
+JOIN_POLL_S = 0.5
 
 
 class Node(NamedTuple):
@@ -20,9 +26,18 @@ class Node(NamedTuple):
         return -(-len(self.ranks) // self.gpus)
 
 
+async def wait_for_nodes(count: int) -> None:
+    """Ranks are placed once, so a node that joined later would get none. A head with no CPUs does not count."""
+    reported = None
+    while (joined := sum("CPU" in resources for _, resources in _live_nodes())) < count:
+        if joined != reported:
+            log.info("waiting for nodes: %d of %d have joined Ray", reported := joined, count)
+        await asyncio.sleep(JOIN_POLL_S)
+
+
 def place_ranks(ranks: int | None, device: str, *, embedded: bool) -> list[Node]:
     """One rank for each GPU, node after node, and round again if there are more. CPU ranks go round the nodes."""
-    found = sorted((node["NodeID"], node["Resources"]) for node in ray.nodes() if node["Alive"])  # type: ignore[no-untyped-call]
+    found = _live_nodes()
     gpus = {node: 0 if device == "cpu" else int(resources.get("GPU", 0)) for node, resources in found}
     cpus = {
         node: len(os.sched_getaffinity(0)) if embedded else int(resources.get("CPU", 0)) for node, resources in found
@@ -35,3 +50,7 @@ def place_ranks(ranks: int | None, device: str, *, embedded: bool) -> list[Node]
     chosen = list(islice(cycle(places), ranks or default))
     by_node = {node: tuple(rank for rank, place in enumerate(chosen) if place == node) for node in chosen}
     return [Node(node, mine, min(gpus[node], len(mine)), max(1, cpus[node])) for node, mine in by_node.items()]
+
+
+def _live_nodes() -> list[tuple[str, dict[str, float]]]:
+    return sorted((node["NodeID"], node["Resources"]) for node in ray.nodes() if node["Alive"])  # type: ignore[no-untyped-call]

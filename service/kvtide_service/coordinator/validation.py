@@ -9,7 +9,7 @@ import numpy as np
 
 from kvtide.core.arrays import Tokens
 from kvtide.core.batch import Sampling
-from kvtide.core.keys import Key, root_key
+from kvtide.core.keys import Key, digest, root_key
 from kvtide.core.messages import MAX_STOP_TOKENS, Request
 from kvtide.core.requests import carried_on, new_request
 from kvtide.core.shifts import shift_range
@@ -17,7 +17,7 @@ from kvtide.errors import InputError
 from kvtide.layout.groups import Layout
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.errors import invalid
-from kvtide_service.limits import MAX_NAME_BYTES, MAX_NEW_TOKENS, MAX_PROMPT_TOKENS
+from kvtide_service.limits import MAX_NAME_BYTES, MAX_NEW_TOKENS
 
 
 def within(name: str, value: float, least: float, most: float) -> None:
@@ -40,26 +40,27 @@ class Rules:
     cannot_shift: str
     reuse: bool
 
-    def request(self, handle: int, prompt: pb.Prompt, max_new_tokens: int) -> Request:
+    def request(self, handle: int, tenant: str, prompt: pb.Prompt, max_new_tokens: int) -> Request:
+        """Every key descends from the tenant's name, so no prompt or salt arrives at another tenant's."""
         within("max_new_tokens", max_new_tokens, 1, MAX_NEW_TOKENS)
         check_name("salt", prompt.salt)
+        root = root_key(digest(self.model_key, tenant.encode()), prompt.salt)
         tokens = self._prompt_tokens(prompt)
-        reuse = self.reuse and len(tokens) <= self.layout.max_seq_len  # a prompt that will be refused is not hashed
-        return new_request(
-            handle, tokens, max_new_tokens, root_key(self.model_key, prompt.salt), self.layout.block_size, reuse=reuse
-        )
+        return new_request(handle, tokens, max_new_tokens, root, self.layout.block_size, reuse=self.reuse)
 
-    def generation(self, handle: int, message: pb.GenerateRequest, request_id: str) -> Request:
-        check_name("request_id", request_id)
+    def generation(self, handle: int, tenant: str, message: pb.GenerateRequest, request_id: str) -> Request:
         within("timeout_s", message.timeout_s, 0, math.inf)
         within("temperature", message.temperature, 0, 1e6)
         within("top_p", top_p := message.top_p if message.HasField("top_p") else 1.0, 1e-9, 1)
-        within("the number of tokens received", len(message.received), 0, message.max_new_tokens * message.resend)
+        most = min(
+            message.max_new_tokens, MAX_NEW_TOKENS if message.HasField("shift_keep") else self.layout.max_seq_len
+        )
+        within("the number of tokens received", len(message.received), 0, most * message.resend)
         eos = () if message.ignore_eos else self.eos_tokens
         within("the number of stop tokens", len(message.stop_tokens), 0, MAX_STOP_TOKENS - len(eos))
         self._tokens("stop_tokens", message.stop_tokens)
         seed = message.seed if message.HasField("seed") else int.from_bytes(sha256(request_id.encode()).digest()[:8])
-        request = self.request(handle, message.prompt, message.max_new_tokens)._replace(
+        request = self.request(handle, tenant, message.prompt, message.max_new_tokens)._replace(
             stop_tokens=(*eos, *message.stop_tokens),
             sampling=Sampling(message.temperature, min(message.top_k, self.layout.vocab_size), top_p, seed),
             keep=self._keep(message.shift_keep) if message.HasField("shift_keep") else None,
@@ -76,7 +77,13 @@ class Rules:
             raise invalid("the prompt has both token_ids and packed_tokens. Set one.")
         if len(packed) % 4:
             raise invalid(f"packed_tokens has {len(packed):,} bytes, which is not four for each token.")
-        within("the prompt's length", len(packed) // 4 + len(prompt.token_ids), 1, MAX_PROMPT_TOKENS)
+        if not (length := len(packed) // 4 + len(prompt.token_ids)):
+            raise invalid("the prompt's length is 0. Send at least one token.")
+        if length > self.layout.max_seq_len:
+            raise invalid(
+                f"the prompt's {length:,} tokens do not fit the context of {self.layout.max_seq_len:,}. "
+                "Shorten it or raise --max-seq-len."
+            )
         return self._tokens("the prompt", np.frombuffer(packed, "<u4") if packed else prompt.token_ids)
 
     def _tokens(self, name: str, values: Sequence[int] | Tokens) -> Tokens:

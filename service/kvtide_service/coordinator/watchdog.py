@@ -9,6 +9,7 @@ from kvtide_service.coordinator.calls import Call
 log = logging.getLogger(__name__)
 
 STALL_S = 15.0
+SILENT_S = 30.0  # far longer than any step
 
 
 class Watchdog:
@@ -16,9 +17,22 @@ class Watchdog:
         self._core, self._calls = core, calls
         self._moved_s: float | None = None  # None while there is no work
         self._warned_s = 0.0
+        self._heard_s: dict[int, float] = {}  # by rank
 
     def moved(self, now_s: float) -> None:
         self._moved_s = now_s
+
+    def heard(self, rank: int, now_s: float) -> None:
+        self._heard_s[rank] = now_s
+
+    def ranks_up(self, now_s: float) -> list[int]:
+        """All but those that have long been silent with a sequence running or an offer unanswered."""
+        up = []
+        for index, rank in self._core.ranks.items():
+            busy_since_s = 0.0 if rank.state.running else next(iter(rank.offers.values()), now_s)
+            if now_s - max(self._heard_s[index], busy_since_s) < SILENT_S:
+                up.append(index)
+        return up
 
     def stalled_s(self, now_s: float) -> float:
         return 0.0 if self._moved_s is None else now_s - self._moved_s

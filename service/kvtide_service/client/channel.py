@@ -1,0 +1,51 @@
+"""How a client reaches the service, and proves who it is."""
+
+from pathlib import Path
+from typing import Any, TypedDict, Unpack
+
+import grpc
+
+from kvtide.errors import InputError
+from kvtide_service.addresses import is_loopback
+from kvtide_service.credentials import check_token, read_ca, read_key_pair
+from kvtide_service.limits import MAX_MESSAGE_BYTES
+
+OPTIONS = [
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+]
+
+
+class Access(TypedDict, total=False):
+    """The optional arguments of `Client` and `AsyncClient`."""
+
+    token: str | None
+    tls_ca: Path | str | None  # a PEM file: trust this CA, in place of the public ones
+    tls_cert: Path | str | None  # PEM files, for mutual TLS
+    tls_key: Path | str | None
+    allow_plaintext: bool  # send the token beyond loopback without TLS
+
+
+class Target:
+    """TLS is on if a file for it is given, and whenever a token would otherwise leave the machine in clear text."""
+
+    def __init__(self, address: str, **access: Unpack[Access]) -> None:
+        if unknown := access.keys() - Access.__annotations__.keys():
+            raise TypeError(f"unknown option {min(unknown)!r}; the options are {', '.join(Access.__annotations__)}")
+        token, ca, cert, key = access.get("token"), access.get("tls_ca"), access.get("tls_cert"), access.get("tls_key")
+        if bool(cert) != bool(key):
+            raise InputError("mutual TLS needs both a certificate and its key.")
+        if token is not None:
+            check_token(token := token.strip(), "the token")
+        self._address, self._tls = address, None
+        self.metadata = (("authorization", f"Bearer {token}"),) if token else ()
+        if ca or cert or (token and not (is_loopback(address) or access.get("allow_plaintext"))):
+            pair = read_key_pair(key, cert) if key and cert else ()
+            self._tls = grpc.ssl_channel_credentials(read_ca(ca) if ca else None, *pair)
+
+    def channel(self, api: Any) -> Any:
+        """`api` is grpc or grpc.aio."""
+        if self._tls:
+            return api.secure_channel(self._address, self._tls, OPTIONS)
+        return api.insecure_channel(self._address, OPTIONS)

@@ -1,0 +1,39 @@
+"""Waiting for the health service, which needs no token, to say that the service is ready."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import grpc
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
+
+from kvtide_service.client.errors import error_for, from_rpc
+
+POLL_S = 0.1
+
+
+class Readiness:
+    """Both clients drive it: `with readiness.attempt(): readiness.hear(readiness.ask())`, until it is ready."""
+
+    def __init__(self, channel: Any, address: str, timeout_s: float) -> None:
+        self.ready = False
+        self._check, self._deadline = HealthStub(channel).Check, time.monotonic() + timeout_s
+        self._late = f"{address} was not ready within {timeout_s:g} s"
+
+    def ask(self) -> Any:
+        return self._check(HealthCheckRequest(), timeout=max(1, self._deadline - time.monotonic()))
+
+    def hear(self, response: HealthCheckResponse) -> None:
+        self.ready = response.status == HealthCheckResponse.SERVING
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        cause = "it is starting or draining, or has no rank"
+        try:
+            yield
+        except grpc.RpcError as error:
+            cause = str(from_rpc(error))
+        if not self.ready and time.monotonic() > self._deadline:
+            raise error_for(grpc.StatusCode.DEADLINE_EXCEEDED, f"{self._late}: {cause}")

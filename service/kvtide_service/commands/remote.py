@@ -1,0 +1,57 @@
+"""The flags with which a command reaches a running service."""
+
+import inspect
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kvtide_service.addresses import DEFAULT_ADDRESS
+from kvtide_service.client.errors import Denied, Unavailable, error_for
+from kvtide_service.client.sync import Client
+from kvtide_service.files import read_file
+from kvtide_service.flags import signed
+
+
+@contextmanager
+def _connect(
+    address: Annotated[str, typer.Argument(envvar="KVTIDE_ADDRESS", help="HOST:PORT.")] = DEFAULT_ADDRESS,
+    token_file: Annotated[
+        Path | None, typer.Option(envvar="KVTIDE_TOKEN_FILE", help="A file with a token. By default $KVTIDE_TOKEN.")
+    ] = None,
+    tls_ca: Annotated[Path | None, typer.Option(envvar="KVTIDE_TLS_CA", help="Use TLS, and trust this CA.")] = None,
+    # KVTIDE_TLS_CERT and KVTIDE_TLS_KEY are the service's own.
+    tls_cert: Annotated[Path | None, typer.Option(envvar="KVTIDE_CLIENT_CERT", help="For mutual TLS.")] = None,
+    tls_key: Annotated[Path | None, typer.Option(envvar="KVTIDE_CLIENT_KEY", help="Its private key.")] = None,
+    allow_plaintext: Annotated[
+        bool,
+        typer.Option("--allow-plaintext", envvar="KVTIDE_ALLOW_PLAINTEXT", help="Send the token without TLS."),
+    ] = False,
+) -> Iterator[Client]:
+    token = (
+        read_file(token_file).decode("utf-8-sig", "replace") if token_file else os.environ.get("KVTIDE_TOKEN") or None
+    )
+    try:
+        with Client(
+            address, token=token, tls_ca=tls_ca, tls_cert=tls_cert, tls_key=tls_key, allow_plaintext=allow_plaintext
+        ) as client:
+            yield client
+    except Denied as error:
+        raise error_for(error.code, f"{error} Set KVTIDE_TOKEN or --token-file.") from None
+    except Unavailable as error:
+        advice = "Is `kvtide serve` running, and do --tls-ca and --allow-plaintext match it?"
+        raise error_for(error.code, f"{address} is unavailable ({error}). {advice}") from None
+
+
+def with_client(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the address and the flags of `_connect`, and pass it a client as its first argument."""
+    added = inspect.signature(_connect).parameters
+
+    def run(**arguments: Any) -> None:
+        with _connect(**{name: arguments.pop(name) for name in added}) as client:
+            command(client, **arguments)
+
+    return signed(run, command, added.values())

@@ -1,0 +1,60 @@
+"""Who a token belongs to."""
+
+import hmac
+import re
+import secrets
+from pathlib import Path
+
+import yaml
+
+from kvtide.errors import InputError
+from kvtide_service.credentials import check_token
+from kvtide_service.files import read_yaml
+
+OPERATOR = "operator"  # also the tenant of every caller, if the service has no tokens
+MIN_TOKEN_CHARS = 20
+MIN_DISTINCT_CHARS = 8
+
+
+class Tenants:
+    def __init__(self, tokens_file: Path | None) -> None:
+        self._key = secrets.token_bytes(32)
+        self._by_digest: dict[bytes, str] = {}
+        for name, token in (_read_tokens(tokens_file) if tokens_file else {}).items():
+            if (first := self._by_digest.setdefault(self._digest(token), name)) != name:
+                raise InputError(f"{first} and {name} have the same token in {tokens_file}. Give each its own.")
+
+    def identify(self, authorization: str) -> str | None:
+        """The tenant that this header names."""
+        if not self._by_digest:
+            return OPERATOR
+        scheme, _, token = authorization.partition(" ")
+        return self._by_digest.get(self._digest(token.strip())) if scheme.lower() == "bearer" else None
+
+    def _digest(self, token: str) -> bytes:
+        """Only keyed digests are compared, so the time that it takes says nothing about any token."""
+        return hmac.digest(self._key, token.encode(errors="replace"), "sha256")
+
+
+def _read_tokens(file: Path) -> dict[str, str]:
+    data = read_yaml(file, yaml.BaseLoader)  # which leaves a token of digits as it was written
+    data = {key.lower(): value for key, value in data.items()} if isinstance(data, dict) else {}
+    tenants = data.pop("tenants", None) or {}
+    if data.keys() != {OPERATOR} or not isinstance(tenants, dict):
+        raise InputError(f"{file} should have `operator: TOKEN`, and may have `tenants: {{NAME: TOKEN}}`, and no more.")
+    for place, name in enumerate(tenants, 1):
+        if name == OPERATOR or not re.fullmatch(r"[\w.@-]{1,64}", name):
+            raise InputError(
+                f"tenant {place} in {file} needs another name: up to 64 letters, digits and ._-@, and not {OPERATOR}."
+            )
+    tokens: dict[str, str] = data | tenants
+    for name, token in tokens.items():
+        whose = f"the token of {name} in {file}"
+        check_token(token := token.strip() if isinstance(token, str) else "", whose)
+        if len(token) < MIN_TOKEN_CHARS or len(set(token)) < MIN_DISTINCT_CHARS:
+            raise InputError(
+                f"{whose} is too easy to guess: it needs {MIN_TOKEN_CHARS} characters, {MIN_DISTINCT_CHARS} of them "
+                "different. Make one with `openssl rand -hex 32`."
+            )
+        tokens[name] = token
+    return tokens

@@ -1,0 +1,57 @@
+"""Accepting connections from peers that may never speak, or may come in floods."""
+
+import asyncio
+import socket
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import NoReturn
+
+GREETING_S = 5.0
+MAX_STRANGERS = 128
+RETRY_S = 0.1
+
+
+def family_of(address: tuple[str, int] | str) -> socket.AddressFamily:
+    return socket.AF_UNIX if isinstance(address, str) else socket.AF_INET6 if ":" in address[0] else socket.AF_INET
+
+
+def listen(address: tuple[str, int] | str) -> socket.socket:
+    sock = socket.create_server(address, family=family_of(address), backlog=256)
+    sock.setblocking(False)
+    return sock
+
+
+async def accept_strangers(
+    listener: socket.socket, greet: Callable[[socket.socket], Awaitable[Awaitable[None] | None]]
+) -> NoReturn:
+    """Give each peer a few seconds with `greet`, which may return how to go on serving it.
+
+    Of too many strangers the oldest is dropped, so idle connections can neither use up the file descriptors nor keep
+    out a peer that speaks at once.
+    """
+    loop, strangers = asyncio.get_running_loop(), dict[socket.socket, None]()
+
+    async def meet(sock: socket.socket) -> None:
+        with sock:
+            serving = None
+            with suppress(OSError):
+                async with asyncio.timeout(GREETING_S):
+                    serving = await greet(sock)
+            strangers.pop(sock, None)
+            if serving:
+                await serving
+
+    async with asyncio.TaskGroup() as peers:
+        while True:
+            try:
+                sock, _ = await loop.sock_accept(listener)
+            except OSError:  # out of file descriptors, or the peer has already gone
+                await asyncio.sleep(RETRY_S)
+                continue
+            strangers[sock] = None
+            if len(strangers) > MAX_STRANGERS:
+                del strangers[oldest := next(iter(strangers))]
+                with suppress(OSError):
+                    oldest.shutdown(socket.SHUT_RDWR)
+            peers.create_task(meet(sock))
+            await asyncio.sleep(0)  # while peers are queued, accepting would never yield
