@@ -68,6 +68,7 @@ class Coordinator:
         self.counters: Counter[str] = Counter()
         self.handles = count(incarnation)
         self._dispatcher = Dispatcher(footprint, self.ranks, self.queue, incarnation)
+        self._redeeming: list[Entry] = []
         self._deadlines: list[tuple[float, int]] = []  # a heap, with stale items
 
     def add_rank(self, index: int, incarnation: int, node: str, max_tokens: int) -> None:
@@ -92,6 +93,7 @@ class Coordinator:
             return Refusal("too_large", problem)
         if entry.lease is not None:
             del self.entries[entry.lease]
+            self._redeeming.append(entry)
         elif len(self.queue) >= self.max_queue:
             self.counters["refused"] += 1
             return Refusal(
@@ -185,6 +187,11 @@ class Coordinator:
                 self.cancel(handle, "deadline")
         if self.queue:
             self._dispatcher.run(now_s)
+        while self._redeeming:
+            # A lease that has been used no longer expires, so it must not hold room while its request waits.
+            entry = self._redeeming.pop()
+            if entry.state != "offered" and entry.lease is not None and entry.pinned is not None:
+                self._dispatcher.outbox.append((entry.pinned, Cancel(entry.lease)))
         messages, self._dispatcher.outbox = self._dispatcher.outbox, []
         return messages
 
@@ -263,8 +270,6 @@ class Coordinator:
             self.queue.remove(entry)
         elif entry.state == "offered" and entry.rank is not None:
             self._dispatcher.answered(entry, self.ranks[entry.rank])
-        if entry.lease is not None and entry.pinned is not None:
-            self._dispatcher.outbox.append((entry.pinned, Cancel(entry.lease)))
         self._dispatcher.unlead(entry)
         self._dispatcher.unreserve(entry)
         del self.entries[entry.handle]

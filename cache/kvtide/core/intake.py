@@ -65,10 +65,11 @@ class Intake:
 
     def withdraw(self, handle: int) -> bool:
         """Drop an offer that has not been answered. Returns whether there was one."""
-        for candidate in self.pending:
+        for at, candidate in enumerate(self.pending):
             if candidate.offer.request.handle == handle:
                 candidate.onboarding.abandon()
-                self.pending.remove(candidate)
+                del self.pending[at]
+                self.leases.pop(candidate.offer.lease or 0, None)
                 return True
         return False
 

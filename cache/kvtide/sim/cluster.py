@@ -59,6 +59,7 @@ class Cluster:
         self.on_notice: Callable[[Started | Ended], None] = lambda notice: None
         self.on_output: Callable[[Output], None] | None = None
         self.on_step: Callable[[SimRank], None] = lambda rank: None
+        self.on_host: Callable[[], None] = lambda: None
         self.ranks: dict[int, SimRank] = {}
         self.last_output_s = 0.0
         lockstep = Team()
@@ -192,6 +193,7 @@ class Cluster:
             if rank := by_incarnation.get(incarnation):
                 rank.from_host.send(partial(self._deliver, rank, message))
         host.outbox.clear()
+        self.on_host()
         self._host_up.send(partial(self._host_reports, host.report()))
         if not self._committing and (slabs := host.wanted_slabs()) > host.ledger.slabs.count:
             self._committing = True

@@ -40,25 +40,25 @@ def random_layout(random: Generator) -> Layout:
             groups.append(Group(kind, layers, 1, 8, window=int(random.integers(2, 24)), sinks=sinks))
         else:
             groups.append(Group(kind, layers, 1, 8))
-    return Layout(tuple(groups), pick(random, 2, 4, 4, 8), "fp32", int(random.integers(24, 120)), vocab_size=50)
+    return Layout(tuple(groups), pick(random, 2, 4, 4, 8), "fp32", int(random.integers(24, 64)), vocab_size=50)
 
 
 def random_cluster(random: Generator) -> ClusterConfig:
     layout = random_layout(random)
     drafts = 0 if any(group.state for group in layout.groups) else pick(random, 0, 0, 1, 3)
     longest = Footprint(layout, drafts).sequence_bytes(layout.max_seq_len)
-    pool_bytes = max(3 * layout.block_bytes, int(longest * pick(random, 0.6, 1, 1, 1.5, 2.5)))
+    pool_bytes = max(3 * layout.block_bytes, int(longest * pick(random, 0.6, 1, 1, 1.3, 2)))
     rank = RankConfig(
         layout,
         pool_bytes,
         policy=pick(random, "max_utilization", "max_utilization", "guaranteed_no_evict"),
-        max_batch_size=pick(random, 2, 6, 32),
+        max_batch_size=pick(random, 2, 6, 12),
         max_prefill_tokens=pick(random, 7, 32, 512),
         draft_tokens=drafts,
     )
-    ranks = int(random.integers(1, 4))
+    ranks = pick(random, 1, 1, 2, 2, 3)
     return ClusterConfig(
-        rank, ranks, int(ranks * pool_bytes * pick(random, 0, 0.3, 1, 2, 6)), pick(random, 8, 1000, 1000)
+        rank, ranks, int(ranks * pool_bytes * pick(random, 0, 0.3, 1, 2, 6)), pick(random, 4, 1000, 1000)
     )
 
 

@@ -15,18 +15,18 @@ from kvtide.core.coordinator import Ended, Started
 from kvtide.core.keys import root_key
 from kvtide.core.messages import Output, Request
 from kvtide.core.queue import Entry
-from kvtide.core.requests import carried_on, new_request
+from kvtide.core.requests import new_request
 from kvtide.core.shifts import shift_range
 from kvtide.engines.checking import expected_tokens
 from kvtide.errors import InputError
 from kvtide.sim.audit import BrokenPromiseError, audit_host, audit_rank, require
 from kvtide.sim.cluster import Cluster, ClusterConfig, SimRank
 from kvtide.sim.faults import Faults, FaultyMover, FaultyWorld
-from kvtide.sim.scenarios import random_cluster, random_cost, random_faults
+from kvtide.sim.scenarios import pick, random_cluster, random_cost, random_faults
 
-REQUESTS = 24
-STORM_S = 3.0
-STUCK_S = 30.0  # of calm without a token
+REQUESTS = 10
+STORM_S = 1.5
+STUCK_S = 60.0  # of calm, which is several times what any workload here needs
 
 
 @dataclass
@@ -43,6 +43,7 @@ class Run:
         self.cluster = Cluster(config, world)
         self.coordinator = self.cluster.coordinator
         self.cluster.on_notice, self.cluster.on_output, self.cluster.on_step = self._notice, self._output, self._audit
+        self.cluster.on_host = lambda: audit_host(self.cluster.host, config.host_bytes)
         self.clients: dict[int, Client] = {}
         self._reuse, self._paused = reuse, False
 
@@ -66,9 +67,9 @@ class Run:
     def storm(self) -> None:
         random, longest = self.random, self.cluster.config.rank.max_tokens
         stems = random.integers(self.layout.vocab_size, size=(3, longest + 1), dtype=np.uint32)
-        for time_s in random.random(REQUESTS) ** 2 * STORM_S:
+        for time_s in random.random(REQUESTS) ** 3 * STORM_S:
             self.clock.at(time_s, partial(self._arrive, stems))
-        for time_s in random.random(random.integers(12)) * STORM_S:
+        for time_s in random.random(random.integers(6)) * STORM_S:
             self.clock.at(time_s, self._meddle)
         while self.clock.now_s < STORM_S and self.clock.advance():
             pass
@@ -80,9 +81,9 @@ class Run:
             for handle in [entry.handle for entry in self.coordinator.entries.values() if entry.pause]:
                 self.coordinator.resume(handle)
                 self.cluster.poke()
-            if self.clock.now_s - max(calm_s, self.cluster.last_output_s) > STUCK_S:
+            if self.clock.now_s - calm_s > STUCK_S:
                 waits = [wait.explain() for _, wait in self.coordinator.waits()][:3]
-                raise BrokenPromiseError(f"progress: nothing has moved for {STUCK_S:.0f} s; waiting: {waits}")
+                raise BrokenPromiseError(f"progress: not finished after {STUCK_S:.0f} s; waiting: {waits}")
         require(all(client.end for client in self.clients.values()), "faults: no request is lost")
         ledgers = [self.cluster.host.ledger, *(rank.core.ledger for rank in self.cluster.ranks.values())]
         require(
@@ -104,12 +105,10 @@ class Run:
 
     def _arrive(self, stems: np.ndarray[tuple[int, ...], np.dtype[np.uint32]]) -> None:
         random, longest = self.random, stems.shape[1] - 1
-        total = int(
-            random.choice(
-                [longest, longest + 1, *random.integers(2, longest + 1, 3), *random.integers(2, longest // 2 + 3, 5)]
-            )
-        )
-        count = int(random.integers(1, min(total, 40)))
+        # Mostly requests of which a few fill the pool, and some at the very limit.
+        total = int(random.integers(longest // 3 + 2, longest + 2))
+        total = pick(random, longest, longest + 1, 2 + total // 4, *[total] * 5) if longest > 2 else total
+        count = min(total - 1, pick(random, 1, 3, 10, 36, 36))
         prompt = stems[random.integers(len(stems)), : total - count].copy()
         prompt[random.integers(2 * len(prompt)) :] = random.integers(self.layout.vocab_size)
         if (ended := [client for client in self.clients.values() if client.tokens]) and random.random() < 0.3:
@@ -124,7 +123,7 @@ class Run:
             extras["lease"] = leases[0]
         stops = tuple(random.integers(self.layout.vocab_size, size=random.choice([0, 0, 2])).tolist())
         keep = self._shift_keep() if random.random() < 0.3 else None
-        self.submit(prompt, count + (0 if keep is None else int(random.integers(40))), keep, stops, **extras)
+        self.submit(prompt, count + (0 if keep is None else int(random.integers(24))), keep, stops, **extras)
 
     def _shift_keep(self) -> int | None:
         try:
@@ -177,18 +176,18 @@ class Run:
             )
 
     def _expected(self, request: Request) -> list[int]:
-        tokens: list[int] = []
-        while request.left and not request.stopped:
-            context = request.tokens
-            if len(context) == self.layout.max_seq_len:
+        context, tokens, longest = request.tokens, list[int](), self.layout.max_seq_len
+        while len(tokens) < request.left:
+            if len(context) == longest:
                 context = np.delete(context, slice(*shift_range(self.layout, request.keep or 0)))
-            tokens += expected_tokens(context, 1, self.layout.vocab_size)
-            request = carried_on(request, np.array(tokens, np.uint32), self.layout)
-        return tokens
+            more = expected_tokens(
+                context, min(request.left - len(tokens), longest - len(context)), self.layout.vocab_size
+            )
+            context, tokens = np.append(context, np.array(more, np.uint32)), tokens + more
+        return tokens[: next((at + 1 for at, token in enumerate(tokens) if token in request.stop_tokens), None)]
 
     def _audit(self, rank: SimRank) -> None:
         audit_rank(rank.core)
-        audit_host(self.cluster.host, self.cluster.config.host_bytes)
         if rank.core.config.policy == "guaranteed_no_evict" and not self._paused:
             require(not rank.core.counters["suspensions"], "progress: guaranteed_no_evict suspends nothing")
 

@@ -1,0 +1,131 @@
+import numpy as np
+import pytest
+
+from kvtide.core.host import HostTier
+from kvtide.core.messages import Acquire, Done, Reserve, Slots, Unpark
+from kvtide.core.slabs import Geometry, arena_geometry
+from kvtide.sim.audit import audit_host
+
+PAGE = 4096
+
+
+class Node:
+    """Two ranks on a tier of eight pages."""
+
+    def __init__(self, committed=8):
+        self.tier, self.asks = HostTier(1, Geometry(PAGE, 8), [PAGE], ranks=2), 0
+        self.tier.committed(committed)
+        self.tier.join(0)
+        self.tier.join(1)
+
+    def send(self, rank, message):
+        self.tier.outbox.clear()
+        self.tier.handle(rank, message)
+        audit_host(self.tier, 8 * PAGE)
+        return next((answer for _, answer in self.tier.outbox if isinstance(answer, Slots)), None)
+
+    def reserve(self, rank, names, owner=None):
+        self.asks += 1
+        return self.send(rank, Reserve(self.asks, [name.encode() for name in names], np.full(len(names), PAGE), owner))
+
+    def store(self, rank, names, owner=None):
+        if (slots := self.reserve(rank, names, owner)).granted:
+            self.send(rank, Done(slots.ask, written=True))
+        return slots
+
+    def has(self, names):
+        found = self.send(0, Acquire(0, [name.encode() for name in names]))
+        self.send(0, Done(0))
+        return "".join(names[index] for index in found.indices)
+
+
+def test_only_what_the_tier_lacks_is_written():
+    node = Node()
+    node.store(0, "abc")
+    assert node.store(1, "bcd").indices.tolist() == [2]
+    assert node.tier.ledger.used_bytes == 4 * PAGE
+
+
+def test_two_ranks_that_write_the_same_block_at_once_leave_one_copy():
+    node = Node()
+    asks = [node.reserve(rank, "a", owner=7).ask for rank in (0, 1)]
+    for rank, ask in enumerate(asks):
+        node.send(rank, Done(ask, written=True))
+    assert node.tier.ledger.usage()[1:4] == (0, PAGE, 0)
+
+
+def test_room_is_found_before_anything_is_stored():
+    node = Node()
+    node.store(0, "abc")
+    assert not node.reserve(0, "123456789").granted
+    assert node.has("abc") == "abc"
+
+
+def test_a_block_is_found_only_once_it_is_written():
+    node = Node()
+    ask = node.reserve(0, "a").ask
+    assert node.has("a") == ""
+    node.send(0, Done(ask, written=False))
+    assert (node.has("a"), node.tier.ledger.used_bytes) == ("", 0)
+
+
+def test_a_rank_borrows_what_is_idle_and_gives_back_its_latest_when_the_owner_needs_it():
+    node = Node()
+    node.store(1, "xy")
+    assert node.store(0, "abcd", owner=1).granted and node.store(0, "efgh", owner=2).granted
+    assert node.tier.state().borrowed_bytes == 4 * PAGE
+    assert not node.store(1, "z").granted  # a cached block takes nothing from a suspended sequence
+    assert node.store(1, "1234", owner=3).granted
+    assert (node.has("abcdefghxy1234"), node.tier.state().borrowed_bytes) == ("abcd1234", 0)
+    assert not node.store(0, "i", owner=4).granted
+
+
+def test_a_grant_waits_for_copies_in_flight_rather_than_being_refused():
+    node = Node()
+    spill = node.reserve(1, "12345678")
+    assert node.reserve(0, "ab", owner=1) is None
+    assert node.send(1, Done(spill.ask, written=True)).granted
+
+
+def test_the_arena_grows_ahead_of_need_and_before_anything_is_evicted():
+    node = Node(committed=2)
+    node.store(0, "ab")
+    assert 2 < node.tier.wanted_slabs() < 8
+    assert node.reserve(0, "c") is None
+    node.tier.committed(3)
+    assert node.tier.outbox[-1][1].granted
+    assert node.has("ab") == "ab"
+
+
+def test_grants_fall_when_the_node_cannot_spare_the_rest_of_the_budget():
+    node = Node(committed=2)
+    assert node.reserve(0, "abc", owner=1) is None
+    node.tier.limit(2)
+    assert (node.tier.grant_bytes, node.tier.outbox[-1][1].granted) == (PAGE, False)
+
+
+def test_a_rank_that_exits_mid_copy_returns_all_that_it_held():
+    node = Node()
+    node.store(0, "ab", owner=1)
+    node.reserve(0, "cd", owner=1)
+    node.send(0, Acquire(99, [b"a"]))
+    node.tier.leave(0)
+    assert node.tier.ledger.usage()[1:4] == (2 * PAGE, 0, 0)
+
+
+def test_a_sequence_that_ends_mid_copy_holds_nothing_afterwards():
+    node = Node()
+    ask = node.reserve(0, "ab", owner=1).ask
+    node.send(0, Unpark(1, []))
+    node.send(0, Done(ask, written=True))
+    assert node.tier.ledger.usage()[1:4] == (2 * PAGE, 0, 0)
+
+
+@pytest.mark.parametrize("budget_bytes", [0, 5000, 10**8 + 1, 400 << 30])
+def test_the_arena_is_never_rounded_up_and_wastes_little(budget_bytes):
+    page_bytes = 61 * 576 * 32
+    geometry = arena_geometry([page_bytes], budget_bytes)
+    assert (
+        0.98 * budget_bytes - page_bytes <= geometry.capacity_bytes([page_bytes]) <= geometry.size_bytes <= budget_bytes
+    )
+    assert geometry.slab_bytes <= 64 << 20

@@ -1,0 +1,70 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from kvtide.core import transfers
+from kvtide.core.ledger import Ledger
+from kvtide.core.roster import Roster
+from kvtide.core.sequences import Sequences
+from kvtide.sim import seeded
+from kvtide.sim.faults import FaultyMover
+from kvtide.sim.seeded import run_seed
+
+SEEDS = 300
+
+
+def test_every_promise_holds_under_every_kind_of_fault():
+    seen = sum(map(run_seed, range(SEEDS)), Counter())
+    exercised = {"suspensions", "migrations", "recomputed_tokens", "onboard_bytes", "failed_copies", "host_timeouts"}
+    assert exercised | {"refusals", "shifts", "ended_cancelled", "ended_deadline", "refused"} <= set(seen)
+
+
+def test_a_seed_always_runs_the_same_way():
+    assert run_seed(7) == run_seed(7)
+
+
+def first_failure():
+    with pytest.raises(AssertionError) as raised:
+        for seed in range(SEEDS):
+            run_seed(seed)
+    assert f"seed {seed}," in raised.value.__notes__[0]
+    return str(raised.value)
+
+
+@pytest.fixture
+def unaudited(monkeypatch):
+    """With the books unchecked, only harm that a user would see can fail a seed."""
+    monkeypatch.setattr(seeded, "audit_rank", lambda rank: None)
+    monkeypatch.setattr(seeded, "audit_host", lambda host, budget_bytes: None)
+
+
+def test_claiming_a_prompt_piece_by_piece_is_caught(monkeypatch):
+    monkeypatch.setattr(Roster, "next_tokens", lambda self, request: 1)
+    assert "promised its whole prompt" in first_failure()
+
+
+def test_not_holding_a_page_in_flight_is_caught(monkeypatch):
+    monkeypatch.setattr(Ledger, "begin_copy", lambda self, pages: None)
+    monkeypatch.setattr(Ledger, "end_copy", lambda self, pages, keep=True: None)
+    assert "ledger" in first_failure()
+
+
+def test_ending_a_copy_on_a_timer_is_caught_as_wrong_bytes(monkeypatch, unaudited):
+    monkeypatch.setattr(FaultyMover, "busy", lambda self, copy_id: False)
+    monkeypatch.setattr(transfers, "COPY_CHECK_S", 0)
+    assert "was written" in first_failure()
+
+
+def test_publishing_a_block_before_its_last_token_has_run_is_caught_as_wrong_bytes(monkeypatch, unaudited):
+    def early(self, rows, computed):
+        advance(self, rows, computed)
+        sampled = computed == self.length[rows] - 1
+        public = np.minimum(self.length[rows] // self.footprint.block_size, self.private_from[rows])
+        due = sampled & (public > self.published[rows]) & (public <= self.allocated[rows])
+        if due.any() and not self.footprint.sliding:
+            self._publish_up_to(rows[due], public[due])
+
+    advance = Sequences.advance
+    monkeypatch.setattr(Sequences, "advance", early)
+    assert "was written" in first_failure()
