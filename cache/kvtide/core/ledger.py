@@ -108,24 +108,25 @@ class Ledger:
         The coldest pages are evicted until the rest fit, and those that lie too high are moved down. It stops short
         where held pages need the room, or at a page in flight. The top is unused once the effects are carried out.
         """
-        slab_bytes, fixed = self.slabs.slab_bytes, self.offsets[self.copies > 0]
-        reserve_bytes = self.slabs.count * slab_bytes - self.total_bytes
-
-        def fewest(sizes: Ints) -> int:
-            return max(self.slabs.fewest(sizes, fixed), -(-(int(sizes.sum()) + reserve_bytes) // slab_bytes))
-
-        slabs = max(slabs, fewest(self.sizes[self.holders > 0]))
+        slab_bytes, slabs = self.slabs.slab_bytes, max(slabs, self._fewest_slabs(self.holders > 0))
         if slabs >= self.slabs.count:
             return self.slabs.count
-        while (excess := fewest(self.sizes[self.sizes > 0]) - slabs) > 0:
+        while (excess := self._fewest_slabs(self.sizes > 0) - slabs) > 0:
             self.evict(max((excess - 1) * slab_bytes, slab_bytes // 16 + 1))
         high = dict(self.by_size(np.flatnonzero(self.offsets >= slabs * slab_bytes)))
         wants = {size: len(pages) for size, pages in high.items()}
+        self.total_bytes -= (self.slabs.count - slabs) * slab_bytes
         self.slabs.shrink(slabs, wants)
-        self.total_bytes = slabs * slab_bytes - reserve_bytes
         self._compact(wants)
         for size, pages in high.items():
             self._move(size, pages, self.slabs.take(size, len(pages)))
+        return slabs
+
+    def pack(self) -> int:
+        """Move the pages down, evicting none. Returns the slabs that they then lie in, at most."""
+        whole = self.slabs.count, self.total_bytes
+        slabs = self.shrink(self._fewest_slabs(self.sizes > 0))
+        self.grow(*whole)
         return slabs
 
     def bytes_of(self, pages: Ints) -> int:
@@ -254,6 +255,12 @@ class Ledger:
             self.used_bytes -= size * len(some)
         self.sizes[pages] = 0
         self._spare_ids.push(pages)
+
+    def _fewest_slabs(self, chosen: Flags) -> int:
+        """To hold these pages, and the spare bytes that let the total be had in any mix of sizes."""
+        sizes, slabs = self.sizes[chosen], self.slabs
+        by_bytes = slabs.count - (self.total_bytes - int(sizes.sum())) // slabs.slab_bytes
+        return max(by_bytes, slabs.fewest(sizes, self.offsets[self.copies > 0]))
 
     def _compact(self, wants: Mapping[int, int]) -> bool:
         """Pack the classes that have room to spare, so that the others can have their slabs. True if that is enough."""

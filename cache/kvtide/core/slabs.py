@@ -11,6 +11,7 @@ from kvtide.core.arrays import NO_INTS, Ints, Stack, widen
 
 HOST_SLAB_BYTES = 64 << 20  # pinning this much delays other CUDA calls by a few milliseconds at most
 OS_PAGE_BYTES = 4096
+POOL_EXCESS_BYTES = 16 << 20  # a pool may exceed what was asked for by this, or by 1% if that is more
 
 
 class Geometry(NamedTuple):
@@ -24,16 +25,26 @@ class Geometry(NamedTuple):
         return self.slab_bytes * self.slabs
 
     def capacity_bytes(self, page_bytes: Sequence[int]) -> int:
-        """The bytes that are sure to fit, in any mix of these sizes: each class may leave one slab part empty."""
+        """The bytes that are sure to fit, in any mix of these sizes."""
         usable = min(self.slab_bytes - self.slab_bytes % size for size in page_bytes)
-        return max(0, self.slabs - len(set(page_bytes)) + 1) * usable
+        return max(0, self.slabs - _spare_slabs(self.slab_bytes, page_bytes)) * usable
 
 
-def pool_geometry(page_bytes: Sequence[int], capacity_bytes: int) -> Geometry:
-    """Slabs that every page size divides, so that each group can see the whole pool as one array of its pages."""
+def _spare_slabs(slab_bytes: int, page_bytes: Sequence[int]) -> int:
+    """Each class with several pages to a slab may leave one slab part empty."""
+    return max(0, sum(slab_bytes // size > 1 for size in set(page_bytes)) - 1)
+
+
+def pool_geometry(page_bytes: Sequence[int], pool_bytes: int) -> Geometry:
+    """Slabs that every page size divides, so that each group can see the whole pool as one array of its pages.
+
+    They hold `pool_bytes` in any mix if that takes only a little more. Otherwise the capacity gives way.
+    """
     slab_bytes = math.lcm(*page_bytes)
-    spare = len(set(page_bytes)) - 1
-    return Geometry(slab_bytes, -(-capacity_bytes // slab_bytes) + spare)
+    if len(set(page_bytes)) == 1:
+        return Geometry(slab_bytes, pool_bytes // slab_bytes)
+    enough = -(-pool_bytes // slab_bytes) + _spare_slabs(slab_bytes, page_bytes)
+    return Geometry(slab_bytes, min(enough, (pool_bytes + max(pool_bytes // 100, POOL_EXCESS_BYTES)) // slab_bytes))
 
 
 def arena_geometry(page_bytes: Sequence[int], budget_bytes: int) -> Geometry:

@@ -1,5 +1,6 @@
 """What a model keeps per token, as groups of layers."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -94,6 +95,18 @@ class Group:
         return described | {key: value for key, value in extras.items() if value}
 
 
+def _rounded(state_bytes: int, attention_bytes: int) -> int:
+    """A state page, larger by at most 1/16 if that brings its common multiple with the attention pages down.
+
+    A pool is cut into slabs of that multiple. Unrounded, Nemotron-H's would be 68 GiB.
+    """
+    unit = attention_bytes
+    while unit > state_bytes // 16 and unit % 8 == 0:
+        unit //= 2
+    rounded = state_bytes + -state_bytes % unit if unit <= state_bytes // 16 else state_bytes
+    return min(state_bytes, rounded, key=lambda size: math.lcm(size, attention_bytes))
+
+
 @dataclass(frozen=True)
 class Layout:
     """Everything that sizes a cache. It is resolved once, and all else reads it."""
@@ -109,7 +122,9 @@ class Layout:
     @cached_property
     def page_bytes(self) -> tuple[int, ...]:
         """The size of one page of each group."""
-        return tuple(g.page_bytes(self.kv_dtype, self.block_size) for g in self.groups)
+        sizes = [(g, g.page_bytes(self.kv_dtype, self.block_size)) for g in self.groups]
+        attention = math.lcm(4, *(size for g, size in sizes if not g.state))
+        return tuple(_rounded(size, attention) if g.state else size for g, size in sizes)
 
     @cached_property
     def block_bytes(self) -> int:

@@ -55,12 +55,12 @@ class PagedKV:
         for reader, owner in layout.shared_layers:
             self.group_of[reader], self._planes[reader] = self.group_of[owner], self._planes[owner]
 
-    def view(self, layer: int) -> tuple[Tensor, ...]:
+    def view(self, layer: int, group: int | None = None) -> tuple[Tensor, ...]:
         """K and V, or MLA's one latent, in place: each [pages, block_size, kv_heads, head_dim], strided by page.
 
-        In fp8, q8_0 and q4_0 the last axis is the vector's bytes, as uint8.
+        In fp8, q8_0 and q4_0 the last axis is the vector's bytes, as uint8. A `group` picks the layer's indexer.
         """
-        group = self.group_of[layer]
+        group = self.group_of[layer] if group is None else group
         owner = dict(self.layout.shared_layers).get(layer, layer)
         return self._pages(group)[:, self.layout.groups[group].layers.index(owner)].unbind(1)
 
@@ -68,13 +68,11 @@ class PagedKV:
         """A recurrent layer's snapshots, in place: [pages, recurrent_elements] and [pages, conv_elements]."""
         for number, group in enumerate(self.layout.groups):
             if (state := group.state) and layer in group.layers:
-                layers = self.pool.pages(number).view(-1, len(group.layers), state.bytes)
-                edge = vector_bytes(state.recurrent_dtype, state.recurrent_elements)
-                recurrent, conv = layers[:, group.layers.index(layer)].tensor_split([edge], -1)
-                return recurrent.view(FORMATS[state.recurrent_dtype].storage), conv.view(
-                    FORMATS[state.conv_dtype].storage
-                )
-        raise KeyError(f"layer {layer} has no recurrent state")
+                own = self.pool.pages(number)[:, 0].narrow(1, group.layers.index(layer) * state.bytes, state.bytes)
+                recurrent, conv = own.tensor_split([vector_bytes(state.recurrent_dtype, state.recurrent_elements)], -1)
+                kinds = FORMATS[state.recurrent_dtype].storage, FORMATS[state.conv_dtype].storage
+                return recurrent.view(kinds[0]), conv.view(kinds[1])
+        raise InputError(f"layer {layer} has no recurrent state. Its groups are in the layout.")
 
     def write(self, layer: int, pages: Index, places: Index, k: Tensor, v: Tensor | None = None) -> None:
         """Store k and v, each [tokens, kv_heads, head_dim]. For MLA, k is the latent and then its rotary part."""
@@ -110,8 +108,8 @@ class PagedKV:
         spec = self.layout.groups[group]
         if spec.state:
             raise InputError("recurrent state is kept by the block, so its tokens cannot be moved. Copy whole pages.")
-        if shift and (self.rope is None or spec.indexer):
-            raise InputError("cannot shift these keys: their RoPE is not known. Recompute them at the new positions.")
+        if shift:
+            self.check_shift(group)
         rows = self._pages(group).flatten(0, 3).view(torch.uint8)
         planes = torch.arange(len(spec.layers) * spec.planes, device=rows.device)[:, None] * self.layout.block_size
         sources, targets = self.index(group, *source), self.index(group, *target)
@@ -126,6 +124,12 @@ class PagedKV:
                         scale = self._planes[layer][0].scale
                         stored.copy_(self._encode(self.rope.rotate(layer, self._decode(stored, scale), shift), scale))
             rows.index_copy_(0, (planes + targets[start : start + size]).flatten(), moved)
+
+    def check_shift(self, group: int) -> None:
+        spec = self.layout.groups[group]
+        # A model's RoPE lists only its own layers, so silence about a draft layer does not mean that it has none.
+        if self.rope is None or spec.indexer or (spec.draft and not all(map(self.rope.rotates, spec.layers))):
+            raise InputError("cannot shift these keys: their RoPE is not known. Recompute them at the new positions.")
 
     def _pages(self, group: int) -> Tensor:
         """[pages, layers, planes, block_size, kv_heads, width]"""
