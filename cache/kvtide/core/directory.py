@@ -26,7 +26,7 @@ def cached_tokens(prefix: Prefix, footprint: Footprint, tiers: Sequence[Director
     present, hits = np.zeros((len(prefix.keys), len(prefix.keys[0])), np.bool_), []
     for tier in tiers:
         present |= np.array([list(map(tier.keys.__contains__, keys)) for keys in prefix.keys], np.bool_)
-        hits.append(footprint.longest_hit(present, prefix.tokens))
+        hits.append(prefix.longest_hit(present, footprint))
     return hits
 
 

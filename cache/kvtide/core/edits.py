@@ -3,10 +3,12 @@
 import numpy as np
 
 from kvtide.core.arrays import Flags, Ints
+from kvtide.core.footprint import visible
 from kvtide.core.keys import chain, page_keys
 from kvtide.core.ledger import ABSENT, Moved, Shortfall, Spliced
 from kvtide.core.sequences import Sequence, Sequences
 from kvtide.errors import InputError
+from kvtide.layout.groups import Group
 
 
 def fork(sequences: Sequences, parent: Sequence, handle: int, *, evict: bool) -> Sequence | Shortfall:
@@ -37,7 +39,7 @@ def reuse_part_of_block(sequences: Sequences, sequence: Sequence, *, evict: bool
         return 0
     parent = sequence.keys[block - 1] if block else sequence.request.root
     guess = sequences.successors.guess(parent)
-    mine = sequences.history[row, computed : min(sequences.length[row] - 1, computed + footprint.block_size - 1)]
+    mine = sequences.history[row, computed : sequences.length[row]][: footprint.block_size][:-1]
     gained = int(np.append(mine == guess[: len(mine)], False).argmin())
     if not gained:
         return 0
@@ -66,7 +68,7 @@ def cut(sequences: Sequences, sequence: Sequence, start: int, end: int, shift: i
     size, removed = footprint.block_size, end - start
     computed = int(sequences.computed[row]) - removed
     old = sequences.tables[:, row, : sequences.allocated[row]].copy()
-    moving = [_tokens_to_move(sequences, old, group, start, removed, computed) for group in range(len(old))]
+    moving = [_tokens_to_move(group, start, removed, computed) for group in footprint.layout.groups]
 
     # Each new block takes over the page where its first token lies now, so tokens only ever move down within a page.
     first, blocks = start // size, footprint.blocks(computed)
@@ -112,20 +114,18 @@ def cut(sequences: Sequences, sequence: Sequence, start: int, end: int, shift: i
     return None
 
 
-def _tokens_to_move(sequences: Sequences, table: Ints, group: int, start: int, removed: int, computed: int) -> Ints:
-    """The new positions of the tokens that move and that the group can still see. Refuses if any KV is gone."""
-    spec, size = sequences.footprint.layout.groups[group], sequences.footprint.block_size
-    if spec.kind == "state" or (spec.kind == "chunked" and start < computed):
-        raise InputError(f"cannot remove tokens from a model with {spec.kind} layers. Open a new sequence instead.")
+def _tokens_to_move(group: Group, start: int, removed: int, computed: int) -> Ints:
+    """The new positions of the tokens that move and that the group can still see. Refuses if any KV may be gone."""
+    if group.kind == "state" or (group.kind == "chunked" and start < computed):
+        raise InputError(f"cannot remove tokens from a model with {group.kind} layers. Open a new sequence instead.")
     positions = np.arange(computed)
-    if spec.window is not None:
-        seen_from = computed - (computed % spec.window if spec.kind == "chunked" else spec.window - 1)
-        positions = positions[(positions >= seen_from) | (positions < spec.sinks)]
+    positions = positions[visible(group, positions, computed)]
     sources = positions + removed * (positions >= start)
-    if len(gone := sources[table[group, sources // size] == ABSENT]):
+    # A token that is out of view may still have its page, but an earlier cut did not move its KV there.
+    if len(gone := sources[~visible(group, sources, computed + removed)]):
         raise InputError(
-            f"this edit would bring token {gone[0]:,} back into view, and its KV has left the window of "
-            f"{spec.window:,}. Remove fewer tokens, or open a new sequence."
+            f"this edit would bring token {gone[0]:,} back into view, and it has left the window of "
+            f"{group.window:,}. Remove only tokens that have left it too, or open a new sequence."
         )
     return positions[positions >= start]
 

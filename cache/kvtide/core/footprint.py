@@ -17,6 +17,21 @@ def _reach(group: Group) -> int | None:
     return 2 if group.kind == "state" else group.window
 
 
+def first_visible(group: Group, positions: Count) -> Count:
+    """The earliest position, sinks aside, that a token at each of these attends to."""
+    reach = _reach(group)
+    if reach is None:
+        return positions * 0
+    if group.kind == "chunked":
+        return positions - positions % reach
+    return (positions - (reach - 1)) * (positions >= reach)
+
+
+def visible(group: Group, positions: Ints, queries: Count) -> Flags:
+    """Whether the token at each query position attends to the earlier position beside it."""
+    return (positions >= first_visible(group, queries)) | (positions < group.sinks)
+
+
 class Footprint:
     """A group keeps its sink blocks, and the blocks from `first_live` on. For full attention that is all of them."""
 
@@ -56,11 +71,7 @@ class Footprint:
 
     def first_live(self, group: int, computed: Ints) -> Ints:
         """The first block after the sinks that the token at position `computed` can see."""
-        spec = self.layout.groups[group]
-        reach = _reach(spec)
-        if reach is None:
-            return np.zeros_like(computed)
-        first = computed - computed % reach if spec.kind == "chunked" else computed - (reach - 1)
+        first = first_visible(self.layout.groups[group], computed)
         return np.maximum(first // self.block_size, self.sink_blocks[group])
 
     def live(self, computed: int) -> Flags:

@@ -42,7 +42,7 @@ class Onboarding:
         if self.prefix.tokens % footprint.block_size and ledger.copies[self._pages[:, -1]].any():
             return False  # the last page is about to be written to again
         present = self._pages != ABSENT
-        self.tokens = footprint.longest_hit(present, self.prefix.tokens)
+        self.tokens = self.prefix.longest_hit(present, footprint)
         # A page that has left the device since the last ask is in the host tier now.
         unasked = ~present & ~self._asked
         worth_asking = self.tokens < self._expected_tokens and self._look_ups < MAX_LOOK_UPS
@@ -54,7 +54,7 @@ class Onboarding:
         if self._ask and self._ask.answer:
             blocks, groups = (axis[self._ask.answer.indices] for axis in np.nonzero(self._asked.T))
             present[groups, blocks], self._offsets[groups, blocks] = True, self._ask.answer.offsets
-            self.tokens = footprint.longest_hit(present, self.prefix.tokens)
+            self.tokens = self.prefix.longest_hit(present, footprint)
         return True
 
     def device_pages(self) -> Ints:
@@ -64,7 +64,7 @@ class Onboarding:
     def refresh(self) -> None:
         """Look on the device alone."""
         self._pages = self.prefix.find(self._sequences.ledger)
-        self.tokens = self._sequences.footprint.longest_hit(self._pages != ABSENT, self.prefix.tokens)
+        self.tokens = self.prefix.longest_hit(self._pages != ABSENT, self._sequences.footprint)
 
     def attach(self, sequence: Sequence) -> None:
         """Give the sequence its device pages. Call it straight after a `search` that returned True."""

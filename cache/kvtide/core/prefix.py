@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvtide.core.arrays import Flags, Ints, Tokens
-from kvtide.core.footprint import Footprint
+from kvtide.core.footprint import UNBOUNDED, Footprint
 from kvtide.core.keys import Key, page_keys, private_key
 from kvtide.core.ledger import Ledger
 from kvtide.core.messages import Request
@@ -18,18 +18,27 @@ class Prefix(NamedTuple):
 
     tokens: int
     keys: list[list[Key]]  # [groups][blocks]
+    edited_from: int = UNBOUNDED  # the first block that an edit has touched
 
     @classmethod
     def of(cls, request: Request, footprint: Footprint) -> "Prefix":
         """A suspended request's is all that it had computed. A new one's stops short of its last token, which is run
         for its logits."""
         size = footprint.block_size
-        tokens = request.computed or size * min(len(request.keys), (len(request.tokens) - 1) // size)
+        tokens = request.computed or size * min(len(request.keys), max(0, len(request.tokens) - 1) // size)
         keys = request.keys[: tokens // size]
         if tokens % size:
             parent, tail = keys[-1] if keys else request.root, request.tokens[len(keys) * size : tokens]
             keys.append(private_key(parent, tail, request.handle, request.discarded))
-        return cls(tokens, [page_keys(keys, group) for group in range(len(footprint.sizes))])
+        edited_from = request.private_from if request.discarded else UNBOUNDED
+        return cls(tokens, [page_keys(keys, group) for group in range(len(footprint.sizes))], edited_from)
+
+    def longest_hit(self, present: Flags, footprint: Footprint) -> int:
+        """An edit moves only the KV that a window still sees, so edited blocks serve no earlier point than the end."""
+        hit, unedited = footprint.longest_hit(present, self.tokens), self.edited_from * footprint.block_size
+        if footprint.sliding and unedited < hit < self.tokens:
+            return footprint.longest_hit(present[:, : self.edited_from], unedited)
+        return hit
 
     def find(self, ledger: Ledger) -> Ints:
         """[groups, blocks] page ids."""

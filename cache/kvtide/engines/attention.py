@@ -15,7 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from kvtide.core.arrays import Ints, spans
 from kvtide.core.batch import Batch
-from kvtide.layout.groups import Group
+from kvtide.core.footprint import first_visible
 from kvtide.ops.paged import PagedKV
 
 TILE_QUERIES = 512  # tokens times the heads that share a KV head
@@ -36,15 +36,6 @@ class Bucket(NamedTuple):
     queries: Tensor  # [tiles, tokens] places in the packed batch
     keys: Tensor  # [tiles, keys] for `PagedKV.gather`
     mask: Tensor  # [tiles, 1, tokens * shared heads, keys] 0 or -inf
-
-
-def first_visible(group: Group, positions: Ints) -> Ints:
-    """The earliest position, sinks aside, that a token at each of these attends to."""
-    if group.window is None:
-        return np.zeros_like(positions)
-    if group.kind == "chunked":
-        return positions - positions % group.window
-    return np.maximum(positions - (group.window - 1), 0)
 
 
 class Attention:

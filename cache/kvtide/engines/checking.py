@@ -5,9 +5,10 @@ from numpy.typing import NDArray
 
 from kvtide.core.arrays import Ints, Tokens, spans
 from kvtide.core.batch import Batch, Sampled
+from kvtide.core.footprint import visible
 from kvtide.core.ledger import Effect, Freed, Moved, Spliced
 from kvtide.errors import InputError
-from kvtide.layout.groups import Group, Layout
+from kvtide.layout.groups import Layout
 from kvtide.memory.moves import apply_moves
 
 Hashes = NDArray[np.uint64]
@@ -68,7 +69,7 @@ class CheckingEngine:
         new = positions >= batch.starts[owners]
         edited = np.zeros(len(ends), np.bool_)
         for number, group in enumerate(self._layout.groups):
-            seen = ~new & _visible(group, positions, batch.starts[owners])
+            seen = ~new & visible(group, positions, batch.starts[owners])
             edited[owners[seen][self._verify(batch, number, batch.rows[owners[seen]], records[seen])]] = True
         records["hash"][edited[owners]] = EDITED
         self._write(batch, batch.rows[owners[new]], records[new])
@@ -127,13 +128,3 @@ class CheckingEngine:
                 f"read {found[at, :16].tobytes().hex()} where {wanted[at, :16].tobytes().hex()} was written"
             )
         return edited
-
-
-def _visible(group: Group, positions: Ints, queries: Ints) -> NDArray[np.bool_]:
-    """Whether the token at each query position attends to the earlier position beside it."""
-    if group.state:
-        return positions == queries - 1
-    if group.window is None:
-        return np.ones(len(positions), np.bool_)
-    first = queries - queries % group.window if group.kind == "chunked" else queries - group.window + 1
-    return (positions >= first) | (positions < group.sinks)

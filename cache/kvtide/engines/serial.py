@@ -12,7 +12,7 @@ from transformers import Cache
 
 from kvtide.core.arrays import Ints, Tokens
 from kvtide.core.batch import Batch
-from kvtide.engines.attention import first_visible
+from kvtide.core.footprint import first_visible
 from kvtide.engines.model import LoadedModel
 from kvtide.ops.paged import PagedKV
 
