@@ -18,8 +18,8 @@ class Driver:
         self.layout = resolve_layout(model.config, block_size=block_size, kv_dtype=kv_dtype or model.dtype, **settings)
         sizes = np.repeat(self.layout.page_bytes, rows * -(-tokens // block_size))
         stretch = 2 * sizes.max()
-        self.offsets = -(-np.random.default_rng(0).permutation(len(sizes)) * stretch // sizes) * sizes
-        self.tables = np.arange(len(sizes)).reshape(len(self.layout.groups), rows, -1)
+        self.offsets = np.append(0, -(-np.random.default_rng(0).permutation(len(sizes)) * stretch // sizes) * sizes)
+        self.tables = 1 + np.arange(len(sizes)).reshape(len(self.layout.groups), rows, -1)
         self.history = np.zeros((rows, tokens), np.uint32)
         self.sampling = [Sampling()] * rows
         self.pool = Pool(self.layout, int(len(sizes) * stretch), model.device)

@@ -1,12 +1,13 @@
 """What the core asks of an engine, and what it gets back."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from kvtide.core.arrays import Flags, Ints, Tokens, spans
+from kvtide.core.ledger import ABSENT
 from kvtide.layout.groups import Layout
 
 
@@ -53,6 +54,20 @@ class Batch:
         """
         blocks, places = np.divmod(positions, self.layout.block_size)
         return self.offsets[self.tables[group, rows, blocks]] // self.layout.page_bytes[group], places
+
+    def block_table(self, group: int) -> Ints:
+        """[n, blocks] each sequence's page numbers, up to the new tokens.
+
+        Where it has no page, the entry names its last one, so that none leads to another group's bytes.
+        """
+        last = (self.starts + self.counts - 1) // self.layout.block_size
+        pages = self.tables[group, self.rows, : last.max() + 1]
+        pages = np.where(pages == ABSENT, np.take_along_axis(pages, last[:, None], 1), pages)
+        return self.offsets[pages] // self.layout.page_bytes[group]
+
+    def select(self, chosen: Flags) -> "Batch":
+        fields = "rows", "starts", "counts", "samples", "drafts"
+        return replace(self, **{field: getattr(self, field)[chosen] for field in fields})
 
 
 class Sampled(NamedTuple):

@@ -65,8 +65,10 @@ class TransformersEngine:
         picked = (drafted + 1) * batch.samples
         wanted = spans(step.counts.cumsum() - picked, picked)
         logits = self._run(self.model, self.kv, step, tokens, wanted)
-        settings = [batch.sampling[row] for row in batch.rows.repeat(picked).tolist()]
-        picks = sample(logits[:, : batch.layout.vocab_size], settings, step.positions()[wanted] + 1)
+        rows = batch.rows.repeat(picked)
+        # A shift brings positions round again, and the random numbers must not come round with them.
+        counted = step.positions()[wanted] + 1 + (0 if batch.discarded is None else batch.discarded[rows])
+        picks = sample(logits[:, : batch.layout.vocab_size], [batch.sampling[row] for row in rows.tolist()], counted)
         counts = np.zeros_like(picked)
         counts[batch.samples] = accept(drafted[batch.samples], drafts, picks)
         return Sampled(counts, picks[spans(picked.cumsum() - picked, counts)])

@@ -10,7 +10,7 @@ from transformers import AttentionInterface, Cache
 
 from kvtide.core.arrays import Ints, Tokens
 from kvtide.core.batch import Batch
-from kvtide.engines.attention import Attention
+from kvtide.engines.decode import Attend, plan_attention
 from kvtide.engines.model import LoadedModel
 from kvtide.ops.paged import PagedKV
 
@@ -41,7 +41,7 @@ class _Step(Cache):
         rows = batch.rows.repeat(batch.counts)
         self._new = {g: kv.index(g, *batch.locate(g, rows, self.positions)) for g in set(kv.group_of.values())}
         self._readers = dict(batch.layout.shared_layers)
-        self._plans: dict[tuple[int, int], Attention] = {}
+        self._plans: dict[tuple[int, int], Attend] = {}
 
     def get_seq_length(self, layer_idx: int | None = None) -> Any:
         """Llama 4's layers count positions on from their cache's length. A length for each token makes that right."""
@@ -63,7 +63,7 @@ class _Step(Cache):
         layer = module.layer_idx
         group, heads = self._kv.group_of[layer], q.shape[1]
         if (group, heads) not in self._plans:
-            self._plans[group, heads] = Attention(self._kv, self._batch, group, heads, q.dtype)
+            self._plans[group, heads] = plan_attention(self._kv, self._batch, group, heads, q.dtype)
         attention = self._plans[group, heads]
         if self._batch.layout.groups[group].kind != "mla":
             if layer not in self._readers:

@@ -33,7 +33,7 @@ class Probe:
         sizes = np.repeat(layout.page_bytes, ROWS)
         # Any stretch of twice the largest page holds a whole page of any group.
         stretches = np.arange(len(sizes) + 1) * 2 * sizes.max()
-        self._offsets = -(-stretches[:-1] // sizes) * sizes
+        self._offsets = np.append(0, -(-stretches[:-1] // sizes) * sizes)  # no page has the id 0
         self._kv = PagedKV(Pool(layout, int(stretches[-1]), model.device))
         # The same everywhere, and away from the ends of the vocabulary, where the special tokens are.
         spread = np.arange(ROWS * TOKENS).reshape(ROWS, TOKENS) * 7919 % max(1, layout.vocab_size // 4)
@@ -78,6 +78,6 @@ class Probe:
             layout=self._kv.layout,
             history=self._tokens,
             sampling=[Sampling()] * ROWS,
-            tables=np.arange(len(self._offsets)).reshape(-1, ROWS, 1),
+            tables=np.arange(1, len(self._offsets)).reshape(-1, ROWS, 1),
             offsets=self._offsets,
         )
