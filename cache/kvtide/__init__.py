@@ -1,1 +1,19 @@
 """kvtide: a paged, tiered KV cache whose admission knows every tier."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from kvtide.cache import KVCache
+    from kvtide.core.ledger import Shortfall
+    from kvtide.errors import InputError
+    from kvtide.handles import Handle, Step
+
+__all__ = ["Handle", "InputError", "KVCache", "Shortfall", "Step"]
+
+
+def __getattr__(name: str) -> object:
+    """These load torch, which most importers of the package do without."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module("kvtide.cache"), name)

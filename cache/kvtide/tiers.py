@@ -1,0 +1,112 @@
+"""The memory behind a `KVCache`: a pool and a host tier, and finding room in them."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar, cast
+
+import numpy as np
+import torch
+
+from kvtide.core.arrays import NO_INTS, Ints
+from kvtide.core.config import RankConfig
+from kvtide.core.ledger import ABSENT, Shortfall, Usage
+from kvtide.core.rank import Rank
+from kvtide.engines.engine import Engine
+from kvtide.engines.runner import Runner
+from kvtide.local import LocalHost
+from kvtide.memory.pool import Pool
+from kvtide.ops.effects import apply_effect
+from kvtide.ops.paged import PagedKV, Scales
+from kvtide.ops.rope import Rope
+
+Result = TypeVar("Result")
+
+
+class TierUsage(NamedTuple):
+    device: Usage
+    host: Usage
+
+
+class Tiers:
+    """A rank that is offered no requests. It schedules nothing, and goes on writing cold pages out as any rank does."""
+
+    def __init__(
+        self, config: RankConfig, device: torch.device | str, host_bytes: int, scales: Scales | None, rope: Rope | None
+    ) -> None:
+        self.rank = Rank(config, 1)
+        self.kv = PagedKV(Pool(config.layout, config.geometry.size_bytes, device), scales, rope)
+        runner = Runner(self.rank, cast(Engine, None), lambda effect: apply_effect(self.kv, effect), None)
+        self.host = LocalHost(runner, self.kv.pool, host_bytes)
+
+    def usage(self) -> TierUsage:
+        return TierUsage(self.rank.ledger.usage(), self.host.tier.state().host)
+
+    def settle(self) -> None:
+        """Carry out what the core has decided. Copies to the host tier go on in the background."""
+        self.host.plan()
+        # No coordinator collects these.
+        for news in self.rank.ledger.changes, self.host.tier.ledger.changes, self.rank.offloader.touched:
+            news.clear()
+
+    def claim(self, attempt: Callable[[bool], Result | Shortfall]) -> Result | Shortfall:
+        """`attempt(evict)`, after making room for it if need be. No room is made for what cannot fit."""
+        offloader = self.rank.offloader
+        while isinstance(result := attempt(offloader.evicts), Shortfall):
+            if shortfall := self.shortfall(result.needed_bytes):
+                return shortfall
+            offloader.make_room(result.needed_bytes, result.needed_bytes)
+            self.host.drain()
+        self.settle()
+        return result
+
+    def shortfall(self, needed_bytes: int, reused: Ints = NO_INTS) -> Shortfall | None:
+        """Whether these bytes, which include the `reused` pages, are more than the running sequences leave."""
+        ledger = self.rank.ledger
+        if needed_bytes <= ledger.free_bytes + ledger.cached_bytes:
+            return None
+        running = self._running_pages()
+        needed_bytes -= ledger.bytes_of(np.intersect1d(reused, running))
+        available_bytes = ledger.total_bytes - ledger.bytes_of(running)
+        return Shortfall(needed_bytes, available_bytes) if needed_bytes > available_bytes else None
+
+    def compact(self) -> int:
+        self.host.drain()
+        slabs = self.rank.ledger.pack()
+        self.settle()
+        return slabs * self.rank.ledger.slabs.slab_bytes
+
+    def shrink(self, pool_bytes: int | None, host_bytes: int | None) -> None:
+        ledger, pool = self.rank.ledger, self.kv.pool
+        if pool_bytes is not None:
+            surplus = ledger.total_bytes - max(pool_bytes, ledger.bytes_of(self._running_pages()))
+            slabs = max(0, surplus // ledger.slabs.slab_bytes)
+            # Through the offloader, so that what has to leave goes to the host tier.
+            wanted = slabs * ledger.slabs.slab_bytes
+            self.claim(lambda evict: Shortfall(wanted, 0) if wanted > self._room_bytes(evict) else None)
+            self.host.drain()
+            ledger.shrink(max(1, ledger.slabs.count - slabs))
+        self.host.drain()
+        self.host.detach()
+        try:
+            if host_bytes is not None:
+                self.host.shrink(host_bytes)
+            if (size_bytes := ledger.slabs.count * ledger.slabs.slab_bytes) < len(pool.bytes):
+                # By way of host memory, because a device that needs a smaller pool has no room for a second one.
+                scales, rope, pool.bytes = self.kv.scales, self.kv.rope, pool.bytes[:size_bytes].to("cpu", copy=True)
+                del self.kv
+                pool.bytes = pool.bytes.to(pool.device)
+                self.kv = PagedKV(pool, scales, rope)
+        finally:
+            self.host.attach(pool)
+        self.settle()
+
+    def close(self) -> None:
+        self.host.detach()
+        self.host.arena.close()
+        del self.kv
+
+    def _room_bytes(self, evict: bool) -> int:
+        return self.rank.ledger.free_bytes + self.rank.ledger.cached_bytes * evict
+
+    def _running_pages(self) -> Ints:
+        tables = self.rank.sequences.tables[:, list(self.rank.sequences.by_row)]
+        return np.unique(tables[tables != ABSENT])

@@ -1,0 +1,103 @@
+"""The real coordinator, rank, host tier, mover and engine, in one process."""
+
+import itertools
+from functools import partial
+
+import numpy as np
+
+from kvtide.core.config import RankConfig
+from kvtide.core.coordinator import Coordinator
+from kvtide.core.keys import root_key
+from kvtide.core.queue import Entry
+from kvtide.core.rank import Rank
+from kvtide.core.requests import new_request
+from kvtide.engines.hf import TransformersEngine
+from kvtide.engines.runner import Runner
+from kvtide.local import LocalHost
+from kvtide.memory.pool import Pool
+from kvtide.ops.effects import apply_effect
+from kvtide.sim.audit import audit_host, audit_rank
+
+
+class Postponing:
+    """A mover that starts each copy only after so many polls, and waits for it then, so that runs repeat exactly."""
+
+    def __init__(self, mover, polls):
+        self.mover, self.polls, self.waiting = mover, polls, {}
+
+    def submit(self, copy):
+        self.waiting[copy.id] = [self.polls, copy]
+
+    def busy(self, copy_id):
+        return copy_id in self.waiting
+
+    def poll(self):
+        reports = []
+        for entry in list(self.waiting.values()):
+            entry[0] -= 1
+            if entry[0] <= 0:
+                self.mover.submit(self.waiting.pop(entry[1].id)[1])
+                while self.mover.busy(entry[1].id):
+                    reports += self.mover.poll()
+        return reports
+
+
+class Hosted:
+    def __init__(self, model, layout, pool_bytes, host_bytes=0, postpone=1, **settings):
+        self.config, self.host_bytes = RankConfig(layout, pool_bytes, **settings), host_bytes
+        self.pool = Pool(layout, self.config.geometry.size_bytes, "cpu")
+        self.pool.bytes.fill_(0xFF)  # NaN in every format
+        self.rank, engine = Rank(self.config, 1), TransformersEngine(model, self.pool)
+        self.runner = Runner(self.rank, engine, partial(apply_effect, engine.kv), None)
+        self.host = LocalHost(self.runner, self.pool, host_bytes)
+        self.runner.mover = Postponing(self.runner.mover, postpone)
+        self.coordinator = Coordinator(self.config.footprint, 1, 100)
+        self.coordinator.add_host("node", self.host.tier.incarnation)
+        self.coordinator.add_rank(0, 1, "node", self.config.max_tokens)
+        self.entries = []
+        self.on_step = lambda: None
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.host.detach()
+        self.host.arena.close()
+
+    def generate(self, prompts, new, *, meddle=False, **fields):
+        """With `meddle`, sequences are also suspended now and then, so that some are, however admission decides."""
+        coordinator, rank, size = self.coordinator, self.rank, self.config.layout.block_size
+        self.entries = []
+        for prompt in prompts:
+            tokens = np.array(prompt, np.uint32)
+            request = new_request(next(coordinator.handles), tokens, new, root_key(b""), size, reuse=True)
+            self.entries.append(Entry(request._replace(**fields), 0.0))
+            assert coordinator.submit(self.entries[-1]) is None
+        outputs, idle = {entry.handle: [] for entry in self.entries}, 0
+        turns = itertools.cycle(range(17))
+        while coordinator.entries:
+            if meddle:
+                self._meddle(next(turns))
+            for _, message in coordinator.decide(0.0):
+                rank.handle(message)
+            idle += 1
+            assert idle < 1000, "nothing moves"
+            if batch := self.host.plan():
+                output, idle = self.runner.run(batch), 0
+                for handle, token in zip(output.handles.repeat(output.counts), output.tokens.tolist(), strict=True):
+                    outputs[handle].append(token)
+                self.on_step()
+            if report := rank.report(idle=batch is None):
+                coordinator.rank_report(0, report, 0.0)
+            coordinator.host_report("node", self.host.tier.report())
+            audit_rank(rank)
+            audit_host(self.host.tier, self.host_bytes)
+        return list(outputs.values())
+
+    def _meddle(self, turn):
+        entries = list(self.coordinator.entries.values())
+        if turn == 12 and (running := [entry for entry in entries if entry.state == "running"]):
+            self.coordinator.pause(running[-1].handle)
+        for entry in entries:
+            if turn == 0 and entry.pause:
+                self.coordinator.resume(entry.handle)
