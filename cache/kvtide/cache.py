@@ -233,7 +233,7 @@ class KVCache:
         return self._tiers.compact()
 
     def shrink(self, *, device_bytes: int | None = None, host_bytes: int | None = None) -> TierUsage:
-        """Give memory back, as far as the sequences allow. The pool is allocated anew, so take its views again."""
+        """Give memory back, as far as running sequences allow. The pool is made anew, so take its views again."""
         self._check_idle()
         _check_at_least(0, device_bytes=device_bytes, host_bytes=host_bytes)
         self._tiers.shrink(device_bytes, host_bytes)

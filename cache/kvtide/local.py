@@ -62,12 +62,12 @@ class LocalHost:
             self._reported.wait()
 
     def shrink(self, budget_bytes: int) -> None:
-        """Lower the budget, as far as suspended sequences allow, and hand the memory back. `detach` first."""
-        tier, slabs = self.tier, budget_bytes // self.tier.geometry.slab_bytes
-        kept = tier.ledger.shrink(slabs)
-        tier.limit(min(slabs, tier.limit_slabs))
+        """Lower the budget, and hand the memory back. `drain` and `detach` first."""
+        tier = self.tier
+        tier.set_budget(min(tier.budget_slabs, budget_bytes // tier.geometry.slab_bytes))
+        tier.shrink(tier.ledger.slabs.count)
         apply_moves(self.arena.bytes, tier.ledger.take_effects())
-        self.arena.release(kept)
+        self.arena.release(tier.ledger.slabs.count)
 
     def _exchange(self) -> bool:
         """Returns whether the rank has heard anything."""
