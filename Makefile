@@ -2,7 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROTO := proto/kvtide_proto/v1/coordinator.proto
 
-.PHONY: install demo test lint proto
+CONDA ?= micromamba
+TOOLS := PATH="$(CURDIR)/.tools/bin:$$PATH"
+# Where the kernel allows it, tests that open fixed ports get a network of their own, with only loopback.
+UNSHARE = unshare $(if $(filter 0,$(shell id -u)),-n,-rn)
+ISOLATED = $(shell $(UNSHARE) ip link set lo up 2>/dev/null && echo "$(UNSHARE) sh -c 'ip link set lo up && exec \"\$$@\"' --")
+BUILDAH := env BUILDAH_ISOLATION=chroot buildah --root $(CURDIR)/.tools/images --storage-driver vfs
+
+.PHONY: install demo test test-deploy test-image lint proto
 
 install: .venv/installed
 
@@ -16,6 +23,24 @@ demo: install
 
 test: install
 	$(BIN)/pytest
+
+# conda-forge's Prometheus has no promtool, so that comes out of Debian's package, which is not installed.
+.tools/installed:
+	$(CONDA) create -qy -p $(CURDIR)/.tools -c conda-forge \
+		kubernetes-helm kubernetes-server kubernetes-client etcd grpcurl bubblewrap
+	cd .tools && apt-get download prometheus && dpkg-deb -x prometheus_*.deb prometheus
+	mv .tools/prometheus/usr/bin/promtool .tools/bin && rm -r .tools/prometheus*
+	touch $@
+
+test-deploy: install .tools/installed
+	$(TOOLS) $(ISOLATED) $(BIN)/pytest -m deploy tests/deploy $(PYTEST_OPTIONS)
+
+.tools/bin/buildah: | .tools/installed
+	$(CONDA) install -qy -p $(CURDIR)/.tools -c conda-forge buildah
+
+test-image: install .tools/bin/buildah
+	$(TOOLS) $(BUILDAH) build --ulimit nofile=4096:4096 --ulimit nproc=4096:4096 $(BUILD_OPTIONS) -f deploy/Dockerfile -t kvtide .
+	$(TOOLS) BUILDAH="$(BUILDAH)" $(ISOLATED) $(BIN)/pytest -m image tests/deploy
 
 lint: install
 	$(BIN)/ruff check

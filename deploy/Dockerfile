@@ -1,0 +1,21 @@
+# From the repository's root: docker build -f deploy/Dockerfile -t kvtide .
+# BASE is any Debian or Ubuntu image with Python 3.11 or later and its venv module. torch brings its own CUDA.
+ARG BASE=python:3.12-slim
+FROM ${BASE}
+
+# On a GPU, Triton compiles a small launcher at run time, which needs these and Python's headers. A CPU needs none.
+ARG PACKAGES="gcc libc6-dev"
+RUN apt-get update -q && apt-get install -qy --no-install-recommends ${PACKAGES} && rm -rf /var/lib/apt/lists/* \
+    && useradd --uid 10001 --create-home kvtide
+
+# Such as the index or the folder that has a CPU build of torch.
+ARG PIP_OPTIONS=""
+ENV PATH=/opt/kvtide/bin:${PATH}
+RUN --mount=type=bind,target=/src \
+    python3 -m venv /opt/kvtide && pip install --no-cache-dir ${PIP_OPTIONS} -c /src/constraints.txt /src
+
+# torch asks for the user's name, and a platform may run the image under a number that has none.
+ENV USER=kvtide HOME=/home/kvtide
+USER 10001
+WORKDIR /home/kvtide
+ENTRYPOINT ["kvtide"]

@@ -1,0 +1,107 @@
+{{/* KubeRay shortens names past 50 characters, and a Service's name has no dots and starts with a letter. */}}
+{{- define "kvtide.name" -}}
+{{- $name := ternary .Release.Name (print "kvtide-" .Release.Name) (hasPrefix "kvtide" .Release.Name) -}}
+{{- if or (gt (len $name) 40) (contains "." $name) -}}
+{{- $name = printf "%s-%s" ($name | replace "." "-" | trunc 33 | trimAll "-") (sha256sum $name | trunc 6) -}}
+{{- end -}}
+{{- $name -}}
+{{- end -}}
+
+{{- define "kvtide.selector" -}}
+app.kubernetes.io/name: kvtide
+app.kubernetes.io/instance: {{ quote .Release.Name }}
+{{- end -}}
+
+{{/* The head and the workers, but not the pod of `helm test`. */}}
+{{- define "kvtide.rayPods" -}}
+matchLabels:
+  {{- include "kvtide.selector" . | nindent 2 }}
+matchExpressions:
+  - {key: app.kubernetes.io/component, operator: In, values: [head, worker]}
+{{- end -}}
+
+{{- define "kvtide.labels" -}}
+{{ include "kvtide.selector" . }}
+app.kubernetes.io/version: {{ quote .Chart.AppVersion }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end -}}
+
+{{- define "kvtide.host" -}}
+{{ include "kvtide.name" . }}.{{ .Release.Namespace }}.svc
+{{- end -}}
+
+{{- define "kvtide.authSecret" -}}
+{{ .Values.auth.existingSecret | default (print (include "kvtide.name" .) "-auth") }}
+{{- end -}}
+
+{{- define "kvtide.tlsSecret" -}}
+{{ .Values.tls.existingSecret | default (print (include "kvtide.name" .) "-tls") }}
+{{- end -}}
+
+{{- define "kvtide.ranksPerWorker" -}}
+{{ max 1 .Values.worker.gpus }}
+{{- end -}}
+
+{{- define "kvtide.ranks" -}}
+{{- $ranks := mul .Values.worker.replicas (include "kvtide.ranksPerWorker" .) -}}
+{{- if gt $ranks 1024 -}}
+{{- fail (printf "worker.replicas and worker.gpus come to %d ranks, and kvtide runs up to 1024." $ranks) -}}
+{{- end -}}
+{{- $ranks -}}
+{{- end -}}
+
+{{/* A size that the schema has accepted, in bytes. */}}
+{{- define "kvtide.bytes" -}}
+{{- if kindIs "string" . -}}
+{{- $unit := regexFind "[A-Za-z]*$" . -}}
+{{- $units := dict "" 1 "M" 1e6 "G" 1e9 "T" 1e12 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 -}}
+{{- mulf (trimSuffix $unit .) (get $units (trimSuffix "B" $unit)) | int64 -}}
+{{- else -}}
+{{- int64 . -}}
+{{- end -}}
+{{- end -}}
+
+{{/*
+The limit under which the budget comes out at hostSize. kvtide stays below 95% of the limit, where Ray starts to kill,
+and first takes off what is in use (Ray's daemons: 1Gi is allowed), a reserve of 512Mi, and 1Gi for each rank.
+*/}}
+{{- define "kvtide.workerMemory" -}}
+{{- $rank := include "kvtide.bytes" .Values.worker.rankMemory | int64 -}}
+{{- if lt $rank 1073741824 -}}
+{{- fail (printf "worker.rankMemory cannot be %v: a rank needs at least 1Gi." .Values.worker.rankMemory) -}}
+{{- end -}}
+{{- $bytes := add (include "kvtide.bytes" .Values.hostSize) (mul $rank (include "kvtide.ranksPerWorker" .)) 1610612736 -}}
+{{ divf $bytes 0.95 1048576 | ceil | int64 }}Mi
+{{- end -}}
+
+{{/* The coordinator's settings. Users' text reaches it in this file, never through a shell or a variable. */}}
+{{- define "kvtide.config" -}}
+{{- $config := dict
+  "model" .Values.model
+  "nodes" .Values.worker.replicas
+  "ranks" (include "kvtide.ranks" . | int)
+  "device" (ternary "cuda" "cpu" (gt (int .Values.worker.gpus) 0))
+  "host_size" (include "kvtide.bytes" .Values.hostSize | int64)
+  "drain_s" .Values.drainSeconds
+  "listen" "0.0.0.0:9000"
+  "metrics_listen" "0.0.0.0:9090"
+  "tokens_file" "/etc/kvtide/auth/tokens.yaml"
+  "allow_plaintext" (not .Values.tls.enabled)
+-}}
+{{- if .Values.tls.enabled -}}
+{{- $config = merge $config (dict "tls_cert" "/etc/kvtide/tls/tls.crt" "tls_key" "/etc/kvtide/tls/tls.key") -}}
+{{- else if .Values.tls.clientCASecret -}}
+{{- fail "tls.clientCASecret asks for mutual TLS, so tls.enabled cannot be false." -}}
+{{- end -}}
+{{- if .Values.tls.clientCASecret -}}
+{{- $_ := set $config "tls_client_ca" "/etc/kvtide/clients/ca.crt" -}}
+{{- end -}}
+{{- toYaml (merge $config .Values.settings) -}}
+{{- end -}}
+
+{{/* The DNS names of the chart's own certificate. */}}
+{{- define "kvtide.tlsNames" -}}
+{{- $name := include "kvtide.name" . -}}
+{{- $host := include "kvtide.host" . -}}
+{{- concat (list $name (trimSuffix ".svc" $host) $host (print $host ".cluster.local") "localhost") .Values.tls.extraNames | join "," -}}
+{{- end -}}

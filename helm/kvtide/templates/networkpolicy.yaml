@@ -1,0 +1,36 @@
+{{- if .Values.networkPolicy.enabled }}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ include "kvtide.name" . }}
+  labels:
+    {{- include "kvtide.labels" . | nindent 4 }}
+spec:
+  podSelector:
+    {{- include "kvtide.rayPods" . | nindent 4 }}
+  policyTypes: [Ingress, Egress]
+  ingress:
+    # Every port: Ray, the ranks and the host tiers listen on ephemeral ones.
+    - from:
+        - podSelector:
+            {{- include "kvtide.rayPods" . | nindent 12 }}
+    - ports: [{port: grpc}]
+      from:
+        - podSelector:
+            matchLabels:
+              {{- include "kvtide.selector" . | nindent 14 }}
+              app.kubernetes.io/component: test
+        {{- range .Values.networkPolicy.clients }}
+        - {{ toJson . }}
+        {{- end }}
+    {{- with .Values.networkPolicy.scrapers }}
+    - ports: [{port: http}]
+      from: {{ toJson . }}
+    {{- end }}
+  egress:
+    # Anywhere that weights may come from, but not the link-local range, where the metadata addresses are.
+    - to:
+        - namespaceSelector: {}
+        - ipBlock: {cidr: 0.0.0.0/0, except: [169.254.0.0/16]}
+    - ports: [{port: 53, protocol: UDP}, {port: 53, protocol: TCP}]  # a node's DNS cache is often in that range
+{{- end }}

@@ -1,0 +1,97 @@
+# A Hugging Face name, or a folder under /models, where `weights.volume` is mounted. Required.
+model: ""
+
+# Each worker's host tier. The worker's memory follows from it: see `worker.rankMemory`.
+hostSize: 16Gi
+
+# Seconds that open requests get to finish when a pod is stopped.
+drainSeconds: 30
+
+# Other settings of `kvtide serve`, by their YAML keys, such as `kv_dtype: fp8`.
+settings:
+  log_format: json
+
+image:
+  repository: ""  # where you pushed the image of deploy/Dockerfile. Required.
+  tag: ""  # by default the chart's appVersion
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+worker:
+  replicas: 1  # one pod for each node
+  gpus: 1  # in each pod, with one rank for each. With 0, each pod has one rank on its CPUs.
+  cpus: 4
+  # What each rank needs beside the host tier: Python, torch, CUDA and, on CPUs, its weights and pool. At least 1Gi.
+  # The pod's memory is (hostSize + ranks x rankMemory + 1.5Gi) / 0.95.
+  rankMemory: 4Gi
+  runtimeClassName: ""
+  nodeSelector: {}
+  tolerations: []
+
+# The pod with Ray's head and the coordinator.
+head:
+  rayResources:
+    requests: {cpu: 500m, memory: 2Gi}
+    limits: {memory: 2Gi}
+  coordinatorResources:
+    requests: {cpu: 1, memory: 4Gi}
+    limits: {memory: 4Gi}
+  nodeSelector: {}
+  tolerations: []
+
+weights:
+  # Any volume source, such as `persistentVolumeClaim: {claimName: models}`. Every pod mounts it at /models, and
+  # downloads go to /models/huggingface. Without one, each pod downloads for itself each time that it is created.
+  volume: {}
+
+huggingFace:
+  token: ""
+  existingSecret: ""  # or a Secret with the key `token`
+
+auth:
+  tenants: [default]  # each gets a token, and so does the operator. Upgrades keep them.
+  existingSecret: ""  # or a Secret with the keys `tokens.yaml`, `operator` and, for Ray, `auth_token`
+
+tls:
+  enabled: true  # turn it off only where a mesh encrypts the traffic
+  extraNames: []  # DNS names for the chart's own certificate, beside the Service's
+  existingSecret: ""  # or a Secret with the keys `tls.crt`, `tls.key` and `ca.crt`, as cert-manager writes
+  clientCASecret: ""  # mutual TLS: a Secret with the key `ca.crt`
+  testClientSecret: ""  # with mutual TLS, the `tls.crt` and `tls.key` that `helm test` shows
+
+service:
+  type: ClusterIP
+  port: 50051
+  annotations: {}
+
+networkPolicy:
+  enabled: true
+  clients:  # the peers that may call gRPC
+    - podSelector: {}  # this namespace
+  scrapers:  # and those that may read /metrics
+    - namespaceSelector: {}  # any namespace
+
+disruptionBudget:
+  enabled: true
+  maxUnavailable: 1  # of the head and the workers together. With 0, node drains wait for you.
+
+serviceMonitor:
+  enabled: false
+  labels: {}
+
+env: {}  # more variables for every container, as NAME: text
+podAnnotations: {}
+serviceAccountName: ""
+
+# Within the restricted pod security level.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}

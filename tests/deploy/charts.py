@@ -1,0 +1,51 @@
+"""Rendering the chart, and reading what comes out."""
+
+import base64
+import json
+import subprocess
+from pathlib import Path
+
+import yaml
+
+ROOT = Path(__file__).parents[2]
+CHART = ROOT / "helm/kvtide"
+EXAMPLES = sorted(path.stem for path in (CHART / "examples").iterdir())
+
+
+def run(*command, **options):
+    """Returns the output of a command that must succeed."""
+    ran = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert ran.returncode == 0, ran.stdout + ran.stderr
+    return ran.stdout
+
+
+def helm(verb, name, example, values, *flags):
+    files = "-f", CHART / f"examples/{example}.yaml", "-f", "-"
+    values = {"image": {"repository": "kvtide"}} | values
+    return run("helm", *verb.split(), name, CHART, *files, *flags, input=json.dumps(values))
+
+
+def render(example="cpu", **values):
+    return Release(helm("template", "kvtide", example, values))
+
+
+class Release:
+    def __init__(self, manifest):
+        self.objects = [found for found in yaml.safe_load_all(manifest) if found]
+        self.cluster = self.find("RayCluster")["spec"]
+        self.head, (self.workers,) = self.cluster["headGroupSpec"], self.cluster["workerGroupSpecs"]
+        self.pods = {"head": self.head["template"], "worker": self.workers["template"], "test": self.find("Pod")}
+
+    def find(self, kind, name=""):
+        """The first object of this kind whose name ends so."""
+        return next(item for item in self.objects if item["kind"] == kind and item["metadata"]["name"].endswith(name))
+
+    def secret(self, name):
+        return {key: base64.b64decode(value).decode() for key, value in self.find("Secret", name)["data"].items()}
+
+    def container(self, pod, name):
+        return next(container for container in self.pods[pod]["spec"]["containers"] if container["name"] == name)
+
+    @property
+    def config(self):
+        return yaml.safe_load(self.find("ConfigMap")["data"]["kvtide.yaml"])

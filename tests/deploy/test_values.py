@@ -1,0 +1,111 @@
+"""What the chart makes of its values."""
+
+import json
+
+import pytest
+
+from deploy.charts import CHART, EXAMPLES, render
+from deploy.containers import prepare
+from kvtide.memory.budget import GIB, Limit, NodeMemory, resolve_budget
+from kvtide_service.config import Settings, parse_size
+
+pytestmark = pytest.mark.deploy
+
+AWKWARD = """it's "a" $(POD_IP) $$ `id` {{ .Values }} # \\ é\n- two: lines"""
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ({"model": ""}, "model"),
+        ({"image": {"repository": ""}}, "repository"),
+        ({"hostSize": "40 gigs"}, "hostSize"),
+        ({"hostSize": "512m"}, "hostSize"),
+        ({"hostSize": -1}, "hostSize"),
+        ({"hostsize": "1Gi"}, "hostsize"),
+        ({"worker": {"replicas": 0}}, "replicas"),
+        ({"worker": {"gpus": 1.5}}, "gpus"),
+        ({"worker": {"replicas": 200, "gpus": 8}}, "1600 ranks"),
+        ({"worker": {"rankMemory": "512Mi"}}, "at least 1Gi"),
+        ({"settings": {"kv_dtype": "fp7"}}, "kv_dtype"),
+        ({"settings": {"blok_size": 16}}, "blok_size"),
+        ({"settings": {"host_size": "1Ti"}}, "host_size"),
+        ({"env": {"KVTIDE_HOST_SIZE": "1Ti"}}, "KVTIDE_HOST_SIZE"),
+        ({"env": {"RAY_AUTH_MODE": "disabled"}}, "RAY_AUTH_MODE"),
+        ({"auth": {"tenants": ["operator"]}}, "tenants"),
+        ({"auth": {"tenants": ["a b"]}}, "tenants"),
+        ({"tls": {"enabled": False, "clientCASecret": "clients"}}, "mutual TLS"),
+        ({"service": {"port": 70000}}, "port"),
+    ],
+)
+def test_a_bad_value_is_rejected_by_name(values, cause):
+    with pytest.raises(AssertionError, match=f"(?s)Error: .*{cause}"):
+        render(**values)
+
+
+@pytest.mark.parametrize("example", EXAMPLES)
+@pytest.mark.parametrize("tls", [{}, {"enabled": False}, {"clientCASecret": "clients"}])
+def test_kvtide_accepts_the_config(example, tls):
+    release = render(example, tls=tls, settings={"device_tokens": 12_000_000, "prefix_reuse": False})
+    settings = Settings(**release.config)
+    assert (settings.device_tokens, settings.prefix_reuse) == (12_000_000, False)
+    assert settings.nodes == release.workers["replicas"]
+    assert (settings.device, settings.ranks) == (("cpu", 2) if example == "cpu" else ("cuda", 4))
+    assert settings.allow_plaintext == (settings.tls_cert is None) == ("enabled" in tls)
+    assert bool(settings.tls_client_ca) == ("clientCASecret" in tls)
+
+
+def test_every_setting_of_serve_is_in_the_schema_or_made_by_the_chart():
+    offered = json.loads((CHART / "values.schema.json").read_text())["properties"]["settings"]["properties"]
+    made = render(tls={"clientCASecret": "clients"}).config.keys() | {"ray_address"}
+    assert offered.keys() | made == Settings.model_fields.keys()
+
+
+@pytest.mark.parametrize("size", ["0", "512Mi", "1.5GiB", "40GB", "40G", 40_000_000_000, "2Ti"])
+@pytest.mark.parametrize("gpus", [0, 8])
+def test_the_budget_comes_out_at_host_size_under_the_pods_limit(size, gpus):
+    release = render(hostSize=size, worker={"gpus": gpus, "rankMemory": "1Gi"})
+    resources = release.container("worker", "ray")["resources"]
+    assert resources["requests"]["memory"] == resources["limits"]["memory"]
+
+    pod = Limit(parse_size("the limit", resources["limits"]["memory"]), used_bytes=GIB)
+    memory = NodeMemory(4096 * GIB, 4000 * GIB, (pod,))
+    budget = resolve_budget(memory, ranks=max(1, gpus), host_size_bytes=release.config["host_size"])
+    assert (budget.bytes, budget.bound_by) == (parse_size("hostSize", str(size)), "host_size")
+    assert budget.terms["cgroup"] <= max(budget.bytes + (1 << 20), 256 << 20)  # and the limit wastes nothing
+
+
+def test_awkward_text_stays_text(tmp_path):
+    release = render(
+        model=AWKWARD,
+        env={"NOTE": AWKWARD},
+        huggingFace={"token": AWKWARD},
+        podAnnotations={"note": AWKWARD},
+        auth={"tenants": ["no", "007"]},
+    )
+    coordinator = prepare(release, "head", "coordinator", tmp_path)
+    assert release.config["model"] == coordinator.env["NOTE"] == coordinator.env["HF_TOKEN"] == AWKWARD
+    assert release.pods["worker"]["metadata"]["annotations"]["note"] == AWKWARD
+    assert {"tenant-no", "tenant-007"} < release.secret("-auth").keys()
+    assert coordinator.command == prepare(render(), "head", "coordinator", tmp_path).command
+
+
+def test_existing_secrets_replace_the_charts_own():
+    release = render(**{key: {"existingSecret": "mine"} for key in ("auth", "tls", "huggingFace")})
+    assert "Secret" not in {item["kind"] for item in release.objects}
+    assert not any(f"kvtide-{name}" in json.dumps(release.objects) for name in ("auth", "tls", "hf"))
+
+
+def test_ray_outlives_the_drain_and_the_pods_outlive_ray():
+    release = render(drainSeconds=100)
+    for pod in ("head", "worker"):
+        _, seconds = release.container(pod, "ray")["lifecycle"]["preStop"]["exec"]["command"]
+        assert release.config["drain_s"] < int(seconds) < release.pods[pod]["spec"]["terminationGracePeriodSeconds"]
+
+
+def test_the_network_policy_opens_every_port_only_between_the_head_and_the_workers():
+    policy = render().find("NetworkPolicy")["spec"]
+    (unlimited,) = (rule for rule in policy["ingress"] if "ports" not in rule)
+    assert unlimited["from"] == [{"podSelector": policy["podSelector"]}]
+    closed = render(networkPolicy={"clients": [], "scrapers": []}).find("NetworkPolicy")["spec"]
+    assert all(rule["from"] for rule in closed["ingress"])  # an empty list would admit everyone
