@@ -11,7 +11,7 @@ from kvtide.core.messages import Wait
 from kvtide.core.projection import Outlook, lean, memory_time, peak_bytes
 
 GRANT_SHARE = 0.95  # of the grant that the projection counts: suspension starts early, and moves pages in batches
-PACE = 0.99  # of the pool's byte-steps; at 1.0 any hiccup leaves a gap that the projection then has to wait out
+PACE = 0.995  # of the pool's byte-steps; at 1.0 any hiccup leaves a gap that the projection then has to wait out
 LUMPY = 0.75  # a cohort that fills less of the pool than this, on average, is worth spreading out
 
 
@@ -31,6 +31,7 @@ class Admission:
     def __init__(self, config: RankConfig) -> None:
         self.footprint, self.capacity_bytes = config.footprint, config.capacity_bytes
         self._policy, self._max_batch_size = config.policy, config.max_batch_size
+        self._headroom_tokens = config.headroom_tokens
         self._pacing = False
         self._debt = 0.0  # byte-steps that admissions have run ahead of the pace
         self._backlog_age = 0.0  # steps for which there has been a backlog
@@ -55,7 +56,12 @@ class Admission:
 
     def admitted(self, case: Case) -> None:
         if self._pacing and case.paced:
-            self._debt += float(memory_time(self.footprint, case.outlook)[-1])
+            # Charge all the room that it needs, or the pace would outrun what the other checks let in. The pool also
+            # swings by one whole sequence as each ends.
+            tokens, final, steps, shared = (column[-1:] for column in case.outlook)
+            margin = self._headroom_tokens + self.footprint.block_size // 2
+            cost = memory_time(self.footprint, Outlook(tokens + margin, final + margin, steps, shared))[0]
+            self._debt += float(cost / (1 - self.footprint.sequence_bytes(int(final[0])) / self.capacity_bytes / 2))
 
     def stepped(self, tokens_each: float) -> None:
         # A little credit carries over, for the steps between a turn's coming up and the offer's arrival.

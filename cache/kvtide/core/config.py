@@ -60,8 +60,13 @@ class RankConfig:
 
     @cached_property
     def lookahead_tokens(self) -> int:
-        """How far ahead room is made: for this round, and for as long as an offload takes."""
+        """How far ahead sequences are suspended: for this round, and for as long as an offload takes."""
         return self.round_tokens + OFFLOAD_STEPS * (self.draft_tokens + 1)
+
+    @cached_property
+    def headroom_tokens(self) -> int:
+        """How far ahead all must fit for another to start: further, so that it is not let in only to be turned out."""
+        return self.lookahead_tokens + OFFLOAD_STEPS * (self.draft_tokens + 1)
 
     def ledger(self) -> Ledger:
         ledger = Ledger(self.geometry.slab_bytes)

@@ -9,7 +9,7 @@ import numpy as np
 
 from kvtide.core.admission import Admission, Case
 from kvtide.core.arrays import Flags, Ints
-from kvtide.core.config import OFFLOAD_STEPS, RankConfig
+from kvtide.core.config import RankConfig
 from kvtide.core.lengths import Lengths
 from kvtide.core.messages import Accepted, Backlog, Declined, Event, Offer, Ready, Request, Wait
 from kvtide.core.offload import Offloader
@@ -52,8 +52,6 @@ class Intake:
         self._config, self._admission, self._sequences, self._roster = config, admission, sequences, roster
         self._offloader, self._transfers, self._events = offloader, transfers, events
         self._declined: list[Candidate] = []  # the earliest and the smallest
-        # Further than suspension looks, so that a sequence is not let in only to be turned out.
-        self._ahead = config.lookahead_tokens + OFFLOAD_STEPS * (config.draft_tokens + 1)
         self._steps = self._recheck_at = self._refit_at = 0
 
     def offer(self, offer: Offer) -> None:
@@ -120,8 +118,12 @@ class Intake:
 
     def turned_out(self, request: Request, ticket: int) -> Wait:
         """Treat a sequence that has just been suspended as declined. Returns what it waits for."""
-        room = self._config.capacity_bytes - self._roster.demand_bytes(self._ahead)
-        wait = Wait("device", self._config.footprint.sequence_bytes(len(request.tokens) + self._ahead), max(0, room))
+        room = self._config.capacity_bytes - self._roster.demand_bytes(self._config.headroom_tokens)
+        wait = Wait(
+            "device",
+            self._config.footprint.sequence_bytes(len(request.tokens) + self._config.headroom_tokens),
+            max(0, room),
+        )
         self._watch(
             Candidate(Offer(request, ticket, started=True), Onboarding(request, 0, self._sequences, self._transfers)),
             wait,
@@ -169,7 +171,7 @@ class Intake:
         shared_bytes, gains = 0, np.zeros_like(sharing.by_row)
         if candidate.onboarding.tokens and request.keep is None and not candidate.is_lease:
             shared_bytes, gains = sharing.preview(candidate.onboarding.device_pages())
-        ahead, final = self._ahead, roster.final_tokens(request)
+        ahead, final = self._config.headroom_tokens, roster.final_tokens(request)
         tokens = final if candidate.is_lease else roster.next_tokens(request)
         needed = config.footprint.sequence_bytes(min(tokens + ahead, final)) - shared_bytes
         leased = sum(leases.values())

@@ -57,9 +57,8 @@ class Offloader:
         self._ledger.hold(pages)
         sequences.close(sequence)
         public_blocks = min(request.private_from, request.computed // sequences.footprint.block_size)
-        self.remember(
-            request.handle, ticket, pages, np.nonzero(live.T)[0] < public_blocks, prefix.keys_from(public_blocks)
-        )
+        private_keys = prefix.keys_from(public_blocks) if request.computed else []
+        self.remember(request.handle, ticket, pages, np.nonzero(live.T)[0] < public_blocks, private_keys)
         return request
 
     def remember(self, handle: int, ticket: int, pages: Ints, public: Flags, private_keys: list[Key]) -> None:

@@ -52,7 +52,12 @@ class Steps:
         now_bytes = int(growth.sum()) * block_bytes
         soon_bytes = now_bytes
         if not evicts:
-            ahead = np.minimum(ends + OFFLOAD_STEPS * (ends - starts), length) + config.lookahead_tokens
+            # What the next round will take, so that it finds its pages free.
+            ahead = (
+                np.minimum(ends + OFFLOAD_STEPS * (ends - starts), length)
+                + config.lookahead_tokens
+                + config.round_tokens
+            )
             soon_bytes = (
                 int(np.maximum(footprint.blocks(np.minimum(ahead, final)) - allocated, growth).sum()) * block_bytes
             )

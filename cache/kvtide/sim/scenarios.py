@@ -51,14 +51,14 @@ def random_cluster(random: Generator) -> ClusterConfig:
     rank = RankConfig(
         layout,
         pool_bytes,
-        policy=pick(random, "max_utilization", "max_utilization", "guaranteed_no_evict"),
-        max_batch_size=pick(random, 2, 6, 12),
+        policy=pick(random, "guaranteed_no_evict", *["max_utilization"] * 3),
+        max_batch_size=pick(random, 2, 8, 8, 8),
         max_prefill_tokens=pick(random, 7, 32, 512),
         draft_tokens=drafts,
     )
     ranks = pick(random, 1, 1, 2, 2, 3)
     return ClusterConfig(
-        rank, ranks, int(ranks * pool_bytes * pick(random, 0, 0.3, 1, 2, 6)), pick(random, 4, 1000, 1000)
+        rank, ranks, int(ranks * pool_bytes * pick(random, 0, 0.5, 1, 2, 4, 8)), pick(random, 4, 1000, 1000)
     )
 
 

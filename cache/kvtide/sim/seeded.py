@@ -121,7 +121,9 @@ class Run:
             extras["lease_s"] = 1
         elif leases := [entry.handle for entry in self.coordinator.entries.values() if entry.lease_s]:
             extras["lease"] = leases[0]
-        stops = tuple(random.integers(self.layout.vocab_size, size=random.choice([0, 0, 2])).tolist())
+        # A stop token that never comes makes a cap look loose, so that more is admitted than fits.
+        vocab_size = self.layout.vocab_size
+        stops = pick(random, (), (vocab_size,), (vocab_size,), tuple(random.integers(vocab_size, size=2).tolist()))
         keep = self._shift_keep() if random.random() < 0.3 else None
         self.submit(prompt, count + (0 if keep is None else int(random.integers(24))), keep, stops, **extras)
 

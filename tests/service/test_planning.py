@@ -1,0 +1,79 @@
+"""`kvtide plan` and `kvtide simulate`, in this process."""
+
+import json
+from pathlib import Path
+
+import pytest
+from serving import TOKEN_BYTES, small_model
+from typer.testing import CliRunner
+
+from kvtide.errors import InputError
+from kvtide_service.cli import app
+
+MODELS = Path(__file__).parents[3] / "shared/data/models"
+
+
+def run(command, model, flags=""):
+    return CliRunner().invoke(app, [command, "--model", str(model), *flags.split()], catch_exceptions=False).stdout
+
+
+@pytest.fixture
+def model(tmp_path):
+    return small_model(tmp_path)
+
+
+def test_plan_gives_tokens_per_tier_the_budget_and_the_concurrency(model):
+    flags = "--ranks 2 --device-tokens 10240 --host-size 1MiB --isl 64 --osl 960"
+    plan = json.loads(run("plan", model, f"{flags} --json"))
+    assert (plan["bytes_per_token"], plan["device"]["tokens"], plan["host"]["tokens"]) == (TOKEN_BYTES, 10240, 16384)
+    budget = plan["host_budget"]
+    assert budget["bytes"] == budget["terms"][budget["bound_by"]] == min(budget["terms"].values()) == 1 << 20
+    assert plan["concurrency"] == {"at_full_length": 20, "started_together": 42, "ages_spread": 36}
+    assert "36 running" in run("plan", model, flags)
+
+
+def test_the_budget_does_not_depend_on_the_pool(model):
+    plans = (json.loads(run("plan", model, f"--device-tokens {tokens} --json")) for tokens in (64, 10**9))
+    small, large = (plan["host_budget"]["bytes"] for plan in plans)
+    assert large == pytest.approx(small, rel=0.2)  # the machine's free memory moves between the two
+
+
+@pytest.mark.skipif(not MODELS.is_dir(), reason="needs the published model configs")
+def test_plan_agrees_with_the_published_layouts():
+    for name, expected in json.loads((MODELS / "expected.json").read_text()).items():
+        plan = json.loads(run("plan", MODELS / name, "--kv-dtype bf16 --device-size 40GiB --isl 100 --osl 100 --json"))
+        assert (plan["bytes_per_token"], plan["groups"]) == (expected["bytes_per_token_bf16"], expected["groups"]), name
+
+
+def test_simulate_reports_the_run_and_draws_it(model, tmp_path):
+    flags = "--ranks 2 --device-tokens 2048 --host-tokens 4096 --isl 32 --osl 224 --requests 80 --concurrency 40"
+    outcome = json.loads(run("simulate", model, f"{flags} --json --plot {tmp_path}/run.png"))
+    assert (outcome["finished"], outcome["refused"], outcome["recomputed_tokens"]) == (80, 0, 0)
+    assert outcome["bound_steps"] == pytest.approx(80 * 224 * (32 + 223 / 2) / 4096)
+    assert outcome["bound_steps"] < outcome["steps"] and outcome["suspensions"] > 0
+    assert 0 < outcome["host_peak_bytes"] <= 4096 * TOKEN_BYTES
+    assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_simulate_counts_a_traces_hits_and_says_why_it_refused(model, tmp_path):
+    lines = [(0, 1024, [1, 2]), (9000, 1536, [1, 2, 3]), (9500, 4096, list(range(10, 18)))]
+    records = (dict(timestamp=t, input_length=n, output_length=2, hash_ids=ids) for t, n, ids in lines)
+    (tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, records)))
+    flags = f"--device-tokens 2048 --host-size 0 --trace {tmp_path}/trace.jsonl"
+    outcome = json.loads(run("simulate", model, f"{flags} --json"))
+    assert (outcome["finished"], outcome["refused"], outcome["hit_rate"]) == (2, 1, 1024 / 2560)
+    assert "4,098 tokens" in " ".join(run("simulate", model, flags).split())
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--isl 8 --osl 8", "--device-tokens"),
+        ("--device-tokens 64 --isl 8", "both --isl and --osl"),
+        ("--device-tokens 64 --isl 8 --osl 8 --plot run.txt", "what kind of image"),
+        ("--device-tokens 64 --isl 8 --osl 8 --host-size 1 --host-tokens 1", "Set one"),
+    ],
+)
+def test_simulate_names_what_is_missing(model, flags, cause):
+    with pytest.raises(InputError, match=cause):
+        run("simulate", model, flags)

@@ -1,0 +1,26 @@
+from simulated import Sim, tokens
+
+from kvtide_service.coordinator.calls import Call, Outlet
+from kvtide_service.coordinator.watchdog import STALL_S, Watchdog
+
+
+def test_it_says_what_is_waited_for_once_nothing_has_moved_for_a_while(caplog):
+    sim, calls = Sim(64), {}
+    watchdog = Watchdog(sim.coordinator, calls)
+    lease = sim.submit(tokens(0, 1), 63, lease_s=100)
+    sim.until(lambda: lease.end)
+    for now_s in (0, 2 * STALL_S):
+        watchdog.check(now_s)
+    assert not caplog.text  # a lease alone is not work that waits
+
+    waiting = sim.submit(tokens(1, 8), 8)
+    calls[waiting.request.handle] = Call(Outlet(), "tenant", request_id="stuck")
+    sim.until(lambda: sim.entry(waiting).wait)
+    for now_s in (100, 99 + STALL_S):
+        watchdog.check(now_s)
+    assert not caplog.text
+    for now_s in (100 + STALL_S, 101 + STALL_S):
+        watchdog.check(now_s)
+    (record,) = caplog.records
+    assert "'stuck' waits because it needs 8,192 bytes of the pool, and 0 are not promised" in record.getMessage()
+    assert "1 leases" in record.getMessage()
