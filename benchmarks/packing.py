@@ -52,16 +52,20 @@ def main() -> None:
     args = parser.parse_args()
     budget_bytes, bounds = args.budget_mib << 20, []
     print(
-        "| model | K channels scaled by 256 | pages packed | tokens, raw | tokens, packed | ratio |\n"
-        + "|---" * 6
+        "| model | K channels scaled by 256 | pages packed | tokens, raw | tokens, packed | / raw | / budget |\n"
+        + "|---" * 7
         + "|"
     )
     for name in args.models:
         kv = real_kv(name, 1024)
         raw, _ = tokens_held(kv, budget_bytes, packs=False)
+        ideal = budget_bytes / kv[0].bfloat16().nbytes * BLOCK_SIZE  # raw, with no slab waste at all
         for label, heads in (("none", np.s_[:0]), ("4 in each layer", np.s_[:1]), ("4 in each head", np.s_[:])):
             held, share = tokens_held(scaled(kv, heads), budget_bytes, packs=True)
-            print(f"| {name} | {label} | {share:.1%} | {raw:,} | {held:,} | {held / raw:.3f} |", flush=True)
+            print(
+                f"| {name} | {label} | {share:.1%} | {raw:,} | {held:,} | {held / raw:.3f} | {held / ideal:.3f} |",
+                flush=True,
+            )
         bf16, fp16 = (16 / entropy_bits(kv.to(dtype)) for dtype in (torch.bfloat16, torch.float16))
         bounds.append(f"{name}: no code for single values can beat {bf16:.2f}x in bf16, or {fp16:.2f}x in fp16")
     print("", *bounds, sep="\n")

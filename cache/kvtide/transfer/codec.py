@@ -11,29 +11,33 @@ Bytes = NDArray[np.uint8]
 def pack(page: Bytes, slot: Bytes, form: PackedFormat) -> bool:
     """Write `page` (uint8 [page_bytes]) into `slot`, unless it has too many exceptions. Returns whether it did."""
     values, firsts = page.view("<u2"), np.arange(0, form.values, TILE)
-    exponents = (values >> 7).astype(np.uint8)
-    largest = np.maximum.reduceat(exponents, firsts)
-    mean = np.add.reduceat(exponents, firsts, dtype=np.uint32) // np.diff(firsts, append=form.values)
-    tops = [np.minimum(largest, mean + reach).astype(np.uint8) for reach in (NEAR, FAR)]
-    near, far = (np.add.reduceat(_codes(exponents, top) == ESCAPE, firsts, dtype=np.uint32) for top in tops)
-    top, counts = np.where(far < near, tops[1], tops[0]), np.minimum(near, far)
+    exponents = np.zeros((len(firsts), TILE), np.uint8)
+    exponents.ravel()[: form.values] = values >> 7
+    mean = exponents.sum(axis=1, dtype=np.uint32) // np.diff(firsts, append=form.values)
+    tops = np.minimum(exponents.max(axis=1), mean + np.array([[NEAR], [FAR]])).astype(np.uint8)
+    distances = tops[:, :, None] - exponents  # they wrap, so an exponent above its window is far below it
+    distances.reshape(2, -1)[:, form.values :] = 0
+    counts = (distances >= ESCAPE).sum(axis=2, dtype=np.uint16)
+    better = counts.argmin(axis=0), np.arange(len(firsts))
+    top, counts = tops[better], counts[better].astype(np.int64)
     if (count := int(counts.sum())) > form.size_bytes - form.exceptions:
         return False
-    codes = np.zeros(form.codes, np.uint8)
-    codes[: form.values] = _codes(exponents, top)
-    slot[: form.values] = page[1::2] & 0x80 | page[::2] & 0x7F
+    codes = distances[better].ravel()[: form.codes]
+    escaped = np.flatnonzero(codes >= ESCAPE)
+    codes[escaped] = ESCAPE
+    slot[: form.values] = values >> 8 & 0x80 | values & 0x7F
     slot[form.values :] = 0
-    slot[form.codes : form.tiles] = codes[::2] | codes[1::2] << 4
+    slot[form.codes : form.tiles] = codes.view("<u2") >> 4 | codes.view("<u2")  # the low byte has both codes
     slot[form.tiles : form.exceptions].view("<u4")[:] = np.append((counts.cumsum() - counts) << 8 | top, count)
-    slot[form.exceptions :][:count] = exponents[codes[: form.values] == ESCAPE]
+    slot[form.exceptions :][:count] = exponents.ravel()[escaped]
     return True
 
 
 def unpack(slot: Bytes, form: PackedFormat) -> Bytes:
     """The page, uint8 [page_bytes]."""
-    low, pairs = slot[: form.values].astype("<u2"), slot[form.codes : form.tiles]
+    low, pairs = slot[: form.values].astype("<u2"), slot[form.codes : form.tiles].astype("<u2")
     tiles = slot[form.tiles : form.count_at].view("<u4")
-    codes = np.stack([pairs & 15, pairs >> 4], axis=1).ravel()[: form.values]
+    codes = ((pairs << 4 | pairs) & 0x0F0F).view(np.uint8)[: form.values]
     exponents = tiles.astype(np.uint8).repeat(TILE)[: form.values] - codes
     escaped = np.flatnonzero(codes == ESCAPE)
     tile = escaped // TILE
@@ -41,9 +45,3 @@ def unpack(slot: Bytes, form: PackedFormat) -> Bytes:
     exponents[escaped] = slot[form.exceptions :][(tiles[tile] >> 8) + nth]
     page: Bytes = ((low & 0x80) << 8 | exponents.astype("<u2") << 7 | low & 0x7F).view(np.uint8)
     return page
-
-
-def _codes(exponents: Bytes, tops: Bytes) -> Bytes:
-    """The difference wraps, so an exponent above its window is far below it."""
-    codes: Bytes = np.minimum(tops.repeat(TILE)[: len(exponents)] - exponents, ESCAPE)
-    return codes
