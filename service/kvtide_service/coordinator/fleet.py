@@ -1,140 +1,84 @@
-"""Starting the actors, and keeping the coordinator connected to them through their restarts."""
+"""The nodes that the service runs on, and replacing those that die."""
 
 import asyncio
 import logging
-import secrets
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from functools import partial
-from typing import Any
 
 import ray
 from ray.exceptions import RayError, RayTaskError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from kvtide.core.packing import default_packing
 from kvtide.errors import InputError
-from kvtide.memory.budget import read_memory
-from kvtide_service.actors.host import HostActor
 from kvtide_service.config import Settings
-from kvtide_service.coordinator.budgets import NodeBudget
 from kvtide_service.coordinator.hub import Hub
-from kvtide_service.coordinator.topology import Node, place_ranks, wait_for_nodes
-from kvtide_service.link import SECRET_BYTES, Endpoint, dial
-from kvtide_service.sizing import Model, rank_config, stated_pool_bytes
+from kvtide_service.coordinator.site import Site
+from kvtide_service.coordinator.topology import Node, live_nodes, place_ranks, stand_in, wait_for_nodes
+from kvtide_service.sizing import Model
 
 log = logging.getLogger(__name__)
 
-CPU_POOL_BYTES = 1 << 30
-RECONNECT_S = 0.2
+WATCH_S = 0.5
+RETRY_S = 5.0
 
 
 class Fleet:
-    """Actors are named after the service's address, and outlive a coordinator that is killed."""
-
     def __init__(self, settings: Settings, model: Model, hub: Hub, name: str) -> None:
         self._settings, self._model, self._hub, self._name = settings, model, hub, name
-        self._actors: list[Any] = []
-        self._keepers: list[asyncio.Task[None]] = []
+        self._sites: list[Site] = []
+        self._watchers: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
         """Returns once every rank can take requests. Raises InputError for whatever a rank refuses."""
+        settings = self._settings
         for name in ray.util.list_named_actors():
             if name.startswith(f"{self._name}/"):
                 ray.kill(ray.get_actor(name))
-        if self._settings.ray_address:
-            await wait_for_nodes(self._settings.nodes)
-        nodes = place_ranks(self._settings.ranks, self._settings.device, embedded=self._settings.ray_address is None)
+        if settings.ray_address:
+            await wait_for_nodes(settings.nodes)
+        nodes = place_ranks(settings.ranks, settings.device, embedded=settings.ray_address is None)
+        self._sites = list(map(self._site, nodes))
         try:
-            await asyncio.gather(*map(self._start_node, nodes))
+            await asyncio.gather(*(site.start(settings.host_size and int(settings.host_size)) for site in self._sites))
         except RayTaskError as error:
             raise (error.cause if isinstance(error.cause, InputError) else error) from None
         await self._hub.all_connected(sum(len(node.ranks) for node in nodes))
+        self._watchers = [asyncio.create_task(self._watch(place)) for place in range(len(nodes))]
 
     async def watch(self) -> None:
         """Raises if the fleet cannot go on."""
-        await asyncio.gather(*self._keepers)
+        await asyncio.gather(*self._watchers)
 
-    def stop(self) -> None:
-        for keeper in self._keepers:
-            keeper.cancel()
-        for actor in self._actors:
-            ray.kill(actor)
+    async def stop(self) -> None:
+        for watcher in self._watchers:
+            watcher.cancel()
+        await asyncio.gather(*(site.stop() for site in self._sites))
 
-    async def _start_node(self, node: Node) -> None:
-        from kvtide_service.actors.rank import RankActor
+    def _site(self, node: Node) -> Site:
+        return Site(node, self._settings, self._model, self._hub, self._name)
 
-        settings, layout = self._settings, self._model.layout
-        here = NodeAffinitySchedulingStrategy(node.id, soft=False)
-        memory = await ray.remote(read_memory).options(num_cpus=0, scheduling_strategy=here).remote()
-        device = "cuda" if node.gpus else "cpu"
-        packing = default_packing(layout, device)
-        host_size = settings.host_size and int(settings.host_size)
-        budget = NodeBudget(memory, len(node.ranks), host_size, partial(packing.geometry, layout.page_bytes))
-        log.info("node %s: %s", node.id[:8], budget.budget.explain())
-        self._hub.budgets[node.id], arena = budget, budget.arena
-        for_ranks = Endpoint(f"\0kvtide-{secrets.token_hex(8)}", secrets.token_bytes(SECRET_BYTES))
+    async def _watch(self, place: int) -> None:
+        """Ray restarts an actor only on its own node, so a dead node's ranks have to start anew on another."""
+        while True:
+            site = self._sites[place]
+            while site.node.id in await asyncio.to_thread(live_nodes):
+                site.check()
+                await asyncio.sleep(WATCH_S)
+            log.warning("lost node %s; its ranks will start on the next node that has none", site.node.id[:8])
+            await site.stop()
+            while not await self._replace(place):
+                await asyncio.sleep(RETRY_S)
 
-        host = self._actor(HostActor, f"host/{node.id}", here, 0)
-
-        def start_host() -> Any:
-            return host.start.remote(arena, budget.slabs, layout.page_bytes, len(node.ranks), packing, for_ranks)
-
-        self._keep(f"the host tier of node {node.id[:8]}", start_host, partial(self._hub.serve_host, node.id))
-
-        gpus = 10_000 // node.ranks_per_gpu / 10_000 if node.gpus else 0  # Ray counts in ten-thousandths
-        ranks = {index: self._actor(RankActor, f"rank/{index}", here, gpus) for index in node.ranks}
-        load = settings.engine, settings.model, self._model.dtype, device, max(1, node.cpus // len(ranks))
-        await asyncio.gather(*(actor.load.remote(*load) for actor in ranks.values()))
-        # All are measured before any takes its pool, so the result does not depend on their order.
-        pools = await asyncio.gather(*(self._pool_bytes(actor, node) for actor in ranks.values()))
-        configs = {index: rank_config(settings, layout, size) for index, size in zip(ranks, pools, strict=True)}
-
-        async def start_rank(index: int) -> Endpoint:
-            await ranks[index].load.remote(*load)
-            endpoint: Endpoint = await ranks[index].start.remote(configs[index], arena, for_ranks)
-            return endpoint
-
-        await asyncio.gather(*map(start_rank, ranks))
-        for index, config in configs.items():
-            tokens = f"{config.capacity_bytes // max(1, layout.bytes_per_token):,}"
-            log.info(
-                "rank %d: a pool of %s tokens (%s bytes) on %s", index, tokens, f"{config.capacity_bytes:,}", device
-            )
-            self._keep(f"rank {index}", partial(start_rank, index), partial(self._hub.serve_rank, index, node.id))
-
-    async def _pool_bytes(self, rank: Any, node: Node) -> int:
-        if (stated := stated_pool_bytes(self._settings, self._model.layout)) is not None:
-            return stated
-        if not node.gpus:
-            return CPU_POOL_BYTES
-        free_bytes = await rank.free_bytes.remote(node.ranks_per_gpu)
-        return int(free_bytes * self._settings.device_fraction / node.ranks_per_gpu)
-
-    def _actor(self, kind: type, name: str, here: NodeAffinitySchedulingStrategy, gpus: float) -> Any:
-        options = {
-            "lifetime": "detached",
-            "max_restarts": -1,
-            "num_cpus": 0,
-            "num_gpus": gpus,
-            "scheduling_strategy": here,
-        }
-        self._actors.append(
-            ray.remote(kind).options(name=f"{self._name}/{name}", **options).remote(self._settings.log_format)
-        )
-        return self._actors[-1]
-
-    def _keep(
-        self, name: str, start: Callable[[], Awaitable[Endpoint]], serve: Callable[[Any], Awaitable[None]]
-    ) -> None:
-        async def keep() -> None:
-            while True:
-                sock = None
-                with suppress(RayError, OSError):
-                    sock, _ = await asyncio.to_thread(dial, await start())
-                if sock:
-                    await serve(sock)
-                    log.warning("lost %s; waiting for Ray to restart it", name)
-                await asyncio.sleep(RECONNECT_S)
-
-        self._keepers.append(asyncio.create_task(keep()))
+    async def _replace(self, place: int) -> bool:
+        lost, hub = self._sites[place].node, self._hub
+        while not (node := stand_in(lost, await asyncio.to_thread(live_nodes), [site.node for site in self._sites])):
+            await asyncio.sleep(WATCH_S)
+        old, site = self._sites[place], self._site(node)
+        self._sites[place] = site
+        try:
+            await site.start(hub.budgets[lost.id].budget.terms.get("host_size"))
+        except (RayError, InputError) as error:
+            log.error("cannot start ranks on node %s: %s", node.id[:8], getattr(error, "cause", error))
+            await site.stop()
+            self._sites[place] = old
+            hub.forget_node(node.id)
+            return False
+        hub.forget_node(lost.id)
+        return True

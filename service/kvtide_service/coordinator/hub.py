@@ -11,6 +11,7 @@ from socket import socket
 import numpy as np
 from grpc import StatusCode
 
+from kvtide.core.arrays import Tokens
 from kvtide.core.coordinator import Coordinator, Ended, Started
 from kvtide.core.footprint import Footprint
 from kvtide.core.messages import HostReport, Output, RankReport, ToRank
@@ -131,9 +132,9 @@ class Hub:
         finally:
             link.close()
             del self._links[index]
-        if index in self.core.ranks:
-            self.core.rank_lost(index, time.monotonic(), lambda handle: np.array(self.calls[handle].tokens, np.uint32))
-            self.poke()
+            if index in self.core.ranks:
+                self.core.rank_lost(index, time.monotonic(), self._generated)
+                self.poke()
 
     async def serve_host(self, node: str, sock: socket) -> None:
         link = await Link.over(sock, partial(self._from_host, node))
@@ -142,7 +143,15 @@ class Hub:
             await link.closed.wait()
         finally:
             link.close()
-        self.core.add_host(node, 0)
+            self.core.add_host(node, 0)
+
+    def forget_node(self, node: str) -> None:
+        self.budgets.pop(node, None)
+        self.core.nodes.pop(node, None)
+        self.pids.pop(node, None)
+
+    def _generated(self, handle: int) -> Tokens:
+        return np.array(self.calls[handle].tokens, np.uint32)
 
     def _forget(self, call: Call) -> None:
         if call.entry:

@@ -92,7 +92,7 @@ async def running_service(settings: Settings) -> AsyncIterator[Service]:
                 hub.state = "stopping"
                 for call in list(hub.calls.values()):
                     hub.cancel(call, error_for(grpc.StatusCode.UNAVAILABLE, "the service has stopped"))
-                fleet.stop()
+                await fleet.stop()
 
 
 @asynccontextmanager

@@ -27,9 +27,9 @@ class Node(NamedTuple):
 
 
 async def wait_for_nodes(count: int) -> None:
-    """Ranks are placed once, so a node that joined later would get none. A head with no CPUs does not count."""
+    """A node that joins later gets only a lost node's ranks. A head with no CPUs does not count."""
     reported = None
-    while (joined := sum("CPU" in resources for _, resources in _live_nodes())) < count:
+    while (joined := sum("CPU" in resources for resources in live_nodes().values())) < count:
         if joined != reported:
             log.info("waiting for nodes: %d of %d have joined Ray", reported := joined, count)
         await asyncio.sleep(JOIN_POLL_S)
@@ -37,7 +37,7 @@ async def wait_for_nodes(count: int) -> None:
 
 def place_ranks(ranks: int | None, device: str, *, embedded: bool) -> list[Node]:
     """One rank for each GPU, node after node, and round again if there are more. CPU ranks go round the nodes."""
-    found = _live_nodes()
+    found = live_nodes().items()
     gpus = {node: 0 if device == "cpu" else int(resources.get("GPU", 0)) for node, resources in found}
     cpus = {
         node: len(os.sched_getaffinity(0)) if embedded else int(resources.get("CPU", 0)) for node, resources in found
@@ -52,5 +52,14 @@ def place_ranks(ranks: int | None, device: str, *, embedded: bool) -> list[Node]
     return [Node(node, mine, min(gpus[node], len(mine)), max(1, cpus[node])) for node, mine in by_node.items()]
 
 
-def _live_nodes() -> list[tuple[str, dict[str, float]]]:
-    return sorted((node["NodeID"], node["Resources"]) for node in ray.nodes() if node["Alive"])  # type: ignore[no-untyped-call]
+def stand_in(lost: Node, found: dict[str, dict[str, float]], in_use: list[Node]) -> Node | None:
+    """A live node with no ranks that can take those of a lost one."""
+    for node, resources in found.items():
+        if "CPU" in resources and resources.get("GPU", 0) >= lost.gpus and all(node != used.id for used in in_use):
+            return lost._replace(id=node, cpus=max(1, int(resources["CPU"])))
+    return None
+
+
+def live_nodes() -> dict[str, dict[str, float]]:
+    """Each one's resources, by id."""
+    return dict(sorted((node["NodeID"], node["Resources"]) for node in ray.nodes() if node["Alive"]))  # type: ignore[no-untyped-call]
