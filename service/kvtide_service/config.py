@@ -123,8 +123,9 @@ class Settings(Sizing):
     device_fraction: float = Field(
         0.9, gt=0, le=1, description="The share of a GPU's free memory for its pools, if they have no size."
     )
-    engine: Literal["transformers", "checking"] = Field(
-        "transformers", description="Or checking, which needs only a config and verifies every byte."
+    engine: str = Field(
+        "transformers",
+        description="Or checking, which needs only a config and verifies every byte, or package.module:factory.",
     )
     max_queue: int = Field(16384, ge=1, description="Waiting requests beyond which new ones are turned away.")
     max_request_memory: Size = Field(
@@ -139,6 +140,13 @@ class Settings(Sizing):
     metrics_listen: str | None = Field(None, description="HOST:PORT for /metrics, /readyz and /livez, with no token.")
     log_format: LogFormat = Field("text", description="Or json, one object on each line.")
     log_requests: bool = Field(False, description="Log the end of every request, not only of those that fail.")
+
+    @field_validator("engine")
+    @classmethod
+    def _names_an_engine(cls, engine: str) -> str:
+        if not re.fullmatch(r"transformers|checking|\w+(\.\w+)*:\w+", engine):
+            raise ValueError("it should be transformers, checking or package.module:factory")
+        return engine
 
     @field_validator("listen", "metrics_listen")
     @classmethod

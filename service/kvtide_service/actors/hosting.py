@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from pkgutil import resolve_name
 from typing import NamedTuple
 
 from kvtide.core.ledger import Effect
@@ -52,3 +53,12 @@ def _checking(name: str, dtype: Dtype, device: str) -> Build:
 
 
 ENGINES: dict[str, Callable[[str, Dtype, str], Build]] = {"transformers": _transformers, "checking": _checking}
+
+
+def load_engine(engine: str, name: str, dtype: Dtype, device: str) -> Build:
+    """`engine` is one of ours, or `package.module:factory`."""
+    try:
+        factory = ENGINES.get(engine) or resolve_name(engine)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(f"cannot load --engine {engine}: {error}. Install it on every node.") from None
+    return factory(name, dtype, device)

@@ -20,7 +20,7 @@ from kvtide.memory.pool import Pool, free_device_bytes
 from kvtide.transfer.background import BackgroundMover
 from kvtide.transfer.device import Staging
 from kvtide.transfer.open import open_mover
-from kvtide_service.actors.hosting import ENGINES, Build, Hosted
+from kvtide_service.actors.hosting import Build, Hosted, load_engine
 from kvtide_service.actors.process import coordinator_listener, run_or_die
 from kvtide_service.link import Endpoint, Link, accept, dial
 from kvtide_service.logs import LogFormat, configure_logs
@@ -42,7 +42,7 @@ class RankActor:
         if self._build is None:
             torch.set_num_threads(threads)
             self._device = device
-            self._build = ENGINES[engine](model, dtype, device)
+            self._build = load_engine(engine, model, dtype, device)
 
     def free_bytes(self, ranks: int) -> int:
         """What the pools of the `ranks` ranks on this GPU can share, once each has its mover."""
