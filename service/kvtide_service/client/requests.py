@@ -39,16 +39,21 @@ def _checked() -> Iterator[None]:
         raise invalid(f"cannot make this request: {error}") from None
 
 
-def prompt(token_ids: TokenIds, salt: str | None) -> pb.Prompt:
+def packed(token_ids: TokenIds) -> bytes:
     if isinstance(token_ids, str | bytes):
         raise invalid("a prompt is a list of token ids, not text. Tokenize it first.")
+    values, tokens = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids, array("I")
     try:
-        tokens = array("I", token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids)
+        tokens.fromlist(values if isinstance(values, list) else list(values))  # faster than the constructor
     except (TypeError, OverflowError) as error:
         raise invalid(f"a prompt is a flat list of token ids, from 0 up: {error}") from None
     if len(tokens) > MAX_PROMPT_TOKENS:
         raise invalid(f"the prompt has {len(tokens):,} tokens, and the limit is {MAX_PROMPT_TOKENS:,}.")
-    return pb.Prompt(packed_tokens=tokens.tobytes(), salt=salt)
+    return tokens.tobytes()
+
+
+def prompt(token_ids: TokenIds, salt: str | None) -> pb.Prompt:
+    return pb.Prompt(packed_tokens=packed(token_ids), salt=salt)
 
 
 def generate_request(token_ids: TokenIds, max_new_tokens: int, **options: Unpack[Options]) -> pb.GenerateRequest:

@@ -1,0 +1,76 @@
+"""The bytes that Python takes for each cached block, once a tier has been filled three times over."""
+
+import gc
+import tracemalloc
+
+import numpy as np
+
+from kvtide.core.batch import Sampled
+from kvtide.core.config import RankConfig
+from kvtide.core.directory import Directory
+from kvtide.core.host import HostTier
+from kvtide.core.messages import Done, Offer, Reserve
+from kvtide.core.packing import default_packing
+from kvtide.core.rank import Rank
+from kvtide.core.requests import new_request
+from kvtide.layout.groups import Group, Layout
+from kvtide_service import wire
+
+LAYOUT = Layout((Group("full", tuple(range(32)), 8, 128),), 32, "bf16", 2048, 128_000)
+PROMPT_BLOCKS = 32
+
+
+def _request(handle):
+    tokens = np.random.default_rng(handle).integers(LAYOUT.vocab_size, size=PROMPT_BLOCKS * 32, dtype=np.uint32)
+    return new_request(handle, tokens, 1, bytes(32), LAYOUT.block_size, reuse=True)
+
+
+def _device(blocks):
+    rank = Rank(RankConfig(LAYOUT, blocks * LAYOUT.block_bytes, max_batch_size=1), 1)
+
+    def store(request):
+        rank.handle(Offer(request, request.handle))
+        rank.commit(rank.schedule(), Sampled(np.ones(1, np.int64), np.ones(1, np.uint32)))
+        return rank.report()
+
+    return rank.ledger, store
+
+
+def _host(blocks):
+    packing = default_packing(LAYOUT, "cpu")
+    tier = HostTier(1, packing.geometry(LAYOUT.page_bytes, blocks * LAYOUT.block_bytes), LAYOUT.page_bytes, 1, packing)
+    tier.join(0)
+    tier.committed(tier.geometry.slabs)
+
+    def store(request):
+        tier.handle(0, Reserve(request.handle, request.keys, np.full(PROMPT_BLOCKS, LAYOUT.block_bytes), None))
+        tier.handle(0, Done(request.handle, written=True))
+        tier.outbox.clear()
+        return tier.report()
+
+    return tier.ledger, store
+
+
+def _traced_bytes():
+    gc.collect()
+    return tracemalloc.get_traced_memory()[0]
+
+
+def _weigh(make, blocks):
+    tracemalloc.start()
+    (ledger, store), directory, decoder = make(blocks), Directory(), wire.decoder()
+    for handle in range(1, 3 * blocks // PROMPT_BLOCKS):
+        decoder.feed(wire.encode(store(_request(handle))))  # as in the service, so the two ends share no key
+        directory.apply(next(decoder).changes)
+        ledger.take_effects()
+    del decoder
+    cached, both = ledger.cached_bytes // LAYOUT.block_bytes, _traced_bytes()
+    del directory
+    own = _traced_bytes()
+    tracemalloc.stop()
+    return own / cached, (both - own) / cached
+
+
+def bytes_per_block(blocks):
+    """By tier: all that its process's core holds, and what the coordinator holds for it."""
+    return {"device": _weigh(_device, blocks), "host": _weigh(_host, blocks)}

@@ -1,0 +1,30 @@
+#!/bin/bash
+# Install a peer's official wheel into .venv-PEER, on a CPU build of torch and without its GPU packages.
+#
+#     benchmarks/peers/install.sh vllm|sglang
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+
+peer=${1:-}
+case $peer in
+vllm) version=0.33.0 ;;
+sglang) version=0.5.23 ;;
+*) echo "the peer is '$peer'. Name vllm or sglang." >&2; exit 2 ;;
+esac
+
+python3 -m venv ".venv-$peer"
+install() { ".venv-$peer/bin/pip" install --quiet --no-compile --no-warn-conflicts "$@"; }
+install --constraint constraints.txt torch
+install --no-deps "$peer==$version"
+
+if [ "$peer" = sglang ]; then
+    # What its cache code imports. The wheel's own list is mostly kernels.
+    install transformers==5.19.0 compressed-tensors==0.18.0 openai==2.8.0 apache-tvm-ffi==0.1.11 aiohttp dill einops \
+        fastapi gguf IPython msgspec ninja numpy orjson packaging partial_json_parser pillow prometheus-client psutil \
+        pybase64 pydantic pyzmq requests sentencepiece setproctitle tiktoken triton uvicorn uvloop xxhash
+else
+    declared=$(sed -n '/extra ==/d; s/^Requires-Dist: //p' .venv-vllm/lib/*/site-packages/vllm-*.dist-info/METADATA)
+    kernels='torch|pynvvideo|flashinfer|tilelang|nvidia|nvtx|fastsafetensors|instanttensor|quack|tokenspeed|humming|triton|cuda'
+    install --requirement <(grep -Eiv "^($kernels|apache-tvm|xgrammar)" <<<"$declared") apache-tvm-ffi==0.1.11
+    install --no-deps --requirement <(grep '^xgrammar' <<<"$declared")
+fi

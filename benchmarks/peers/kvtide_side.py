@@ -1,0 +1,124 @@
+"""kvtide's core, with no engine and no host tier behind it."""
+
+from time import thread_time_ns
+
+import numpy as np
+from side import MAX_NEW_TOKENS, MAX_SEQ_LEN, SAMPLED_TOKEN, STOP_TOKEN, VOCAB, obey, prompts
+
+from kvtide.core import edits
+from kvtide.core.batch import Sampled
+from kvtide.core.config import RankConfig
+from kvtide.core.coordinator import Coordinator
+from kvtide.core.keys import model_key, root_key
+from kvtide.core.onboard import Onboarding
+from kvtide.core.queue import Entry
+from kvtide.core.rank import Rank
+from kvtide.core.requests import new_request
+from kvtide.layout.groups import Group, Layout
+from kvtide_service.client.requests import packed
+
+
+def layout_of(block_size):
+    return Layout((Group("full", (0,), 1, 64),), block_size, "bf16", MAX_SEQ_LEN, VOCAB)
+
+
+class Kvtide:
+    def __init__(self, block_size, pool_tokens, max_new_tokens=1, max_batch_size=512):
+        layout = self._layout = layout_of(block_size)
+        pool_bytes = pool_tokens * layout.bytes_per_token
+        config = RankConfig(layout, pool_bytes, max_batch_size=max_batch_size, max_prefill_tokens=4 * MAX_SEQ_LEN)
+        self.rank, self.coordinator = Rank(config, 1), Coordinator(config.footprint, 1, 1 << 30)
+        self.coordinator.add_rank(0, 1, "node", config.max_tokens)
+        self._model, self._max_new_tokens = model_key(layout, b""), max_new_tokens
+
+    def request(self, prompt):
+        handle, tokens = next(self.coordinator.handles), np.frombuffer(packed(prompt), np.uint32)
+        root = root_key(self._model)
+        return new_request(handle, tokens, self._max_new_tokens, root, self._layout.block_size, reuse=True)
+
+    def submit(self, prompt):
+        entry = Entry(self.request(prompt)._replace(stop_tokens=(STOP_TOKEN,)), 0.0)
+        if refusal := self.coordinator.submit(entry):
+            raise RuntimeError(refusal.message)
+        return entry
+
+    def cache(self, prompt):
+        """The calls that a rank makes for one request, without those that decide whether and when it runs."""
+        request, sequences, ledger = self.request(prompt), self.rank.sequences, self.rank.ledger
+        onboarding = Onboarding(request, 0, sequences, self.rank.transfers)
+        onboarding.search()
+        sequence = sequences.open(request, len(prompt))
+        onboarding.attach(sequence)
+        edits.reuse_part_of_block(sequences, sequence, evict=True)
+        rows = np.array([sequence.row])
+        if sequences.grow(rows, sequences.footprint.blocks(len(prompt)) - sequences.allocated[rows], evict=True):
+            raise RuntimeError("the pool is too small")
+        sequences.advance(rows, sequences.length[rows])
+        sequences.close(sequence)
+        ledger.take_effects()
+        ledger.changes.clear()
+        return onboarding.tokens
+
+    def whole(self, prompt):
+        entry = self.submit(prompt)
+        self.turn()
+        return entry.device_tokens // self._layout.block_size * self._layout.block_size
+
+    def turn(self):
+        """What the service's shells do for one step, less the sockets."""
+        for _, message in self.coordinator.decide(0.0):
+            self.rank.handle(message)
+        if batch := self.rank.schedule():
+            self._report()
+            self.rank.commit(batch, _forward(batch))
+        self._report()
+        self.rank.ledger.take_effects()
+        self.coordinator.notices.clear()
+
+    def step(self):
+        start = thread_time_ns()
+        batch = self.rank.schedule()
+        spent, sampled = thread_time_ns() - start, _forward(batch)
+        start = thread_time_ns()
+        self.rank.commit(batch, sampled)
+        return spent + thread_time_ns() - start
+
+    def _report(self):
+        if report := self.rank.report():
+            self.coordinator.rank_report(0, report, 0.0)
+
+
+def _forward(batch):
+    return Sampled(batch.samples.astype(np.int64), np.full(np.count_nonzero(batch.samples), SAMPLED_TOKEN, np.uint32))
+
+
+def decoding(block_size, sequences, tokens):
+    kvtide = Kvtide(block_size, sequences * (tokens + MAX_NEW_TOKENS + block_size), MAX_NEW_TOKENS)
+    for at in range(sequences):
+        kvtide.submit(prompts(at, 1, tokens - at % block_size)[0])
+    while (state := kvtide.rank.state()).running < sequences or state.prefill_tokens:
+        kvtide.turn()
+    return kvtide.step
+
+
+def queued(block_size, pool_tokens, waiting, tokens):
+    """A rank that runs one request a step, behind a queue that stays this long."""
+    kvtide = Kvtide(block_size, pool_tokens, max_batch_size=1)
+    for at in range(waiting):
+        kvtide.submit(prompts((2, at), 1, tokens)[0])
+
+    def serve(prompt):
+        kvtide.submit(prompt)
+        while len(kvtide.coordinator.entries) > waiting:
+            kvtide.turn()
+
+    return serve
+
+
+if __name__ == "__main__":
+    obey(
+        cache=lambda *sizes: Kvtide(*sizes).cache,
+        whole=lambda *sizes: Kvtide(*sizes).whole,
+        decoding=decoding,
+        queued=queued,
+    )

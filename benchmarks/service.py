@@ -1,0 +1,186 @@
+"""The real service, from a client's side.
+
+python benchmarks/service.py [admit] [streams] [batching] [--toy]
+"""
+
+import argparse
+import asyncio
+import json
+import multiprocessing
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import grpc
+import numpy as np
+from free_engine import TICKS_PER_MS, VOCAB, ticks
+from tables import arguments_for, print_table
+
+from kvtide_service import AsyncClient, Client
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Little KV a token, so that pools for thousands of streams are small.
+NO_MODEL = {"model_type": "llama", "hidden_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
+SETTLE_S = 0.003
+
+
+@contextmanager
+def serving(*flags):
+    """Yields the address of a `kvtide serve` that can import the free engine."""
+    command = [sys.executable, "-m", "kvtide_service", "serve", "--listen", "127.0.0.1:0", "--device", "cpu"]
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).resolve().parent)}
+    with tempfile.NamedTemporaryFile() as log:
+        process = subprocess.Popen([*command, *map(str, flags)], stdout=log, stderr=log, env=environment)
+        try:
+            while not (listening := re.search(r"listening on ([\d.:]+)", said := Path(log.name).read_text())):
+                if process.poll() is not None:
+                    sys.exit(said)
+                time.sleep(0.1)
+            yield listening[1]
+        finally:
+            process.terminate()
+            process.wait()
+
+
+@contextmanager
+def serving_for_free(sizes):
+    with tempfile.TemporaryDirectory() as folder:
+        config = NO_MODEL | {"vocab_size": VOCAB, "max_position_embeddings": 16_384, "dtype": "bfloat16"}
+        Path(folder, "config.json").write_text(json.dumps(config))
+        room = "--ranks", sizes.ranks, "--device-tokens", 1_200_000, "--host-size", "256MiB"
+        with serving("--model", folder, "--engine", "free_engine:load", *room) as address:
+            yield address
+
+
+def new_prompt(random, step_ms, tokens):
+    return [step_ms, *random.integers(VOCAB, size=tokens - 1).tolist()]
+
+
+def _serve_nothing(pipe):
+    async def nothing(request, context):
+        return b""
+
+    async def run():
+        methods = {"Nothing": grpc.unary_unary_rpc_method_handler(nothing)}
+        server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler("empty", methods)])
+        port = server.add_insecure_port("127.0.0.1:0")
+        await server.start()
+        pipe.send(port)
+        await server.wait_for_termination()
+
+    asyncio.run(run())
+
+
+def _timed(call, *arguments):
+    time.sleep(SETTLE_S)  # so that each call finds its server idle
+    start = time.perf_counter()
+    result = call(*arguments)
+    return time.perf_counter() - start, result
+
+
+def admit(address, sizes):
+    processes, random = multiprocessing.get_context("spawn"), np.random.default_rng(0)
+    ours, theirs = processes.Pipe()
+    processes.Process(target=_serve_nothing, args=(theirs,), daemon=True).start()
+    with Client(address) as client, grpc.insecure_channel(f"127.0.0.1:{ours.recv()}") as channel:
+        nothing, times_s = channel.unary_unary("/empty/Nothing"), []
+        for _ in range(sizes.admits):
+            admit_s, lease = _timed(client.admit, new_prompt(random, 0, 1024), 256)
+            client.release(lease)
+            times_s.append((_timed(nothing, b"")[0], admit_s))
+    yield "", "empty round trip, µs", "Admit, µs", "ratio"
+    for name, percent in [("median", 50), ("90th percentile", 90)]:
+        empty_us, admit_us = 1e6 * np.percentile(times_s, percent, axis=0)
+        yield name, f"{empty_us:,.0f}", f"{admit_us:,.0f}", f"{admit_us / empty_us:.2f}x"
+
+
+async def _stream_all(address, prompts, new_tokens):
+    """For each stream, [tokens] the time of each token's step, and the time at which its reader had it."""
+
+    async def read(prompt):
+        made, seen = [], []
+        async for event in client.stream(prompt, new_tokens):
+            made += event.tokens
+            seen += [ticks()] * len(event.tokens)
+        return made, seen
+
+    async with AsyncClient(address) as client:
+        return await asyncio.gather(*map(read, prompts))
+
+
+def streams(address, sizes):
+    yield "a step every", "offered, tokens/s", "delivered, tokens/s", "median, ms", "99%, ms", "within 100 ms"
+    random = np.random.default_rng(1)
+    for step_ms, new_tokens in sizes.paces:
+        prompts = [new_prompt(random, step_ms, 128) for _ in range(sizes.streams)]
+        start = ticks()
+        times = (np.array(asyncio.run(_stream_all(address, prompts, new_tokens))) - start) % VOCAB / TICKS_PER_MS
+        made, seen = times[:, 0], times[:, 1]
+        # The rate while every stream is under way, or over the whole run if there is no such time.
+        first, last = seen[:, 0].max(), seen[:, -1].min()
+        first, last = (first, last) if step_ms and first < last else (0, seen.max())
+        rate, lags = 1e3 * np.count_nonzero((first < seen) & (seen <= last)) / (last - first), seen - made
+        pace = (f"{step_ms} ms", f"{1e3 * sizes.streams / step_ms:,.0f}") if step_ms else ("no pause", "no limit")
+        yield (
+            *pace,
+            f"{rate:,.0f}",
+            *(f"{ms:.0f}" for ms in np.percentile(lags, [50, 99])),
+            f"{(lags <= 100).mean():.1%}",
+        )
+
+
+async def _generate_all(address, prompts, new_tokens):
+    async with AsyncClient(address) as client:
+        results = await asyncio.gather(*(client.generate(prompt, new_tokens, ignore_eos=True) for prompt in prompts))
+    return [result.tokens for result in results]
+
+
+def batching(address, sizes):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    def together(prompts):
+        return asyncio.run(_generate_all(address, prompts, sizes.new_tokens))
+
+    def one_by_one(prompts):
+        options = {"max_new_tokens": sizes.new_tokens, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+        inputs = [torch.tensor([prompt]) for prompt in prompts]
+        outputs = [model.generate(ids, attention_mask=torch.ones_like(ids), **options) for ids in inputs]
+        return [output[0, -sizes.new_tokens :].tolist() for output in outputs]
+
+    model = AutoModelForCausalLM.from_pretrained(sizes.model, dtype=torch.float32)
+    warm_up, *rounds = np.random.default_rng(2).integers(model.config.vocab_size, size=(3, 16, 32)).tolist()
+    together(warm_up), one_by_one(warm_up[:1])
+    yield "one by one, tokens/s", "kvtide, tokens/s", "ratio", "the same tokens"
+    for prompts in rounds:
+        (theirs_s, theirs), (ours_s, ours) = _timed(one_by_one, prompts), _timed(together, prompts)
+        rates = (f"{len(prompts) * sizes.new_tokens / spent_s:.1f}" for spent_s in (theirs_s, ours_s))
+        yield *rates, f"{theirs_s / ours_s:.2f}x", "yes" if ours == theirs else "no"
+
+
+TABLES = {"admit": admit, "streams": streams, "batching": batching}
+FULL = {"ranks": 4, "admits": 500, "streams": 2048, "paces": [(45, 200), (20, 300), (0, 300)], "new_tokens": 32}
+TOY = {"ranks": 1, "admits": 5, "streams": 8, "paces": [(5, 20), (0, 20)], "new_tokens": 2}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=SMOLLM2, help="for the batching table")
+    arguments = arguments_for(parser, TABLES, FULL, TOY)
+    with ExitStack() as stack:
+        free = [name for name in arguments.tables if name != "batching"]
+        address = free and stack.enter_context(serving_for_free(arguments))
+        for name in free:
+            print_table(name, TABLES[name](address, arguments))
+    if "batching" in arguments.tables:
+        with serving("--model", arguments.model, "--dtype", "fp32", "--ranks", 1, "--device-tokens", 8192) as address:
+            print_table("batching", batching(address, arguments))
+
+
+if __name__ == "__main__":
+    main()
