@@ -15,7 +15,9 @@ from torch import Tensor
 from kvtide.core import edits
 from kvtide.core.arrays import Ints, Tokens
 from kvtide.core.config import RankConfig
+from kvtide.core.eviction import EvictionPolicy
 from kvtide.core.footprint import visible
+from kvtide.core.forecast import Forecast
 from kvtide.core.keys import model_key, root_key
 from kvtide.core.ledger import Shortfall
 from kvtide.core.onboard import Onboarding
@@ -54,6 +56,7 @@ class KVCache:
         kv_dtype: KVDtype | None = None,
         max_seq_len: int | None = None,
         max_sequences: int = 256,
+        eviction: EvictionPolicy = "learned",
         identity: bytes = b"",
         rope: Rope | None = None,
         scales: Scales | None = None,
@@ -62,6 +65,8 @@ class KVCache:
             raise InputError("the pool needs one size. Give either device_tokens or device_bytes.")
         _check_at_least(1, device_tokens=device_tokens, device_bytes=device_bytes, max_sequences=max_sequences)
         _check_at_least(0, host_bytes=host_bytes)
+        if eviction not in get_args(EvictionPolicy):
+            raise InputError(f"eviction is {eviction!r}. Use one of {', '.join(get_args(EvictionPolicy))}.")
         self._no_rope = "cannot shift the keys of a bare layout. Give the cache a rope, or the model's config."
         if isinstance(model, Layout):
             if (block_size, kv_dtype, max_seq_len) != (None, None, None):
@@ -82,6 +87,7 @@ class KVCache:
         self._tiers = Tiers(rank_config, device, host_bytes, scales, rope)
         self._rank, self._sequences = self._tiers.rank, self._tiers.rank.sequences
         self._model_key, self._owners = model_key(self.layout, identity), count(1)
+        self._forecast = Forecast(eviction, self.layout.block_size)
         self._step: Step | None = None
         self._shut_down = False
 
@@ -118,7 +124,13 @@ class KVCache:
         root = root_key(self._model_key, salt, adapter_digest, media_digests)
         request = new_request(next(self._owners), tokens, 0, root, self.layout.block_size, reuse=True)
         handle = Handle(self._sequences, request)
-        return self._onboard(handle) or handle
+        if shortfall := self._onboard(handle):
+            return shortfall
+        # Only now, since a call that lacked room will be made again, and that is no reuse.
+        self._forecast.resize(sum(tier.total for tier in self._tiers.usage()) // self.layout.block_bytes)
+        handle.visit = self._forecast.begin(request)
+        self._sequences.set_stay(self._running(handle), handle.visit.stay)
+        return handle
 
     def extend(
         self,
@@ -179,6 +191,8 @@ class KVCache:
     def close(self, sequence: Handle) -> None:
         """End a sequence, at any time. Its full, unedited blocks stay cached."""
         self._check_state(sequence, "running", "suspended")
+        if sequence.visit:
+            self._forecast.end(sequence.visit, len(sequence.tokens) - sequence.visit.prompt_tokens)
         if sequence.state == "running":
             self._release(sequence)
         elif parked := self._rank.offloader.unpark(sequence.request.handle):

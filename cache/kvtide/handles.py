@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kvtide.core.arrays import NO_INTS, Ints
 from kvtide.core.batch import Batch
+from kvtide.core.forecast import Visit
 from kvtide.core.messages import Request
 from kvtide.core.sequences import Sequence, Sequences
 
@@ -30,6 +31,7 @@ class Handle:
         self.sequences = sequences
         self.request = request  # up to date unless it is running
         self.sequence: Sequence | None = None
+        self.visit: Visit | None = None
         self.gaps = gaps  # for each position that `remove` has left unused, the index of the token after it
 
     @property

@@ -75,6 +75,7 @@ class Sizing(BaseSettings):
     sink_tokens: int = Field(0, ge=0, description="Leading tokens that a window never drops.")
     draft_tokens: int = Field(0, ge=0, le=16, description="Speculative tokens for each sequence and step.")
     prefix_reuse: bool = Field(True, description="Let requests reuse each other's blocks.")
+    eviction: Literal["learned", "lru"] = Field("learned", description="Which cached block goes first. Or lru.")
 
     @classmethod
     def load(cls, flags: dict[str, Any], file: Path | None = None) -> Self:
@@ -106,7 +107,7 @@ class Sizing(BaseSettings):
         )
         raise InputError(f"{source} cannot be {problems[0]['input']!r}: {wanted}.")
 
-    @field_validator("dtype", "kv_dtype", "policy", "log_format", mode="before", check_fields=False)
+    @field_validator("dtype", "kv_dtype", "policy", "eviction", "log_format", mode="before", check_fields=False)
     @classmethod
     def _usual_spelling(cls, value: object) -> object:
         spelled = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}

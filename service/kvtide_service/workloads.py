@@ -1,7 +1,6 @@
 """The settings of `plan` and `simulate`."""
 
 from pathlib import Path
-from typing import Literal
 
 from pydantic import Field
 
@@ -35,7 +34,6 @@ class Simulation(Planning):
         description="A loose cap that requests declare. By default each declares its real length.",
     )
     draft_acceptance: float = Field(0.7, ge=0, le=1, description="The chance that a draft token is accepted.")
-    eviction: Literal["lru"] = Field("lru", description="Which cached block goes first.")
     step_ms: float = Field(30, gt=0, description="Cost model: a decode step.")
     prefill_rate: float = Field(30_000, gt=0, description="Cost model: prompt tokens a second, on top of the steps.")
     link_rate: Size = Field(
@@ -43,4 +41,7 @@ class Simulation(Planning):
     )
     lockstep: bool = Field(False, description="Cost model: ranks step together, at the pace of the slowest.")
     seed: int = Field(0, ge=0, description="For lengths and draft acceptance.")
-    plot: Path | None = Field(None, description="Draw occupancy and the queue over time into this image file.")
+    sweep: bool = Field(False, description="Show a trace's hit rate against memory, for both kinds of eviction.")
+    plot: Path | None = Field(
+        None, description="Draw occupancy and the queue over time, or the sweep, into this image file."
+    )

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from kvtide.core.coordinator import Coordinator
+from kvtide.core.footprint import Footprint
 from kvtide.core.messages import RankState
 from kvtide.memory.budget import GIB, NodeMemory
 from kvtide.memory.cgroup import Limit
@@ -19,6 +20,7 @@ from kvtide_service import InvalidRequest
 from kvtide_service.commands import doctor
 from kvtide_service.coordinator.watchdog import SILENT_S, Watchdog
 from serving import SMALL_CONFIG, answer, prompt, until
+from simulated import LAYOUT
 
 HOSTILE = 'id\n\x1b[2J[bold]"} 1'
 
@@ -59,7 +61,7 @@ def test_metrics_count_what_happened(secured):
 
 
 def test_a_rank_is_down_while_it_is_silent_with_work_and_not_while_it_is_idle():
-    core = Coordinator(None, 1, 1)
+    core = Coordinator(Footprint(LAYOUT), 1, 1)
     watchdog = Watchdog(core, {})
     for index in range(3):
         core.add_rank(index, 1, "node", 100)

@@ -10,7 +10,9 @@ from typing import Literal, NamedTuple
 from kvtide.core.arrays import Tokens
 from kvtide.core.directory import Directory
 from kvtide.core.dispatch import Dispatcher
+from kvtide.core.eviction import SHORT_ANSWER, EvictionPolicy
 from kvtide.core.footprint import Footprint
+from kvtide.core.forecast import Forecast
 from kvtide.core.messages import (
     Accepted,
     Cancel,
@@ -28,6 +30,7 @@ from kvtide.core.messages import (
     ToRank,
     Wait,
 )
+from kvtide.core.payoff import Payoff, cache_blocks
 from kvtide.core.placement import NodeView, RankView
 from kvtide.core.queue import Entry, Queue
 from kvtide.core.requests import carried_on, check_fits
@@ -58,7 +61,9 @@ class Ended(NamedTuple):
 class Coordinator:
     """The coordinator offers, and the rank decides. Tokens do not pass through here: the shell hands them on."""
 
-    def __init__(self, footprint: Footprint, incarnation: int, max_queue: int) -> None:
+    def __init__(
+        self, footprint: Footprint, incarnation: int, max_queue: int, eviction: EvictionPolicy = "learned"
+    ) -> None:
         self.footprint, self.max_queue = footprint, max_queue
         self.ranks: dict[int, RankView] = {}
         self.nodes: dict[str, NodeView] = {}
@@ -67,7 +72,9 @@ class Coordinator:
         self.notices: list[Started | Ended] = []
         self.counters: Counter[str] = Counter()
         self.handles = count(incarnation)
-        self._dispatcher = Dispatcher(footprint, self.ranks, self.queue, incarnation)
+        self.forecast = Forecast(eviction, footprint.block_size)
+        self.payoff = Payoff(self.forecast, footprint.block_size)
+        self._dispatcher = Dispatcher(footprint, self.ranks, self.queue, self.forecast, incarnation)
         self._redeeming: list[Entry] = []
         self._deadlines: list[tuple[float, int]] = []  # a heap, with stale items
 
@@ -137,6 +144,7 @@ class Coordinator:
         if rank is None or rank.incarnation != report.incarnation:
             return
         rank.state = report.state
+        self.forecast.catch_up(report.state.clock)
         rank.directory.apply(report.changes)
         for event in report.events:
             if isinstance(event, Ready):
@@ -186,6 +194,7 @@ class Coordinator:
             if (entry := self.entries.get(handle)) and entry.deadline_s == deadline_s:
                 self.cancel(handle, "deadline")
         if self.queue:
+            self.forecast.resize(cache_blocks(self.footprint.layout, self.ranks.values(), self.nodes.values()))
             self._dispatcher.run(now_s)
         while self._redeeming:
             # A lease that has been used no longer expires, so it must not hold room while its request waits.
@@ -221,19 +230,22 @@ class Coordinator:
                     rank.declined(entry.order, entry.request.demand, wait)
                 self._wait(entry)
             case Prefilled():
+                self.payoff.prefilled(entry)
                 self._dispatcher.unlead(entry)
             case Suspended(request, wait, load_failed):
                 entry.request, entry.skip_host, entry.waiting_since_s = request, load_failed, now_s
                 entry.home, entry.portable, entry.flushing = rank.index, False, False
                 entry.suspensions += not load_failed
+                if load_failed and not request.computed:
+                    entry.failed_tokens = entry.device_tokens + entry.host_tokens
                 if wait:
                     entry.wait, rank.ran_short_s = wait, now_s
                     rank.declined(entry.order, 0, wait)
                 self._wait(entry)
             case Portable() if entry.home == rank.index:
                 entry.portable = True
-            case Finished(reason=reason):
-                self._end(entry, reason)
+            case Finished(reason=reason, generated=generated):
+                self._end(entry, reason, generated)
 
     def _accepted(self, rank: RankView, entry: Entry, event: Accepted, now_s: float) -> None:
         self._dispatcher.answered(entry, rank)
@@ -265,7 +277,7 @@ class Coordinator:
     def _tell(self, entry: Entry, message: Cancel | Pause) -> None:
         self._dispatcher.outbox += [(index, message) for index in {entry.rank, entry.home} if index is not None]
 
-    def _end(self, entry: Entry, reason: EndReason) -> None:
+    def _end(self, entry: Entry, reason: EndReason, generated: int = SHORT_ANSWER) -> None:
         if entry.state == "waiting":
             self.queue.remove(entry)
         elif entry.state == "offered" and entry.rank is not None:
@@ -273,6 +285,8 @@ class Coordinator:
         self._dispatcher.unlead(entry)
         self._dispatcher.unreserve(entry)
         del self.entries[entry.handle]
+        if entry.visit:
+            self.forecast.end(entry.visit, generated)
         self.counters[f"ended_{reason}"] += 1
         self.notices.append(Ended(entry, reason))
 

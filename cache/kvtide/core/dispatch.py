@@ -5,6 +5,7 @@ from itertools import count
 import numpy as np
 
 from kvtide.core.footprint import Footprint
+from kvtide.core.forecast import Forecast
 from kvtide.core.keys import Key
 from kvtide.core.messages import Backlog, Flush, Offer, ToRank, Wait
 from kvtide.core.placement import Choice, RankView, choose
@@ -12,39 +13,50 @@ from kvtide.core.queue import Entry, Queue
 
 SCAN_DEPTH = 64  # how many unplaced requests a smaller one may pass
 PATIENCE_S = 2.0  # for how long the first in line may be passed, before a rank is kept for it
+LOYALTY_S = 2.0  # for how long a request may wait for the rank that has its prefix, while another is free
 SILENT_S = 2.0  # a rank that leaves an offer unanswered for this long gets no more
+TIDY_S = 0.5
 BACKLOG_SAMPLE = 32
 
 
 class Dispatcher:
-    def __init__(self, footprint: Footprint, ranks: dict[int, RankView], queue: Queue, incarnation: int) -> None:
+    def __init__(
+        self, footprint: Footprint, ranks: dict[int, RankView], queue: Queue, forecast: Forecast, incarnation: int
+    ) -> None:
         self.outbox: list[tuple[int, ToRank]] = []
         self._footprint, self._ranks, self._queue = footprint, ranks, queue
+        self._forecast = forecast
         self._tickets = count(incarnation)
+        self._tidy_at_s = 0.0
         self._leaders: dict[Key, Entry] = {}
 
     def run(self, now_s: float) -> None:
         ranks = [rank for rank in self._ranks.values() if now_s - next(iter(rank.offers.values()), now_s) < SILENT_S]
+        self._forget_stale(ranks, now_s)
         offers: list[tuple[Entry, RankView, Offer]] = []
         passed, first = 0, True
         for order, entry in self._queue:
+            if entry.follows in self._leaders:
+                continue
             if passed >= SCAN_DEPTH or not any(len(rank.offers) < rank.window for rank in ranks):
                 break
             able = [
                 rank for rank in ranks if rank.might_take(order, entry.request.demand) and self._may_go(entry, rank)
             ]
             if able:
-                choice = choose(entry, able, self._footprint)
-                if len(choice.rank.offers) < choice.rank.window and not self._follows(entry, choice):
+                busy = [rank for rank in ranks if rank not in able and not entry.started and self._may_go(entry, rank)]
+                choice = choose(entry, able, busy, self._footprint)
+                open_to_it = len(choice.rank.offers) < choice.rank.window
+                if open_to_it and not self._holds_out(entry, choice, now_s) and not self._follows(entry, choice):
                     offers.append((entry, choice.rank, self._offer(entry, choice, now_s)))
                     continue
-            passed += not entry.started
+            passed += not entry.started and entry.follows not in self._leaders
             if entry.home is not None:
                 self._free_to_move(entry, ranks)
                 ranks = [rank for rank in ranks if rank.index != entry.home]
             elif not able:
                 if first:
-                    self._reserve(entry, now_s)
+                    self._reserve(entry, ranks, now_s)
                 first = False
                 # Whatever follows is later still, so only a small request could have a rank that has declined.
                 ranks = [
@@ -92,19 +104,48 @@ class Dispatcher:
         calm = rank.ran_short_s < entry.waiting_since_s or not self._queue.has_new_entries()
         return calm and entry.request.peak_tokens(self._footprint.layout) <= rank.max_tokens
 
+    def _holds_out(self, entry: Entry, choice: Choice, now_s: float) -> bool:
+        """Whether to wait for room on a rank that has its prefix."""
+        if choice.awaited is None:
+            return False
+        if entry.loyal_since_s is None:
+            entry.loyal_since_s = now_s
+        entry.wait = choice.awaited.refusal.wait if choice.awaited.refusal else None
+        return now_s - entry.loyal_since_s < LOYALTY_S
+
     def _follows(self, entry: Entry, choice: Choice) -> bool:
         """Whether to wait for a request that is computing much of the same new prefix."""
-        new_keys = entry.request.keys[choice.cached_tokens // self._footprint.block_size :]
-        if entry.started or entry.lease or entry.lease_s or self._leaders.keys().isdisjoint(new_keys):
+        if entry.started or entry.lease or entry.lease_s or not self._leaders:
             return False
-        entry.wait = Wait("prefix")
-        return True
+        entry.follows = next(filter(self._leaders.__contains__, self._new_keys(entry, choice)), None)
+        if entry.follows:
+            entry.wait = Wait("prefix")
+        return bool(entry.follows)
+
+    def _new_keys(self, entry: Entry, choice: Choice) -> list[Key]:
+        """The blocks that it would compute and another could hit, which the block of its last token never is."""
+        size = self._footprint.block_size
+        return entry.request.keys[choice.cached_tokens // size : (len(entry.request.tokens) - 1) // size]
+
+    def _forget_stale(self, responsive: list[RankView], now_s: float) -> None:
+        """Wait no longer on a leader whose rank is silent, or on a refusal of a request that has left the queue."""
+        if now_s < self._tidy_at_s:
+            return
+        self._tidy_at_s = now_s + TIDY_S
+        for leader in [entry for entry in self._leaders.values() if all(entry.rank != r.index for r in responsive)]:
+            self.unlead(leader)
+        for rank in responsive:
+            if rank.refusal and rank.refusal.demand and not rank.offers and rank.refusal.order not in self._queue:
+                rank.refusal = None
 
     def _offer(self, entry: Entry, choice: Choice, now_s: float) -> Offer:
         request, rank = entry.request, choice.rank
         if not entry.started:
-            entry.ticket = next(self._tickets)
-            new_keys = request.keys[choice.cached_tokens // self._footprint.block_size :]
+            entry.ticket, entry.best_tokens = next(self._tickets), choice.best_tokens
+            if entry.visit is None and not entry.lease_s:
+                entry.visit = self._forecast.begin(request)
+                entry.request = request = request._replace(stay=entry.visit.stay)
+            new_keys = self._new_keys(entry, choice)
             # Others wait for all of its prompt, so they must share a good part of it: the first quarter.
             if new_keys and not entry.lease_s and (key := new_keys[len(new_keys) // 4]) not in self._leaders:
                 self._leaders[key], entry.leads = entry, key
@@ -113,13 +154,18 @@ class Dispatcher:
         expected = 0 if entry.skip_host or entry.lease_s else choice.cached_tokens
         return Offer(request, entry.ticket, expected, entry.started, entry.handle if entry.lease_s else entry.lease)
 
-    def _reserve(self, entry: Entry, now_s: float) -> None:
+    def _reserve(self, entry: Entry, ranks: list[RankView], now_s: float) -> None:
+        """Keep a rank for it. One with leases may not empty for a long time, so it is the last choice."""
         if entry.blocked_s is None:
             entry.blocked_s = now_s
-        if now_s - entry.blocked_s < PATIENCE_S or any(rank.reserved_for is entry for rank in self._ranks.values()):
+        if now_s - entry.blocked_s < PATIENCE_S or not (ranks := [rank for rank in ranks if self._may_go(entry, rank)]):
             return
-        if ranks := [rank for rank in self._ranks.values() if self._may_go(entry, rank)]:
-            min(ranks, key=lambda rank: rank.load).reserved_for = entry
+        best = min(
+            ranks, key=lambda r: (r.state.leases and 1 + (not r.state.running), r.reserved_for is not entry, r.load)
+        )
+        for rank in self._ranks.values():
+            if rank is best or rank.reserved_for is entry:
+                rank.reserved_for = entry if rank is best else None
 
     def _free_to_move(self, entry: Entry, ranks: list[RankView]) -> None:
         """Have a suspended sequence's last pages written out, if another rank of its node has room for it."""

@@ -1,57 +1,77 @@
-"""Which cached page goes first."""
+"""Which cached page goes first: each is kept until some time, and the earliest time goes."""
 
-from collections import deque
-from typing import Protocol
+import heapq
+from itertools import pairwise
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from kvtide.core.arrays import NO_INTS, Ints, widen
 
+EvictionPolicy = Literal["learned", "lru"]
 
-class Eviction(Protocol):
-    """An order over the cached pages of one tier."""
-
-    def add(self, pages: Ints) -> None:
-        """These pages have become cached. A sequence's pages come last block first."""
-
-    def remove(self, pages: Ints) -> None:
-        """These cached pages are held again, or gone."""
-
-    def pop(self, count: int) -> Ints:
-        """Remove and return up to `count` victims, at least one if any page is cached."""
+SHORT_ANSWER = 32  # tokens
+DEPTH_BITS = 24  # the low bits of a page's time, by which a block goes before those that lead up to it
+SPARE = -(1 << 62)  # the time of a page that nobody has asked to keep, or that a faster tier has too
 
 
-class Lru:
-    """Least recently released first.
+class Stay(NamedTuple):
+    """For how much longer than under LRU to keep a request's blocks, after a long answer and after a short one."""
 
-    Removing a page only clears its stamp. The queue keeps the stale entry and skips it later.
+    clock: int = 0  # when it started. Time is counted in requests
+    known_blocks: int = 0
+    known: tuple[int, int] = (0, 0)  # never less than `new`, so that no block outlasts its prefix
+    new: tuple[int, int] = (0, 0)
+
+    def until(self, now: int, start: int, end: int, generated: int) -> Ints:
+        """The times of these blocks, if they are released now."""
+        short = generated < SHORT_ANSWER
+        last = ((now + self.new[short] + 1) << DEPTH_BITS) - 1
+        times = np.arange(last - start, last - end, -1)
+        if self.known_blocks > start and self.known[short] != self.new[short]:
+            times[: self.known_blocks - start] += (self.known[short] - self.new[short]) << DEPTH_BITS
+        return times
+
+
+class Eviction:
+    """The cached pages of one tier: a heap of runs, each of pages that were added together with much the same time.
+
+    Of equal times the first added goes first. Removing a page only clears its stamp, and the heap skips it later.
     """
 
     def __init__(self) -> None:
         self._stamps = NO_INTS  # by page: the `add` that queued it, or 0
-        self._queue: deque[tuple[int, Ints]] = deque()
+        self._heap: list[tuple[int, int, Ints, Ints]] = []  # the first time, the stamp, the pages, their times
         self._clock = 0
         self._queued = 0
 
-    def add(self, pages: Ints) -> None:
+    def add(self, pages: Ints, until: Ints) -> None:
+        """These pages have become cached."""
         if (top := int(pages.max())) >= len(self._stamps):
             self._stamps = widen(self._stamps, 2 * top + 1)
         if self._queued > 2 * len(self._stamps):
             self._sweep()
         self._clock += 1
         self._stamps[pages] = self._clock
-        self._queue.append((self._clock, pages))
         self._queued += len(pages)
+        order = until.argsort(kind="stable")
+        pages, until, edges = pages[order], until[order], [0, len(pages)]
+        if int(until[0]) >> DEPTH_BITS != int(until[-1]) >> DEPTH_BITS:
+            edges[1:1] = (np.diff(until >> DEPTH_BITS).nonzero()[0] + 1).tolist()
+        for start, end in pairwise(edges):
+            self._push(self._clock, pages[start:end], until[start:end])
 
     def remove(self, pages: Ints) -> None:
+        """These cached pages are held again, or gone."""
         self._stamps[pages] = 0
 
     def pop(self, count: int) -> Ints:
+        """Remove and return up to `count` victims, at least one if any page is cached."""
         victims = [NO_INTS]
-        while count and self._queue:
-            stamp, pages = self._queue.popleft()
+        while count and self._heap:
+            _, stamp, pages, until = heapq.heappop(self._heap)
             if len(pages) > count:
-                self._queue.appendleft((stamp, pages[count:]))
+                self._push(stamp, pages[count:], until[count:])
                 pages = pages[:count]
             self._queued -= len(pages)
             victims.append(pages[self._stamps[pages] == stamp])
@@ -60,7 +80,12 @@ class Lru:
         self._stamps[found] = 0
         return found
 
+    def _push(self, stamp: int, pages: Ints, until: Ints) -> None:
+        heapq.heappush(self._heap, (int(until[0]), stamp, pages, until))
+
     def _sweep(self) -> None:
-        live = ((stamp, pages[self._stamps[pages] == stamp]) for stamp, pages in self._queue)
-        self._queue = deque(entry for entry in live if len(entry[1]))
-        self._queued = sum(len(pages) for _, pages in self._queue)
+        runs, self._heap, self._queued = self._heap, [], 0
+        for _, stamp, pages, until in runs:
+            if count := int(np.count_nonzero(live := self._stamps[pages] == stamp)):
+                self._push(stamp, pages[live], until[live])
+                self._queued += count

@@ -8,7 +8,9 @@ from itertools import chain, compress
 import numpy as np
 
 from kvtide.core.arrays import NO_INTS, Ints
+from kvtide.core.eviction import SPARE
 from kvtide.core.keys import Key
+from kvtide.core.labels import DEAD
 from kvtide.core.ledger import ABSENT, Ledger, Shortfall
 from kvtide.core.messages import (
     Acquire,
@@ -17,12 +19,15 @@ from kvtide.core.messages import (
     Grant,
     HostReport,
     HostState,
+    Purge,
     Reserve,
     Slots,
+    Terms,
     ToHost,
     Unpark,
 )
 from kvtide.core.packing import RAW, Packing
+from kvtide.core.shelves import Shelves
 from kvtide.core.slabs import Geometry
 
 SLABS_AHEAD = 2  # committed beyond what is in use
@@ -75,6 +80,7 @@ class HostTier:
         self.limit_slabs = self.budget_slabs = geometry.slabs
         self.grant_bytes = 0
         self._slot_bytes, self._ranks, self._packing = [*page_bytes, *packing.slot_bytes.values()], ranks, packing
+        self._shelves = Shelves(self.ledger, len(page_bytes))
         self.clients: dict[int, Client] = {}
         self._waiting: list[tuple[int, Reserve]] = []
         self._announce()
@@ -106,6 +112,10 @@ class HostTier:
                 self._done(rank, message)
             case Unpark():
                 self._forget(rank, message)
+            case Purge():
+                self._purge(rank, message)
+            case Terms():
+                self._shelves.obey(message)
         self._serve_waiting()
 
     def wanted_slabs(self) -> int:
@@ -147,7 +157,7 @@ class HostTier:
         return HostState(usage, self.ledger.total_bytes, self.grant_bytes, borrowed, dict(self.counters))
 
     def report(self) -> HostReport:
-        changes, self.ledger.changes = self.ledger.changes, {}
+        changes, self.ledger.changes = self.ledger.changes, []
         return HostReport(self.incarnation, self.state(), changes)
 
     def _announce(self) -> None:
@@ -158,8 +168,8 @@ class HostTier:
         self.outbox += [(rank, grant) for rank in self.clients]
 
     def _answer(self, rank: int, ask: int, indices: Ints, slots: Ints, fallbacks: Ints = NO_INTS) -> None:
-        offsets, sizes = self.ledger.offsets, self.ledger.sizes
-        answer = Slots(self.incarnation, ask, True, indices, offsets[slots], sizes[slots], offsets[fallbacks])
+        offsets, sizes, until = self.ledger.offsets, self.ledger.sizes[slots], self.ledger.until[slots]
+        answer = Slots(self.incarnation, ask, True, indices, offsets[slots], sizes, offsets[fallbacks], until)
         self.outbox.append((rank, answer))
 
     def _refuse(self, rank: int, ask: int) -> None:
@@ -181,7 +191,9 @@ class HostTier:
         entitled = reserve.owner is not None and client.parked_bytes + reserve.sizes.sum() <= self.grant_bytes
         growing = ledger.slabs.count < self.limit_slabs
 
+        until = reserve.until if len(reserve.until) else np.zeros_like(found)
         ledger.hold(present)
+        ledger.keep(present, until[~lacking])
         packed_sizes = self._packing.sizes(sizes)
         if optional := packed_sizes.any() and not growing:  # while the tier grows, a store waits for its packed slots
             self._keep_landing(int(sizes.sum()), int(packed_sizes.sum()))
@@ -204,6 +216,8 @@ class HostTier:
         for size, pages in claimed.items():
             both[both_sizes == size] = pages
         targets = np.where(packed == ABSENT, slots, packed)
+        ledger.keep(both, until[lacking])
+        ledger.labels[both] = reserve.labels[lacking] if len(reserve.labels) else 0
         opened = OpenAsk(slots, list(compress(reserve.keys, lacking.tolist())), reserve.owner, targets)
         client.asks[reserve.ask] = opened
         ledger.begin_copy(in_flight := opened.in_flight())
@@ -240,11 +254,17 @@ class HostTier:
             self.counters["packed_pages"] += int(np.count_nonzero(written != opened.slots))
             self.counters["unpackable_pages"] += len(done.unpacked)
             named = ledger.publish(opened.keys, written)
+            if len(beaten := np.flatnonzero(named != written)):
+                ledger.hold(named[beaten])
+                ledger.keep(named[beaten], ledger.until[written[beaten]])
+                ledger.release(named[beaten])
             self.counters["stored_bytes"] += ledger.bytes_of(named[named == written])
             if opened.owner is not None:
                 ledger.hold(named)
                 client.parked[opened.owner].append(named)
                 client.parked_bytes += ledger.bytes_of(named)
+        if len(done.read):  # the device has these now, and their times: the second copy gives way to anything
+            ledger.until[opened.slots[np.isin(ledger.offsets[opened.slots], done.read)]] = SPARE
         ledger.end_copy(opened.in_flight())
 
     def _forget(self, rank: int, unpark: Unpark) -> None:
@@ -257,6 +277,14 @@ class HostTier:
         slots = slots[slots != ABSENT]
         self.ledger.hold(slots)
         self.ledger.release(slots, keep=False)
+
+    def _purge(self, rank: int, purge: Purge) -> None:
+        freed_bytes = self.ledger.purge(purge.mask, purge.bits)
+        self.outbox.append((rank, Slots(self.incarnation, purge.handle, True, sizes=np.array([freed_bytes]))))
+        self._waiting = [
+            (r, reserve._replace(labels=np.where(reserve.labels & purge.mask == purge.bits, DEAD, reserve.labels)))
+            for r, reserve in self._waiting
+        ]
 
     def _unpark(self, client: Client, owner: int) -> None:
         for opened in client.asks.values():

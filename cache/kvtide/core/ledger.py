@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvtide.core.arrays import NO_INTS, Flags, Ints, Stack, widen
-from kvtide.core.eviction import Eviction, Lru
+from kvtide.core.arrays import NO_INTS, Flags, Ints, Stack, total, widen
+from kvtide.core.eviction import SPARE, Eviction
 from kvtide.core.keys import Key
+from kvtide.core.labels import DEAD
 from kvtide.core.slabs import Slabs
 
 ABSENT = 0  # no page has this id, so a zeroed table is an empty one
@@ -27,6 +28,13 @@ class Usage(NamedTuple):
 class Shortfall(NamedTuple):
     needed_bytes: int
     available_bytes: int
+
+
+class Change(NamedTuple):
+    """These keys have come to a tier, or have left it."""
+
+    came: bool
+    keys: list[Key]
 
 
 class Freed(NamedTuple):
@@ -63,24 +71,26 @@ class Ledger:
     No method takes the same page twice in one call.
     """
 
-    def __init__(self, slab_bytes: int, eviction: Eviction | None = None) -> None:
+    def __init__(self, slab_bytes: int) -> None:
         self.slabs = Slabs(slab_bytes)
         self.total_bytes = 0
         self.used_bytes = 0
         self.cached_bytes = 0
         self.in_flight_bytes = 0
         self.effects: list[Effect] = []  # for the shell to carry out, in order
-        self.changes: dict[Key, bool] = {}  # the keys that came (True) or went since the shell last looked
+        self.changes: list[Change] = []  # since the shell last looked, in order
         # By page id.
         self.offsets = np.zeros(1, np.int64)
         self.sizes = np.zeros(1, np.int64)
         self.holders = np.zeros(1, np.int32)
         self.copies = np.zeros(1, np.int32)
         self.keyed = np.zeros(1, np.bool_)
+        self.until = np.zeros(1, np.int64)  # once cached, the page with the earliest time goes first
+        self.labels = np.zeros(1, np.int64)  # for whoever claims a page to set
         self._keys = np.zeros(1, object)
         self._spare_ids = Stack()
         self._index: dict[Key, int] = {}
-        self._eviction = eviction or Lru()
+        self._eviction = Eviction()
 
     @property
     def free_bytes(self) -> int:
@@ -92,7 +102,7 @@ class Ledger:
 
     def repeat_changes(self) -> None:
         """List every key as new, for a listener that knows of none."""
-        self.changes = dict.fromkeys(self._index, True)
+        self.changes = [Change(True, list(self._index))]
 
     def usage(self) -> Usage:
         held = self.used_bytes - self.cached_bytes - self.in_flight_bytes
@@ -130,7 +140,7 @@ class Ledger:
         return slabs
 
     def bytes_of(self, pages: Ints) -> int:
-        return int(self.sizes[pages].sum())
+        return total(self.sizes[pages])
 
     def find(self, keys: list[Key]) -> Ints:
         """The page of each key, or ABSENT."""
@@ -162,18 +172,22 @@ class Ledger:
             self.cached_bytes -= self.bytes_of(woken)
 
     def release(self, pages: Ints, *, keep: bool = True) -> None:
-        """Drop one hold on each page. One that nobody holds stays cached if it has a key and `keep` is set."""
+        """Drop one hold on each page. One that nobody holds stays cached if `keep` is set and it has a live key."""
         holders = self.holders[pages] - 1
         self.holders[pages] = holders
         idle = pages[holders == 0]
         if keep:
-            keyed = self.keyed[idle]
+            keyed = self.keyed[idle] & (self.labels[idle] != DEAD)
             cached, idle = idle[keyed], idle[~keyed]
             if len(cached):
-                self._eviction.add(cached)
+                self._eviction.add(cached, self.until[cached])
                 self.cached_bytes += self.bytes_of(cached)
         if len(idle):
             self._free(idle)
+
+    def keep(self, pages: Ints, until: Ints) -> None:
+        """Keep held pages until these times at least. They never fall, so a prefix outlasts all that follows it."""
+        self.until[pages] = np.maximum(self.until[pages], until)
 
     def begin_copy(self, pages: Ints) -> None:
         """Hold the pages for a copy, and keep them where they are."""
@@ -191,19 +205,19 @@ class Ledger:
     def publish(self, keys: list[Key], pages: Ints) -> Ints:
         """Give held pages their keys. Returns the page that has each key now: another one, if it was there first."""
         named: Ints = np.fromiter(map(self._index.setdefault, keys, pages.tolist()), np.int64, len(keys))
-        won: Flags = named == pages
-        self._keys[pages[won]] = np.fromiter(keys, object, len(keys))[won]
-        self.keyed[pages[won]] = True
-        self.changes.update(zip(keys, repeat(True)))
+        self._keys[named] = np.fromiter(keys, object, len(keys))
+        self.keyed[named] = True
+        self.changes.append(Change(True, keys))
         return named
 
     def unpublish(self, pages: Ints) -> None:
         """Take the keys from held pages, which are about to change or to go."""
-        pages = pages[self.keyed[pages]]
-        keys = self.keys_of(pages)
+        if not len(pages := pages[self.keyed[pages]]):
+            return
+        keys, index = self.keys_of(pages), self._index
         for key in keys:
-            del self._index[key]
-        self.changes.update(zip(keys, repeat(False)))
+            del index[key]
+        self.changes.append(Change(False, keys))
         self._keys[pages] = None
         self.keyed[pages] = False
 
@@ -222,10 +236,22 @@ class Ledger:
     def evict(self, size_bytes: int) -> None:
         self.release(self.hold_coldest(size_bytes), keep=False)
 
+    def evict_by(self, eviction: Eviction) -> None:
+        """Another order can take over only while no page is cached."""
+        self._eviction = eviction
+
+    def purge(self, mask: int, bits: int) -> int:
+        """Mark the pages whose labels have these bits as dead. Returns the bytes that this frees at once."""
+        pages, used_bytes = np.flatnonzero((self.labels & mask == bits) & (self.sizes > 0)), self.used_bytes
+        self.hold(pages)
+        self.labels[pages] = DEAD
+        self.release(pages)
+        return used_bytes - self.used_bytes
+
     def by_size(self, pages: Ints) -> Iterator[tuple[int, Ints]]:
-        sizes = self.sizes[pages]
-        for size in self.slabs.sizes():
-            if len(some := pages[sizes == size]):
+        classes = self.slabs.sizes()
+        for size in classes:
+            if len(some := pages[self.sizes[pages] == size] if len(classes) > 1 else pages):
                 yield size, some
 
     def _allocate(self, size: int, count: int) -> Ints:
@@ -234,6 +260,7 @@ class Ledger:
         pages = self._spare_ids.pop(count)
         self.offsets[pages] = self.slabs.take(size, count)
         self.sizes[pages] = size
+        self.until[pages] = SPARE
         self.holders[pages] = 1
         self.used_bytes += size * count
         return pages
@@ -244,6 +271,7 @@ class Ledger:
         self.offsets, self.sizes = widen(self.offsets, new), widen(self.sizes, new)
         self.holders, self.copies = widen(self.holders, new), widen(self.copies, new)
         self.keyed, self._keys = widen(self.keyed, new), widen(self._keys, new)
+        self.until, self.labels = widen(self.until, new), widen(self.labels, new)
         self._spare_ids.push(np.arange(new - 1, old - 1, -1))
 
     def _free(self, pages: Ints) -> None:

@@ -8,9 +8,10 @@ from typing import Literal, NamedTuple
 
 from kvtide.core.arrays import NO_INTS, Ints, Tokens
 from kvtide.core.batch import Sampling
+from kvtide.core.eviction import Stay
 from kvtide.core.footprint import UNBOUNDED
 from kvtide.core.keys import Key
-from kvtide.core.ledger import Usage
+from kvtide.core.ledger import Change, Usage
 from kvtide.layout.groups import Layout
 
 MAX_STOP_TOKENS = 16
@@ -34,6 +35,8 @@ class Request(NamedTuple):
     computed: int = 0  # tokens that had KV when it was suspended
     keep: int | None = None  # if set, a full context is shifted, and this many leading tokens stay
     discarded: int = 0  # tokens that shifts have dropped
+    stay: Stay = Stay()
+    label: int = 0  # for its pages
 
     @property
     def demand(self) -> int:
@@ -107,7 +110,42 @@ class Flush(NamedTuple):
     handle: int
 
 
-ToRank = Offer | Backlog | Cancel | Pause | Flush
+class Prefetch(NamedTuple):
+    """Bring these blocks from the host tier, as far as there is room that nobody is promised."""
+
+    handle: int
+    keys: list[Key]
+    label: int
+
+
+class Offload(NamedTuple):
+    """Move those of these blocks that nobody holds to the host tier."""
+
+    handle: int
+    keys: list[Key]
+
+
+class Purge(NamedTuple):
+    """Free the pages whose labels have these bits, and any that are held as they are let go. A rank passes it on to its
+    host tier, behind its own stores, and the answer's `sizes` add up to what was freed there."""
+
+    handle: int
+    mask: int
+    bits: int
+
+    def covers(self, label: int) -> bool:
+        return label & self.mask == self.bits
+
+
+class Terms(NamedTuple):
+    """How a tier chooses its victims. A rank passes it on to its host tier."""
+
+    priorities: dict[Key, int]  # by block
+    shares: tuple[float, ...] = ()  # by tenant. With these it replaces all earlier terms
+
+
+Errand = Prefetch | Offload | Purge  # each is answered by one Outcome
+ToRank = Offer | Backlog | Cancel | Pause | Flush | Errand | Terms
 
 
 # From a rank to the coordinator.
@@ -161,9 +199,17 @@ class Portable(NamedTuple):
 class Finished(NamedTuple):
     handle: int
     reason: FinishReason
+    generated: int = 0
 
 
-Event = Accepted | Declined | Ready | Prefilled | Suspended | Portable | Finished
+class Outcome(NamedTuple):
+    handle: int
+    device_bytes: int = 0  # that came, left or were freed
+    host_bytes: int = 0  # that were freed
+    tokens: int = 0  # of a prefetched prompt, that the device now has
+
+
+Event = Accepted | Declined | Ready | Prefilled | Suspended | Portable | Finished | Outcome
 
 
 class RankState(NamedTuple):
@@ -177,13 +223,14 @@ class RankState(NamedTuple):
     grant_bytes: int = 0
     counters: dict[str, int] | None = None
     wait: Wait | None = None  # of the earliest declined request, when last checked
+    clock: int = 0  # by which its pages are kept
 
 
 class RankReport(NamedTuple):
     incarnation: int
     events: list[Event]
     state: RankState
-    changes: dict[Key, bool]
+    changes: list[Change]
 
 
 # From a rank to its host tier. A Reserve or Acquire that is not refused is ended by one Done.
@@ -196,6 +243,8 @@ class Reserve(NamedTuple):
     keys: list[Key]
     sizes: Ints
     owner: int | None  # the suspended sequence for which to hold the pages, if any
+    until: Ints = NO_INTS  # each page's time, if they have any
+    labels: Ints = NO_INTS  # likewise
 
 
 class Acquire(NamedTuple):
@@ -211,6 +260,7 @@ class Done(NamedTuple):
     ask: int
     written: bool = False
     unpacked: tuple[int, ...] = ()  # as the mover reported them
+    read: Ints = NO_INTS  # the offsets of the slots that are now on the device too
 
 
 class Unpark(NamedTuple):
@@ -220,7 +270,7 @@ class Unpark(NamedTuple):
     discard: list[Key]
 
 
-ToHost = Reserve | Acquire | Done | Unpark
+ToHost = Reserve | Acquire | Done | Unpark | Purge | Terms
 
 
 # From a host tier.
@@ -242,6 +292,7 @@ class Slots(NamedTuple):
     offsets: Ints = NO_INTS
     sizes: Ints = NO_INTS  # a slot that is smaller than its page is a packed one
     fallbacks: Ints = NO_INTS  # for writing: the offset of each page's raw slot, whether or not it has a packed one
+    until: Ints = NO_INTS  # each slot's time
 
 
 FromHost = Grant | Slots
@@ -258,4 +309,4 @@ class HostState(NamedTuple):
 class HostReport(NamedTuple):
     incarnation: int
     state: HostState
-    changes: dict[Key, bool]
+    changes: list[Change]

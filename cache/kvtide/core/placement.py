@@ -15,6 +15,7 @@ SMALLER = 0.75  # a request this much smaller than one that was declined is wort
 HOST_HIT_WORTH = 0.9  # of a device hit
 LOAD_COST = 0.25  # prefill tokens that one token of context beyond the least loaded rank's is worth
 LOAD_TOLERANCE = 1.1
+WORTH_WAITING = 0.25  # of its prompt, that a busy rank must have beyond the others for a request to wait for it
 
 
 @dataclass(eq=False)
@@ -71,21 +72,28 @@ class RankView:
 class Choice(NamedTuple):
     rank: RankView
     cached_tokens: int  # on its device or its node
+    best_tokens: int  # the same of the rank that has most
+    awaited: RankView | None  # a busy rank that is worth waiting for
 
 
-def choose(entry: Entry, ranks: list[RankView], footprint: Footprint) -> Choice:
-    """The rank where the request costs least: what it must prefill, what is queued to, and how loaded the rank is."""
-    request = entry.request
+def choose(entry: Entry, able: list[RankView], busy: list[RankView], footprint: Footprint) -> Choice:
+    """The able rank where the request costs least: what it must prefill and load, and how loaded the rank is."""
+    request, ranks = entry.request, able + busy
     prefix = Prefix.of(request, footprint)
-    level = LOAD_TOLERANCE * min(rank.load for rank in ranks)
-
-    def cost(rank: RankView) -> tuple[float, bool, int, int, Choice]:
+    level = LOAD_TOLERANCE * min(rank.load for rank in able)
+    cached, saved = {}, {}
+    for rank in ranks:
         if request.computed:
-            device, cached = request.computed * (rank.index == entry.home), request.computed
+            device, cached[rank] = request.computed * (rank.index == entry.home), request.computed
         else:
-            device, cached = cached_tokens(prefix, footprint, [rank.directory, rank.node.directory])
-        saved = device + HOST_HIT_WORTH * (cached - device)
-        full = len(rank.offers) >= rank.window
-        return LOAD_COST * max(0, rank.load - level) - saved, full, rank.load, rank.index, Choice(rank, cached)
+            device, cached[rank] = cached_tokens(prefix, footprint, [rank.directory, rank.node.directory])
+        saved[rank] = device + HOST_HIT_WORTH * (cached[rank] - device)
 
-    return min(map(cost, ranks))[-1]
+    def cost(rank: RankView) -> tuple[float, bool, int, int]:
+        full = len(rank.offers) >= rank.window
+        return LOAD_COST * max(0, rank.load - level) - saved[rank], full, rank.load, rank.index
+
+    best = min(able, key=cost)
+    richer = [rank for rank in busy if cached[rank] - cached[best] > WORTH_WAITING * len(request.tokens)]
+    awaited = min((rank for rank in richer if cost(rank) < cost(best)), key=cost, default=None)
+    return Choice(best, cached[best], max(cached.values()), awaited)

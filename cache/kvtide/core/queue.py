@@ -4,14 +4,24 @@ import math
 from bisect import bisect_left, insort
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
+from kvtide.core.forecast import Visit
 from kvtide.core.keys import Key
 from kvtide.core.messages import Request, Wait
 
 AGING_S = 1.0  # one point of priority is worth this much waiting, so nothing waits for ever
 
 Order = tuple[int, float, int]
+
+
+class Scope(NamedTuple):
+    """Whose a request is. Two requests share KV only if all of this is equal."""
+
+    tenant: str = ""
+    salt: str = ""
+    adapter: str = ""
+    model: Key = b""
 
 
 @dataclass(slots=True, eq=False)
@@ -23,6 +33,9 @@ class Entry:
     lease_s: float = 0.0  # if set, it asks only for a lease of this term
     lease: int | None = None  # the lease whose room it takes
     pinned: int | None = None  # the rank that has that lease
+    scope: Scope = Scope()
+    stale: bool = False  # its scope has been invalidated since its keys were made
+    turn: float | None = None  # its place among the tenants' lines, if there are several
     state: Literal["waiting", "offered", "running", "paused"] = "waiting"
     ticket: int = 0
     started: bool = False  # its ticket is fixed
@@ -33,6 +46,7 @@ class Entry:
     pause: bool = False
     skip_host: bool = False
     leads: Key | None = None  # a key of the new prefix that it is computing
+    follows: Key | None = None  # that key of another request, for which it waits
     wait: Wait | None = None
     blocked_s: float | None = None  # since when it has been first in line and unplaced
     waiting_since_s: float = 0.0
@@ -42,17 +56,25 @@ class Entry:
     losses: int = 0  # ranks that have died under it since its last token
     device_tokens: int = 0
     host_tokens: int = 0
+    best_tokens: int = 0  # the most that any rank had cached, when it was placed
+    failed_tokens: int = 0  # the hit that a failed load cost it
+    visit: Visit | None = None
+    loyal_since_s: float | None = None  # since when it has let a free rank go, for one that has its prefix
 
     @property
     def handle(self) -> int:
         return self.request.handle
 
     @property
+    def aged_s(self) -> float:
+        return self.arrival_s - self.priority * AGING_S
+
+    @property
     def order(self) -> Order:
-        """Suspended sequences by ticket, then requests with a lease, then the rest by aged priority."""
+        """Suspended sequences by ticket, then requests with a lease, then the rest by turn or aged priority."""
         if self.started:
             return 0, 0, self.ticket
-        return 1 if self.lease else 2, self.arrival_s - self.priority * AGING_S, self.handle
+        return 1 if self.lease else 2, self.aged_s if self.turn is None else self.turn, self.handle
 
 
 class Queue:
@@ -64,6 +86,10 @@ class Queue:
     def __len__(self) -> int:
         return len(self._items)
 
+    def __contains__(self, order: Order) -> bool:
+        at = bisect_left(self._items, (order,))
+        return at < len(self._items) and self._items[at][0] == order
+
     def __iter__(self) -> Iterator[tuple[Order, Entry]]:
         return iter(self._items)
 
@@ -73,6 +99,12 @@ class Queue:
 
     def remove(self, entry: Entry) -> None:
         del self._items[bisect_left(self._items, (entry.order,))]
+
+    def charge(self, entry: Entry) -> None:
+        """It has been admitted for the first time."""
+
+    def is_full(self, entry: Entry, limit: int) -> bool:
+        return len(self) >= limit
 
     def has_new_entries(self) -> bool:
         return bool(self._items) and not self._items[-1][1].started

@@ -6,9 +6,10 @@ import numpy as np
 
 from kvtide.core import edits
 from kvtide.core.admission import Admission
-from kvtide.core.arrays import NO_INTS, Ints
+from kvtide.core.arrays import NO_INTS, Ints, total
 from kvtide.core.batch import Batch, Sampled
 from kvtide.core.config import RankConfig
+from kvtide.core.errands import Errands
 from kvtide.core.intake import Candidate, Intake
 from kvtide.core.keys import page_keys
 from kvtide.core.messages import (
@@ -20,20 +21,25 @@ from kvtide.core.messages import (
     Finished,
     Flush,
     Offer,
+    Offload,
     Output,
     Pause,
     Portable,
+    Prefetch,
     Prefilled,
+    Purge,
     RankReport,
     RankState,
     Request,
     Suspended,
+    Terms,
     ToRank,
     Wait,
 )
 from kvtide.core.offload import Offloader
 from kvtide.core.roster import Roster
 from kvtide.core.sequences import Sequence, Sequences
+from kvtide.core.shelves import Shelves
 from kvtide.core.shifts import shift_range
 from kvtide.core.steps import Steps
 from kvtide.core.transfers import Transfers
@@ -59,6 +65,8 @@ class Rank:
         self._events: list[Event] = []
         parts = self.sequences, self.roster, self.offloader
         self.intake = Intake(config, admission or Admission(config), *parts, self.transfers, self._events)
+        self._errands = Errands(config, *parts, self.intake, self.transfers, self._events)
+        self._shelves = Shelves(self.ledger, len(config.layout.groups))
         self._steps = Steps(config, *parts)
         self._pausing: set[int] = set()  # rows to pause once they have loaded
         self._prefilling: set[int] = set()  # rows that have yet to yield their first token
@@ -68,7 +76,7 @@ class Rank:
     @property
     def busy(self) -> bool:
         """Whether `schedule` may find something to do without a further message."""
-        return bool(len(self.roster.admitted) or self.intake.pending or self.transfers.busy)
+        return bool(len(self.roster.admitted) or self.intake.pending or self.transfers.busy or self._errands.open)
 
     def handle(self, message: ToRank) -> None:
         match message:
@@ -82,9 +90,15 @@ class Rank:
                 self._pause(handle)
             case Flush(handle) if parked := self.offloader.parked.get(handle):
                 self.offloader.flush(parked)
+            case Prefetch() | Offload() | Purge():
+                self._errands.add(message)
+            case Terms():
+                self._shelves.obey(message)
+                self.transfers.tell(message)
+                self.transfers.terms = self._shelves.terms
 
     def start_over(self) -> None:
-        """The coordinator has changed. Its clients will send their requests again, and find their blocks cached."""
+        """The coordinator has changed. Its clients will send their requests again."""
         offered = [candidate.offer.request.handle for candidate in self.intake.pending]
         for handle in {*offered, *self.intake.leases, *self.roster.by_handle, *self.offloader.parked}:
             self._cancel(handle)
@@ -96,6 +110,8 @@ class Rank:
     def schedule(self) -> Batch | None:
         for candidate in self.intake.answer():
             self._admit(candidate)
+        if self._errands.open:
+            self._errands.run()
         wanted_bytes = self._load() if self.roster.loading else 0
         if (
             not (wanted_bytes or self._full)
@@ -122,9 +138,10 @@ class Rank:
                 self._events.append(Prefilled(int(self.roster.handle[row])))
         for row, stop in zip(finished.tolist(), stopped.tolist(), strict=True):
             sequence, cap = self.sequences.by_row[row], int(self.roster.cap[row])
+            generated = cap - int(self.roster.left[row])
             if sequence.request.stop_tokens:
-                self.intake.lengths.record(cap - int(self.roster.left[row]), cap)
-            self._events.append(Finished(sequence.request.handle, "stop" if stop else "length"))
+                self.intake.lengths.record(generated, cap)
+            self._events.append(Finished(sequence.request.handle, "stop" if stop else "length", generated))
             self._close(sequence)
         if self.roster.may_shift:
             self._note_full(self.roster.running)
@@ -144,23 +161,24 @@ class Rank:
             return None
         report = RankReport(self.incarnation, self._events.copy(), state, self.ledger.changes)
         self._events.clear()
-        self.ledger.changes, self._reported = {}, (steps, state)
+        self.ledger.changes, self._reported = [], (steps, state)
         return report
 
     def state(self) -> RankState:
         sequences, rows = self.sequences, self.roster.admitted
-        context = int(sequences.length[rows].sum())
+        context = total(sequences.length[rows])
         return RankState(
             device=self.ledger.usage(),
             running=len(rows),
             suspended=len(self.offloader.parked),
             leases=len(self.intake.leases),
             context_tokens=context,
-            prefill_tokens=context - int(sequences.computed[rows].sum()) - len(rows),
+            prefill_tokens=context - total(sequences.computed[rows]) - len(rows),
             room_bytes=self.config.capacity_bytes - sequences.promised_bytes - sum(self.intake.leases.values()),
             grant_bytes=self.transfers.grant_bytes,
             counters=dict(self.counters),
             wait=self.intake.wait,
+            clock=sequences.clock,
         )
 
     def _admit(self, candidate: Candidate) -> None:
@@ -206,7 +224,8 @@ class Rank:
         """Suspend the latest tickets until the rest fit: a few steps early, if their pages can be written out."""
         config, roster = self.config, self.roster
         ahead = 0 if self.offloader.evicts else config.lookahead_tokens
-        while len(roster.admitted) > 1 and roster.demand_bytes(ahead) > config.capacity_bytes:
+        room_bytes = config.capacity_bytes - sum(self.intake.leases.values())
+        while len(roster.admitted) > 1 and roster.demand_bytes(ahead) > room_bytes:
             if (row := int(roster.admitted[-1])) in roster.loading:
                 return
             ticket, request = int(roster.ticket[row]), self._suspend(self.sequences.by_row[row])

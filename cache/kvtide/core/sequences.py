@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvtide.core.arrays import Flags, Ints, Tokens, spans, widen
+from kvtide.core.arrays import Flags, Ints, Tokens, spans, total, widen
 from kvtide.core.batch import Batch, Sampling
+from kvtide.core.eviction import Stay
 from kvtide.core.footprint import Footprint
-from kvtide.core.keys import Key, chain, page_keys, private_key
+from kvtide.core.keys import Key, chain, full_blocks, link, page_keys, private_key
 from kvtide.core.ledger import ABSENT, Ledger, Shortfall
 from kvtide.core.messages import Request
 from kvtide.core.prefix import Prefix, Successors
@@ -40,10 +41,12 @@ class Sequences:
         self.published = np.zeros(rows, np.int64)  # blocks
         self.discarded = np.zeros(rows, np.int64)  # tokens that shifts have dropped
         self.private_from = np.zeros(rows, np.int64)  # blocks
+        self.labels = np.zeros(rows, np.int64)
         self.first_live = np.zeros((len(footprint.sizes), rows), np.int64)
         self.history = np.zeros((rows, 0), np.uint32)
         self.tables = np.zeros((len(footprint.sizes), rows, 0), np.int64)
         self.sampling = [Sampling()] * rows
+        self.clock = 0  # the latest that a request has brought
         self._promised_bytes = 0
         self._free_rows = list(reversed(range(rows)))
 
@@ -55,15 +58,20 @@ class Sequences:
         """Give the request a row, with no pages yet. A row must be free."""
         row = self._free_rows.pop()
         self.make_room_for(max_tokens)
+        self.clock = max(self.clock, request.stay.clock)
         self.history[row, : len(request.tokens)] = request.tokens
         self.length[row], self.discarded[row] = len(request.tokens), request.discarded
         self.computed[row] = self.allocated[row] = self.promised[row] = self.published[row] = 0
         self.first_live[:, row] = self.footprint.sink_blocks
         self.private_from[row], self.sampling[row] = request.private_from, request.sampling
+        self.labels[row] = request.label
         # A shift gives a sequence its own copy of what it shared, so it is promised all its pages from the start.
         self.sharing.exempt[row] = request.keep is not None
         sequence = self.by_row[row] = Sequence(request, row, list(request.keys))
         return sequence
+
+    def set_stay(self, sequence: Sequence, stay: Stay) -> None:
+        sequence.request, self.clock = sequence.request._replace(stay=stay), max(self.clock, stay.clock)
 
     def make_room_for(self, tokens: int) -> None:
         if tokens > self.history.shape[1]:
@@ -73,14 +81,19 @@ class Sequences:
     def close(self, sequence: Sequence) -> None:
         row = sequence.row
         self.trim(row, 0)
-        self.promise(np.array([row]), np.array([0]))
+        self.promise_row(row, 0)
         del self.by_row[row]
         self._free_rows.append(row)
 
     def promise(self, rows: Ints, blocks: Ints) -> None:
         bytes_for = self.footprint.bytes_for
-        self._promised_bytes += int((bytes_for(blocks) - bytes_for(self.promised[rows])).sum())
+        self._promised_bytes += total(bytes_for(blocks) - bytes_for(self.promised[rows]))
         self.promised[rows] = blocks
+
+    def promise_row(self, row: int, blocks: int) -> None:
+        bytes_for = self.footprint.bytes_for
+        self._promised_bytes += int(bytes_for(blocks) - bytes_for(int(self.promised[row])))
+        self.promised[row] = blocks
 
     def attach(self, row: int, pages: Ints, computed: int) -> None:
         """Start a row from cached pages, [groups, blocks]. The live ones that are ABSENT are for `fill` to add."""
@@ -107,6 +120,9 @@ class Sequences:
         """Release a part of a row's table, [groups, blocks], and clear it."""
         if not table.size:
             return
+        if keep:
+            end = int(self.allocated[row])
+            self._keep(row, self.tables[:, row, :end], 0)
         pages = table.T[::-1].ravel()  # the last block first: it is of no use without those before it
         for group, some in enumerate(table):
             self.sharing.remove(row, group, some[some != ABSENT])
@@ -126,6 +142,7 @@ class Sequences:
             pages.append(claimed[size][: len(some)])
             claimed[size] = claimed[size][len(some) :]
             self.sharing.own(some, group, pages[-1])
+            self.ledger.labels[pages[-1]] = self.labels[some]
         return pages
 
     def fill(self, row: int, holes: Flags, *, evict: bool) -> Shortfall | None:
@@ -166,6 +183,7 @@ class Sequences:
             for at in np.flatnonzero(first > was).tolist():
                 row = rows[at]
                 table = self.tables[group, row, was[at] : first[at]]
+                self._keep(row, table, int(was[at]))
                 self.ledger.release(table[::-1].copy(), keep=bool(was[at] < self.private_from[row]))
                 table[:] = ABSENT
             self.first_live[group, rows] = first
@@ -191,11 +209,11 @@ class Sequences:
     def hash(self, sequence: Sequence, blocks: int) -> None:
         """Extend the sequence's keys to this many blocks."""
         keys, row, request, size = sequence.keys, sequence.row, sequence.request, self.footprint.block_size
-        if len(keys) < (public := min(blocks, self.private_from[row])):
+        if len(keys) < (public := min(blocks, int(self.private_from[row]))):
             keys += chain(keys[-1] if keys else request.root, self.history[row, len(keys) * size : public * size], size)
-        for at in range(len(keys) * size, blocks * size, size):
-            parent, tokens = keys[-1] if keys else request.root, self.history[row, at : at + size]
-            keys.append(private_key(parent, tokens, request.handle, self.discarded[row]))
+        parent, discarded = keys[-1] if keys else request.root, int(self.discarded[row])
+        for tokens in self.history[row, len(keys) * size : blocks * size].reshape(-1, size):
+            keys.append(parent := private_key(parent, tokens, request.handle, discarded))
 
     def snapshot(self, sequence: Sequence) -> Request:
         """The request as it stands, with keys for all that is computed."""
@@ -213,21 +231,28 @@ class Sequences:
         state = self.history, self.sampling, self.tables, self.ledger.offsets, self.discarded
         return Batch(rows, starts, counts, samples, drafts, self.footprint.layout, *state)
 
+    def _keep(self, row: int, table: Ints, start: int) -> None:
+        """Give the row's stay, from now, to the part of its table that begins at this block."""
+        request = self.by_row[row].request
+        generated = request.generated + int(self.length[row]) - len(request.tokens)
+        self.ledger.keep(table, request.stay.until(self.clock, start, start + table.shape[-1], generated))
+
     def _publish_up_to(self, rows: Ints, ends: Ints) -> None:
-        starts = self.published[rows]
+        starts, size = self.published[rows], self.footprint.block_size
+        each, blocks = rows.repeat(ends - starts), spans(starts, ends - starts)
+        tokens = self.history.reshape(len(self.history), -1, size)[each, blocks]
         keys: list[Key] = []
         parents: list[Key] = []
+        contents: list[bytes] = []
         for row, start, end in zip(rows.tolist(), starts.tolist(), ends.tolist(), strict=True):
             sequence = self.by_row[row]
-            self.hash(sequence, end)
-            keys += sequence.keys[start:end]
-            parents += (
-                sequence.keys[start - 1 : end - 1] if start else [sequence.request.root, *sequence.keys[: end - 1]]
-            )
-        each, blocks = rows.repeat(ends - starts), spans(starts, ends - starts)
+            known, root = sequence.keys, sequence.request.root
+            if len(known) < end:  # a prompt comes with its keys
+                contents, at = contents or full_blocks(tokens, size), len(keys) - start
+                known += link(known[-1] if known else root, contents[at + len(known) : at + end])
+            keys += known[start:end]
+            parents += known[start - 1 : end - 1] if start else [root, *known[: end - 1]]
         for group in range(len(self.tables)):
             self.publish(group, each, blocks, page_keys(keys, group))
-        self.successors.record(
-            parents, self.history.reshape(len(self.history), -1, self.footprint.block_size)[each, blocks]
-        )
+        self.successors.record(parents, tokens)
         self.published[rows] = ends

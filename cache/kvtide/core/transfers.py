@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from typing import Literal
 
@@ -12,7 +12,7 @@ from kvtide.core.arrays import NO_INTS, Ints
 from kvtide.core.copies import Copy, Part
 from kvtide.core.keys import Key, group_of
 from kvtide.core.ledger import Ledger
-from kvtide.core.messages import Acquire, Done, FromHost, Grant, Reserve, Slots, ToHost
+from kvtide.core.messages import Acquire, Done, FromHost, Grant, Purge, Reserve, Slots, Terms, ToHost
 
 HOST_TIMEOUT_S = 5.0  # a host tier that takes longer is treated as absent until it speaks again
 COPY_CHECK_S = 1.0  # how often to ask the mover about a copy that it has not reported
@@ -26,12 +26,13 @@ class Ask:
 
     id: int
     keys: list[Key]
-    due_s: float
     pages: Ints
     then: Then | None = None
     background: bool = False
+    due_s: float | None = None  # set at the next tick: the last one may be a long step ago
     answer: Slots | None = None  # a refusal, if the tier is lost or too slow
     direction: Literal["offload", "onboard"] | None = None  # set while the mover has it
+    read: Ints = field(default_factory=lambda: NO_INTS)  # the offsets that an onboarding copies
 
 
 class Transfers:
@@ -42,11 +43,11 @@ class Transfers:
         self.copies: list[Copy] = []
         self.grant_bytes = 0  # 0 while the tier is absent or does not answer
         self.leaving_bytes = 0  # of pages that are being offloaded
+        self.terms: Terms | None = None  # all of them, for a host tier that is new
         self._ledger, self._page_bytes, self._counters = ledger, page_bytes, counters
         self._grant: Grant | None = None
         self._asks: dict[int, Ask] = {}
         self._ids = count(incarnation)
-        self._now_s = 0.0
 
     @property
     def busy(self) -> bool:
@@ -65,7 +66,8 @@ class Transfers:
         self.leaving_bytes += self._ledger.bytes_of(pages)
         ask = self._open(self._ledger.keys_of(pages), pages, then)
         ask.background = owner is None
-        self.tell(Reserve(ask.id, ask.keys, self._ledger.sizes[pages], owner))
+        ledger = self._ledger
+        self.tell(Reserve(ask.id, ask.keys, ledger.sizes[pages], owner, ledger.until[pages], ledger.labels[pages]))
 
     def look_up(self, keys: list[Key]) -> Ask:
         """Have the host tier hold these pages. Follow with `onboard` or `drop`."""
@@ -73,15 +75,24 @@ class Transfers:
         self.tell(Acquire(ask.id, keys))
         return ask
 
+    def purge(self, purge: Purge) -> Ask:
+        """Follow with `drop`."""
+        ask = self._open([], NO_INTS, None)
+        self.tell(purge._replace(handle=ask.id))
+        if self._grant is None:
+            self._give_up(ask)
+        return ask
+
     def onboard(self, ask: Ask, groups: Ints, pages: Ints, offsets: Ints, then: Then) -> None:
         if ask.id not in self._asks or ask.answer is None:  # the tier that answered is gone
             then(False)
             return
         self._ledger.begin_copy(pages)
-        ask.pages, ask.then = pages, then
+        ask.pages, ask.then, ask.read = pages, then, offsets
         order = ask.answer.offsets.argsort()
-        sizes = ask.answer.sizes[order[ask.answer.offsets.searchsorted(offsets, sorter=order)]]
-        self._copy(ask, "onboard", groups, pages, ask.answer._replace(offsets=offsets, sizes=sizes))
+        at = order[ask.answer.offsets.searchsorted(offsets, sorter=order)]
+        self._ledger.keep(pages, ask.answer.until[at])
+        self._copy(ask, "onboard", groups, pages, ask.answer._replace(offsets=offsets, sizes=ask.answer.sizes[at]))
 
     def drop(self, ask: Ask) -> None:
         """Give up a look-up. One that is being copied ends when its copy does."""
@@ -91,6 +102,8 @@ class Transfers:
 
     def handle(self, message: FromHost) -> None:
         if isinstance(message, Grant):
+            if self._grant is None and self.terms:
+                self.to_host.append(self.terms)
             self._grant = message
         if self._grant is None or message.incarnation != self._grant.incarnation:
             return
@@ -105,7 +118,7 @@ class Transfers:
             self._counters[f"{ask.direction}_bytes" if ok else "failed_copies"] += (
                 self._ledger.bytes_of(moved) if ok else 1
             )
-            self.tell(Done(ask.id, ok and ask.direction == "offload", unpacked))
+            self.tell(Done(ask.id, ok and ask.direction == "offload", unpacked, ask.read if ok else NO_INTS))
             self._end(ask, ok)
 
     def host_lost(self) -> None:
@@ -118,9 +131,13 @@ class Transfers:
 
     def tick(self, now_s: float) -> list[int]:
         """Give up on a silent host tier. Returns the copies to ask the mover about, in case a report was lost."""
-        self._now_s, overdue = now_s, []
-        for ask in [ask for ask in self._asks.values() if ask.due_s <= now_s]:
-            if ask.direction:
+        overdue = []
+        for ask in list(self._asks.values()):
+            if ask.due_s is None:
+                ask.due_s = now_s + (COPY_CHECK_S if ask.direction else HOST_TIMEOUT_S)
+            elif ask.due_s > now_s:
+                continue
+            elif ask.direction:
                 ask.due_s = now_s + COPY_CHECK_S
                 overdue.append(ask.id)
             elif ask.answer is None:
@@ -131,7 +148,7 @@ class Transfers:
         return overdue
 
     def _open(self, keys: list[Key], pages: Ints, then: Then | None) -> Ask:
-        ask = Ask(next(self._ids), keys, self._now_s + HOST_TIMEOUT_S, pages, then)
+        ask = Ask(next(self._ids), keys, pages, then)
         self._asks[ask.id] = ask
         return ask
 
@@ -161,7 +178,7 @@ class Transfers:
                     fallbacks = slots.fallbacks[mine] if direction == "offload" else NO_INTS
                     part = part._replace(packed_bytes=size, fallbacks=fallbacks)
                 parts.append(part)
-        ask.direction, ask.due_s = direction, self._now_s + COPY_CHECK_S
+        ask.direction, ask.due_s = direction, None
         self.copies.append(Copy(ask.id, direction, tuple(parts), ask.background))
 
     def _give_up(self, ask: Ask) -> None:

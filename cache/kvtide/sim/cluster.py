@@ -10,6 +10,7 @@ from kvtide.core.arrays import Tokens
 from kvtide.core.batch import Batch
 from kvtide.core.config import RankConfig
 from kvtide.core.coordinator import Coordinator, Ended, Started
+from kvtide.core.eviction import EvictionPolicy
 from kvtide.core.host import HostTier
 from kvtide.core.messages import FromHost, Grant, HostReport, Output, RankReport, Slots, ToHost, ToRank
 from kvtide.core.rank import Rank
@@ -27,6 +28,7 @@ class ClusterConfig:
     ranks: int
     host_bytes: int
     max_queue: int = 1 << 30
+    eviction: EvictionPolicy = "learned"
 
 
 class SimRank:
@@ -55,7 +57,9 @@ class Cluster:
         self.config, self.world, self.clock = config, world, world.clock
         self._incarnations = count(1 << 32, 1 << 32)
         self._make_rank = make_rank
-        self.coordinator = Coordinator(config.rank.footprint, next(self._incarnations), config.max_queue)
+        self.coordinator = Coordinator(
+            config.rank.footprint, next(self._incarnations), config.max_queue, config.eviction
+        )
         self.on_notice: Callable[[Started | Ended], None] = lambda notice: None
         self.on_output: Callable[[Output], None] | None = None
         self.on_step: Callable[[SimRank], None] = lambda rank: None

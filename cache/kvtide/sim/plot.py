@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 
 from kvtide.errors import InputError
 from kvtide.sim.replay import Sample
+from kvtide.sim.sweep import Point
 
 HELD, CACHED, WAITING, SUSPENDED = "#1f6fb2", "#b5d3ec", "#8a8a8a", "#d9822b"
 
@@ -43,4 +44,15 @@ def plot_over_time(samples: list[Sample], path: Path) -> None:
     for axes in figure.axes:
         axes.margins(x=0)
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    save(figure, path)
+
+
+def plot_sweep(points: list[Point], token_bytes: int, path: Path) -> None:
+    tokens, learned, lru = np.array(points).T
+    figure = Figure(figsize=(7, 4.5), layout="constrained")
+    axes = figure.subplots()
+    for name, rates, color in (("learned", learned, HELD), ("lru", lru, WAITING)):
+        axes.semilogx(tokens * token_bytes / 2**30, 100 * rates, "o-", label=name, color=color)
+    axes.set(xlabel="GiB of cache", ylabel="simulated hit rate, % of prompt tokens", ylim=(0, None))
+    axes.legend(frameon=False)
     save(figure, path)

@@ -9,6 +9,7 @@ import numpy as np
 
 from kvtide.core.coordinator import Ended, Started
 from kvtide.core.keys import root_key
+from kvtide.core.payoff import MISSES
 from kvtide.core.queue import Entry
 from kvtide.core.requests import new_request
 from kvtide.sim.cluster import Cluster, SimRank
@@ -57,6 +58,8 @@ class Outcome:
     host_peak_held_bytes: int
     hit_rate: float
     cached_tokens: dict[str, int]
+    missed_tokens: dict[str, int]  # by reason
+    estimated_hit_rates: dict[float, float]  # at so many times the memory
     seconds: float
     tokens_per_s: float
     queue_wait_s: Spread
@@ -172,7 +175,7 @@ class Replay:
         self._sample_at_s = self._clock.now_s + self._sample_every_s
 
     def _outcome(self, seconds: float) -> Outcome:
-        cluster, totals = self._cluster, self._totals
+        cluster, totals, payoff = self._cluster, self._totals, self._cluster.coordinator.payoff
         counters = [rank.core.counters for rank in cluster.ranks.values()]
         ranks = sum(counters, Counter[str]())
         # With drafts a step yields several tokens, and the bound falls in proportion.
@@ -193,6 +196,8 @@ class Replay:
             host_peak_held_bytes=self._host_peak_held,
             hit_rate=(totals["device"] + totals["host"]) / max(1, totals["prompt"]),
             cached_tokens={"device": totals["device"], "host": totals["host"]},
+            missed_tokens={reason: payoff.tokens[reason] for reason in MISSES},
+            estimated_hit_rates=payoff.estimates(),
             seconds=max(0.0, seconds),
             tokens_per_s=totals["output"] / seconds if seconds > 0 else 0.0,
             queue_wait_s=Spread.of(self._queue_waits_s),

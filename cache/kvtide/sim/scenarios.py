@@ -57,9 +57,8 @@ def random_cluster(random: Generator) -> ClusterConfig:
         draft_tokens=drafts,
     )
     ranks = pick(random, 1, 1, 2, 2, 3)
-    return ClusterConfig(
-        rank, ranks, int(ranks * pool_bytes * pick(random, 0, 0.5, 1, 2, 4, 8)), pick(random, 4, 1000, 1000)
-    )
+    host_bytes, max_queue = int(ranks * pool_bytes * pick(random, 0, 0.5, 1, 2, 4, 8)), pick(random, 4, 1000, 1000)
+    return ClusterConfig(rank, ranks, host_bytes, max_queue, pick(random, "learned", "lru"))
 
 
 def random_cost(random: Generator) -> CostModel:

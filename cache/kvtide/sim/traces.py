@@ -16,11 +16,13 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, Field, ValidationError
 
 from kvtide.core.arrays import NO_INTS, Ints, Tokens, spans
+from kvtide.core.keys import Key
 from kvtide.errors import InputError
 
 MOONCAKE_BLOCK_TOKENS = 512
 AZURE_COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 FORMATS = "Mooncake's .jsonl, Azure's .csv, or WEKA's .json, alone or in a folder or a .tar.xz"
+_ZERO = np.zeros(1, np.int64)
 
 
 class Prefix(NamedTuple):
@@ -49,8 +51,19 @@ class TraceRequest:
         """[prompt_tokens] token ids: the blocks that the trace names, then tokens of its own."""
         scope, block_tokens, starts, lengths = self.prefix
         named = _noise(2 * scope, spans(starts, lengths), block_tokens)[: self.prompt_tokens]
-        own = _noise(2 * self.serial + 1, np.zeros(1, np.int64), self.prompt_tokens - len(named))
+        own = _noise(2 * self.serial + 1, _ZERO, self.prompt_tokens - len(named))
         return (np.concatenate([named, own]) % np.uint64(vocab_size)).astype(np.uint32)
+
+    def keys(self, block_size: int) -> list[Key]:
+        """Stand-ins for the keys of the prompt's full blocks, which are equal where those are. No tokens are made."""
+        scope, block_tokens, starts, lengths = self.prefix
+        chained = np.append(
+            _noise(2 * scope, spans(starts, lengths), 1), _noise(2 * self.serial + 1, _ZERO, 1)
+        ).cumsum()
+        ends = np.arange(block_size - 1, self.prompt_tokens, block_size)
+        ids = chained[np.minimum(ends // block_tokens, len(chained) - 1)] + ends.astype(np.uint64)
+        keys: list[Key] = _noise(0, ids.view(np.int64), 4).view("V32").tolist()
+        return keys
 
 
 def read_trace(path: Path, limit: int | None = None) -> list[TraceRequest]:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kvtide.core.arrays import Ints
 from kvtide.core.footprint import Footprint
-from kvtide.sim.traces import TraceRequest
+from kvtide.sim.traces import Prefix, TraceRequest
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,27 @@ def synthetic(
     factors = np.random.default_rng(seed).lognormal(-(spread**2) / 2, spread, (count, 2))
     lengths = np.maximum(1, np.rint(factors * (prompt_tokens, output_tokens)).astype(np.int64))
     return [TraceRequest(0, prompt, output, serial) for serial, (prompt, output) in enumerate(lengths.tolist())]
+
+
+def documents(ids: Ints, blocks: int, question_tokens: int = 600, output_tokens: int = 100) -> list[TraceRequest]:
+    """A request about each of these documents, a second apart. A document is this many blocks of 512 tokens."""
+    return [
+        TraceRequest(at, 512 * blocks + question_tokens, output_tokens, at, Prefix(0, 512, start, np.array([blocks])))
+        for at, start in enumerate(ids[:, None] * blocks)
+    ]
+
+
+def conversations(count: int, turns: int, seed: int = 0) -> list[TraceRequest]:
+    """Conversations that grow by one to three blocks of 512 tokens a turn. Half of them are under way at a time."""
+    random = np.random.default_rng(seed)
+    blocks, outputs = random.integers(1, 4, (count, turns)).cumsum(axis=1), random.integers(50, 150, (count, turns))
+    times = random.random((count, 1)) * turns + random.uniform(0.7, 1.3, (count, turns)).cumsum(axis=1)
+    requests = []
+    for serial, (which, turn) in enumerate(zip(*np.divmod(times.argsort(axis=None), turns), strict=True)):
+        prefix = Prefix(int(which), 512, np.zeros(1, np.int64), blocks[which, turn : turn + 1])
+        lengths = 512 * int(blocks[which, turn]) + 100, int(outputs[which, turn])
+        requests.append(TraceRequest(float(times[which, turn]), *lengths, serial, prefix))
+    return requests
 
 
 def byte_steps(footprint: Footprint, prompt_tokens: int, output_tokens: int) -> float:

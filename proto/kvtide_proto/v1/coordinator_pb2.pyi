@@ -325,8 +325,44 @@ class Waiting(_message.Message):
     tenant: str
     def __init__(self, request_id: _Optional[str] = ..., waited_s: _Optional[float] = ..., cause: _Optional[str] = ..., needed: _Optional[int] = ..., available: _Optional[int] = ..., explanation: _Optional[str] = ..., tenant: _Optional[str] = ...) -> None: ...
 
+class Estimate(_message.Message):
+    __slots__ = ("size_ratio", "hit_rate")
+    SIZE_RATIO_FIELD_NUMBER: _ClassVar[int]
+    HIT_RATE_FIELD_NUMBER: _ClassVar[int]
+    size_ratio: float
+    hit_rate: float
+    def __init__(self, size_ratio: _Optional[float] = ..., hit_rate: _Optional[float] = ...) -> None: ...
+
+class CacheStatus(_message.Message):
+    __slots__ = ("eviction", "hit_rate", "hit_tokens", "missed_tokens", "estimates")
+    class HitTokensEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class MissedTokensEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    EVICTION_FIELD_NUMBER: _ClassVar[int]
+    HIT_RATE_FIELD_NUMBER: _ClassVar[int]
+    HIT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MISSED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ESTIMATES_FIELD_NUMBER: _ClassVar[int]
+    eviction: str
+    hit_rate: float
+    hit_tokens: _containers.ScalarMap[str, int]
+    missed_tokens: _containers.ScalarMap[str, int]
+    estimates: _containers.RepeatedCompositeFieldContainer[Estimate]
+    def __init__(self, eviction: _Optional[str] = ..., hit_rate: _Optional[float] = ..., hit_tokens: _Optional[_Mapping[str, int]] = ..., missed_tokens: _Optional[_Mapping[str, int]] = ..., estimates: _Optional[_Iterable[_Union[Estimate, _Mapping]]] = ...) -> None: ...
+
 class StatusResponse(_message.Message):
-    __slots__ = ("ready", "model", "policy", "block_size", "bytes_per_token", "incarnation", "ranks", "nodes", "waiting", "stalled_s", "counters")
+    __slots__ = ("ready", "model", "policy", "block_size", "bytes_per_token", "incarnation", "ranks", "nodes", "waiting", "stalled_s", "cache", "counters")
     class CountersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -344,6 +380,7 @@ class StatusResponse(_message.Message):
     NODES_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     STALLED_S_FIELD_NUMBER: _ClassVar[int]
+    CACHE_FIELD_NUMBER: _ClassVar[int]
     COUNTERS_FIELD_NUMBER: _ClassVar[int]
     ready: bool
     model: str
@@ -355,5 +392,6 @@ class StatusResponse(_message.Message):
     nodes: _containers.RepeatedCompositeFieldContainer[NodeStatus]
     waiting: _containers.RepeatedCompositeFieldContainer[Waiting]
     stalled_s: float
+    cache: CacheStatus
     counters: _containers.ScalarMap[str, int]
-    def __init__(self, ready: bool = ..., model: _Optional[str] = ..., policy: _Optional[str] = ..., block_size: _Optional[int] = ..., bytes_per_token: _Optional[int] = ..., incarnation: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., waiting: _Optional[_Iterable[_Union[Waiting, _Mapping]]] = ..., stalled_s: _Optional[float] = ..., counters: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    def __init__(self, ready: bool = ..., model: _Optional[str] = ..., policy: _Optional[str] = ..., block_size: _Optional[int] = ..., bytes_per_token: _Optional[int] = ..., incarnation: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., waiting: _Optional[_Iterable[_Union[Waiting, _Mapping]]] = ..., stalled_s: _Optional[float] = ..., cache: _Optional[_Union[CacheStatus, _Mapping]] = ..., counters: _Optional[_Mapping[str, int]] = ...) -> None: ...

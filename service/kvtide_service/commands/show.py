@@ -1,7 +1,7 @@
 """Printing results. Text that came from a user or a model is never read as markup."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from pydantic import ByteSize
 from rich.console import Console
@@ -42,3 +42,12 @@ def progress() -> Progress:
     console = Console(stderr=True)
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     return Progress(*columns, console=console, transient=True, disable=not console.is_terminal, refresh_per_second=4)
+
+
+def misses(tokens: Mapping[str, int]) -> str:
+    counts = [f"{count:,} {reason.replace('_', ' ')}" for reason, count in sorted(tokens.items()) if count]
+    return plain(f"tokens: {', '.join(counts)}") if counts else "nothing"
+
+
+def estimates(hit_rates: Mapping[float, float]) -> str:
+    return ", ".join(f"{rate:.1%} at {times:g}x" for times, rate in hit_rates.items()) + " the memory, estimated"

@@ -5,15 +5,18 @@ from dataclasses import asdict
 from kvtide.errors import InputError
 from kvtide.sim.cluster import Cluster, ClusterConfig
 from kvtide.sim.replay import Outcome, Replay
+from kvtide.sim.sweep import keyed, sweep_point, sweep_sizes
 from kvtide.sim.traces import read_trace
 from kvtide.sim.workload import Workload, synthetic
 from kvtide.sim.world import CostModel, World
 from kvtide_service.commands.plan import planned_budget
-from kvtide_service.commands.show import out, print_json, progress, size, table
+from kvtide_service.commands.show import estimates, misses, out, print_json, progress, size, table
 from kvtide_service.sizing import rank_config, resolve_model, stated_pool_bytes
 from kvtide_service.workloads import Simulation
 
 DEFAULT_REQUESTS = 1000
+SWEEP_BLOCK_SIZE = 512  # unless one is given: smaller blocks take longer and change little
+BAR = 40
 
 
 def simulate(settings: Simulation, *, as_json: bool) -> None:
@@ -21,6 +24,9 @@ def simulate(settings: Simulation, *, as_json: bool) -> None:
         from kvtide.sim import plot  # matplotlib takes a second to import
 
         plot.check_plot_path(settings.plot)
+    if settings.sweep:
+        _sweep(settings, as_json=as_json)
+        return
     workload, config = _workload(settings), _cluster(settings)
     cost = CostModel(
         step_s=settings.step_ms / 1000,
@@ -40,6 +46,32 @@ def simulate(settings: Simulation, *, as_json: bool) -> None:
         out.print(table(("", ""), _rows(outcome, config, cost), (0, 1)))
     if settings.plot:
         plot.plot_over_time(replay.samples, settings.plot)
+
+
+def _sweep(settings: Simulation, *, as_json: bool) -> None:
+    if not settings.trace:
+        raise InputError("a sweep needs prompts that share prefixes. Give it --trace FILE.")
+    token_bytes, block_size = resolve_model(settings).layout.bytes_per_token, settings.block_size
+    if "block_size" not in settings.model_fields_set:
+        block_size = SWEEP_BLOCK_SIZE
+    requests = keyed(read_trace(settings.trace, settings.requests), block_size)
+    with progress() as bar:
+        sizes = bar.track(sweep_sizes(requests, block_size), description="sweeping")
+        points = [sweep_point(requests, block_size, tokens) for tokens in sizes]
+    if as_json:
+        rows = [point._asdict() | {"cache_bytes": point.cache_tokens * token_bytes} for point in points]
+        print_json({"block_size": block_size, "sweep": rows})
+    else:
+        cells = (
+            (f"{tokens:,}", size(tokens * token_bytes), f"{lru:.1%}", f"{learned:.1%}", "#" * round(BAR * learned))
+            for tokens, learned, lru in points
+        )
+        out.print(table(("cached tokens", "memory", "lru", "learned", ""), cells, (4,)))
+        out.print(f"Simulated, in blocks of {block_size}. Running requests need memory on top of this.")
+    if settings.plot:
+        from kvtide.sim.plot import plot_sweep
+
+        plot_sweep(points, token_bytes, settings.plot)
 
 
 def _workload(settings: Simulation) -> Workload:
@@ -65,9 +97,8 @@ def _cluster(settings: Simulation) -> ClusterConfig:
         )
     budget = planned_budget(settings, layout)
     # A stated size is the simulated node's, so this machine's memory does not bind it.
-    return ClusterConfig(
-        rank_config(settings, layout, pool_bytes), settings.ranks or 1, budget.terms.get("host_size", budget.bytes)
-    )
+    rank, host_bytes = rank_config(settings, layout, pool_bytes), budget.terms.get("host_size", budget.bytes)
+    return ClusterConfig(rank, settings.ranks or 1, host_bytes, eviction=settings.eviction)
 
 
 def _rows(outcome: Outcome, config: ClusterConfig, cost: CostModel) -> list[tuple[str, str]]:
@@ -99,4 +130,6 @@ def _rows(outcome: Outcome, config: ClusterConfig, cost: CostModel) -> list[tupl
             "hit rate",
             f"{outcome.hit_rate:.1%}: {cached['device']:,} tokens from the device, {cached['host']:,} from the host",
         ),
+        ("missed", misses(outcome.missed_tokens)),
+        ("at other sizes", estimates(outcome.estimated_hit_rates)),
     ]

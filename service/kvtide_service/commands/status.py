@@ -9,7 +9,7 @@ from rich.text import Text
 
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.sync import Client
-from kvtide_service.commands.show import out, plain, print_json, size, table
+from kvtide_service.commands.show import estimates, misses, out, plain, print_json, size, table
 
 SHOWN_WAITS = 10
 SHOWN_STALL_S = 2
@@ -31,6 +31,11 @@ def status(client: Client, *, as_json: bool) -> None:
     out.print(table(("node", "budget", "bound by", *STATES), nodes), "")
     for node in answer.nodes:
         out.print(plain(f"node {node.node[:8]}: {node.host_budget.explanation}"))
+    cache = answer.cache
+    hits = ", ".join(f"{count:,} from the {tier}" for tier, count in sorted(cache.hit_tokens.items()))
+    out.print(plain(f"hit rate {cache.hit_rate:.1%} with {cache.eviction} eviction; tokens: {hits}"))
+    out.print(f"missed {misses(cache.missed_tokens)}")
+    out.print(estimates({estimate.size_ratio: estimate.hit_rate for estimate in cache.estimates}))
     out.print(waiting(answer))
 
 

@@ -48,7 +48,7 @@ FAILURES = {
 class Hub:
     def __init__(self, settings: Settings, footprint: Footprint) -> None:
         self.settings, self.incarnation = settings, time.time_ns()
-        self.core = Coordinator(footprint, self.incarnation, settings.max_queue)
+        self.core = Coordinator(footprint, self.incarnation, settings.max_queue, settings.eviction)
         self.calls: dict[int, Call] = {}  # by handle
         self.by_name: dict[tuple[str, str | int], Call] = {}
         self.request_bytes = 0

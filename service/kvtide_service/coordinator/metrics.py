@@ -9,6 +9,7 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from kvtide.core.messages import Cause
+from kvtide.core.payoff import MISSES
 from kvtide_service.coordinator.hub import Hub
 
 Series = Iterable[tuple[Mapping[str, object], float]]
@@ -36,6 +37,7 @@ class StateCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield from self._service()
+        yield from self._cache()
         yield from self._ranks()
         yield from self._nodes()
 
@@ -65,6 +67,13 @@ class StateCollector(Collector):
             for state in STATES
         )
         yield _metric("tier_bytes", "The bytes of each tier, by state.", occupancy)
+
+    def _cache(self) -> Iterator[Metric]:
+        payoff = self._hub.core.payoff
+        missed = (({"reason": reason}, payoff.tokens[reason]) for reason in MISSES)
+        yield _metric("missed_tokens_total", "Prompt tokens that had to be computed, by reason.", missed)
+        rates = (({"size": f"{size:g}"}, rate) for size, rate in payoff.estimates().items())
+        yield _metric("estimated_hit_ratio", "The hit rate so far, had the tiers been so many times their size.", rates)
 
     def _ranks(self) -> Iterator[Metric]:
         ranks = [({"rank": index}, rank.state) for index, rank in self._hub.core.ranks.items()]

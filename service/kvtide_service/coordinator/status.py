@@ -3,6 +3,7 @@
 import time
 
 from kvtide.core.ledger import Usage
+from kvtide.core.payoff import MISSES, TIERS
 from kvtide.core.placement import RankView
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.coordinator.hub import Hub
@@ -33,6 +34,18 @@ def status_of(hub: Hub) -> pb.StatusResponse:
         waiting=waiting,
         stalled_s=hub.watchdog.stalled_s(now_s),
         counters=core.counters,
+        cache=_cache(hub),
+    )
+
+
+def _cache(hub: Hub) -> pb.CacheStatus:
+    payoff = hub.core.payoff
+    return pb.CacheStatus(
+        eviction=hub.settings.eviction,
+        hit_rate=payoff.hit_rate,
+        hit_tokens={tier: payoff.tokens[tier] for tier in TIERS},
+        missed_tokens={reason: payoff.tokens[reason] for reason in MISSES},
+        estimates=[pb.Estimate(size_ratio=size, hit_rate=rate) for size, rate in payoff.estimates().items()],
     )
 
 

@@ -1,0 +1,168 @@
+"""Hit rates beside the baselines. Every figure is simulated.
+
+python benchmarks/eviction.py headline|sizes|placement [--mooncake FILE] [--weka FILE] [--only TEXT]
+"""
+
+import argparse
+import heapq
+from itertools import count, takewhile
+from pathlib import Path
+
+import numpy as np
+
+from kvtide.core.config import RankConfig
+from kvtide.core.directory import cached_tokens
+from kvtide.core.forecast import Forecast
+from kvtide.core.prefix import Prefix
+from kvtide.layout.groups import Group, Layout
+from kvtide.sim.cluster import Cluster, ClusterConfig
+from kvtide.sim.replay import Replay
+from kvtide.sim.sweep import hit_tokens, keyed
+from kvtide.sim.traces import read_trace
+from kvtide.sim.workload import Workload, conversations, documents
+from kvtide.sim.world import CostModel, World
+
+BLOCK, RANKS, MILLION = 512, 4, 1_000_000
+LAYOUT = Layout((Group("mla", tuple(range(61)), 1, 576),), BLOCK, "bf16", 1 << 20, 129280)
+PACKING = 1.294  # measured, in docs/transfer.md
+WEKA_REQUESTS = 4000
+
+
+def by_prefix(coordinator):
+    """The rank with the longest prefix, and of those the one with least work. It waits for that rank."""
+    footprint, ranks = coordinator.footprint, coordinator.ranks
+
+    def route(entry):
+        prefix, work = Prefix.of(entry.request, footprint), dict.fromkeys(ranks, 0)
+        for other in coordinator.entries.values():
+            work[other.pinned if other.rank is None else other.rank] += len(other.request.tokens)
+        hits = {at: cached_tokens(prefix, footprint, [r.directory, r.node.directory])[1] for at, r in ranks.items()}
+        # One shared block, as of a short system prompt, would draw every request to the first rank.
+        return max(ranks, key=lambda at: (hits[at] * (hits[at] > BLOCK), -work[at]))
+
+    return route
+
+
+def round_robin(coordinator):
+    turns = count()
+    return lambda entry: next(turns) % RANKS
+
+
+def simulate(workload, device_tokens, host_tokens, eviction="learned", router=None, packing=1.0, step_s=0.03):
+    """The whole simulator. `device_tokens` is of all the ranks together."""
+    rank = RankConfig(LAYOUT, device_tokens // RANKS * LAYOUT.bytes_per_token)
+    config = ClusterConfig(rank, RANKS, host_tokens * LAYOUT.bytes_per_token, eviction=eviction)
+    cluster = Cluster(config, World(CostModel(step_s=step_s, packing=packing)))
+    if router:
+        route, submit = router(cluster.coordinator), cluster.coordinator.submit
+        cluster.coordinator.submit = lambda entry: setattr(entry, "pinned", route(entry)) or submit(entry)
+    return Replay(cluster, workload).run()
+
+
+def optimum(requests, blocks):
+    """Evict what is needed furthest ahead."""
+    upcoming, later = [], {}
+    for at, request in reversed(list(enumerate(requests))):
+        upcoming.append([later.get(key, len(requests)) for key in request.keys])
+        later.update(dict.fromkeys(request.keys, at))
+    cache, heap, hits = {}, [], 0
+    for request, uses in zip(requests, reversed(upcoming), strict=True):
+        hits += len(list(takewhile(cache.__contains__, request.keys)))
+        for depth, (key, use) in enumerate(zip(request.keys, uses, strict=True)):
+            cache[key] = item = (-use, -depth, key)
+            heapq.heappush(heap, item)
+        while len(cache) > blocks:
+            if cache.get((item := heapq.heappop(heap))[2]) == item:
+                del cache[item[2]]
+    return hits * BLOCK
+
+
+def headline(arguments):
+    """Mooncake's trace at its own pace, with the bytes of 2M tokens in all."""
+    workload = Workload(read_trace(arguments.mooncake))
+    yield "setup", "hit rate", "balance", "estimate at 2x", "p99 wait, s"
+    for name, tiers, options in (
+        ("private LRUs, round robin", (2, 0), {"eviction": "lru", "router": round_robin}),
+        ("private LRUs, prefix routing", (2, 0), {"eviction": "lru", "router": by_prefix}),
+        ("kvtide lru", (1, 1), {"eviction": "lru"}),
+        ("kvtide learned", (1, 1), {}),
+        ("kvtide learned, packed", (1, 1), {"packing": PACKING}),
+        ("kvtide lru, no host tier", (2, 0), {"eviction": "lru"}),
+        ("kvtide learned, no host tier", (2, 0), {}),
+        ("kvtide learned, twice the size", (2, 2), {}),
+    ):
+        if arguments.only in name:
+            got = simulate(workload, *(MILLION * size for size in tiers), **options)
+            yield name, got.hit_rate, got.balance, got.estimated_hit_rates[2], got.queue_wait_s.p99
+
+
+def traces(arguments):
+    random, at = np.random.default_rng(0), np.arange(6000)
+
+    def popular():
+        weights = 1 / np.arange(1, 1001) ** 0.9
+        return random.choice(len(weights), len(at), p=weights / weights.sum())
+
+    made = {
+        "scans": np.where(at % 1000 >= 600, 10_000 + at, popular()),
+        "loop": at % 400,
+        "shifting": popular() + at // 1000 * 1000,
+        "drifting": at // 4 + random.integers(200, size=len(at)),
+    }
+    for name, path, limit in (("mooncake", arguments.mooncake, None), ("weka", arguments.weka, WEKA_REQUESTS)):
+        if path and arguments.only in name:
+            yield name, keyed(read_trace(path, limit), BLOCK)
+    yield from ((name, keyed(documents(ids, 16), BLOCK)) for name, ids in made.items() if arguments.only in name)
+
+
+def sizes(arguments):
+    """The quick replay. An estimate is of the next row's hit rate, where that is twice the size."""
+    yield "trace", "M tokens", "lru", "learned", "ratio", "first half", "second half", "estimate at 2x", "optimum"
+    for name, requests in traces(arguments):
+        total, half = sum(request.prompt_tokens for request in requests), len(requests) // 2
+        for size in (0.5, 1, 2, 4, 10, 20):
+            blocks = int(size * MILLION) // BLOCK
+            forecast = Forecast("learned", BLOCK, blocks)
+            lru, learned = (hit_tokens(requests, f, BLOCK, blocks) for f in (Forecast("lru", BLOCK, blocks), forecast))
+            parts = slice(None), slice(half), slice(half, None)
+            ratios = [learned[part].sum() / lru[part].sum() if lru[part].any() else "-" for part in parts]
+            imagined = forecast.estimates()
+            estimate = (learned.sum() + imagined[2] - imagined[1]) / total
+            best = optimum(requests, blocks) / total if arguments.optimum else "-"
+            yield name, str(size), lru.sum() / total, learned.sum() / total, *ratios, estimate, best
+
+
+def placement(arguments):
+    """Clients that send again as soon as they are answered, to pools that are roomy or that they fill."""
+    yield "workload", "pools", "placement", "hit rate", "balance", "tokens/s"
+    for name, requests in (
+        ("one hot prefix", documents(np.zeros(2000, np.int64), 8, 2000)),
+        ("many conversations", conversations(256, 8)),
+    ):
+        for pools, tiers in (("roomy", (4, 0)), ("full", (0.4, 0)), ("full, host tier", (0.4, 2))):
+            for rule, router in (("kvtide", None), ("prefix alone", by_prefix)):
+                if arguments.only in f"{name} {pools} {rule}":
+                    memory = (int(MILLION * size) for size in tiers)
+                    got = simulate(Workload(requests, 128), *memory, router=router)
+                    yield name, pools, rule, got.hit_rate, got.balance, f"{got.tokens_per_s:,.0f}"
+
+
+def main():
+    tables = {table.__name__: table for table in (headline, sizes, placement)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("table", choices=tables)
+    parser.add_argument("--mooncake", type=Path, help="Mooncake's conversation trace")
+    parser.add_argument("--weka", type=Path, help=f"WEKA's traces, of which the first {WEKA_REQUESTS:,} requests run")
+    parser.add_argument("--optimum", action="store_true", help="add the offline optimum to sizes, which is slow")
+    parser.add_argument("--only", default="", help="run only the rows that contain this text")
+    arguments = parser.parse_args()
+    if arguments.table == "headline" and not arguments.mooncake:
+        parser.error("headline needs --mooncake FILE")
+    for number, row in enumerate(tables[arguments.table](arguments)):
+        print("|", " | ".join(cell if isinstance(cell, str) else f"{cell:.3f}" for cell in row), "|", flush=True)
+        if not number:
+            print("|---" * len(row) + "|")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+"""Hit rate against memory, quickly: a trace through the real forecast and one real ledger, a request at a time."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from kvtide.core.arrays import NO_INTS, Ints
+from kvtide.core.eviction import EvictionPolicy
+from kvtide.core.forecast import Forecast
+from kvtide.core.keys import Key, root_key
+from kvtide.core.ledger import ABSENT, Ledger, Shortfall
+from kvtide.core.messages import Request
+from kvtide.sim.traces import TraceRequest
+
+POINTS = 9
+
+
+class Keyed(NamedTuple):
+    keys: list[Key]
+    prompt_tokens: int
+    output_tokens: int
+
+
+class Point(NamedTuple):
+    cache_tokens: int
+    learned: float
+    lru: float
+
+
+def keyed(requests: Sequence[TraceRequest], block_size: int) -> list[Keyed]:
+    """Each request's keys. Equal ones are one object, since agents' traces repeat theirs hundreds of times."""
+    known: dict[Key, Key] = {}
+    each = (request.keys(block_size) for request in requests)
+    return [
+        Keyed(list(map(known.setdefault, keys, keys)), request.prompt_tokens, request.output_tokens)
+        for request, keys in zip(requests, each, strict=True)
+    ]
+
+
+def hit_tokens(requests: Sequence[Keyed], forecast: Forecast, block_size: int, cache_blocks: int) -> Ints:
+    """What each request finds cached. Running takes no time here, so all of the memory is cache."""
+    ledger, hits, root = Ledger(1), [], root_key(b"")
+    ledger.grow(cache_blocks, cache_blocks)
+    for keys, _, output_tokens in requests:
+        visit = forecast.begin(Request(0, NO_INTS.astype(np.uint32), output_tokens, root, keys))
+        pages = ledger.find(keys := keys[:cache_blocks])
+        lacking = np.flatnonzero(pages == ABSENT)
+        hits.append(int(lacking[0]) if len(lacking) else len(keys))
+        ledger.hold(pages[pages != ABSENT])
+        if len(lacking) and not isinstance(claimed := ledger.claim({1: len(lacking)}, evict=True), Shortfall):
+            pages[lacking] = ledger.publish([keys[block] for block in lacking.tolist()], claimed[1])
+        ledger.keep(pages, visit.stay.until(visit.stay.clock, 0, len(pages), output_tokens))
+        ledger.release(pages)
+        forecast.end(visit, output_tokens)
+        ledger.changes.clear()
+        ledger.effects.clear()
+    return np.array(hits) * block_size
+
+
+def sweep_sizes(requests: Sequence[Keyed], block_size: int) -> list[int]:
+    """Doubling sizes in tokens, the last of which holds every block of the trace."""
+    blocks = len({key for request in requests for key in request.keys})
+    top = max(0, blocks - 1).bit_length()
+    return [block_size << power for power in range(max(0, top + 1 - POINTS), top + 1)]
+
+
+def sweep_point(requests: Sequence[Keyed], block_size: int, cache_tokens: int) -> Point:
+    blocks, total = max(1, cache_tokens // block_size), sum(request.prompt_tokens for request in requests)
+
+    def rate(eviction: EvictionPolicy) -> float:
+        return int(hit_tokens(requests, Forecast(eviction, block_size, blocks), block_size, blocks).sum()) / total
+
+    return Point(cache_tokens, rate("learned"), rate("lru"))
