@@ -105,7 +105,7 @@ def queued(block_size, pool_tokens, waiting, tokens):
     """A rank that runs one request a step, behind a queue that stays this long."""
     kvtide = Kvtide(block_size, pool_tokens, max_batch_size=1)
     for at in range(waiting):
-        kvtide.submit(prompts((2, at), 1, tokens)[0])
+        kvtide.submit(prompts((at, 2), 1, tokens)[0])
 
     def serve(prompt):
         kvtide.submit(prompt)

@@ -42,7 +42,7 @@ def arrivals(subject, seed, count, tokens):
 def fill(subject, pool_tokens, tokens):
     """So that every later miss evicts."""
     for seed in range(pool_tokens // tokens + 8):
-        subject(prompts((1, seed), 1, tokens)[0])
+        subject(prompts((seed, 1), 1, tokens)[0])
 
 
 def steps(subject, count):

@@ -22,6 +22,18 @@ def spans(starts: Ints, counts: Ints) -> Ints:
     return flat
 
 
+def total(values: Ints) -> int:
+    """Their sum. On the short arrays of one request, `ndarray.sum` spends most of its time in Python."""
+    return int(np.add.reduce(values))
+
+
+def appended(values: AnyArray, last: int) -> AnyArray:
+    """As `np.append`, in a fraction of its time."""
+    longer: Any = np.empty(len(values) + 1, values.dtype)
+    longer[:-1], longer[-1] = values, last
+    return longer  # type: ignore[no-any-return]
+
+
 def widen(values: AnyArray, width: int) -> AnyArray:
     """A copy with zeros added along the last axis. They cost no memory until they are written."""
     wider: Any = np.zeros((*values.shape[:-1], width), values.dtype)

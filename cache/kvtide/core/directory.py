@@ -1,12 +1,13 @@
 """The coordinator's copy of which keys a tier has. It may lag, so it only guides placement."""
 
 from collections.abc import Sequence
-from itertools import compress, takewhile
+from itertools import takewhile
 
 import numpy as np
 
 from kvtide.core.footprint import Footprint
 from kvtide.core.keys import Key
+from kvtide.core.ledger import Change
 from kvtide.core.prefix import Prefix
 
 
@@ -14,9 +15,9 @@ class Directory:
     def __init__(self) -> None:
         self.keys: set[Key] = set()
 
-    def apply(self, changes: dict[Key, bool]) -> None:
-        self.keys.difference_update(changes)
-        self.keys.update(compress(changes, changes.values()))
+    def apply(self, changes: list[Change]) -> None:
+        for came, keys in changes:
+            (self.keys.update if came else self.keys.difference_update)(keys)
 
 
 def cached_tokens(prefix: Prefix, footprint: Footprint, tiers: Sequence[Directory]) -> list[int]:

@@ -53,7 +53,7 @@ class Footprint:
     def blocks(self, tokens: Count) -> Count:
         return (tokens + (self.block_size - 1)) // self.block_size
 
-    def bytes_for(self, blocks: Ints) -> Ints:
+    def bytes_for(self, blocks: Count) -> Count:
         """The most that sequences need on their way to this many blocks."""
         total = blocks * self.lasting_bytes
         for group in self.sliding:
@@ -61,7 +61,7 @@ class Footprint:
         return total
 
     def sequence_bytes(self, tokens: int) -> int:
-        return int(self.bytes_for(np.array([self.blocks(tokens)]))[0])
+        return int(self.bytes_for(self.blocks(tokens)))
 
     def longest_sequence(self, capacity_bytes: int) -> int:
         """The most tokens that one sequence can reach in a pool of this size."""

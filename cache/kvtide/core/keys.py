@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from hashlib import sha256
 
+import numpy as np
+
 from kvtide.core.arrays import Tokens
 from kvtide.layout.groups import Layout
 
@@ -31,12 +33,17 @@ def private_key(parent: Key, tokens: Tokens, owner: int, discarded: int) -> Key:
 
 def chain(parent: Key, tokens: Tokens, block_size: int) -> list[Key]:
     """The keys of the full blocks in `tokens`, which start at a block's edge."""
-    data, width = tokens.tobytes(), block_size * tokens.itemsize
-    keys = []
-    for end in range(width, len(data) + 1, width):
-        parent = sha256(parent + data[end - width : end]).digest()
-        keys.append(parent)
-    return keys
+    return link(parent, full_blocks(tokens, block_size))
+
+
+def full_blocks(tokens: Tokens, block_size: int) -> list[bytes]:
+    block = np.dtype(f"V{block_size * tokens.itemsize}")
+    blocks: list[bytes] = np.frombuffer(tokens.tobytes(), block, tokens.size // block_size).tolist()
+    return blocks
+
+
+def link(parent: Key, blocks: list[bytes]) -> list[Key]:
+    return [parent := sha256(parent + block).digest() for block in blocks]
 
 
 def page_keys(block_keys: list[Key], group: int) -> list[Key]:

@@ -249,9 +249,9 @@ class Ledger:
         return used_bytes - self.used_bytes
 
     def by_size(self, pages: Ints) -> Iterator[tuple[int, Ints]]:
-        classes = self.slabs.sizes()
-        for size in classes:
-            if len(some := pages[self.sizes[pages] == size] if len(classes) > 1 else pages):
+        sizes = self.sizes[pages]
+        for size in self.slabs.sizes():
+            if len(some := pages[sizes == size]):
                 yield size, some
 
     def _allocate(self, size: int, count: int) -> Ints:

@@ -25,10 +25,9 @@ class Onboarding:
         self.missing_bytes = 0  # pages that it needs for that
         self._sequences, self._transfers = sequences, transfers
         self._expected_tokens = min(expected_tokens, self.prefix.tokens)
-        self._pages = self.prefix.find(sequences.ledger)  # [groups, blocks], as are the next three
-        self._asked = np.zeros(self._pages.shape, np.bool_)
-        self._holes = self._asked
-        self._offsets = np.zeros_like(self._pages)
+        shape = len(self.prefix.keys), len(self.prefix.keys[0])  # [groups, blocks]
+        self._pages, self._offsets = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
+        self._asked = self._holes = np.zeros(shape, np.bool_)
         self._ask: Ask | None = None
         self._look_ups = 0
         self._row = 0
@@ -44,9 +43,8 @@ class Onboarding:
         present = self._pages != ABSENT
         self.tokens = self.prefix.longest_hit(present, footprint)
         # A page that has left the device since the last ask is in the host tier now.
-        unasked = ~present & ~self._asked
         worth_asking = self.tokens < self._expected_tokens and self._look_ups < MAX_LOOK_UPS
-        if worth_asking and self._transfers.grant_bytes and unasked.any():
+        if worth_asking and self._transfers.grant_bytes and not (present | self._asked).all():
             self._release()
             self._asked, self._look_ups = ~present, self._look_ups + 1
             self._ask = self._transfers.look_up(self.prefix.select(self._asked))
@@ -69,17 +67,19 @@ class Onboarding:
     def attach(self, sequence: Sequence) -> None:
         """Give the sequence its device pages. Call it straight after a `search` that returned True."""
         sequences, self._row = self._sequences, sequence.row
+        if not self.tokens:
+            self._finish()
+            return
         live, pages = sequences.footprint.live(self.tokens), self.device_pages()
         sequences.attach(sequence.row, pages, self.tokens)
         if self.tokens % sequences.footprint.block_size:
             sequences.ledger.unpublish(pages[:, -1])
         self._holes, self.state = live & (pages == ABSENT), "attached"
-        self.missing_bytes = int(self._holes.sum(axis=1) @ sequences.footprint.sizes)
-        if self.missing_bytes:
+        if np.count_nonzero(self._holes):
+            self.missing_bytes = int(self._holes.sum(axis=1) @ sequences.footprint.sizes)
             self.host_tokens = self.tokens * self.missing_bytes // int(live.sum(axis=1) @ sequences.footprint.sizes)
         else:
-            self._release()
-            self.state = "done"
+            self._finish()
 
     def load(self, *, evict: bool) -> None:
         """Claim pages for the rest and start the copy, if there is room yet."""
@@ -93,6 +93,10 @@ class Onboarding:
     def abandon(self) -> None:
         self._release()
         self.state = "abandoned"
+
+    def _finish(self) -> None:
+        self._release()
+        self.state = "done"
 
     def _release(self) -> None:
         if self._ask:

@@ -33,6 +33,11 @@ class Prefix(NamedTuple):
         edited_from = request.private_from if request.discarded else UNBOUNDED
         return cls(tokens, [page_keys(keys, group) for group in range(len(footprint.sizes))], edited_from)
 
+    @classmethod
+    def whole(cls, keys: list[Key], footprint: Footprint) -> "Prefix":
+        """All of these blocks."""
+        return cls(len(keys) * footprint.block_size, [page_keys(keys, group) for group in range(len(footprint.sizes))])
+
     def longest_hit(self, present: Flags, footprint: Footprint) -> int:
         """An edit moves only the KV that a window still sees, so edited blocks serve no earlier point than the end."""
         hit, unedited = footprint.longest_hit(present, self.tokens), self.edited_from * footprint.block_size
@@ -63,11 +68,8 @@ class Successors:
         self._tokens = np.zeros((min(MAX_SUCCESSORS, 16 * blocks + 1), block_size), np.uint32)
 
     def record(self, parents: list[Key], tokens: Tokens) -> None:
-        self._tokens[self._entries(parents)] = tokens
+        self._tokens[np.frombuffer(b"".join(parents), "<u4")[::8] % len(self._tokens)] = tokens
 
     def guess(self, parent: Key) -> Tokens:
-        tokens: Tokens = self._tokens[self._entries([parent])[0]]
+        tokens: Tokens = self._tokens[int.from_bytes(parent[:4], "little") % len(self._tokens)]
         return tokens
-
-    def _entries(self, keys: list[Key]) -> Tokens:
-        return np.frombuffer(b"".join(keys), np.uint32)[::8] % np.uint32(len(self._tokens))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kvtide.core.arrays import NO_INTS, Ints
+from kvtide.core.arrays import NO_INTS, Ints, total
 from kvtide.core.config import RankConfig
 from kvtide.core.messages import MAX_STOP_TOKENS, Request
 from kvtide.core.onboard import Onboarding
@@ -42,7 +42,7 @@ class Roster:
         final = self.final_tokens(request)
         sequence = self.by_handle[request.handle] = self._sequences.open(request, final + 1)
         row, stops = sequence.row, request.stop_tokens
-        self._sequences.promise(np.array([row]), np.array([self._config.footprint.blocks(self.next_tokens(request))]))
+        self._sequences.promise_row(row, self._config.footprint.blocks(self.next_tokens(request)))
         self.handle[row], self.ticket[row], self.final[row] = request.handle, ticket, final
         self.cap[row], self.left[row] = request.generated + request.left, request.left
         self.stops[row] = stops + (NO_STOP,) * (MAX_STOP_TOKENS - len(stops))
@@ -69,7 +69,7 @@ class Roster:
         rows, sequences, footprint = self.admitted, self._sequences, self._config.footprint
         tokens = np.minimum(sequences.length[rows] + (self._config.draft_tokens + ahead), self.final[rows])
         blocks = np.maximum(footprint.blocks(tokens), sequences.promised[rows])
-        return int(footprint.bytes_for(blocks).sum()) - sequences.sharing.saved_bytes
+        return total(footprint.bytes_for(blocks)) - sequences.sharing.saved_bytes
 
     def _insert(self, rows: Ints, row: int) -> Ints:
         at = self.ticket[rows].searchsorted(self.ticket[row])

@@ -22,10 +22,14 @@ class Sharing:
         self._users = NO_INTS
         self._row_sum = NO_INTS  # of a page's users: with one user, that is its row
 
-    def own(self, rows: Ints, group: int, pages: Ints) -> None:
-        """Each of these rows has been given the blank page beside it."""
+    def cover_ids(self) -> None:
+        """After any claim, since it may have added page ids."""
         if (ids := len(self._ledger.sizes)) > len(self._users):
             self._users, self._row_sum = widen(self._users, ids), widen(self._row_sum, ids)
+
+    def own(self, rows: Ints, group: int, pages: Ints) -> None:
+        """Each of these rows has been given the blank page beside it."""
+        self.cover_ids()
         if group not in self._footprint.sliding:
             counted = ~self.exempt[rows]
             self._users[pages] = counted
@@ -45,7 +49,7 @@ class Sharing:
 
     def preview(self, table: Ints) -> tuple[int, Ints]:
         """If a new row used these pages, [groups, blocks]: the bytes it would share, and what `by_row` would gain."""
-        shared, gains = 0, np.zeros_like(self.by_row)
+        shared, gains = 0, np.zeros(len(self.by_row), np.int64)
         for group, pages in enumerate(table):
             if group not in self._footprint.sliding and len(self._users):
                 size, users = self._footprint.page_bytes[group], self._users[pages]

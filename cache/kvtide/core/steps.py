@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kvtide.core.arrays import NO_INTS, Flags, Ints, spans
+from kvtide.core.arrays import NO_INTS, Flags, Ints, spans, total
 from kvtide.core.batch import Batch, Sampled
 from kvtide.core.config import OFFLOAD_STEPS, RankConfig
 from kvtide.core.messages import Output
@@ -44,12 +44,15 @@ class Steps:
         room = sequences.ledger.free_bytes + (sequences.ledger.cached_bytes if evicts else 0)
         blocks = footprint.blocks(np.minimum(ends + config.round_tokens, final))
         growth = np.maximum(blocks - allocated, 0) * go
-        if growth.sum() * block_bytes + other_bytes > room or not self._promise(rows[go], blocks[go], whole=True).all():
+        if (
+            total(growth) * block_bytes + other_bytes > room
+            or not self._promise(rows[go], blocks[go], whole=True).all()
+        ):
             blocks = footprint.blocks(ends)
             go[go] = self._promise(rows[go], blocks[go], whole=False)
             growth = np.maximum(blocks - allocated, 0) * go
 
-        now_bytes = int(growth.sum()) * block_bytes
+        now_bytes = total(growth) * block_bytes
         soon_bytes = now_bytes
         if not evicts:
             # What the next round will take, so that it finds its pages free.
@@ -58,9 +61,7 @@ class Steps:
                 + config.lookahead_tokens
                 + config.round_tokens
             )
-            soon_bytes = (
-                int(np.maximum(footprint.blocks(np.minimum(ahead, final)) - allocated, growth).sum()) * block_bytes
-            )
+            soon_bytes = total(np.maximum(footprint.blocks(np.minimum(ahead, final)) - allocated, growth)) * block_bytes
         self._offloader.make_room(now_bytes + other_bytes, soon_bytes + other_bytes)
         if now_bytes:
             room = sequences.ledger.free_bytes + (sequences.ledger.cached_bytes if evicts else 0)
@@ -84,12 +85,10 @@ class Steps:
         counts, tokens = sampled
         stopped = np.zeros(len(rows), np.bool_)
         if roster.stop_width:
-            owners = np.arange(len(rows)).repeat(counts)
-            hits = (
-                np.flatnonzero(roster.stops[rows[owners], : roster.stop_width] == tokens[:, None]) // roster.stop_width
-            )
-            if len(hits):
+            matches = roster.stops.T[: roster.stop_width].take(rows.repeat(counts), axis=1) == tokens
+            if np.count_nonzero(matches):
                 # Drafts that were accepted after a stop token are dropped.
+                owners, hits = np.arange(len(rows)).repeat(counts), matches.nonzero()[1]
                 firsts, counts = counts.cumsum() - counts, counts.copy()
                 np.minimum.at(counts, owners[hits], hits - firsts[owners[hits]] + 1)
                 tokens, stopped[owners[hits]] = tokens[spans(firsts, counts)], True
