@@ -114,12 +114,13 @@ async def _stream_all(address, prompts, new_tokens):
 
 
 def streams(address, sizes):
-    yield "a step every", "offered, tokens/s", "delivered, tokens/s", "median, ms", "99%, ms", "within 100 ms"
+    yield "a step every", "offered/s", "delivered/s", "median, ms", "99%, ms", "within 100 ms", "client's µs a token"
     random = np.random.default_rng(1)
     for step_ms, new_tokens in sizes.paces:
         prompts = [new_prompt(random, step_ms, 128) for _ in range(sizes.streams)]
-        start = ticks()
-        times = (np.array(asyncio.run(_stream_all(address, prompts, new_tokens))) - start) % VOCAB / TICKS_PER_MS
+        start, cpu_s = ticks(), time.process_time()
+        times = asyncio.run(_stream_all(address, prompts, new_tokens))
+        cpu_s, times = time.process_time() - cpu_s, (np.array(times) - start) % VOCAB / TICKS_PER_MS
         made, seen = times[:, 0], times[:, 1]
         # The rate while every stream is under way, or over the whole run if there is no such time.
         first, last = seen[:, 0].max(), seen[:, -1].min()
@@ -131,6 +132,7 @@ def streams(address, sizes):
             f"{rate:,.0f}",
             *(f"{ms:.0f}" for ms in np.percentile(lags, [50, 99])),
             f"{(lags <= 100).mean():.1%}",
+            f"{1e6 * cpu_s / lags.size:.1f}",
         )
 
 

@@ -42,8 +42,10 @@ _MESSAGES: list[type] = [
     SetSlabs,
     Unpin,
 ]
-_CODES = {kind: code for code, kind in enumerate(_MESSAGES)}
-_TUPLE, _INTS, _TOKENS = 125, 126, 127
+_INTS, _TOKENS = 126, 127
+# A tuple travels as a list that starts with a tag for its type.
+_KINDS: list[type] = [tuple, *_MESSAGES]
+_TAGS = {kind: msgpack.ExtType(code, b"") for code, kind in enumerate(_KINDS)}
 
 
 def encode(value: object) -> bytes:
@@ -53,12 +55,12 @@ def encode(value: object) -> bytes:
 
 def decoder() -> Any:
     """Feed it bytes, and iterate over it for the messages that are complete."""
-    return msgpack.Unpacker(ext_hook=_from_extension, max_buffer_size=0)
+    return msgpack.Unpacker(ext_hook=_from_extension, list_hook=_from_list, max_buffer_size=0)
 
 
 def _to_extension(value: object) -> object:
     if isinstance(value, tuple):
-        return msgpack.ExtType(_CODES.get(type(value), _TUPLE), encode(list(value)))
+        return [_TAGS.get(type(value), _TAGS[tuple]), *value]
     if isinstance(value, np.ndarray):
         tokens = value.dtype == np.uint32
         return msgpack.ExtType(
@@ -72,5 +74,10 @@ def _to_extension(value: object) -> object:
 def _from_extension(code: int, data: bytes) -> object:
     if code in (_INTS, _TOKENS):
         return np.frombuffer(data, np.int64 if code == _INTS else np.uint32)
-    fields = msgpack.unpackb(data, ext_hook=_from_extension)
-    return tuple(fields) if code == _TUPLE else _MESSAGES[code](*fields)
+    return _KINDS[code]
+
+
+def _from_list(items: list[Any]) -> object:
+    if not items or not isinstance(kind := items[0], type):
+        return items
+    return tuple(items[1:]) if kind is tuple else kind(*items[1:])

@@ -1,6 +1,7 @@
 """What a rank's process and a host tier's have in common."""
 
 import asyncio
+import gc
 import logging
 import os
 import secrets
@@ -46,4 +47,5 @@ def run_or_die(name: str, main: Coroutine[None, None, None]) -> None:
         except BaseException as error:
             die(error)
 
+    gc.freeze()  # or each full collection would walk torch and the model, in the middle of a step
     threading.Thread(target=run, name=name, daemon=True).start()

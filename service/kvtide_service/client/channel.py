@@ -12,6 +12,9 @@ from kvtide_service.limits import MAX_MESSAGE_BYTES
 
 OPTIONS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    # A window that does not grow: a reader that falls behind gets fewer, larger messages, and not a backlog.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 16 << 10),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
 ]

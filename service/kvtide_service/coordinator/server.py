@@ -1,6 +1,7 @@
 """The service's life: start, serve, drain, and leave nothing behind."""
 
 import asyncio
+import gc
 import logging
 import os
 import socket
@@ -73,7 +74,7 @@ async def running_service(settings: Settings) -> AsyncIterator[Service]:
         *(settings.model, model.dtype, layout.kv_dtype, f"{layout.bytes_per_token:,}"),
         *(layout.block_size, f"{layout.max_seq_len:,}", settings.policy),
     )
-    hub = Hub(settings, Footprint(layout, settings.draft_tokens))
+    hub = Hub(settings, Footprint(layout, settings.draft_tokens), tenants.weights)
     with ExitStack() as stack:
         if settings.metrics_listen:
             listener = _listen("--metrics-listen", settings.metrics_listen)
@@ -86,6 +87,7 @@ async def running_service(settings: Settings) -> AsyncIterator[Service]:
             fleet = Fleet(settings, model, hub, f"{socket.gethostname()}:{split_address(address)[1]}")
             try:
                 await fleet.start()
+                gc.freeze()  # or each full collection would walk torch and transformers, and hold up every stream
                 hub.state = "serving"
                 yield Service(address, hub, asyncio.ensure_future(fleet.watch()))
             finally:

@@ -1,0 +1,42 @@
+"""Each benchmark runs at a toy size, with no peer installed, and fills its tables."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+BENCHMARKS = Path(__file__).parent.parent / "benchmarks"
+
+
+def run(script, *arguments):
+    command = [sys.executable, BENCHMARKS / script, "--toy", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=200)
+
+
+def tables(script, *arguments):
+    """By name, the rows below each table's headings."""
+    result = run(script, *arguments)
+    assert result.returncode == 0, result.stderr
+    parts = result.stdout.strip().split("\n\n")
+    return {
+        title.split()[0]: [[cell.strip() for cell in line.strip("|").split("|")] for line in table.splitlines()[2:]]
+        for title, table in zip(parts[::2], parts[1::2], strict=True)
+    }
+
+
+def test_bookkeeping_fills_every_table():
+    found = tables("bookkeeping.py", "--peers")
+    assert {name: len(rows) for name, rows in found.items()} == {"requests": 4, "decode": 2, "scaling": 3, "memory": 4}
+    assert all(float(row[-1].replace(",", "").rstrip("x")) > 0 for rows in found.values() for row in rows)
+
+
+def test_the_service_benchmark_runs_on_a_plug_in_engine():
+    found = tables("service.py", "admit", "streams")
+    assert [row[0] for row in found["admit"]] == ["median", "90th percentile"]
+    assert [row[0] for row in found["streams"]] == ["5 ms", "no pause"]
+    assert all(int(row[2].replace(",", "")) > 0 for row in found["streams"])
+
+
+def test_an_unknown_table_is_refused_by_name():
+    result = run("service.py", "latency")
+    assert result.returncode == 2
+    assert "there is no table 'latency'" in result.stderr
