@@ -11,6 +11,7 @@ from kvtide_service.client.errors import (
     Overloaded,
     Unavailable,
 )
+from kvtide_service.client.requests import Range
 from kvtide_service.client.results import Cached, Event, Hit, Lease, Result
 from kvtide_service.client.sync import Client
 
@@ -28,6 +29,7 @@ __all__ = [
     "Lease",
     "NotFound",
     "Overloaded",
+    "Range",
     "Result",
     "Unavailable",
 ]

@@ -4,7 +4,7 @@ MAX_PROMPT_TOKENS = 1 << 24
 MAX_NEW_TOKENS = 1 << 24
 SAFE_MESSAGE_BYTES = 4 << 20  # every service accepts this much, whatever its context
 MAX_MESSAGE_BYTES = 4 * MAX_PROMPT_TOKENS + (1 << 20)
-MAX_NAME_BYTES = 256  # of a request id or a salt
+MAX_NAME_BYTES = 256  # of a request id, a salt or an adapter
 MAX_PRIORITY = 100
 MAX_CALLS_PER_STREAM = 1 << 16
 MAX_CALLS_PER_TENANT = 1 << 15  # open gRPC calls of one method
@@ -12,6 +12,10 @@ MAX_ANONYMOUS_CALLS = 256
 MAX_CONNECTIONS = 8192
 DEFAULT_LEASE_S = 10.0
 MAX_LEASE_S = 300.0  # between renewals
+MAX_RANGES = 64  # in one Retain
+DEFAULT_RETAIN_S = 300.0
+MAX_RETAIN_S = 86_400.0
+MAX_WEIGHT = 1000
 
 
 def message_bytes(max_seq_len: int) -> int:

@@ -3,14 +3,17 @@
 import heapq
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import count
 from typing import Literal, NamedTuple
 
 from kvtide.core.arrays import Tokens
+from kvtide.core.control import Control
 from kvtide.core.directory import Directory
 from kvtide.core.dispatch import Dispatcher
+from kvtide.core.epochs import Epochs
 from kvtide.core.eviction import SHORT_ANSWER, EvictionPolicy
+from kvtide.core.fairness import FairQueue
 from kvtide.core.footprint import Footprint
 from kvtide.core.forecast import Forecast
 from kvtide.core.messages import (
@@ -21,6 +24,7 @@ from kvtide.core.messages import (
     Finished,
     HostReport,
     HostState,
+    Outcome,
     Pause,
     Portable,
     Prefilled,
@@ -37,6 +41,7 @@ from kvtide.core.requests import carried_on, check_fits
 
 MAX_LEASE_AGE_S = 3600.0
 MAX_LOSSES = 5  # a request that kills ranks must not go round them for ever
+ONE_TENANT = {"": 1.0}
 
 EndReason = Literal["length", "stop", "cancelled", "deadline", "failed"]
 
@@ -62,24 +67,33 @@ class Coordinator:
     """The coordinator offers, and the rank decides. Tokens do not pass through here: the shell hands them on."""
 
     def __init__(
-        self, footprint: Footprint, incarnation: int, max_queue: int, eviction: EvictionPolicy = "learned"
+        self,
+        footprint: Footprint,
+        incarnation: int,
+        max_queue: int,
+        eviction: EvictionPolicy = "learned",
+        weights: Mapping[str, float] = ONE_TENANT,
     ) -> None:
+        self.shares = {tenant: weight / sum(weights.values()) for tenant, weight in weights.items()}
         self.footprint, self.max_queue = footprint, max_queue
         self.ranks: dict[int, RankView] = {}
         self.nodes: dict[str, NodeView] = {}
         self.entries: dict[int, Entry] = {}
-        self.queue = Queue()
+        self.queue = FairQueue(self.shares, footprint.layout) if len(weights) > 1 else Queue()
         self.notices: list[Started | Ended] = []
         self.counters: Counter[str] = Counter()
         self.handles = count(incarnation)
         self.forecast = Forecast(eviction, footprint.block_size)
         self.payoff = Payoff(self.forecast, footprint.block_size)
-        self._dispatcher = Dispatcher(footprint, self.ranks, self.queue, self.forecast, incarnation)
+        self.epochs = Epochs(weights, incarnation, footprint.block_size)
+        self.control = Control(footprint, self.shares, self.epochs, self.ranks, self.entries, self.handles)
+        self._dispatcher = Dispatcher(footprint, self.ranks, self.queue, self.forecast, self.epochs, incarnation)
         self._redeeming: list[Entry] = []
         self._deadlines: list[tuple[float, int]] = []  # a heap, with stale items
 
     def add_rank(self, index: int, incarnation: int, node: str, max_tokens: int) -> None:
         self.ranks[index] = RankView(index, incarnation, self.nodes.setdefault(node, NodeView(node)), max_tokens)
+        self.control.rank_added(index)
 
     def add_host(self, node: str, incarnation: int) -> None:
         """A node has a new host tier, or none if `incarnation` is 0."""
@@ -101,7 +115,7 @@ class Coordinator:
         if entry.lease is not None:
             del self.entries[entry.lease]
             self._redeeming.append(entry)
-        elif len(self.queue) >= self.max_queue:
+        elif self.queue.is_full(entry, self.max_queue):
             self.counters["refused"] += 1
             return Refusal(
                 "queue_full", f"{len(self.queue):,} requests are waiting, which is --max-queue. Try again later."
@@ -149,6 +163,8 @@ class Coordinator:
         for event in report.events:
             if isinstance(event, Ready):
                 rank.refusal = None
+            elif isinstance(event, Outcome):
+                self.control.answered(index, event)
             elif entry := self.entries.get(event.handle):
                 self._on_event(rank, entry, event, now_s)
 
@@ -186,6 +202,7 @@ class Coordinator:
             if entry.rank in (index, None):
                 self._wait(entry)
         del self.ranks[index]
+        self.control.rank_lost(index)
 
     def decide(self, now_s: float) -> list[tuple[int, ToRank]]:
         """Act on the time and on all that has happened. Returns the messages to send, by rank."""
@@ -202,7 +219,7 @@ class Coordinator:
             if entry.state != "offered" and entry.lease is not None and entry.pinned is not None:
                 self._dispatcher.outbox.append((entry.pinned, Cancel(entry.lease)))
         messages, self._dispatcher.outbox = self._dispatcher.outbox, []
-        return messages
+        return self.control.decide(now_s) + messages  # a purge goes ahead of the next epoch's offers
 
     def next_deadline_s(self) -> float:
         return self._deadlines[0][0] if self._deadlines else math.inf
@@ -260,6 +277,8 @@ class Coordinator:
             entry.queued_s += now_s - entry.waiting_since_s
             if not entry.request.generated:
                 entry.device_tokens, entry.host_tokens = event.device_tokens, event.host_tokens
+        if not entry.started and entry.lease is None:
+            self.queue.charge(entry)
         entry.state, entry.started = "running", True
         entry.home = entry.lease = entry.pinned = entry.wait = None
         if entry.lease_s:
@@ -285,6 +304,7 @@ class Coordinator:
         self._dispatcher.unlead(entry)
         self._dispatcher.unreserve(entry)
         del self.entries[entry.handle]
+        self.control.retention.released(entry)
         if entry.visit:
             self.forecast.end(entry.visit, generated)
         self.counters[f"ended_{reason}"] += 1

@@ -4,6 +4,7 @@ from itertools import count
 
 import numpy as np
 
+from kvtide.core.epochs import Epochs
 from kvtide.core.footprint import Footprint
 from kvtide.core.forecast import Forecast
 from kvtide.core.keys import Key
@@ -21,11 +22,17 @@ BACKLOG_SAMPLE = 32
 
 class Dispatcher:
     def __init__(
-        self, footprint: Footprint, ranks: dict[int, RankView], queue: Queue, forecast: Forecast, incarnation: int
+        self,
+        footprint: Footprint,
+        ranks: dict[int, RankView],
+        queue: Queue,
+        forecast: Forecast,
+        epochs: Epochs,
+        incarnation: int,
     ) -> None:
         self.outbox: list[tuple[int, ToRank]] = []
         self._footprint, self._ranks, self._queue = footprint, ranks, queue
-        self._forecast = forecast
+        self._forecast, self._epochs = forecast, epochs
         self._tickets = count(incarnation)
         self._tidy_at_s = 0.0
         self._leaders: dict[Key, Entry] = {}
@@ -40,6 +47,8 @@ class Dispatcher:
                 continue
             if passed >= SCAN_DEPTH or not any(len(rank.offers) < rank.window for rank in ranks):
                 break
+            if entry.stale:
+                self._epochs.catch_up(entry)
             able = [
                 rank for rank in ranks if rank.might_take(order, entry.request.demand) and self._may_go(entry, rank)
             ]
@@ -143,7 +152,7 @@ class Dispatcher:
         if not entry.started:
             entry.ticket, entry.best_tokens = next(self._tickets), choice.best_tokens
             if entry.visit is None and not entry.lease_s:
-                entry.visit = self._forecast.begin(request)
+                entry.visit = self._epochs.explain(entry, self._forecast.begin(request), now_s)
                 entry.request = request = request._replace(stay=entry.visit.stay)
             new_keys = self._new_keys(entry, choice)
             # Others wait for all of its prompt, so they must share a good part of it: the first quarter.

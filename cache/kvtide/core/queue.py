@@ -24,6 +24,9 @@ class Scope(NamedTuple):
     model: Key = b""
 
 
+PLAIN = Scope()  # of a shell that has one tenant
+
+
 @dataclass(slots=True, eq=False)
 class Entry:
     request: Request
@@ -33,7 +36,7 @@ class Entry:
     lease_s: float = 0.0  # if set, it asks only for a lease of this term
     lease: int | None = None  # the lease whose room it takes
     pinned: int | None = None  # the rank that has that lease
-    scope: Scope = Scope()
+    scope: Scope = PLAIN
     stale: bool = False  # its scope has been invalidated since its keys were made
     turn: float | None = None  # its place among the tenants' lines, if there are several
     state: Literal["waiting", "offered", "running", "paused"] = "waiting"

@@ -9,7 +9,7 @@ from itertools import count
 from kvtide.core.arrays import Tokens
 from kvtide.core.batch import Batch
 from kvtide.core.config import RankConfig
-from kvtide.core.coordinator import Coordinator, Ended, Started
+from kvtide.core.coordinator import ONE_TENANT, Coordinator, Ended, Started
 from kvtide.core.eviction import EvictionPolicy
 from kvtide.core.host import HostTier
 from kvtide.core.messages import FromHost, Grant, HostReport, Output, RankReport, Slots, ToHost, ToRank
@@ -29,6 +29,7 @@ class ClusterConfig:
     host_bytes: int
     max_queue: int = 1 << 30
     eviction: EvictionPolicy = "learned"
+    weights: tuple[tuple[str, float], ...] = tuple(ONE_TENANT.items())  # by tenant
 
 
 class SimRank:
@@ -58,7 +59,7 @@ class Cluster:
         self._incarnations = count(1 << 32, 1 << 32)
         self._make_rank = make_rank
         self.coordinator = Coordinator(
-            config.rank.footprint, next(self._incarnations), config.max_queue, config.eviction
+            config.rank.footprint, next(self._incarnations), config.max_queue, config.eviction, dict(config.weights)
         )
         self.on_notice: Callable[[Started | Ended], None] = lambda notice: None
         self.on_output: Callable[[Output], None] | None = None

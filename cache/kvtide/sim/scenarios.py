@@ -58,7 +58,8 @@ def random_cluster(random: Generator) -> ClusterConfig:
     )
     ranks = pick(random, 1, 1, 2, 2, 3)
     host_bytes, max_queue = int(ranks * pool_bytes * pick(random, 0, 0.5, 1, 2, 4, 8)), pick(random, 4, 1000, 1000)
-    return ClusterConfig(rank, ranks, host_bytes, max_queue, pick(random, "learned", "lru"))
+    weights = (("", 1.0), ("second", 1.0), ("third", 3.0))[: pick(random, 1, 2, 3)]
+    return ClusterConfig(rank, ranks, host_bytes, max_queue, pick(random, "learned", "lru"), weights)
 
 
 def random_cost(random: Generator) -> CostModel:

@@ -12,15 +12,17 @@ import numpy as np
 
 from kvtide.core.arrays import Tokens
 from kvtide.core.coordinator import Ended, Started
-from kvtide.core.keys import root_key
+from kvtide.core.epochs import BY_MODEL
+from kvtide.core.ledger import Ledger
 from kvtide.core.messages import Output, Request
-from kvtide.core.queue import Entry
+from kvtide.core.queue import PLAIN, Entry, Scope
 from kvtide.core.requests import new_request
 from kvtide.core.shifts import shift_range
 from kvtide.engines.checking import expected_tokens
 from kvtide.errors import InputError
 from kvtide.sim.audit import BrokenPromiseError, audit_host, audit_rank, require
 from kvtide.sim.cluster import Cluster, ClusterConfig, SimRank
+from kvtide.sim.controls import Controls
 from kvtide.sim.faults import Faults, FaultyMover, FaultyWorld
 from kvtide.sim.scenarios import pick, random_cluster, random_cost, random_faults
 
@@ -44,17 +46,32 @@ class Run:
         self.coordinator = self.cluster.coordinator
         self.cluster.on_notice, self.cluster.on_output, self.cluster.on_step = self._notice, self._output, self._audit
         self.cluster.on_host = lambda: audit_host(self.cluster.host, config.host_bytes)
+        self.controls = Controls(self.cluster, self.random)
         self.clients: dict[int, Client] = {}
         self._reuse, self._paused = reuse, False
 
+    @property
+    def ledgers(self) -> list[Ledger]:
+        return [self.cluster.host.ledger, *(rank.core.ledger for rank in self.cluster.ranks.values())]
+
+    def request(self, prompt: Tokens, count: int, scope: Scope) -> Request:
+        handle, epochs = next(self.coordinator.handles), self.coordinator.epochs
+        request = new_request(handle, prompt, count, epochs.root(scope), self.layout.block_size, reuse=self._reuse)
+        return request._replace(label=epochs.label(scope))
+
     def submit(
-        self, prompt: Tokens, count: int, keep: int | None = None, stops: tuple[int, ...] = (), **entry: int
+        self,
+        prompt: Tokens,
+        count: int,
+        keep: int | None = None,
+        stops: tuple[int, ...] = (),
+        scope: Scope = PLAIN,
+        **options: int,
     ) -> Client | None:
-        request = new_request(
-            next(self.coordinator.handles), prompt, count, root_key(b""), self.layout.block_size, reuse=self._reuse
-        )
-        request = request._replace(stop_tokens=stops, keep=keep)
-        refusal = self.coordinator.submit(Entry(request, self.clock.now_s, **entry))  # type: ignore[arg-type]
+        request = self.request(prompt, count, scope)._replace(stop_tokens=stops, keep=keep)
+        entry = Entry(request, self.clock.now_s, scope=scope, **options)  # type: ignore[arg-type]
+        refusal = self.coordinator.submit(entry)
+        self.controls.submitted(entry)
         self.cluster.poke()
         fits = (
             request.peak_tokens(self.layout) <= self.cluster.config.rank.max_tokens
@@ -62,7 +79,7 @@ class Run:
         )
         if refusal is None or refusal.kind == "too_large":
             require(fits == (refusal is None), "progress: a request is refused if, and only if, it can never fit")
-        return None if refusal else self.clients.setdefault(request.handle, Client(request, "deadline_s" in entry))
+        return None if refusal else self.clients.setdefault(request.handle, Client(request, "deadline_s" in options))
 
     def storm(self) -> None:
         random, longest = self.random, self.cluster.config.rank.max_tokens
@@ -71,6 +88,8 @@ class Run:
             self.clock.at(time_s, partial(self._arrive, stems))
         for time_s in random.random(random.integers(6)) * STORM_S:
             self.clock.at(time_s, self._meddle)
+        for time_s in random.random(random.integers(8)) * STORM_S:
+            self.clock.at(time_s, self.controls.call)
         while self.clock.now_s < STORM_S and self.clock.advance():
             pass
 
@@ -85,10 +104,10 @@ class Run:
                 waits = [wait.explain() for _, wait in self.coordinator.waits()][:3]
                 raise BrokenPromiseError(f"progress: not finished after {STUCK_S:.0f} s; waiting: {waits}")
         require(all(client.end for client in self.clients.values()), "faults: no request is lost")
-        ledgers = [self.cluster.host.ledger, *(rank.core.ledger for rank in self.cluster.ranks.values())]
         require(
-            all(ledger.used_bytes == ledger.cached_bytes for ledger in ledgers), "ledger: in the end nothing is held"
+            all(tier.used_bytes == tier.cached_bytes for tier in self.ledgers), "ledger: in the end nothing is held"
         )
+        require(not self.coordinator.control.tasks, "progress: every call is answered")
         require(not any(rank.core.intake.leases for rank in self.cluster.ranks.values()), "progress: every lease ends")
 
     def check_reuse(self) -> None:
@@ -102,6 +121,11 @@ class Run:
             self.calm()
         entry = client.end.entry if client and client.end else None
         require(entry and entry.device_tokens + entry.host_tokens == blocks * size, "reuse: what was stored comes back")
+
+    def check_purge(self) -> None:
+        self.controls.invalidate(PLAIN, BY_MODEL)
+        self.calm()
+        require(not any(ledger.used_bytes for ledger in self.ledgers), "ledger: what is invalidated is freed")
 
     def _arrive(self, stems: np.ndarray[tuple[int, ...], np.dtype[np.uint32]]) -> None:
         random, longest = self.random, stems.shape[1] - 1
@@ -125,7 +149,8 @@ class Run:
         vocab_size = self.layout.vocab_size
         stops = pick(random, (), (vocab_size,), (vocab_size,), tuple(random.integers(vocab_size, size=2).tolist()))
         keep = self._shift_keep() if random.random() < 0.3 else None
-        self.submit(prompt, count + (0 if keep is None else int(random.integers(24))), keep, stops, **extras)
+        count += 0 if keep is None else int(random.integers(24))
+        self.submit(prompt, count, keep, stops, self.controls.random_scope(), **extras)
 
     def _shift_keep(self) -> int | None:
         try:
@@ -166,6 +191,8 @@ class Run:
 
     def _notice(self, notice: Started | Ended) -> None:
         entry, client = notice.entry, self.clients[notice.entry.handle]
+        if isinstance(notice, Started):
+            self.controls.started(entry)
         if entry.lease_s:
             client.end = Ended(entry, "cancelled")
         elif isinstance(notice, Ended):
@@ -207,6 +234,7 @@ def run_seed(seed: int) -> Counter[str]:
         run.storm()
         run.calm()
         run.check_reuse()
+        run.check_purge()
     except Exception as error:
         error.add_note(
             f"seed {seed}, at {run.clock.now_s:.3f} s. Run it again with: python -m {__spec__.name} {seed} 1"

@@ -20,14 +20,16 @@ class Empty(_message.Message):
     def __init__(self) -> None: ...
 
 class Prompt(_message.Message):
-    __slots__ = ("token_ids", "packed_tokens", "salt")
+    __slots__ = ("token_ids", "packed_tokens", "salt", "adapter")
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PACKED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     SALT_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     packed_tokens: bytes
     salt: str
-    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., packed_tokens: _Optional[bytes] = ..., salt: _Optional[str] = ...) -> None: ...
+    adapter: str
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., packed_tokens: _Optional[bytes] = ..., salt: _Optional[str] = ..., adapter: _Optional[str] = ...) -> None: ...
 
 class GenerateRequest(_message.Message):
     __slots__ = ("prompt", "max_new_tokens", "request_id", "ignore_eos", "stop_tokens", "temperature", "top_k", "top_p", "seed", "priority", "timeout_s", "lease_id", "shift_keep", "resend", "received")
@@ -191,6 +193,75 @@ class LookupResponse(_message.Message):
     HITS_FIELD_NUMBER: _ClassVar[int]
     hits: _containers.RepeatedCompositeFieldContainer[LookupResponse.Hit]
     def __init__(self, hits: _Optional[_Iterable[_Union[LookupResponse.Hit, _Mapping]]] = ...) -> None: ...
+
+class PromptRequest(_message.Message):
+    __slots__ = ("prompt",)
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    prompt: Prompt
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ...) -> None: ...
+
+class PrefetchResponse(_message.Message):
+    __slots__ = ("rank", "device_tokens", "moved_bytes")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MOVED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    device_tokens: int
+    moved_bytes: int
+    def __init__(self, rank: _Optional[int] = ..., device_tokens: _Optional[int] = ..., moved_bytes: _Optional[int] = ...) -> None: ...
+
+class OffloadResponse(_message.Message):
+    __slots__ = ("moved_bytes", "unanswered_ranks")
+    MOVED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    UNANSWERED_RANKS_FIELD_NUMBER: _ClassVar[int]
+    moved_bytes: int
+    unanswered_ranks: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, moved_bytes: _Optional[int] = ..., unanswered_ranks: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class RetainRequest(_message.Message):
+    __slots__ = ("prompt", "ranges")
+    class Range(_message.Message):
+        __slots__ = ("start", "end", "priority", "duration_s")
+        START_FIELD_NUMBER: _ClassVar[int]
+        END_FIELD_NUMBER: _ClassVar[int]
+        PRIORITY_FIELD_NUMBER: _ClassVar[int]
+        DURATION_S_FIELD_NUMBER: _ClassVar[int]
+        start: int
+        end: int
+        priority: int
+        duration_s: float
+        def __init__(self, start: _Optional[int] = ..., end: _Optional[int] = ..., priority: _Optional[int] = ..., duration_s: _Optional[float] = ...) -> None: ...
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    RANGES_FIELD_NUMBER: _ClassVar[int]
+    prompt: Prompt
+    ranges: _containers.RepeatedCompositeFieldContainer[RetainRequest.Range]
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., ranges: _Optional[_Iterable[_Union[RetainRequest.Range, _Mapping]]] = ...) -> None: ...
+
+class RetainResponse(_message.Message):
+    __slots__ = ("blocks",)
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    blocks: int
+    def __init__(self, blocks: _Optional[int] = ...) -> None: ...
+
+class InvalidateRequest(_message.Message):
+    __slots__ = ("salt", "adapter", "model")
+    SALT_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    salt: str
+    adapter: str
+    model: str
+    def __init__(self, salt: _Optional[str] = ..., adapter: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...
+
+class InvalidateResponse(_message.Message):
+    __slots__ = ("device_bytes", "host_bytes", "unanswered_ranks")
+    DEVICE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HOST_BYTES_FIELD_NUMBER: _ClassVar[int]
+    UNANSWERED_RANKS_FIELD_NUMBER: _ClassVar[int]
+    device_bytes: int
+    host_bytes: int
+    unanswered_ranks: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, device_bytes: _Optional[int] = ..., host_bytes: _Optional[int] = ..., unanswered_ranks: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Description(_message.Message):
     __slots__ = ("model", "vocab_size", "max_seq_len", "block_size")

@@ -76,6 +76,26 @@ class CoordinatorStub(object):
                 request_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.LookupRequest.SerializeToString,
                 response_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.LookupResponse.FromString,
                 _registered_method=True)
+        self.Prefetch = channel.unary_unary(
+                '/kvtide.v1.Coordinator/Prefetch',
+                request_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.PromptRequest.SerializeToString,
+                response_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.PrefetchResponse.FromString,
+                _registered_method=True)
+        self.Offload = channel.unary_unary(
+                '/kvtide.v1.Coordinator/Offload',
+                request_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.PromptRequest.SerializeToString,
+                response_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.OffloadResponse.FromString,
+                _registered_method=True)
+        self.Retain = channel.unary_unary(
+                '/kvtide.v1.Coordinator/Retain',
+                request_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.RetainRequest.SerializeToString,
+                response_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.RetainResponse.FromString,
+                _registered_method=True)
+        self.Invalidate = channel.unary_unary(
+                '/kvtide.v1.Coordinator/Invalidate',
+                request_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.InvalidateRequest.SerializeToString,
+                response_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.InvalidateResponse.FromString,
+                _registered_method=True)
         self.Describe = channel.unary_unary(
                 '/kvtide.v1.Coordinator/Describe',
                 request_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.Empty.SerializeToString,
@@ -151,6 +171,34 @@ class CoordinatorServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Prefetch(self, request, context):
+        """Brings a prompt's blocks from the host tier to a device, as far as there is room that nobody is promised.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Offload(self, request, context):
+        """Moves those of a prompt's blocks that no sequence is using from the devices to the host tier.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Retain(self, request, context):
+        """Sets the order in which a tenant's own blocks are evicted. It pins nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Invalidate(self, request, context):
+        """Once it answers, no later request hits what was stored before it, in any tier.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Describe(self, request, context):
         """The model that the service runs.
         """
@@ -214,6 +262,26 @@ def add_CoordinatorServicer_to_server(servicer, server):
                     servicer.Lookup,
                     request_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.LookupRequest.FromString,
                     response_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.LookupResponse.SerializeToString,
+            ),
+            'Prefetch': grpc.unary_unary_rpc_method_handler(
+                    servicer.Prefetch,
+                    request_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.PromptRequest.FromString,
+                    response_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.PrefetchResponse.SerializeToString,
+            ),
+            'Offload': grpc.unary_unary_rpc_method_handler(
+                    servicer.Offload,
+                    request_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.PromptRequest.FromString,
+                    response_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.OffloadResponse.SerializeToString,
+            ),
+            'Retain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Retain,
+                    request_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.RetainRequest.FromString,
+                    response_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.RetainResponse.SerializeToString,
+            ),
+            'Invalidate': grpc.unary_unary_rpc_method_handler(
+                    servicer.Invalidate,
+                    request_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.InvalidateRequest.FromString,
+                    response_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.InvalidateResponse.SerializeToString,
             ),
             'Describe': grpc.unary_unary_rpc_method_handler(
                     servicer.Describe,
@@ -449,6 +517,114 @@ class Coordinator(object):
             '/kvtide.v1.Coordinator/Lookup',
             kvtide__proto_dot_v1_dot_coordinator__pb2.LookupRequest.SerializeToString,
             kvtide__proto_dot_v1_dot_coordinator__pb2.LookupResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Prefetch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvtide.v1.Coordinator/Prefetch',
+            kvtide__proto_dot_v1_dot_coordinator__pb2.PromptRequest.SerializeToString,
+            kvtide__proto_dot_v1_dot_coordinator__pb2.PrefetchResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Offload(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvtide.v1.Coordinator/Offload',
+            kvtide__proto_dot_v1_dot_coordinator__pb2.PromptRequest.SerializeToString,
+            kvtide__proto_dot_v1_dot_coordinator__pb2.OffloadResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Retain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvtide.v1.Coordinator/Retain',
+            kvtide__proto_dot_v1_dot_coordinator__pb2.RetainRequest.SerializeToString,
+            kvtide__proto_dot_v1_dot_coordinator__pb2.RetainResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Invalidate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvtide.v1.Coordinator/Invalidate',
+            kvtide__proto_dot_v1_dot_coordinator__pb2.InvalidateRequest.SerializeToString,
+            kvtide__proto_dot_v1_dot_coordinator__pb2.InvalidateResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,7 +1,8 @@
 """The asyncio client."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any, Self, Unpack
@@ -16,10 +17,28 @@ from kvtide_service.client.calls import Calls, travels_alone, unwrap
 from kvtide_service.client.channel import Access, Target
 from kvtide_service.client.errors import KVTideError, error_for, from_rpc, translated
 from kvtide_service.client.readiness import POLL_S, Readiness
-from kvtide_service.client.requests import Options, TokenIds
+from kvtide_service.client.requests import Options, Range, TokenIds
 from kvtide_service.client.results import Event, Hit, Lease, Result, hits_of
 
-Inbox = asyncio.Queue[Event | KVTideError]
+
+class Inbox:
+    """One call's events, for one reader. With `asyncio.Queue` a streamed token costs half as much again."""
+
+    def __init__(self) -> None:
+        self._items: deque[Event | KVTideError] = deque()
+        self._new_future = asyncio.get_running_loop().create_future
+        self._arrived = self._new_future()
+
+    def put(self, item: Event | KVTideError) -> None:
+        self._items.append(item)
+        if not self._arrived.done():
+            self._arrived.set_result(None)
+
+    async def get(self) -> Event:
+        if not self._items:
+            self._arrived = self._new_future()
+            await self._arrived
+        return unwrap(self._items.popleft())
 
 
 class AsyncClient:
@@ -65,7 +84,7 @@ class AsyncClient:
         self, token_ids: TokenIds, max_new_tokens: int = 64, **options: Unpack[Options]
     ) -> AsyncGenerator[Event, None]:
         with self._call(requests.generate_request(token_ids, max_new_tokens, **options), every_event=True) as inbox:
-            while (event := unwrap(await inbox.get())).result is None:
+            while (event := await inbox.get()).result is None:
                 yield event
             yield event
 
@@ -75,13 +94,13 @@ class AsyncClient:
         max_new_tokens: int,
         *,
         salt: str | None = None,
+        adapter: str | None = None,
         priority: int = 0,
         ttl: float = 0,
         timeout: float | None = None,
     ) -> Lease:
-        return Lease.of(
-            await self._ask("Admit", requests.admit_request(token_ids, max_new_tokens, salt, priority, ttl), timeout)
-        )
+        request = requests.admit_request(requests.prompt(token_ids, salt, adapter), max_new_tokens, priority, ttl)
+        return Lease.of(await self._ask("Admit", request, timeout))
 
     async def renew(self, lease: Lease) -> Lease:
         return Lease.of(await self._ask("Renew", pb.LeaseId(lease_id=lease.id)))
@@ -95,8 +114,35 @@ class AsyncClient:
     async def resume(self, request_id: str) -> None:
         await self._ask("Resume", pb.RequestId(request_id=request_id))
 
-    async def lookup(self, token_ids: TokenIds, *, salt: str | None = None) -> list[Hit]:
-        return hits_of(await self._ask("Lookup", pb.LookupRequest(prompt=requests.prompt(token_ids, salt))))
+    async def lookup(self, token_ids: TokenIds, *, salt: str | None = None, adapter: str | None = None) -> list[Hit]:
+        return hits_of(await self._ask("Lookup", pb.LookupRequest(prompt=requests.prompt(token_ids, salt, adapter))))
+
+    async def prefetch(
+        self, token_ids: TokenIds, *, salt: str | None = None, adapter: str | None = None
+    ) -> pb.PrefetchResponse:
+        request = pb.PromptRequest(prompt=requests.prompt(token_ids, salt, adapter))
+        response: pb.PrefetchResponse = await self._ask("Prefetch", request)
+        return response
+
+    async def offload(
+        self, token_ids: TokenIds, *, salt: str | None = None, adapter: str | None = None
+    ) -> pb.OffloadResponse:
+        request = pb.PromptRequest(prompt=requests.prompt(token_ids, salt, adapter))
+        response: pb.OffloadResponse = await self._ask("Offload", request)
+        return response
+
+    async def retain(
+        self, token_ids: TokenIds, ranges: Iterable[Range], *, salt: str | None = None, adapter: str | None = None
+    ) -> int:
+        request = requests.retain_request(requests.prompt(token_ids, salt, adapter), ranges)
+        return int((await self._ask("Retain", request)).blocks)
+
+    async def invalidate(
+        self, *, salt: str | None = None, adapter: str | None = None, model: str | None = None
+    ) -> pb.InvalidateResponse:
+        request = requests.invalidate_request(salt=salt, adapter=adapter, model=model)
+        response: pb.InvalidateResponse = await self._ask("Invalidate", request)
+        return response
 
     async def describe(self) -> pb.Description:
         description: pb.Description = await self._ask("Describe", pb.Empty())
@@ -126,7 +172,7 @@ class AsyncClient:
     async def _results(self, messages: list[pb.GenerateRequest]) -> list[Result]:
         with ExitStack() as stack:
             inboxes = [stack.enter_context(self._call(message, every_event=False)) for message in messages]
-            return [result for inbox in inboxes if (result := unwrap(await inbox.get()).result)]
+            return [result for inbox in inboxes if (result := (await inbox.get()).result)]
 
     @contextmanager
     def _call(self, request: pb.GenerateRequest, *, every_event: bool) -> Iterator[Inbox]:
@@ -136,7 +182,7 @@ class AsyncClient:
             stream = calls, changed, asyncio.create_task(self._read(calls, changed))
             self._stream = self._stream if alone else stream
         (calls, changed, reader), inbox = stream, Inbox()
-        number = calls.open(request, inbox.put_nowait, every_event=every_event)
+        number = calls.open(request, inbox.put, every_event=every_event)
         changed.set()
         try:
             yield inbox

@@ -4,7 +4,7 @@ import secrets
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypedDict, Unpack
+from typing import NamedTuple, TypedDict, Unpack
 
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.errors import invalid
@@ -14,12 +14,22 @@ from kvtide_service.limits import MAX_PROMPT_TOKENS
 TokenIds = Iterable[int]  # a list, an array, or a tensor of one dimension
 
 
+class Range(NamedTuple):
+    """Tokens to retain, from `start` up to `end` or the end of the prompt. Other blocks have priority 35."""
+
+    priority: int  # 0 to 100; the lowest is evicted first
+    duration_s: float = 0  # from the last use; 0 means 5 minutes
+    start: int = 0
+    end: int | None = None
+
+
 class Options(TypedDict, total=False):
     """The optional arguments of `generate` and `stream`."""
 
     ignore_eos: bool
     stop_tokens: Sequence[int]
     salt: str | None  # prompts share KV only if their salts are equal
+    adapter: str | None  # likewise. It is only a name: the service loads no adapters
     temperature: float  # 0, the default, is greedy
     top_k: int
     top_p: float
@@ -52,14 +62,15 @@ def packed(token_ids: TokenIds) -> bytes:
     return tokens.tobytes()
 
 
-def prompt(token_ids: TokenIds, salt: str | None) -> pb.Prompt:
-    return pb.Prompt(packed_tokens=packed(token_ids), salt=salt)
+def prompt(token_ids: TokenIds, salt: str | None, adapter: str | None) -> pb.Prompt:
+    return pb.Prompt(packed_tokens=packed(token_ids), salt=salt, adapter=adapter)
 
 
 def generate_request(token_ids: TokenIds, max_new_tokens: int, **options: Unpack[Options]) -> pb.GenerateRequest:
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(f"unknown option {min(unknown)!r}; the options are {', '.join(Options.__annotations__)}")
-    message, lease, timeout = prompt(token_ids, options.get("salt")), options.get("lease"), options.get("timeout")
+    message = prompt(token_ids, options.get("salt"), options.get("adapter"))
+    lease, timeout = options.get("lease"), options.get("timeout")
     with _checked():
         return pb.GenerateRequest(
             prompt=message,
@@ -97,9 +108,17 @@ def budget_request(size_bytes: int) -> pb.SetBudgetRequest:
         return pb.SetBudgetRequest(bytes=size_bytes)
 
 
-def admit_request(
-    token_ids: TokenIds, max_new_tokens: int, salt: str | None, priority: int, ttl: float
-) -> pb.AdmitRequest:
-    message = prompt(token_ids, salt)
+def retain_request(message: pb.Prompt, ranges: Iterable[Range]) -> pb.RetainRequest:
+    with _checked():
+        return pb.RetainRequest(prompt=message, ranges=[one._asdict() for one in ranges])
+
+
+def invalidate_request(**names: str | None) -> pb.InvalidateRequest:
+    if sum(name is not None for name in names.values()) != 1:
+        raise invalid("give exactly one of salt, adapter and model.")
+    return pb.InvalidateRequest(**names)
+
+
+def admit_request(message: pb.Prompt, max_new_tokens: int, priority: int, ttl: float) -> pb.AdmitRequest:
     with _checked():
         return pb.AdmitRequest(prompt=message, max_new_tokens=max_new_tokens, priority=priority, ttl_s=ttl)

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from queue import SimpleQueue
 from typing import Any, Self, Unpack
@@ -17,7 +17,7 @@ from kvtide_service.client.calls import Calls, travels_alone, unwrap
 from kvtide_service.client.channel import Access, Target
 from kvtide_service.client.errors import KVTideError, error_for, from_rpc, translated
 from kvtide_service.client.readiness import POLL_S, Readiness
-from kvtide_service.client.requests import Options, TokenIds
+from kvtide_service.client.requests import Options, Range, TokenIds
 from kvtide_service.client.results import Event, Hit, Lease, Result, hits_of
 
 Inbox = SimpleQueue[Event | KVTideError]
@@ -78,14 +78,14 @@ class Client:
         max_new_tokens: int,
         *,
         salt: str | None = None,
+        adapter: str | None = None,
         priority: int = 0,
         ttl: float = 0,
         timeout: float | None = None,
     ) -> Lease:
         """Wait for room on a rank. The lease ends `ttl` seconds after it was granted or last renewed."""
-        return Lease.of(
-            self._ask("Admit", requests.admit_request(token_ids, max_new_tokens, salt, priority, ttl), timeout)
-        )
+        request = requests.admit_request(requests.prompt(token_ids, salt, adapter), max_new_tokens, priority, ttl)
+        return Lease.of(self._ask("Admit", request, timeout))
 
     def renew(self, lease: Lease) -> Lease:
         return Lease.of(self._ask("Renew", pb.LeaseId(lease_id=lease.id)))
@@ -99,9 +99,40 @@ class Client:
     def resume(self, request_id: str) -> None:
         self._ask("Resume", pb.RequestId(request_id=request_id))
 
-    def lookup(self, token_ids: TokenIds, *, salt: str | None = None) -> list[Hit]:
+    def lookup(self, token_ids: TokenIds, *, salt: str | None = None, adapter: str | None = None) -> list[Hit]:
         """How much of a prompt each rank could take from the cache, the best rank first."""
-        return hits_of(self._ask("Lookup", pb.LookupRequest(prompt=requests.prompt(token_ids, salt))))
+        return hits_of(self._ask("Lookup", pb.LookupRequest(prompt=requests.prompt(token_ids, salt, adapter))))
+
+    def prefetch(
+        self, token_ids: TokenIds, *, salt: str | None = None, adapter: str | None = None
+    ) -> pb.PrefetchResponse:
+        """Bring a prompt's blocks from the host tier to a device, as far as there is room."""
+        request = pb.PromptRequest(prompt=requests.prompt(token_ids, salt, adapter))
+        response: pb.PrefetchResponse = self._ask("Prefetch", request)
+        return response
+
+    def offload(
+        self, token_ids: TokenIds, *, salt: str | None = None, adapter: str | None = None
+    ) -> pb.OffloadResponse:
+        """Move a prompt's blocks to the host tier, except those in use."""
+        request = pb.PromptRequest(prompt=requests.prompt(token_ids, salt, adapter))
+        response: pb.OffloadResponse = self._ask("Offload", request)
+        return response
+
+    def retain(
+        self, token_ids: TokenIds, ranges: Iterable[Range], *, salt: str | None = None, adapter: str | None = None
+    ) -> int:
+        """Have some of a prompt's blocks evicted after, or before, this tenant's others. Returns how many."""
+        request = requests.retain_request(requests.prompt(token_ids, salt, adapter), ranges)
+        return int((self._ask("Retain", request)).blocks)
+
+    def invalidate(
+        self, *, salt: str | None = None, adapter: str | None = None, model: str | None = None
+    ) -> pb.InvalidateResponse:
+        """Give one of the three. A salt or an adapter is this tenant's own, and the model is for the operator."""
+        request = requests.invalidate_request(salt=salt, adapter=adapter, model=model)
+        response: pb.InvalidateResponse = self._ask("Invalidate", request)
+        return response
 
     def describe(self) -> pb.Description:
         description: pb.Description = self._ask("Describe", pb.Empty())

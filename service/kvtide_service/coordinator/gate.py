@@ -31,6 +31,10 @@ ROLES: dict[str, Role] = {
     "Coordinator.Suspend": "tenant",
     "Coordinator.Resume": "tenant",
     "Coordinator.Lookup": "tenant",
+    "Coordinator.Prefetch": "tenant",
+    "Coordinator.Offload": "tenant",
+    "Coordinator.Retain": "tenant",
+    "Coordinator.Invalidate": "tenant",  # by model it is the operator's
     "Coordinator.Describe": "tenant",
     "Coordinator.Status": "operator",
     "Coordinator.SetBudget": "operator",

@@ -4,7 +4,8 @@ import asyncio
 import logging
 import math
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Mapping
 from functools import partial
 from socket import socket
 
@@ -46,12 +47,12 @@ FAILURES = {
 
 
 class Hub:
-    def __init__(self, settings: Settings, footprint: Footprint) -> None:
+    def __init__(self, settings: Settings, footprint: Footprint, weights: Mapping[str, float]) -> None:
         self.settings, self.incarnation = settings, time.time_ns()
-        self.core = Coordinator(footprint, self.incarnation, settings.max_queue, settings.eviction)
+        self.core = Coordinator(footprint, self.incarnation, settings.max_queue, settings.eviction, weights=weights)
         self.calls: dict[int, Call] = {}  # by handle
         self.by_name: dict[tuple[str, str | int], Call] = {}
-        self.request_bytes = 0
+        self.request_bytes: Counter[str] = Counter()  # by tenant
         self.journal = Journal(every_request=settings.log_requests)
         self.watchdog = Watchdog(self.core, self.calls)
         self.budgets: dict[str, NodeBudget] = {}
@@ -77,12 +78,17 @@ class Hub:
             raise error_for(StatusCode.UNAVAILABLE, f"the service is {self.state}")
 
     def submit(self, call: Call, entry: Entry) -> None:
-        """--max-queue counts neither a prompt's size nor suspended requests, so memory has a limit of its own."""
+        """--max-queue counts neither a prompt's size nor suspended requests, so memory has a limit of its own.
+
+        A tenant can always have its share of that, whatever the others have taken.
+        """
         cost_bytes = CALL_BYTES + entry.request.tokens.nbytes + KEY_BYTES * len(entry.request.keys)
-        if self.request_bytes and self.request_bytes + cost_bytes > self.settings.max_request_memory:
+        used, most = self.request_bytes.total(), self.settings.max_request_memory
+        over_share = self.request_bytes[call.tenant] + cost_bytes > most * self.core.shares[call.tenant]
+        if used and used + cost_bytes > most and over_share:
             raise error_for(
                 StatusCode.RESOURCE_EXHAUSTED,
-                f"open requests take {self.request_bytes:,} bytes, and --max-request-memory has no room for "
+                f"open requests take {used:,} bytes, and --max-request-memory has no room for "
                 f"{cost_bytes:,} more. Try again later.",
             )
         if refusal := self.core.submit(entry):
@@ -91,7 +97,7 @@ class Hub:
             self._forget(self.calls[entry.lease])
         call.entry, call.cost_bytes = entry, cost_bytes
         self.calls[entry.handle] = self.by_name[call.name] = call
-        self.request_bytes += cost_bytes
+        self.request_bytes[call.tenant] += cost_bytes
         self.poke()
 
     def cancel(self, call: Call, why: KVTideError | None = None) -> None:
@@ -156,7 +162,7 @@ class Hub:
     def _forget(self, call: Call) -> None:
         if call.entry:
             del self.calls[call.entry.handle], self.by_name[call.name]
-            self.request_bytes -= call.cost_bytes
+            self.request_bytes[call.tenant] -= call.cost_bytes
             call.entry = None  # a caller that has stopped reading must not keep the prompt alive
 
     def _from_rank(self, index: int, node: str, messages: list[RankHello | Output | RankReport]) -> None:
@@ -181,6 +187,7 @@ class Hub:
             hello.eos_tokens,
             hello.cannot_shift,
             self.settings.prefix_reuse,
+            self.core.epochs,
         )
         self._rules = self._rules or rules
         if rules != self._rules:

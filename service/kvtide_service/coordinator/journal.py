@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 WAIT_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 WARNINGS_PER_S = 10
 DENIALS = ("unauthenticated", "permission_denied", "resource_exhausted")
+CONTROLS = ("invalidate", "prefetch", "offload", "retain")
 OUTCOMES = (
     *("ok", "cancelled", "deadline_exceeded", "invalid_argument", "resource_exhausted"),
     *("unavailable", "internal", "not_found", "already_exists"),
@@ -37,6 +38,8 @@ class Journal:
         def waits(name: str, text: str) -> Histogram:
             return Histogram(f"kvtide_{name}_seconds", text, buckets=WAIT_BUCKETS_S, registry=self.registry)
 
+        self._controls = counters("control_calls", "Calls that have acted on the cache.", "method", CONTROLS)
+        self._controlled = counters("control_bytes", "Bytes that they moved or freed.", "method", CONTROLS[:-1])
         self._outcomes = counters("requests", "Requests that have ended or were refused.", "outcome", OUTCOMES)
         self._denials = counters("denied_calls", "Calls that were stopped before their method.", "reason", DENIALS)
         self._hits = counters("hit_tokens", "Prompt tokens that a tier had.", "tier", ("device", "host"))
@@ -75,6 +78,11 @@ class Journal:
             log.info("request ended", extra=fields(**facts))
         else:
             self._warn("request failed", **facts)
+
+    def controlled(self, method: str, size_bytes: int = 0) -> None:
+        self._controls[method].inc()
+        if size_bytes:
+            self._controlled[method].inc(size_bytes)
 
     def denied(self, method: str, tenant: str | None, peer: str, error: KVTideError) -> None:
         self._denials[error.code.name.lower()].inc()

@@ -10,15 +10,13 @@ from collections.abc import AsyncIterator
 
 from grpc import StatusCode
 
-from kvtide.core.directory import cached_tokens
-from kvtide.core.keys import page_keys
-from kvtide.core.prefix import Prefix
 from kvtide.core.queue import Entry
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.errors import KVTideError, error_for, invalid
 from kvtide_service.coordinator.calls import Call, Outlet
+from kvtide_service.coordinator.control import CacheMethods
 from kvtide_service.coordinator.gate import Caller
-from kvtide_service.coordinator.hub import Hub, cached_of
+from kvtide_service.coordinator.hub import cached_of
 from kvtide_service.coordinator.status import status_of
 from kvtide_service.coordinator.validation import check_name, within
 from kvtide_service.limits import DEFAULT_LEASE_S, MAX_CALLS_PER_STREAM, MAX_LEASE_S, MAX_PRIORITY
@@ -29,10 +27,7 @@ OPENS_PER_TURN = 64
 NO_LEASE = "the lease has expired, or has been released or used"
 
 
-class Servicer:
-    def __init__(self, hub: Hub) -> None:
-        self._hub = hub
-
+class Servicer(CacheMethods):
     async def Generate(self, request: pb.GenerateRequest, caller: Caller) -> None:
         call = Call(Outlet(), caller.tenant)
         self._open(call, request)
@@ -71,8 +66,9 @@ class Servicer:
         hub, call = self._hub, Call(Outlet(), caller.tenant, lease_id=1 + secrets.randbits(63))
         within("ttl_s", request.ttl_s, 0, MAX_LEASE_S)
         within("priority", request.priority, -MAX_PRIORITY, MAX_PRIORITY)
-        asked = hub.rules.request(next(hub.core.handles), caller.tenant, request.prompt, request.max_new_tokens)
-        entry = Entry(asked, call.arrival_s, request.priority, lease_s=request.ttl_s or DEFAULT_LEASE_S)
+        scope = hub.rules.scope(caller.tenant, request.prompt)
+        asked = hub.rules.request(next(hub.core.handles), scope, request.prompt, request.max_new_tokens)
+        entry = Entry(asked, call.arrival_s, request.priority, lease_s=request.ttl_s or DEFAULT_LEASE_S, scope=scope)
         hub.submit(call, entry)
         del request
         try:
@@ -104,17 +100,6 @@ class Servicer:
         self._hub.core.resume(self._entry(caller.tenant, request.request_id).handle)
         self._hub.poke()
         return pb.Empty()
-
-    async def Lookup(self, request: pb.LookupRequest, caller: Caller) -> pb.LookupResponse:
-        footprint, keys = self._hub.core.footprint, self._hub.rules.request(0, caller.tenant, request.prompt, 1).keys
-        prefix = Prefix(
-            len(keys) * footprint.block_size, [page_keys(keys, group) for group in range(len(footprint.sizes))]
-        )
-        response = pb.LookupResponse()
-        for index, rank in sorted(self._hub.core.ranks.items()):
-            device, cached = cached_tokens(prefix, footprint, [rank.directory, rank.node.directory])
-            response.hits.add(rank=index, cached=pb.CachedTokens(device=device, host=cached - device))
-        return response
 
     async def Describe(self, request: pb.Empty, caller: Caller) -> pb.Description:
         layout = self._hub.core.footprint.layout
@@ -154,7 +139,8 @@ class Servicer:
         check_name("request_id", message.request_id)
         call.request_id = message.request_id or secrets.token_hex(12)
         within("priority", message.priority, -MAX_PRIORITY, MAX_PRIORITY)
-        request = hub.rules.generation(next(hub.core.handles), call.tenant, message, call.request_id)
+        scope = hub.rules.scope(call.tenant, message.prompt)
+        request = hub.rules.generation(next(hub.core.handles), scope, message, call.request_id)
         if earlier := hub.by_name.get(call.name):
             if not message.resend:
                 raise error_for(StatusCode.ALREADY_EXISTS, "an open request has this id. Use another, or set resend.")
@@ -165,7 +151,7 @@ class Servicer:
             return
         lease = self._entry(call.tenant, message.lease_id).handle if message.lease_id else None
         deadline_s = call.arrival_s + (message.timeout_s or math.inf)
-        hub.submit(call, Entry(request, call.arrival_s, message.priority, deadline_s, lease=lease))
+        hub.submit(call, Entry(request, call.arrival_s, message.priority, deadline_s, lease=lease, scope=scope))
         call.tokens, call.sent = array("I", message.received), len(message.received)
 
     async def _read(

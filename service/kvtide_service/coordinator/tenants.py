@@ -1,4 +1,4 @@
-"""Who a token belongs to."""
+"""Who a token belongs to, and how much each tenant weighs."""
 
 import hmac
 import re
@@ -10,6 +10,7 @@ import yaml
 from kvtide.errors import InputError
 from kvtide_service.credentials import check_token
 from kvtide_service.files import read_yaml
+from kvtide_service.limits import MAX_WEIGHT
 
 OPERATOR = "operator"  # also the tenant of every caller, if the service has no tokens
 MIN_TOKEN_CHARS = 20
@@ -20,7 +21,9 @@ class Tenants:
     def __init__(self, tokens_file: Path | None) -> None:
         self._key = secrets.token_bytes(32)
         self._by_digest: dict[bytes, str] = {}
-        for name, token in (_read_tokens(tokens_file) if tokens_file else {}).items():
+        tokens, weights = _read(tokens_file) if tokens_file else ({}, {})
+        self.weights = dict.fromkeys([OPERATOR, *tokens], 1.0) | weights
+        for name, token in tokens.items():
             if (first := self._by_digest.setdefault(self._digest(token), name)) != name:
                 raise InputError(f"{first} and {name} have the same token in {tokens_file}. Give each its own.")
 
@@ -36,12 +39,15 @@ class Tenants:
         return hmac.digest(self._key, token.encode(errors="replace"), "sha256")
 
 
-def _read_tokens(file: Path) -> dict[str, str]:
+def _read(file: Path) -> tuple[dict[str, str], dict[str, float]]:
     data = read_yaml(file, yaml.BaseLoader)  # which leaves a token of digits as it was written
     data = {key.lower(): value for key, value in data.items()} if isinstance(data, dict) else {}
-    tenants = data.pop("tenants", None) or {}
-    if data.keys() != {OPERATOR} or not isinstance(tenants, dict):
-        raise InputError(f"{file} should have `operator: TOKEN`, and may have `tenants: {{NAME: TOKEN}}`, and no more.")
+    tenants, weights = data.pop("tenants", None) or {}, data.pop("weights", None) or {}
+    if data.keys() != {OPERATOR} or not isinstance(tenants, dict) or not isinstance(weights, dict):
+        raise InputError(
+            f"{file} should have `operator: TOKEN`, and may have `tenants: {{NAME: TOKEN}}` and "
+            "`weights: {NAME: WEIGHT}`, and no more."
+        )
     for place, name in enumerate(tenants, 1):
         if name == OPERATOR or not re.fullmatch(r"[\w.@-]{1,64}", name):
             raise InputError(
@@ -57,4 +63,9 @@ def _read_tokens(file: Path) -> dict[str, str]:
                 "different. Make one with `openssl rand -hex 32`."
             )
         tokens[name] = token
-    return tokens
+    for place, (name, weight) in enumerate(weights.items(), 1):
+        if name not in tokens:
+            raise InputError(f"weight {place} in {file} is for no tenant. Use a name from `tenants`, or {OPERATOR}.")
+        if not re.fullmatch(r"[1-9][0-9]{0,8}", str(weight)) or int(weight) > MAX_WEIGHT:
+            raise InputError(f"the weight of {name} in {file} should be a whole number from 1 to {MAX_WEIGHT:,}.")
+    return tokens, {name: float(weight) for name, weight in weights.items()}

@@ -9,8 +9,10 @@ import numpy as np
 
 from kvtide.core.arrays import Tokens
 from kvtide.core.batch import Sampling
-from kvtide.core.keys import Key, digest, root_key
+from kvtide.core.epochs import Epochs
+from kvtide.core.keys import Key
 from kvtide.core.messages import MAX_STOP_TOKENS, Request
+from kvtide.core.queue import Scope
 from kvtide.core.requests import carried_on, new_request
 from kvtide.core.shifts import shift_range
 from kvtide.errors import InputError
@@ -39,16 +41,21 @@ class Rules:
     eos_tokens: tuple[int, ...]
     cannot_shift: str
     reuse: bool
+    epochs: Epochs
 
-    def request(self, handle: int, tenant: str, prompt: pb.Prompt, max_new_tokens: int) -> Request:
+    def scope(self, tenant: str, names: pb.Prompt | pb.InvalidateRequest) -> Scope:
         """Every key descends from the tenant's name, so no prompt or salt arrives at another tenant's."""
-        within("max_new_tokens", max_new_tokens, 1, MAX_NEW_TOKENS)
-        check_name("salt", prompt.salt)
-        root = root_key(digest(self.model_key, tenant.encode()), prompt.salt)
-        tokens = self._prompt_tokens(prompt)
-        return new_request(handle, tokens, max_new_tokens, root, self.layout.block_size, reuse=self.reuse)
+        check_name("salt", names.salt)
+        check_name("adapter", names.adapter)
+        return Scope(tenant, names.salt, names.adapter, self.model_key)
 
-    def generation(self, handle: int, tenant: str, message: pb.GenerateRequest, request_id: str) -> Request:
+    def request(self, handle: int, scope: Scope, prompt: pb.Prompt, max_new_tokens: int) -> Request:
+        within("max_new_tokens", max_new_tokens, 1, MAX_NEW_TOKENS)
+        tokens, root = self._prompt_tokens(prompt), self.epochs.root(scope)
+        request = new_request(handle, tokens, max_new_tokens, root, self.layout.block_size, reuse=self.reuse)
+        return request._replace(label=self.epochs.label(scope))
+
+    def generation(self, handle: int, scope: Scope, message: pb.GenerateRequest, request_id: str) -> Request:
         within("timeout_s", message.timeout_s, 0, math.inf)
         within("temperature", message.temperature, 0, 1e6)
         within("top_p", top_p := message.top_p if message.HasField("top_p") else 1.0, 1e-9, 1)
@@ -60,7 +67,7 @@ class Rules:
         within("the number of stop tokens", len(message.stop_tokens), 0, MAX_STOP_TOKENS - len(eos))
         self._tokens("stop_tokens", message.stop_tokens)
         seed = message.seed if message.HasField("seed") else int.from_bytes(sha256(request_id.encode()).digest()[:8])
-        request = self.request(handle, tenant, message.prompt, message.max_new_tokens)._replace(
+        request = self.request(handle, scope, message.prompt, message.max_new_tokens)._replace(
             stop_tokens=(*eos, *message.stop_tokens),
             sampling=Sampling(message.temperature, min(message.top_k, self.layout.vocab_size), top_p, seed),
             keep=self._keep(message.shift_keep) if message.HasField("shift_keep") else None,

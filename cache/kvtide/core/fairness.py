@@ -1,0 +1,92 @@
+"""The queue of a service with several tenants."""
+
+import heapq
+from bisect import bisect_left, insort
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import chain, islice
+
+from kvtide.core.queue import Entry, Order, Queue
+from kvtide.layout.groups import Layout
+
+
+@dataclass
+class Line:
+    """One tenant's new requests, by aged priority."""
+
+    share: float
+    served: float = 0.0  # the tokens that it has started, over its share
+    items: list[tuple[float, int, Entry]] = field(default_factory=list)
+
+
+class FairQueue(Queue):
+    """Priorities order a tenant's own line. The lines take turns, so that each starts its share of the tokens.
+
+    Ahead of all the lines are the requests that have started, have a lease, or have been first and found no room.
+    """
+
+    def __init__(self, shares: Mapping[str, float], layout: Layout) -> None:
+        super().__init__()
+        self._layout = layout
+        self._lines = {tenant: Line(share) for tenant, share in shares.items()}
+        self._waiting: dict[str, Line] = {}  # those with items
+        self._lined = 0
+        self._turn = 0.0  # how far the least served line had come, at the latest start
+
+    def __len__(self) -> int:
+        return len(self._items) + self._lined
+
+    def __iter__(self) -> Iterator[tuple[Order, Entry]]:
+        # Its turn must stop moving, or smaller requests of its own tenant could put it off for ever.
+        for entry in [first for line in self._waiting.values() if (first := line.items[0][-1]).blocked_s is not None]:
+            self.remove(entry)
+            super().add(entry)
+        return chain(self._items, heapq.merge(*map(self._turns, self._waiting.values())))
+
+    def add(self, entry: Entry) -> None:
+        if entry.started or entry.lease or entry.blocked_s is not None:
+            super().add(entry)
+            return
+        entry.state, entry.rank = "waiting", None
+        line = self._waiting[entry.scope.tenant] = self._lines[entry.scope.tenant]
+        if not line.items:
+            line.served = max(line.served, self._turn)  # no credit for the time that it asked for nothing
+        insort(line.items, (entry.aged_s, entry.handle, entry))
+        self._lined += 1
+
+    def remove(self, entry: Entry) -> None:
+        items = self._lines[entry.scope.tenant].items
+        at = bisect_left(items, (entry.aged_s, entry.handle))
+        if at == len(items) or items[at][-1] is not entry:
+            super().remove(entry)
+            return
+        del items[at]
+        self._lined -= 1
+        if not items:
+            del self._waiting[entry.scope.tenant]
+
+    def charge(self, entry: Entry) -> None:
+        line = self._lines[entry.scope.tenant]
+        self._turn = max(self._turn, min(other.served for other in (line, *self._waiting.values())))
+        line.served += self._cost(entry, line)
+
+    def is_full(self, entry: Entry, limit: int) -> bool:
+        """A tenant can always have its share of the limit, whatever the others have taken."""
+        line = self._lines[entry.scope.tenant]
+        return len(self) >= limit and len(line.items) >= line.share * limit
+
+    def has_new_entries(self) -> bool:
+        return bool(self._lined) or super().has_new_entries()
+
+    def new_entries(self, count: int) -> list[Entry]:
+        return list(islice((entry for _, entry in self if not entry.started), count))
+
+    def _turns(self, line: Line) -> Iterator[tuple[Order, Entry]]:
+        turn = line.served
+        for _, _, entry in line.items:
+            entry.turn = turn
+            yield entry.order, entry
+            turn += self._cost(entry, line)
+
+    def _cost(self, entry: Entry, line: Line) -> float:
+        return entry.request.peak_tokens(self._layout) / line.share

@@ -1,0 +1,105 @@
+"""Tenants' quotas and Retain's priorities, laid over a tier's order of eviction."""
+
+import numpy as np
+
+from kvtide.core.arrays import NO_INTS, Ints, widen
+from kvtide.core.eviction import SPARE, Eviction
+from kvtide.core.keys import Key, page_keys
+from kvtide.core.labels import TENANT_SHIFT
+from kvtide.core.ledger import ABSENT, Ledger
+from kvtide.core.messages import Terms
+
+USUAL_PRIORITY, TOP_PRIORITY = 35, 100
+LEVELS = TOP_PRIORITY + 2  # level 0 is for spare copies, and each priority is one higher
+
+
+class Shelves(Eviction):
+    """One heap for each tenant and priority. A tier with one tenant that has retained nothing does not use it.
+
+    Whatever is below the usual priority goes first. After that the victim is of a tenant over its quota, or else of the
+    one nearest to it: times choose among those tenants, and priorities among the pages of the one that is chosen.
+    """
+
+    def __init__(self, ledger: Ledger, groups: int) -> None:
+        super().__init__()
+        self._priorities: dict[Key, int] = {}  # by block, of those that do not have the usual one
+        self._ledger, self._groups = ledger, groups
+        self._shares = np.ones(1)
+        self._heaps: dict[int, list[tuple[int, int, Ints, Ints]]] = {}  # by shelf: tenant x LEVELS + level
+        self._shelf_of = NO_INTS  # by page
+        self._bytes = np.zeros(LEVELS, np.int64)  # by shelf
+        self._in_use = False
+
+    @property
+    def terms(self) -> Terms:
+        return Terms(self._priorities, tuple(self._shares.tolist()))
+
+    def obey(self, terms: Terms) -> None:
+        if not (self._in_use or terms.priorities or len(terms.shares) > 1):
+            return
+        ledger, changed = self._ledger, list(terms.priorities)
+        if terms.shares or not self._in_use:
+            pages = np.flatnonzero(ledger.keyed)
+        else:
+            pages = ledger.find([key for group in range(self._groups) for key in page_keys(changed, group)])
+            pages = pages[pages != ABSENT]
+        ledger.hold(pages)
+        if terms.shares:
+            self._shares, self._priorities = np.array(terms.shares), {}
+            self._bytes = np.zeros(len(terms.shares) * LEVELS, np.int64)
+        for key, priority in terms.priorities.items():
+            self._priorities[key] = priority
+            if priority == USUAL_PRIORITY:
+                del self._priorities[key]
+        ledger.evict_by(self)
+        self._in_use = True
+        ledger.release(pages)
+
+    def add(self, pages: Ints, until: Ints) -> None:
+        ledger = self._ledger
+        levels: Ints | int = USUAL_PRIORITY + 1
+        if priorities := self._priorities:
+            levels = np.array([priorities.get(key[:32], USUAL_PRIORITY) for key in ledger.keys_of(pages)]) + 1
+        # An earlier coordinator may have had more tenants.
+        tenants = np.minimum(ledger.labels[pages] >> TENANT_SHIFT, len(self._shares) - 1)
+        shelves = tenants * LEVELS + levels * (until != SPARE)
+        if len(self._shelf_of) < len(ledger.sizes):
+            self._shelf_of = widen(self._shelf_of, len(ledger.sizes))
+        self._shelf_of[pages] = shelves
+        self._book(pages, 1)
+        for shelf in set(shelves.tolist()):
+            self._heap = self._heaps.setdefault(shelf, [])
+            super().add(pages[shelves == shelf], until[shelves == shelf])
+
+    def remove(self, pages: Ints) -> None:
+        super().remove(pages)
+        self._book(pages, -1)
+
+    def pop(self, count: int) -> Ints:
+        self._heap = self._heaps[self._next_shelf()]
+        victims = super().pop(count)
+        self._book(victims, -1)
+        return victims
+
+    def _next_shelf(self) -> int:
+        by_level = self._bytes.reshape(-1, LEVELS)
+        if (low := by_level[:, : USUAL_PRIORITY + 1]).any():
+            levels, tenants = np.nonzero(low.T)
+            return int(tenants[0] * LEVELS + levels[0])
+        fill = by_level.sum(axis=1) / self._shares
+        over = np.flatnonzero((fill > self._ledger.total_bytes) | (fill == fill.max())).tolist()
+        stocked = [(tenant * LEVELS + np.flatnonzero(by_level[tenant])).tolist() for tenant in over]
+        shelves: list[int] = min(stocked, key=lambda shelves: min(self._heaps[shelf][0][:2] for shelf in shelves))
+        return shelves[0]
+
+    def _book(self, pages: Ints, sign: int) -> None:
+        np.add.at(self._bytes, self._shelf_of[pages], sign * self._ledger.sizes[pages])
+
+    def _sweep(self) -> None:
+        current, queued = self._heap, 0
+        for heap in self._heaps.values():
+            self._heap = heap
+            super()._sweep()
+            heap[:] = self._heap
+            queued += self._queued
+        self._heap, self._queued = current, queued

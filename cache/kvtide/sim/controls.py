@@ -1,0 +1,86 @@
+"""Random calls of Invalidate, Prefetch, Offload and Retain for the seeded simulation, and what they must not let by."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.random import Generator
+
+from kvtide.core.epochs import BY_ADAPTER, BY_MODEL, BY_SALT
+from kvtide.core.queue import Entry, Scope
+from kvtide.core.retention import Range
+from kvtide.sim.audit import require
+from kvtide.sim.cluster import Cluster
+from kvtide.sim.scenarios import pick
+
+
+class Controls:
+    def __init__(self, cluster: Cluster, random: Generator) -> None:
+        self.entries: list[Entry] = []  # all that were ever submitted
+        self._cluster, self._random, self._control = cluster, random, cluster.coordinator.control
+        self._prompts: dict[int, list[int]] = {}
+        self._started_s: dict[int, float] = {}
+        self._invalidated: list[tuple[float, Scope, int]] = []
+
+    def random_scope(self) -> Scope:
+        """Mostly the same one, or little would be shared."""
+        tenants = [Scope(tenant) for tenant in self._cluster.coordinator.shares]
+        return pick(self._random, *[tenants[0]] * 5, *tenants, tenants[0]._replace(salt="s", adapter="a"))
+
+    def submitted(self, entry: Entry) -> None:
+        self.entries.append(entry)
+        self._prompts[entry.handle] = entry.request.tokens.tolist()
+
+    def call(self) -> None:
+        if not self.entries:
+            return
+        random, entry, now_s = self._random, pick(self._random, *self.entries), self._cluster.clock.now_s
+        match pick(random, "invalidate", "prefetch", "prefetch", "offload", "offload", "retain"):
+            case "invalidate":
+                self.invalidate(entry.scope, pick(random, BY_SALT, BY_ADAPTER, BY_MODEL))
+            case "prefetch":
+                self._control.prefetch(entry.scope, entry.request.keys)
+            case "offload":
+                self._control.offload(entry.scope, entry.request.keys)
+                self._cluster.clock.after(random.random() / 4, lambda: self._fetch_back(entry))
+            case "retain":
+                edge, priorities = int(random.integers(20)), random.integers(101, size=2).tolist()
+                ranges = Range(0, edge, priorities[0], random.random()), Range(edge, 99, priorities[1], 99)
+                self._control.retention.retain(entry.scope.tenant, entry.request, ranges, now_s)
+        self._cluster.poke()
+
+    def invalidate(self, scope: Scope, mask: int) -> None:
+        self._invalidated.append((self._cluster.clock.now_s, scope, mask))
+        self._control.invalidate(scope, mask, self._cluster.clock.now_s)
+        self._cluster.poke()
+
+    def started(self, entry: Entry) -> None:
+        """Its hit must be the work of its own scope, and of a request that had not begun at the last invalidation."""
+        if entry.handle in self._started_s:
+            return
+        self._started_s[entry.handle] = self._cluster.clock.now_s
+        times = (at_s for at_s, scope, mask in self._invalidated if _covers(scope, mask, entry.scope))
+        since_s = max((at_s for at_s in times if at_s < entry.arrival_s), default=0)
+        reaches = (
+            _shared_tokens(self._prompts[other.handle], self._prompts[entry.handle])
+            for other in self.entries
+            if other is not entry and other.scope == entry.scope
+            if self._started_s.get(other.handle, math.inf) >= since_s
+        )
+        hit = entry.device_tokens + entry.host_tokens
+        require(not hit or hit <= max(reaches, default=0), "bytes: nothing invalidated, or of another scope, is hit")
+
+    def _fetch_back(self, entry: Entry) -> None:
+        self._control.prefetch(entry.scope, entry.request.keys)
+        self._cluster.poke()
+
+
+def _covers(named: Scope, mask: int, scope: Scope) -> bool:
+    same = named.salt == scope.salt if mask == BY_SALT else named.adapter == scope.adapter
+    return mask == BY_MODEL or (named.tenant == scope.tenant and same)
+
+
+def _shared_tokens(earlier: Sequence[int], later: Sequence[int]) -> float:
+    """At most. Where one prompt is the start of the other, its answer may be shared too."""
+    differing = np.flatnonzero(np.not_equal(earlier[: len(later)], later[: len(earlier)]))
+    return int(differing[0]) if len(differing) else math.inf

@@ -1,0 +1,117 @@
+"""The gRPC methods that look at the cache or act on it."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+from itertools import pairwise
+
+from grpc import StatusCode
+
+from kvtide.core.control import Task
+from kvtide.core.directory import cached_tokens
+from kvtide.core.epochs import BY_ADAPTER, BY_MODEL, BY_SALT
+from kvtide.core.messages import Request
+from kvtide.core.prefix import Prefix
+from kvtide.core.queue import Scope
+from kvtide.core.retention import Range
+from kvtide.core.shelves import TOP_PRIORITY
+from kvtide_proto.v1 import coordinator_pb2 as pb
+from kvtide_service.client.errors import error_for, invalid
+from kvtide_service.coordinator.gate import Caller
+from kvtide_service.coordinator.hub import Hub
+from kvtide_service.coordinator.tenants import OPERATOR
+from kvtide_service.coordinator.validation import within
+from kvtide_service.limits import DEFAULT_RETAIN_S, MAX_RANGES, MAX_RETAIN_S
+
+log = logging.getLogger(__name__)
+
+ANSWER_S = 10.0  # for how long a call waits for the ranks
+MASKS = {"salt": BY_SALT, "adapter": BY_ADAPTER, "model": BY_MODEL}
+
+
+class CacheMethods:
+    def __init__(self, hub: Hub) -> None:
+        self._hub = hub
+
+    async def Lookup(self, request: pb.LookupRequest, caller: Caller) -> pb.LookupResponse:
+        footprint, response = self._hub.core.footprint, pb.LookupResponse()
+        prefix = Prefix.whole(self._hashed(request.prompt, caller)[1].keys, footprint)
+        for index, rank in sorted(self._hub.core.ranks.items()):
+            device, cached = cached_tokens(prefix, footprint, [rank.directory, rank.node.directory])
+            response.hits.add(rank=index, cached=pb.CachedTokens(device=device, host=cached - device))
+        return response
+
+    async def Prefetch(self, request: pb.PromptRequest, caller: Caller) -> pb.PrefetchResponse:
+        scope, hashed = self._hashed(request.prompt, caller)
+        task = self._hub.core.control.prefetch(scope, hashed.keys)
+        del request, hashed
+        if task.skipped:
+            raise error_for(
+                StatusCode.RESOURCE_EXHAUSTED, "the rank has too many of your calls to do. Try again later."
+            )
+        await self._finish("prefetch", task)
+        for rank, outcome in task.outcomes.items():
+            return pb.PrefetchResponse(rank=rank, device_tokens=outcome.tokens, moved_bytes=outcome.device_bytes)
+        raise error_for(StatusCode.UNAVAILABLE, "no rank has answered")
+
+    async def Offload(self, request: pb.PromptRequest, caller: Caller) -> pb.OffloadResponse:
+        scope, hashed = self._hashed(request.prompt, caller)
+        task = self._hub.core.control.offload(scope, hashed.keys)
+        del request, hashed
+        await self._finish("offload", task)
+        return pb.OffloadResponse(moved_bytes=task.device_bytes, unanswered_ranks=task.unanswered)
+
+    async def Retain(self, request: pb.RetainRequest, caller: Caller) -> pb.RetainResponse:
+        within("the number of ranges", len(request.ranges), 1, MAX_RANGES)
+        _, hashed = self._hashed(request.prompt, caller)
+        ranges = sorted(_range(one, len(hashed.tokens)) for one in request.ranges)
+        for first, second in pairwise(ranges):
+            if second.start < first.end:
+                raise invalid(f"the ranges that start at {first.start:,} and {second.start:,} overlap.")
+        blocks = self._hub.core.control.retention.retain(caller.tenant, hashed, ranges, time.monotonic())
+        if isinstance(blocks, str):
+            raise error_for(StatusCode.RESOURCE_EXHAUSTED, blocks)
+        self._hub.journal.controlled("retain")
+        self._hub.poke()
+        return pb.RetainResponse(blocks=blocks)
+
+    async def Invalidate(self, request: pb.InvalidateRequest, caller: Caller) -> pb.InvalidateResponse:
+        hub, what = self._hub, request.WhichOneof("what")
+        if what is None:
+            raise invalid("set one of salt, adapter and model.")
+        scope = hub.rules.scope(caller.tenant, request)
+        if what == "model":
+            if caller.tenant != OPERATOR:
+                raise error_for(StatusCode.PERMISSION_DENIED, "to invalidate by model needs the operator's token.")
+            if request.model != hub.settings.model:
+                raise error_for(StatusCode.NOT_FOUND, "the service runs another model. Describe gives its name.")
+            log.info("the operator has invalidated the whole cache")
+        task = hub.core.control.invalidate(scope, MASKS[what], time.monotonic())
+        await self._finish("invalidate", task)
+        return pb.InvalidateResponse(
+            device_bytes=task.device_bytes, host_bytes=task.host_bytes, unanswered_ranks=task.unanswered
+        )
+
+    def _hashed(self, prompt: pb.Prompt, caller: Caller) -> tuple[Scope, Request]:
+        scope = self._hub.rules.scope(caller.tenant, prompt)
+        return scope, self._hub.rules.request(0, scope, prompt, 1)
+
+    async def _finish(self, method: str, task: Task) -> None:
+        done = asyncio.Event()
+        task.then = done.set
+        self._hub.poke()
+        try:
+            if task.waiting:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(done.wait(), ANSWER_S)
+        finally:  # it goes on even if the caller has hung up
+            self._hub.journal.controlled(method, task.device_bytes + task.host_bytes)
+
+
+def _range(message: pb.RetainRequest.Range, tokens: int) -> Range:
+    within("a range's end", end := message.end or tokens, 1, tokens)
+    within("a range's start", message.start, 0, end - 1)
+    within("priority", message.priority, 0, TOP_PRIORITY)
+    within("duration_s", message.duration_s, 0, MAX_RETAIN_S)
+    return Range(message.start, end, message.priority, message.duration_s or DEFAULT_RETAIN_S)
