@@ -1,7 +1,7 @@
 """The memory behind a `KVCache`: a pool and a host tier, and finding room in them."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -10,7 +10,6 @@ from kvtide.core.arrays import NO_INTS, Ints
 from kvtide.core.config import RankConfig
 from kvtide.core.ledger import ABSENT, Shortfall, Usage
 from kvtide.core.rank import Rank
-from kvtide.engines.engine import Engine
 from kvtide.engines.runner import Runner
 from kvtide.local import LocalHost
 from kvtide.memory.pool import Pool
@@ -34,7 +33,7 @@ class Tiers:
     ) -> None:
         self.rank = Rank(config, 1)
         self.kv = PagedKV(Pool(config.layout, config.geometry.size_bytes, device), scales, rope)
-        runner = Runner(self.rank, cast(Engine, None), lambda effect: apply_effect(self.kv, effect), None)
+        runner = Runner(self.rank, lambda effect: apply_effect(self.kv, effect), None)
         self.host = LocalHost(runner, self.kv.pool, host_bytes)
 
     def usage(self) -> TierUsage:

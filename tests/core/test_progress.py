@@ -3,11 +3,12 @@
 from functools import partial
 
 import pytest
-from simulated import BLOCK, POLICIES, TOKEN_BYTES, Sim, tokens
 
 from kvtide.core.coordinator import MAX_LEASE_AGE_S
 from kvtide.core.dispatch import PATIENCE_S
 from kvtide.sim.faults import Faults
+from kvtide.sim.world import CostModel
+from simulated import BLOCK, POLICIES, TOKEN_BYTES, Sim, tokens
 
 
 @pytest.mark.parametrize("policy", POLICIES)
@@ -137,7 +138,7 @@ def test_a_suspension_moves_only_the_pages_that_are_needed_and_each_only_once():
     sim.until(lambda: sim.entry(later).suspensions)
     sim.until(lambda: sim.entry(later).state == "running")
     assert (
-        0 < sim.total("onboard_bytes") + sim.rank.roster.loading[sim.rank.roster.admitted[0]].host_tokens * TOKEN_BYTES
+        sim.total("onboard_bytes") + sim.rank.roster.loading[sim.rank.roster.admitted[0]].host_tokens * TOKEN_BYTES > 0
     )
     assert sim.cluster.host.counters["stored_bytes"] <= 80 * TOKEN_BYTES
     sim.calm()
@@ -172,3 +173,76 @@ def test_requests_larger_than_their_leases_do_not_wait_for_each_other():
     clients = [sim.submit(tokens(5, 100), 8, lease=lease.request.handle) for lease in leases]
     sim.calm()
     assert all(len(client.tokens) == 8 for client in clients)
+
+
+def test_a_backlog_of_leases_is_not_paced():
+    sim = Sim(4096)
+    leases = [sim.submit(tokens(seed, 16), 400, lease_s=100) for seed in range(200)]
+    sim.until(lambda: sim.clock.now_s > 1)
+    assert sum(bool(lease.end) for lease in leases) == 4096 // 416
+
+
+def test_sequences_do_not_grow_into_a_lease():
+    sim = Sim(512, 2048)
+    lease = sim.submit(tokens(0, 8), 200, lease_s=100)
+    sim.until(lambda: lease.end)
+    clients = [sim.submit(tokens(seed, 16), 200) for seed in (1, 2)]
+    sim.until(lambda: sim.rank.state().room_bytes < 0 or all(client.end for client in clients))
+    assert sim.rank.state().room_bytes >= 0 and sim.total("suspensions")
+
+
+def test_the_rank_that_is_kept_for_a_large_request_is_not_one_with_a_lease():
+    sim = Sim(512, ranks=2)
+    lease = sim.submit(tokens(0, 16), 100, lease_s=100)
+    for seed in range(60):
+        sim.clock.after(seed * 0.2, partial(sim.submit, tokens(seed, 30), 40))
+    sim.until(lambda: lease.end and sim.clock.now_s > 1)
+    large = sim.submit(tokens(999, 456), 4)
+    sim.until(lambda: large.end)
+    assert sim.entry(large).queued_s < PATIENCE_S + 2
+
+
+def test_a_cancelled_requests_refusal_does_not_block_one_that_fits():
+    sim = Sim(512)
+    sim.submit(tokens(0, 4), 296, lease_s=100)
+    declined = sim.submit(tokens(1, 16), 220)
+    sim.until(lambda: sim.entry(declined).wait)
+    sim.cancel(declined)
+    fits = sim.submit(tokens(2, 100), 4)
+    sim.until(lambda: fits.end)
+    assert sim.entry(fits).queued_s < 1
+
+
+def test_requests_that_wait_for_one_new_prefix_do_not_hold_up_others():
+    sim = Sim(4096, ranks=2, max_prefill_tokens=16)
+    same = [sim.submit(tokens(1, 801), 1) for _ in range(80)]
+    other = sim.submit(tokens(2, 9), 1)
+    sim.until(lambda: other.end)
+    assert not any(client.end for client in same)
+
+
+def test_copies_of_a_cached_prompt_that_ends_at_a_blocks_edge_start_together():
+    sim, prompt = Sim(4096), tokens(1, 8 * BLOCK)
+    sim.run(prompt)
+    for _ in range(60):
+        sim.submit(prompt, 1)
+    sim.calm()
+    assert sim.total("steps") < 12
+
+
+def test_a_silent_rank_does_not_keep_others_from_computing_its_prefix():
+    sim = Sim(4096, ranks=2)
+    sim.cluster.ranks[0].down.open = False
+    _, follower = (sim.submit(tokens(1, 200), 1) for _ in range(2))
+    sim.until(lambda: follower.end)
+
+
+def test_a_long_step_does_not_make_the_host_tier_look_slow():
+    sim = Sim(256, 4096)
+    client = sim.submit(tokens(1, 100), 50)
+    sim.until(lambda: client.tokens)
+    sim.world.cost = CostModel(step_s=20)
+    sim.until(lambda: sim.clock.now_s > 15)
+    sim.coordinator.pause(client.request.handle)
+    sim.until(lambda: sim.entry(client).portable)
+    assert (sim.total("host_timeouts"), sim.total("offload_bytes") > 0) == (0, True)

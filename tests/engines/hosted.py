@@ -48,7 +48,7 @@ class Hosted:
         self.pool = Pool(layout, self.config.geometry.size_bytes, "cpu")
         self.pool.bytes.fill_(0xFF)  # NaN in every format
         self.rank, engine = Rank(self.config, 1), TransformersEngine(model, self.pool)
-        self.runner = Runner(self.rank, engine, partial(apply_effect, engine.kv), None)
+        self.runner, self.engine = Runner(self.rank, partial(apply_effect, engine.kv), None), engine
         self.host = LocalHost(self.runner, self.pool, host_bytes)
         self.runner.mover = Postponing(self.runner.mover, postpone)
         self.coordinator = Coordinator(self.config.footprint, 1, 100)
@@ -83,7 +83,7 @@ class Hosted:
             idle += 1
             assert idle < 1000, "nothing moves"
             if batch := self.host.plan():
-                output, idle = self.runner.run(batch), 0
+                output, idle = self.rank.commit(batch, self.engine.forward(batch)), 0
                 for handle, token in zip(output.handles.repeat(output.counts), output.tokens.tolist(), strict=True):
                     outputs[handle].append(token)
                 self.on_step()

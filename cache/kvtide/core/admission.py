@@ -22,7 +22,7 @@ class Case(NamedTuple):
     fixed_bytes: int  # shared pages and leases, whose end is not known
     needed_bytes: int  # the newcomer's promise
     grant_bytes: int
-    paced: bool  # false for one that has started before, or has a lease
+    paced: bool  # false for one that has started before, and for leases
 
 
 class Admission:

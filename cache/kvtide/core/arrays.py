@@ -1,5 +1,7 @@
 """The array types that the core passes around, and a few operations on them."""
 
+import math
+import mmap
 from array import array
 from typing import Any, TypeVar
 
@@ -11,6 +13,7 @@ Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 Tokens = NDArray[np.uint32]
 AnyArray = TypeVar("AnyArray", bound=NDArray[Any])
+Scalar = TypeVar("Scalar", bound=np.generic)
 
 NO_INTS: Ints = np.empty(0, np.int64)
 
@@ -39,6 +42,12 @@ def widen(values: AnyArray, width: int) -> AnyArray:
     wider: Any = np.zeros((*values.shape[:-1], width), values.dtype)
     wider[..., : values.shape[-1]] = values
     return wider  # type: ignore[no-any-return]
+
+
+def untouched(shape: tuple[int, ...], dtype: type[Scalar]) -> NDArray[Scalar]:
+    """Zeros that are committed a small page at a time. numpy's own would ask for huge pages, one for each row used."""
+    size_bytes = math.prod(shape) * np.dtype(dtype).itemsize
+    return np.frombuffer(mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE), dtype).reshape(shape)
 
 
 class Stack:

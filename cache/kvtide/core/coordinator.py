@@ -187,6 +187,10 @@ class Coordinator:
             if entry.pinned == index:
                 entry.pinned = entry.lease = None
             if entry.rank == index and entry.state == "offered":
+                entry.losses += 1
+                if entry.losses >= MAX_LOSSES:
+                    self._end(entry, "failed")
+                    continue
                 self._dispatcher.answered(entry, rank)
             elif entry.rank == index:
                 tokens = generated(entry.handle)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvtide.core.admission import Admission, Case
-from kvtide.core.arrays import Flags, Ints
+from kvtide.core.arrays import Flags, Ints, appended, total
 from kvtide.core.config import RankConfig
 from kvtide.core.lengths import Lengths
 from kvtide.core.messages import Accepted, Backlog, Declined, Event, Offer, Ready, Request, Wait
@@ -73,9 +73,9 @@ class Intake:
 
     def backlog(self, backlog: Backlog) -> None:
         tickets = np.arange(len(backlog.left))
-        steps = self._steps_left(np.zeros_like(tickets), backlog.left, tickets, backlog.exact == 0)
+        steps = self._steps_left(0 * tickets, backlog.left, tickets, backlog.exact == 0)
         final = np.minimum(backlog.lengths + steps, self._config.layout.max_seq_len)
-        sample = Outlook(backlog.lengths, final, steps, np.zeros_like(steps))
+        sample = Outlook(backlog.lengths, final, steps, 0 * steps)
         self._admission.observe(backlog.requests, sample, len(self._roster.admitted), self._transfers.grant_bytes)
 
     def stepped(self, tokens_each: float) -> None:
@@ -161,14 +161,14 @@ class Intake:
             return Wait("batch", 1, config.max_batch_size)
         if earlier := sum(other.ticket < offer.ticket and not other.paused for other in parked):
             return Wait("suspended", earlier)
-        paced = not offer.started and (offer.lease is None or candidate.is_lease)
-        if paced and (len(roster.admitted) or leases) and (wait := self._admission.pace_wait()):
+        paced = not offer.started and offer.lease is None
+        if paced and len(roster.admitted) and (wait := self._admission.pace_wait()):
             return wait
 
         request, sharing = offer.request, self._sequences.sharing
         if stale:
             candidate.onboarding.refresh()
-        shared_bytes, gains = 0, np.zeros_like(sharing.by_row)
+        shared_bytes, gains = 0, np.zeros(len(sharing.by_row), np.int64)
         if candidate.onboarding.tokens and request.keep is None and not candidate.is_lease:
             shared_bytes, gains = sharing.preview(candidate.onboarding.device_pages())
         ahead, final = self._config.headroom_tokens, roster.final_tokens(request)
@@ -179,26 +179,27 @@ class Intake:
         if spare < 0:
             return Wait("device", needed, max(0, needed + spare))
         grant = max(0, self._transfers.grant_bytes - sum(other.size_bytes for other in parked if other.paused))
-        fixed = sharing.shared_bytes + int(gains.sum()) + leased
-        shared = np.append((sharing.by_row + gains)[roster.admitted], shared_bytes)
+        grant *= not candidate.is_lease  # its room must be on the device when it is used
+        fixed = sharing.shared_bytes + total(gains) + leased
+        shared = appended((sharing.by_row + gains)[roster.admitted], shared_bytes)
         case = Case(self._outlook(candidate, tokens, shared), fixed, needed, grant, paced)
         return self._admission.check(case) or case
 
     def _outlook(self, candidate: Candidate, tokens: int, shared_bytes: Ints) -> Outlook:
         config, roster, sequences, rows = self._config, self._roster, self._sequences, self._roster.admitted
         request = candidate.offer.request
-        left = np.append(roster.left[rows], request.left)
-        generated = np.append(roster.cap[rows] - roster.left[rows], request.generated)
-        loose = np.append(roster.stops[rows, 0] != NO_STOP, bool(request.stop_tokens))
+        left = appended(roster.left[rows], request.left)
+        generated = appended(roster.cap[rows] - roster.left[rows], request.generated)
+        loose = appended(roster.stops[rows, 0] != NO_STOP, bool(request.stop_tokens))
         if self._steps >= self._refit_at and loose[:-1].any():
             self._refit_at = self._steps + REFIT_STEPS
             self.lengths.refit(generated[:-1][loose[:-1]], roster.cap[rows][loose[:-1]])
-        steps = self._steps_left(generated, left, np.append(roster.ticket[rows], candidate.offer.ticket), loose)
+        steps = self._steps_left(generated, left, appended(roster.ticket[rows], candidate.offer.ticket), loose)
         promised = (sequences.promised[rows] - 1) * config.layout.block_size + 1
-        now = np.append(np.maximum(sequences.length[rows] + config.draft_tokens, promised), tokens)
-        final = np.minimum(np.append(roster.final[rows], roster.final_tokens(request)), now + steps)
+        now = appended(np.maximum(sequences.length[rows] + config.draft_tokens, promised), tokens)
+        final = np.minimum(appended(roster.final[rows], roster.final_tokens(request)), now + steps)
         # A sequence ends later by the time that it takes to load and prefill, while the others grow on.
-        backlog = np.append(sequences.length[rows] - sequences.computed[rows], len(request.tokens)) - 1
+        backlog = appended(sequences.length[rows] - sequences.computed[rows], len(request.tokens)) - 1
         for row in roster.loading:
             backlog[:-1] += rows == row
         steps = steps + (backlog > 0) * (backlog.cumsum() // config.max_prefill_tokens + 1)
@@ -206,6 +207,6 @@ class Intake:
 
     def _steps_left(self, generated: Ints, left: Ints, tickets: Ints, loose: Flags) -> Ints:
         """Under `guaranteed_no_evict` a cap must be believed."""
-        if self._config.policy == "max_utilization" and loose.any():
+        if self._config.policy == "max_utilization" and np.count_nonzero(loose):
             left = np.where(loose, self.lengths.predict(generated, left, tickets), left)
         return left - 1

@@ -22,6 +22,7 @@ from kvtide.core.messages import (
     Flush,
     Offer,
     Offload,
+    Outcome,
     Output,
     Pause,
     Portable,
@@ -96,6 +97,8 @@ class Rank:
                 self._shelves.obey(message)
                 self.transfers.tell(message)
                 self.transfers.terms = self._shelves.terms
+                if message.handle:
+                    self._events.append(Outcome(message.handle))
 
     def start_over(self) -> None:
         """The coordinator has changed. Its clients will send their requests again."""

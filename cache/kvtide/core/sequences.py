@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvtide.core.arrays import Flags, Ints, Tokens, spans, total, widen
+from kvtide.core.arrays import Flags, Ints, Tokens, spans, total, untouched
 from kvtide.core.batch import Batch, Sampling
 from kvtide.core.eviction import Stay
 from kvtide.core.footprint import Footprint
@@ -75,8 +75,14 @@ class Sequences:
 
     def make_room_for(self, tokens: int) -> None:
         if tokens > self.history.shape[1]:
-            self.tables = widen(self.tables, self.footprint.blocks(2 * tokens))
-            self.history = widen(self.history, self.tables.shape[2] * self.footprint.block_size)
+            # Zeros cost no memory until they are written, so copy only what is in use.
+            blocks, (groups, rows, _) = self.footprint.blocks(2 * tokens), self.tables.shape
+            tables = untouched((groups, rows, blocks), np.int64)
+            history = untouched((rows, blocks * self.footprint.block_size), np.uint32)
+            for row in self.by_row:
+                tables[:, row, : self.allocated[row]] = self.tables[:, row, : self.allocated[row]]
+                history[row, : self.length[row]] = self.history[row, : self.length[row]]
+            self.tables, self.history = tables, history
 
     def close(self, sequence: Sequence) -> None:
         row = sequence.row

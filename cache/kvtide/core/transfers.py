@@ -11,6 +11,7 @@ import numpy as np
 from kvtide.core.arrays import NO_INTS, Ints
 from kvtide.core.copies import Copy, Part
 from kvtide.core.keys import Key, group_of
+from kvtide.core.labels import bytes_by_tenant
 from kvtide.core.ledger import Ledger
 from kvtide.core.messages import Acquire, Done, FromHost, Grant, Purge, Reserve, Slots, Terms, ToHost
 
@@ -66,8 +67,12 @@ class Transfers:
         self.leaving_bytes += self._ledger.bytes_of(pages)
         ask = self._open(self._ledger.keys_of(pages), pages, then)
         ask.background = owner is None
-        ledger = self._ledger
-        self.tell(Reserve(ask.id, ask.keys, ledger.sizes[pages], owner, ledger.until[pages], ledger.labels[pages]))
+        ledger, tenants = self._ledger, len(self.terms.shares) if self.terms else 1
+        reserve = Reserve(ask.id, ask.keys, ledger.sizes[pages], owner, ledger.until[pages], ledger.labels[pages])
+        if tenants > 1 and ask.background:
+            staying = ledger.sizes * (ledger.copies == 0)
+            reserve = reserve._replace(tenant_bytes=bytes_by_tenant(ledger.labels, staying, tenants))
+        self.tell(reserve)
 
     def look_up(self, keys: list[Key]) -> Ask:
         """Have the host tier hold these pages. Follow with `onboard` or `drop`."""

@@ -4,17 +4,15 @@ from collections.abc import Callable
 
 from kvtide.core.batch import Batch
 from kvtide.core.ledger import Effect
-from kvtide.core.messages import Output
 from kvtide.core.rank import Rank
-from kvtide.engines.engine import Engine
 from kvtide.transfer.mover import Mover
 
 
 class Runner:
-    """Joins a rank's core to an engine, a mover, and `apply`, which edits the pool."""
+    """Joins a rank's core to a mover, and to `apply`, which edits the pool. The caller runs the batches."""
 
-    def __init__(self, rank: Rank, engine: Engine, apply: Callable[[Effect], None], mover: Mover | None) -> None:
-        self.rank, self.engine, self.mover = rank, engine, mover
+    def __init__(self, rank: Rank, apply: Callable[[Effect], None], mover: Mover | None) -> None:
+        self.rank, self.mover = rank, mover
         self._apply = apply
 
     def plan(self, now_s: float) -> Batch | None:
@@ -33,6 +31,3 @@ class Runner:
         while self.mover and transfers.copies:
             self.mover.submit(transfers.copies.pop(0))
         return batch
-
-    def run(self, batch: Batch) -> Output:
-        return self.rank.commit(batch, self.engine.forward(batch))

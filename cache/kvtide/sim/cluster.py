@@ -34,7 +34,8 @@ class ClusterConfig:
 
 class SimRank:
     def __init__(self, index: int, core: Rank, world: World) -> None:
-        self.index, self.core, self.runner = index, core, world.runner(core)
+        self.index, self.core = index, core
+        self.runner, self.engine = world.equip(core)
         self.inbox: list[ToRank | FromHost] = []
         self.batch: Batch | None = None
         self.up, self.down, self.to_host, self.from_host = (Link(world.clock, world.message_s) for _ in range(4))
@@ -160,7 +161,7 @@ class Cluster:
         """End the rank's step, if it is in one, and begin the next."""
         core = rank.core
         if rank.batch:
-            output, self.last_output_s = rank.runner.run(rank.batch), self.clock.now_s
+            output, self.last_output_s = core.commit(rank.batch, rank.engine.forward(rank.batch)), self.clock.now_s
             if self.on_output:
                 rank.up.send(partial(self.on_output, output))
         for message in rank.inbox:

@@ -60,12 +60,12 @@ class FaultyWorld(World):
             if isinstance(effect, Freed):
                 arena[effect.offsets[:, None] + np.arange(effect.size)] = POISON
 
-    def runner(self, rank: Rank) -> Runner:
+    def equip(self, rank: Rank) -> tuple[Runner, CheckingEngine]:
         pool = self.pools[rank.incarnation] = np.empty(rank.config.geometry.size_bytes, np.uint8)
         engine = CheckingEngine(
             rank.config.layout, pool, self.cost.draft_acceptance, int(self.random.integers(1 << 32))
         )
-        return Runner(rank, engine, engine.apply, None)
+        return Runner(rank, engine.apply, None), engine
 
     def mover(self, runner: Runner, arena: Bytes, wake: Callable[[], None]) -> "FaultyMover":
         if isinstance(runner.mover, FaultyMover):

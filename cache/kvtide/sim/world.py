@@ -14,6 +14,7 @@ from kvtide.core.copies import Copy, Report
 from kvtide.core.ledger import Effect
 from kvtide.core.packing import Packing
 from kvtide.core.rank import Rank
+from kvtide.engines.engine import Engine
 from kvtide.engines.runner import Runner
 from kvtide.sim.clock import Clock
 from kvtide.transfer.mover import Mover
@@ -57,8 +58,8 @@ class World:
     def apply_to_arena(self, arena: Bytes, effects: list[Effect]) -> None:
         pass
 
-    def runner(self, rank: Rank) -> Runner:
-        return Runner(rank, CountingEngine(rank, self), lambda effect: None, None)
+    def equip(self, rank: Rank) -> tuple[Runner, Engine]:
+        return Runner(rank, lambda effect: None, None), CountingEngine(rank, self)
 
     def mover(self, runner: Runner, arena: Bytes, wake: Callable[[], None]) -> Mover:
         return TimedMover(self, runner.rank.config.layout.page_bytes, wake)

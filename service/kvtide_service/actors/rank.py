@@ -64,7 +64,7 @@ class RankServer:
 
     def __init__(self, core: Rank, pool: Pool, hosted: Hosted) -> None:
         self._core, self._pool = core, pool
-        self._runner = Runner(core, hosted.engine, hosted.apply, None)
+        self._runner, self._engine = Runner(core, hosted.apply, None), hosted.engine
         key = model_key(core.config.layout, hosted.identity)
         self._hello = RankHello(
             core.incarnation, os.getpid(), core.config.max_tokens, key, hosted.eos_tokens, hosted.cannot_shift
@@ -86,7 +86,7 @@ class RankServer:
             batch = self._runner.plan(time.monotonic())
             self._send(None, idle=batch is None)
             if batch:
-                self._send(self._runner.run(batch), idle=False)
+                self._send(core.commit(batch, self._engine.forward(batch)), idle=False)
                 # The loop polls its sockets on the first pass, and runs what it found only after this task.
                 await asyncio.sleep(0)
                 await asyncio.sleep(0)

@@ -13,7 +13,7 @@ from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_proto.v1.coordinator_pb2_grpc import CoordinatorStub
 from kvtide_service.addresses import DEFAULT_ADDRESS
 from kvtide_service.client import requests
-from kvtide_service.client.calls import Calls, travels_alone, unwrap
+from kvtide_service.client.calls import Calls, Deadline, travels_alone, unwrap
 from kvtide_service.client.channel import Access, Target
 from kvtide_service.client.errors import KVTideError, error_for, from_rpc, translated
 from kvtide_service.client.readiness import POLL_S, Readiness
@@ -184,9 +184,13 @@ class AsyncClient:
         (calls, changed, reader), inbox = stream, Inbox()
         number = calls.open(request, inbox.put, every_event=every_event)
         changed.set()
+        left_s = Deadline(request).left_s
+        timer = None if left_s is None else asyncio.get_running_loop().call_later(left_s, inbox.put, Deadline.error())
         try:
             yield inbox
         finally:
+            if timer:
+                timer.cancel()
             calls.cancel(number)
             changed.set()
             if alone:

@@ -1,9 +1,12 @@
 """The client's end of a multiplexed stream, with no I/O: both clients drive it."""
 
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
+
+from grpc import StatusCode
 
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.errors import CODES, KVTideError, error_for
@@ -11,6 +14,8 @@ from kvtide_service.client.results import Event, Result
 from kvtide_service.limits import SAFE_MESSAGE_BYTES
 
 BATCH_BYTES = 1 << 20
+GRACE_S = 1.0
+MAX_WAIT_S = 1e9
 
 Deliver = Callable[[Event | KVTideError], None]
 
@@ -85,6 +90,21 @@ def travels_alone(request: pb.GenerateRequest) -> bool:
 
 def _size(request: pb.GenerateRequest) -> int:
     return request.ByteSize() + 32  # with its call's number
+
+
+class Deadline:
+    """The service enforces a request's timeout. This ends the wait, a little later, if the service is silent."""
+
+    def __init__(self, request: pb.GenerateRequest) -> None:
+        self._at_s = time.monotonic() + request.timeout_s + GRACE_S if 0 < request.timeout_s < MAX_WAIT_S else None
+
+    @property
+    def left_s(self) -> float | None:
+        return None if self._at_s is None else max(0, self._at_s - time.monotonic())
+
+    @staticmethod
+    def error() -> KVTideError:
+        return error_for(StatusCode.DEADLINE_EXCEEDED, "the request ran out of time, and the service has not answered")
 
 
 def unwrap(item: Event | KVTideError) -> Event:

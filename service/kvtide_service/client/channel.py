@@ -15,6 +15,8 @@ OPTIONS = [
     # A window that does not grow: a reader that falls behind gets fewer, larger messages, and not a backlog.
     ("grpc.http2.bdp_probe", 0),
     ("grpc.http2.lookahead_bytes", 16 << 10),
+    ("grpc.keepalive_time_ms", 30_000),  # finds a service whose machine has gone
+    ("grpc.http2.max_pings_without_data", 0),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
 ]

@@ -13,6 +13,9 @@ class KVTideError(Exception):
         super().__init__(message)
         self.code = code
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.code, str(self))
+
 
 class InvalidRequest(KVTideError, ValueError):
     """The request is malformed, or can never fit. Sending it again will not help."""

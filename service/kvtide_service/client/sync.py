@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, Self, Unpack
 
 import grpc
@@ -13,14 +13,22 @@ from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_proto.v1.coordinator_pb2_grpc import CoordinatorStub
 from kvtide_service.addresses import DEFAULT_ADDRESS
 from kvtide_service.client import requests
-from kvtide_service.client.calls import Calls, travels_alone, unwrap
+from kvtide_service.client.calls import Calls, Deadline, travels_alone, unwrap
 from kvtide_service.client.channel import Access, Target
 from kvtide_service.client.errors import KVTideError, error_for, from_rpc, translated
 from kvtide_service.client.readiness import POLL_S, Readiness
 from kvtide_service.client.requests import Options, Range, TokenIds
 from kvtide_service.client.results import Event, Hit, Lease, Result, hits_of
 
-Inbox = SimpleQueue[Event | KVTideError]
+
+class Inbox(SimpleQueue[Event | KVTideError]):
+    deadline: Deadline
+
+    def next_event(self) -> Event:
+        try:
+            return unwrap(self.get(timeout=self.deadline.left_s))
+        except Empty:
+            raise self.deadline.error() from None
 
 
 class Client:
@@ -31,6 +39,7 @@ class Client:
         self._channel = self._target.channel(grpc)
         self._stub: Any = CoordinatorStub(self._channel)  # type: ignore[no-untyped-call]
         self._calls: Calls | None = None
+        self._closed = False
         self._changed = threading.Condition()  # its lock is re-entrant, as a collected iterator may cancel at any time
 
     def __enter__(self) -> Self:
@@ -41,6 +50,7 @@ class Client:
 
     def close(self) -> None:
         """Cancel all open requests."""
+        self._closed = True
         if self._calls:
             self._fail(self._calls, error_for(grpc.StatusCode.CANCELLED, "the client was closed"))
         self._channel.close()
@@ -68,7 +78,7 @@ class Client:
     ) -> Generator[Event, None, None]:
         """The request starts with the iteration. Closing the iterator cancels it."""
         with self._call(requests.generate_request(token_ids, max_new_tokens, **options), every_event=True) as inbox:
-            while (event := unwrap(inbox.get())).result is None:
+            while (event := inbox.next_event()).result is None:
                 yield event
             yield event
 
@@ -148,19 +158,26 @@ class Client:
         status: pb.StatusResponse = self._ask("Status", pb.Empty(), timeout)
         return status
 
+    def _check_open(self) -> None:
+        if self._closed:
+            raise error_for(grpc.StatusCode.CANCELLED, "the client was closed")
+
     def _ask(self, method: str, request: object, timeout: float | None = 30) -> Any:
+        self._check_open()
         with translated():
             return getattr(self._stub, method)(request, timeout=timeout, metadata=self._target.metadata)
 
     def _results(self, messages: list[pb.GenerateRequest]) -> list[Result]:
         with ExitStack() as stack:
             inboxes = [stack.enter_context(self._call(message, every_event=False)) for message in messages]
-            return [result for inbox in inboxes if (result := unwrap(inbox.get()).result)]
+            return [result for inbox in inboxes if (result := inbox.next_event().result)]
 
     @contextmanager
     def _call(self, request: pb.GenerateRequest, *, every_event: bool) -> Iterator[Inbox]:
         inbox, alone = Inbox(), travels_alone(request)
+        inbox.deadline = Deadline(request)
         with self._changed:
+            self._check_open()
             if alone or (calls := self._calls) is None or calls.error:
                 responses = self._stub.Multiplex(self._messages(calls := Calls()), metadata=self._target.metadata)
                 self._calls = self._calls if alone else calls

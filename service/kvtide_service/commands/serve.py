@@ -40,12 +40,15 @@ def with_service(settings: Settings, work: Callable[[Service], Awaitable[T]]) ->
         task = asyncio.current_task()
         assert task
 
+        # Parts of the start block the loop, and only an exception can interrupt those.
         for number in SIGNALS:
-            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+            signal.signal(number, signal.default_int_handler)
         async with running_service(settings) as service:
+            for number in SIGNALS:
+                asyncio.get_running_loop().add_signal_handler(number, task.cancel)
             return await work(service)
 
     try:
         return asyncio.run(main())
-    except asyncio.CancelledError:
+    except (asyncio.CancelledError, KeyboardInterrupt):
         return None

@@ -9,14 +9,13 @@ from ray.exceptions import RayError, RayTaskError
 from kvtide.errors import InputError
 from kvtide_service.config import Settings
 from kvtide_service.coordinator.hub import Hub
-from kvtide_service.coordinator.site import Site
+from kvtide_service.coordinator.site import RETRY_S, Site
 from kvtide_service.coordinator.topology import Node, live_nodes, place_ranks, stand_in, wait_for_nodes
 from kvtide_service.sizing import Model
 
 log = logging.getLogger(__name__)
 
 WATCH_S = 0.5
-RETRY_S = 5.0
 
 
 class Fleet:

@@ -42,6 +42,7 @@ OPTIONS = {
     "grpc.server.max_pending_requests_hard_limit": MAX_CALLS_PER_TENANT,
     "grpc.server_handshake_timeout_ms": 10_000,
     "grpc.max_connection_idle_ms": 300_000,
+    "grpc.http2.min_ping_interval_without_data_ms": 10_000,  # our clients ping while a request waits
     "grpc.keepalive_time_ms": 30_000,  # finds a client whose machine has gone, and so frees its requests
 }
 DRAIN_POLL_S = 0.1

@@ -4,12 +4,11 @@ import asyncio
 import logging
 import secrets
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from kvtide.core.packing import default_packing
@@ -26,6 +25,7 @@ log = logging.getLogger(__name__)
 
 CPU_POOL_BYTES = 1 << 30
 RECONNECT_S = 0.2
+RETRY_S = 5.0  # after a start that failed
 
 
 class Site:
@@ -68,6 +68,7 @@ class Site:
         def start_host() -> Any:
             return host.start.remote(arena, budget.slabs, layout.page_bytes, len(node.ranks), packing, for_ranks)
 
+        await start_host()  # so that a failure is raised here, and not retried for ever
         self._keep(f"the host tier of node {node.id[:8]}", start_host, partial(self._hub.serve_host, node.id))
 
         gpus = 10_000 // node.ranks_per_gpu / 10_000 if node.gpus else 0  # Ray counts in ten-thousandths
@@ -119,10 +120,14 @@ class Site:
     ) -> None:
         async def keep() -> None:
             while True:
-                sock = None
-                with suppress(RayError, OSError):
+                try:
                     sock, _ = await asyncio.to_thread(dial, await start())
-                if sock:
+                except RayTaskError as error:
+                    log.error("cannot restart %s: %s", name, error.cause)
+                    await asyncio.sleep(RETRY_S)
+                except (RayError, OSError):
+                    pass  # Ray has yet to bring its process back
+                else:
                     await serve(sock)
                     log.warning("lost %s; waiting for Ray to restart it", name)
                 await asyncio.sleep(RECONNECT_S)

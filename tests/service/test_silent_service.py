@@ -1,0 +1,42 @@
+"""The clients, against a server that accepts calls and never answers."""
+
+import asyncio
+import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+
+from kvtide_proto.v1.coordinator_pb2_grpc import CoordinatorServicer, add_CoordinatorServicer_to_server
+from kvtide_service import AsyncClient, Cancelled, Client, DeadlineExceeded
+
+
+@pytest.fixture
+def address():
+    class Silent(CoordinatorServicer):
+        def Multiplex(self, requests, context):
+            over.wait()
+            return iter(())
+
+    over, server = threading.Event(), grpc.server(ThreadPoolExecutor())
+    add_CoordinatorServicer_to_server(Silent(), server)
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    yield f"127.0.0.1:{port}"
+    over.set()
+    server.stop(None)
+
+
+def test_a_timeout_holds_without_the_services_help(address):
+    async def main():
+        async with AsyncClient(address) as client:
+            await client.generate([1], timeout=0.01)
+
+    with pytest.raises(DeadlineExceeded):
+        asyncio.run(main())
+    with Client(address) as client, pytest.raises(DeadlineExceeded) as raised:
+        client.generate([1], timeout=0.01)
+    assert pickle.loads(pickle.dumps(raised.value)).code == grpc.StatusCode.DEADLINE_EXCEEDED
+    with pytest.raises(Cancelled):
+        client.generate([1])
