@@ -36,7 +36,7 @@ class Handle:
 
     @property
     def tokens(self) -> list[int]:
-        row = self.sequence and self.sequence.row
+        row = self.sequence.row if self.sequence else None
         tokens = self.request.tokens if row is None else self.sequences.history[row, : self.sequences.length[row]]
         return list(tokens.tolist())
 

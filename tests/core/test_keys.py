@@ -2,11 +2,12 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
-from simulated import LAYOUT, tokens
 
 from kvtide.core.keys import chain, model_key, page_keys, private_key, root_key
+from simulated import LAYOUT, tokens
 
 GROUP = LAYOUT.groups[0]
 
@@ -46,9 +47,13 @@ def test_a_key_covers_all_the_tokens_before_it_and_none_after():
 
 
 def test_keys_are_the_same_in_every_process():
-    script = "import sys; sys.path[:0] = ['tests', 'tests/core']; import test_keys; print(test_keys.first_key(salt='s').hex())"
+    script = "import test_keys; print(test_keys.first_key(salt='s').hex())"
+    path = os.pathsep.join(map(str, Path(__file__).parents[:2]))
     for seed in ("1", "2"):
         ran = subprocess.run(
-            [sys.executable, "-c", script], env=os.environ | {"PYTHONHASHSEED": seed}, capture_output=True, text=True
+            [sys.executable, "-c", script],
+            env=os.environ | {"PYTHONHASHSEED": seed, "PYTHONPATH": path},
+            capture_output=True,
+            text=True,
         )
         assert ran.stdout.strip() == first_key(salt="s").hex(), ran.stderr

@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from simulated import BLOCK, Sim, tokens
 
 from kvtide.core.keys import chain, root_key
 from kvtide.core.ledger import ABSENT
 from kvtide.core.transfers import HOST_TIMEOUT_S
 from kvtide.sim.faults import Faults
+from simulated import BLOCK, Sim, tokens
 
 REPORTS = {
     "early": Faults(),

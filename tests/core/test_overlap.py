@@ -1,9 +1,9 @@
 """Copies happen beside the steps, and before a step needs them."""
 
 import pytest
-from simulated import TOKEN_BYTES, Sim, tokens
 
 from kvtide.sim.faults import Faults
+from simulated import TOKEN_BYTES, Sim, tokens
 
 
 @pytest.mark.parametrize("suspended", [False, True])

@@ -11,11 +11,11 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
-from serving import TOKEN_BYTES, VOCAB, answer, kvtide, prompt, serve_checking, until
 
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_proto.v1.coordinator_pb2_grpc import CoordinatorStub
 from kvtide_service import AsyncClient, Cached, DeadlineExceeded, InvalidRequest, NotFound, Overloaded
+from serving import TOKEN_BYTES, VOCAB, answer, kvtide, prompt, serve_checking, until
 
 POOL, BLOCK, QUEUE = 512, 16, 40
 ENDLESS = {"max_new_tokens": 10**7, "shift_keep": 0}

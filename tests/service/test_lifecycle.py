@@ -13,9 +13,9 @@ from pathlib import Path
 
 import psutil
 import pytest
-from serving import alive, answer, kvtide, prompt, serve_checking, small_model, until
 
 from kvtide_service import Unavailable
+from serving import alive, answer, kvtide, prompt, serve_checking, small_model, until
 
 
 def holders_of(arena_inode):

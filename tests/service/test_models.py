@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from serving import kvtide, serve
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kvtide_service import InvalidRequest
+from serving import kvtide, serve
 
 GPT2 = "openai-community/gpt2"
 

@@ -5,9 +5,9 @@ import os
 import signal
 
 import pytest
-from serving import TOKEN_BYTES, answer, prompt, serve_checking, until
 
 from kvtide_service import AsyncClient
+from serving import TOKEN_BYTES, answer, prompt, serve_checking, until
 
 RANKS, STREAMS, PROMPT, OUTPUT = 4, 2048, 8, 64
 # As in the full-size case, a pool holds 130 whole sequences, and the host tier as much as the pools.

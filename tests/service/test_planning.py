@@ -4,11 +4,11 @@ import json
 from pathlib import Path
 
 import pytest
-from serving import TOKEN_BYTES, small_model
 from typer.testing import CliRunner
 
 from kvtide.errors import InputError
 from kvtide_service.cli import app
+from serving import TOKEN_BYTES, small_model
 
 MODELS = Path(__file__).parents[3] / "shared/data/models"
 
@@ -57,7 +57,7 @@ def test_simulate_reports_the_run_and_draws_it(model, tmp_path):
 
 def test_simulate_counts_a_traces_hits_and_says_why_it_refused(model, tmp_path):
     lines = [(0, 1024, [1, 2]), (9000, 1536, [1, 2, 3]), (9500, 4096, list(range(10, 18)))]
-    records = (dict(timestamp=t, input_length=n, output_length=2, hash_ids=ids) for t, n, ids in lines)
+    records = ({"timestamp": t, "input_length": n, "output_length": 2, "hash_ids": ids} for t, n, ids in lines)
     (tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, records)))
     flags = f"--device-tokens 2048 --host-size 0 --trace {tmp_path}/trace.jsonl"
     outcome = json.loads(run("simulate", model, f"{flags} --json"))

@@ -1,7 +1,6 @@
-from simulated import Sim, tokens
-
 from kvtide_service.coordinator.calls import Call, Outlet
 from kvtide_service.coordinator.watchdog import STALL_S, Watchdog
+from simulated import Sim, tokens
 
 
 def test_it_says_what_is_waited_for_once_nothing_has_moved_for_a_while(caplog):

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import pytest
 from peer_rules import RULES
-from simulated import LAYOUT, POLICIES, TOKEN_BYTES
 
 from kvtide.core.config import RankConfig
 from kvtide.sim.cluster import Cluster, ClusterConfig
 from kvtide.sim.replay import Replay
 from kvtide.sim.workload import Workload, synthetic
 from kvtide.sim.world import CostModel, World
+from simulated import LAYOUT, POLICIES, TOKEN_BYTES
 
 POOL = 32 * 576
 ALIKE = Workload(synthetic(480, 64, 512), concurrency=128, reuse=False)

@@ -119,7 +119,8 @@ class Steps:
         if not self._config.draft_tokens:
             return ends
         drafts = np.minimum(self._roster.left[rows] - 1, self._config.draft_tokens)
-        return np.minimum(ends + drafts * (ends == length), self._roster.final[rows])
+        drafted: Ints = ends + drafts * (ends == length)
+        return np.minimum(drafted, self._roster.final[rows])
 
     def _promise(self, rows: Ints, blocks: Ints, *, whole: bool) -> Flags:
         """Raise the promises of the rows that the policy allows, or with `whole` of all or none. Returns who may go."""

@@ -162,7 +162,8 @@ class Replay:
         shares = (
             (held + in_flight) / total,
             cached / total,
-            *(part / max(1, host.total) for part in (host.held + host.in_flight, host.cached)),
+            (host.held + host.in_flight) / max(1, host.total),
+            host.cached / max(1, host.total),
         )
         self.samples.append(
             Sample(self._clock.now_s, *shares, running, suspended, len(self._queued) + len(self._arrived))

@@ -51,7 +51,7 @@ def random_cluster(random: Generator) -> ClusterConfig:
     rank = RankConfig(
         layout,
         pool_bytes,
-        policy=pick(random, "guaranteed_no_evict", *["max_utilization"] * 3),
+        policy="max_utilization" if random.random() < 0.75 else "guaranteed_no_evict",
         max_batch_size=pick(random, 2, 8, 8, 8),
         max_prefill_tokens=pick(random, 7, 32, 512),
         draft_tokens=drafts,

@@ -108,15 +108,18 @@ def _rows(outcome: Outcome, config: ClusterConfig, cost: CostModel) -> list[tupl
     return [
         (
             "simulated",
-            f"{config.ranks} x {size(config.rank.capacity_bytes)} of pool, {size(config.host_bytes)} of host tier, {config.rank.policy}",
+            f"{config.ranks} x {size(config.rank.capacity_bytes)} of pool, {size(config.host_bytes)} of host tier, "
+            f"{config.rank.policy}",
         ),
         (
             "cost model",
-            f"{cost.step_s * 1000:g} ms a step, {cost.prefill_tokens_per_s:,.0f} prompt tokens/s, {cost.link_bytes_per_s / 1e9:g} GB/s, ranks {stepping}",
+            f"{cost.step_s * 1000:g} ms a step, {cost.prefill_tokens_per_s:,.0f} prompt tokens/s, "
+            f"{cost.link_bytes_per_s / 1e9:g} GB/s, ranks {stepping}",
         ),
         (
             "requests",
-            f"{outcome.finished:,} finished, {outcome.refused:,} refused{refusal}{', and the rest WEDGED' * outcome.wedged}",
+            f"{outcome.finished:,} finished, {outcome.refused:,} refused{refusal}"
+            + ", and the rest WEDGED" * outcome.wedged,
         ),
         ("throughput", f"{outcome.tokens_per_s:,.0f} tokens/s over {outcome.seconds:,.0f} s"),
         ("steps", f"{outcome.steps:,}; the memory-time bound is {outcome.bound_steps:,.0f}, or {share:.3f} of that"),
