@@ -4,6 +4,7 @@ import gc
 import tracemalloc
 
 import numpy as np
+from numpy.random import default_rng
 
 from kvtide.core.batch import Sampled
 from kvtide.core.config import RankConfig
@@ -21,7 +22,7 @@ PROMPT_BLOCKS = 32
 
 
 def _request(handle):
-    tokens = np.random.default_rng(handle).integers(LAYOUT.vocab_size, size=PROMPT_BLOCKS * 32, dtype=np.uint32)
+    tokens = default_rng(handle).integers(LAYOUT.vocab_size, size=PROMPT_BLOCKS * 32, dtype=np.uint32)
     return new_request(handle, tokens, 1, bytes(32), LAYOUT.block_size, reuse=True)
 
 

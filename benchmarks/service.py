@@ -13,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 import grpc
@@ -119,7 +119,7 @@ def streams(address, sizes):
     for step_ms, new_tokens in sizes.paces:
         prompts = [new_prompt(random, step_ms, 128) for _ in range(sizes.streams)]
         start, cpu_s = ticks(), time.process_time()
-        times = asyncio.run(_stream_all(address, prompts, new_tokens))
+        times = sizes.run(_stream_all(address, prompts, new_tokens))
         cpu_s, times = time.process_time() - cpu_s, (np.array(times) - start) % VOCAB / TICKS_PER_MS
         made, seen = times[:, 0], times[:, 1]
         # The rate while every stream is under way, or over the whole run if there is no such time.
@@ -147,7 +147,7 @@ def batching(address, sizes):
     from transformers import AutoModelForCausalLM
 
     def together(prompts):
-        return asyncio.run(_generate_all(address, prompts, sizes.new_tokens))
+        return sizes.run(_generate_all(address, prompts, sizes.new_tokens))
 
     def one_by_one(prompts):
         options = {"max_new_tokens": sizes.new_tokens, "do_sample": False, "eos_token_id": None, "pad_token_id": 0}
@@ -155,7 +155,7 @@ def batching(address, sizes):
         outputs = [model.generate(ids, attention_mask=torch.ones_like(ids), **options) for ids in inputs]
         return [output[0, -sizes.new_tokens :].tolist() for output in outputs]
 
-    model = AutoModelForCausalLM.from_pretrained(sizes.model, dtype=torch.float32)
+    model = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
     warm_up, *rounds = np.random.default_rng(2).integers(model.config.vocab_size, size=(3, 16, 32)).tolist()
     together(warm_up), one_by_one(warm_up[:1])
     yield "one by one, tokens/s", "kvtide, tokens/s", "ratio", "the same tokens"
@@ -171,17 +171,16 @@ TOY = {"ranks": 1, "admits": 5, "streams": 8, "paces": [(5, 20), (0, 20)], "new_
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=SMOLLM2, help="for the batching table")
-    arguments = arguments_for(parser, TABLES, FULL, TOY)
-    with ExitStack() as stack:
-        free = [name for name in arguments.tables if name != "batching"]
-        address = free and stack.enter_context(serving_for_free(arguments))
-        for name in free:
-            print_table(name, TABLES[name](address, arguments))
-    if "batching" in arguments.tables:
-        with serving("--model", arguments.model, "--dtype", "fp32", "--ranks", 1, "--device-tokens", 8192) as address:
-            print_table("batching", batching(address, arguments))
+    arguments = arguments_for(argparse.ArgumentParser(description=__doc__), TABLES, FULL, TOY)
+    with asyncio.Runner() as runner:  # gRPC's late events need the loop that they were meant for
+        arguments.run = runner.run
+        if free := [name for name in arguments.tables if name != "batching"]:
+            with serving_for_free(arguments) as address:
+                for name in free:
+                    print_table(name, TABLES[name](address, arguments))
+        if "batching" in arguments.tables:
+            with serving("--model", SMOLLM2, "--dtype", "fp32", "--ranks", 1, "--device-tokens", 8192) as address:
+                print_table("batching", batching(address, arguments))
 
 
 if __name__ == "__main__":

@@ -234,7 +234,9 @@ class Ledger:
         return pages
 
     def evict(self, size_bytes: int) -> None:
-        self.release(self.hold_coldest(size_bytes), keep=False)
+        pages = self.hold_coldest(size_bytes)
+        self.holders[pages] = 0
+        self._free(pages)
 
     def evict_by(self, eviction: Eviction) -> None:
         """Another order can take over only while no page is cached."""
@@ -267,7 +269,7 @@ class Ledger:
 
     def _add_ids(self, count: int) -> None:
         old = len(self.sizes)
-        new = old + max(count, old // 2)
+        new = old + max(count, old // 8)
         self.offsets, self.sizes = widen(self.offsets, new), widen(self.sizes, new)
         self.holders, self.copies = widen(self.holders, new), widen(self.copies, new)
         self.keyed, self._keys = widen(self.keyed, new), widen(self._keys, new)

@@ -54,7 +54,7 @@ def lean(footprint: Footprint, outlook: Outlook, kept_share: float) -> float:
 
 def memory_time(footprint: Footprint, outlook: Outlook) -> Ints:
     """Roughly the byte-steps that each sequence will take."""
-    middle = footprint.blocks(np.minimum(outlook.tokens + outlook.steps // 2, outlook.final_tokens))
+    middle: Ints = footprint.blocks(np.minimum(outlook.tokens + outlook.steps // 2, outlook.final_tokens))
     return (footprint.bytes_for(middle) - outlook.shared_bytes) * (outlook.steps + 1)
 
 

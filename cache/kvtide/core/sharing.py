@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kvtide.core.arrays import NO_INTS, Ints, widen
+from kvtide.core.arrays import Ints, widen
 from kvtide.core.footprint import Footprint
 from kvtide.core.ledger import Ledger
 
@@ -19,8 +19,8 @@ class Sharing:
         self.shared_bytes = 0  # such pages, each counted once
         self.saved_bytes = 0  # what private copies would take beyond that
         self._footprint, self._ledger = footprint, ledger
-        self._users = NO_INTS
-        self._row_sum = NO_INTS  # of a page's users: with one user, that is its row
+        self._users = np.zeros(0, np.int32)
+        self._row_sum = np.zeros(0, np.int32)  # of a page's users: with one user, that is its row
 
     def cover_ids(self) -> None:
         """After any claim, since it may have added page ids."""

@@ -69,7 +69,7 @@ class Slabs:
     def grow(self, count: int) -> None:
         self._unlent.push(np.arange(count - 1, self.count - 1, -1))
         if count > len(self._class_of):
-            self._class_of = widen(self._class_of, 2 * count)
+            self._class_of = widen(self._class_of, max(count, 2 * len(self._class_of)))
         self.count = count
 
     def shrink(self, count: int, homeless: Mapping[int, int]) -> None:
