@@ -21,10 +21,11 @@ def tokens(seed, length):
 class Sim(Run):
     """Every answer is compared with the checking engine's reference as its request ends."""
 
-    def __init__(self, pool_tokens, host_tokens=0, ranks=1, seed=0, **rank):
-        config = RankConfig(LAYOUT, pool_tokens * TOKEN_BYTES, **rank)
+    def __init__(self, pool_tokens, host_tokens=0, ranks=1, seed=0, layout=LAYOUT, cluster=None, **rank):
+        config = RankConfig(layout, pool_tokens * TOKEN_BYTES, **rank)
         super().__init__(
-            ClusterConfig(config, ranks, host_tokens * TOKEN_BYTES), FaultyWorld(CostModel(), seed, Faults())
+            ClusterConfig(config, ranks, host_tokens * TOKEN_BYTES, **cluster or {}),
+            FaultyWorld(CostModel(), seed, Faults()),
         )
         self.entries = {}
         self.calm()
@@ -41,8 +42,8 @@ class Sim(Run):
     def total(self, counter):
         return sum(rank.core.counters[counter] for rank in self.cluster.ranks.values())
 
-    def run(self, prompt, count=1):
-        client = self.submit(prompt, count)
+    def run(self, prompt, count=1, **options):
+        client = self.submit(prompt, count, **options)
         self.calm()
         return client.end.entry
 

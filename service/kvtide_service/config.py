@@ -133,7 +133,9 @@ class Settings(Sizing):
         Size(1 << 30), gt=0, description="The coordinator's memory for the prompts of open requests."
     )
     drain_s: float = Field(30, ge=0, description="Seconds that open requests get to finish after a signal.")
-    tokens_file: Path | None = Field(None, description="YAML with `operator: TOKEN` and `tenants: {NAME: TOKEN}`.")
+    tokens_file: Path | None = Field(
+        None, description="YAML with `operator: TOKEN`, `tenants: {NAME: TOKEN}` and any `weights`."
+    )
     tls_cert: Path | None = Field(None, description="The service's certificate chain, as PEM.")
     tls_key: Path | None = Field(None, description="Its private key, as PEM.")
     tls_client_ca: Path | None = Field(None, description="Accept only clients with a certificate from this CA.")

@@ -8,7 +8,7 @@ from grpc import StatusCode
 
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_proto.v1.coordinator_pb2_grpc import CoordinatorStub
-from kvtide_service import AsyncClient, Cached, Client, Denied, InvalidRequest, NotFound, Unavailable
+from kvtide_service import AsyncClient, Cached, Client, Denied, InvalidRequest, NotFound, Range, Unavailable
 from serving import answer, prompt, until
 
 METHODS = pb.DESCRIPTOR.services_by_name["Coordinator"].methods_by_name.keys()
@@ -76,6 +76,22 @@ class Intruder:
 
     def Lookup(self):
         assert {hit.cached for salt in (None, "ann") for hit in self.bob.lookup(self.tokens, salt=salt)} == {Cached()}
+
+    def Prefetch(self):
+        assert self.bob.prefetch(self.tokens).device_tokens == 0
+
+    def Offload(self):
+        assert self.bob.offload(self.tokens).moved_bytes == 0
+
+    def Retain(self):
+        """The answer is that for a prompt that nobody has sent."""
+        assert [self.bob.retain(tokens, [Range(0, 0.1)]) for tokens in (self.tokens, prompt(999, 64))] == [4, 4]
+
+    def Invalidate(self):
+        self.bob.invalidate(salt="")
+        self.bob.invalidate(adapter="")
+        with pytest.raises(Denied, match="operator"):
+            self.bob.invalidate(model=self.bob.describe().model)
 
     def Describe(self):
         assert [field.name for field, _ in self.bob.describe().ListFields()] == [

@@ -28,6 +28,8 @@ def test_tokens_are_read_as_they_were_written(tmp_path):
         (f"tenants: {{ann: {FIRST}}}", "operator: TOKEN"),
         (f"operator: {FIRST}\nann: {SECOND}", "and no more"),
         (f"operator: {FIRST}\ntenants: [{SECOND}]", "NAME: TOKEN"),
+        (f"operator: {FIRST}\nweights: {{{SECOND}: 2}}", "weight 1 .* is for no tenant"),
+        *((f"operator: {FIRST}\nweights: {{operator: {bad}}}", "from 1 to 1,000") for bad in (0, 1001, "nan", "[1]")),
         ("operator:", "one word"),
         (f"operator: {FIRST} {SECOND}", "one word"),
         (f"operator: {FIRST[:-1]}", "too easy"),

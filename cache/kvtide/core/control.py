@@ -15,6 +15,7 @@ from kvtide.core.queue import Entry, Scope
 from kvtide.core.retention import Retention
 
 MAX_ERRANDS = 64  # of one tenant at one rank. A rank with so many unanswered is sent no more
+EVERYONE = "*"  # in whose name changes of priority are sent
 
 
 @dataclass
@@ -55,6 +56,7 @@ class Control:
         self._footprint, self._shares, self._epochs = footprint, tuple(shares.values()), epochs
         self._ranks, self._entries, self._handles = ranks, entries, handles
         self._outbox: list[tuple[int, ToRank]] = []
+        self._behind: set[int] = set()  # ranks that were not sent some change of priority
         self._open: Counter[tuple[str, int]] = Counter()  # by tenant and rank
 
     def invalidate(self, scope: Scope, mask: int, now_s: float) -> Task:
@@ -65,7 +67,7 @@ class Control:
         for entry in self._entries.values():
             entry.stale |= purge.covers(entry.request.label)
         self.retention.purge(purge)
-        return self._send(scope, purge, self._ranks)
+        return self._send(scope.tenant, purge, self._ranks)
 
     def prefetch(self, scope: Scope, keys: list[Key]) -> Task:
         """On the rank that can have the most of the prompt, and of those the one that has the most already."""
@@ -76,12 +78,13 @@ class Control:
             return cached, device, -rank.load
 
         best = [rank.index for rank in sorted(self._ranks.values(), key=merit, reverse=True)[:1]]
-        return self._send(scope, Prefetch(next(self._handles), keys, self._epochs.label(scope)), best)
+        return self._send(scope.tenant, Prefetch(next(self._handles), keys, self._epochs.label(scope)), best)
 
     def offload(self, scope: Scope, keys: list[Key]) -> Task:
-        return self._send(scope, Offload(next(self._handles), keys), self._ranks)
+        return self._send(scope.tenant, Offload(next(self._handles), keys), self._ranks)
 
     def rank_added(self, index: int) -> None:
+        self._behind.discard(index)
         self._outbox.append((index, Terms(self.retention.priorities(), self._shares)))
 
     def rank_lost(self, index: int) -> None:
@@ -100,17 +103,19 @@ class Control:
 
     def decide(self, now_s: float) -> list[tuple[int, ToRank]]:
         if changes := self.retention.take_changes(now_s):
-            self._outbox += [(index, Terms(changes)) for index in self._ranks]
+            self._behind |= self._send(EVERYONE, Terms(changes, handle=next(self._handles)), self._ranks).skipped
+        for index in [index for index in self._behind if index in self._ranks and not self._open[EVERYONE, index]]:
+            self.rank_added(index)
         messages, self._outbox = self._outbox, []
         return messages
 
-    def _send(self, scope: Scope, errand: Errand, ranks: Iterable[int]) -> Task:
-        task = Task(scope.tenant, set(), set(), {})
+    def _send(self, tenant: str, errand: Errand | Terms, ranks: Iterable[int]) -> Task:
+        task = Task(tenant, set(), set(), {})
         for index in ranks:
-            if self._open[scope.tenant, index] >= MAX_ERRANDS:
+            if self._open[tenant, index] >= MAX_ERRANDS:
                 task.skipped.add(index)
                 continue
-            self._open[scope.tenant, index] += 1
+            self._open[tenant, index] += 1
             self._outbox.append((index, errand))
             task.waiting.add(index)
             self.tasks[errand.handle] = task

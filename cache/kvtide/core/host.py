@@ -98,11 +98,13 @@ class HostTier:
         for owner in list(client.parked):
             self._unpark(client, owner)
         del self.clients[rank]
+        self._shelves.pools.pop(rank, None)
         self._serve_waiting()
 
     def handle(self, rank: int, message: ToHost) -> None:
         match message:
             case Reserve():
+                self._shelves.count_pool(rank, message)
                 if not self._reserve(rank, message):
                     self._waiting.append((rank, message))
                 return

@@ -142,6 +142,7 @@ class Terms(NamedTuple):
 
     priorities: dict[Key, int]  # by block
     shares: tuple[float, ...] = ()  # by tenant. With these it replaces all earlier terms
+    handle: int = 0  # if set, a rank answers with an Outcome
 
 
 Errand = Prefetch | Offload | Purge  # each is answered by one Outcome
@@ -245,6 +246,7 @@ class Reserve(NamedTuple):
     owner: int | None  # the suspended sequence for which to hold the pages, if any
     until: Ints = NO_INTS  # each page's time, if they have any
     labels: Ints = NO_INTS  # likewise
+    tenant_bytes: Ints = NO_INTS  # what each tenant will still have of the rank's pool, if there are several
 
 
 class Acquire(NamedTuple):

@@ -5,12 +5,13 @@ import numpy as np
 from kvtide.core.arrays import NO_INTS, Ints, widen
 from kvtide.core.eviction import SPARE, Eviction
 from kvtide.core.keys import Key, page_keys
-from kvtide.core.labels import TENANT_SHIFT
+from kvtide.core.labels import bytes_by_tenant, tenants_of
 from kvtide.core.ledger import ABSENT, Ledger
-from kvtide.core.messages import Terms
+from kvtide.core.messages import Reserve, Terms
 
 USUAL_PRIORITY, TOP_PRIORITY = 35, 100
 LEVELS = TOP_PRIORITY + 2  # level 0 is for spare copies, and each priority is one higher
+BITES = 256  # who is to give way is decided afresh after this part of the tier
 
 
 class Shelves(Eviction):
@@ -23,11 +24,13 @@ class Shelves(Eviction):
     def __init__(self, ledger: Ledger, groups: int) -> None:
         super().__init__()
         self._priorities: dict[Key, int] = {}  # by block, of those that do not have the usual one
+        self.pools: dict[int, Ints] = {}  # for a host tier, by rank: each tenant's bytes on the device
         self._ledger, self._groups = ledger, groups
         self._shares = np.ones(1)
         self._heaps: dict[int, list[tuple[int, int, Ints, Ints]]] = {}  # by shelf: tenant x LEVELS + level
         self._shelf_of = NO_INTS  # by page
         self._bytes = np.zeros(LEVELS, np.int64)  # by shelf
+        self._busy: Ints | int = 0  # a host tier's bytes that are held or about to be, by tenant
         self._in_use = False
 
     @property
@@ -45,7 +48,7 @@ class Shelves(Eviction):
             pages = pages[pages != ABSENT]
         ledger.hold(pages)
         if terms.shares:
-            self._shares, self._priorities = np.array(terms.shares), {}
+            self._shares, self._priorities, self.pools, self._busy = np.array(terms.shares), {}, {}, 0
             self._bytes = np.zeros(len(terms.shares) * LEVELS, np.int64)
         for key, priority in terms.priorities.items():
             self._priorities[key] = priority
@@ -55,14 +58,19 @@ class Shelves(Eviction):
         self._in_use = True
         ledger.release(pages)
 
+    def count_pool(self, rank: int, reserve: Reserve) -> None:
+        """A quota is of the whole node. So a tenant whose sequences fill the devices keeps less in the host tier."""
+        if len(reserve.tenant_bytes) == len(self._shares):
+            ledger, held = self._ledger, np.flatnonzero(self._ledger.holders)
+            labels, sizes = np.append(ledger.labels[held], reserve.labels), np.append(ledger.sizes[held], reserve.sizes)
+            self.pools[rank], self._busy = reserve.tenant_bytes, bytes_by_tenant(labels, sizes, len(self._shares))
+
     def add(self, pages: Ints, until: Ints) -> None:
         ledger = self._ledger
         levels: Ints | int = USUAL_PRIORITY + 1
         if priorities := self._priorities:
             levels = np.array([priorities.get(key[:32], USUAL_PRIORITY) for key in ledger.keys_of(pages)]) + 1
-        # An earlier coordinator may have had more tenants.
-        tenants = np.minimum(ledger.labels[pages] >> TENANT_SHIFT, len(self._shares) - 1)
-        shelves = tenants * LEVELS + levels * (until != SPARE)
+        shelves = tenants_of(ledger.labels[pages], len(self._shares)) * LEVELS + levels * (until != SPARE)
         if len(self._shelf_of) < len(ledger.sizes):
             self._shelf_of = widen(self._shelf_of, len(ledger.sizes))
         self._shelf_of[pages] = shelves
@@ -77,7 +85,7 @@ class Shelves(Eviction):
 
     def pop(self, count: int) -> Ints:
         self._heap = self._heaps[self._next_shelf()]
-        victims = super().pop(count)
+        victims = super().pop(min(count, len(self._shelf_of) // BITES + 1))
         self._book(victims, -1)
         return victims
 
@@ -86,8 +94,9 @@ class Shelves(Eviction):
         if (low := by_level[:, : USUAL_PRIORITY + 1]).any():
             levels, tenants = np.nonzero(low.T)
             return int(tenants[0] * LEVELS + levels[0])
-        fill = by_level.sum(axis=1) / self._shares
-        over = np.flatnonzero((fill > self._ledger.total_bytes) | (fill == fill.max())).tolist()
+        cached, above = by_level.sum(axis=1), sum(self.pools.values(), np.zeros(len(self._shares), np.int64))
+        fill = (cached + self._busy + above) / self._shares * (cached > 0)
+        over = np.flatnonzero((fill > self._ledger.total_bytes + above.sum()) | (fill == fill.max())).tolist()
         stocked = [(tenant * LEVELS + np.flatnonzero(by_level[tenant])).tolist() for tenant in over]
         shelves: list[int] = min(stocked, key=lambda shelves: min(self._heaps[shelf][0][:2] for shelf in shelves))
         return shelves[0]

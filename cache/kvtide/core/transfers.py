@@ -70,7 +70,8 @@ class Transfers:
         ledger, tenants = self._ledger, len(self.terms.shares) if self.terms else 1
         reserve = Reserve(ask.id, ask.keys, ledger.sizes[pages], owner, ledger.until[pages], ledger.labels[pages])
         if tenants > 1 and ask.background:
-            staying = ledger.sizes * (ledger.copies == 0)
+            staying = ledger.sizes.copy()
+            staying[np.concatenate([one.pages for one in self._asks.values() if one.direction != "onboard"])] = 0
             reserve = reserve._replace(tenant_bytes=bytes_by_tenant(ledger.labels, staying, tenants))
         self.tell(reserve)
 
