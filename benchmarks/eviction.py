@@ -87,7 +87,6 @@ def headline(arguments):
         ("kvtide lru", (1, 1), {"eviction": "lru"}),
         ("kvtide learned", (1, 1), {}),
         ("kvtide learned, packed", (1, 1), {"packing": PACKING}),
-        ("kvtide lru, no host tier", (2, 0), {"eviction": "lru"}),
         ("kvtide learned, no host tier", (2, 0), {}),
         ("kvtide learned, twice the size", (2, 2), {}),
     ):
@@ -136,14 +135,14 @@ def placement(arguments):
     """Clients that send again as soon as they are answered, to pools that are roomy or that they fill."""
     yield "workload", "pools", "placement", "hit rate", "balance", "tokens/s"
     for name, requests in (
-        ("one hot prefix", documents(np.zeros(2000, np.int64), 8, 2000)),
+        ("one hot prefix", documents(np.zeros(1000, np.int64), 8, 2000)),
         ("many conversations", conversations(256, 8)),
     ):
-        for pools, tiers in (("roomy", (4, 0)), ("full", (0.4, 0)), ("full, host tier", (0.4, 2))):
+        for pools, tiers in (("roomy", (4, 0)), ("tight", (1, 0)), ("full, host tier", (0.4, 2))):
             for rule, router in (("kvtide", None), ("prefix alone", by_prefix)):
                 if arguments.only in f"{name} {pools} {rule}":
                     memory = (int(MILLION * size) for size in tiers)
-                    got = simulate(Workload(requests, 128), *memory, router=router)
+                    got = simulate(Workload(requests, 128, ramp_s=10), *memory, router=router)
                     yield name, pools, rule, got.hit_rate, got.balance, f"{got.tokens_per_s:,.0f}"
 
 

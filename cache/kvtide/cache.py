@@ -129,6 +129,7 @@ class KVCache:
         # Only now, since a call that lacked room will be made again, and that is no reuse.
         self._forecast.resize(sum(tier.total for tier in self._tiers.usage()) // self.layout.block_bytes)
         handle.visit = self._forecast.begin(request)
+        self._forecast.found(handle.visit, handle.computed)
         self._sequences.set_stay(self._running(handle), handle.visit.stay)
         return handle
 

@@ -7,23 +7,29 @@ from typing import NamedTuple
 import numpy as np
 
 from kvtide.core import reuse
-from kvtide.core.arrays import Floats, Ints
+from kvtide.core.arrays import Floats
 from kvtide.core.eviction import SHORT_ANSWER, EvictionPolicy, Stay
-from kvtide.core.history import History
+from kvtide.core.history import MAX_SERIAL, History
 from kvtide.core.messages import Request
 
 SIZES = (0.25, 0.5, 1.0, 2.0, 4.0)  # of the cache, at which the hit rate is estimated
 TURNS = (1, 2, 3, 6)
-NEW_TOKENS = (1536, 6144, 24576)
-TRAITS = (2, len(TURNS) + 1, len(NEW_TOKENS) + 1, 2)  # known or new part, turn, new tokens, long or short answer
+NEW_TOKENS = (2048, 8192, 32768)
+LONG_GAP = 0.75  # lifetimes under LRU, since the turn before
+# Known or new part, turn, gap, new tokens, long or short answer.
+TRAITS = (2, len(TURNS) + 1, 2, len(NEW_TOKENS) + 1, 2)
 KINDS = math.prod(TRAITS)
 MIN_BLOCKS = 8
-MEMORY = 16  # lifetimes under LRU, over which evidence fades
-MIN_MEMORY = 4000  # requests
+FIT_EVERY = (16, 1024)  # requests: half a lifetime under LRU, within these
+# Lifetimes under LRU, and at least so many requests, over which evidence fades, and the score against LRU.
+MEMORY, MIN_MEMORY = 16, 4000
+RECENT, MIN_RECENT = 8, 200
 LONGEST_STAY = 8  # lifetimes under LRU
-FILL = 0.85  # of the cache that stays are planned for: to plan for too much is to evict blocks just before they return
-MARGIN = 1.08  # by which the imagined cache must beat LRU: it changes its mind for free, and the real one cannot
-GOLDEN = 0.618033988749895
+FILL = 0.9  # of the cache that stays are planned for: to plan for too much is to evict blocks just before they return
+# By how much the imagined cache must beat LRU for stays to begin, and to go on. It changes its mind for free, and the
+# real one pays for every change.
+MARGINS = (1.08, 1.0)
+SCATTER = 159  # 256 over the golden ratio, which spreads successive lots evenly
 
 
 class Visit(NamedTuple):
@@ -32,9 +38,9 @@ class Visit(NamedTuple):
     stay: Stay
     prompt_tokens: int
     seen_tokens: int  # how far any earlier request went with it
-    invalidated: bool  # since then
     history: History
     runs: list[tuple[int, int]]  # serial and kind
+    invalidated: bool = False  # since it was seen
 
 
 class Forecast:
@@ -46,24 +52,27 @@ class Forecast:
 
     def __init__(self, eviction: EvictionPolicy, block_size: int, cache_blocks: int = 0) -> None:
         self.epoch = 0  # what the tiers' clocks read when this one started
+        self.bonus = [[0] * KINDS] * 2  # each kind's stay: for those that lose the draw, and those that win
         self._eviction, self._block_size = eviction, block_size
-        self._now, self._fitted, self._fit_at = 0, 0, 16
+        self._now, self._fitted, self._fit_at = 0, 0, FIT_EVERY[0]
         self._cache_blocks = max(MIN_BLOCKS, cache_blocks)
         self.history = History(self._cache_blocks)
         self._fresh = np.zeros((KINDS, reuse.AGES))  # blocks that have come back since the last fit
         self._returns, self._exposure = np.zeros_like(self._fresh), np.zeros_like(self._fresh)
-        self._weights = np.zeros(2)  # the sums of the returns' sizes, and of their squares
+        self._squares = 0.0  # of the returns' sizes, by which to tell the size of a typical one
         self._kept = np.ones((2, len(SIZES), KINDS, reuse.AGES))  # by the LRU cache, and the learned one
-        self._lead = 0.0  # of the learned cache over LRU, lately, in hits
+        self._recent = np.zeros(2)  # their hits at the real size, lately
+        self._lifetime = 1.0  # for how long LRU keeps a block
+        self._found = 0.0  # blocks that the real cache has had, since the last fit
+        self._record = np.zeros(2)  # the real cache's hits and the learned one's, while stays were given
         self._learning = False
         self._hits = np.zeros(len(SIZES))
-        self._bonus = [[0] * KINDS] * 2  # if a request's lot is at least, or under, `_share`
-        self._share = 0.0
+        self._share = 0.0  # of the kind that fits only in part, for which conversations draw lots
 
     def resize(self, cache_blocks: int) -> None:
-        """The history starts again if it would be over its allowance, or has become much too small."""
+        """The history starts again if it would be over its allowance, has become much too small, or is used up."""
         self._cache_blocks = max(MIN_BLOCKS, cache_blocks)
-        if not 0.9 <= self._cache_blocks / self.history.cache_blocks <= 1.5:
+        if not 0.9 <= self._cache_blocks / self.history.cache_blocks <= 1.5 or self.history.opened > MAX_SERIAL:
             self.history = History(self._cache_blocks)
 
     def catch_up(self, clock: int) -> None:
@@ -82,45 +91,47 @@ class Forecast:
             self._fit()
         history, keys = self.history, request.keys
         if not keys:
-            return Visit(Stay(self.epoch + self._now), len(request.tokens), 0, False, history, [])
+            return Visit(Stay(self.epoch + self._now), len(request.tokens), 0, history, [])
         recall = history.recall(keys)
-        found = np.flatnonzero(recall.runs >= 0)
-        known = seen = turn = 0
-        invalidated = False
-        if len(found):
-            known = int(found[-1]) + 1
-            seen, last = int(recall.blocks[known - 1]) + 1, recall.runs[known - 1]
-            invalidated = bool(history.invalid[last])
+        known = seen = turn = gap = 0
+        lot = self._now * SCATTER % 256
+        for start, known, last in history.stretches(recall):
+            self._came_back(last, known - start)
+        if known:
+            seen = recall.blocks.item(known - 1) + 1
             # To share a system prompt is not to carry a conversation on.
-            turn = int(history.turns[last]) + 1 if 2 * seen > history.prompt_blocks[last] else 0
-            self._came_back(recall.runs[found])
+            if 2 * seen > history.prompt_blocks.item(last):
+                turn, lot = history.turns.item(last) + 1, history.lots.item(last)
+                gap = self._now - history.ended.item(last) > LONG_GAP * self._lifetime
         new_tokens = (len(keys) - seen) * self._block_size
-        head = 2 * (bisect(TURNS, turn) * TRAITS[2] + bisect(NEW_TOKENS, new_tokens))
+        head = 2 * ((bisect(TURNS, turn) * TRAITS[2] + gap) * TRAITS[3] + bisect(NEW_TOKENS, new_tokens))
         tail = head + KINDS // 2
         runs = [
-            (history.open(recall, part, request.root, len(keys), turn, kind), kind)
-            for part, kind in ((slice(known), head), (slice(known, None), tail))
+            (history.open(recall, part, len(keys), turn, lot, kind), kind)
+            for part, kind in ((slice(known), head), (slice(known, len(recall.blocks)), tail))
+            if part.stop > (part.start or 0)
         ]
-        bonus = self._bonus[self._now * GOLDEN % 1 < self._share]
+        bonus = self.bonus[lot < 256 * self._share]
         tails = bonus[tail], bonus[tail + 1]
         if seen == len(keys):
             tails = min(tails[0], bonus[head]), min(tails[1], bonus[head + 1])
         heads = max(bonus[head], tails[0]), max(bonus[head + 1], tails[1])
         stay = Stay(self.epoch + self._now, seen, heads, tails)
-        return Visit(stay, len(request.tokens), seen * self._block_size, invalidated, history, runs)
+        return Visit(stay, len(request.tokens), seen * self._block_size, history, runs)
+
+    def found(self, visit: Visit, cached_tokens: int) -> None:
+        """What the real cache had of a prompt, on any rank."""
+        self._found += min(cached_tokens, visit.seen_tokens) / self._block_size
 
     def end(self, visit: Visit, generated: int) -> None:
         for serial, kind in visit.runs:
             visit.history.close(serial, self._now, kind + (generated < SHORT_ANSWER))
 
-    def _came_back(self, runs: Ints) -> None:
-        history = self.history
-        starts = np.flatnonzero(np.append(True, runs[1:] != runs[:-1]))
-        counts, runs = np.append(starts[1:], len(runs)) - starts, runs[starts]
-        np.subtract.at(history.waiting, runs, counts.astype(np.int32))
-        blocks = counts * float(history.one_in)
-        np.add.at(self._fresh, (history.kinds[runs], reuse.bucket(self._now - history.ended[runs])), blocks)
-        self._weights += blocks.sum(), blocks @ blocks
+    def _came_back(self, run: int, sampled: int) -> None:
+        history, blocks = self.history, sampled * self.history.one_in
+        history.waiting[run] -= sampled
+        self._fresh[history.kinds.item(run), bisect(reuse.LIMITS, self._now - history.ended.item(run))] += blocks
+        self._squares += blocks * blocks
 
     def _fresh_hits(self) -> Floats:
         return self._kept.reshape(2, len(SIZES), -1) @ self._fresh.ravel()
@@ -128,11 +139,18 @@ class Forecast:
     def _fit(self) -> None:
         history, elapsed, actual = self.history, self._now - self._fitted, SIZES.index(1)
         used = slice(history.opened + 1)
-        cells = history.kinds[used] * reuse.AGES + reuse.bucket(self._now - history.ended[used])
-        waiting = np.bincount(cells, history.waiting[used], self._fresh.size).reshape(KINDS, -1) * history.one_in
+        cells = np.searchsorted(reuse.LIMITS, self._now - history.ended[used], "right")
+        cells += history.kinds[used] * reuse.AGES
+        waiting = np.bincount(cells, history.waiting[used], self._fresh.size).reshape(KINDS, -1).astype(np.float64)
+        waiting *= history.one_in
         hits = self._fresh_hits()
         self._hits += hits[int(self._learning)]
-        self._lead += hits[1, actual] - MARGIN * hits[0, actual]
+        self._recent += hits[:, actual]
+        if self._learning:
+            self._record += self._found, hits[1, actual]
+        real, imagined = self._record + self._cache_blocks  # so that a short record says little
+        realised, self._found = min(1, real / imagined), 0
+        self._learning = bool(realised * self._recent[1] > MARGINS[self._learning] * self._recent[0])
         self._returns += self._fresh
         self._exposure += waiting * elapsed
         self._fresh[:] = 0
@@ -142,25 +160,26 @@ class Forecast:
         self._kept[:] = by_age
         full = waiting.sum() > self._cache_blocks
         lifetime = float(by_age[actual, 0] @ np.diff(reuse.EDGES)) if full else self._now
-        self._bonus, self._learning = [[0] * KINDS] * 2, False
+        self.bonus, self._lifetime = [[0] * KINDS] * 2, lifetime
         if self._eviction == "learned" and self._returns.any():
             self._learn(waiting, sizes, lifetime, full=full)
 
         fading = math.exp(-elapsed / max(MIN_MEMORY, MEMORY * lifetime))
-        for evidence in self._returns, self._exposure, self._weights:
+        for evidence in self._returns, self._exposure, self._record:
             evidence *= fading
-        self._lead *= fading**4
-        self._fitted, self._fit_at = self._now, self._now + max(16, int(lifetime / 4), len(cells) // 256)
+        self._squares *= fading
+        self._recent *= math.exp(-elapsed / max(MIN_RECENT, RECENT * lifetime))
+        interval = max(int(np.clip(lifetime / 2, *FIT_EVERY)), len(cells) // 256)
+        self._fitted, self._fit_at = self._now, self._now + interval
 
     def _learn(self, waiting: Floats, sizes: Floats, lifetime: float, *, full: bool) -> None:
-        ages = int(np.flatnonzero(self._exposure.any(axis=0))[-1]) + 1
+        ages = int(np.flatnonzero((self._exposure + self._returns).any(axis=0))[-1]) + 1
         returns, exposure = (values[:, :ages].reshape(*TRAITS, ages) for values in (self._returns, self._exposure))
-        rates = reuse.hazards(returns, exposure, self._weights[1] / self._weights[0]).reshape(KINDS, ages)
+        rates = reuse.hazards(returns, exposure, max(1, self._squares / self._returns.sum())).reshape(KINDS, ages)
         kept = reuse.kept(reuse.worth(rates), waiting[:, :ages], np.append(sizes, FILL * self._cache_blocks))
         self._kept[1, :, :, :ages] = kept[:-1]
-        self._learning = self._lead > 0
         if full and self._learning:
             shares, widths = kept[-1], np.diff(reuse.EDGES[: ages + 1])
             stays = np.minimum([(shares == 1) @ widths, (shares > 0) @ widths], LONGEST_STAY * lifetime)
-            self._bonus = (stays - lifetime).astype(np.int64).tolist()
+            self.bonus = (stays - lifetime).astype(np.int64).tolist()
             self._share = float(shares[shares < 1].max(initial=0))

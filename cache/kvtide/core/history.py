@@ -1,16 +1,18 @@
 """Which blocks have been asked for, and by which request last. It outlives the blocks themselves."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from kvtide.core.arrays import Ints
+from kvtide.core.arrays import Ints, Tokens
 from kvtide.core.keys import Key
 
-# For each block of the cache: 16 x 8 bytes of table and 2 x 26 bytes of runs, 180 in all.
-SETS, WAYS, RUNS = 4, 4, 2
+# For each block of the cache: 12 x 8 bytes of table and 4 x 20 bytes of runs, 176 in all.
+SETS, WAYS, RUNS = 3, 4, 4
 MAX_BLOCKS = 1 << 18  # a larger cache is known by a sample of its keys
+MAX_SERIAL = (1 << 32) - (1 << 24)  # of a run; a history that comes to it must be replaced
 OPEN = 1 << 62  # when a run ended, while its request is still running
 
 
@@ -18,9 +20,9 @@ class Recall(NamedTuple):
     """What is known of a prompt's sampled blocks, and where each is to be noted."""
 
     blocks: Ints
-    runs: Ints  # the run that last had each, or -1
+    serials: Tokens  # of the run that last had each, or 0
     slots: Ints
-    tags: Ints
+    tags: Tokens
 
 
 class History:
@@ -33,51 +35,51 @@ class History:
         self.cache_blocks = cache_blocks
         self.one_in = -(-cache_blocks // MAX_BLOCKS)
         blocks = cache_blocks // self.one_in
-        self.opened = 0  # runs, ever
+        self.opened = 0  # the latest run's serial
         self._tags = np.zeros((SETS * blocks, WAYS), np.uint32)
-        self._serials = np.zeros((SETS * blocks, WAYS), np.uint32)  # of runs; they wrap round
+        self._serials = np.zeros_like(self._tags)
         # By run.
         self.ended = np.zeros(RUNS * blocks, np.int64)
         self.waiting = np.zeros(RUNS * blocks, np.int32)  # its sampled blocks that have not come back
         self.prompt_blocks = np.zeros(RUNS * blocks, np.int32)
-        self.roots = np.zeros(RUNS * blocks, np.uint32)
         self.turns = np.zeros(RUNS * blocks, np.uint8)
-        self.kinds = np.zeros(RUNS * blocks, np.int32)
-        self.invalid = np.zeros(RUNS * blocks, np.bool_)
+        self.lots = np.zeros(RUNS * blocks, np.uint8)
+        self.kinds = np.zeros(RUNS * blocks, np.int16)
 
     def recall(self, keys: list[Key]) -> Recall:
-        words = np.frombuffer(b"".join(keys), np.uint32).reshape(-1, 8)
-        blocks = np.arange(len(keys))
+        words, blocks = np.frombuffer(b"".join(keys), np.uint32).reshape(-1, 8), np.arange(len(keys))
         if self.one_in > 1:
             blocks = blocks[words[:, 2] % self.one_in == 0]
             words = words[blocks]
-        sets, tags = words[:, 0].astype(np.int64) % len(self._tags), words[:, 1:2]
-        ages = np.uint32(self.opened & 0xFFFFFFFF) - self._serials.take(sets, axis=0)
-        same = self._tags.take(sets, axis=0) == tags
-        slots = sets * WAYS + (ages | same * np.uint32(0xFFFFFFFF)).argmax(axis=1)  # its own, or else the oldest
-        age = (np.uint32(self.opened & 0xFFFFFFFF) - self._serials.take(slots)).astype(np.int64)
-        found = (self._tags.take(slots) == tags[:, 0]) & (age < len(self.ended))
-        return Recall(blocks, np.where(found, (self.opened - age) % len(self.ended), -1), slots, tags[:, 0])
+        sets, tags = (words[:, 0] % len(self._tags)).astype(np.int64), words[:, 1]
+        others = self._tags.take(sets, axis=0) != words[:, 1:2]
+        slots = sets * WAYS + (self._serials.take(sets, axis=0) * others).argmin(axis=1)  # its own, or else the oldest
+        return Recall(blocks, self._serials.take(slots) * (self._tags.take(slots) == tags), slots, tags)
 
-    def open(self, recall: Recall, part: slice, root: Key, prompt_blocks: int, turn: int, kind: int) -> int:
+    def stretches(self, recall: Recall) -> Iterator[tuple[int, int, int]]:
+        """The known stretches of the sampled blocks, in order: where each starts and ends, and the run that had it."""
+        serials, forgotten = recall.serials, max(0, self.opened - len(self.ended))
+        if len(serials):
+            for start, end in pairwise([-1, *(serials[1:] != serials[:-1]).nonzero()[0].tolist(), len(serials) - 1]):
+                if (serial := serials.item(end)) > forgotten:
+                    yield start + 1, end + 1, serial % len(self.ended)
+
+    def seen_blocks(self, keys: list[Key]) -> int:
+        """How far any earlier request went with this prompt."""
+        recall = self.recall(keys)
+        return max((recall.blocks.item(end - 1) + 1 for _, end, _ in self.stretches(recall)), default=0)
+
+    def open(self, recall: Recall, part: slice, prompt_blocks: int, turn: int, lot: int, kind: int) -> int:
         """Note a part of a prompt as a new run. Returns its serial."""
         self.opened += 1
         slots, run = recall.slots[part], self.opened % len(self.ended)
         self._tags.put(slots, recall.tags[part])
-        self._serials.put(slots, self.opened & 0xFFFFFFFF)
+        self._serials.put(slots, self.opened)
         self.ended[run], self.waiting[run], self.prompt_blocks[run] = OPEN, len(slots), prompt_blocks
-        self.roots[run], self.turns[run], self.kinds[run], self.invalid[run] = _tag(root), min(turn, 255), kind, False
+        self.turns[run], self.lots[run], self.kinds[run] = min(turn, 255), lot, kind
         return self.opened
 
     def close(self, serial: int, now: int, kind: int) -> None:
         if self.opened - serial < len(self.ended):
             run = serial % len(self.ended)
             self.ended[run], self.kinds[run] = now, kind
-
-    def invalidate(self, roots: Iterable[Key] | None = None) -> None:
-        """Later misses of what has been seen under these root keys, or under any, are put down to this."""
-        self.invalid |= True if roots is None else np.isin(self.roots, [_tag(root) for root in roots])
-
-
-def _tag(root: Key) -> int:
-    return int.from_bytes(root[:4])

@@ -39,6 +39,7 @@ class Payoff:
         prompt, hit = len(entry.request.tokens), entry.device_tokens + entry.host_tokens
         # The last token is always run, so a block that ends the prompt is no miss that memory could have saved.
         seen = min(entry.visit.seen_tokens, (prompt - 1) // self._block_size * self._block_size)
+        self._forecast.found(entry.visit, max(hit, entry.best_tokens))
         self.tokens.update(device=entry.device_tokens, host=entry.host_tokens)
         for reason, reach in (
             ("load_failed", entry.failed_tokens),

@@ -13,8 +13,9 @@ from kvtide.core.queue import Entry, Order
 MAX_WINDOW = 64
 SMALLER = 0.75  # a request this much smaller than one that was declined is worth an offer
 HOST_HIT_WORTH = 0.9  # of a device hit
-LOAD_COST = 0.25  # prefill tokens that one token of context beyond the least loaded rank's is worth
-LOAD_TOLERANCE = 1.1
+LOAD_TOLERANCE = 1.1  # ranks within this of the least loaded are level
+HIGH = 1.04  # of the mean load
+LOAD_COST = 0.5  # prefill tokens that one token of context beyond that is worth
 WORTH_WAITING = 0.25  # of its prompt, that a busy rank must have beyond the others for a request to wait for it
 
 
@@ -81,6 +82,8 @@ def choose(entry: Entry, able: list[RankView], busy: list[RankView], footprint: 
     request, ranks = entry.request, able + busy
     prefix = Prefix.of(request, footprint)
     level = LOAD_TOLERANCE * min(rank.load for rank in able)
+    # The fullest rank sets the pace, so a prefix is worth giving up only to relieve one that is above the mean.
+    high = max(level, HIGH * sum(rank.load for rank in ranks) / len(ranks))
     cached, saved = {}, {}
     for rank in ranks:
         if request.computed:
@@ -89,9 +92,9 @@ def choose(entry: Entry, able: list[RankView], busy: list[RankView], footprint: 
             device, cached[rank] = cached_tokens(prefix, footprint, [rank.directory, rank.node.directory])
         saved[rank] = device + HOST_HIT_WORTH * (cached[rank] - device)
 
-    def cost(rank: RankView) -> tuple[float, bool, int, int]:
+    def cost(rank: RankView) -> tuple[float, float, bool, int, int]:
         full = len(rank.offers) >= rank.window
-        return LOAD_COST * max(0, rank.load - level) - saved[rank], full, rank.load, rank.index
+        return LOAD_COST * max(0, rank.load - high) - saved[rank], max(level, rank.load), full, rank.load, rank.index
 
     best = min(able, key=cost)
     richer = [rank for rank in busy if cached[rank] - cached[best] > WORTH_WAITING * len(request.tokens)]

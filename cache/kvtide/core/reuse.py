@@ -7,12 +7,9 @@ from kvtide.core.arrays import Floats, Ints
 # Ages are counted in requests, in buckets that grow by a quarter.
 EDGES: Ints = np.unique(np.append(0, 1.25 ** np.arange(80)).astype(np.int64))
 AGES = len(EDGES) - 1
+LIMITS: list[int] = EDGES[1:-1].tolist()  # an age's bucket is how many of these it has reached
 TRAIT_DOUBT = 8.0  # how many returns it takes to half believe that a trait matters
 AGE_DOUBT = 8.0  # and that a kind has its own pattern over the ages
-
-
-def bucket(ages: Ints) -> Ints:
-    return EDGES[1:-1].searchsorted(ages, "right")
 
 
 def hazards(returns: Floats, exposure: Floats, blocks_a_return: float) -> Floats:
@@ -22,7 +19,7 @@ def hazards(returns: Floats, exposure: Floats, blocks_a_return: float) -> Floats
     traits, and with none all are alike.
     """
     traits = tuple(range(returns.ndim - 1))
-    rate = returns.sum(axis=traits) / (exposure.sum(axis=traits) + 1e-9) * np.ones_like(returns)
+    rate: Floats = returns.sum(axis=traits) / (exposure.sum(axis=traits) + 1e-9) * np.ones_like(returns)
     for trait in 2 * traits:
         others, doubt = tuple(set(range(returns.ndim)) - {trait}), TRAIT_DOUBT * blocks_a_return
         expected = (rate * exposure).sum(axis=others, keepdims=True)
@@ -59,5 +56,5 @@ def kept(worths: Floats, waiting: Floats, sizes: Floats) -> Floats:
     """[sizes, kinds, ages] the share of the waiting blocks that a cache of each size keeps, the worthiest first."""
     _, level = np.unique(-worths.ravel(), return_inverse=True)
     blocks = np.bincount(level, waiting.ravel())
-    shares = np.clip((sizes[:, None] - blocks.cumsum() + blocks) / (blocks + 1e-9), 0, 1)
-    return shares[:, level].reshape(len(sizes), *worths.shape)
+    shares: Floats = np.clip((sizes[:, None] - blocks.cumsum() + blocks) / (blocks + 1e-9), 0, 1)
+    return shares.take(level, axis=1).reshape(len(sizes), *worths.shape)

@@ -13,6 +13,7 @@ import numpy as np
 from kvtide.core.arrays import Tokens
 from kvtide.core.coordinator import Ended, Started
 from kvtide.core.epochs import BY_MODEL
+from kvtide.core.forecast import KINDS
 from kvtide.core.ledger import Ledger
 from kvtide.core.messages import Output, Request
 from kvtide.core.queue import PLAIN, Entry, Scope
@@ -230,6 +231,8 @@ def run_seed(seed: int) -> Counter[str]:
         FaultyWorld(random_cost(random), seed, random_faults(random)),
         reuse=random.random() < 0.8,
     )
+    if run.cluster.config.eviction == "learned":  # a run is too short to learn in, and any stays must be safe
+        run.coordinator.forecast.bonus = random.integers(-8, 8, (2, KINDS)).tolist()
     try:
         run.storm()
         run.calm()

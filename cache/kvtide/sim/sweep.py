@@ -46,7 +46,8 @@ def hit_tokens(requests: Sequence[Keyed], forecast: Forecast, block_size: int, c
         visit = forecast.begin(Request(0, NO_INTS.astype(np.uint32), output_tokens, root, keys))
         pages = ledger.find(keys := keys[:cache_blocks])
         lacking = np.flatnonzero(pages == ABSENT)
-        hits.append(int(lacking[0]) if len(lacking) else len(keys))
+        hits.append(block_size * (int(lacking[0]) if len(lacking) else len(keys)))
+        forecast.found(visit, hits[-1])
         ledger.hold(pages[pages != ABSENT])
         if len(lacking) and not isinstance(claimed := ledger.claim({1: len(lacking)}, evict=True), Shortfall):
             pages[lacking] = ledger.publish([keys[block] for block in lacking.tolist()], claimed[1])
@@ -55,7 +56,7 @@ def hit_tokens(requests: Sequence[Keyed], forecast: Forecast, block_size: int, c
         forecast.end(visit, output_tokens)
         ledger.changes.clear()
         ledger.effects.clear()
-    return np.array(hits) * block_size
+    return np.array(hits)
 
 
 def sweep_sizes(requests: Sequence[Keyed], block_size: int) -> list[int]:
