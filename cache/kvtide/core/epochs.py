@@ -59,8 +59,7 @@ class Epochs:
         if now_s > current.began_s + EXPLAIN_S:
             return visit
         former = _root(entry.scope, max([current.previous, *(epoch.serial for epoch in others)]))
-        recall = visit.history.recall(self._keys(entry, former))
-        seen_tokens = (int(recall.blocks[recall.runs >= 0].max(initial=-1)) + 1) * self._block_size
+        seen_tokens = visit.history.seen_blocks(self._keys(entry, former)) * self._block_size
         return visit._replace(seen_tokens=seen_tokens, invalidated=True) if seen_tokens > visit.seen_tokens else visit
 
     def _of(self, label: int) -> list[Epoch]:
