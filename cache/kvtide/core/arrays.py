@@ -12,6 +12,7 @@ Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 Tokens = NDArray[np.uint32]
+Blocks = NDArray[np.void]  # each item is the tokens of one block
 AnyArray = TypeVar("AnyArray", bound=NDArray[Any])
 Scalar = TypeVar("Scalar", bound=np.generic)
 
@@ -23,6 +24,11 @@ def spans(starts: Ints, counts: Ints) -> Ints:
     shifts = (starts - counts.cumsum() + counts).repeat(counts)
     flat: Ints = np.arange(len(shifts)) + shifts
     return flat
+
+
+def as_blocks(tokens: Tokens, block_size: int) -> Blocks:
+    """A view whose items are whole blocks, which numpy gathers and turns into bytes far faster than rows."""
+    return tokens.view(f"V{block_size * tokens.itemsize}")
 
 
 def total(values: Ints) -> int:

@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from hashlib import sha256
 
-import numpy as np
-
-from kvtide.core.arrays import Tokens
+from kvtide.core.arrays import Tokens, as_blocks
 from kvtide.layout.groups import Layout
 
 Key = bytes
@@ -33,16 +31,12 @@ def private_key(parent: Key, tokens: Tokens, owner: int, discarded: int) -> Key:
 
 def chain(parent: Key, tokens: Tokens, block_size: int) -> list[Key]:
     """The keys of the full blocks in `tokens`, which start at a block's edge."""
-    return link(parent, full_blocks(tokens, block_size))
-
-
-def full_blocks(tokens: Tokens, block_size: int) -> list[bytes]:
-    block = np.dtype(f"V{block_size * tokens.itemsize}")
-    blocks: list[bytes] = np.frombuffer(tokens.tobytes(), block, tokens.size // block_size).tolist()
-    return blocks
+    full = tokens[: len(tokens) - len(tokens) % block_size].ravel()
+    return link(parent, as_blocks(full, block_size).tolist())
 
 
 def link(parent: Key, blocks: list[bytes]) -> list[Key]:
+    """The same, from each block's bytes."""
     return [parent := sha256(parent + block).digest() for block in blocks]
 
 

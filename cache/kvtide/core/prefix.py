@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvtide.core.arrays import Flags, Ints, Tokens
+from kvtide.core.arrays import Blocks, Flags, Ints, Tokens, as_blocks
 from kvtide.core.footprint import UNBOUNDED, Footprint
 from kvtide.core.keys import Key, page_keys, private_key
 from kvtide.core.ledger import Ledger
@@ -66,9 +66,10 @@ class Successors:
 
     def __init__(self, block_size: int, blocks: int) -> None:
         self._tokens = np.zeros((min(MAX_SUCCESSORS, 16 * blocks + 1), block_size), np.uint32)
+        self._blocks = as_blocks(self._tokens.ravel(), block_size)
 
-    def record(self, parents: list[Key], tokens: Tokens) -> None:
-        self._tokens[np.frombuffer(b"".join(parents), "<u4")[::8] % len(self._tokens)] = tokens
+    def record(self, parents: list[Key], blocks: Blocks) -> None:
+        self._blocks[np.frombuffer(b"".join(parents), "<u4")[::8] % len(self._blocks)] = blocks
 
     def guess(self, parent: Key) -> Tokens:
         tokens: Tokens = self._tokens[int.from_bytes(parent[:4], "little") % len(self._tokens)]

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvtide.core.arrays import Flags, Ints, Tokens, spans, total, untouched
+from kvtide.core.arrays import Flags, Ints, Tokens, as_blocks, spans, total, untouched
 from kvtide.core.batch import Batch, Sampling
 from kvtide.core.eviction import Stay
 from kvtide.core.footprint import Footprint
-from kvtide.core.keys import Key, chain, full_blocks, link, page_keys, private_key
+from kvtide.core.keys import Key, chain, link, page_keys, private_key
 from kvtide.core.ledger import ABSENT, Ledger, Shortfall
 from kvtide.core.messages import Request
 from kvtide.core.prefix import Prefix, Successors
@@ -244,9 +244,9 @@ class Sequences:
         self.ledger.keep(table, request.stay.until(self.clock, start, start + table.shape[-1], generated))
 
     def _publish_up_to(self, rows: Ints, ends: Ints) -> None:
-        starts, size = self.published[rows], self.footprint.block_size
+        starts = self.published[rows]
         each, blocks = rows.repeat(ends - starts), spans(starts, ends - starts)
-        tokens = self.history.reshape(len(self.history), -1, size)[each, blocks]
+        tokens = as_blocks(self.history, self.footprint.block_size)[each, blocks]
         keys: list[Key] = []
         parents: list[Key] = []
         contents: list[bytes] = []
@@ -254,7 +254,7 @@ class Sequences:
             sequence = self.by_row[row]
             known, root = sequence.keys, sequence.request.root
             if len(known) < end:  # a prompt comes with its keys
-                contents, at = contents or full_blocks(tokens, size), len(keys) - start
+                contents, at = contents or tokens.tolist(), len(keys) - start
                 known += link(known[-1] if known else root, contents[at + len(known) : at + end])
             keys += known[start:end]
             parents += known[start - 1 : end - 1] if start else [root, *known[: end - 1]]
