@@ -371,3 +371,30 @@ def test_suspended_sequences_do_not_count_against_max_sequences(make):
         cache.open(PROMPT)
     cache.suspend(sequence)
     assert cache.open(PROMPT).computed == 12
+
+
+def test_removing_the_last_computed_tokens_keeps_the_positions_of_those_still_to_run(make):
+    cache = make()
+    sequence = cache.open(PROMPT)
+    cache.commit(cache.extend([sequence], limit=8))
+    cache.remove(sequence, 4, 8)
+    cache.commit(step := cache.extend([sequence]))
+    assert step.positions.tolist() == list(range(8, 13))
+    assert cache.open([*sequence.tokens, 1]).computed == 4
+
+
+def test_removed_positions_count_against_a_table_of_positions():
+    from transformers import GPT2Config
+
+    with KVCache(GPT2Config(n_positions=16, n_layer=1, n_embd=8, n_head=1), device_tokens=64) as cache:
+        cache.commit(cache.extend([sequence := cache.open(range(16))]))
+        cache.remove(sequence, 1, 9)
+        with pytest.raises(InputError, match="context of 16"):
+            cache.extend([sequence], [[1]])
+
+
+def test_keys_that_need_a_gradient_can_be_written(make):
+    cache = make()
+    sequence, keys = cache.open(PROMPT), torch.ones(len(PROMPT), 1, 64, requires_grad=True)
+    cache.write(cache.extend([sequence]), 0, keys, keys)
+    assert cache.read(sequence, 0)[0].equal(keys)

@@ -82,6 +82,8 @@ class KVCache:
                 rope = rope or Rope.from_config(config)
             except InputError as error:  # only a shift needs it
                 self._no_rope = str(error)
+        # Without RoPE a position may index a table, so those that `remove` leaves unused count against the context.
+        self._absolute_positions = rope is None and not isinstance(model, Layout)
         pool_bytes = device_bytes or (device_tokens or 0) * self.layout.bytes_per_token
         rank_config = RankConfig(self.layout, pool_bytes, max_batch_size=max_sequences)
         self._tiers = Tiers(rank_config, device, host_bytes, scales, rope)
@@ -153,6 +155,8 @@ class KVCache:
         added = np.array([len(some) for some in new])
         starts, lengths = book.computed[rows], book.length[rows] + added
         self._check_length(longest := int(lengths.max()))
+        if self._absolute_positions:
+            self._check_length(int((lengths + [len(handle.gaps) for handle in sequences]).max()))
         counts = np.minimum(lengths - starts, limit or longest)
         if not counts.all():
             raise InputError(f"sequence {counts.argmin()} of the step has nothing to run. Give it a token.")
@@ -268,6 +272,7 @@ class KVCache:
         """A recurrent layer's snapshots, in place: [pages, recurrent_elements] and [pages, conv_elements]."""
         return self._kv.state(layer)
 
+    @torch.no_grad()
     def write(self, step: Step, layer: int, *planes: Tensor) -> None:
         """Store a step's K and V, or MLA's latent, in the cache's format: each [tokens, kv_heads, head_dim]."""
         self._check_step(step)
@@ -343,7 +348,7 @@ class KVCache:
             lambda evict: edits.cut(self._sequences, sequence, start, end, shift, evict=evict)
         ):
             return short
-        if start == handle.computed:
+        if start == self._sequences.length[sequence.row]:
             handle.note_roll_back(start)
         else:
             handle.note_cut(start, end, keep_positions=keep_positions)

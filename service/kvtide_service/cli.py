@@ -78,7 +78,7 @@ def top(client: Client, interval: Annotated[float, typer.Option(help="Seconds be
 def generate(
     client: Client,
     prompt: Annotated[str, typer.Argument(help="Text, or - for standard input.")],
-    max_new_tokens: int = 256,
+    max_new_tokens: Annotated[int | None, typer.Option(help="By default 256, or what the context has left.")] = None,
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0,
     seed: int | None = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,

@@ -11,6 +11,7 @@ from kvtide.core.ledger import Shortfall
 from kvtide.core.messages import Reserve
 from kvtide.core.requests import new_request
 from kvtide.core.sequences import Sequences
+from kvtide.core.shifts import shift_range
 from kvtide.core.slabs import arena_geometry
 from kvtide.layout.groups import Group, Layout, State
 from kvtide.layout.resolve import load_config, resolve_layout
@@ -87,3 +88,7 @@ def test_a_published_model_gets_the_memory_that_was_asked_for(path):
     for kv_dtype in "bf16", "fp8":
         check_geometry(resolve_layout(config, kv_dtype=kv_dtype))
         check_geometry(resolve_layout(config, kv_dtype=kv_dtype, block_size=16, draft_layers=True))
+
+
+def test_a_window_as_long_as_the_context_does_not_stand_in_the_way_of_a_shift():
+    assert shift_range(Layout((Group("window", (0,), 1, 8, window=64),), 8, "fp32", 64, 10), keep=1) == (1, 32)

@@ -165,13 +165,14 @@ def test_a_lease_cannot_be_renewed_past_its_maximum_age():
     assert sim.coordinator.renew(entry.handle, MAX_LEASE_AGE_S) == entry.arrival_s + entry.queued_s + MAX_LEASE_AGE_S
 
 
-def test_requests_larger_than_their_leases_do_not_wait_for_each_other():
+def test_a_request_larger_than_its_lease_is_refused_and_the_lease_stands():
     sim = Sim(128)
-    leases = [sim.submit(tokens(seed, 1), 63, lease_s=100) for seed in range(2)]
-    sim.until(lambda: all(lease.end for lease in leases))
-    clients = [sim.submit(tokens(5, 100), 8, lease=lease.request.handle) for lease in leases]
+    lease = sim.submit(tokens(0, 1), 63, lease_s=100)
+    sim.until(lambda: lease.end)
+    assert sim.submit(tokens(5, 60), 5, lease=lease.request.handle) is None
+    client = sim.submit(tokens(5, 60), 4, lease=lease.request.handle)
     sim.calm()
-    assert all(len(client.tokens) == 8 for client in clients)
+    assert len(client.tokens) == 4
 
 
 def test_a_backlog_of_leases_is_not_paced():

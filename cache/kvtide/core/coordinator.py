@@ -47,7 +47,7 @@ EndReason = Literal["length", "stop", "cancelled", "deadline", "failed"]
 
 
 class Refusal(NamedTuple):
-    kind: Literal["too_large", "queue_full", "no_ranks", "no_lease"]
+    kind: Literal["too_large", "queue_full", "no_ranks", "no_lease", "beyond_lease"]
     message: str
 
 
@@ -79,7 +79,7 @@ class Coordinator:
         self.ranks: dict[int, RankView] = {}
         self.nodes: dict[str, NodeView] = {}
         self.entries: dict[int, Entry] = {}
-        self.queue = FairQueue(self.shares, footprint.layout) if len(weights) > 1 else Queue()
+        self.queue = FairQueue(self.shares) if len(weights) > 1 else Queue()
         self.notices: list[Started | Ended] = []
         self.counters: Counter[str] = Counter()
         self.handles = count(incarnation)
@@ -108,6 +108,10 @@ class Coordinator:
             lease = self.entries.get(entry.lease)
             if lease is None or not lease.lease_s or lease.state != "running" or lease.rank is None:
                 return Refusal("no_lease", "the lease has expired, or has been released or used")
+            asked, leased = (some.request.peak_tokens(self.footprint.layout) for some in (entry, lease))
+            if asked > leased:
+                message = f"the request may reach {asked:,} tokens, and its lease is for {leased:,}. Take a larger one."
+                return Refusal("beyond_lease", message)
             largest, entry.pinned = self.ranks[lease.rank], lease.rank
         if problem := check_fits(entry.request, self.footprint.layout, largest.index, largest.max_tokens):
             self.counters["refused"] += 1

@@ -61,7 +61,7 @@ def reuse_part_of_block(sequences: Sequences, sequence: Sequence, *, evict: bool
 def cut(sequences: Sequences, sequence: Sequence, start: int, end: int, shift: int, *, evict: bool) -> Shortfall | None:
     """Remove the computed tokens `start .. end`, and close the hole: later ones move down, with K rotated by `shift`.
 
-    Cutting off the end is a plain roll-back. After any other cut, the KV from `start` on is not what the remaining
+    Cutting off the last tokens is a plain roll-back. After any other cut, the KV from `start` on is not what the remaining
     tokens would give, so it gets private keys. Pages that only this sequence holds are rewritten in place.
     """
     row, ledger, footprint = sequence.row, sequences.ledger, sequences.footprint
@@ -106,7 +106,7 @@ def cut(sequences: Sequences, sequence: Sequence, start: int, end: int, shift: i
         live_from = footprint.first_live(group, np.array([computed]))[0]
         sequences.first_live[group, row] = live_from
     del sequence.keys[first:]
-    if start < computed:
+    if start < computed or (not shift and end < sequences.length[row]):
         sequences.private_from[row] = min(sequences.private_from[row], first)
         sequences.discarded[row] += removed
     length = sequences.length[row] = sequences.length[row] - removed

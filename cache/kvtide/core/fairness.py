@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 
 from kvtide.core.queue import Entry, Order, Queue
-from kvtide.layout.groups import Layout
 
 
 @dataclass
@@ -25,9 +24,8 @@ class FairQueue(Queue):
     Ahead of all the lines are the requests that have started, have a lease, or have been first and found no room.
     """
 
-    def __init__(self, shares: Mapping[str, float], layout: Layout) -> None:
+    def __init__(self, shares: Mapping[str, float]) -> None:
         super().__init__()
-        self._layout = layout
         self._lines = {tenant: Line(share) for tenant, share in shares.items()}
         self._waiting: dict[str, Line] = {}  # those with items
         self._lined = 0
@@ -89,4 +87,4 @@ class FairQueue(Queue):
             turn += self._cost(entry, line)
 
     def _cost(self, entry: Entry, line: Line) -> float:
-        return entry.request.peak_tokens(self._layout) / line.share
+        return (len(entry.request.tokens) + entry.request.left) / line.share

@@ -11,7 +11,7 @@ def shift_range(layout: Layout, keep: int) -> tuple[int, int]:
     computed = layout.max_seq_len - 1
     keep = max(keep, *(group.sinks for group in layout.groups))
     discard = (computed - keep) // 2
-    if windows := [group.window for group in layout.groups if group.window]:
+    if windows := [group.window for group in layout.groups if group.window and group.window < layout.max_seq_len]:
         # What has left a window must not come back into view. Whole blocks need no page beyond the window's own.
         discard = min(discard, computed - keep - max(windows) + 1)
         discard -= discard % layout.block_size

@@ -145,7 +145,8 @@ class Run:
         if random.random() < 0.1:
             extras["lease_s"] = 1
         elif leases := [entry.handle for entry in self.coordinator.entries.values() if entry.lease_s]:
-            extras["lease"] = leases[0]
+            extras["lease"], lease = leases[0], self.coordinator.entries[leases[0]].request
+            prompt, count = lease.tokens, lease.left
         # A stop token that never comes makes a cap look loose, so that more is admitted than fits.
         vocab_size = self.layout.vocab_size
         stops = pick(random, (), (vocab_size,), (vocab_size,), tuple(random.integers(vocab_size, size=2).tolist()))

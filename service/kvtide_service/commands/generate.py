@@ -10,24 +10,34 @@ from kvtide_service.client.requests import Options
 from kvtide_service.client.sync import Client
 from kvtide_service.commands.show import printable
 
+DEFAULT_NEW_TOKENS = 256
+
 
 def generate(
-    client: Client, text: str, tokenizer_name: str | None, max_new_tokens: int, *, raw: bool, **options: Unpack[Options]
+    client: Client,
+    text: str,
+    tokenizer_name: str | None,
+    max_new_tokens: int | None,
+    *,
+    raw: bool,
+    **options: Unpack[Options],
 ) -> None:
-    model = client.describe().model  # first, since importing transformers takes seconds
+    service = client.describe()  # first, since importing transformers takes seconds
     from transformers import TextStreamer
 
     class Printer(TextStreamer):
         def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
             print(printable(text, keep="\n\t"), end="\n" * stream_end, flush=True)
 
-    tokenizer = _load_tokenizer(tokenizer_name or model)
+    tokenizer = _load_tokenizer(tokenizer_name or service.model)
     text = sys.stdin.read() if text == "-" else text
     if raw or not tokenizer.chat_template:
         tokens = tokenizer.encode(text)
     else:
         turns = [{"role": "user", "content": text}]
         tokens = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=False)
+    if max_new_tokens is None:
+        max_new_tokens = max(1, min(DEFAULT_NEW_TOKENS, service.max_seq_len - len(tokens)))
     printer: Any = Printer(tokenizer, skip_special_tokens=True)
     for event in client.stream(tokens, max_new_tokens, **options):
         printer.put(np.array(event.tokens, np.int64))

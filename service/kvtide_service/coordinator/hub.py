@@ -37,6 +37,7 @@ REFUSALS = {
     "too_large": StatusCode.INVALID_ARGUMENT,
     "queue_full": StatusCode.RESOURCE_EXHAUSTED,
     "no_ranks": StatusCode.UNAVAILABLE,
+    "beyond_lease": StatusCode.INVALID_ARGUMENT,
     "no_lease": StatusCode.NOT_FOUND,
 }
 FAILURES = {
@@ -82,7 +83,10 @@ class Hub:
 
         A tenant can always have its share of that, whatever the others have taken.
         """
-        cost_bytes = CALL_BYTES + entry.request.tokens.nbytes + KEY_BYTES * len(entry.request.keys)
+        request = entry.request
+        # A call keeps all that it has generated, which only a shift lets grow beyond the context.
+        tokens = len(request.tokens) + (0 if request.keep is None else request.generated + request.left)
+        cost_bytes = CALL_BYTES + request.tokens.itemsize * tokens + KEY_BYTES * len(request.keys)
         used, most = self.request_bytes.total(), self.settings.max_request_memory
         over_share = self.request_bytes[call.tenant] + cost_bytes > most * self.core.shares[call.tenant]
         if used and used + cost_bytes > most and over_share:
