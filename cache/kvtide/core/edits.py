@@ -61,8 +61,8 @@ def reuse_part_of_block(sequences: Sequences, sequence: Sequence, *, evict: bool
 def cut(sequences: Sequences, sequence: Sequence, start: int, end: int, shift: int, *, evict: bool) -> Shortfall | None:
     """Remove the computed tokens `start .. end`, and close the hole: later ones move down, with K rotated by `shift`.
 
-    Cutting off the last tokens is a plain roll-back. After any other cut, the KV from `start` on is not what the remaining
-    tokens would give, so it gets private keys. Pages that only this sequence holds are rewritten in place.
+    Cutting off the last tokens is a plain roll-back. After any other cut, the KV from `start` on is not what the
+    remaining tokens would give, so it gets private keys. Pages that only it holds are rewritten in place.
     """
     row, ledger, footprint = sequence.row, sequences.ledger, sequences.footprint
     size, removed = footprint.block_size, end - start
