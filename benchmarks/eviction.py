@@ -35,7 +35,9 @@ def by_prefix(coordinator):
     def route(entry):
         prefix, work = Prefix.of(entry.request, footprint), dict.fromkeys(ranks, 0)
         for other in coordinator.entries.values():
-            work[other.pinned if other.rank is None else other.rank] += len(other.request.tokens)
+            work[next(at for at in (other.rank, other.home, other.pinned) if at is not None)] += len(
+                other.request.tokens
+            )
         hits = {at: cached_tokens(prefix, footprint, [r.directory, r.node.directory])[1] for at, r in ranks.items()}
         # One shared block, as of a short system prompt, would draw every request to the first rank.
         return max(ranks, key=lambda at: (hits[at] * (hits[at] > BLOCK), -work[at]))
@@ -87,7 +89,6 @@ def headline(arguments):
         ("kvtide lru", (1, 1), {"eviction": "lru"}),
         ("kvtide learned", (1, 1), {}),
         ("kvtide learned, packed", (1, 1), {"packing": PACKING}),
-        ("kvtide learned, no host tier", (2, 0), {}),
         ("kvtide learned, twice the size", (2, 2), {}),
     ):
         if arguments.only in name:

@@ -32,6 +32,16 @@ def test_the_documented_metrics_are_the_served_ones(secured):
     assert served == set(re.findall(r"^\| `(kvtide_\w+)`", manual, re.MULTILINE))
 
 
+def test_status_and_the_metrics_say_whether_the_cache_pays_off(secured, command):
+    before = secured.client.status().cache.missed_tokens["never_seen"]
+    hit = [secured.client.generate(prompt(61, 100), 2) for _ in range(2)][1].cached.device
+    until(lambda: secured.metric("missed_tokens_total", reason="never_seen") - before == 200 - hit)
+    cache = secured.client.status().cache
+    assert cache.eviction == "learned" and cache.hit_tokens["device"] >= hit > 0
+    assert secured.metric("estimated_hit_ratio", size="1") == cache.hit_rate > 0
+    assert re.search(r"never seen\n.*% at 2x", command("status").stdout)
+
+
 def test_metrics_count_what_happened(secured):
     def readings():
         return [

@@ -13,6 +13,7 @@ from kvtide.core.history import MAX_SERIAL, History
 from kvtide.core.messages import Request
 
 SIZES = (0.25, 0.5, 1.0, 2.0, 4.0)  # of the cache, at which the hit rate is estimated
+ACTUAL = SIZES.index(1)
 TURNS = (1, 2, 3, 6)
 NEW_TOKENS = (2048, 8192, 32768)
 LONG_GAP = 0.75  # lifetimes under LRU, since the turn before
@@ -24,6 +25,7 @@ FIT_EVERY = (16, 1024)  # requests: half a lifetime under LRU, within these
 # Lifetimes under LRU, and at least so many requests, over which evidence fades, and the score against LRU.
 MEMORY, MIN_MEMORY = 16, 4000
 RECENT, MIN_RECENT = 8, 200
+WARM_UP = 3  # lifetimes under LRU. Sooner than that, nothing is known of the blocks that come back late
 LONGEST_STAY = 8  # lifetimes under LRU
 FILL = 0.9  # of the cache that stays are planned for: to plan for too much is to evict blocks just before they return
 # By how much the imagined cache must beat LRU for stays to begin, and to go on. It changes its mind for free, and the
@@ -137,32 +139,23 @@ class Forecast:
         return self._kept.reshape(2, len(SIZES), -1) @ self._fresh.ravel()
 
     def _fit(self) -> None:
-        history, elapsed, actual = self.history, self._now - self._fitted, SIZES.index(1)
+        history, elapsed = self.history, self._now - self._fitted
         used = slice(history.opened + 1)
         cells = np.searchsorted(reuse.LIMITS, self._now - history.ended[used], "right")
         cells += history.kinds[used] * reuse.AGES
         waiting = np.bincount(cells, history.waiting[used], self._fresh.size).reshape(KINDS, -1).astype(np.float64)
         waiting *= history.one_in
-        hits = self._fresh_hits()
-        self._hits += hits[int(self._learning)]
-        self._recent += hits[:, actual]
-        if self._learning:
-            self._record += self._found, hits[1, actual]
-        real, imagined = self._record + self._cache_blocks  # so that a short record says little
-        realised, self._found = min(1, real / imagined), 0
-        self._learning = bool(realised * self._recent[1] > MARGINS[self._learning] * self._recent[0])
-        self._returns += self._fresh
-        self._exposure += waiting * elapsed
-        self._fresh[:] = 0
 
         sizes = np.array(SIZES) * self._cache_blocks
         by_age = reuse.kept(-np.arange(reuse.AGES, dtype=float)[None], waiting.sum(axis=0), sizes)
-        self._kept[:] = by_age
         full = waiting.sum() > self._cache_blocks
-        lifetime = float(by_age[actual, 0] @ np.diff(reuse.EDGES)) if full else self._now
-        self.bonus, self._lifetime = [[0] * KINDS] * 2, lifetime
+        self._lifetime = lifetime = float(by_age[ACTUAL, 0] @ np.diff(reuse.EDGES)) if full else self._now
+        self._score()
+        self._returns += self._fresh
+        self._exposure += waiting * elapsed
+        self._fresh[:], self._kept[:], self.bonus = 0, by_age, [[0] * KINDS] * 2
         if self._eviction == "learned" and self._returns.any():
-            self._learn(waiting, sizes, lifetime, full=full)
+            self._learn(waiting, sizes, lifetime)
 
         fading = math.exp(-elapsed / max(MIN_MEMORY, MEMORY * lifetime))
         for evidence in self._returns, self._exposure, self._record:
@@ -172,13 +165,24 @@ class Forecast:
         interval = max(int(np.clip(lifetime / 2, *FIT_EVERY)), len(cells) // 256)
         self._fitted, self._fit_at = self._now, self._now + interval
 
-    def _learn(self, waiting: Floats, sizes: Floats, lifetime: float, *, full: bool) -> None:
+    def _score(self) -> None:
+        """Credit the imagined caches with what has come back, and decide whether to give stays."""
+        hits = self._fresh_hits()
+        self._hits += hits[int(self._learning)]
+        self._recent += hits[:, ACTUAL]
+        if self._learning:
+            self._record += self._found, hits[1, ACTUAL]
+        real, imagined = self._record + self._cache_blocks  # so that a short record says little
+        ahead = min(1, real / imagined) * self._recent[1] > MARGINS[self._learning] * self._recent[0]
+        self._learning, self._found = bool(ahead) and self._now > WARM_UP * self._lifetime, 0
+
+    def _learn(self, waiting: Floats, sizes: Floats, lifetime: float) -> None:
         ages = int(np.flatnonzero((self._exposure + self._returns).any(axis=0))[-1]) + 1
         returns, exposure = (values[:, :ages].reshape(*TRAITS, ages) for values in (self._returns, self._exposure))
         rates = reuse.hazards(returns, exposure, max(1, self._squares / self._returns.sum())).reshape(KINDS, ages)
         kept = reuse.kept(reuse.worth(rates), waiting[:, :ages], np.append(sizes, FILL * self._cache_blocks))
         self._kept[1, :, :, :ages] = kept[:-1]
-        if full and self._learning:
+        if self._learning:
             shares, widths = kept[-1], np.diff(reuse.EDGES[: ages + 1])
             stays = np.minimum([(shares == 1) @ widths, (shares > 0) @ widths], LONGEST_STAY * lifetime)
             self.bonus = (stays - lifetime).astype(np.int64).tolist()
