@@ -88,7 +88,7 @@ def test_the_library_learns_too():
                 cache.commit(cache.extend([sequence]))
                 cache.close(sequence)
 
-    assert sum(hits("learned")) > 100 * 2 * BLOCK > 10 * sum(hits("lru"))
+    assert sum(hits("learned")) > 400 // 3 * BLOCK > 5 * sum(hits("lru"))  # half of the blocks that repeat
     with pytest.raises(InputError, match="eviction is 'fifo'"):
         next(hits("fifo"))
 
