@@ -119,9 +119,9 @@ class Trial:
             return shortfall
         dense.tokens = dense.tokens[:start] + dense.tokens[end:]
         later = [position - removed * shifting for position in dense.positions[end:]]
-        if end == computed:
-            later = [dense.positions[start] + index for index in range(len(later))]
-        else:
+        if len(dense.tokens) == start:
+            later = [dense.positions[start]]
+        elif end < computed or not shifting:
             dense.edits += ((start, self.random.random()),)
         dense.positions = dense.positions[:start] + later
         dense.kv = {layer: values[:, left] for layer, values in dense.kv.items()}
