@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import pytest
-from peer_rules import RULES
+from benchmarks.peer_rules import RULES
 
 from kvtide.core.config import RankConfig
 from kvtide.sim.cluster import Cluster, ClusterConfig
