@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from kvtide.core.keys import chain, root_key
+from kvtide.core.keys import chain
 from kvtide.core.ledger import ABSENT
 from kvtide.core.transfers import HOST_TIMEOUT_S
 from kvtide.sim.faults import Faults
@@ -94,7 +94,7 @@ def test_a_block_has_no_key_until_its_last_token_has_been_run(drafts, total, see
     client = sim.submit(prompt, total - 3)
     sim.calm()
     everything = np.append(prompt, client.tokens).astype(np.uint32)
-    found = sim.rank.ledger.find(chain(root_key(b""), everything, BLOCK)) != ABSENT
+    found = sim.rank.ledger.find(chain(client.request.root, everything, BLOCK)) != ABSENT
     assert found.tolist() == [True, total > 2 * BLOCK]
     assert sim.run(np.append(everything, everything[:3]), 4).device_tokens == (total - 1) // BLOCK * BLOCK
 

@@ -84,8 +84,7 @@ class Hub:
         A tenant can always have its share of that, whatever the others have taken.
         """
         request = entry.request
-        # A call keeps all that it has generated, which only a shift lets grow beyond the context.
-        tokens = len(request.tokens) + (0 if request.keep is None else request.generated + request.left)
+        tokens = len(request.tokens) + request.generated  # the call keeps those that it was sent again with
         cost_bytes = CALL_BYTES + request.tokens.itemsize * tokens + KEY_BYTES * len(request.keys)
         used, most = self.request_bytes.total(), self.settings.max_request_memory
         over_share = self.request_bytes[call.tenant] + cost_bytes > most * self.core.shares[call.tenant]
