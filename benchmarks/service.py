@@ -155,14 +155,19 @@ def batching(address, sizes):
         outputs = [model.generate(ids, attention_mask=torch.ones_like(ids), **options) for ids in inputs]
         return [output[0, -sizes.new_tokens :].tolist() for output in outputs]
 
+    def trial_s(threads):
+        torch.set_num_threads(threads)
+        return np.median([_timed(model, torch.tensor([[token]]))[0] for token in range(9)])
+
     model = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
-    warm_up, *rounds = np.random.default_rng(2).integers(model.config.vocab_size, size=(3, 16, 32)).tolist()
-    together(warm_up), one_by_one(warm_up[:1])
+    warm_up, prompts = np.random.default_rng(2).integers(model.config.vocab_size, size=(2, 16, 32)).tolist()
+    together(warm_up)
+    # On a busy machine torch's threads wait for each other, so the baseline gets whichever number serves it better.
+    torch.set_num_threads(min([torch.get_num_threads(), 1], key=trial_s))
     yield "one by one, tokens/s", "kvtide, tokens/s", "ratio", "the same tokens"
-    for prompts in rounds:
-        (theirs_s, theirs), (ours_s, ours) = _timed(one_by_one, prompts), _timed(together, prompts)
-        rates = (f"{len(prompts) * sizes.new_tokens / spent_s:.1f}" for spent_s in (theirs_s, ours_s))
-        yield *rates, f"{theirs_s / ours_s:.2f}x", "yes" if ours == theirs else "no"
+    (theirs_s, theirs), (ours_s, ours) = _timed(one_by_one, prompts), _timed(together, prompts)
+    rates = (f"{len(prompts) * sizes.new_tokens / spent_s:.1f}" for spent_s in (theirs_s, ours_s))
+    yield *rates, f"{theirs_s / ours_s:.2f}x", "yes" if ours == theirs else "no"
 
 
 TABLES = {"admit": admit, "streams": streams, "batching": batching}
