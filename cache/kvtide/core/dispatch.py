@@ -1,5 +1,6 @@
 """Late binding: going through the queue, and offering each request to a rank that might start it."""
 
+import math
 from itertools import count
 
 import numpy as np
@@ -41,24 +42,27 @@ class Dispatcher:
         ranks = [rank for rank in self._ranks.values() if now_s - next(iter(rank.offers.values()), now_s) < SILENT_S]
         self._forget_stale(ranks, now_s)
         offers: list[tuple[Entry, RankView, Offer]] = []
-        passed, first = 0, True
+        passed, first, unplaced = 0, True, math.inf  # the least demand that has found no rank open to it
         for order, entry in self._queue:
             if entry.follows in self._leaders:
                 continue
-            if passed >= SCAN_DEPTH or not any(len(rank.offers) < rank.window for rank in ranks):
+            if passed >= SCAN_DEPTH or not ranks:
                 break
+            if (demand := entry.request.demand) >= unplaced:
+                passed += 1
+                continue
             if entry.stale:
                 self._epochs.catch_up(entry)
-            able = [
-                rank for rank in ranks if rank.might_take(order, entry.request.demand) and self._may_go(entry, rank)
-            ]
-            if able:
+            able = [rank for rank in ranks if rank.might_take(order, demand) and self._may_go(entry, rank)]
+            if any(self._is_open(rank, entry) for rank in able):
                 busy = [rank for rank in ranks if rank not in able and not entry.started and self._may_go(entry, rank)]
                 choice = choose(entry, able, busy, self._footprint)
-                open_to_it = len(choice.rank.offers) < choice.rank.window
+                open_to_it = self._is_open(choice.rank, entry)
                 if open_to_it and not self._holds_out(entry, choice, now_s) and not self._follows(entry, choice):
                     offers.append((entry, choice.rank, self._offer(entry, choice, now_s)))
                     continue
+            elif not entry.started and entry.pinned is None:
+                unplaced = demand
             passed += not entry.started and entry.follows not in self._leaders
             if entry.home is not None:
                 self._free_to_move(entry, ranks)
@@ -95,6 +99,13 @@ class Dispatcher:
             for rank in self._ranks.values():
                 if rank.reserved_for is entry:
                     rank.reserved_for = None
+
+    def _is_open(self, rank: RankView, entry: Entry) -> bool:
+        """Whether to add to its unanswered offers. One to resume costs a look-up, so it should be likely to fit."""
+        if not (entry.started and rank.offers):
+            return len(rank.offers) < rank.window
+        needed = self._footprint.sequence_bytes(rank.offered_tokens + len(entry.request.tokens))
+        return len(rank.offers) < rank.window and needed <= rank.state.room_bytes
 
     def _may_go(self, entry: Entry, rank: RankView) -> bool:
         if entry.home is not None:

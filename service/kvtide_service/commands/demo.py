@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ANSWER_TOKENS = 32
-POOL_TOKENS = 272
+POOL_TOKENS = 224  # room to start four first turns or two second ones, but not to finish them
 SYSTEM = (
     "You are the guide at a small science museum. Visitors of all ages come to your desk with questions. "
     "Answer each one clearly and kindly, in plain words and in full sentences, and stay on the subject."

@@ -92,6 +92,7 @@ async def running_service(settings: Settings) -> AsyncIterator[Service]:
                 hub.state = "serving"
                 yield Service(address, hub, asyncio.ensure_future(fleet.watch()))
             finally:
+                gc.unfreeze()  # Triton reports whatever of its own is never collected as a leak
                 hub.state = "stopping"
                 for call in list(hub.calls.values()):
                     hub.cancel(call, error_for(grpc.StatusCode.UNAVAILABLE, "the service has stopped"))
