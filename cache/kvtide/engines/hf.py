@@ -42,7 +42,7 @@ class TransformersEngine:
         self._run: Run = run_packed
         if unpackable := probe.fault(run_packed):
             if fault := probe.fault(run_serial):
-                raise InputError(f"the hosted engine cannot run {model.name}: {fault}. Serve it behind a connector.")
+                raise InputError(f"the hosted engine cannot run {model.name}: {fault}. Give --engine your own.")
             check_own_windows(model.config, pool.layout)
             log.warning("%s runs one sequence at a time, because in a packed batch %s", model.name, unpackable)
             self._run = run_serial

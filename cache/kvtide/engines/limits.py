@@ -14,7 +14,7 @@ def check_layout(config: Any, layout: Layout) -> None:
             what = "keeps recurrent state" if group.state else "picks its keys with a sparse indexer"
             raise InputError(
                 f"the hosted engine cannot run {config.model_type}: layer {group.layers[0]} {what}. "
-                "Serve it behind a connector."
+                "Give --engine your own."
             )
     if (steady := steady_length(config)) is not None and layout.max_seq_len > steady:
         raise InputError(
