@@ -118,8 +118,9 @@ def test_an_archive_reads_as_its_folder_and_a_cut_one_is_refused(tmp_path, conve
     for packed, loose in zip(read_trace(path), read_trace(conversations), strict=True):
         assert packed == loose
         assert shared(packed, loose) == loose.prompt_tokens
-    with pytest.raises(InputError, match="not a whole tar archive"):
-        read(tmp_path, "cut.tar.xz", path.read_bytes()[: path.stat().st_size // 2])
+    for size in range(40, path.stat().st_size * 3 // 4, 7):
+        with pytest.raises(InputError, match="not a whole tar archive"):
+            read(tmp_path, "cut.tar.xz", path.read_bytes()[:size])
 
 
 def test_a_limit_stops_the_reading(tmp_path, conversations):

@@ -207,7 +207,7 @@ def _weka_files(path: Path) -> Iterator[tuple[str, bytes]]:
     elif path.suffix.lower() == ".json":
         yield str(path), path.read_bytes()
     else:
-        with tarfile.open(path, "r|*") as archive:
+        with tarfile.open(path) as archive:  # not as a stream, which takes a cut between two files for the end
             for member in archive:
                 if member.isfile() and wanted(Path(member.name).name) and (file := archive.extractfile(member)):
                     yield f"{path}/{member.name}", file.read()
