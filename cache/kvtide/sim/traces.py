@@ -80,7 +80,7 @@ def read_trace(path: Path, limit: int | None = None) -> list[TraceRequest]:
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
     except (tarfile.TarError, lzma.LZMAError, EOFError) as error:
-        raise InputError(f"{path} is not a whole tar archive: {error}. Download it again.") from error
+        raise InputError(f"{path} is not a whole tar archive. Download it again.") from error
     if not requests:
         raise InputError(f"{path} holds no requests. A trace is {FORMATS}.")
     start_s = min(r.arrival_s for r in requests)
