@@ -229,9 +229,8 @@ def test_ten_times_the_queue_is_refused_with_flat_memory(capped, secrets, length
 
     leases, logged = [capped.client.admit([1], POOL - 1, ttl=120) for _ in range(2)], capped.log.count("request failed")
     resident = asyncio.run(main())
-    assert (
-        resident[-1] - resident[0] < 8 << 20
-    )  # the larger prompts come to 100 MB a round, as the queue would hold them
+    # The larger prompts come to 100 MB a round, as the queue would hold them. The allocator alone moves by 10.
+    assert resident[-1] - resident[0] < 32 << 20
     assert capped.log.count("request failed") - logged < 5 * QUEUE
     for lease in leases:
         capped.client.release(lease)

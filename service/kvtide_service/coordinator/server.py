@@ -33,6 +33,7 @@ from kvtide_service.sizing import rank_config, resolve_model, stated_pool_bytes
 
 log = logging.getLogger(__name__)
 
+WIND_UP_S = 2.0
 OPTIONS = {
     "grpc.so_reuseport": 0,
     "grpc.max_allowed_incoming_connections": MAX_CONNECTIONS,
@@ -113,6 +114,9 @@ async def _grpc_server(hub: Hub, gate: Gate, tls: grpc.ServerCredentials | None)
         yield _with_port(address, port)
     finally:
         await server.stop(grace=0.2)
+        # gRPC prints a traceback for each call whose task is still winding up when the loop closes.
+        if winding_up := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(winding_up, timeout=WIND_UP_S)
 
 
 def _tls(settings: Settings) -> grpc.ServerCredentials | None:
