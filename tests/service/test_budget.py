@@ -1,5 +1,6 @@
 """Changing the host budget while the service runs. The kernel is the judge of what the arena takes."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -73,9 +74,18 @@ def test_a_budget_that_comes_and_goes_under_load_costs_no_wrong_token(kv):
 def test_nothing_is_released_while_a_hung_rank_may_have_it_pinned(secured, kv):
     fill(kv, MIB, 3000)
     rank = psutil.Process(secured.wait_idle().ranks[0].pid)
-    before = until(lambda: (size := node(kv).committed_bytes) == arena_bytes(kv) and size)
-    rank.suspend()
+
+    def hang_between_copies():
+        """Slots that a hung rank is writing stay held, and would stop the tier from shrinking at all."""
+        rank.suspend()
+        time.sleep(0.3)
+        if copying := node(kv).host.in_flight:
+            rank.resume()
+        return not copying
+
     try:
+        until(hang_between_copies)
+        before = until(lambda: (size := node(kv).committed_bytes) == arena_bytes(kv) and size)
         kv.set_budget(0)
         until(lambda: node(kv).host.total == 0)
         with pytest.raises(AssertionError, match="still false"):
