@@ -115,7 +115,7 @@ def doctor(
 @bench.command()
 def transfer(
     device: Annotated[str, typer.Option(help="cpu, cuda, or cuda if there is one.")] = "auto",
-    size: Annotated[str, typer.Option(help="The bytes that each case moves.")] = "256MiB",
+    size: Annotated[str, typer.Option(help="The bytes that each case moves.")] = "256MiB",  # well beyond a CPU's caches
     as_json: JsonFlag = False,
 ) -> None:
     """Time the mover beside one contiguous copy."""

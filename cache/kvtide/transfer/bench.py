@@ -19,8 +19,6 @@ from kvtide.memory.arena import Arena
 from kvtide.memory.pool import free_device_bytes
 from kvtide.transfer.open import open_mover
 
-DEFAULT_TOTAL_BYTES = 256 << 20  # well beyond a CPU's caches
-
 # Blocks, as (fragments, fragment_bytes): from one token of MLA per layer to a page that is all in one piece.
 SHAPES = ((61, 576), (48, 4096), (61, 9216), (64, 32768), (1, 2 << 20))
 
