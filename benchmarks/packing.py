@@ -23,12 +23,12 @@ def tokens_held(kv: Tensor, budget_bytes: int, packs: bool) -> tuple[int, float]
     least = -(-packing.least_bytes // size)
     with closing(Tiers(pool, budget_bytes, packing if packs else RAW, open_mover)) as tiers:
         tiers.grow()
-        written = tiers.churn(lambda: random.permutation(len(pool))[: random.integers(least, 2 * least)], random)
+        written = tiers.churn(lambda: [random.permutation(len(pool))[: random.integers(least, 2 * least)]], random)
         ledger = tiers.host.ledger
         keys = ledger.keys_of(np.flatnonzero(ledger.keyed))
         for first in range(0, len(keys), len(pool)):
             some = keys[first : first + len(pool)]
-            tiers.load(some, np.arange(len(some)))
+            tiers.run([tiers.load(np.arange(len(some)), some)])
             if not torch.equal(pool[: len(some)], want[[written[key] for key in some]]):
                 raise RuntimeError("a round trip changed some pages")
         return len(keys) * BLOCK_SIZE, tiers.host.counters["packed_pages"] / len(written)

@@ -1,5 +1,9 @@
-"""A model's own KV for some prose, as the pages that the hosted engine would keep."""
+"""A model's own KV for some prose, as the pages that the hosted engine would keep.
 
+`python benchmarks/real_kv.py FILE` saves SmolLM2's in bf16, for a machine that cannot download it.
+"""
+
+import sys
 from pydoc_data.topics import topics
 
 import torch
@@ -18,3 +22,7 @@ def real_kv(name: str, tokens: int) -> Tensor:
         cache = model(torch.tensor([ids[:tokens]]), use_cache=True).past_key_values
     kv = torch.stack([torch.cat([layer.keys, layer.values]) for layer in cache.layers])
     return kv.unflatten(3, (-1, BLOCK_SIZE)).permute(3, 0, 1, 4, 2, 5).contiguous()
+
+
+if __name__ == "__main__":
+    torch.save(real_kv(SMOLLM2, 1024).bfloat16(), sys.argv[1])

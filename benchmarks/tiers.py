@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import count
 
 import numpy as np
@@ -20,6 +20,7 @@ from kvtide.memory.moves import apply_moves
 from kvtide.transfer.background import BackgroundMover
 
 OpenMover = Callable[[list[Tensor], Arena, Callable[[], None]], BackgroundMover]
+Job = Iterator[None]  # starts a transfer, and yields until it has ended
 
 
 class Tiers:
@@ -41,34 +42,44 @@ class Tiers:
         for slab in range(self.arena.slabs):
             self.arena.commit(slab)
             self.host.committed(slab + 1)
-            self._settle()
+            self._exchange()
         self.mover.arena.wait(range(self.arena.slabs))
 
-    def store(self, pages: Ints) -> list[Key]:
-        """Offload these page numbers under new keys."""
-        keys, ids = [next(self._keys).to_bytes(16) for _ in pages], self._ids[pages]
+    def store(self, pages: Ints, keys: list[Key]) -> Job:
+        """Offload these page numbers under new keys, which take the place of `keys`."""
+        keys[:], ids = [next(self._keys).to_bytes(16) for _ in range(len(pages))], self._ids[pages]
         self._device.publish(keys, ids)
-        self._transfers.offload(ids, None, _require)
-        self._settle()
+        self._transfers.offload(ids, None, (ended := []).append)
+        yield from _until(ended)
         self._device.unpublish(ids)
-        return keys
 
-    def load(self, keys: list[Key], pages: Ints) -> None:
+    def load(self, pages: Ints, keys: list[Key]) -> Job:
         ask = self._transfers.look_up(keys)
         self._exchange()
         _require(len(ask.answer.offsets) == len(keys))
-        self._transfers.onboard(ask, 0 * pages, self._ids[pages], ask.answer.offsets, _require)
-        self._settle()
+        self._transfers.onboard(ask, 0 * pages, self._ids[pages], ask.answer.offsets, (ended := []).append)
+        yield from _until(ended)
 
-    def churn(self, next_pages: Callable[[], Ints], random: np.random.Generator) -> dict[Key, int]:
+    def run(self, jobs: Iterable[Job]) -> None:
+        """All at once, until the host tier has heard of the last one's end."""
+        while jobs := [job for job in jobs if self._advance(job)]:
+            _require(self._transfers.busy)
+            self._woken.wait()
+            self._woken.clear()
+            for report in self.mover.poll():
+                self._transfers.copy_done(*report)
+
+    def churn(self, next_stores: Callable[[], Iterable[Ints]], random: np.random.Generator) -> dict[Key, int]:
         """Store twice the budget, and use the cached pages in random order, so that eviction frees scattered slots.
 
-        Returns the page that was stored under each key.
+        `next_stores` gives the pages of stores that run at once. Returns the page that was stored under each key.
         """
         ledger, written = self.host.ledger, {}
         while len(written) * self.page_bytes < 2 * ledger.total_bytes:
-            pages = next_pages()
-            written.update(zip(self.store(pages), pages.tolist(), strict=True))
+            stores = [(pages, []) for pages in next_stores()]
+            self.run([self.store(*store) for store in stores])
+            for pages, keys in stores:
+                written.update(zip(keys, pages.tolist(), strict=True))
             cached = random.permutation(np.flatnonzero(ledger.keyed))
             ledger.hold(cached)
             ledger.release(cached)
@@ -89,14 +100,19 @@ class Tiers:
                 self.mover.grow(message.slabs)
             transfers.handle(message)
 
-    def _settle(self) -> None:
+    def _advance(self, job: Job) -> bool:
+        """Returns whether it is still under way."""
+        waits = next(job, True) is None
         self._exchange()
         while self._transfers.copies:
-            self._woken.clear()
             self.mover.submit(self._transfers.copies.pop())
-            self._woken.wait()
-            self._transfers.copy_done(*self.mover.poll()[0])
-            self._exchange()
+        return waits
+
+
+def _until(ended: list[bool]) -> Job:
+    while not ended:
+        yield
+    _require(ended[0])
 
 
 def _require(ok: bool) -> None:

@@ -1,6 +1,7 @@
 """Builds batches by hand, over shuffled pages in a pool where everything that is not live is NaN."""
 
 import numpy as np
+import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -11,6 +12,8 @@ from kvtide.layout.resolve import resolve_layout
 from kvtide.memory.pool import Pool
 
 POISON = 0xFF  # NaN in every format
+
+on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
 class Driver:

@@ -45,7 +45,7 @@ class Postponing:
 class Hosted:
     def __init__(self, model, layout, pool_bytes, host_bytes=0, postpone=1, **settings):
         self.config, self.host_bytes = RankConfig(layout, pool_bytes, **settings), host_bytes
-        self.pool = Pool(layout, self.config.geometry.size_bytes, "cpu")
+        self.pool = Pool(layout, self.config.geometry.size_bytes, model.device)
         self.pool.bytes.fill_(0xFF)  # NaN in every format
         self.rank, engine = Rank(self.config, 1), TransformersEngine(model, self.pool)
         self.runner, self.engine = Runner(self.rank, partial(apply_effect, engine.kv), None), engine

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from engines.driver import Driver, random_prompts, reference
+from engines.driver import Driver, on_each_device, random_prompts, reference
 from kvtide.core.batch import Sampling
 from kvtide.engines import attention, serial
 from kvtide.engines.hf import LoadedModel, load_model
@@ -57,7 +57,6 @@ def test_real_models_match_generate(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("name", MODELS)
 def test_a_gpu_gives_the_tokens_of_a_cpu(name, tiny):
     sampling = [Sampling(row / 2, 50, 0.9, row) for row in range(4)]
@@ -107,21 +106,24 @@ def test_a_window_around_max_seq_len_generates(max_seq_len, tiny, folder):
     assert driver.generate(prompts, 5) == reference(folder("mistral"), prompts, 5)
 
 
+@on_each_device
 @pytest.mark.parametrize("name", ["llama", "deepseek", "alibi"])
 @pytest.mark.parametrize("kv_dtype", FORMATS)
-def test_every_format_stays_close_to_fp32(kv_dtype, name, tiny):
+def test_every_format_stays_close_to_fp32(kv_dtype, name, device, tiny):
     exact = prompt_logits(Driver(tiny(name)), PROMPTS[2])
-    stored = prompt_logits(Driver(tiny(name), kv_dtype=kv_dtype), PROMPTS[2], 20, 21)
+    stored = prompt_logits(Driver(tiny(name, "fp32", device), kv_dtype=kv_dtype), PROMPTS[2], 20, 21).cpu()
     assert error(stored, exact) < 4 * KEY_ERRORS[kv_dtype]
 
 
+@on_each_device
 @pytest.mark.parametrize("name", ["gemma", "deepseek", "sink_logits"])
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
-def test_models_run_packed_in_16_bits(dtype, name, tiny):
-    driver = Driver(tiny(name, dtype))
+def test_models_run_packed_in_16_bits(dtype, name, device, tiny):
+    driver = Driver(tiny(name, dtype, device))
     assert driver.engine.packed
     assert driver.engine.kv.rope
-    assert error(prompt_logits(driver, PROMPTS[2], 20), prompt_logits(Driver(tiny(name)), PROMPTS[2])) < 0.1
+    logits = prompt_logits(driver, PROMPTS[2], 20, 21).cpu()
+    assert error(logits, prompt_logits(Driver(tiny(name)), PROMPTS[2])) < 0.1
 
 
 def test_ranks_agree_on_fp8_scales_and_the_identity_covers_them(tiny, folder):

@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import DynamicCache
 
-from engines.driver import random_prompts
+from engines.driver import on_each_device, random_prompts
 from engines.hosted import Hosted
 from kvtide.core.batch import Sampling
 from kvtide.core.footprint import Footprint
@@ -22,12 +22,12 @@ NEW = 30
 
 
 @functools.cache
-def tiny(name, **settings):
+def tiny(name, device="cpu", **settings):
     """The model to serve, and a second one to ask."""
     model_type, defaults = MODELS[name]
     served, asked = (build_tiny(model_type, defaults | {"vocab_size": 16} | settings) for _ in range(2))
     asked.generation_config.eos_token_id = None
-    return LoadedModel(served, "fp32", "cpu"), asked
+    return LoadedModel(served, "fp32", device), asked
 
 
 @functools.cache
@@ -49,10 +49,11 @@ def room_for(layout, tokens, sequences=1):
     return int(sequences * Footprint(layout, 2).sequence_bytes(tokens))
 
 
+@on_each_device
 @pytest.mark.parametrize("drafts", [0, 2])
 @pytest.mark.parametrize("name", MODELS)
-def test_models_match_generate_under_memory_pressure(name, drafts):
-    model, asked = tiny(name)
+def test_models_match_generate_under_memory_pressure(name, drafts, device):
+    model, asked = tiny(name, device)
     layout = layout_of(model)
     pool_bytes = room_for(layout, 50, 2.2)
     with Hosted(model, layout, pool_bytes, 10 * pool_bytes, draft_tokens=drafts, max_prefill_tokens=16) as hosted:
@@ -139,10 +140,11 @@ def shifting(model, layout, prompt, new, keep):
     return tokens
 
 
+@on_each_device
 @pytest.mark.filterwarnings("ignore:`past_key_values`")
 @pytest.mark.parametrize(("name", "drafts"), [("llama", 0), ("llama", 2), ("gemma", 0)])
-def test_a_request_that_keeps_its_start_generates_past_the_context(name, drafts):
-    model, asked = tiny(name)
+def test_a_request_that_keeps_its_start_generates_past_the_context(name, drafts, device):
+    model, asked = tiny(name, device)
     layout, prompts = layout_of(model, max_seq_len=45), PROMPTS[2:]
     pool_bytes = room_for(layout, 45, 1.9)
     with Hosted(model, layout, pool_bytes, 10 * pool_bytes, draft_tokens=drafts) as hosted:

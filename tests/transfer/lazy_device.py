@@ -26,16 +26,15 @@ class LazyStream:
         self.work = deque()  # functions to call, and events to wait for
 
     def allocate(self, size_bytes):
-        return torch.full((size_bytes,), 0xEE, dtype=torch.uint8)
+        return torch.zeros(size_bytes, dtype=torch.uint8)
 
     def allocate_on_host(self, size_bytes):
-        self.device.buffers.append(buffer := self.allocate(size_bytes))
+        self.device.buffers.append(buffer := self.allocate(size_bytes).fill_(1))
         return buffer
 
-    def upload(self, numbers):
-        source, table = torch.tensor(numbers), torch.zeros(len(numbers), dtype=torch.int64)
-        self.launch(lambda: table.copy_(source))
-        return table
+    def upload(self, table, numbers):
+        source = torch.tensor(numbers)
+        self.launch(lambda: table[: len(source)].copy_(source))
 
     def launch(self, kernel):
         with self.device.lock:

@@ -24,16 +24,28 @@ def normal(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
 
-def test_the_gpu_benchmark_runs_under_the_interpreter(script, interpreter):
-    transfer, device = script("transfer.py"), LazyDevice(eagerness=0.5)
+@pytest.fixture
+def transfer(script, interpreter):
+    """The GPU benchmark's names, a `Bench` under the interpreter, and its device."""
+    names, device = script("transfer.py"), LazyDevice(eagerness=0.5)
     open_mover = partial(staged_mover, device=device, staging=Staging(2, 8192, least_run_bytes=0))
-    bench = transfer["Bench"](normal(5000).bfloat16(), device, open_mover, rounds=1, least_bytes=0)
-    _, real, random = transfer["table"](bench, [transfer["Case"](real, 2, 2048, 8192) for real in (True, False)])
-    assert "| 100% |" in real and "| 0% |" in random
+    kv = normal(5000).bfloat16()
+    return names, names["Bench"](kv, device, open_mover, device.compute.synchronize, rounds=1, least_bytes=0), device
 
-    pinned = []
-    _, beside = bench.step_seconds(1 << 16, lambda: pinned.append(len(device.pinned)))
-    assert beside and pinned[-1] > pinned[0]
+
+@pytest.mark.parametrize(("pace", "real"), [("single", False), ("sustained", True), ("duplex", True)])
+def test_the_gpu_benchmark_checks_its_round_trips_at_every_pace(transfer, pace, real):
+    names, bench, _ = transfer
+    pace = names["PACES"][pace]
+    toy = pace._replace(queue_bytes=min(pace.queue_bytes, 16384), cases=[names["Case"](real, 2, 2048, 8192)])
+    headings, row = names["rates_table"](bench, toy)
+    assert dict(zip(headings, row, strict=True))["packed"] == ("100%" if real else "0%")
+
+
+def test_the_gpu_benchmark_times_steps_while_slabs_are_pinned(transfer):
+    (_, bench, device), pinned = transfer, []
+    assert bench.steps_beside_growth(lambda: pinned.append(len(device.pinned)), 4096, 1 << 16)
+    assert pinned[-1] > pinned[0]
 
 
 def test_the_capacity_benchmark_counts_only_the_pages_that_pack(script):

@@ -27,13 +27,14 @@ def round_trip_both_ways(values):
     """Whether a page of these bits packs. If so, both packers write the same bytes, and both unpackers restore it."""
     page, form = values.view(np.uint8), PackedFormat.of(values.nbytes)
     slot, piece = np.full(form.size_bytes, 0xEE, np.uint8), torch.full((form.size_bytes,), 0x77, dtype=torch.uint8)
-    pool, pages, overflow = torch.tensor(page)[None, None], torch.tensor([0]), torch.zeros(1, dtype=torch.uint8)
-    CodecKernel(pool, form, to_pool=False).staged(pages, piece, overflow, 0, 1)
+    pool, pages, overflow = torch.tensor(page)[None, None], torch.tensor([0]), torch.ones(1, dtype=torch.uint8)
+    arguments = pages, 1, (tally := torch.tensor([0])), overflow, piece
+    CodecKernel(pool, form, to_pool=False).staged(*arguments)()
     packed = pack(page, slot, form)
-    assert packed != bool(overflow)
+    assert packed != bool(overflow) and not tally
     if packed:
         assert np.array_equal(piece, slot)
-        CodecKernel(pool.bitwise_not_(), form, to_pool=True).staged(pages, piece, overflow, 0, 1)
+        CodecKernel(pool.bitwise_not_(), form, to_pool=True).staged(*arguments)()
         assert np.array_equal(pool.ravel(), page) and np.array_equal(unpack(slot, form), page)
     return packed
 
@@ -48,6 +49,24 @@ def test_every_bit_pattern_survives_among_ordinary_values():
     page, form = values.view(np.uint8), PackedFormat.of(values.nbytes)
     assert pack(page, slot := np.empty(form.size_bytes, np.uint8), form)
     assert np.array_equal(unpack(slot, form), page)
+
+
+@pytest.mark.gpu
+def test_a_gpu_and_a_cpu_read_every_bit_pattern_in_each_others_pages():
+    values = normal(np.random.default_rng(0), 2, 1 << 17).repeat(64, 1)
+    values[0, ::128] = values[1, 7::128] = EVERY_PATTERN
+    want, form = values.view(np.uint8), PackedFormat.of(values[0].nbytes)
+    pool, pages = torch.tensor(want[:, None]).cuda(), torch.arange(2).cuda()
+    piece = torch.full((2, form.size_bytes), 0xEE, dtype=torch.uint8).cuda()
+    arguments = pages, 2, 0 * pages, torch.ones(2, dtype=torch.uint8).cuda(), piece
+    CodecKernel(pool, form, to_pool=False).staged(*arguments)()
+    for page, slot, on_device in zip(want, piece.cpu().numpy(), piece, strict=True):
+        assert np.array_equal(unpack(slot, form), page)
+        tail = np.sort(slot[form.count_at :])  # the same count, exceptions and zeros, in any order
+        assert pack(page, slot, form) and np.array_equal(np.sort(slot[form.count_at :]), tail)
+        on_device.copy_(torch.from_numpy(slot))
+    CodecKernel(pool.zero_(), form, to_pool=True).staged(*arguments)()
+    assert np.array_equal(pool[:, 0].cpu(), want)
 
 
 def test_every_exponent_and_sign_survives_as_an_exception(interpreter):

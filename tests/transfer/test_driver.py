@@ -41,6 +41,9 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream s
     calls++;
     return 0;
 }
+CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t size, CUstream stream) {
+    return cuMemcpyAsync(to, (CUdeviceptr)from, size, stream);
+}
 #define BATCH CUdeviceptr *to, CUdeviceptr *from, size_t *sizes, size_t n, CUmemcpyAttributes *how, size_t *at, size_t k
 #if RELEASE >= 12080
 static CUresult batch(BATCH, CUstream stream) {
@@ -76,6 +79,12 @@ def test_a_batch_is_copied_on_every_release_of_the_driver(tmp_path, release, cal
     driver.copy(data.ctypes.data + np.array([0, 3]), data.ctypes.data + np.array([6, 5]), np.array([2, 1]), STREAM)
     assert data.tolist() == [6, 7, 2, 5, 4, 5, 6, 7]
     assert (counter("calls"), counter("depth")) == (calls, 0)
+
+
+def test_an_upload_writes_its_bytes_zeros_included(tmp_path):
+    (driver, _), data = build(tmp_path, 13000), np.full(4, 9, np.uint8)
+    driver.upload(data.ctypes.data, bytes([1, 0, 2]), STREAM)
+    assert data.tolist() == [1, 0, 2, 9]
 
 
 def test_a_range_is_registered_with_its_device_address_or_not_at_all(tmp_path):

@@ -6,13 +6,14 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from kvtide.core.packing import PackedFormat
-from kvtide.transfer.codec_kernels import CodecKernel, code_tiles
-from kvtide.transfer.kernels import PageKernel, move_units
+from kvtide.transfer.codec_kernels import CodecKernel
+from kvtide.transfer.kernels import PageKernel
 from transfer.rig import part, random_pool
 
 
-def compile_for_h100(function, types, constants):
+def compile_for_h100(launch, types):
     """As at a launch, the pointers are known to be aligned to 16 bytes."""
+    function, constants = launch.kernel.function, dict(launch.kernel.options)
     options = {name: constants.pop(name) for name in list(constants) if name not in function.arg_names}
     aligned = {(n,): [["tt.divisibility", 16]] for n, kind in enumerate(types.values()) if kind.startswith("*")}
     source = ASTSource(function, types | dict.fromkeys(constants, "constexpr"), constants, aligned)
@@ -21,12 +22,13 @@ def compile_for_h100(function, types, constants):
 
 def compile_move(kernel, direct):
     types = {"pool": "*u8", "pages": "*i64", "outside": "*i64" if direct else "*u8", "start": "i64", "stop": "i64"}
-    return compile_for_h100(move_units, types, kernel.options(direct))
+    return compile_for_h100(kernel.direct(None, 0, None) if direct else kernel.staged(None, 0, 0, None), types)
 
 
 def compile_codec(pool, to_pool):
-    types = {"pool": "*i16", "pages": "*i64", "piece": "*u8", "overflows": "*u8", "first": "i64"}
-    return compile_for_h100(code_tiles, types, CodecKernel(pool, PackedFormat.of(pool[0].numel()), to_pool).options())
+    types = {"pool": "*i16", "pages": "*i64", "piece": "*u8", "tallies": "*i64", "overflows": "*u8"}
+    codec = CodecKernel(pool, PackedFormat.of(pool[0].numel()), to_pool)
+    return compile_for_h100(codec.staged(None, 0, None, None, None), types)
 
 
 @pytest.fixture(autouse=True)

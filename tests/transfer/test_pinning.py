@@ -2,6 +2,8 @@ import threading
 from contextlib import closing
 from queue import SimpleQueue
 
+import pytest
+
 from kvtide.memory.arena import Arena
 from kvtide.memory.pinning import PinnedArena
 
@@ -68,3 +70,18 @@ def test_shrinking_waits_for_the_slab_being_pinned_and_growing_pins_it_again():
             assert registry.pinned == {arena.bytes.ctypes.data}
             pinned.grow(2)
             assert registry.asked.get(timeout=60)[0] == 1
+
+
+def test_a_huge_slab_is_registered_in_ranges_and_all_are_let_go_if_one_fails(monkeypatch):
+    monkeypatch.setattr(PinnedArena, "range_bytes", 3 * 4096)
+    with closing(Arena.create(SLAB, 2)) as arena:
+        registry, start = SteppedRegistry(arena), arena.bytes.ctypes.data
+        registry.allowed.release(9)
+        register = registry.register
+        registry.register = lambda address, size: 1 / 0 if address > start + SLAB else register(address, size)
+        with closing(PinnedArena(arena, registry)) as pinned:
+            with pytest.raises(OSError, match=r"slabs \[1\]"):
+                pinned.wait([0, 1])
+            assert [registry.asked.get()[:2] for _ in range(3)] == [(0, 3 * 4096), (0, 4096), (1, 3 * 4096)]
+            assert registry.pinned == {start, start + 3 * 4096}
+        assert registry.pinned == set()

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from kvtide.core.copies import Copy
+from kvtide.memory.pinning import PinnedArena
+from kvtide.transfer import staged
 from transfer.lazy_device import LazyEvent, LazyStream
 from transfer.rig import GPU, LAZY, PAGES, SLAB, SLABS, part
 
@@ -72,6 +74,33 @@ def test_neighbouring_slots_travel_together_but_never_across_two_slabs(make_rig,
     assert rig.run(direction, part(range(6), [SLAB + 512, SLAB - 1024, 0, SLAB, SLAB - 512, SLAB + 1024]))
     assert rig.device.batches == [[512, 1024, 1536]]
     assert rig.matches()
+
+
+@pytest.mark.parametrize("kind", LAZY + GPU)
+def test_pages_cross_the_ranges_in_which_a_huge_slab_is_pinned(make_rig, monkeypatch, kind):
+    monkeypatch.setattr(PinnedArena, "range_bytes", 3 * 4096)
+    rig = make_rig(kind, [(2, 7008)])
+    assert rig.run("offload", part([4, 1, 7], [0, 14016, SLAB + 11200]))
+    assert rig.run("onboard", part([0, 2], [2 * SLAB + 16, 4 * SLAB - 14016]))
+    assert rig.matches()
+
+
+@both_directions
+@pytest.mark.parametrize("kind", LAZY)
+def test_a_copy_of_more_pages_than_a_launch_takes_is_cut_up(make_rig, monkeypatch, kind, direction):
+    monkeypatch.setattr(staged, "_MOST_PAGES", 4)
+    rig = make_rig(kind, [(2, 48)])
+    assert rig.run(direction, part(range(PAGES - 1), range(0, (PAGES - 1) * 192, 192)))
+    assert rig.matches()
+
+
+def test_slots_that_kernels_do_not_see_end_to_end_go_through_the_ring(make_rig, monkeypatch):
+    monkeypatch.setattr(PinnedArena, "range_bytes", 4096)
+    rig = make_rig("direct")
+    register = rig.device.register
+    rig.device.register = lambda address, size: 2 * register(address, size)
+    assert rig.run("offload", part([0], [4000]))
+    assert rig.device.batches == [[96, 1632]] and rig.matches()
 
 
 def test_short_runs_skip_the_ring(make_rig):

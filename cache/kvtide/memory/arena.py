@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from kvtide.memory.numa import gpu_addresses, near
 
 _MADV_POPULATE_WRITE = 23
+_POPULATE_BYTES = 4 << 20  # in one call, which holds up every thread that maps or unmaps memory
 
 # mmap.madvise would hold the GIL while the kernel zeroes a whole slab. A call through ctypes releases it.
 _madvise = ctypes.CDLL(None, use_errno=True).madvise
@@ -72,8 +73,10 @@ class Arena:
 
     def _populate(self, slab: int) -> None:
         view = self.slab(slab)
-        lead = view.ctypes.data % mmap.PAGESIZE  # not zero only where the kernel's pages are larger than 4 KiB
-        if _madvise(view.ctypes.data - lead, len(view) + lead, _MADV_POPULATE_WRITE) == 0:
+        start, stop = view.ctypes.data, view.ctypes.data + len(view)
+        start -= start % mmap.PAGESIZE  # which changes it only where the kernel's pages are larger than 4 KiB
+        steps = range(start, stop, _POPULATE_BYTES)
+        if not any(_madvise(at, min(steps.step, stop - at), _MADV_POPULATE_WRITE) for at in steps):
             return
         code = ctypes.get_errno()
         if code != errno.EINVAL:

@@ -8,6 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
+from kvtide.core.slabs import HOST_SLAB_BYTES
 from kvtide.memory.arena import Arena
 
 log = logging.getLogger(__name__)
@@ -28,13 +29,18 @@ class Registry(Protocol):
 class PinnedArena:
     """An arena whose slabs one thread maps, and registers if there is a registry, one at a time.
 
-    A slab is tried once. After that it is either ready or failed, until `shrink` or `close`.
+    A slab is tried once. After that it is either ready or failed, until `shrink` or `close`. One that must hold huge
+    pages is registered in several ranges, so that no call holds up the process for longer than usual.
     """
+
+    range_bytes = HOST_SLAB_BYTES
 
     def __init__(self, arena: Arena, registry: Registry | None) -> None:
         self.bytes = arena.bytes  # keeps the mapping alive until `close`, even if the arena is closed first
+        self.address = self.bytes.ctypes.data
         self.slab_bytes = arena.slab_bytes
-        self.device_addresses = np.zeros(arena.slabs, np.int64)  # of each slab, once it is registered
+        # Of each registered slab, or 0 if kernels do not see its ranges end to end.
+        self.device_addresses = np.zeros(arena.slabs, np.int64)
         self._arena = arena
         self._registry = registry
         self._changed = threading.Condition()
@@ -58,9 +64,8 @@ class PinnedArena:
             self._ahead = range(min(self._ahead.start, slabs), min(self._ahead.stop, slabs))
             self._changed.wait_for(lambda: self._pinning < slabs)
             pinned = [slab for slab in list(self._ready) if slab >= slabs and self._ready.pop(slab)]
-        if self._registry is not None:
-            for slab in pinned:
-                self._registry.unregister(self._address(slab))
+        for slab in pinned:
+            self._unregister(self._ranges(slab))
 
     def wait(self, slabs: Iterable[int]) -> None:
         """Block until these slabs are ready, or raise OSError. They go first, whether or not `grow` has named them."""
@@ -80,12 +85,11 @@ class PinnedArena:
             self._changed.notify_all()
         self._thread.join()
         pinned, self._ready = [slab for slab, ready in self._ready.items() if ready], {}
-        if self._registry is not None:
-            for slab in pinned:
-                try:
-                    self._registry.unregister(self._address(slab))
-                except Exception as error:
-                    log.error("cannot unpin slab %d: %s", slab, error)
+        for slab in pinned:
+            try:
+                self._unregister(self._ranges(slab))
+            except Exception as error:
+                log.error("cannot unpin slab %d: %s", slab, error)
         self.bytes = np.empty(0, np.uint8)
 
     def _run(self) -> None:
@@ -115,11 +119,30 @@ class PinnedArena:
             # Populate first, or the driver takes the page faults itself, with its lock held.
             self._arena.commit(slab)
             if self._registry is not None:
-                self.device_addresses[slab] = self._registry.register(self._address(slab), self.slab_bytes)
+                self.device_addresses[slab] = self._register(self._registry, self._ranges(slab))
         except Exception as error:
             log.error("cannot pin slab %d (%d bytes), so copies that touch it fail: %s", slab, self.slab_bytes, error)
             return False
         return True
 
-    def _address(self, slab: int) -> int:
-        return self.bytes.ctypes.data + slab * self.slab_bytes
+    def _register(self, registry: Registry, ranges: range) -> int:
+        """All of a slab's ranges, or none. Returns its entry in `device_addresses`."""
+        shifts: list[int] = []
+        try:
+            for start in ranges:
+                if shifts:
+                    time.sleep(_PAUSE_S)
+                shifts.append(registry.register(start, min(ranges.step, ranges.stop - start)) - start)
+        except Exception:
+            self._unregister(ranges[: len(shifts)])
+            raise
+        return ranges.start + shifts[0] if len(set(shifts)) == 1 else 0
+
+    def _unregister(self, ranges: range) -> None:
+        if self._registry is not None:
+            for start in ranges:
+                self._registry.unregister(start)
+
+    def _ranges(self, slab: int) -> range:
+        start = self.address + slab * self.slab_bytes
+        return range(start, start + self.slab_bytes, self.range_bytes)

@@ -100,8 +100,8 @@ class BackgroundMover:
     def _start(self, copy: Copy, after: object) -> Started:
         copy = checked(copy, self._pools, self.arena)
         for part in copy.parts:
-            slabs = np.append(part.offsets, part.fallbacks) // self.arena.slab_bytes
-            self.arena.wait(np.flatnonzero(np.bincount(slabs)).tolist())
+            slabs = np.concatenate((part.offsets, part.fallbacks)) // self.arena.slab_bytes
+            self.arena.wait(np.bincount(slabs).nonzero()[0].tolist())
         return self._copier.start(copy, after)
 
     def _report(self, copy_id: int, outcome: Started | Exception) -> None:

@@ -40,18 +40,19 @@ def _checked(part: Part, offload: bool, pools: Sequence[Tensor], arena: PinnedAr
         raise ValueError(f"group {group} has {fallbacks.shape} fallbacks: only a packed offload has them, one a page")
     pool_pages, fragments, fragment_bytes = pools[group].shape
     page_bytes = fragments * fragment_bytes
-    if pages.min() < 0 or pages.max() >= pool_pages:
-        raise ValueError(f"pages {pages.min()} to {pages.max()} are not all among group {group}'s {pool_pages}")
+    ascending = np.sort(pages)
+    if ascending[0] < 0 or ascending[-1] >= pool_pages:
+        raise ValueError(f"pages {ascending[0]} to {ascending[-1]} are not all among group {group}'s {pool_pages}")
     if packed_bytes and not ((form := PackedFormat.of(page_bytes)) and form.size_bytes == packed_bytes):
         raise ValueError(f"a page of {page_bytes} bytes does not pack into {packed_bytes}")
-    starts = np.append(offsets, fallbacks)
-    sizes = np.repeat([packed_bytes or page_bytes, page_bytes], [len(offsets), len(fallbacks)])
-    if starts.min() < 0 or starts.max() >= len(arena.bytes):
-        raise ValueError(f"offsets {starts.min()} to {starts.max()} are not all in {len(arena.bytes)} bytes of arena")
-    if (starts % arena.slab_bytes + sizes).max() > arena.slab_bytes:
-        raise ValueError(f"a slot of group {group} runs past the end of its slab of {arena.slab_bytes} bytes")
+    starts = np.concatenate((offsets, fallbacks))
     order = starts.argsort()
-    overlaps = np.diff(starts[order]) < sizes[order[:-1]] if offload else np.diff(np.sort(pages)) == 0
-    if overlaps.any():
+    starts, is_slot = starts[order], order < len(pages)
+    if starts[0] < 0 or starts[-1] >= len(arena.bytes):
+        raise ValueError(f"offsets {starts[0]} to {starts[-1]} are not all in {len(arena.bytes)} bytes of arena")
+    lasts = starts + np.where(is_slot, (packed_bytes or page_bytes) - 1, page_bytes - 1)
+    if np.count_nonzero(starts // arena.slab_bytes != lasts // arena.slab_bytes):
+        raise ValueError(f"a slot of group {group} runs past the end of its slab of {arena.slab_bytes} bytes")
+    if np.count_nonzero(lasts[:-1] >= starts[1:] if offload else ascending[:-1] == ascending[1:]):
         raise ValueError(f"the copy would write some of group {group}'s bytes twice")
-    return part.select(order[order < len(pages)])
+    return part.select(order[is_slot])

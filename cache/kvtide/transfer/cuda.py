@@ -1,6 +1,6 @@
 """A real GPU as a `Device`: torch's streams and events, and the driver's pinning and batched copies."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, cast
 
@@ -8,20 +8,20 @@ import torch
 from torch import Tensor
 
 from kvtide.core.arrays import Ints
-from kvtide.transfer.device import Event
+from kvtide.transfer.device import Event, Kernel, Launch
 from kvtide.transfer.driver import Driver
 
 
 class CudaEvent:
     def __init__(self, driver: Driver, stream: torch.cuda.Stream) -> None:
         self._driver = driver
-        with driver.current():
+        with driver:
             # Blocking, so that a thread that waits for it sleeps and does not spin.
             self.event = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
             self.event.record(stream)
 
     def synchronize(self) -> None:
-        with self._driver.current():
+        with self._driver:
             self.event.synchronize()
 
 
@@ -31,40 +31,49 @@ class CudaStream:
         self._device = device
         # High priority, or a short gather would queue behind a long compute kernel while the link idles.
         self._stream = torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
+        self._handle = self._stream.cuda_stream
+        self._compiled: dict[Kernel, tuple[Any, list[int]]] = {}
 
     def allocate(self, size_bytes: int) -> Tensor:
         with self._current():  # torch reuses freed memory only within the stream that it was allocated on
-            return torch.empty(size_bytes, dtype=torch.uint8, device=self._device)
+            return torch.zeros(size_bytes, dtype=torch.uint8, device=self._device)
 
     def allocate_on_host(self, size_bytes: int) -> Tensor:
         with self._current():
             return torch.empty(size_bytes, dtype=torch.uint8, pin_memory=True)
 
-    def upload(self, numbers: Ints) -> Tensor:
-        with self._current():  # from pageable memory, the copy could wait here for all the stream's earlier work
-            return torch.from_numpy(numbers).pin_memory().to(self._device, non_blocking=True)
+    def upload(self, table: Tensor, numbers: Ints) -> None:
+        self._driver.upload(table.data_ptr(), numbers.tobytes(), self._handle)
 
-    def launch(self, kernel: Callable[[], None]) -> None:
-        with self._current():
-            kernel()
+    def launch(self, launch: Launch) -> None:
+        """Only a kernel's first launch goes through torch and Triton's dispatch, which take longer than it runs."""
+        kernel, programs, arguments = launch
+        if kernel in self._compiled:
+            compiled, constants = self._compiled[kernel]
+            with self._driver:
+                compiled[programs, 1, 1](*arguments, *constants, stream=self._handle)
+        else:
+            with self._current():
+                constants = [kernel.options[name] for name in kernel.function.arg_names[len(arguments) :]]
+                self._compiled[kernel] = launch(), constants
 
     def copy(self, targets: Ints, sources: Ints, sizes: Ints) -> None:
-        self._driver.copy(targets, sources, sizes, self._stream.cuda_stream)
+        self._driver.copy(targets, sources, sizes, self._handle)
 
     def record(self) -> CudaEvent:
         return CudaEvent(self._driver, self._stream)
 
     def wait(self, event: Event) -> None:
-        with self._driver.current():
+        with self._driver:
             self._stream.wait_event(cast(CudaEvent, event).event)
 
     def synchronize(self) -> None:
-        with self._driver.current():
+        with self._driver:
             self._stream.synchronize()
 
     @contextmanager
     def _current(self) -> Iterator[None]:
-        with self._driver.current(), torch.cuda.stream(self._stream):
+        with self._driver, torch.cuda.stream(self._stream):
             yield
 
 

@@ -1,11 +1,12 @@
 """The Triton kernel that gathers pages from a strided pool, or scatters them into it."""
 
 import math
-from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from kvtide.transfer.device import Kernel, Launch
 
 _WARPS = 16
 _STEP_UNITS = 2048  # four 16-byte accesses in flight for each thread
@@ -56,54 +57,40 @@ def move_units(
         first += tl.num_programs(0).to(tl.int64) * STEP
 
 
-class PageKernel(NamedTuple):
+class PageKernel:
     """`move_units` for one pool and one direction. A pool's shape is compiled in, so that dividing by it is cheap."""
 
-    pool: Tensor  # uint8 [pages, fragments, fragment_bytes]
-    to_pool: bool
-
-    @property
-    def page_bytes(self) -> int:
-        return self.pool.shape[1] * self.pool.shape[2]
-
-    @property
-    def unit_bytes(self) -> int:
-        """The widest access that is aligned in every fragment."""
-        pool = self.pool
-        return math.gcd(16, pool.data_ptr(), pool.shape[2], pool.stride(0), pool.stride(1))
-
-    def options(self, direct: bool) -> dict[str, int]:
-        """What the kernel is compiled for."""
-        return {
-            "PAGE_STRIDE": self.pool.stride(0),
-            "FRAGMENT_STRIDE": self.pool.stride(1),
-            "FRAGMENTS": self.pool.shape[1],
-            "FRAGMENT_UNITS": self.pool.shape[2] // self.unit_bytes,
+    def __init__(self, pool: Tensor, to_pool: bool) -> None:
+        """`pool` is uint8 [pages, fragments, fragment_bytes]."""
+        self._pool = pool
+        self.page_bytes = pool.shape[1] * pool.shape[2]
+        # The widest access that is aligned in every fragment.
+        self.unit_bytes = math.gcd(16, pool.data_ptr(), pool.shape[2], pool.stride(0), pool.stride(1))
+        options = {
+            "PAGE_STRIDE": pool.stride(0),
+            "FRAGMENT_STRIDE": pool.stride(1),
+            "FRAGMENTS": pool.shape[1],
+            "FRAGMENT_UNITS": pool.shape[2] // self.unit_bytes,
             "UNIT": self.unit_bytes,
             "STEP": _STEP_UNITS,
-            "TO_POOL": self.to_pool,
-            "DIRECT": direct,
+            "TO_POOL": to_pool,
             "num_warps": _WARPS,
             "enable_fp_fusion": False,  # there is no arithmetic to fuse, but Triton 3.9 warns unless it is told
         }
+        self._staged, self._direct = (Kernel(move_units, options | {"DIRECT": direct}) for direct in (False, True))
 
-    def staged(self, pages: Tensor, piece: Tensor, start_byte: int, stop_byte: int) -> None:
+    def staged(self, pages: Tensor, start_byte: int, stop_byte: int, piece: Tensor) -> Launch:
         """Move a range of `pages` (int64 [n]), laid end to end, to or from `piece` (uint8 [bytes])."""
-        self._launch(pages, piece, start_byte, stop_byte, direct=False, most_programs=528)
+        return self._launch(self._staged, pages, piece, start_byte, stop_byte, most_programs=528)
 
-    def direct(self, pages: Tensor, slots: Tensor) -> None:
-        """Move `pages` (int64 [n]) to or from host memory at the addresses `slots` (int64 [n]), aligned to a unit."""
+    def direct(self, pages: Tensor, count: int, slots: Tensor) -> Launch:
+        """Move `count` of `pages` to or from host memory at the addresses `slots` (int64 [n]), aligned to a unit."""
         # These programs wait on the link for as long as the copy lasts. Sixteen fill it, and leave compute the rest.
-        self._launch(pages, slots, 0, len(pages) * self.page_bytes, direct=True, most_programs=16)
-
-    def compile(self, numbers: Tensor, piece: Tensor) -> None:
-        """Launch both variants with nothing to move, given any int64 and any uint8 tensor on the device."""
-        self._launch(numbers, piece, 0, 0, direct=False, most_programs=1)
-        self._launch(numbers, numbers, 0, 0, direct=True, most_programs=1)
+        return self._launch(self._direct, pages, slots, 0, count * self.page_bytes, most_programs=16)
 
     def _launch(
-        self, pages: Tensor, outside: Tensor, start_byte: int, stop_byte: int, direct: bool, most_programs: int
-    ) -> None:
+        self, kernel: Kernel, pages: Tensor, outside: Tensor, start_byte: int, stop_byte: int, most_programs: int
+    ) -> Launch:
         start, stop = start_byte // self.unit_bytes, stop_byte // self.unit_bytes
-        programs = max(1, min(most_programs, math.ceil((stop - start) / _STEP_UNITS)))
-        move_units[(programs,)](self.pool, pages, outside, start, stop, **self.options(direct))
+        programs = min(most_programs, math.ceil((stop - start) / _STEP_UNITS))
+        return Launch(kernel, programs, (self._pool, pages, outside, start, stop))

@@ -31,9 +31,19 @@ def coalesce(offsets: Ints, slot_bytes: int, slab_bytes: int, places: Ints | Non
 
     If the other side has gaps, `places` counts where each slot's bytes lie there, and they must follow too.
     """
-    begins = np.ones(len(offsets) + 1, np.bool_)
-    begins[1:-1] = (np.diff(offsets) != slot_bytes) | (offsets[1:] % slab_bytes == 0)
+    slabs, begins = offsets // slab_bytes, np.empty(len(offsets) + 1, np.bool_)
+    begins[0] = begins[-1] = True
+    begins[1:-1] = (offsets[1:] - offsets[:-1] != slot_bytes) | (slabs[1:] != slabs[:-1])
     if places is not None:
-        begins[1:-1] |= np.diff(places) != 1
-    firsts = np.flatnonzero(begins)
+        begins[1:-1] |= places[1:] - places[:-1] != 1
+    (firsts,) = begins.nonzero()
     return Runs(offsets[firsts[:-1]], firsts * slot_bytes)
+
+
+def split(offsets: Ints, places: Ints, sizes: Ints, slab_bytes: int, range_bytes: int) -> tuple[Ints, ...]:
+    """Cut copies between `offsets` and `places` wherever they would run on into their slab's next pinned range."""
+    room = range_bytes - offsets % slab_bytes % range_bytes
+    if not (over := sizes > room).any():
+        return offsets, places, sizes
+    rest = split((offsets + room)[over], (places + room)[over], (sizes - room)[over], slab_bytes, range_bytes)
+    return tuple(map(np.append, (offsets, places, np.minimum(sizes, room)), rest))

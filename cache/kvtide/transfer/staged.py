@@ -13,6 +13,7 @@ from contextlib import suppress
 from functools import partial
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from kvtide.core.arrays import Ints
@@ -21,11 +22,12 @@ from kvtide.core.packing import PackedFormat
 from kvtide.memory.pinning import PinnedArena
 from kvtide.transfer.background import Started
 from kvtide.transfer.codec_kernels import CodecKernel
-from kvtide.transfer.device import Device, Event, Staging
+from kvtide.transfer.device import Device, Event, Launch, Staging
 from kvtide.transfer.kernels import PageKernel
-from kvtide.transfer.runs import coalesce
+from kvtide.transfer.runs import coalesce, split
 
-_MOST_PACKED_PAGES = 4096  # in one piece
+_MOST_PAGES = 4096  # in one launch
+_DMA_STREAMS = 2
 
 
 class StagedCopier:
@@ -55,104 +57,127 @@ class _Pipeline:
         self._arena = arena
         self._staging = staging
         self._to_pool = to_pool
-        self._kernels = [PageKernel(pool, to_pool) for pool in pools]
+        self._kernels = {group: PageKernel(pool, to_pool) for group, pool in enumerate(pools) if len(pool)}
         self._codecs = {
-            group: CodecKernel(kernel.pool, form, to_pool)
-            for group, kernel in enumerate(self._kernels)
-            if len(kernel.pool) and kernel.unit_bytes > 1 and (form := PackedFormat.of(kernel.page_bytes))
+            group: CodecKernel(pools[group], form, to_pool)
+            for group, kernel in self._kernels.items()
+            if kernel.unit_bytes > 1 and (form := PackedFormat.of(kernel.page_bytes))
         }
-        self._kernel_stream, self._dma_stream = device.stream(), device.stream()
-        ring = self._kernel_stream.allocate(staging.pieces * staging.piece_bytes).view(staging.pieces, -1)
-        self._overflows = self._kernel_stream.allocate_on_host(_MOST_PACKED_PAGES)
+        self._stream = stream = device.stream()
+        # A DMA engine stays with a stream that has work, and a step that reads its tokens back would wait for the whole
+        # copy. So pieces take turns between two.
+        self._dma_streams = deque(device.stream() for _ in range(_DMA_STREAMS))
+        ring = stream.allocate(staging.pieces * staging.piece_bytes).view(staging.pieces, -1)
+        self._pages, self._slots, self._tallies = stream.allocate(3 * 8 * _MOST_PAGES).view(torch.int64).view(3, -1)
+        self._overflows = stream.allocate_on_host(_MOST_PAGES)
+        self._spills = self._overflows.numpy().view(np.bool_)
         # Compiling takes seconds, and loading a kernel can stall the device: neither may happen while serving.
-        numbers = self._kernel_stream.upload(np.zeros(1, np.int64))
-        for kernel in self._kernels:
-            if len(kernel.pool):
-                self._kernel_stream.launch(partial(kernel.compile, numbers, ring[0]))
+        for kernel in self._kernels.values():
+            stream.launch(kernel.staged(self._pages, 0, 0, ring[0]))
+            stream.launch(kernel.direct(self._pages, 0, self._slots))
         for codec in self._codecs.values():
-            self._kernel_stream.launch(partial(codec.staged, numbers, ring[0], self._overflows, 0, 0))
+            stream.launch(codec.staged(self._pages, 0, self._tallies, self._overflows, ring[0]))
+        self._crossed = stream.record()  # the end of the latest DMA
         # Each piece with the event after which it may be filled again, the next one to use first.
-        self._ring = deque((piece, self._kernel_stream.record()) for piece in ring)
-        self._kernel_stream.synchronize()
+        self._ring = deque((piece, self._crossed) for piece in ring)
+        stream.synchronize()
 
     def start(self, parts: Sequence[Part], after: Event) -> Started:
         try:
-            self._kernel_stream.wait(after)
+            self._stream.wait(after)
             unpacked = []
             for part in parts:
                 if part.packed_bytes:
                     unpacked += self._issue_packed(part)
                 else:
                     self._issue_raw(part)
-            return Started((self._kernel_stream.record(), self._dma_stream.record()), unpacked)
+            return Started((self._stream.record(), self._crossed), unpacked)
         except Exception:
             # What was issued still runs, and the pages and slots are reused as soon as the failure is reported.
-            for stream in (self._kernel_stream, self._dma_stream):
+            for stream in (self._stream, *self._dma_streams):
                 with suppress(Exception):  # this fails only on a lost device, where nothing runs any more
                     stream.synchronize()
             raise
 
     def _issue_raw(self, part: Part) -> None:
         kernel = self._kernels[part.group]
-        pages = self._kernel_stream.upload(part.pages)
-        runs = coalesce(part.offsets, kernel.page_bytes, self._arena.slab_bytes)
-        short = runs.size_bytes < len(runs.offsets) * self._staging.least_run_bytes
-        if short and not (part.offsets % kernel.unit_bytes).any():
-            slabs, within = np.divmod(part.offsets, self._arena.slab_bytes)
-            slots = self._kernel_stream.upload(self._arena.device_addresses[slabs] + within)
-            self._kernel_stream.launch(partial(kernel.direct, pages, slots))
+        size, runs = kernel.page_bytes, coalesce(part.offsets, kernel.page_bytes, self._arena.slab_bytes)
+        if runs.size_bytes < len(runs.offsets) * self._staging.least_run_bytes and self._issue_direct(part):
             return
-        for start in range(0, runs.size_bytes, self._staging.piece_bytes):
-            stop = min(start + self._staging.piece_bytes, runs.size_bytes)
-            move = partial(kernel.staged, pages, self._ring[0][0], start, stop)
+        step = min(self._staging.piece_bytes, (_MOST_PAGES - 1) * size)
+        for start in range(0, runs.size_bytes, step):
+            stop, first = min(start + step, runs.size_bytes), start // size
+            pages = part.pages[first : -(-stop // size)]
+            move = partial(kernel.staged, self._pages, start - first * size, stop - first * size)
             if not self._to_pool:
-                self._fill(move)
+                self._gather(pages, move)
             offsets, edges = runs.cut(start, stop)
-            self._cross(offsets, edges[:-1], np.diff(edges), move)
+            self._cross(offsets, edges[:-1], edges[1:] - edges[:-1], pages, move)
+
+    def _issue_direct(self, part: Part) -> bool:
+        """Returns False, having issued nothing, if the kernel cannot reach the slots."""
+        kernel = self._kernels[part.group]
+        slabs, within = np.divmod(part.offsets, self._arena.slab_bytes)
+        if not (addresses := self._arena.device_addresses[slabs]).all() or (within % kernel.unit_bytes).any():
+            return False
+        for first in range(0, len(part.pages), _MOST_PAGES):
+            some = np.s_[first : first + _MOST_PAGES]
+            self._stream.upload(self._pages, pages := part.pages[some])
+            self._stream.upload(self._slots, addresses[some] + within[some])
+            self._stream.launch(kernel.direct(self._pages, len(pages), self._slots))
+        return True
 
     def _issue_packed(self, part: Part) -> list[int]:
         """Returns the slots whose pages did not pack, and have gone to their fallbacks."""
         codec, size = self._codecs.get(part.group), part.packed_bytes
-        step = min(self._staging.piece_bytes // self._kernels[part.group].page_bytes, _MOST_PACKED_PAGES)
+        step = min(self._staging.piece_bytes // self._kernels[part.group].page_bytes, _MOST_PAGES)
         if codec is None or not step:
             raise ValueError(f"group {part.group}'s pages are larger than a piece, or not aligned to 16-bit values")
-        pages, unpacked = self._kernel_stream.upload(part.pages), []
+        unpacked = []
         for first in range(0, len(part.pages), step):
             some = part.select(np.s_[first : first + step])
-            move = partial(codec.staged, pages, self._ring[0][0], self._overflows, first, len(some.pages))
-            spills = self._overflows.numpy()[: len(some.pages)].view(np.bool_)
-            spills[:] = False
-            if not self._to_pool:
-                self._fill(move)
+            move = partial(codec.staged, self._pages, len(some.pages), self._tallies, self._overflows)
+            packed = None if self._to_pool else self._gather(some.pages, move)
+            offsets, edges = coalesce(some.offsets, size, self._arena.slab_bytes)
+            places, sizes, spills = edges[:-1], edges[1:] - edges[:-1], self._spills[: len(some.pages)]
+            if packed:
                 # Only this thread waits to learn what packed. The link has the ring's other pieces to carry meanwhile.
-                self._kernel_stream.record().synchronize()
-            if len(places := np.flatnonzero(~spills)):
-                offsets, edges = coalesce(some.offsets[places], size, self._arena.slab_bytes, places)
-                self._cross(offsets, places[edges[:-1] // size] * size, np.diff(edges), move)
-            if spills.any():
-                self._issue_raw(some.select(spills).raw())
-                unpacked += some.offsets[spills].tolist()
+                packed.synchronize()
+            if not (packed and spills.any()):
+                self._cross(offsets, places, sizes, some.pages, move)
+                continue
+            if len(fits := (~spills).nonzero()[0]):
+                offsets, edges = coalesce(some.offsets[fits], size, self._arena.slab_bytes, fits)
+                self._cross(offsets, fits[edges[:-1] // size] * size, np.diff(edges), some.pages, move)
+            self._issue_raw(some.select(spills).raw())
+            unpacked += some.offsets[spills].tolist()
         return unpacked
 
-    def _fill(self, gather: Callable[[], None]) -> None:
-        """Gather into the next piece of the ring."""
-        self._kernel_stream.wait(self._ring[0][1])
-        self._kernel_stream.launch(gather)
-
-    def _cross(self, offsets: Ints, places: Ints, sizes: Ints, scatter: Callable[[], None]) -> None:
-        """Copy between the arena and `places` in the next piece, and turn the ring. Only an onboard then scatters."""
+    def _gather(self, pages: Ints, move: Callable[[Tensor], Launch]) -> Event:
+        """Fill the next piece of the ring."""
         piece, emptied = self._ring[0]
-        in_arena, in_piece = self._arena.bytes.ctypes.data + offsets, piece.data_ptr() + places
-        kernels, dma = self._kernel_stream, self._dma_stream
+        self._stream.upload(self._pages, pages)
+        self._stream.wait(emptied)
+        self._stream.launch(move(piece))
+        self._ring[0] = piece, self._stream.record()
+        return self._ring[0][1]
+
+    def _cross(self, offsets: Ints, places: Ints, sizes: Ints, pages: Ints, move: Callable[[Tensor], Launch]) -> None:
+        """Copy between the arena and `places` in the next piece, and turn the ring. Only an onboard then scatters."""
+        (piece, ready), arena, dma = self._ring[0], self._arena, self._dma_streams[0]
+        if arena.slab_bytes > arena.range_bytes:
+            offsets, places, sizes = split(offsets, places, sizes, arena.slab_bytes, arena.range_bytes)
+        in_arena, in_piece = arena.address + offsets, piece.data_ptr() + places
+        targets, sources = (in_piece, in_arena) if self._to_pool else (in_arena, in_piece)
+        dma.wait(ready)
+        dma.wait(self._crossed)
+        dma.copy(targets, sources, sizes)
+        self._crossed = emptied = dma.record()
         if self._to_pool:
-            dma.wait(emptied)
-            dma.copy(in_piece, in_arena, sizes)
-            kernels.wait(dma.record())
-            kernels.launch(scatter)
-            emptied = kernels.record()
-        else:
-            dma.wait(kernels.record())
-            dma.copy(in_arena, in_piece, sizes)
-            emptied = dma.record()
-        self._ring.popleft()
-        self._ring.append((piece, emptied))
+            self._stream.upload(self._pages, pages)
+            self._stream.wait(self._crossed)
+            self._stream.launch(move(piece))
+            emptied = self._stream.record()
+        self._ring[0] = piece, emptied
+        self._ring.rotate(-1)
+        self._dma_streams.rotate()
