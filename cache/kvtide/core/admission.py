@@ -48,6 +48,10 @@ class Admission:
     def pace_wait(self) -> Wait | None:
         return Wait("pace", int(self._debt / self.capacity_bytes) + 1) if self._pacing and self._debt > 0 else None
 
+    def has_room_for(self, worst_bytes: int) -> bool:
+        """Whether there is nothing to project or to pace, which is most of a decision's cost."""
+        return worst_bytes <= self.capacity_bytes and not self._pacing
+
     def check(self, case: Case) -> Wait | None:
         peak, limit = case.fixed_bytes + peak_bytes(self.footprint, case.outlook), self.limit_bytes(case.grant_bytes)
         if self.capacity_bytes < peak <= limit:

@@ -3,6 +3,7 @@
 import math
 import mmap
 from array import array
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,10 +14,12 @@ Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 Tokens = NDArray[np.uint32]
 Blocks = NDArray[np.void]  # each item is the tokens of one block
+Count = TypeVar("Count", int, Ints)
 AnyArray = TypeVar("AnyArray", bound=NDArray[Any])
 Scalar = TypeVar("Scalar", bound=np.generic)
 
 NO_INTS: Ints = np.empty(0, np.int64)
+_ONE = np.int64(1).tobytes()
 
 
 def spans(starts: Ints, counts: Ints) -> Ints:
@@ -26,14 +29,43 @@ def spans(starts: Ints, counts: Ints) -> Ints:
     return flat
 
 
+def all_ones(counts: Ints) -> bool:
+    """As in most steps. Comparing bytes takes a fraction of the time of any numpy call."""
+    return counts.tobytes() == _ONE * len(counts)
+
+
+def cells(rows: Ints, starts: Ints, counts: Ints) -> tuple[int, slice] | tuple[Ints, Ints]:
+    """An index for `counts` columns of each row, from `starts`. One row, or one column of each, costs far less."""
+    if len(rows) == 1:
+        return rows.item(), slice(starts.item(), starts.item() + counts.item())
+    if all_ones(counts):
+        return rows, starts
+    return rows.repeat(counts), spans(starts, counts)
+
+
+def nonzero(values: Ints) -> Ints:
+    """A copy without the zeros: of page ids, those that are not ABSENT."""
+    return values[values.nonzero()]
+
+
 def as_blocks(tokens: Tokens, block_size: int) -> Blocks:
     """A view whose items are whole blocks, which numpy gathers and turns into bytes far faster than rows."""
-    return tokens.view(f"V{block_size * tokens.itemsize}")
+    return tokens.view(_void(block_size * tokens.itemsize))
+
+
+@cache
+def _void(size_bytes: int) -> np.dtype[np.void]:
+    return np.dtype((np.void, size_bytes))
 
 
 def total(values: Ints) -> int:
-    """Their sum. On the short arrays of one request, `ndarray.sum` spends most of its time in Python."""
-    return int(np.add.reduce(values))
+    """Their sum. On the short arrays of one request, numpy takes longer to set it up than Python to do it."""
+    return sum(values.tolist()) if len(values) < 32 else int(np.add.reduce(values))
+
+
+def joined(parts: list[Ints]) -> Ints:
+    """End to end. A single part is not copied."""
+    return parts[0] if len(parts) == 1 else np.concatenate([NO_INTS, *parts])
 
 
 def appended(values: AnyArray, last: int) -> AnyArray:

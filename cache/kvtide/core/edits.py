@@ -33,16 +33,16 @@ def fork(sequences: Sequences, parent: Sequence, handle: int, *, evict: bool) ->
 def reuse_part_of_block(sequences: Sequences, sequence: Sequence, *, evict: bool) -> int:
     """Carry a hit on into a cached block that starts with the same tokens, by copying it. Returns the tokens gained."""
     row, ledger, footprint = sequence.row, sequences.ledger, sequences.footprint
-    computed = int(sequences.computed[row])
+    computed = sequences.computed.item(row)
     block, partial = divmod(computed, footprint.block_size)
-    if partial or block >= sequences.private_from[row] or any(group.state for group in footprint.layout.groups):
+    most = min(sequences.length.item(row) - computed, footprint.block_size) - 1
+    if partial or most < 1 or block >= sequences.private_from.item(row):
         return 0
     parent = sequence.keys[block - 1] if block else sequence.request.root
-    guess = sequences.successors.guess(parent)
-    mine = sequences.history[row, computed : sequences.length[row]][: footprint.block_size][:-1]
-    gained = int(np.append(mine == guess[: len(mine)], False).argmin())
-    if not gained:
+    guess, mine = sequences.successors.guess(parent), sequences.history[row, computed : computed + most]
+    if mine.item(0) != guess.item(0) or any(group.state for group in footprint.layout.groups):
         return 0
+    gained = int(np.append(mine == guess[:most], False).argmin())
     key = chain(parent, guess, footprint.block_size)
     sources = ledger.find([page_keys(key, group)[0] for group in range(len(footprint.sizes))])
     if ABSENT in sources:
@@ -81,7 +81,7 @@ def cut(sequences: Sequences, sequence: Sequence, start: int, end: int, shift: i
         origins[split, first] = first
     pages = np.take_along_axis(old, origins, axis=1)
     inherited = rewritten & (ledger.holders[pages] == 1)
-    blanks = sequences.blank([np.full(count, row) for count in (rewritten & ~inherited).sum(axis=1)], evict=evict)
+    blanks = sequences.blank(row, (rewritten & ~inherited).sum(axis=1).tolist(), evict=evict)
     if isinstance(blanks, Shortfall):
         return blanks
     new = np.where(inherited, pages, ABSENT)

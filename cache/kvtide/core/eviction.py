@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from kvtide.core.arrays import NO_INTS, Ints, widen
+from kvtide.core.arrays import NO_INTS, Ints, joined, widen
 
 EvictionPolicy = Literal["learned", "lru"]
 
@@ -47,18 +47,19 @@ class Eviction:
 
     def add(self, pages: Ints, until: Ints) -> None:
         """These pages have become cached."""
-        if (top := int(pages.max())) >= len(self._stamps):
-            self._stamps = widen(self._stamps, 2 * top + 1)
+        if (top := pages.item(pages.argmax())) >= len(self._stamps):
+            self._stamps = widen(self._stamps, top + top // 16 + 1)
         if self._queued > 2 * len(self._stamps):
             self._sweep()
         self._clock += 1
         self._stamps[pages] = self._clock
         self._queued += len(pages)
         order = until.argsort(kind="stable")
-        pages, until, edges = pages[order], until[order], [0, len(pages)]
-        if int(until[0]) >> DEPTH_BITS != int(until[-1]) >> DEPTH_BITS:
-            edges[1:1] = (np.diff(until >> DEPTH_BITS).nonzero()[0] + 1).tolist()
-        for start, end in pairwise(edges):
+        pages, until = pages[order], until[order]
+        if until.item(0) >> DEPTH_BITS == until.item(-1) >> DEPTH_BITS:
+            self._push(self._clock, pages, until)
+            return
+        for start, end in pairwise([0, *(np.diff(until >> DEPTH_BITS).nonzero()[0] + 1).tolist(), len(pages)]):
             self._push(self._clock, pages[start:end], until[start:end])
 
     def remove(self, pages: Ints) -> None:
@@ -67,7 +68,7 @@ class Eviction:
 
     def pop(self, count: int) -> Ints:
         """Remove and return up to `count` victims, at least one if any page is cached."""
-        victims = [NO_INTS]
+        victims = []
         while count and self._heap:
             _, stamp, pages, until = heapq.heappop(self._heap)
             if len(pages) > count:
@@ -76,12 +77,12 @@ class Eviction:
             self._queued -= len(pages)
             victims.append(pages[self._stamps[pages] == stamp])
             count -= len(victims[-1])
-        found = np.concatenate(victims)
+        found = joined(victims)
         self._stamps[found] = 0
         return found
 
     def _push(self, stamp: int, pages: Ints, until: Ints) -> None:
-        heapq.heappush(self._heap, (int(until[0]), stamp, pages, until))
+        heapq.heappush(self._heap, (until.item(0), stamp, pages, until))
 
     def _sweep(self) -> None:
         runs, self._heap, self._queued = self._heap, [], 0

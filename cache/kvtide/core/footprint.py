@@ -1,13 +1,9 @@
 """Which blocks each group keeps, and so how many bytes a sequence takes."""
 
-from typing import TypeVar
-
 import numpy as np
 
-from kvtide.core.arrays import Flags, Ints
+from kvtide.core.arrays import Count, Flags, Ints
 from kvtide.layout.groups import Group, Layout
-
-Count = TypeVar("Count", int, Ints)
 
 UNBOUNDED = 1 << 40
 
@@ -76,7 +72,7 @@ class Footprint:
 
     def live(self, computed: int) -> Flags:
         """[groups, blocks] the pages that a sequence needs in order to go on from `computed` tokens."""
-        live = np.ones((len(self.page_bytes), self.blocks(computed)), np.bool_)
+        live = ~np.zeros((len(self.page_bytes), self.blocks(computed)), np.bool_)
         for group in self.sliding:
             live[group, self.sink_blocks[group] : self.first_live(group, np.array([computed]))[0]] = False
         return live
@@ -86,10 +82,10 @@ class Footprint:
 
         `present` is [groups, blocks of `tokens`], and says which pages can be had.
         """
-        blocks = present.shape[1]
+        groups, blocks = present.shape
         if not self.sliding:
-            whole = np.logical_and.reduce(present)
-            return tokens if np.count_nonzero(whole) == blocks else int(whole.argmin()) * self.block_size
+            gap = present.T.tobytes().find(0)
+            return tokens if gap < 0 else gap // groups * self.block_size
         counts = np.arange(blocks + 1)
         ends = np.minimum(counts * self.block_size, tokens)
         usable = np.ones(blocks + 1, np.bool_)

@@ -14,7 +14,7 @@ from kvtide.core.lengths import Lengths
 from kvtide.core.messages import Accepted, Backlog, Declined, Event, Offer, Ready, Request, Wait
 from kvtide.core.offload import Offloader
 from kvtide.core.onboard import Onboarding
-from kvtide.core.projection import Outlook
+from kvtide.core.projection import NOBODY, Outlook
 from kvtide.core.roster import NO_STOP, Roster
 from kvtide.core.sequences import Sequences
 from kvtide.core.transfers import Transfers
@@ -72,10 +72,12 @@ class Intake:
         return False
 
     def backlog(self, backlog: Backlog) -> None:
-        tickets = np.arange(len(backlog.left))
-        steps = self._steps_left(0 * tickets, backlog.left, tickets, backlog.exact == 0)
-        final = np.minimum(backlog.lengths + steps, self._config.layout.max_seq_len)
-        sample = Outlook(backlog.lengths, final, steps, 0 * steps)
+        sample = NOBODY
+        if backlog.requests > 1:
+            tickets = np.arange(len(backlog.left))
+            steps = self._steps_left(0 * tickets, backlog.left, tickets, backlog.exact == 0)
+            final = np.minimum(backlog.lengths + steps, self._config.layout.max_seq_len)
+            sample = Outlook(backlog.lengths, final, steps, 0 * steps)
         self._admission.observe(backlog.requests, sample, len(self._roster.admitted), self._transfers.grant_bytes)
 
     def stepped(self, tokens_each: float) -> None:
@@ -178,6 +180,9 @@ class Intake:
         spare = config.capacity_bytes - roster.demand_bytes(ahead) - leased - needed
         if spare < 0:
             return Wait("device", needed, max(0, needed + spare))
+        self._refit()
+        if self._admission.has_room_for(roster.worst_bytes + config.footprint.sequence_bytes(final) + leased):
+            return Case(NOBODY, 0, needed, 0, paced=False)
         grant = max(0, self._transfers.grant_bytes - sum(other.size_bytes for other in parked if other.paused))
         grant *= not candidate.is_lease  # its room must be on the device when it is used
         fixed = sharing.shared_bytes + total(gains) + leased
@@ -185,15 +190,18 @@ class Intake:
         case = Case(self._outlook(candidate, tokens, shared), fixed, needed, grant, paced)
         return self._admission.check(case) or case
 
+    def _refit(self) -> None:
+        roster, rows = self._roster, self._roster.admitted
+        if self._steps >= self._refit_at and len(rows) and len(loose := rows[roster.stops[rows, 0] != NO_STOP]):
+            self._refit_at = self._steps + REFIT_STEPS
+            self.lengths.refit(roster.cap[loose] - roster.left[loose], roster.cap[loose])
+
     def _outlook(self, candidate: Candidate, tokens: int, shared_bytes: Ints) -> Outlook:
         config, roster, sequences, rows = self._config, self._roster, self._sequences, self._roster.admitted
         request = candidate.offer.request
         left = appended(roster.left[rows], request.left)
         generated = appended(roster.cap[rows] - roster.left[rows], request.generated)
         loose = appended(roster.stops[rows, 0] != NO_STOP, bool(request.stop_tokens))
-        if self._steps >= self._refit_at and loose[:-1].any():
-            self._refit_at = self._steps + REFIT_STEPS
-            self.lengths.refit(generated[:-1][loose[:-1]], roster.cap[rows][loose[:-1]])
         steps = self._steps_left(generated, left, appended(roster.ticket[rows], candidate.offer.ticket), loose)
         promised = (sequences.promised[rows] - 1) * config.layout.block_size + 1
         now = appended(np.maximum(sequences.length[rows] + config.draft_tokens, promised), tokens)

@@ -1,17 +1,27 @@
 """Keys: a chained SHA-256 over everything that decides a block's bytes."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Collection, Sequence
 from hashlib import sha256
+from typing import Any
 
-from kvtide.core.arrays import Tokens, as_blocks
+import numpy as np
+from numpy.typing import NDArray
+
+from kvtide.core.arrays import Ints, Tokens, as_blocks
 from kvtide.layout.groups import Layout
 
 Key = bytes
 
+PADDED = np.dtype("S33")  # a page's key in an array: its block's, and then its group, even if that is the first
+_FINGERPRINT = np.dtype([("start", "V25"), ("fingerprint", np.int64)])
+_PARTS = np.dtype([("block", "V32"), ("group", np.uint8)])
+_EMPTY_HASH = sha256()
+
 
 def digest(*fields: bytes) -> Key:
     """Hash the fields with their lengths, so that no two lists of fields run together."""
-    return sha256(b"".join(len(field).to_bytes(8, "little") + field for field in fields)).digest()
+    return sha256(b"".join([len(field).to_bytes(8, "little") + field for field in fields])).digest()
 
 
 def model_key(layout: Layout, engine_identity: bytes) -> Key:
@@ -37,7 +47,12 @@ def chain(parent: Key, tokens: Tokens, block_size: int) -> list[Key]:
 
 def link(parent: Key, blocks: list[bytes]) -> list[Key]:
     """The same, from each block's bytes."""
-    return [parent := sha256(parent + block).digest() for block in blocks]
+    keys = []
+    for block in blocks:
+        hasher = _EMPTY_HASH.copy()  # quicker than making one
+        hasher.update(parent + block)
+        keys.append(parent := hasher.digest())
+    return keys
 
 
 def page_keys(block_keys: list[Key], group: int) -> list[Key]:
@@ -50,3 +65,24 @@ def page_keys(block_keys: list[Key], group: int) -> list[Key]:
 
 def group_of(page_key: Key) -> int:
     return page_key[32] if len(page_key) > 32 else 0
+
+
+def padded(keys: Collection[Key]) -> NDArray[np.bytes_]:
+    return np.fromiter(keys, PADDED, len(keys))
+
+
+def unpadded(keys: NDArray[np.bytes_]) -> list[Key]:
+    parts = keys.view(_PARTS)
+    if np.count_nonzero(parts["group"]):
+        return [key if key[32] else key[:32] for key in keys.view("V33").tolist()]
+    block_keys: list[Key] = parts["block"].tolist()
+    return block_keys
+
+
+def fingerprints(keys: NDArray[Any]) -> Ints:
+    """A view of each padded key's last eight bytes: 56 bits of a digest, and the group. Of fingerprints, themselves."""
+    return keys if keys.itemsize == 8 else keys.view(_FINGERPRINT)["fingerprint"]
+
+
+def fingerprint(key: Key) -> int:
+    return int.from_bytes(key.ljust(PADDED.itemsize, b"\0")[-8:], sys.byteorder, signed=True)

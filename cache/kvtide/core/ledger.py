@@ -1,18 +1,20 @@
 """The pages of one tier: who holds them, what they contain, and where they lie."""
 
-from collections.abc import Iterator, Mapping
-from itertools import repeat
+from collections.abc import Mapping
+from operator import mul
 from typing import NamedTuple
 
 import numpy as np
 
-from kvtide.core.arrays import NO_INTS, Flags, Ints, Stack, total, widen
+from kvtide.core.arrays import Flags, Ints, Stack, joined, total, widen
 from kvtide.core.eviction import SPARE, Eviction
-from kvtide.core.keys import Key
+from kvtide.core.index import ABSENT as ABSENT
+from kvtide.core.index import Index
+from kvtide.core.keys import PADDED, Key, padded, unpadded
 from kvtide.core.labels import DEAD
 from kvtide.core.slabs import Slabs
 
-ABSENT = 0  # no page has this id, so a zeroed table is an empty one
+ONE = np.array(1, np.int32)  # numpy takes as long to convert a Python int as to add it to a request's pages
 
 
 class Usage(NamedTuple):
@@ -87,9 +89,8 @@ class Ledger:
         self.keyed = np.zeros(1, np.bool_)
         self.until = np.zeros(1, np.int64)  # once cached, the page with the earliest time goes first
         self.labels = np.zeros(1, np.int64)  # for whoever claims a page to set
-        self._keys = np.zeros(1, object)
         self._spare_ids = Stack()
-        self._index: dict[Key, int] = {}
+        self._index = Index(PADDED)
         self._eviction = Eviction()
 
     @property
@@ -102,7 +103,7 @@ class Ledger:
 
     def repeat_changes(self) -> None:
         """List every key as new, for a listener that knows of none."""
-        self.changes = [Change(True, list(self._index))]
+        self.changes = [Change(True, self.keys_of(np.flatnonzero(self.keyed)))]
 
     def usage(self) -> Usage:
         held = self.used_bytes - self.cached_bytes - self.in_flight_bytes
@@ -123,7 +124,7 @@ class Ledger:
             return self.slabs.count
         while (excess := self._fewest_slabs(self.sizes > 0) - slabs) > 0:
             self.evict(max((excess - 1) * slab_bytes, slab_bytes // 16 + 1))
-        high = dict(self.by_size(np.flatnonzero(self.offsets >= slabs * slab_bytes)))
+        high = dict(self.by_size(np.flatnonzero((self.offsets >= slabs * slab_bytes) & (self.sizes > 0))))
         wants = {size: len(pages) for size, pages in high.items()}
         self.total_bytes -= (self.slabs.count - slabs) * slab_bytes
         self.slabs.shrink(slabs, wants)
@@ -140,24 +141,24 @@ class Ledger:
         return slabs
 
     def bytes_of(self, pages: Ints) -> int:
+        if size := self.slabs.only_size:
+            return size * int(np.count_nonzero(pages))
         return total(self.sizes[pages])
 
     def find(self, keys: list[Key]) -> Ints:
         """The page of each key, or ABSENT."""
-        return np.fromiter(map(self._index.get, keys, repeat(ABSENT)), np.int64, len(keys))
+        return self._index.find(padded(keys))
 
     def keys_of(self, pages: Ints) -> list[Key]:
-        keys: list[Key] = self._keys[pages].tolist()
-        return keys
+        return unpadded(self._index.items[pages])
 
     def claim(self, wants: Mapping[int, int], *, evict: bool) -> dict[int, Ints] | Shortfall:
         """Hold `wants[size]` blank pages of each size. Takes all of them or none."""
-        needed = sum(size * count for size, count in wants.items())
-        available = self.free_bytes + (self.cached_bytes if evict else 0)
-        if needed > available:
+        needed, free = sum(map(mul, wants, wants.values())), self.free_bytes
+        if needed > (available := free + self.cached_bytes * evict):
             return Shortfall(needed, available)
-        if needed > self.free_bytes:
-            self.evict(needed - self.free_bytes)
+        if needed > free:
+            self.evict(needed - free)
         while self.slabs.lacking(wants) > 0 and not self._compact(wants):
             if not (evict and self.cached_bytes):
                 return Shortfall(needed, self.free_bytes)
@@ -166,16 +167,15 @@ class Ledger:
 
     def hold(self, pages: Ints) -> None:
         holders = self.holders[pages]
-        self.holders[pages] = holders + 1
-        if len(woken := pages[holders == 0]):
+        self.holders[pages] = holders + ONE
+        if len(woken := pages[np.logical_not(holders)]):
             self._eviction.remove(woken)
             self.cached_bytes -= self.bytes_of(woken)
 
     def release(self, pages: Ints, *, keep: bool = True) -> None:
         """Drop one hold on each page. One that nobody holds stays cached if `keep` is set and it has a live key."""
-        holders = self.holders[pages] - 1
-        self.holders[pages] = holders
-        idle = pages[holders == 0]
+        self.holders[pages] = holders = self.holders[pages] - ONE
+        idle = pages[np.logical_not(holders)]
         if keep:
             keyed = self.keyed[idle] & (self.labels[idle] != DEAD)
             cached, idle = idle[keyed], idle[~keyed]
@@ -203,9 +203,11 @@ class Ledger:
         self.release(pages, keep=keep)
 
     def publish(self, keys: list[Key], pages: Ints) -> Ints:
-        """Give held pages their keys. Returns the page that has each key now: another one, if it was there first."""
-        named: Ints = np.fromiter(map(self._index.setdefault, keys, pages.tolist()), np.int64, len(keys))
-        self._keys[named] = np.fromiter(keys, object, len(keys))
+        """Give held pages their keys. Returns the page that has each key now: another one, if it was there first.
+
+        A page that has a key may be given only that one again.
+        """
+        named = self._index.add(padded(keys), pages)
         self.keyed[named] = True
         self.changes.append(Change(True, keys))
         return named
@@ -214,29 +216,18 @@ class Ledger:
         """Take the keys from held pages, which are about to change or to go."""
         if not len(pages := pages[self.keyed[pages]]):
             return
-        keys, index = self.keys_of(pages), self._index
-        for key in keys:
-            del index[key]
-        self.changes.append(Change(False, keys))
-        self._keys[pages] = None
+        self.changes.append(Change(False, self.keys_of(pages)))
+        self._index.remove(pages)
         self.keyed[pages] = False
 
     def hold_coldest(self, size_bytes: int) -> Ints:
         """Hold the next victims, up to the first that brings them to `size_bytes`."""
-        victims, largest = [NO_INTS], max(self.slabs.sizes(), default=1)
-        while size_bytes > 0 and self.cached_bytes:
-            victims.append(self._eviction.pop(max(1, size_bytes // largest)))
-            taken = self.bytes_of(victims[-1])
-            self.cached_bytes -= taken
-            size_bytes -= taken
-        pages = np.concatenate(victims)
+        pages = self._take_coldest(size_bytes)
         self.holders[pages] = 1
         return pages
 
     def evict(self, size_bytes: int) -> None:
-        pages = self.hold_coldest(size_bytes)
-        self.holders[pages] = 0
-        self._free(pages)
+        self._free(self._take_coldest(size_bytes))
 
     def evict_by(self, eviction: Eviction) -> None:
         """Another order can take over only while no page is cached."""
@@ -250,15 +241,25 @@ class Ledger:
         self.release(pages)
         return used_bytes - self.used_bytes
 
-    def by_size(self, pages: Ints) -> Iterator[tuple[int, Ints]]:
+    def by_size(self, pages: Ints) -> list[tuple[int, Ints]]:
+        """Of pages that are in use."""
+        if len(pages) and self.slabs.only_size:
+            return [(self.slabs.only_size, pages)]
         sizes = self.sizes[pages]
-        for size in self.slabs.sizes():
-            if len(some := pages[sizes == size]):
-                yield size, some
+        return [(size, some) for size in self.slabs.sizes() if len(some := pages[sizes == size])]
+
+    def _take_coldest(self, size_bytes: int) -> Ints:
+        victims, largest = [], max(self.slabs.sizes(), default=1)
+        while size_bytes > 0 and self.cached_bytes:
+            victims.append(self._eviction.pop(max(1, size_bytes // largest)))
+            taken = self.bytes_of(victims[-1])
+            self.cached_bytes -= taken
+            size_bytes -= taken
+        return joined(victims)
 
     def _allocate(self, size: int, count: int) -> Ints:
         if count > len(self._spare_ids):
-            self._add_ids(count)
+            self._add_ids(count, self.free_bytes // size)
         pages = self._spare_ids.pop(count)
         self.offsets[pages] = self.slabs.take(size, count)
         self.sizes[pages] = size
@@ -267,13 +268,15 @@ class Ledger:
         self.used_bytes += size * count
         return pages
 
-    def _add_ids(self, count: int) -> None:
+    def _add_ids(self, count: int, room: int) -> None:
+        """An id costs memory, so add few beyond the pages that there is `room` for."""
         old = len(self.sizes)
-        new = old + max(count, old // 8)
+        new = old + max(count, min(old // 8, max(room, old // 64)))
         self.offsets, self.sizes = widen(self.offsets, new), widen(self.sizes, new)
         self.holders, self.copies = widen(self.holders, new), widen(self.copies, new)
-        self.keyed, self._keys = widen(self.keyed, new), widen(self._keys, new)
+        self.keyed = widen(self.keyed, new)
         self.until, self.labels = widen(self.until, new), widen(self.labels, new)
+        self._index.cover(new)
         self._spare_ids.push(np.arange(new - 1, old - 1, -1))
 
     def _free(self, pages: Ints) -> None:

@@ -47,7 +47,7 @@ class Prefix(NamedTuple):
 
     def find(self, ledger: Ledger) -> Ints:
         """[groups, blocks] page ids."""
-        return np.array([ledger.find(keys) for keys in self.keys])
+        return ledger.find(self.keys_from(0)).reshape(len(self.keys), len(self.keys[0]))
 
     def select(self, chosen: Flags) -> list[Key]:
         """The keys where `chosen` [groups, blocks] is set, block after block."""
@@ -55,7 +55,10 @@ class Prefix(NamedTuple):
         return [self.keys[group][block] for block, group in zip(blocks.tolist(), groups.tolist(), strict=True)]
 
     def keys_from(self, block: int) -> list[Key]:
-        return [key for keys in self.keys for key in keys[block:]]
+        rest: list[Key] = []
+        for keys in self.keys:
+            rest += keys[block:]
+        return rest
 
 
 class Successors:

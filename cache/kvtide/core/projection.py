@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvtide.core.arrays import Flags, Ints
+from kvtide.core.arrays import NO_INTS, Flags, Ints
 from kvtide.core.footprint import Footprint
 
 
@@ -15,6 +15,9 @@ class Outlook(NamedTuple):
     final_tokens: Ints  # the most that it will need pages for
     steps: Ints  # after the next one, until it ends
     shared_bytes: Ints  # the part of its pages that is counted elsewhere
+
+
+NOBODY = Outlook(NO_INTS, NO_INTS, NO_INTS, NO_INTS)
 
 
 def peak_bytes(footprint: Footprint, outlook: Outlook) -> int:

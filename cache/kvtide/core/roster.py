@@ -26,6 +26,7 @@ class Roster:
         self.left = np.zeros(rows, np.int64)
         self.final = np.zeros(rows, np.int64)  # the most tokens that it will need pages for
         self.stops = np.full((rows, MAX_STOP_TOKENS), NO_STOP)
+        self.worst_bytes = 0  # if they all reached that at once, and shared nothing
         self.stop_width = 0  # the most stop tokens that any sequence has had
         self.may_shift = False  # whether any sequence has asked to
         self._config, self._sequences = config, sequences
@@ -44,6 +45,7 @@ class Roster:
         row, stops = sequence.row, request.stop_tokens
         self._sequences.promise_row(row, self._config.footprint.blocks(self.next_tokens(request)))
         self.handle[row], self.ticket[row], self.final[row] = request.handle, ticket, final
+        self.worst_bytes += self._config.footprint.sequence_bytes(final)
         self.cap[row], self.left[row] = request.generated + request.left, request.left
         self.stops[row] = stops + (NO_STOP,) * (MAX_STOP_TOKENS - len(stops))
         self.stop_width = max(self.stop_width, len(stops))
@@ -60,6 +62,7 @@ class Roster:
         """Strike a sequence off. Its pages are the caller's to release."""
         row = sequence.row
         del self.by_handle[sequence.request.handle]
+        self.worst_bytes -= self._config.footprint.sequence_bytes(self.final.item(row))
         if onboarding := self.loading.pop(row, None):
             onboarding.abandon()
         self.admitted, self.running = self.admitted[self.admitted != row], self.running[self.running != row]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvtide.core.arrays import Flags, Ints, Tokens, as_blocks, spans, total, untouched
+from kvtide.core.arrays import Flags, Ints, Tokens, as_blocks, cells, joined, nonzero, total, untouched
 from kvtide.core.batch import Batch, Sampling
 from kvtide.core.eviction import Stay
 from kvtide.core.footprint import Footprint
@@ -47,6 +47,7 @@ class Sequences:
         self.tables = np.zeros((len(footprint.sizes), rows, 0), np.int64)
         self.sampling = [Sampling()] * rows
         self.clock = 0  # the latest that a request has brought
+        self._groups = range(len(footprint.sizes))
         self._promised_bytes = 0
         self._free_rows = list(reversed(range(rows)))
 
@@ -62,11 +63,12 @@ class Sequences:
         self.history[row, : len(request.tokens)] = request.tokens
         self.length[row], self.discarded[row] = len(request.tokens), request.discarded
         self.computed[row] = self.allocated[row] = self.promised[row] = self.published[row] = 0
-        self.first_live[:, row] = self.footprint.sink_blocks
+        for group in self.footprint.sliding:
+            self.first_live[group, row] = self.footprint.sink_blocks[group]
         self.private_from[row], self.sampling[row] = request.private_from, request.sampling
         self.labels[row] = request.label
         # A shift gives a sequence its own copy of what it shared, so it is promised all its pages from the start.
-        self.sharing.exempt[row] = request.keep is not None
+        self.sharing.open(row, exempt=request.keep is not None)
         sequence = self.by_row[row] = Sequence(request, row, list(request.keys))
         return sequence
 
@@ -98,84 +100,77 @@ class Sequences:
 
     def promise_row(self, row: int, blocks: int) -> None:
         bytes_for = self.footprint.bytes_for
-        self._promised_bytes += int(bytes_for(blocks) - bytes_for(int(self.promised[row])))
+        self._promised_bytes += int(bytes_for(blocks) - bytes_for(self.promised.item(row)))
         self.promised[row] = blocks
 
     def attach(self, row: int, pages: Ints, computed: int) -> None:
         """Start a row from cached pages, [groups, blocks]. The live ones that are ABSENT are for `fill` to add."""
         blocks = self.footprint.blocks(computed)
-        pages = np.where(self.footprint.live(computed), pages[:, :blocks], ABSENT)
-        self.tables[:, row, :blocks] = pages
-        self.ledger.hold(pages[pages != ABSENT])
-        for group, some in enumerate(pages):
-            self.sharing.add(row, group, some[some != ABSENT])
+        for group in self._groups:
+            table = self.tables[group, row, :blocks]
+            table[:] = pages[group, :blocks]
+            if group in self.footprint.sliding:
+                first = self.first_live[group, row] = self.footprint.first_live(group, np.array([computed]))[0]
+                table[self.footprint.sink_blocks[group] : first] = ABSENT
+            self.ledger.hold(present := nonzero(table))
+            self.sharing.add(row, group, present)
         self.computed[row], self.allocated[row] = computed, blocks
-        for group in self.footprint.sliding:
-            self.first_live[group, row] = self.footprint.first_live(group, np.array([computed]))[0]
         self.published[row] = computed // self.footprint.block_size
 
     def trim(self, row: int, blocks: int) -> None:
         """Release a row's pages from this block on. Those that a look-up can find stay cached."""
-        end = int(self.allocated[row])
-        private = min(end, max(blocks, int(self.private_from[row])))
-        self.detach(row, self.tables[:, row, private:end], keep=False)
-        self.detach(row, self.tables[:, row, blocks:private], keep=True)
+        end = self.allocated.item(row)
+        private = min(end, max(blocks, self.private_from.item(row)))
+        if private < end:
+            self._detach(row, private, end, keep=False)
+        if blocks < private:
+            until = self._until(row, 0, end)
+            for group in self._groups:
+                self.ledger.keep(self.tables[group, row, :end], until)
+            self._detach(row, blocks, private, keep=True)
         self.allocated[row] = min(end, blocks)
 
-    def detach(self, row: int, table: Ints, *, keep: bool) -> None:
-        """Release a part of a row's table, [groups, blocks], and clear it."""
-        if not table.size:
-            return
-        if keep:
-            end = int(self.allocated[row])
-            self._keep(row, self.tables[:, row, :end], 0)
-        pages = table.T[::-1].ravel()  # the last block first: it is of no use without those before it
-        for group, some in enumerate(table):
-            self.sharing.remove(row, group, some[some != ABSENT])
-        self.ledger.release(pages[pages != ABSENT], keep=keep)
-        table[:] = ABSENT
-
-    def blank(self, rows: list[Ints], *, evict: bool) -> list[Ints] | Shortfall:
-        """For each group, one blank page for each of `rows[group]`. Takes all of them or none."""
-        wants = dict.fromkeys(self.footprint.page_bytes, 0)
-        for size, some in zip(self.footprint.page_bytes, rows, strict=True):
-            wants[size] += len(some)
+    def blank(self, rows: Ints | int, counts: list[int], *, evict: bool) -> list[Ints] | Shortfall:
+        """So many blank pages of each group: all for one row, or each for the row beside it. Takes all or none."""
+        sizes = self.footprint.page_bytes
+        wants = dict.fromkeys(sizes, 0)
+        for group in self._groups:
+            wants[sizes[group]] += counts[group]
         claimed = self.ledger.claim(wants, evict=evict)
         if isinstance(claimed, Shortfall):
             return claimed
         pages = []
-        for group, (size, some) in enumerate(zip(self.footprint.page_bytes, rows, strict=True)):
-            pages.append(claimed[size][: len(some)])
-            claimed[size] = claimed[size][len(some) :]
-            self.sharing.own(some, group, pages[-1])
-            self.ledger.labels[pages[-1]] = self.labels[some]
+        for group in self._groups:
+            size, count = sizes[group], counts[group]
+            some, claimed[size] = claimed[size][:count], claimed[size][count:]
+            self.sharing.own(rows, group, some)
+            self.ledger.labels[some] = self.labels[rows]
+            pages.append(some)
         return pages
 
     def fill(self, row: int, holes: Flags, *, evict: bool) -> Shortfall | None:
         """Put blank pages where `holes` [groups, blocks] is set."""
-        pages = self.blank([np.full(count, row) for count in holes.sum(axis=1)], evict=evict)
+        pages = self.blank(row, holes.sum(axis=1).tolist(), evict=evict)
         if isinstance(pages, Shortfall):
             return pages
-        self.tables[:, row, : holes.shape[1]][holes] = np.concatenate(pages)
+        self.tables[:, row, : holes.shape[1]][holes] = joined(pages)
         return None
 
     def grow(self, rows: Ints, counts: Ints, *, evict: bool) -> Shortfall | None:
         """Add `counts` blocks to the ends of these rows."""
-        each = rows.repeat(counts)
-        pages = self.blank([each] * len(self.tables), evict=evict)
+        allocated = self.allocated[rows]
+        each, blocks = cells(rows, allocated, counts)
+        pages = self.blank(each, [total(counts)] * len(self._groups), evict=evict)
         if isinstance(pages, Shortfall):
             return pages
-        allocated = self.allocated[rows]
-        self.tables[:, each, spans(allocated, counts)] = pages
+        for group in self._groups:
+            self.tables[group, each, blocks] = pages[group]
         self.allocated[rows] = allocated + counts
         return None
 
     def append(self, rows: Ints, counts: Ints, tokens: Tokens) -> None:
         length = self.length[rows]
-        if len(tokens) == len(rows) == np.count_nonzero(counts):
-            self.history[rows, length] = tokens
-        else:
-            self.history[rows.repeat(counts), spans(length, counts)] = tokens
+        self.history[cells(rows, length, counts)] = tokens
         self.length[rows] = length + counts
 
     def advance(self, rows: Ints, computed: Ints) -> None:
@@ -189,18 +184,19 @@ class Sequences:
             for at in np.flatnonzero(first > was).tolist():
                 row = rows[at]
                 table = self.tables[group, row, was[at] : first[at]]
-                self._keep(row, table, int(was[at]))
+                self.ledger.keep(table, self._until(row, int(was[at]), int(first[at])))
                 self.ledger.release(table[::-1].copy(), keep=bool(was[at] < self.private_from[row]))
                 table[:] = ABSENT
             self.first_live[group, rows] = first
 
-    def publish(self, group: int, rows: Ints, blocks: Ints, keys: list[Key]) -> None:
+    def publish(self, group: int, rows: Ints | int, blocks: Ints | slice, keys: list[Key]) -> None:
         """Key these pages. Where the key has a page already, the row takes that one and frees its own."""
         pages = self.tables[group, rows, blocks]
         named = self.ledger.publish(keys, pages)
         if np.count_nonzero(lost := named != pages):
-            for row in np.unique(rows[lost]).tolist():
-                mine = lost & (rows == row)
+            owners = np.broadcast_to(rows, lost.shape)
+            for row in np.unique(owners[lost]).tolist():
+                mine = lost & (owners == row)
                 self.ledger.hold(named[mine])
                 self.sharing.add(row, group, named[mine])
                 self.sharing.remove(row, group, pages[mine])
@@ -210,7 +206,7 @@ class Sequences:
     def publish_prefix(self, row: int, prefix: Prefix, chosen: Flags) -> None:
         for group, keys in enumerate(prefix.keys):
             blocks = np.flatnonzero(chosen[group])
-            self.publish(group, np.full(len(blocks), row), blocks, [keys[block] for block in blocks.tolist()])
+            self.publish(group, row, blocks, [keys[block] for block in blocks.tolist()])
 
     def hash(self, sequence: Sequence, blocks: int) -> None:
         """Extend the sequence's keys to this many blocks."""
@@ -237,28 +233,37 @@ class Sequences:
         state = self.history, self.sampling, self.tables, self.ledger.offsets, self.discarded
         return Batch(rows, starts, counts, samples, drafts, self.footprint.layout, *state)
 
-    def _keep(self, row: int, table: Ints, start: int) -> None:
-        """Give the row's stay, from now, to the part of its table that begins at this block."""
+    def _until(self, row: int, start: int, end: int) -> Ints:
+        """The times that the row's stay, from now, gives these blocks."""
         request = self.by_row[row].request
-        generated = request.generated + int(self.length[row]) - len(request.tokens)
-        self.ledger.keep(table, request.stay.until(self.clock, start, start + table.shape[-1], generated))
+        generated = request.generated + self.length.item(row) - len(request.tokens)
+        return request.stay.until(self.clock, start, end, generated)
+
+    def _detach(self, row: int, start: int, end: int, *, keep: bool) -> None:
+        """Release these blocks of a row's table, and clear them."""
+        table = self.tables[:, row, start:end]
+        for group in self._groups:
+            self.sharing.remove(row, group, nonzero(table[group]))
+        # The last block first: it is of no use without those before it.
+        self.ledger.release(nonzero(table.T[::-1].ravel()), keep=keep)
+        table.fill(ABSENT)
 
     def _publish_up_to(self, rows: Ints, ends: Ints) -> None:
         starts = self.published[rows]
-        each, blocks = rows.repeat(ends - starts), spans(starts, ends - starts)
+        each, blocks = cells(rows, starts, ends - starts)
         tokens = as_blocks(self.history, self.footprint.block_size)[each, blocks]
         keys: list[Key] = []
         parents: list[Key] = []
         contents: list[bytes] = []
         for row, start, end in zip(rows.tolist(), starts.tolist(), ends.tolist(), strict=True):
-            sequence = self.by_row[row]
-            known, root = sequence.keys, sequence.request.root
+            known = self.by_row[row].keys
+            parents.append(parent := known[start - 1] if start else self.by_row[row].request.root)
             if len(known) < end:  # a prompt comes with its keys
                 contents, at = contents or tokens.tolist(), len(keys) - start
-                known += link(known[-1] if known else root, contents[at + len(known) : at + end])
+                known += link(known[-1] if known else parent, contents[at + len(known) : at + end])
             keys += known[start:end]
-            parents += known[start - 1 : end - 1] if start else [root, *known[: end - 1]]
-        for group in range(len(self.tables)):
+            parents += known[start : end - 1]
+        for group in self._groups:
             self.publish(group, each, blocks, page_keys(keys, group))
         self.successors.record(parents, tokens)
         self.published[rows] = ends

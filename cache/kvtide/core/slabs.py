@@ -61,6 +61,7 @@ class Slabs:
     def __init__(self, slab_bytes: int) -> None:
         self.slab_bytes = slab_bytes
         self.count = 0
+        self.only_size = 0  # while all the pages that have been taken were of one size
         self._unlent = Stack()
         self._class_of = NO_INTS  # by slab: the size that it is lent to, or 0
         self._free: dict[int, Stack] = defaultdict(Stack)
@@ -97,7 +98,10 @@ class Slabs:
 
     def lacking(self, wants: Mapping[int, int]) -> int:
         """How many slabs must be taken back from their classes before `take` can serve these wants."""
-        return sum(max(0, -self.surplus(size, count)) for size, count in wants.items()) - len(self._unlent)
+        slabs = -len(self._unlent)
+        for size, count in wants.items():
+            slabs += max(0, -self.surplus(size, count))
+        return slabs
 
     def surplus(self, size: int, wanted: int) -> int:
         """The whole slabs that a class could give up, if it were packed, after `wanted` more pages."""
@@ -110,7 +114,7 @@ class Slabs:
         free = self._free[size]
         if count > len(free):
             slabs = self._unlent.pop(-self.surplus(size, count))
-            self._class_of[slabs] = size
+            self._class_of[slabs], self.only_size = size, size * (len(self._free) == 1)
             within = np.arange(self.slab_bytes // size) * size
             free.push((slabs[:, None] * self.slab_bytes + within).ravel()[::-1])
         self._used[size] += count

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kvtide.core.arrays import NO_INTS, Flags, Ints, spans, total
+from kvtide.core.arrays import NO_INTS, Flags, Ints, all_ones, spans, total
 from kvtide.core.batch import Batch, Sampled
 from kvtide.core.config import OFFLOAD_STEPS, RankConfig
 from kvtide.core.messages import Output
@@ -28,8 +28,10 @@ class Steps:
         """The next step of these rows, if all are decoding and have their pages."""
         sequences = self._sequences
         starts, length = sequences.computed[rows], sequences.length[rows]
-        counts, ends = length - starts, self._with_drafts(rows, length, length)
-        if np.count_nonzero((counts > 1) | (ends > sequences.allocated[rows] * self._footprint.block_size)):
+        if not all_ones(counts := length - starts):
+            return None
+        ends = self._with_drafts(rows, length, length)
+        if np.count_nonzero(ends > sequences.allocated[rows] * self._footprint.block_size):
             return None
         return sequences.batch(rows, starts, counts, counts > 0, ends - length)
 
@@ -44,15 +46,13 @@ class Steps:
         room = sequences.ledger.free_bytes + (sequences.ledger.cached_bytes if evicts else 0)
         blocks = footprint.blocks(np.minimum(ends + config.round_tokens, final))
         growth = np.maximum(blocks - allocated, 0) * go
-        if (
-            total(growth) * block_bytes + other_bytes > room
-            or not self._promise(rows[go], blocks[go], whole=True).all()
-        ):
+        now_bytes = total(growth) * block_bytes
+        if now_bytes + other_bytes > room or not self._promise(rows[go], blocks[go], whole=True).all():
             blocks = footprint.blocks(ends)
             go[go] = self._promise(rows[go], blocks[go], whole=False)
             growth = np.maximum(blocks - allocated, 0) * go
+            now_bytes = total(growth) * block_bytes
 
-        now_bytes = total(growth) * block_bytes
         soon_bytes = now_bytes
         if not evicts:
             # What the next round will take, so that it finds its pages free.
@@ -85,7 +85,8 @@ class Steps:
         counts, tokens = sampled
         stopped = np.zeros(len(rows), np.bool_)
         if roster.stop_width:
-            matches = roster.stops.T[: roster.stop_width].take(rows.repeat(counts), axis=1) == tokens
+            each = rows if all_ones(counts) else rows.repeat(counts)
+            matches = roster.stops.T[: roster.stop_width].take(each, axis=1) == tokens
             if np.count_nonzero(matches):
                 # Drafts that were accepted after a stop token are dropped.
                 owners, hits = np.arange(len(rows)).repeat(counts), matches.nonzero()[1]
@@ -93,7 +94,8 @@ class Steps:
                 np.minimum.at(counts, owners[hits], hits - firsts[owners[hits]] + 1)
                 tokens, stopped[owners[hits]] = tokens[spans(firsts, counts)], True
         self._sequences.append(rows, counts, tokens)
-        self._sequences.advance(rows, batch.starts + batch.counts + np.maximum(counts - 1, 0))
+        computed = batch.starts + batch.counts
+        self._sequences.advance(rows, computed if all_ones(counts) else computed + np.maximum(counts - 1, 0))
         left = roster.left[rows] = roster.left[rows] - counts
         output, over = Output(roster.handle[rows], counts, tokens), stopped | (left == 0)
         return (output, rows[over], stopped[over]) if np.count_nonzero(over) else (output, NO_INTS, over[:0])
@@ -128,6 +130,9 @@ class Steps:
         promised = sequences.promised[rows]
         blocks = np.maximum(blocks, promised)
         wanted = bytes_for(blocks) - bytes_for(promised)
+        if not np.count_nonzero(wanted):  # as for a prompt, which is promised whole when it is admitted
+            sequences.promised[rows] = blocks  # a window's bytes stop growing before its blocks do
+            return np.ones(len(rows), np.bool_)
         room = self._config.capacity_bytes - sequences.promised_bytes
         allowed: Flags = (wanted.cumsum() <= room) | (wanted == 0)
         if self._config.policy == "guaranteed_no_evict":
