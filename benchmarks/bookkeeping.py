@@ -101,10 +101,10 @@ def scaling(sides, sizes):
 
 
 def memory(sides, sizes):
-    yield "tier", "blocks", "its own books", "the coordinator's directory", "both"
+    yield "tier", "blocks", "its own books", "the coordinator's directory", "both", "with the fixed table"
     for blocks in (sizes.pool_tokens // 28, sizes.pool_tokens // 20):  # a hash table's size goes in steps
-        for tier, (own, directory) in bytes_per_block(blocks).items():
-            yield tier, f"{blocks:,}", f"{own:.0f}", f"{directory:.0f}", f"{own + directory:.0f}"
+        for tier, columns in bytes_per_block(blocks).items():
+            yield tier, f"{blocks:,}", *(f"{size:.0f}" for size in columns)
 
 
 TABLES = {"requests": requests, "decode": decode, "scaling": scaling, "memory": memory}

@@ -34,7 +34,7 @@ def _device(blocks):
         rank.commit(rank.schedule(), Sampled(np.ones(1, np.int64), np.ones(1, np.uint32)))
         return rank.report()
 
-    return rank.ledger, store
+    return rank, store
 
 
 def _host(blocks):
@@ -49,7 +49,7 @@ def _host(blocks):
         tier.outbox.clear()
         return tier.report()
 
-    return tier.ledger, store
+    return tier, store
 
 
 def _traced_bytes():
@@ -59,19 +59,22 @@ def _traced_bytes():
 
 def _weigh(make, blocks):
     tracemalloc.start()
-    (ledger, store), directory, decoder = make(blocks), Directory(), wire.decoder()
+    (core, store), directory, decoder = make(blocks), Directory(), wire.decoder()
     for handle in range(1, 3 * blocks // PROMPT_BLOCKS):
         decoder.feed(wire.encode(store(_request(handle))))  # as in the service, so the two ends share no key
         directory.apply(next(decoder).changes)
-        ledger.take_effects()
+        core.ledger.take_effects()
     del decoder
-    cached, both = ledger.cached_bytes // LAYOUT.block_bytes, _traced_bytes()
+    cached, with_table = core.ledger.cached_bytes // LAYOUT.block_bytes, _traced_bytes()
+    if isinstance(core, Rank):
+        del core.sequences.successors  # the table for blocks that match in part, which does not grow with the pool
+    both = _traced_bytes()
     del directory
     own = _traced_bytes()
     tracemalloc.stop()
-    return own / cached, (both - own) / cached
+    return [size / cached for size in (own, both - own, both, with_table)]
 
 
 def bytes_per_block(blocks):
-    """By tier: all that its process's core holds, and what the coordinator holds for it."""
+    """By tier: what its process's core holds, what the coordinator holds for it, both, and with the fixed table."""
     return {"device": _weigh(_device, blocks), "host": _weigh(_host, blocks)}

@@ -11,6 +11,7 @@ from kvtide.core.ledger import Change
 from kvtide.core.prefix import Prefix
 from kvtide.layout.groups import Group, Layout
 
+FOOTPRINT = Footprint(Layout((Group("full", (0,), 1, 64),), 16, "bf16", 8192, 100))
 DIGESTS = [sha256(b"%d" % number).digest() for number in range(300)]
 ALIKE = [digest[:20] + bytes(12) for digest in DIGESTS[:40]]  # one fingerprint, so one bucket; and they end in zeros
 KEYS = DIGESTS + ALIKE + page_keys(DIGESTS[:50] + ALIKE[:5], 1)
@@ -64,8 +65,14 @@ def test_keys_that_look_alike_leave_a_directory_sound():
 @pytest.mark.parametrize("on_device", [0, 1, 16, 17, 100])
 @pytest.mark.parametrize("gap", [0, 3, 16, 80, 81, 299, 300])
 def test_a_hit_ends_at_the_first_block_that_no_tier_has(on_device, gap):
-    footprint = Footprint(Layout((Group("full", (0,), 1, 64),), 16, "bf16", 8192, 100))
     tiers = Directory(), Directory()
     for tier, keys in zip(tiers, (DIGESTS[:on_device], DIGESTS[on_device:]), strict=True):
         tier.apply([Change(True, keys), Change(False, DIGESTS[gap : gap + 1])])
-    assert cached_tokens(Prefix.whole(DIGESTS, footprint), footprint, tiers) == [16 * min(on_device, gap), 16 * gap]
+    assert cached_tokens(Prefix.whole(DIGESTS, FOOTPRINT), FOOTPRINT, tiers) == [16 * min(on_device, gap), 16 * gap]
+
+
+def test_a_hit_may_go_back_and_forth_between_the_tiers():
+    tiers = Directory(), Directory()
+    tiers[0].apply([Change(True, DIGESTS[:5] + DIGESTS[10:40] + DIGESTS[41:50])])
+    tiers[1].apply([Change(True, DIGESTS[3:12] + DIGESTS[40:41] + DIGESTS[51:])])
+    assert cached_tokens(Prefix.whole(DIGESTS, FOOTPRINT), FOOTPRINT, tiers) == [16 * 5, 16 * 50]

@@ -28,6 +28,13 @@ class KeySet:
         present: Flags = self._index.find(prints) != ABSENT
         return present
 
+    def run(self, prints: Ints, start: int) -> int:
+        """How many it has in a row from `start`. A few probes bound that first, as a rank lacks most of a prompt."""
+        end = start
+        while end < len(prints) and self._index.has(prints.item(end)):
+            end += 3 * (end - start) + 16
+        return (self.has(prints[start:end]).tobytes() + b"\0").find(0) if end > start else 0
+
     def add(self, prints: Ints) -> None:
         if len(prints) > len(self._spare):
             old, self._ids = self._ids, self._ids + max(len(prints), self._ids // 16)
@@ -65,24 +72,22 @@ class Directory:
 
 def cached_tokens(prefix: Prefix, footprint: Footprint, tiers: Sequence[Directory]) -> list[int]:
     """How much of a prefix can be had from the first tier, from the first two together, and so on."""
-    blocks = len(prefix.keys[0]) if footprint.sliding else _reach(prefix.keys[0], tiers)
-    if not blocks:
-        return [0] * len(tiers)
-    tokens = min(prefix.tokens, blocks * footprint.block_size)
-    prefix = prefix._replace(tokens=tokens, keys=[keys[:blocks] for keys in prefix.keys])
-    prints, hit, hits = fingerprints(padded(prefix.keys_from(0))), 0, []
-    present = np.zeros(len(prints), np.bool_)
+    if len(prefix.keys) == 1 and not footprint.sliding:
+        return _leading(prefix, footprint.block_size, tiers)
+    present, hits = np.zeros(prefix.prints.shape, np.bool_), []
     for tier in tiers:
-        if hit < prefix.tokens and tier.keys:
-            present |= tier.keys.has(prints)
-            hit = prefix.longest_hit(present.reshape(-1, blocks), footprint)
-        hits.append(hit)
+        present |= tier.keys.has(prefix.prints.ravel()).reshape(present.shape)
+        hits.append(prefix.longest_hit(present, footprint))
     return hits
 
 
-def _reach(keys: list[Key], tiers: Sequence[Directory]) -> int:
-    """A bound on the leading keys that the tiers have, from a few probes. Most ranks lack most of a prompt."""
-    at = 0
-    while at < len(keys) and any(keys[at] in tier.keys for tier in tiers):
-        at = 4 * at + 16
-    return min(at, len(keys))
+def _leading(prefix: Prefix, block_size: int, tiers: Sequence[Directory]) -> list[int]:
+    """The same where a hit is a leading run of keys, so that a miss costs one probe of each tier."""
+    prints, blocks, hits = prefix.prints[0], 0, []
+    for last in range(len(tiers)):
+        untried = [tiers[last]]  # those before it lack the next key
+        while untried:
+            if run := (tier := untried.pop()).keys.run(prints, blocks):
+                blocks, untried = blocks + run, [other for other in tiers[: last + 1] if other is not tier]
+        hits.append(min(prefix.tokens, blocks * block_size))
+    return hits

@@ -1,19 +1,21 @@
 """Finding the cached start of a request."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from kvtide.core.arrays import Blocks, Flags, Ints, Tokens, as_blocks
 from kvtide.core.footprint import UNBOUNDED, Footprint
-from kvtide.core.keys import Key, page_keys, private_key
+from kvtide.core.keys import Key, fingerprints, padded, page_keys, private_key
 from kvtide.core.ledger import Ledger
 from kvtide.core.messages import Request
 
 MAX_SUCCESSORS = 1 << 14
 
 
-class Prefix(NamedTuple):
+@dataclass
+class Prefix:
     """The keys under which the KV of a request's first `tokens` tokens may be found."""
 
     tokens: int
@@ -37,6 +39,11 @@ class Prefix(NamedTuple):
     def whole(cls, keys: list[Key], footprint: Footprint) -> "Prefix":
         """All of these blocks."""
         return cls(len(keys) * footprint.block_size, [page_keys(keys, group) for group in range(len(footprint.sizes))])
+
+    @cached_property
+    def prints(self) -> Ints:
+        """[groups, blocks] the keys' fingerprints, for all the directories that are asked."""
+        return np.array([fingerprints(padded(keys)) for keys in self.keys])
 
     def longest_hit(self, present: Flags, footprint: Footprint) -> int:
         """An edit moves only the KV that a window still sees, so edited blocks serve no earlier point than the end."""
