@@ -92,11 +92,28 @@ def generate(
 
 @app.command()
 @with_client
-def budget(client: Client, size: Annotated[str, typer.Argument(help="For each node, such as 40GiB.")]) -> None:
+def budget(
+    client: Client,
+    size: Annotated[str, typer.Argument(help="For each node, such as 40GiB.")],
+    node: Annotated[str, typer.Option(help="Only for the node whose id begins so.")] = "",
+) -> None:
     """Change a running service's host budget."""
     from kvtide_service.commands.budget import budget
 
-    budget(client, parse_size("the budget", size))
+    budget(client, parse_size("the budget", size), node)
+
+
+@app.command()
+@with_client
+def drain(
+    client: Client,
+    node: Annotated[str, typer.Argument(help="The start of its id, as `kvtide status` shows it.")],
+    undo: Annotated[bool, typer.Option("--undo", help="Give the node ranks again.")] = False,
+) -> None:
+    """Move a running service's requests off a node, and stop its ranks."""
+    from kvtide_service.commands.drain import drain
+
+    drain(client, node, undo=undo)
 
 
 @app.command()

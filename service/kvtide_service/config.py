@@ -20,6 +20,7 @@ from kvtide.errors import InputError
 from kvtide.layout.groups import Dtype, KVDtype
 from kvtide_service.addresses import DEFAULT_ADDRESS, is_loopback, split_address
 from kvtide_service.files import read_yaml
+from kvtide_service.limits import MIN_DISK_BYTES
 from kvtide_service.logs import LogFormat
 
 A_SIZE = "a size, such as 40GiB, 40GB, 40Gi or 40000000000"
@@ -55,7 +56,7 @@ class Sizing(BaseSettings):
 
     model: str = Field(min_length=1, description="A Hugging Face name, a model's folder, or its config.json.")
     ranks: int | None = Field(
-        None, ge=1, le=1024, description="Attention-DP ranks. By default one for each GPU, or one."
+        None, ge=1, le=1024, description="Attention-DP ranks. By default one for each GPU, or each node."
     )
     device_tokens: int | None = Field(None, ge=1, description="Each rank's pool, in tokens.")
     device_size: Size | None = Field(None, description="Each rank's pool, such as 40GiB. With both set, the smaller.")
@@ -128,6 +129,13 @@ class Settings(Sizing):
         "transformers",
         description="Or checking, which needs only a config and verifies every byte, or package.module:factory.",
     )
+    disk_path: Path | None = Field(None, description="A folder on each node, for a disk tier that outlasts restarts.")
+    disk_size: Size | None = Field(None, description="The most that each node's disk tier may take, such as 500GiB.")
+    hung_s: float = Field(300, ge=1, description="Seconds after which a rank whose step or copy hangs is restarted.")
+    events: bool = Field(False, description="Keep KV events for Watch. They carry the prompts' tokens.")
+    events_listen: str | None = Field(None, description="HOST:PORT for KV events in vLLM's format, plus each rank.")
+    events_replay_listen: str | None = Field(None, description="HOST:PORT for their replay, plus each rank.")
+    events_topic: str = Field("", max_length=256, description="Their topic, such as kv@POD@MODEL for llm-d.")
     max_queue: int = Field(16384, ge=1, description="Waiting requests beyond which new ones are turned away.")
     max_request_memory: Size = Field(
         Size(1 << 30), gt=0, description="The coordinator's memory for the prompts of open requests."
@@ -151,12 +159,41 @@ class Settings(Sizing):
             raise ValueError("it should be transformers, checking or package.module:factory")
         return engine
 
-    @field_validator("listen", "metrics_listen")
+    @field_validator("listen", "metrics_listen", "events_listen", "events_replay_listen")
     @classmethod
     def _host_and_port(cls, address: str | None) -> str | None:
         if address is not None:
             split_address(address)
         return address
+
+    @field_validator("disk_path")
+    @classmethod
+    def _same_in_every_process(cls, path: Path | None) -> Path | None:
+        return path and path.expanduser().absolute()
+
+    @model_validator(mode="after")
+    def _whole_disk_tier(self) -> Self:
+        if (self.disk_path is None) != (self.disk_size is None):
+            raise ValueError("a disk tier needs both --disk-path and --disk-size.")
+        if self.disk_size is not None and self.disk_size < MIN_DISK_BYTES:
+            raise ValueError(f"--disk-size is {self.disk_size:,} bytes, and must be at least 1MiB.")
+        if self.disk_path and self.host_size == 0:
+            raise ValueError("pages reach the disk by way of the host tier. Raise --host-size, or drop --disk-path.")
+        return self
+
+    @model_validator(mode="after")
+    def _safe_to_publish(self) -> Self:
+        if self.events_replay_listen and not self.events_listen:
+            raise ValueError("--events-replay-listen needs --events-listen.")
+        for address in filter(None, (self.events_listen, self.events_replay_listen)):
+            if not split_address(address)[1]:
+                raise ValueError(f"KV events cannot use {address}: each rank adds its number to a fixed port.")
+            if not (is_loopback(address) or self.allow_plaintext):
+                raise ValueError(
+                    f"{address} is beyond loopback, and KV events give every prompt to whoever connects. "
+                    "Set --allow-plaintext if the network lets only the router in."
+                )
+        return self
 
     @model_validator(mode="after")
     def _safe_to_listen(self) -> Self:

@@ -12,9 +12,14 @@ MAX_ANONYMOUS_CALLS = 256
 MAX_CONNECTIONS = 8192
 DEFAULT_LEASE_S = 10.0
 MAX_LEASE_S = 300.0  # between renewals
+STALLED_READER_S = DEFAULT_LEASE_S  # a stream that takes no message for this long loses its requests
+MAX_HANDOVERS, MAX_HANDOVERS_PER_TENANT = 64, 16  # open calls of Export and Import
+HANDOVER_S = 10.0  # between their parts
+PART_BYTES = 2 << 20
 MAX_RANGES = 64  # in one Retain
 DEFAULT_RETAIN_S = 300.0
 MAX_RETAIN_S = 86_400.0
+MIN_DISK_BYTES = 1 << 20
 MAX_WEIGHT = 1000
 
 

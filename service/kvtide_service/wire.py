@@ -1,5 +1,6 @@
 """The messages between kvtide's own processes, as msgpack. Nothing here can name code to run."""
 
+from hashlib import sha256
 from typing import Any, NamedTuple
 
 import msgpack
@@ -20,6 +21,9 @@ class RankHello(NamedTuple):
 class HostHello(NamedTuple):
     incarnation: int
     pid: int
+    holder: str
+    memo: messages.Memo
+    for_peers: tuple[tuple[str, int] | str, bytes] | None  # an Endpoint
 
 
 class SetSlabs(NamedTuple):
@@ -35,13 +39,36 @@ class Unpin(NamedTuple):
     slabs: int
 
 
+class Fetch(NamedTuple):
+    """To a host tier, which answers with Found and then those pages that it has."""
+
+    keys: list[bytes]
+
+
+class Found(NamedTuple):
+    sizes: list[int]  # 0 for a page that it lacks
+
+
+class Put(NamedTuple):
+    """To a host tier, followed by these pages. It answers with how many of them it now has."""
+
+    keys: list[bytes]
+    sizes: list[int]
+    label: int
+
+
 _MESSAGES: list[type] = [
     *(kind for _, kind in sorted(vars(messages).items()) if isinstance(kind, type) and issubclass(kind, tuple)),
     RankHello,
     HostHello,
     SetSlabs,
     Unpin,
+    Fetch,
+    Found,
+    Put,
 ]
+# Processes understand each other only if this is the same.
+SHAPE = sha256(repr([(kind.__name__, getattr(kind, "_fields", ())) for kind in _MESSAGES]).encode()).digest()
 _INTS, _TOKENS = 126, 127
 # A tuple travels as a list that starts with a tag for its type.
 _KINDS: list[type] = [tuple, *_MESSAGES]

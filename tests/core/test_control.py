@@ -138,7 +138,8 @@ def test_a_waiting_request_misses_too_and_what_it_stores_is_good():
 
 
 def test_the_seeded_simulation_catches_a_hit_on_what_was_invalidated(monkeypatch):
-    monkeypatch.setattr(control.Control, "invalidate", lambda *arguments: None)
+    done = control.Task("", set(), set(), {"node": control.Outcome(0, recorded=True)})
+    monkeypatch.setattr(control.Control, "invalidate", lambda *arguments: done)
     monkeypatch.setattr(Run, "check_purge", lambda self: None)
     with pytest.raises(AssertionError, match="nothing invalidated"):
         for seed in range(300):
@@ -157,9 +158,10 @@ def test_a_rank_that_does_not_answer_is_sent_only_so_much_and_its_death_answers_
     sim = Controlled(256)
     sim.cluster.ranks[0].down.open = False
     tasks = [sim.invalidate() for _ in range(control.MAX_ERRANDS + 1)]
-    assert [task.skipped for task in tasks[-2:]] == [set(), {0}]
+    assert [task.skipped for task in tasks[-2:]] == [set(), {0, "node"}]
     sim.cluster.kill_rank(0, None)
-    assert not sim.control.tasks
+    sim.until(lambda: not sim.control.tasks)
+    assert all(0 in task.outcomes for task in tasks[:-1])
 
 
 @layouts

@@ -18,7 +18,7 @@ def secrets(tmp_path_factory):
 def _secured(secrets):
     sizes = "--device-tokens", 4096, "--block-size", 16, "--host-size", "4MiB"
     limits = "--max-queue", 200, "--max-request-memory", "4MiB"
-    watching = "--metrics-listen", "127.0.0.1:0", "--log-format", "json", "--log-requests"
+    watching = "--metrics-listen", "127.0.0.1:0", "--log-format", "json", "--log-requests", "--events"
     tls = *secrets.flags, "--tls-client-ca", secrets.ca
     with serve_checking("--ranks", 2, *sizes, *limits, *watching, *tls, client=secrets.access("operator")) as served:
         yield served

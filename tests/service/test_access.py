@@ -36,8 +36,8 @@ def test_no_call_is_answered_without_a_known_token(channel, secrets, path):
 class Intruder:
     """Bob's try at each method, on Ann's prompt, lease and requests. Every method must have one."""
 
-    def __init__(self, bob, stub, header, tokens, lease):
-        self.bob, self.stub, self.header, self.tokens, self.lease = bob, stub, header, tokens, lease
+    def __init__(self, ann, bob, stub, header, tokens, lease):
+        self.ann, self.bob, self.stub, self.header, self.tokens, self.lease = ann, bob, stub, header, tokens, lease
 
     def Generate(self):
         request = pb.GenerateRequest(
@@ -93,6 +93,26 @@ class Intruder:
         with pytest.raises(Denied, match="operator"):
             self.bob.invalidate(model=self.bob.describe().model)
 
+    def Export(self):
+        assert [(part.header.prompt.packed_tokens, part.data) for part in self.bob.export_kv(self.tokens)] == [
+            (b"", b"")
+        ]
+
+    def Import(self):
+        """What he brings lands in his own cache, even if it is an export of hers."""
+        self.ann.generate(other := prompt(998, 32), 1)
+        parts = list(self.ann.export_kv(other))
+        assert self.bob.import_kv(parts) == 32
+        assert [client.lookup(other)[0].cached.device for client in (self.ann, self.bob)] == [32, 0]
+
+    def Drain(self):
+        with pytest.raises(Denied, match="operator"):
+            self.bob.drain("a")
+
+    def Watch(self):
+        with pytest.raises(Denied, match="operator"):
+            next(self.bob.watch())
+
     def Describe(self):
         assert [field.name for field, _ in self.bob.describe().ListFields()] == [
             *("model", "vocab_size", "max_seq_len", "block_size")
@@ -125,7 +145,7 @@ def test_a_tenant_cannot_see_hit_alter_or_cancel_what_is_anothers(secured, clien
 
     expected = [("ann", "paused", "paused")], (1, 1), 4 << 20
     until(lambda: anns_state() == expected)
-    getattr(Intruder(client_of("bob"), CoordinatorStub(channel), secrets.header("bob"), tokens, lease), method)()
+    getattr(Intruder(ann, client_of("bob"), CoordinatorStub(channel), secrets.header("bob"), tokens, lease), method)()
     until(lambda: anns_state() == expected)
     assert ann.renew(lease).id == lease.id
     assert ann.lookup(tokens)[0].cached.total == 64

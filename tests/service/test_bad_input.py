@@ -36,7 +36,7 @@ METHODS = [
 # A request that happens to be valid runs until the short deadline, or finds its id taken.
 HARMLESS = {
     *(StatusCode.OK, StatusCode.INVALID_ARGUMENT, StatusCode.NOT_FOUND),
-    *(StatusCode.ALREADY_EXISTS, StatusCode.DEADLINE_EXCEEDED),
+    *(StatusCode.ALREADY_EXISTS, StatusCode.DEADLINE_EXCEEDED, StatusCode.FAILED_PRECONDITION),
 }
 examples = settings(max_examples=25, deadline=None, derandomize=True, database=None, suppress_health_check=HealthCheck)
 

@@ -17,6 +17,7 @@ SEEDS = 300
 def test_every_promise_holds_under_every_kind_of_fault():
     seen = sum(map(run_seed, range(SEEDS)), Counter())
     exercised = {"suspensions", "migrations", "recomputed_tokens", "onboard_bytes", "failed_copies", "host_timeouts"}
+    exercised |= {"warm_restarts", "disk_read_bytes"}
     assert exercised | {"refusals", "shifts", "ended_cancelled", "ended_deadline", "refused"} <= set(seen)
 
 

@@ -4,12 +4,15 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
 from kvtide.core.directory import cached_tokens
 from kvtide.core.epochs import Epochs
 from kvtide.core.footprint import Footprint
 from kvtide.core.keys import Key
-from kvtide.core.messages import Errand, Offload, Outcome, Prefetch, Purge, Terms, ToRank
-from kvtide.core.placement import RankView
+from kvtide.core.memo import Memos
+from kvtide.core.messages import Errand, Offload, Outcome, Prefetch, Purge, Stage, Terms, ToNode, ToRank
+from kvtide.core.placement import NodeView, RankView
 from kvtide.core.prefix import Prefix
 from kvtide.core.queue import Entry, Scope
 from kvtide.core.retention import Retention
@@ -17,20 +20,30 @@ from kvtide.core.retention import Retention
 MAX_ERRANDS = 64  # of one tenant at one rank. A rank with so many unanswered is sent no more
 EVERYONE = "*"  # in whose name changes of priority are sent
 
+Target = int | str  # a rank's index, or a node's name
+
 
 @dataclass
 class Task:
-    """An errand's way to some ranks and back. The shell may set `then`, to hear when the last of them is done."""
+    """An errand's way to some ranks or nodes and back. The shell may set `then`, to hear when the last is done."""
 
     tenant: str
-    waiting: set[int]
-    skipped: set[int]
-    outcomes: dict[int, Outcome]
+    waiting: set[Target]
+    skipped: set[Target]
+    outcomes: dict[Target, Outcome]
     then: Callable[[], None] = lambda: None
 
     @property
     def unanswered(self) -> list[int]:
-        return sorted(self.waiting | self.skipped)
+        return sorted(rank for rank in self.waiting | self.skipped if isinstance(rank, int))
+
+    @property
+    def recorded(self) -> bool:
+        return any(outcome.recorded for outcome in self.outcomes.values())
+
+    @property
+    def disk_bytes(self) -> int:
+        return sum(outcome.disk_bytes for outcome in self.outcomes.values())
 
     @property
     def device_bytes(self) -> int:
@@ -47,6 +60,7 @@ class Control:
         footprint: Footprint,
         shares: Mapping[str, float],
         epochs: Epochs,
+        memos: Memos,
         ranks: dict[int, RankView],
         entries: dict[int, Entry],
         handles: Iterator[int],
@@ -54,10 +68,10 @@ class Control:
         self.retention = Retention(footprint.block_size, entries)
         self.tasks: dict[int, Task] = {}
         self._footprint, self._shares, self._epochs = footprint, tuple(shares.values()), epochs
-        self._ranks, self._entries, self._handles = ranks, entries, handles
-        self._outbox: list[tuple[int, ToRank]] = []
-        self._behind: set[int] = set()  # ranks that were not sent some change of priority
-        self._open: Counter[tuple[str, int]] = Counter()  # by tenant and rank
+        self._memos, self._ranks, self._entries, self._handles = memos, ranks, entries, handles
+        self._outbox: list[tuple[Target, ToRank | ToNode]] = []
+        self._behind: set[Target] = set()  # ranks that were not sent some change of priority
+        self._open: Counter[tuple[str, Target]] = Counter()  # by tenant and target
 
     def invalidate(self, scope: Scope, mask: int, now_s: float) -> Task:
         """From now on no request can hit what the scopes under this mask have stored. The task only frees the room."""
@@ -67,56 +81,73 @@ class Control:
         for entry in self._entries.values():
             entry.stale |= purge.covers(entry.request.label)
         self.retention.purge(purge)
-        return self._send(scope.tenant, purge, self._ranks)
+        nodes, memo = [node.name for node in self._memos.holders], self._memos.next()
+        self._outbox += [(node, memo) for node in nodes if self._open[scope.tenant, node] < MAX_ERRANDS]
+        return self._send(scope.tenant, purge, [*self._ranks, *nodes])
 
-    def prefetch(self, scope: Scope, keys: list[Key]) -> Task:
-        """On the rank that can have the most of the prompt, and of those the one that has the most already."""
+    def richest(self, keys: list[Key]) -> tuple[RankView | None, int]:
+        """The rank that can have the most of a prompt, and of those the one that has it nearest; and its tokens."""
         prefix = Prefix.whole(keys, self._footprint)
+        hits = {rank: cached_tokens(prefix, self._footprint, rank.tiers)[::-1] for rank in self._ranks.values()}
+        best = max(hits, key=lambda rank: (hits[rank], not rank.node.draining, -rank.load), default=None)
+        return best, hits[best][0] if best else 0
 
-        def merit(rank: RankView) -> tuple[int, int, int]:
-            device, cached = cached_tokens(prefix, self._footprint, [rank.directory, rank.node.directory])
-            return cached, device, -rank.load
-
-        best = [rank.index for rank in sorted(self._ranks.values(), key=merit, reverse=True)[:1]]
-        return self._send(scope.tenant, Prefetch(next(self._handles), keys, self._epochs.label(scope)), best)
+    def prefetch(self, scope: Scope, keys: list[Key], rank: RankView | None = None) -> Task:
+        rank, prefetch = rank or self.richest(keys)[0], Prefetch(next(self._handles), keys, self._epochs.label(scope))
+        return self._send(scope.tenant, prefetch, [rank.index] if rank and self._ranks.get(rank.index) is rank else [])
 
     def offload(self, scope: Scope, keys: list[Key]) -> Task:
         return self._send(scope.tenant, Offload(next(self._handles), keys), self._ranks)
+
+    def copy_out(self, scope: Scope, keys: list[Key], rank: RankView) -> Task:
+        return self._send(scope.tenant, Offload(next(self._handles), keys, copy=True), [rank.index])
+
+    def stage(self, scope: Scope, keys: list[Key], node: NodeView) -> Task:
+        """From the node's own disk."""
+        pages = Prefix.whole(keys, self._footprint)
+        wanted = pages.select(np.ones((len(pages.keys), len(keys)), np.bool_))
+        return self._send(scope.tenant, Stage(next(self._handles), wanted, self._epochs.label(scope)), [node.name])
+
+    def holders_changed(self) -> None:
+        if self._memos.begun:
+            memo = self._memos.next()
+            self._outbox += [(node.name, memo) for node in self._memos.holders]
 
     def rank_added(self, index: int) -> None:
         self._behind.discard(index)
         self._outbox.append((index, Terms(self.retention.priorities(), self._shares)))
 
-    def rank_lost(self, index: int) -> None:
+    def lost(self, target: Target) -> None:
         """Its pages are gone, and so is whatever it was asked to do with them."""
-        self._outbox = [(rank, message) for rank, message in self._outbox if rank != index]
+        self._outbox = [(other, message) for other, message in self._outbox if other != target]
         for handle in list(self.tasks):
-            self.answered(index, Outcome(handle))
+            self.answered(target, Outcome(handle))
 
-    def answered(self, index: int, outcome: Outcome) -> None:
-        if (task := self.tasks.get(outcome.handle)) and index in task.waiting:
-            task.waiting.remove(index)
-            task.outcomes[index] = outcome
-            self._open[task.tenant, index] -= 1
+    def answered(self, target: Target, outcome: Outcome) -> None:
+        if (task := self.tasks.get(outcome.handle)) and target in task.waiting:
+            task.waiting.remove(target)
+            task.outcomes[target] = outcome
+            self._open[task.tenant, target] -= 1
             if not task.waiting:
                 self.tasks.pop(outcome.handle).then()
 
-    def decide(self, now_s: float) -> list[tuple[int, ToRank]]:
+    def decide(self, now_s: float) -> list[tuple[Target, ToRank | ToNode]]:
         if changes := self.retention.take_changes(now_s):
             self._behind |= self._send(EVERYONE, Terms(changes, handle=next(self._handles)), self._ranks).skipped
-        for index in [index for index in self._behind if index in self._ranks and not self._open[EVERYONE, index]]:
-            self.rank_added(index)
+        for index in self._ranks.keys() & self._behind:
+            if not self._open[EVERYONE, index]:
+                self.rank_added(index)
         messages, self._outbox = self._outbox, []
         return messages
 
-    def _send(self, tenant: str, errand: Errand | Terms, ranks: Iterable[int]) -> Task:
+    def _send(self, tenant: str, errand: Errand | Terms | Stage, targets: Iterable[Target]) -> Task:
         task = Task(tenant, set(), set(), {})
-        for index in ranks:
-            if self._open[tenant, index] >= MAX_ERRANDS:
-                task.skipped.add(index)
+        for target in targets:
+            if self._open[tenant, target] >= MAX_ERRANDS:
+                task.skipped.add(target)
                 continue
-            self._open[tenant, index] += 1
-            self._outbox.append((index, errand))
-            task.waiting.add(index)
+            self._open[tenant, target] += 1
+            self._outbox.append((target, errand))
+            task.waiting.add(target)
             self.tasks[errand.handle] = task
         return task

@@ -8,15 +8,17 @@ from itertools import count
 from typing import Literal, NamedTuple
 
 from kvtide.core.arrays import Tokens
-from kvtide.core.control import Control
-from kvtide.core.directory import Directory
+from kvtide.core.control import Control, Target
+from kvtide.core.directory import Directory, cached_tokens
 from kvtide.core.dispatch import Dispatcher
 from kvtide.core.epochs import Epochs
 from kvtide.core.eviction import SHORT_ANSWER, EvictionPolicy
 from kvtide.core.fairness import FairQueue
 from kvtide.core.footprint import Footprint
 from kvtide.core.forecast import Forecast
+from kvtide.core.memo import Memos
 from kvtide.core.messages import (
+    NO_MEMO,
     Accepted,
     Cancel,
     Declined,
@@ -24,6 +26,7 @@ from kvtide.core.messages import (
     Finished,
     HostReport,
     HostState,
+    Memo,
     Outcome,
     Pause,
     Portable,
@@ -31,13 +34,16 @@ from kvtide.core.messages import (
     RankReport,
     Ready,
     Suspended,
+    ToNode,
     ToRank,
     Wait,
 )
 from kvtide.core.payoff import Payoff, cache_blocks
 from kvtide.core.placement import NodeView, RankView
+from kvtide.core.prefix import Prefix
 from kvtide.core.queue import Entry, Queue
 from kvtide.core.requests import carried_on, check_fits
+from kvtide.core.staging import Stager
 
 MAX_LEASE_AGE_S = 3600.0
 MAX_LOSSES = 5  # a request that kills ranks must not go round them for ever
@@ -86,8 +92,11 @@ class Coordinator:
         self.forecast = Forecast(eviction, footprint.block_size)
         self.payoff = Payoff(self.forecast, footprint.block_size)
         self.epochs = Epochs(weights, incarnation, footprint.block_size)
-        self.control = Control(footprint, self.shares, self.epochs, self.ranks, self.entries, self.handles)
-        self._dispatcher = Dispatcher(footprint, self.ranks, self.queue, self.forecast, self.epochs, incarnation)
+        self._memos, self._stager = Memos(self.epochs, self.nodes, incarnation), Stager(footprint, self.nodes)
+        self.control = Control(footprint, self.shares, self.epochs, self._memos, self.ranks, self.entries, self.handles)
+        self._dispatcher = Dispatcher(
+            footprint, self.ranks, self.queue, self.forecast, self.epochs, self._stager, incarnation
+        )
         self._redeeming: list[Entry] = []
         self._deadlines: list[tuple[float, int]] = []  # a heap, with stale items
 
@@ -95,10 +104,21 @@ class Coordinator:
         self.ranks[index] = RankView(index, incarnation, self.nodes.setdefault(node, NodeView(node)), max_tokens)
         self.control.rank_added(index)
 
-    def add_host(self, node: str, incarnation: int) -> None:
+    def add_host(
+        self, node: str, incarnation: int, holder: str = "", memo: Memo = NO_MEMO, address: object = None
+    ) -> None:
         """A node has a new host tier, or none if `incarnation` is 0."""
         view = self.nodes.setdefault(node, NodeView(node))
-        view.incarnation, view.state, view.directory = incarnation, HostState(), Directory()
+        view.incarnation, view.state, view.directory, view.disk = incarnation, HostState(), Directory(), Directory()
+        view.holder, view.memo, view.address, view.stages = holder, memo, address, {}
+        self.control.lost(node)
+        self.control.holders_changed()
+
+    def begin(self) -> bool:
+        """Call it once the host tiers are there, before the first request. Returns whether the cache is warm."""
+        warm = self._memos.begin()
+        self.control.holders_changed()
+        return warm
 
     def submit(self, entry: Entry) -> Refusal | None:
         if not self.ranks:
@@ -177,6 +197,10 @@ class Coordinator:
         if view.incarnation == report.incarnation:
             view.state = report.state
             view.directory.apply(report.changes)
+            view.disk.apply(list(report.disk_changes))
+            for outcome in report.outcomes:
+                view.stages.pop(outcome.handle, None)
+                self.control.answered(node, outcome)
 
     def rank_lost(self, index: int, now_s: float, generated: Callable[[int], Tokens]) -> None:
         """Put a dead rank's requests back in the queue. `generated` gives all the tokens that a handle has yielded."""
@@ -210,10 +234,10 @@ class Coordinator:
             if entry.rank in (index, None):
                 self._wait(entry)
         del self.ranks[index]
-        self.control.rank_lost(index)
+        self.control.lost(index)
 
-    def decide(self, now_s: float) -> list[tuple[int, ToRank]]:
-        """Act on the time and on all that has happened. Returns the messages to send, by rank."""
+    def decide(self, now_s: float) -> list[tuple[Target, ToRank | ToNode]]:
+        """Act on the time and on all that has happened. Returns the messages to send, by rank or node."""
         while self._deadlines and self._deadlines[0][0] <= now_s:
             deadline_s, handle = heapq.heappop(self._deadlines)
             if (entry := self.entries.get(handle)) and entry.deadline_s == deadline_s:
@@ -227,7 +251,13 @@ class Coordinator:
             if entry.state != "offered" and entry.lease is not None and entry.pinned is not None:
                 self._dispatcher.outbox.append((entry.pinned, Cancel(entry.lease)))
         messages, self._dispatcher.outbox = self._dispatcher.outbox, []
-        return self.control.decide(now_s) + messages  # a purge goes ahead of the next epoch's offers
+        stages, self._stager.outbox = self._stager.outbox, []
+        return [*self.control.decide(now_s), *stages, *messages]  # a purge goes ahead of the next epoch's offers
+
+    def is_idle(self, node: str) -> bool:
+        """Whether no request runs there, is suspended there, or has a lease there."""
+        here = {index for index, rank in self.ranks.items() if rank.node.name == node}
+        return all(here.isdisjoint((entry.rank, entry.home, entry.pinned)) for entry in self.entries.values())
 
     def next_deadline_s(self) -> float:
         return self._deadlines[0][0] if self._deadlines else math.inf
@@ -253,6 +283,7 @@ class Coordinator:
                 if wait.cause != "paused":
                     entry.wait = wait
                     rank.declined(entry.order, entry.request.demand, wait)
+                    self._prefetch(rank, entry)
                 self._wait(entry)
             case Prefilled():
                 self.payoff.prefilled(entry)
@@ -262,7 +293,7 @@ class Coordinator:
                 entry.home, entry.portable, entry.flushing = rank.index, False, False
                 entry.suspensions += not load_failed
                 if load_failed and not request.computed:
-                    entry.failed_tokens = entry.device_tokens + entry.host_tokens
+                    entry.failed_tokens = entry.hit_tokens
                 if wait:
                     entry.wait, rank.ran_short_s = wait, now_s
                     rank.declined(entry.order, 0, wait)
@@ -284,7 +315,7 @@ class Coordinator:
         else:
             entry.queued_s += now_s - entry.waiting_since_s
             if not entry.request.generated:
-                entry.device_tokens, entry.host_tokens = event.device_tokens, event.host_tokens
+                entry.found(rank.node.name, event.device_tokens, event.host_tokens)
         if not entry.started and entry.lease is None:
             self.queue.charge(entry)
         entry.state, entry.started = "running", True
@@ -292,6 +323,17 @@ class Coordinator:
         if entry.lease_s:
             self.renew(entry.handle, now_s)
         self.notices.append(Started(entry, rank.index))
+
+    def _prefetch(self, rank: RankView, entry: Entry) -> None:
+        """A rank's next request may wait only for its turn. Then there is room to load its prefix meanwhile."""
+        refusal, request = rank.refusal, entry.request
+        if entry.prefetched or entry.stale or not refusal or refusal.order != entry.order:
+            return
+        if refusal.wait.cause in ("batch", "pace"):
+            device, host, _ = cached_tokens(Prefix.of(request, self.footprint), self.footprint, rank.tiers)
+            if host > device:
+                entry.prefetched = True
+                self.control.prefetch(entry.scope, request.keys[: host // self.footprint.block_size], rank)
 
     def _wait(self, entry: Entry) -> None:
         self._dispatcher.unlead(entry)

@@ -12,6 +12,7 @@ from kvtide.core.keys import Key
 from kvtide.core.messages import Backlog, Flush, Offer, ToRank, Wait
 from kvtide.core.placement import Choice, RankView, choose
 from kvtide.core.queue import Entry, Queue
+from kvtide.core.staging import Stager
 
 SCAN_DEPTH = 64  # how many unplaced requests a smaller one may pass
 PATIENCE_S = 2.0  # for how long the first in line may be passed, before a rank is kept for it
@@ -19,6 +20,7 @@ LOYALTY_S = 2.0  # for how long a request may wait for the rank that has its pre
 SILENT_S = 2.0  # a rank that leaves an offer unanswered for this long gets no more
 TIDY_S = 0.5
 BACKLOG_SAMPLE = 32
+STAGE_AHEAD = 8  # requests at the head of the queue whose prefixes are staged before a rank has room
 
 
 class Dispatcher:
@@ -29,11 +31,12 @@ class Dispatcher:
         queue: Queue,
         forecast: Forecast,
         epochs: Epochs,
+        stager: Stager,
         incarnation: int,
     ) -> None:
         self.outbox: list[tuple[int, ToRank]] = []
         self._footprint, self._ranks, self._queue = footprint, ranks, queue
-        self._forecast, self._epochs = forecast, epochs
+        self._forecast, self._epochs, self._stager = forecast, epochs, stager
         self._tickets = count(incarnation)
         self._tidy_at_s = 0.0
         self._leaders: dict[Key, Entry] = {}
@@ -43,8 +46,9 @@ class Dispatcher:
         self._forget_stale(ranks, now_s)
         offers: list[tuple[Entry, RankView, Offer]] = []
         passed, first, unplaced = 0, True, math.inf  # the least demand that has found no rank open to it
+        staging = self._stager.has_sources
         for order, entry in self._queue:
-            if entry.follows in self._leaders:
+            if entry.follows in self._leaders or (entry.staged and self._stager.waits(entry, now_s)):
                 continue
             if passed >= SCAN_DEPTH or not ranks:
                 break
@@ -59,7 +63,10 @@ class Dispatcher:
                 choice = choose(entry, able, busy, self._footprint)
                 open_to_it = self._is_open(choice.rank, entry)
                 if open_to_it and not self._holds_out(entry, choice, now_s) and not self._follows(entry, choice):
-                    offers.append((entry, choice.rank, self._offer(entry, choice, now_s)))
+                    if staging and self._stager.begin(entry, choice.rank, now_s):
+                        passed += 1
+                    else:
+                        offers.append((entry, choice.rank, self._offer(entry, choice, now_s)))
                     continue
             elif not entry.started and entry.pinned is None:
                 unplaced = demand
@@ -83,6 +90,8 @@ class Dispatcher:
             self._queue.remove(entry)
             entry.state, entry.rank = "offered", rank.index
             self.outbox.append((rank.index, offer))
+        if staging:
+            self._stage_ahead(now_s)
 
     def answered(self, entry: Entry, rank: RankView) -> None:
         del rank.offers[entry.handle]
@@ -100,6 +109,13 @@ class Dispatcher:
                 if rank.reserved_for is entry:
                     rank.reserved_for = None
 
+    def _stage_ahead(self, now_s: float) -> None:
+        for entry in self._queue.new_entries(STAGE_AHEAD):
+            if not (entry.looked_ahead or entry.staged or entry.stale):
+                entry.looked_ahead = True
+                if ranks := [rank for rank in self._ranks.values() if self._may_go(entry, rank)]:
+                    self._stager.begin(entry, choose(entry, ranks, [], self._footprint).rank, now_s)
+
     def _is_open(self, rank: RankView, entry: Entry) -> bool:
         """Whether to add to its unanswered offers. One to resume costs a look-up, so it should be likely to fit."""
         if not (entry.started and rank.offers):
@@ -110,9 +126,8 @@ class Dispatcher:
     def _may_go(self, entry: Entry, rank: RankView) -> bool:
         if entry.home is not None:
             return rank.index == entry.home or (entry.portable and self._is_refuge(entry, rank))
-        return (
-            entry.pinned in (None, rank.index) and entry.request.peak_tokens(self._footprint.layout) <= rank.max_tokens
-        )
+        allowed = not rank.node.draining if entry.pinned is None else entry.pinned == rank.index
+        return allowed and entry.request.peak_tokens(self._footprint.layout) <= rank.max_tokens
 
     def _is_refuge(self, entry: Entry, rank: RankView) -> bool:
         """Whether a suspended sequence may move to this rank.

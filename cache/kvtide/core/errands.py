@@ -44,7 +44,7 @@ class Errands:
             case Prefetch():
                 work = self._prefetch(errand)
             case Offload():
-                work = self._offload(errand)
+                work = self._copy(errand) if errand.copy else self._offload(errand)
             case Purge():  # at once, since the offers that follow it are of the new epoch
                 work = self._purged(errand, self._purge(errand), self._transfers.purge(errand))
         self.open.append((errand, work))
@@ -73,6 +73,13 @@ class Errands:
             yield
         self._transfers.drop(ask)
         return Outcome(purge.handle, device_bytes, int(ask.answer.sizes.sum()))
+
+    def _copy(self, offload: Offload) -> Work:
+        results = list[bool]()
+        size_bytes = self._offloader.copy_out(offload.keys, "copy", results.append)
+        while size_bytes and not results:
+            yield
+        return Outcome(offload.handle, size_bytes * any(results))
 
     def _offload(self, offload: Offload) -> Work:
         ledger = self._ledger

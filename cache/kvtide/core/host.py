@@ -1,9 +1,9 @@
 """The books of a node's host tier: one copy of each block, and a share of the budget for each rank."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, compress
+from itertools import chain, compress, filterfalse
 
 import numpy as np
 
@@ -79,6 +79,9 @@ class HostTier:
         self.counters: Counter[str] = Counter()
         self.limit_slabs = self.budget_slabs = geometry.slabs
         self.grant_bytes = 0
+        self.latest = 0  # of the pages' times
+        self.on_disk: Container[Key] | None = None  # with a disk: the pages that need not be written to it again
+        self.for_disk: list[Key] = []  # the others, as they come. The shell must hold them before the next message
         self._slot_bytes, self._ranks, self._packing = [*page_bytes, *packing.slot_bytes.values()], ranks, packing
         self._shelves = Shelves(self.ledger, len(page_bytes))
         self.clients: dict[int, Client] = {}
@@ -166,7 +169,7 @@ class HostTier:
         self.grant_bytes = (
             self.geometry._replace(slabs=self.limit_slabs).capacity_bytes(self._slot_bytes) // self._ranks
         )
-        grant = Grant(self.incarnation, self.grant_bytes, self.ledger.slabs.count)
+        grant = Grant(self.incarnation, self.grant_bytes, self.ledger.slabs.count, self.on_disk is not None)
         self.outbox += [(rank, grant) for rank in self.clients]
 
     def _answer(self, rank: int, ask: int, indices: Ints, slots: Ints, fallbacks: Ints = NO_INTS) -> None:
@@ -188,15 +191,20 @@ class HostTier:
         """Answer the ask, unless room for it is on its way. Returns whether it was answered."""
         ledger, client = self.ledger, self.clients[rank]
         found = ledger.find(reserve.keys)
-        lacking = found == ABSENT
-        present, sizes = found[~lacking], reserve.sizes[lacking]
+        there, lacking = found != ABSENT, found == ABSENT
+        if reserve.backup and self.on_disk is not None:
+            lacking &= ~np.fromiter(map(self.on_disk.__contains__, reserve.keys), np.bool_, len(found))
+        present, sizes = found[there], reserve.sizes[lacking]
         entitled = reserve.owner is not None and client.parked_bytes + reserve.sizes.sum() <= self.grant_bytes
         growing = ledger.slabs.count < self.limit_slabs
 
         until = reserve.until if len(reserve.until) else np.zeros_like(found)
+        self.latest = int(until.max(initial=self.latest))
+        if reserve.backup:
+            until = np.full_like(found, SPARE)
         ledger.hold(present)
-        ledger.keep(present, until[~lacking])
-        packed_sizes = self._packing.sizes(sizes)
+        ledger.keep(present, until[there])
+        packed_sizes = self._packing.sizes(sizes) * (not reserve.as_they_are)
         if optional := packed_sizes.any() and not growing:  # while the tier grows, a store waits for its packed slots
             self._keep_landing(int(sizes.sum()), int(packed_sizes.sum()))
         claimed = ledger.claim(_wants(sizes, packed_sizes), evict=not growing)
@@ -225,6 +233,7 @@ class HostTier:
         ledger.begin_copy(in_flight := opened.in_flight())
         ledger.release(in_flight)
         if reserve.owner is None:
+            self._pass_down(compress(reserve.keys, there.tolist()))
             ledger.release(present)
         else:
             client.parked.setdefault(reserve.owner, []).append(present)
@@ -255,19 +264,29 @@ class HostTier:
                 written = np.where(np.isin(ledger.offsets[written], done.unpacked), opened.slots, written)
             self.counters["packed_pages"] += int(np.count_nonzero(written != opened.slots))
             self.counters["unpackable_pages"] += len(done.unpacked)
-            named = ledger.publish(opened.keys, written)
+            keys = opened.keys
+            if done.spoiled:
+                whole = ~np.isin(ledger.offsets[written], done.spoiled)
+                keys, written = list(compress(keys, whole.tolist())), written[whole]
+            named = ledger.publish(keys, written)
             if len(beaten := np.flatnonzero(named != written)):
                 ledger.hold(named[beaten])
                 ledger.keep(named[beaten], ledger.until[written[beaten]])
                 ledger.release(named[beaten])
             self.counters["stored_bytes"] += ledger.bytes_of(named[named == written])
-            if opened.owner is not None:
+            if opened.owner is None:
+                self._pass_down(keys)
+            else:
                 ledger.hold(named)
                 client.parked[opened.owner].append(named)
                 client.parked_bytes += ledger.bytes_of(named)
         if len(done.read):  # the device has these now, and their times: the second copy gives way to anything
             ledger.until[opened.slots[np.isin(ledger.offsets[opened.slots], done.read)]] = SPARE
         ledger.end_copy(opened.in_flight())
+
+    def _pass_down(self, keys: Iterable[Key]) -> None:
+        if self.on_disk is not None:
+            self.for_disk += filterfalse(self.on_disk.__contains__, keys)
 
     def _forget(self, rank: int, unpark: Unpark) -> None:
         self._unpark(self.clients[rank], unpark.owner)

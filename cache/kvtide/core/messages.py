@@ -4,7 +4,8 @@ Each pair talks over one ordered stream. A process's incarnation is its start ti
 tickets and asks that it makes count up from there, so none of them is ever taken for one of an earlier process.
 """
 
-from typing import Literal, NamedTuple
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
 from kvtide.core.arrays import NO_INTS, Ints, Tokens
 from kvtide.core.batch import Sampling
@@ -16,7 +17,7 @@ from kvtide.layout.groups import Layout
 
 MAX_STOP_TOKENS = 16
 
-Cause = Literal["batch", "device", "projection", "pace", "suspended", "prefix", "queue", "paused", "rank"]
+Cause = Literal["batch", "device", "projection", "pace", "suspended", "prefix", "staging", "queue", "paused", "rank"]
 FinishReason = Literal["length", "stop"]
 
 
@@ -68,6 +69,7 @@ class Wait(NamedTuple):
             "pace": f"starts are being spread out, and the next is {needed} steps away",
             "suspended": f"{needed} suspended sequences resume first",
             "prefix": "another request is computing its prefix",
+            "staging": "its prefix is on its way from disk or from another node",
             "queue": f"{needed} requests are ahead of it",
             "paused": "it was suspended on request, until Resume",
             "rank": "no rank has answered",
@@ -123,6 +125,7 @@ class Offload(NamedTuple):
 
     handle: int
     keys: list[Key]
+    copy: bool = False  # copy all of them, and leave them on the device
 
 
 class Purge(NamedTuple):
@@ -208,6 +211,8 @@ class Outcome(NamedTuple):
     device_bytes: int = 0  # that came, left or were freed
     host_bytes: int = 0  # that were freed
     tokens: int = 0  # of a prefetched prompt, that the device now has
+    disk_bytes: int = 0  # that were freed
+    recorded: bool = False  # from a host tier: it has the latest Memo, on its disk if it has one
 
 
 Event = Accepted | Declined | Ready | Prefilled | Suspended | Portable | Finished | Outcome
@@ -225,6 +230,7 @@ class RankState(NamedTuple):
     counters: dict[str, int] | None = None
     wait: Wait | None = None  # of the earliest declined request, when last checked
     clock: int = 0  # by which its pages are kept
+    stuck_s: float = 0  # for how long its oldest copy has been overdue
 
 
 class RankReport(NamedTuple):
@@ -247,6 +253,8 @@ class Reserve(NamedTuple):
     until: Ints = NO_INTS  # each page's time, if they have any
     labels: Ints = NO_INTS  # likewise
     tenant_bytes: Ints = NO_INTS  # what each tenant will still have of the rank's pool, if there are several
+    as_they_are: bool = False  # the pages come from another tier, where some may be packed already
+    backup: bool = False  # the device keeps them, so they are wanted only on their way to the disk
 
 
 class Acquire(NamedTuple):
@@ -263,6 +271,7 @@ class Done(NamedTuple):
     written: bool = False
     unpacked: tuple[int, ...] = ()  # as the mover reported them
     read: Ints = NO_INTS  # the offsets of the slots that are now on the device too
+    spoiled: tuple[int, ...] = ()  # the offsets of the slots that were not written, although the rest were
 
 
 class Unpark(NamedTuple):
@@ -275,6 +284,33 @@ class Unpark(NamedTuple):
 ToHost = Reserve | Acquire | Done | Unpark | Purge | Terms
 
 
+# From the coordinator to a host tier, which answers a Stage or a Purge with an Outcome.
+
+
+class Memo(NamedTuple):
+    """What a new coordinator must know before it can trust the cache: see `memo`."""
+
+    version: int = 0
+    holders: tuple[str, ...] = ()  # the host tiers that were sent it
+    tenants: tuple[str, ...] = ()
+    epochs: Ints = NO_INTS  # a mask, a label's bits and a serial for each
+
+
+NO_MEMO = Memo()
+
+
+class Stage(NamedTuple):
+    """Bring these pages into the host tier: from its disk, and the rest from the peer."""
+
+    handle: int
+    keys: list[Key]
+    label: int
+    peer: Any = None  # another host tier's address
+
+
+ToNode = Memo | Stage | Purge
+
+
 # From a host tier.
 
 
@@ -282,6 +318,7 @@ class Grant(NamedTuple):
     incarnation: int
     bytes: int
     slabs: int  # committed so far
+    disk: bool = False  # whether there is one under the tier
 
 
 class Slots(NamedTuple):
@@ -306,9 +343,13 @@ class HostState(NamedTuple):
     grant_bytes: int = 0  # for each rank
     borrowed_bytes: int = 0
     counters: dict[str, int] | None = None
+    disk: Usage = Usage()
+    awaiting_ranks: bool = False  # it has no memory until they have all come
 
 
 class HostReport(NamedTuple):
     incarnation: int
     state: HostState
     changes: list[Change]
+    disk_changes: Sequence[Change] = ()
+    outcomes: Sequence[Outcome] = ()

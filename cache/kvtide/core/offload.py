@@ -7,10 +7,11 @@ import numpy as np
 
 from kvtide.core.arrays import Flags, Ints
 from kvtide.core.keys import Key
+from kvtide.core.ledger import ABSENT
 from kvtide.core.messages import Request, Unpark
 from kvtide.core.prefix import Prefix
 from kvtide.core.sequences import Sequence, Sequences
-from kvtide.core.transfers import Transfers
+from kvtide.core.transfers import How, Then, Transfers
 
 FREE_SHARE = 16  # cold pages are written out until this part of the pool is free
 
@@ -81,6 +82,16 @@ class Offloader:
     def flush(self, parked: Parked) -> None:
         if not self.evicts and not parked.refused and parked.resident.any():
             self._offload(parked, np.flatnonzero(parked.resident))
+
+    def copy_out(self, keys: list[Key], how: How, then: Then | None = None) -> int:
+        """Copy these blocks' pages to the host tier, from the first, as far as the grant goes. Returns their bytes."""
+        pages = Prefix.whole(keys, self._sequences.footprint).find(self._ledger).T.ravel()
+        pages = pages[pages != ABSENT]
+        pages = pages[self._ledger.sizes[pages].cumsum() <= self._transfers.grant_bytes]
+        if not len(pages):
+            return 0
+        self._transfers.offload(pages, None, then, how)
+        return self._ledger.bytes_of(pages)
 
     def make_room(self, now_bytes: int, soon_bytes: int) -> None:
         """Start to free `soon_bytes`. Only `now_bytes` may cost KV."""

@@ -8,7 +8,7 @@ from kvtide.core.placement import NodeView, RankView
 from kvtide.core.queue import Entry
 from kvtide.layout.groups import Layout
 
-TIERS = ("device", "host")
+TIERS = ("device", "host", "disk")
 MISSES = ("never_seen", "evicted", "invalidated", "load_failed", "elsewhere")
 
 
@@ -36,11 +36,11 @@ class Payoff:
         """Only now is it known that what the host tier promised has arrived."""
         if entry.visit is None:
             return
-        prompt, hit = len(entry.request.tokens), entry.device_tokens + entry.host_tokens
+        prompt, hit = len(entry.request.tokens), entry.hit_tokens
         # The last token is always run, so a block that ends the prompt is no miss that memory could have saved.
         seen = min(entry.visit.seen_tokens, (prompt - 1) // self._block_size * self._block_size)
         self._forecast.found(entry.visit, max(hit, entry.best_tokens))
-        self.tokens.update(device=entry.device_tokens, host=entry.host_tokens)
+        self.tokens.update(device=entry.device_tokens, host=entry.host_tokens, disk=entry.disk_tokens)
         for reason, reach in (
             ("load_failed", entry.failed_tokens),
             ("elsewhere", entry.best_tokens),

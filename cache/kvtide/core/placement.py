@@ -2,17 +2,18 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kvtide.core.directory import Directory, cached_tokens
 from kvtide.core.footprint import Footprint
-from kvtide.core.messages import HostState, RankState, Wait
+from kvtide.core.messages import NO_MEMO, HostState, Memo, RankState, Wait
 from kvtide.core.prefix import Prefix
 from kvtide.core.queue import Entry, Order
 
 MAX_WINDOW = 64
 SMALLER = 0.75  # a request this much smaller than one that was declined is worth an offer
 HOST_HIT_WORTH = 0.9  # of a device hit
+DISK_HIT_WORTH = 0.5
 LOAD_TOLERANCE = 1.1  # ranks within this of the least loaded are level
 HIGH = 1.04  # of the mean load
 LOAD_COST = 0.5  # prefill tokens that one token of context beyond that is worth
@@ -25,6 +26,12 @@ class NodeView:
     incarnation: int = 0  # of its host tier; 0 while there is none
     state: HostState = field(default_factory=HostState)
     directory: Directory = field(default_factory=Directory)
+    disk: Directory = field(default_factory=Directory)
+    holder: str = ""  # by which a Memo knows its host tier: the disk's name, which outlasts the process
+    memo: Memo = NO_MEMO  # as the host tier had it when it connected
+    address: Any = None  # where other host tiers reach it
+    stages: dict[int, float] = field(default_factory=dict)  # unanswered, oldest first: when each was asked for
+    draining: bool = False  # it gets no new requests
 
 
 class Refusal(NamedTuple):
@@ -53,6 +60,10 @@ class RankView:
     @property
     def load(self) -> int:
         return self.state.context_tokens + self.offered_tokens
+
+    @property
+    def tiers(self) -> list[Directory]:
+        return [self.directory, self.node.directory, self.node.disk]
 
     def might_take(self, order: Order, demand: int) -> bool:
         if self.reserved_for and order > self.reserved_for.order:
@@ -87,10 +98,10 @@ def choose(entry: Entry, able: list[RankView], busy: list[RankView], footprint: 
     cached, saved = {}, {}
     for rank in ranks:
         if request.computed:
-            device, cached[rank] = request.computed * (rank.index == entry.home), request.computed
+            device, host, disk = request.computed * (rank.index == entry.home), request.computed, request.computed
         else:
-            device, cached[rank] = cached_tokens(prefix, footprint, [rank.directory, rank.node.directory])
-        saved[rank] = device + HOST_HIT_WORTH * (cached[rank] - device)
+            device, host, disk = cached_tokens(prefix, footprint, rank.tiers)
+        cached[rank], saved[rank] = host, device + HOST_HIT_WORTH * (host - device) + DISK_HIT_WORTH * (disk - host)
 
     def cost(rank: RankView) -> tuple[float, float, bool, int, int]:
         full = len(rank.offers) >= rank.window

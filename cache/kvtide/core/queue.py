@@ -27,6 +27,15 @@ class Scope(NamedTuple):
 PLAIN = Scope()  # of a shell that has one tenant
 
 
+class Staged(NamedTuple):
+    """How far a request's hit reached on a node before it was staged there, with the disk, and with a peer too."""
+
+    node: str
+    near_tokens: int
+    with_disk_tokens: int
+    tokens: int
+
+
 @dataclass(slots=True, eq=False)
 class Entry:
     request: Request
@@ -59,6 +68,10 @@ class Entry:
     losses: int = 0  # ranks that have died under it since its last token
     device_tokens: int = 0
     host_tokens: int = 0
+    disk_tokens: int = 0
+    staged: tuple[Staged, ...] = ()
+    looked_ahead: bool = False  # it has been considered for staging while no rank had room
+    prefetched: bool = False
     best_tokens: int = 0  # the most that any rank had cached, when it was placed
     failed_tokens: int = 0  # the hit that a failed load cost it
     visit: Visit | None = None
@@ -67,6 +80,22 @@ class Entry:
     @property
     def handle(self) -> int:
         return self.request.handle
+
+    @property
+    def hit_tokens(self) -> int:
+        return self.device_tokens + self.host_tokens + self.disk_tokens
+
+    def staged_at(self, node: str) -> Staged | None:
+        return next((staged for staged in self.staged if staged.node == node), None)
+
+    def found(self, node: str, device_tokens: int, host_tokens: int) -> None:
+        """What was staged from the disk reaches a rank as a host hit."""
+        self.device_tokens, self.disk_tokens = device_tokens, 0
+        if staged := self.staged_at(node):
+            from_disk = min(device_tokens + host_tokens, staged.with_disk_tokens) - staged.near_tokens
+            self.disk_tokens = max(0, min(host_tokens, from_disk))
+            self.failed_tokens = max(self.failed_tokens, staged.tokens)
+        self.host_tokens = host_tokens - self.disk_tokens
 
     @property
     def aged_s(self) -> float:

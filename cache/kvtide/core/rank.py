@@ -145,6 +145,7 @@ class Rank:
             if sequence.request.stop_tokens:
                 self.intake.lengths.record(generated, cap)
             self._events.append(Finished(sequence.request.handle, "stop" if stop else "length", generated))
+            self._back_up(sequence)
             self._close(sequence)
         if self.roster.may_shift:
             self._note_full(self.roster.running)
@@ -182,6 +183,7 @@ class Rank:
             counters=dict(self.counters),
             wait=self.intake.wait,
             clock=sequences.clock,
+            stuck_s=self.transfers.stuck_s,
         )
 
     def _admit(self, candidate: Candidate) -> None:
@@ -282,6 +284,11 @@ class Rank:
         if parked := self.offloader.unpark(handle):
             self.offloader.forget(handle, parked.private_keys)
         self.intake.changed()
+
+    def _back_up(self, sequence: Sequence) -> None:
+        """A disk gets what a finished sequence leaves at once, and not only at its eviction, to outlast a crash."""
+        if self.transfers.has_disk:
+            self.offloader.copy_out(sequence.keys[: self.sequences.private_from[sequence.row]], "backup")
 
     def _close(self, sequence: Sequence) -> None:
         if sequence.request.computed:

@@ -19,6 +19,7 @@ HOST_TIMEOUT_S = 5.0  # a host tier that takes longer is treated as absent until
 COPY_CHECK_S = 1.0  # how often to ask the mover about a copy that it has not reported
 
 Then = Callable[[bool], None]
+How = Literal["move", "copy", "backup"]  # a backup is a copy for the disk under the host tier
 
 
 @dataclass
@@ -30,6 +31,8 @@ class Ask:
     pages: Ints
     then: Then | None = None
     background: bool = False
+    stays: bool = False  # its pages stay on the device afterwards
+    checks: int = 0  # how often its copy has been found still under way
     due_s: float | None = None  # set at the next tick: the last one may be a long step ago
     answer: Slots | None = None  # a refusal, if the tier is lost or too slow
     direction: Literal["offload", "onboard"] | None = None  # set while the mover has it
@@ -54,6 +57,14 @@ class Transfers:
     def busy(self) -> bool:
         return bool(self._asks)
 
+    @property
+    def has_disk(self) -> bool:
+        return bool(self.grant_bytes and self._grant and self._grant.disk)
+
+    @property
+    def stuck_s(self) -> float:
+        return max((ask.checks for ask in self._asks.values()), default=0) * COPY_CHECK_S
+
     def pages_in_flight(self) -> list[Ints]:
         return [ask.pages for ask in self._asks.values()]
 
@@ -61,17 +72,20 @@ class Transfers:
         if self._grant:
             self.to_host.append(message)
 
-    def offload(self, pages: Ints, owner: int | None, then: Then | None = None) -> None:
-        """Write keyed pages to the host tier. After `then`, those that nobody holds are evicted, written or not."""
+    def offload(self, pages: Ints, owner: int | None, then: Then | None = None, how: How = "move") -> None:
+        """Write keyed pages to the host tier. After a move's `then`, those that nobody holds are evicted, written or
+        not."""
         self._ledger.begin_copy(pages)
-        self.leaving_bytes += self._ledger.bytes_of(pages)
         ask = self._open(self._ledger.keys_of(pages), pages, then)
-        ask.background = owner is None
+        ask.background, ask.stays = owner is None, how != "move"
+        self.leaving_bytes += 0 if ask.stays else self._ledger.bytes_of(pages)
         ledger, tenants = self._ledger, len(self.terms.shares) if self.terms else 1
         reserve = Reserve(ask.id, ask.keys, ledger.sizes[pages], owner, ledger.until[pages], ledger.labels[pages])
-        if tenants > 1 and ask.background:
+        if how == "backup":
+            reserve = reserve._replace(backup=True)
+        elif tenants > 1 and ask.background:
             staying = ledger.sizes.copy()
-            staying[np.concatenate([one.pages for one in self._asks.values() if one.direction != "onboard"])] = 0
+            staying[np.concatenate([NO_INTS, *(one.pages for one in self._asks.values() if not one.stays)])] = 0
             reserve = reserve._replace(tenant_bytes=bytes_by_tenant(ledger.labels, staying, tenants))
         self.tell(reserve)
 
@@ -94,7 +108,7 @@ class Transfers:
             then(False)
             return
         self._ledger.begin_copy(pages)
-        ask.pages, ask.then, ask.read = pages, then, offsets
+        ask.pages, ask.then, ask.read, ask.stays = pages, then, offsets, True
         order = ask.answer.offsets.argsort()
         at = order[ask.answer.offsets.searchsorted(offsets, sorter=order)]
         self._ledger.keep(pages, ask.answer.until[at])
@@ -144,7 +158,7 @@ class Transfers:
             elif ask.due_s > now_s:
                 continue
             elif ask.direction:
-                ask.due_s = now_s + COPY_CHECK_S
+                ask.due_s, ask.checks = now_s + COPY_CHECK_S, ask.checks + 1
                 overdue.append(ask.id)
             elif ask.answer is None:
                 self._counters["host_timeouts"] += 1
@@ -193,8 +207,8 @@ class Transfers:
 
     def _end(self, ask: Ask, ok: bool) -> None:
         del self._asks[ask.id]
-        if ask.direction != "onboard":
+        if not ask.stays:
             self.leaving_bytes -= self._ledger.bytes_of(ask.pages)
         if ask.then:
             ask.then(ok)
-        self._ledger.end_copy(ask.pages, keep=ask.direction == "onboard")
+        self._ledger.end_copy(ask.pages, keep=ask.stays)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
+from typing import cast
 
 from kvtide.core.arrays import Tokens
 from kvtide.core.batch import Batch
@@ -12,9 +13,26 @@ from kvtide.core.config import RankConfig
 from kvtide.core.coordinator import ONE_TENANT, Coordinator, Ended, Started
 from kvtide.core.eviction import EvictionPolicy
 from kvtide.core.host import HostTier
-from kvtide.core.messages import FromHost, Grant, HostReport, Output, RankReport, Slots, ToHost, ToRank
+from kvtide.core.ledger import Change
+from kvtide.core.messages import (
+    NO_MEMO,
+    FromHost,
+    Grant,
+    HostReport,
+    Memo,
+    Outcome,
+    Output,
+    Purge,
+    RankReport,
+    Slots,
+    Stage,
+    ToHost,
+    ToNode,
+    ToRank,
+)
 from kvtide.core.rank import Rank
 from kvtide.sim.clock import Link
+from kvtide.sim.disk import CLIENT, SimDisk
 from kvtide.sim.world import World
 
 NODE = "node"
@@ -30,13 +48,14 @@ class ClusterConfig:
     max_queue: int = 1 << 30
     eviction: EvictionPolicy = "learned"
     weights: tuple[tuple[str, float], ...] = tuple(ONE_TENANT.items())  # by tenant
+    disk_bytes: int = 0  # only for a world with real bytes
 
 
 class SimRank:
     def __init__(self, index: int, core: Rank, world: World) -> None:
         self.index, self.core = index, core
         self.runner, self.engine = world.equip(core)
-        self.inbox: list[ToRank | FromHost] = []
+        self.inbox: list[ToRank | FromHost | None] = []  # None stands for a new coordinator
         self.batch: Batch | None = None
         self.up, self.down, self.to_host, self.from_host = (Link(world.clock, world.message_s) for _ in range(4))
 
@@ -59,9 +78,10 @@ class Cluster:
         self.config, self.world, self.clock = config, world, world.clock
         self._incarnations = count(1 << 32, 1 << 32)
         self._make_rank = make_rank
-        self.coordinator = Coordinator(
-            config.rank.footprint, next(self._incarnations), config.max_queue, config.eviction, dict(config.weights)
-        )
+        self.coordinator = self._new_coordinator()
+        self.disk = SimDisk(world, config.disk_bytes, self._flush_host) if config.disk_bytes else None
+        self._memo, self._outcomes = NO_MEMO, self.disk.outcomes if self.disk else []
+        self._host_up, self._host_down = (Link(self.clock, world.message_s) for _ in range(2))
         self.on_notice: Callable[[Started | Ended], None] = lambda notice: None
         self.on_output: Callable[[Output], None] | None = None
         self.on_step: Callable[[SimRank], None] = lambda rank: None
@@ -72,6 +92,7 @@ class Cluster:
         self._teams = [lockstep if world.cost.lockstep else Team() for _ in range(config.ranks)]
         self._deciding = self._ticking = self._committing = False
         self.start_host()
+        self.coordinator.begin()
         for index in range(config.ranks):
             self.start_rank(index)
 
@@ -81,17 +102,28 @@ class Cluster:
         geometry = packing.geometry(page_bytes, self.config.host_bytes)
         self.host = HostTier(next(self._incarnations), geometry, page_bytes, self.config.ranks, packing)
         self.arena, self._committing = self.world.arena(geometry.size_bytes), False
-        self._host_up = Link(self.clock, self.world.message_s)
-        self.coordinator.add_host(NODE, self.host.incarnation)
+        if self.disk:
+            self.disk.attach(self.host, self.arena)
+        else:
+            self._memo = NO_MEMO
+        self._greet_host()
         for rank in self.ranks.values():
             self._connect(rank)
+
+    def restart_coordinator(self) -> bool:
+        """All that was on its way to or from the old one is lost. Returns whether the cache is still warm."""
+        self.coordinator = self._new_coordinator()
+        self._greet_host()
+        for rank in self.ranks.values():
+            rank.up.open = rank.down.open = False
+            self._deliver(rank, None)
+        return self.coordinator.begin()
 
     def start_rank(self, index: int) -> None:
         core = self._make_rank(self.config.rank, next(self._incarnations))
         rank = self.ranks[index] = self._teams[index].ranks[index] = SimRank(index, core, self.world)
-        self.coordinator.add_rank(index, core.incarnation, NODE, core.config.max_tokens)
+        self._greet(rank)
         self._connect(rank)
-        self.poke()
 
     def kill_rank(self, index: int, generated: Callable[[int], Tokens]) -> None:
         rank = self.ranks.pop(index)
@@ -99,7 +131,8 @@ class Cluster:
         rank.up.open = rank.down.open = rank.to_host.open = rank.from_host.open = False
         self.host.leave(rank.core.incarnation)
         self._flush_host()
-        self.coordinator.rank_lost(index, self.clock.now_s, generated)
+        if index in self.coordinator.ranks:
+            self.coordinator.rank_lost(index, self.clock.now_s, generated)
         self.poke()
 
     def poke(self) -> None:
@@ -107,6 +140,27 @@ class Cluster:
         if not self._deciding:
             self._deciding = True
             self.clock.after(0, self._decide)
+
+    def _new_coordinator(self) -> Coordinator:
+        config, incarnation = self.config, next(self._incarnations)
+        return Coordinator(config.rank.footprint, incarnation, config.max_queue, config.eviction, dict(config.weights))
+
+    def _greet(self, rank: SimRank) -> None:
+        rank.up.open = rank.down.open = False
+        rank.up, rank.down = (Link(self.clock, self.world.message_s) for _ in range(2))
+        self.coordinator.add_rank(rank.index, rank.core.incarnation, NODE, rank.core.config.max_tokens)
+        self.poke()
+
+    def _greet_host(self) -> None:
+        self._host_up.open = self._host_down.open = False
+        self._host_up, self._host_down = (Link(self.clock, self.world.message_s) for _ in range(2))
+        holder = "disk" if self.disk else str(self.host.incarnation)
+        self.coordinator.add_host(NODE, self.host.incarnation, holder, self._memo)
+        self.host.ledger.repeat_changes()
+        if self.disk:
+            self.disk.changes = [Change(True, list(self.disk.pages))]
+        self._flush_host()
+        self.poke()
 
     def _connect(self, rank: SimRank) -> None:
         rank.to_host.open = rank.from_host.open = False
@@ -118,9 +172,11 @@ class Cluster:
 
     def _decide(self) -> None:
         self._deciding = False
-        for index, message in self.coordinator.decide(self.clock.now_s):
-            if rank := self.ranks.get(index):
-                rank.down.send(partial(self._deliver, rank, message))
+        for target, message in self.coordinator.decide(self.clock.now_s):
+            if isinstance(target, str):
+                self._host_down.send(partial(self._host_obeys, cast(ToNode, message)))
+            elif rank := self.ranks.get(target):
+                rank.down.send(partial(self._deliver, rank, cast(ToRank, message)))
         notices, self.coordinator.notices = self.coordinator.notices, []
         for notice in notices:
             self.on_notice(notice)
@@ -132,7 +188,7 @@ class Cluster:
         self._ticking = False
         self.poke()
 
-    def _deliver(self, rank: SimRank, message: ToRank | FromHost) -> None:
+    def _deliver(self, rank: SimRank, message: ToRank | FromHost | None) -> None:
         rank.inbox.append(message)
         self._wake(rank)
 
@@ -165,7 +221,10 @@ class Cluster:
             if self.on_output:
                 rank.up.send(partial(self.on_output, output))
         for message in rank.inbox:
-            if isinstance(message, Grant | Slots):
+            if message is None:
+                core.start_over()
+                self._greet(rank)
+            elif isinstance(message, Grant | Slots):
                 core.transfers.handle(message)
             else:
                 core.handle(message)
@@ -186,10 +245,25 @@ class Cluster:
     def _host_receives(self, rank: int, messages: list[ToHost]) -> None:
         for message in messages:
             self.host.handle(rank, message)
+            if self.disk and isinstance(message, Purge):
+                self.disk.purge(message)
+            elif self.host.for_disk:
+                self._flush_host()
+        self._flush_host()
+
+    def _host_obeys(self, message: ToNode) -> None:
+        if isinstance(message, Memo):
+            self._memo = message
+        elif self.disk and isinstance(message, Stage):
+            self.disk.stage(message)
+        else:
+            self._outcomes.append(Outcome(message.handle, recorded=True))
         self._flush_host()
 
     def _host_reports(self, report: HostReport) -> None:
         self.coordinator.host_report(NODE, report)
+        if report.outcomes:
+            self.poke()
 
     def _flush_host(self) -> None:
         host = self.host
@@ -198,9 +272,17 @@ class Cluster:
         for incarnation, message in host.outbox:
             if rank := by_incarnation.get(incarnation):
                 rank.from_host.send(partial(self._deliver, rank, message))
+            elif self.disk and incarnation == CLIENT and isinstance(message, Slots):
+                self.disk.answered(message)
         host.outbox.clear()
         self.on_host()
-        self._host_up.send(partial(self._host_reports, host.report()))
+        report = host.report()._replace(outcomes=self._outcomes.copy())
+        self._outcomes.clear()
+        if disk := self.disk:
+            disk.store()
+            report = report._replace(state=report.state._replace(disk=disk.usage()), disk_changes=disk.changes)
+            disk.changes = []
+        self._host_up.send(partial(self._host_reports, report))
         if not self._committing and (slabs := host.wanted_slabs()) > host.ledger.slabs.count:
             self._committing = True
             size_bytes = (slabs - host.ledger.slabs.count) * host.geometry.slab_bytes

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.random import Generator
 
+from kvtide.core.control import Control, Task
 from kvtide.core.epochs import BY_ADAPTER, BY_MODEL, BY_SALT
 from kvtide.core.queue import Entry, Scope
 from kvtide.core.retention import Range
@@ -17,10 +18,18 @@ from kvtide.sim.scenarios import pick
 class Controls:
     def __init__(self, cluster: Cluster, random: Generator) -> None:
         self.entries: list[Entry] = []  # all that were ever submitted
-        self._cluster, self._random, self._control = cluster, random, cluster.coordinator.control
+        self._cluster, self._random = cluster, random
         self._prompts: dict[int, list[int]] = {}
         self._started_s: dict[int, float] = {}
-        self._invalidated: list[tuple[float, Scope, int]] = []
+        self._invalidated: list[tuple[float, Scope, int, Task]] = []
+
+    @property
+    def _control(self) -> Control:
+        return self._cluster.coordinator.control
+
+    def coordinator_lost(self) -> None:
+        """An invalidation that no host tier has recorded has not succeeded."""
+        self._invalidated = [one for one in self._invalidated if one[-1].recorded]
 
     def random_scope(self) -> Scope:
         """Mostly the same one, or little would be shared."""
@@ -50,8 +59,8 @@ class Controls:
         self._cluster.poke()
 
     def invalidate(self, scope: Scope, mask: int) -> None:
-        self._invalidated.append((self._cluster.clock.now_s, scope, mask))
-        self._control.invalidate(scope, mask, self._cluster.clock.now_s)
+        now_s = self._cluster.clock.now_s
+        self._invalidated.append((now_s, scope, mask, self._control.invalidate(scope, mask, now_s)))
         self._cluster.poke()
 
     def started(self, entry: Entry) -> None:
@@ -59,7 +68,7 @@ class Controls:
         if entry.handle in self._started_s:
             return
         self._started_s[entry.handle] = self._cluster.clock.now_s
-        times = (at_s for at_s, scope, mask in self._invalidated if _covers(scope, mask, entry.scope))
+        times = (at_s for at_s, scope, mask, _ in self._invalidated if _covers(scope, mask, entry.scope))
         since_s = max((at_s for at_s in times if at_s < entry.arrival_s), default=0)
         reaches = (
             _shared_tokens(self._prompts[other.handle], self._prompts[entry.handle])
@@ -67,7 +76,7 @@ class Controls:
             if other is not entry and other.scope == entry.scope
             if self._started_s.get(other.handle, math.inf) >= since_s
         )
-        hit = entry.device_tokens + entry.host_tokens
+        hit = entry.hit_tokens
         require(not hit or hit <= max(reaches, default=0), "bytes: nothing invalidated, or of another scope, is hit")
 
     def _fetch_back(self, entry: Entry) -> None:

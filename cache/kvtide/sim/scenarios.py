@@ -5,6 +5,7 @@ from typing import TypeVar
 from numpy.random import Generator
 
 from kvtide.core.config import RankConfig
+from kvtide.core.eviction import EvictionPolicy
 from kvtide.core.footprint import Footprint
 from kvtide.layout.groups import Group, Kind, Layout, State
 from kvtide.sim.cluster import ClusterConfig
@@ -59,7 +60,8 @@ def random_cluster(random: Generator) -> ClusterConfig:
     ranks = pick(random, 1, 1, 2, 2, 3)
     host_bytes, max_queue = int(ranks * pool_bytes * pick(random, 0, 0.5, 1, 2, 4, 8)), pick(random, 4, 1000, 1000)
     weights = (("", 1.0), ("second", 1.0), ("third", 3.0))[: pick(random, 1, 2, 3)]
-    return ClusterConfig(rank, ranks, host_bytes, max_queue, pick(random, "learned", "lru"), weights)
+    eviction: EvictionPolicy = pick(random, "learned", "lru")
+    return ClusterConfig(rank, ranks, host_bytes, max_queue, eviction, weights, host_bytes * pick(random, 0, 0, 1, 8))
 
 
 def random_cost(random: Generator) -> CostModel:

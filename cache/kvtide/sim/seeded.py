@@ -11,13 +11,13 @@ from functools import partial
 import numpy as np
 
 from kvtide.core.arrays import Tokens
-from kvtide.core.coordinator import Ended, Started
+from kvtide.core.coordinator import Coordinator, Ended, Started
 from kvtide.core.epochs import BY_MODEL
 from kvtide.core.forecast import KINDS
 from kvtide.core.ledger import Ledger
 from kvtide.core.messages import Output, Request
 from kvtide.core.queue import PLAIN, Entry, Scope
-from kvtide.core.requests import new_request
+from kvtide.core.requests import carried_on, new_request
 from kvtide.core.shifts import shift_range
 from kvtide.engines.checking import expected_tokens
 from kvtide.errors import InputError
@@ -28,6 +28,8 @@ from kvtide.sim.faults import Faults, FaultyMover, FaultyWorld
 from kvtide.sim.scenarios import pick, random_cluster, random_cost, random_faults
 
 REQUESTS = 10
+ACTS = "cancel", "pause", "kill rank", "kill host", "kill coordinator"
+RESEND_S = 0.05
 STORM_S = 1.5
 STUCK_S = 60.0  # of calm, which is several times what any workload here needs
 
@@ -44,12 +46,16 @@ class Run:
     def __init__(self, config: ClusterConfig, world: FaultyWorld, *, reuse: bool = True) -> None:
         self.world, self.random, self.clock, self.layout = world, world.random, world.clock, config.rank.layout
         self.cluster = Cluster(config, world)
-        self.coordinator = self.cluster.coordinator
         self.cluster.on_notice, self.cluster.on_output, self.cluster.on_step = self._notice, self._output, self._audit
         self.cluster.on_host = lambda: audit_host(self.cluster.host, config.host_bytes)
         self.controls = Controls(self.cluster, self.random)
         self.clients: dict[int, Client] = {}
+        self.counters: Counter[str] = Counter()
         self._reuse, self._paused = reuse, False
+
+    @property
+    def coordinator(self) -> Coordinator:
+        return self.cluster.coordinator
 
     @property
     def ledgers(self) -> list[Ledger]:
@@ -94,6 +100,19 @@ class Run:
         while self.clock.now_s < STORM_S and self.clock.advance():
             pass
 
+    def kill_coordinator(self) -> bool:
+        """Its clients send their open requests again. Returns whether the cache is still warm."""
+        entries = list(self.coordinator.entries.values())
+        ended = [notice for notice in self.coordinator.notices if isinstance(notice, Ended)]
+        for notice in [*ended, *(Ended(entry, "cancelled") for entry in entries if entry.lease_s)]:
+            self._notice(notice)
+        warm = self.cluster.restart_coordinator()
+        self.controls.coordinator_lost()
+        for entry in entries:
+            if not entry.lease_s:
+                self._resend(entry)
+        return warm
+
     def calm(self) -> None:
         """Stop the faults, and run until nothing is left to do."""
         self.world.faults, calm_s = Faults(), self.clock.now_s
@@ -121,7 +140,7 @@ class Run:
             client = self.submit(prompt, 1)
             self.calm()
         entry = client.end.entry if client and client.end else None
-        require(entry and entry.device_tokens + entry.host_tokens == blocks * size, "reuse: what was stored comes back")
+        require(entry and entry.hit_tokens == blocks * size, "reuse: what was stored comes back")
 
     def check_purge(self) -> None:
         self.controls.invalidate(PLAIN, BY_MODEL)
@@ -163,8 +182,10 @@ class Run:
 
     def _meddle(self) -> None:
         random, handles = self.random, list(self.coordinator.entries)
-        act = random.choice(["cancel", "pause", "kill rank", "kill host"], p=[0.45, 0.35, 0.12, 0.08])
-        if act == "kill host":
+        act = random.choice(ACTS, p=[0.4, 0.3, 0.12, 0.08, 0.1])
+        if act == "kill coordinator":
+            self.counters["warm_restarts" if self.kill_coordinator() else "cold_restarts"] += 1
+        elif act == "kill host":
             self.cluster.start_host()
         elif act == "kill rank" and self.cluster.ranks:
             index = int(random.choice(list(self.cluster.ranks)))
@@ -180,6 +201,22 @@ class Run:
             self.coordinator.pause(handle)
             self.clock.after(random.random(), partial(self._resume, handle))
         self.cluster.poke()
+
+    def _resend(self, lost: Entry) -> None:
+        client = self.clients[lost.handle]
+        first = client.request
+        request = self.request(first.tokens, first.left, lost.scope)
+        request = request._replace(stop_tokens=first.stop_tokens, keep=first.keep)
+        request = carried_on(request, np.array(client.tokens, np.uint32), self.layout)
+        entry = Entry(request, self.clock.now_s, lost.priority, lost.deadline_s, scope=lost.scope)
+        if request.stopped or not request.left:
+            self._notice(Ended(lost, "length"))
+        elif self.coordinator.submit(entry):
+            self.clock.after(RESEND_S, partial(self._resend, lost))
+        else:
+            self.clients[entry.handle] = self.clients.pop(lost.handle)
+            self.controls.submitted(entry)
+            self.cluster.poke()
 
     def _resume(self, handle: int) -> None:
         if handle in self.coordinator.entries:
@@ -244,7 +281,7 @@ def run_seed(seed: int) -> Counter[str]:
             f"seed {seed}, at {run.clock.now_s:.3f} s. Run it again with: python -m {__spec__.name} {seed} 1"
         )
         raise
-    cores = [run.coordinator, run.cluster.host, *(rank.core for rank in run.cluster.ranks.values())]
+    cores = [run, run.coordinator, run.cluster.host, *(rank.core for rank in run.cluster.ranks.values())]
     return sum((core.counters for core in cores), Counter())  # type: ignore[attr-defined]
 
 

@@ -254,14 +254,84 @@ class InvalidateRequest(_message.Message):
     def __init__(self, salt: _Optional[str] = ..., adapter: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...
 
 class InvalidateResponse(_message.Message):
-    __slots__ = ("device_bytes", "host_bytes", "unanswered_ranks")
+    __slots__ = ("device_bytes", "host_bytes", "unanswered_ranks", "disk_bytes")
     DEVICE_BYTES_FIELD_NUMBER: _ClassVar[int]
     HOST_BYTES_FIELD_NUMBER: _ClassVar[int]
     UNANSWERED_RANKS_FIELD_NUMBER: _ClassVar[int]
+    DISK_BYTES_FIELD_NUMBER: _ClassVar[int]
     device_bytes: int
     host_bytes: int
     unanswered_ranks: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, device_bytes: _Optional[int] = ..., host_bytes: _Optional[int] = ..., unanswered_ranks: _Optional[_Iterable[int]] = ...) -> None: ...
+    disk_bytes: int
+    def __init__(self, device_bytes: _Optional[int] = ..., host_bytes: _Optional[int] = ..., unanswered_ranks: _Optional[_Iterable[int]] = ..., disk_bytes: _Optional[int] = ...) -> None: ...
+
+class KVHeader(_message.Message):
+    __slots__ = ("prompt", "model_key", "layout")
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    MODEL_KEY_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    prompt: Prompt
+    model_key: bytes
+    layout: str
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., model_key: _Optional[bytes] = ..., layout: _Optional[str] = ...) -> None: ...
+
+class KVPart(_message.Message):
+    __slots__ = ("header", "data", "checksum")
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    header: KVHeader
+    data: bytes
+    checksum: bytes
+    def __init__(self, header: _Optional[_Union[KVHeader, _Mapping]] = ..., data: _Optional[bytes] = ..., checksum: _Optional[bytes] = ...) -> None: ...
+
+class ImportResponse(_message.Message):
+    __slots__ = ("tokens", "size_bytes")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    tokens: int
+    size_bytes: int
+    def __init__(self, tokens: _Optional[int] = ..., size_bytes: _Optional[int] = ...) -> None: ...
+
+class KVEvent(_message.Message):
+    __slots__ = ("type", "block_hashes", "parent_block_hash", "token_ids", "block_size", "medium", "lora_name", "salt", "group_idx")
+    TYPE_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_HASHES_FIELD_NUMBER: _ClassVar[int]
+    PARENT_BLOCK_HASH_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
+    MEDIUM_FIELD_NUMBER: _ClassVar[int]
+    LORA_NAME_FIELD_NUMBER: _ClassVar[int]
+    SALT_FIELD_NUMBER: _ClassVar[int]
+    GROUP_IDX_FIELD_NUMBER: _ClassVar[int]
+    type: str
+    block_hashes: _containers.RepeatedScalarFieldContainer[int]
+    parent_block_hash: int
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    block_size: int
+    medium: str
+    lora_name: str
+    salt: str
+    group_idx: int
+    def __init__(self, type: _Optional[str] = ..., block_hashes: _Optional[_Iterable[int]] = ..., parent_block_hash: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., block_size: _Optional[int] = ..., medium: _Optional[str] = ..., lora_name: _Optional[str] = ..., salt: _Optional[str] = ..., group_idx: _Optional[int] = ...) -> None: ...
+
+class KVEventBatch(_message.Message):
+    __slots__ = ("rank", "sequence", "events")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    EVENTS_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    sequence: int
+    events: _containers.RepeatedCompositeFieldContainer[KVEvent]
+    def __init__(self, rank: _Optional[int] = ..., sequence: _Optional[int] = ..., events: _Optional[_Iterable[_Union[KVEvent, _Mapping]]] = ...) -> None: ...
+
+class DrainRequest(_message.Message):
+    __slots__ = ("node", "undo")
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    UNDO_FIELD_NUMBER: _ClassVar[int]
+    node: str
+    undo: bool
+    def __init__(self, node: _Optional[str] = ..., undo: bool = ...) -> None: ...
 
 class Description(_message.Message):
     __slots__ = ("model", "vocab_size", "max_seq_len", "block_size")
@@ -276,10 +346,12 @@ class Description(_message.Message):
     def __init__(self, model: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_seq_len: _Optional[int] = ..., block_size: _Optional[int] = ...) -> None: ...
 
 class SetBudgetRequest(_message.Message):
-    __slots__ = ("bytes",)
+    __slots__ = ("bytes", "node")
     BYTES_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
     bytes: int
-    def __init__(self, bytes: _Optional[int] = ...) -> None: ...
+    node: str
+    def __init__(self, bytes: _Optional[int] = ..., node: _Optional[str] = ...) -> None: ...
 
 class Usage(_message.Message):
     __slots__ = ("free", "cached", "held", "in_flight", "total")
@@ -350,7 +422,7 @@ class Budget(_message.Message):
     def __init__(self, bytes: _Optional[int] = ..., bound_by: _Optional[str] = ..., terms: _Optional[_Mapping[str, int]] = ..., explanation: _Optional[str] = ...) -> None: ...
 
 class NodeStatus(_message.Message):
-    __slots__ = ("node", "incarnation", "pid", "host", "disk", "host_budget", "committed_bytes", "borrowed_bytes", "counters")
+    __slots__ = ("node", "incarnation", "pid", "host", "disk", "host_budget", "committed_bytes", "borrowed_bytes", "counters", "draining")
     class CountersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -367,6 +439,7 @@ class NodeStatus(_message.Message):
     COMMITTED_BYTES_FIELD_NUMBER: _ClassVar[int]
     BORROWED_BYTES_FIELD_NUMBER: _ClassVar[int]
     COUNTERS_FIELD_NUMBER: _ClassVar[int]
+    DRAINING_FIELD_NUMBER: _ClassVar[int]
     node: str
     incarnation: int
     pid: int
@@ -376,7 +449,8 @@ class NodeStatus(_message.Message):
     committed_bytes: int
     borrowed_bytes: int
     counters: _containers.ScalarMap[str, int]
-    def __init__(self, node: _Optional[str] = ..., incarnation: _Optional[int] = ..., pid: _Optional[int] = ..., host: _Optional[_Union[Usage, _Mapping]] = ..., disk: _Optional[_Union[Usage, _Mapping]] = ..., host_budget: _Optional[_Union[Budget, _Mapping]] = ..., committed_bytes: _Optional[int] = ..., borrowed_bytes: _Optional[int] = ..., counters: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    draining: bool
+    def __init__(self, node: _Optional[str] = ..., incarnation: _Optional[int] = ..., pid: _Optional[int] = ..., host: _Optional[_Union[Usage, _Mapping]] = ..., disk: _Optional[_Union[Usage, _Mapping]] = ..., host_budget: _Optional[_Union[Budget, _Mapping]] = ..., committed_bytes: _Optional[int] = ..., borrowed_bytes: _Optional[int] = ..., counters: _Optional[_Mapping[str, int]] = ..., draining: bool = ...) -> None: ...
 
 class Waiting(_message.Message):
     __slots__ = ("request_id", "waited_s", "cause", "needed", "available", "explanation", "tenant")
@@ -433,7 +507,7 @@ class CacheStatus(_message.Message):
     def __init__(self, eviction: _Optional[str] = ..., hit_rate: _Optional[float] = ..., hit_tokens: _Optional[_Mapping[str, int]] = ..., missed_tokens: _Optional[_Mapping[str, int]] = ..., estimates: _Optional[_Iterable[_Union[Estimate, _Mapping]]] = ...) -> None: ...
 
 class StatusResponse(_message.Message):
-    __slots__ = ("ready", "model", "policy", "block_size", "bytes_per_token", "incarnation", "ranks", "nodes", "waiting", "stalled_s", "cache", "counters")
+    __slots__ = ("ready", "model", "policy", "block_size", "bytes_per_token", "incarnation", "ranks", "nodes", "waiting", "stalled_s", "counters", "cache", "drained_nodes")
     class CountersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -451,8 +525,9 @@ class StatusResponse(_message.Message):
     NODES_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     STALLED_S_FIELD_NUMBER: _ClassVar[int]
-    CACHE_FIELD_NUMBER: _ClassVar[int]
     COUNTERS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_FIELD_NUMBER: _ClassVar[int]
+    DRAINED_NODES_FIELD_NUMBER: _ClassVar[int]
     ready: bool
     model: str
     policy: str
@@ -463,6 +538,7 @@ class StatusResponse(_message.Message):
     nodes: _containers.RepeatedCompositeFieldContainer[NodeStatus]
     waiting: _containers.RepeatedCompositeFieldContainer[Waiting]
     stalled_s: float
-    cache: CacheStatus
     counters: _containers.ScalarMap[str, int]
-    def __init__(self, ready: bool = ..., model: _Optional[str] = ..., policy: _Optional[str] = ..., block_size: _Optional[int] = ..., bytes_per_token: _Optional[int] = ..., incarnation: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., waiting: _Optional[_Iterable[_Union[Waiting, _Mapping]]] = ..., stalled_s: _Optional[float] = ..., cache: _Optional[_Union[CacheStatus, _Mapping]] = ..., counters: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    cache: CacheStatus
+    drained_nodes: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, ready: bool = ..., model: _Optional[str] = ..., policy: _Optional[str] = ..., block_size: _Optional[int] = ..., bytes_per_token: _Optional[int] = ..., incarnation: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., waiting: _Optional[_Iterable[_Union[Waiting, _Mapping]]] = ..., stalled_s: _Optional[float] = ..., counters: _Optional[_Mapping[str, int]] = ..., cache: _Optional[_Union[CacheStatus, _Mapping]] = ..., drained_nodes: _Optional[_Iterable[str]] = ...) -> None: ...

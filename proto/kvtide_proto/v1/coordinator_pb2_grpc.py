@@ -96,6 +96,16 @@ class CoordinatorStub(object):
                 request_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.InvalidateRequest.SerializeToString,
                 response_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.InvalidateResponse.FromString,
                 _registered_method=True)
+        self.Export = channel.unary_stream(
+                '/kvtide.v1.Coordinator/Export',
+                request_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.PromptRequest.SerializeToString,
+                response_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.KVPart.FromString,
+                _registered_method=True)
+        self.Import = channel.stream_unary(
+                '/kvtide.v1.Coordinator/Import',
+                request_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.KVPart.SerializeToString,
+                response_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.ImportResponse.FromString,
+                _registered_method=True)
         self.Describe = channel.unary_unary(
                 '/kvtide.v1.Coordinator/Describe',
                 request_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.Empty.SerializeToString,
@@ -110,6 +120,16 @@ class CoordinatorStub(object):
                 '/kvtide.v1.Coordinator/SetBudget',
                 request_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.SetBudgetRequest.SerializeToString,
                 response_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.StatusResponse.FromString,
+                _registered_method=True)
+        self.Drain = channel.unary_unary(
+                '/kvtide.v1.Coordinator/Drain',
+                request_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.DrainRequest.SerializeToString,
+                response_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.StatusResponse.FromString,
+                _registered_method=True)
+        self.Watch = channel.unary_stream(
+                '/kvtide.v1.Coordinator/Watch',
+                request_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.Empty.SerializeToString,
+                response_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.KVEventBatch.FromString,
                 _registered_method=True)
 
 
@@ -126,7 +146,8 @@ class CoordinatorServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Multiplex(self, request_iterator, context):
-        """Any number of Generate calls on one stream, with one message for all the tokens of a step.
+        """Any number of Generate calls on one stream, with one message for all the tokens of a step. The first response
+        is empty. If the stream ends with UNAVAILABLE after that, its open calls may be sent again, with `resend`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -172,7 +193,7 @@ class CoordinatorServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Prefetch(self, request, context):
-        """Brings a prompt's blocks from the host tier to a device, as far as there is room that nobody is promised.
+        """Brings a prompt's blocks from the host tier or the disk to a device, as far as there is room that nobody is promised.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -199,6 +220,20 @@ class CoordinatorServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Export(self, request, context):
+        """The KV of as much of a prompt as the caller has cached.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Import(self, request_iterator, context):
+        """Takes the parts of an Export, from this service or another with the same model, into the caller's cache.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Describe(self, request, context):
         """The model that the service runs.
         """
@@ -215,6 +250,20 @@ class CoordinatorServicer(object):
 
     def SetBudget(self, request, context):
         """Takes the place of --host-size until the service stops. Memory goes back to the kernel in the background.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Drain(self, request, context):
+        """A node gets no new requests. Its ranks stop when theirs have ended, or after --drain-s, and the rest move.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Watch(self, request, context):
+        """With --events: what each rank has cached, and then every change.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -283,6 +332,16 @@ def add_CoordinatorServicer_to_server(servicer, server):
                     request_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.InvalidateRequest.FromString,
                     response_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.InvalidateResponse.SerializeToString,
             ),
+            'Export': grpc.unary_stream_rpc_method_handler(
+                    servicer.Export,
+                    request_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.PromptRequest.FromString,
+                    response_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.KVPart.SerializeToString,
+            ),
+            'Import': grpc.stream_unary_rpc_method_handler(
+                    servicer.Import,
+                    request_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.KVPart.FromString,
+                    response_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.ImportResponse.SerializeToString,
+            ),
             'Describe': grpc.unary_unary_rpc_method_handler(
                     servicer.Describe,
                     request_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.Empty.FromString,
@@ -297,6 +356,16 @@ def add_CoordinatorServicer_to_server(servicer, server):
                     servicer.SetBudget,
                     request_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.SetBudgetRequest.FromString,
                     response_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.StatusResponse.SerializeToString,
+            ),
+            'Drain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Drain,
+                    request_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.DrainRequest.FromString,
+                    response_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.StatusResponse.SerializeToString,
+            ),
+            'Watch': grpc.unary_stream_rpc_method_handler(
+                    servicer.Watch,
+                    request_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.Empty.FromString,
+                    response_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.KVEventBatch.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -636,6 +705,60 @@ class Coordinator(object):
             _registered_method=True)
 
     @staticmethod
+    def Export(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/kvtide.v1.Coordinator/Export',
+            kvtide__proto_dot_v1_dot_coordinator__pb2.PromptRequest.SerializeToString,
+            kvtide__proto_dot_v1_dot_coordinator__pb2.KVPart.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Import(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/kvtide.v1.Coordinator/Import',
+            kvtide__proto_dot_v1_dot_coordinator__pb2.KVPart.SerializeToString,
+            kvtide__proto_dot_v1_dot_coordinator__pb2.ImportResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Describe(request,
             target,
             options=(),
@@ -706,6 +829,60 @@ class Coordinator(object):
             '/kvtide.v1.Coordinator/SetBudget',
             kvtide__proto_dot_v1_dot_coordinator__pb2.SetBudgetRequest.SerializeToString,
             kvtide__proto_dot_v1_dot_coordinator__pb2.StatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Drain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvtide.v1.Coordinator/Drain',
+            kvtide__proto_dot_v1_dot_coordinator__pb2.DrainRequest.SerializeToString,
+            kvtide__proto_dot_v1_dot_coordinator__pb2.StatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Watch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/kvtide.v1.Coordinator/Watch',
+            kvtide__proto_dot_v1_dot_coordinator__pb2.Empty.SerializeToString,
+            kvtide__proto_dot_v1_dot_coordinator__pb2.KVEventBatch.FromString,
             options,
             channel_credentials,
             insecure,

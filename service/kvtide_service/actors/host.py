@@ -1,174 +1,181 @@
-"""The host tier's process: it owns the arena, and grows and shrinks it within the budget."""
+"""The host tier's process: it owns the arena and the disk, and talks to the ranks, the coordinator and its peers."""
 
 import asyncio
-import logging
 import os
+import secrets
 import time
 from collections import defaultdict
-from contextlib import suppress
+from collections.abc import Awaitable, Coroutine
 from functools import partial
 from itertools import count
+from pathlib import Path
 from socket import socket
+from typing import NamedTuple, TypeVar
 
 from kvtide.core.host import HostTier
-from kvtide.core.messages import FromHost, ToHost
+from kvtide.core.messages import NO_MEMO, FromHost, HostReport, Memo, Outcome, Purge, Stage, ToHost, ToNode
 from kvtide.core.packing import Packing
 from kvtide.core.slabs import Geometry
 from kvtide.memory.arena import Arena
-from kvtide.memory.budget import read_memory, room_to_grow
+from kvtide.memory.disk import Disk
 from kvtide.memory.moves import apply_moves
-from kvtide_service.actors.process import coordinator_listener, run_or_die
+from kvtide_service.actors.disk import DiskTier
+from kvtide_service.actors.keeper import Keeper
+from kvtide_service.actors.porter import PORTER, Porter
+from kvtide_service.actors.process import node_listener, run_or_die
+from kvtide_service.actors.supply import Supply
 from kvtide_service.link import Endpoint, Link, accept
 from kvtide_service.listeners import listen
 from kvtide_service.logs import LogFormat, configure_logs
 from kvtide_service.wire import HostHello, SetSlabs, Unpin
 
-log = logging.getLogger(__name__)
+T = TypeVar("T")
 
-REGROW_S = 5.0  # after memory has run short, how long until the tier tries to grow again
-SHRINK_BYTES = 256 << 20  # at a time, since moving pages down holds up the answers to the ranks
-SHRINK_PAUSE_S = 0.05
+
+class HostPlan(NamedTuple):
+    geometry: Geometry
+    page_bytes: tuple[int, ...]
+    ranks: int
+    packing: Packing
+    for_ranks: Endpoint
+    disk_path: Path | None = None
+    disk_bytes: int = 0
 
 
 class HostActor:
-    def __init__(self, log_format: LogFormat) -> None:
+    """Ray gives a restarted actor the same arguments, so the `note` is safe here for a coordinator's successor."""
+
+    def __init__(self, log_format: LogFormat, note: object) -> None:
         configure_logs(log_format)
+        self._note = note
         self._endpoint: Endpoint | None = None
 
-    def start(
-        self,
-        geometry: Geometry,
-        slabs: int,
-        page_bytes: tuple[int, ...],
-        ranks: int,
-        packing: Packing,
-        for_ranks: Endpoint,
-    ) -> Endpoint:
+    def note(self) -> object:
+        return self._note
+
+    def ping(self) -> None:
+        pass
+
+    def start(self, plan: HostPlan, slabs: int) -> Endpoint:
         if self._endpoint is None:
-            listener, self._endpoint = coordinator_listener()
-            server = HostServer(HostTier(time.time_ns(), geometry, page_bytes, ranks, packing))
-            server.tier.set_budget(slabs)
-            run_or_die("the host tier", server.run(listener, self._endpoint.secret, for_ranks))
+            disk = Disk(plan.disk_path, plan.disk_bytes) if plan.disk_path else None
+            for_coordinator, for_peers = node_listener(), node_listener()
+            self._endpoint = for_coordinator[1]
+            run_or_die("the host tier", HostServer(plan, slabs, disk).run(for_coordinator, for_peers))
         return self._endpoint
 
 
 class HostServer:
-    def __init__(self, tier: HostTier) -> None:
-        self.tier, self.arena = tier, Arena.create(*tier.geometry)
+    def __init__(self, plan: HostPlan, slabs: int, disk: Disk | None) -> None:
+        self.tier = HostTier(time.time_ns(), plan.geometry, plan.page_bytes, plan.ranks, plan.packing)
+        self.arena, self._plan = Arena.create(*plan.geometry), plan
+        self.memo = disk.folder.memo if disk else NO_MEMO
+        self.porter = Porter(self.tier, self.arena, self._flush)
+        self._disk = DiskTier(disk, self.porter, self._spawn) if disk else None
+        self.supply = Supply(self.porter, self._disk)
         self._ranks: dict[int, Link] = {}
         self._coordinator: Link | None = None
         self._connections = count()
-        self._changed = asyncio.Event()
-        self._backed_slabs = 0  # those with memory behind them: after a shrink, more than the ledger has
-        self._unpin = Unpin(0, 0)  # the latest
-        self._pinning: set[int] = set()  # the ranks that have not answered it
-        self._short = asyncio.Event()  # of memory
+        self._outcomes: list[Outcome] = []
+        self._recording: Awaitable[bool] | None = None  # the latest Memo, on the disk
+        self._keeper = Keeper(self.tier, self.arena, plan.ranks, self._ranks, self._flush)
+        self._keeper.set_budget(slabs)
 
-    async def run(self, listener: socket, secret: bytes, for_ranks: Endpoint) -> None:
-        await asyncio.gather(
-            accept(listener, secret, self._serve_coordinator),
-            accept(listen(for_ranks.address), for_ranks.secret, self._serve_rank, [self.arena.fd]),
-            self._resize(),
-            self._regrow(),
-        )
+    async def run(self, for_coordinator: tuple[socket, Endpoint], for_peers: tuple[socket, Endpoint]) -> None:
+        for_ranks, holder = self._plan.for_ranks, self._disk.disk.folder.name if self._disk else secrets.token_hex(8)
+        self._hello = HostHello(self.tier.incarnation, os.getpid(), holder, NO_MEMO, for_peers[1])
+        async with asyncio.TaskGroup() as self._tasks:
+            self._spawn(accept(for_coordinator[0], for_coordinator[1].secret, self._serve_coordinator))
+            self._spawn(accept(for_peers[0], for_peers[1].secret, self.supply.serve))
+            self._spawn(accept(listen(for_ranks.address), for_ranks.secret, self._serve_rank, [self.arena.fd]))
+            self._spawn(self._keeper.run())
+
+    def _spawn(self, work: Coroutine[None, None, T]) -> "asyncio.Task[T]":
+        return self._tasks.create_task(work)
 
     async def _serve_coordinator(self, sock: socket) -> None:
-        link = self._coordinator = await Link.over(sock, self._from_coordinator)
-        link.send([HostHello(self.tier.incarnation, os.getpid())])
+        link = await Link.over(sock, self._from_coordinator)
+        self._coordinator = link
         self.tier.ledger.repeat_changes()
-        self._flush()
+        on_disk = self._disk.disk.take_changes(all_over=True) if self._disk else []
+        link.send([self._hello._replace(memo=self.memo), self._report()._replace(disk_changes=on_disk)])
         await link.closed.wait()
 
     async def _serve_rank(self, sock: socket) -> None:
         """A rank says nothing before its grant, and hangs up only by exiting."""
         rank = next(self._connections)
         link = self._ranks[rank] = await Link.over(sock, partial(self._receive, rank))
+        self._keeper.joined()
         self.tier.join(rank)
         self._flush()
         await link.closed.wait()
         del self._ranks[rank]
-        self._pinning.discard(rank)
+        self._keeper.left(rank)
         self.tier.leave(rank)
         self._flush()
 
-    def _from_coordinator(self, messages: list[SetSlabs]) -> None:
-        self.tier.set_budget(messages[-1].slabs)
+    def _from_coordinator(self, messages: list[SetSlabs | ToNode]) -> None:
+        for message in messages:
+            match message:
+                case SetSlabs(slabs):
+                    self._keeper.set_budget(slabs)
+                case Memo():
+                    self.memo = message
+                    self._recording = self._spawn(self._disk.remember(message)) if self._disk else None
+                case Stage():
+                    self._spawn(self._stage(message))
+                case Purge():
+                    self._spawn(self._purge(message, self._recording))
+        self._flush()
+
+    async def _stage(self, stage: Stage) -> None:
+        await self.supply.stage(stage.keys, stage.label, Endpoint(*stage.peer) if stage.peer else None)
+        self._outcomes.append(Outcome(stage.handle))
+        self._flush()
+
+    async def _purge(self, purge: Purge, recording: Awaitable[bool] | None) -> None:
+        """The ranks pass it on too, each behind its own stores, and that is what frees the arena."""
+        disk_bytes = await self._disk.purge(purge) if self._disk else 0
+        self._outcomes.append(Outcome(purge.handle, disk_bytes=disk_bytes, recorded=not recording or await recording))
         self._flush()
 
     def _receive(self, rank: int, messages: list[ToHost | Unpin]) -> None:
         for message in messages:
-            if not isinstance(message, Unpin):
-                self.tier.handle(rank, message)
-            elif message == self._unpin:
-                self._pinning.discard(rank)
+            if isinstance(message, Unpin):
+                self._keeper.unpinned(rank, message)
+                continue
+            self.tier.handle(rank, message)
+            if self._disk and isinstance(message, Purge):
+                self._spawn(self._disk.purge(message))
+            if self.tier.for_disk:
+                self._flush()
         self._flush()
 
     def _flush(self) -> None:
-        apply_moves(self.arena.bytes, self.tier.ledger.take_effects())
+        tier = self.tier
+        apply_moves(self.arena.bytes, tier.ledger.take_effects())
+        if self._disk and tier.for_disk:
+            keys, tier.for_disk = tier.for_disk, []
+            self._disk.store(keys)
         by_rank: dict[int, list[FromHost]] = defaultdict(list)
-        for rank, message in self.tier.outbox:
-            by_rank[rank].append(message)
-        self.tier.outbox.clear()
+        for rank, message in tier.outbox:
+            if rank == PORTER:
+                self.porter.hear(message)
+            else:
+                by_rank[rank].append(message)
+        tier.outbox.clear()
         for rank, messages in by_rank.items():
             self._ranks[rank].send(messages)
-        report = self.tier.report()
+        report = self._report()
         if self._coordinator:
-            state = report.state._replace(committed_bytes=self._backed_slabs * self.arena.slab_bytes)
-            self._coordinator.send([report._replace(state=state)])
-        self._changed.set()
+            self._coordinator.send([report])
+        self._keeper.changed.set()
 
-    async def _resize(self) -> None:
-        """One task does all of it, so that no slab is committed while it is being released."""
-        tier = self.tier
-        while True:
-            if (slabs := tier.ledger.slabs.count) < self._backed_slabs and not self._pinning:
-                await asyncio.to_thread(self.arena.release, slabs)
-                self._backed_slabs = slabs
-            elif slabs > tier.budget_slabs:
-                await self._shrink(slabs)
-            elif slabs < tier.wanted_slabs():
-                await self._grow(slabs)
-            else:
-                self._changed.clear()
-                await self._changed.wait()
-                continue
-            self._flush()
-
-    async def _shrink(self, slabs: int) -> None:
-        """A device keeps pinned pages even once they are released, so every rank must first answer or exit."""
-        self.tier.shrink(max(1, SHRINK_BYTES // self.arena.slab_bytes))
-        self._flush()
-        if (left := self.tier.ledger.slabs.count) < slabs:
-            self._unpin, self._pinning = Unpin(self._unpin.serial + 1, left), set(self._ranks)
-            for link in self._ranks.values():
-                link.send([self._unpin])
-        await asyncio.sleep(SHRINK_PAUSE_S)
-
-    async def _grow(self, slab: int) -> None:
-        if await asyncio.to_thread(self._commit, slab):
-            self._backed_slabs = max(self._backed_slabs, slab + 1)
-            self.tier.committed(slab + 1)
-        else:
-            size = f"{self.tier.ledger.total_bytes:,}"
-            log.warning("memory is short, so the host tier stays at %s bytes for now", size)
-            self.tier.limit(slab)
-            self._short.set()
-
-    async def _regrow(self) -> None:
-        while await self._short.wait():
-            while not self._slabs_that_fit():
-                await asyncio.sleep(REGROW_S)
-            await asyncio.sleep(REGROW_S)
-            self._short.clear()
-            self.tier.limit(self.tier.budget_slabs)
-            self._flush()
-
-    def _slabs_that_fit(self) -> int:
-        return room_to_grow(read_memory()) // self.arena.slab_bytes
-
-    def _commit(self, slab: int) -> bool:
-        with suppress(OSError):
-            if self._slabs_that_fit():
-                self.arena.commit(slab)
-                return True
-        return False
+    def _report(self) -> HostReport:
+        report, outcomes, self._outcomes = self.tier.report(), self._outcomes, []
+        committed_bytes = self._keeper.backed_slabs * self.arena.slab_bytes
+        state = report.state._replace(committed_bytes=committed_bytes, awaiting_ranks=self._keeper.awaited > 0)
+        if disk := self._disk and self._disk.disk:
+            state = state._replace(disk=disk.usage(), counters={**self.tier.counters, **disk.counters})
+            report = report._replace(disk_changes=disk.take_changes())
+        return report._replace(state=state, outcomes=outcomes)

@@ -18,7 +18,7 @@ from kvtide_service.listeners import listen
 log = logging.getLogger(__name__)
 
 
-def coordinator_listener() -> tuple[socket, Endpoint]:
+def node_listener() -> tuple[socket, Endpoint]:
     """Actors listen and the coordinator dials, so that a new coordinator can find them. Only Ray carries the secret."""
     listener = listen((ray.util.get_node_ip_address(), 0))  # type: ignore[no-untyped-call]
     return listener, Endpoint(listener.getsockname()[:2], secrets.token_bytes(SECRET_BYTES))

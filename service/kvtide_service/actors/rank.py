@@ -1,6 +1,7 @@
 """A rank's process: it owns a pool, runs the engine, and talks to the coordinator and its host tier."""
 
 import asyncio
+import gc
 import os
 import time
 from contextlib import suppress
@@ -8,6 +9,8 @@ from socket import socket
 
 import torch
 
+from kvtide.core.arrays import total
+from kvtide.core.batch import Batch, Sampled
 from kvtide.core.config import RankConfig
 from kvtide.core.keys import model_key
 from kvtide.core.messages import FromHost, Grant, Output, ToRank
@@ -21,7 +24,7 @@ from kvtide.transfer.background import BackgroundMover
 from kvtide.transfer.device import Staging
 from kvtide.transfer.open import open_mover
 from kvtide_service.actors.hosting import Build, Hosted, load_engine
-from kvtide_service.actors.process import coordinator_listener, run_or_die
+from kvtide_service.actors.process import node_listener, run_or_die
 from kvtide_service.link import Endpoint, Link, accept, dial
 from kvtide_service.logs import LogFormat, configure_logs
 from kvtide_service.wire import RankHello, Unpin
@@ -37,6 +40,9 @@ class RankActor:
         configure_logs(log_format)
         self._build: Build | None = None
         self._endpoint: Endpoint | None = None
+
+    def ping(self) -> None:
+        """Answered by Ray's thread, so also in the middle of a step."""
 
     def load(self, engine: str, model: str, dtype: Dtype, device: str, threads: int) -> None:
         if self._build is None:
@@ -54,7 +60,7 @@ class RankActor:
                 raise ConnectionError("the rank has restarted since it loaded its model")
             pool = Pool(config.layout, config.geometry.size_bytes, self._device)
             server = RankServer(Rank(config, time.time_ns()), pool, self._build(pool))
-            listener, self._endpoint = coordinator_listener()
+            listener, self._endpoint = node_listener()
             run_or_die("a rank", server.run(listener, self._endpoint.secret, arena, host))
         return self._endpoint
 
@@ -86,7 +92,7 @@ class RankServer:
             batch = self._runner.plan(time.monotonic())
             self._send(None, idle=batch is None)
             if batch:
-                self._send(core.commit(batch, self._engine.forward(batch)), idle=False)
+                self._send(core.commit(batch, self._forward(batch)), idle=False)
                 # The loop polls its sockets on the first pass, and runs what it found only after this task.
                 await asyncio.sleep(0)
                 await asyncio.sleep(0)
@@ -95,6 +101,13 @@ class RankServer:
                 await self._woken.wait()
                 if retry:
                     retry.cancel()
+
+    def _forward(self, batch: Batch) -> Sampled:
+        """The rate of prefills tells the coordinator whether to fetch a prefix from another node."""
+        began_ns, sampled = time.perf_counter_ns(), self._engine.forward(batch)
+        if (tokens := total(batch.counts)) > 2 * len(batch.counts):
+            self._core.counters.update(prefill_tokens=tokens, prefill_ns=time.perf_counter_ns() - began_ns)
+        return sampled
 
     def _send(self, output: Output | None, *, idle: bool) -> None:
         transfers = self._core.transfers
@@ -146,6 +159,7 @@ class RankServer:
             arena.close()
             self._runner.mover = self._mover = self._host = None
             self._core.transfers.host_lost()
+            gc.collect()  # the next host tier takes a rank's coming to mean that it has let go of this arena
             self._woken.set()
 
     def _from_host(self, messages: list[FromHost | Unpin]) -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any, Self, Unpack
@@ -13,9 +13,9 @@ from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_proto.v1.coordinator_pb2_grpc import CoordinatorStub
 from kvtide_service.addresses import DEFAULT_ADDRESS
 from kvtide_service.client import requests
-from kvtide_service.client.calls import Calls, Deadline, travels_alone, unwrap
+from kvtide_service.client.calls import CLOSED, HUNG_UP, REDIAL_S, Calls, Deadline, travels_alone, unwrap
 from kvtide_service.client.channel import Access, Target
-from kvtide_service.client.errors import KVTideError, error_for, from_rpc, translated
+from kvtide_service.client.errors import KVTideError, Source, from_rpc, translated
 from kvtide_service.client.readiness import POLL_S, Readiness
 from kvtide_service.client.requests import Options, Range, TokenIds
 from kvtide_service.client.results import Event, Hit, Lease, Result, hits_of
@@ -57,7 +57,7 @@ class AsyncClient:
     async def close(self) -> None:
         if self._stream:
             calls, _, reader = self._stream
-            calls.fail(error_for(grpc.StatusCode.CANCELLED, "the client was closed"))
+            calls.fail(CLOSED)
             reader.cancel()
         await self._channel.close(None)
 
@@ -144,12 +144,29 @@ class AsyncClient:
         response: pb.InvalidateResponse = await self._ask("Invalidate", request)
         return response
 
+    def export_kv(
+        self, token_ids: TokenIds, *, salt: str | None = None, adapter: str | None = None
+    ) -> AsyncGenerator[pb.KVPart, None]:
+        return self._stream_of("Export", pb.PromptRequest(prompt=requests.prompt(token_ids, salt, adapter)))
+
+    async def import_kv(self, parts: AsyncIterable[pb.KVPart] | Iterable[pb.KVPart]) -> int:
+        with Source() as source:
+            guarded = source.guard(parts) if isinstance(parts, Iterable) else source.guard_async(parts)
+            return int((await self._ask("Import", guarded, None)).tokens)
+
+    def watch(self) -> AsyncGenerator[pb.KVEventBatch, None]:
+        return self._stream_of("Watch", pb.Empty())
+
+    async def drain(self, node: str, *, undo: bool = False) -> pb.StatusResponse:
+        status: pb.StatusResponse = await self._ask("Drain", pb.DrainRequest(node=node, undo=undo))
+        return status
+
     async def describe(self) -> pb.Description:
         description: pb.Description = await self._ask("Describe", pb.Empty())
         return description
 
-    async def set_budget(self, size_bytes: int) -> pb.StatusResponse:
-        status: pb.StatusResponse = await self._ask("SetBudget", requests.budget_request(size_bytes))
+    async def set_budget(self, size_bytes: int, *, node: str = "") -> pb.StatusResponse:
+        status: pb.StatusResponse = await self._ask("SetBudget", requests.budget_request(size_bytes, node))
         return status
 
     async def status(self, timeout: float = 30) -> pb.StatusResponse:
@@ -169,6 +186,15 @@ class AsyncClient:
         with translated():
             return await getattr(self._stub, method)(request, timeout=timeout, metadata=self._target.metadata)
 
+    async def _stream_of(self, method: str, request: object) -> AsyncGenerator[Any, None]:
+        call = getattr(self._stub, method)(request, metadata=self._target.metadata)
+        try:
+            with translated():
+                async for message in call:
+                    yield message
+        finally:
+            call.cancel()
+
     async def _results(self, messages: list[pb.GenerateRequest]) -> list[Result]:
         with ExitStack() as stack:
             inboxes = [stack.enter_context(self._call(message, every_event=False)) for message in messages]
@@ -178,8 +204,8 @@ class AsyncClient:
     def _call(self, request: pb.GenerateRequest, *, every_event: bool) -> Iterator[Inbox]:
         alone = travels_alone(request)
         if alone or (stream := self._stream) is None or stream[0].error:
-            calls, changed = Calls(), asyncio.Event()
-            stream = calls, changed, asyncio.create_task(self._read(calls, changed))
+            calls, changed = Calls(self._target.reconnect_s), asyncio.Event()
+            stream = calls, changed, asyncio.create_task(self._carry(calls, changed))
             self._stream = self._stream if alone else stream
         (calls, changed, reader), inbox = stream, Inbox()
         number = calls.open(request, inbox.put, every_event=every_event)
@@ -196,21 +222,29 @@ class AsyncClient:
             if alone:
                 reader.cancel()
 
-    async def _messages(self, calls: Calls, changed: asyncio.Event) -> AsyncIterator[pb.MultiplexRequest]:
-        while not calls.error:
+    async def _messages(self, calls: Calls, changed: asyncio.Event, attempt: int) -> AsyncIterator[pb.MultiplexRequest]:
+        while not calls.error and calls.attempt == attempt:
             if (message := calls.next_message()) is not None:
                 yield message
             else:
                 changed.clear()
                 await changed.wait()
 
-    async def _read(self, calls: Calls, changed: asyncio.Event) -> None:
-        error = error_for(grpc.StatusCode.UNAVAILABLE, "the service closed the stream")
+    async def _carry(self, calls: Calls, changed: asyncio.Event) -> None:
         try:
-            async for response in self._stub.Multiplex(self._messages(calls, changed), metadata=self._target.metadata):
-                calls.receive(response)
-        except grpc.RpcError as broken:
-            error = from_rpc(broken)
+            while calls.broke(await self._read(calls, changed)):
+                changed.set()
+                await asyncio.sleep(REDIAL_S)
         finally:
-            calls.fail(error)
+            calls.fail(CLOSED)
             changed.set()
+
+    async def _read(self, calls: Calls, changed: asyncio.Event) -> KVTideError:
+        messages = self._messages(calls, changed, calls.attempt)
+        try:
+            async for response in self._stub.Multiplex(messages, metadata=self._target.metadata):
+                if calls.receive(response):
+                    changed.set()
+        except grpc.RpcError as broken:
+            return from_rpc(broken)
+        return HUNG_UP

@@ -16,27 +16,46 @@ from kvtide_service.limits import SAFE_MESSAGE_BYTES
 BATCH_BYTES = 1 << 20
 GRACE_S = 1.0
 MAX_WAIT_S = 1e9
+REDIAL_S = 0.1
+
+CLOSED = error_for(StatusCode.CANCELLED, "the client was closed")
+HUNG_UP = error_for(StatusCode.UNAVAILABLE, "the service closed the stream")
 
 Deliver = Callable[[Event | KVTideError], None]
 
 
 @dataclass(slots=True)
 class _Call:
+    request: pb.GenerateRequest
     deliver: Deliver
     every_event: bool  # or only the last
     tokens: list[int] = field(default_factory=list)
+    opened_s: float = field(default_factory=time.monotonic)
+
+    def again(self) -> pb.GenerateRequest:
+        """The same id gives the same seed, so the answer goes on as it would have. A lease has ended."""
+        request = pb.GenerateRequest()
+        request.CopyFrom(self.request)
+        request.resend, request.lease_id = True, 0
+        request.received.extend(self.tokens)
+        if request.timeout_s:
+            request.timeout_s = max(1e-9, request.timeout_s - (time.monotonic() - self.opened_s))
+        return request
 
 
 class Calls:
-    def __init__(self) -> None:
-        self.error: KVTideError | None = None  # set once the stream has ended
+    def __init__(self, reconnect_s: float) -> None:
+        self.error: KVTideError | None = None  # set once it has ended for good
+        self.attempt = 0  # which of its gRPC streams is the current one
+        self._reconnect_s = reconnect_s
+        self._give_up_s: float | None = 0.0  # None while the service answers. One that never has is not waited for
         self._open: dict[int, _Call] = {}
         self._unsent: deque[tuple[int, pb.GenerateRequest | None]] = deque()
         self._numbers = count()
 
     def open(self, request: pb.GenerateRequest, deliver: Deliver, *, every_event: bool) -> int:
         number = next(self._numbers)
-        self._open[number] = _Call(deliver, every_event)
+        self._open[number] = _Call(request, deliver, every_event)
         self._unsent.append((number, request))
         return number
 
@@ -46,7 +65,7 @@ class Calls:
 
     def next_message(self) -> pb.MultiplexRequest | None:
         """All that waits to be sent, up to a size."""
-        if not self._unsent:
+        if not self._unsent or (self.attempt and self._give_up_s is not None):
             return None
         message, size = pb.MultiplexRequest(), 0
         while self._unsent:
@@ -61,7 +80,9 @@ class Calls:
                 message.open.add(call=number, request=request)
         return message
 
-    def receive(self, response: pb.MultiplexResponse) -> None:
+    def receive(self, response: pb.MultiplexResponse) -> bool:
+        """Returns whether it is a stream's first, before which no call is sent again."""
+        first, self._give_up_s = self._give_up_s is not None, None
         tokens, at = list(response.token_ids), 0
         for number, size in zip(response.calls, response.counts, strict=True):
             new, at = tokens[at : at + size], at + size
@@ -76,6 +97,17 @@ class Calls:
                     if end.code
                     else Event([], Result.of(call.tokens, end.summary))
                 )
+        return first
+
+    def broke(self, error: KVTideError) -> bool:
+        """The gRPC stream has ended. Returns whether to open another, on which the open calls then go on."""
+        self.attempt += 1
+        if self._give_up_s is None:
+            self._give_up_s = time.monotonic() + self._reconnect_s
+            self._unsent = deque((number, call.again()) for number, call in self._open.items())
+        if error.code != StatusCode.UNAVAILABLE or not self._open or time.monotonic() >= self._give_up_s:
+            self.fail(error)
+        return self.error is None
 
     def fail(self, error: KVTideError) -> None:
         self.error = self.error or error

@@ -10,6 +10,7 @@ from kvtide_service.addresses import is_loopback
 from kvtide_service.credentials import check_token, read_ca, read_key_pair
 from kvtide_service.limits import MAX_MESSAGE_BYTES
 
+RECONNECT_S = 60.0
 OPTIONS = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     # A window that does not grow: a reader that falls behind gets fewer, larger messages, and not a backlog.
@@ -30,6 +31,7 @@ class Access(TypedDict, total=False):
     tls_cert: Path | str | None  # PEM files, for mutual TLS
     tls_key: Path | str | None
     allow_plaintext: bool  # send the token beyond loopback without TLS
+    reconnect_s: float  # for how long open requests wait for a service that has gone, to be sent again. 60 by default
 
 
 class Target:
@@ -43,6 +45,7 @@ class Target:
             raise InputError("mutual TLS needs both a certificate and its key.")
         if token is not None:
             check_token(token := token.strip(), "the token")
+        self.reconnect_s = access.get("reconnect_s", RECONNECT_S)
         self._address, self._tls = address, None
         self.metadata = (("authorization", f"Bearer {token}"),) if token else ()
         if ca or cert or (token and not (is_loopback(address) or access.get("allow_plaintext"))):

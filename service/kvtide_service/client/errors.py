@@ -1,9 +1,12 @@
 """What a call can raise."""
 
-from collections.abc import Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Self, TypeVar
 
 import grpc
+
+T = TypeVar("T")
 
 
 class KVTideError(Exception):
@@ -48,6 +51,7 @@ class Denied(KVTideError, PermissionError):
 _KINDS: dict[grpc.StatusCode, type[KVTideError]] = {
     grpc.StatusCode.INVALID_ARGUMENT: InvalidRequest,
     grpc.StatusCode.ALREADY_EXISTS: InvalidRequest,
+    grpc.StatusCode.FAILED_PRECONDITION: InvalidRequest,
     grpc.StatusCode.RESOURCE_EXHAUSTED: Overloaded,
     grpc.StatusCode.UNAVAILABLE: Unavailable,
     grpc.StatusCode.DEADLINE_EXCEEDED: DeadlineExceeded,
@@ -80,3 +84,30 @@ def translated() -> Iterator[None]:
         yield
     except grpc.RpcError as error:
         raise from_rpc(error) from None
+
+
+class Source:
+    """gRPC would swallow an error of the iterator that feeds a call. This ends the feed, and raises it afterwards."""
+
+    def __init__(self) -> None:
+        self._error: Exception | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._error:
+            raise self._error
+
+    def guard(self, items: Iterable[T]) -> Iterator[T]:
+        try:
+            yield from items
+        except Exception as error:
+            self._error = error
+
+    async def guard_async(self, items: AsyncIterable[T]) -> AsyncIterator[T]:
+        try:
+            async for item in items:
+                yield item
+        except Exception as error:
+            self._error = error

@@ -103,9 +103,9 @@ def siblings(first: pb.GenerateRequest, n: int) -> list[pb.GenerateRequest]:
     return requests
 
 
-def budget_request(size_bytes: int) -> pb.SetBudgetRequest:
+def budget_request(size_bytes: int, node: str) -> pb.SetBudgetRequest:
     with _checked():
-        return pb.SetBudgetRequest(bytes=size_bytes)
+        return pb.SetBudgetRequest(bytes=size_bytes, node=node)
 
 
 def retain_request(message: pb.Prompt, ranges: Iterable[Range]) -> pb.RetainRequest:

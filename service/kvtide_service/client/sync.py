@@ -13,9 +13,9 @@ from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_proto.v1.coordinator_pb2_grpc import CoordinatorStub
 from kvtide_service.addresses import DEFAULT_ADDRESS
 from kvtide_service.client import requests
-from kvtide_service.client.calls import Calls, Deadline, travels_alone, unwrap
+from kvtide_service.client.calls import CLOSED, HUNG_UP, REDIAL_S, Calls, Deadline, travels_alone, unwrap
 from kvtide_service.client.channel import Access, Target
-from kvtide_service.client.errors import KVTideError, error_for, from_rpc, translated
+from kvtide_service.client.errors import KVTideError, Source, error_for, from_rpc, translated
 from kvtide_service.client.readiness import POLL_S, Readiness
 from kvtide_service.client.requests import Options, Range, TokenIds
 from kvtide_service.client.results import Event, Hit, Lease, Result, hits_of
@@ -52,7 +52,7 @@ class Client:
         """Cancel all open requests."""
         self._closed = True
         if self._calls:
-            self._fail(self._calls, error_for(grpc.StatusCode.CANCELLED, "the client was closed"))
+            self._fail(self._calls, CLOSED)
         self._channel.close()
 
     def wait_ready(self, timeout: float = 60) -> None:
@@ -144,13 +144,33 @@ class Client:
         response: pb.InvalidateResponse = self._ask("Invalidate", request)
         return response
 
+    def export_kv(
+        self, token_ids: TokenIds, *, salt: str | None = None, adapter: str | None = None
+    ) -> Generator[pb.KVPart, None, None]:
+        """The KV of as much of the prompt as is cached, for `import_kv`."""
+        return self._stream_of("Export", pb.PromptRequest(prompt=requests.prompt(token_ids, salt, adapter)))
+
+    def import_kv(self, parts: Iterable[pb.KVPart]) -> int:
+        """Returns how many tokens the cache now has of the exported prompt."""
+        with Source() as source:
+            return int(self._ask("Import", source.guard(parts), None).tokens)
+
+    def watch(self) -> Generator[pb.KVEventBatch, None, None]:
+        """For the operator: what each rank has cached, and then every change."""
+        return self._stream_of("Watch", pb.Empty())
+
+    def drain(self, node: str, *, undo: bool = False) -> pb.StatusResponse:
+        """For the operator: have a node give up its requests and its ranks."""
+        status: pb.StatusResponse = self._ask("Drain", pb.DrainRequest(node=node, undo=undo))
+        return status
+
     def describe(self) -> pb.Description:
         description: pb.Description = self._ask("Describe", pb.Empty())
         return description
 
-    def set_budget(self, size_bytes: int) -> pb.StatusResponse:
+    def set_budget(self, size_bytes: int, *, node: str = "") -> pb.StatusResponse:
         """For the operator: change each node's host budget. Memory goes back to the kernel in the background."""
-        status: pb.StatusResponse = self._ask("SetBudget", requests.budget_request(size_bytes))
+        status: pb.StatusResponse = self._ask("SetBudget", requests.budget_request(size_bytes, node))
         return status
 
     def status(self, timeout: float = 30) -> pb.StatusResponse:
@@ -167,6 +187,15 @@ class Client:
         with translated():
             return getattr(self._stub, method)(request, timeout=timeout, metadata=self._target.metadata)
 
+    def _stream_of(self, method: str, request: object) -> Generator[Any, None, None]:
+        self._check_open()
+        call = getattr(self._stub, method)(request, metadata=self._target.metadata)
+        try:
+            with translated():
+                yield from call
+        finally:
+            call.cancel()
+
     def _results(self, messages: list[pb.GenerateRequest]) -> list[Result]:
         with ExitStack() as stack:
             inboxes = [stack.enter_context(self._call(message, every_event=False)) for message in messages]
@@ -179,9 +208,9 @@ class Client:
         with self._changed:
             self._check_open()
             if alone or (calls := self._calls) is None or calls.error:
-                responses = self._stub.Multiplex(self._messages(calls := Calls()), metadata=self._target.metadata)
+                calls = Calls(self._target.reconnect_s)
                 self._calls = self._calls if alone else calls
-                threading.Thread(target=self._read, args=(calls, responses), name="kvtide-client", daemon=True).start()
+                threading.Thread(target=self._carry, args=(calls,), name="kvtide-client", daemon=True).start()
             number = calls.open(request, inbox.put, every_event=every_event)
             self._changed.notify_all()
         try:
@@ -191,27 +220,41 @@ class Client:
                 calls.cancel(number)
                 self._changed.notify_all()
             if alone:
-                responses.cancel()
+                self._fail(calls, CLOSED)
 
-    def _messages(self, calls: Calls) -> Iterator[pb.MultiplexRequest]:
+    def _messages(self, calls: Calls, attempt: int) -> Iterator[pb.MultiplexRequest]:
+        """When it ends, the service ends the stream as soon as that has no calls."""
         while True:
             with self._changed:
-                while not calls.error and (message := calls.next_message()) is None:
+                while (message := calls.next_message() if calls.attempt == attempt else None) is None:
+                    if calls.error or calls.attempt != attempt:
+                        return
                     self._changed.wait()
-            if calls.error or message is None:
-                return
             yield message
 
-    def _read(self, calls: Calls, responses: Iterator[pb.MultiplexResponse]) -> None:
-        error = error_for(grpc.StatusCode.UNAVAILABLE, "the service closed the stream")
+    def _carry(self, calls: Calls) -> None:
         try:
-            for response in responses:
+            while not self._closed:
+                error = self._read(calls)
                 with self._changed:
-                    calls.receive(response)
-        except grpc.RpcError as broken:
-            error = from_rpc(broken)
+                    self._changed.notify_all()
+                    if not calls.broke(error):
+                        return
+                time.sleep(REDIAL_S)
         finally:
-            self._fail(calls, error)
+            self._fail(calls, CLOSED)
+
+    def _read(self, calls: Calls) -> KVTideError:
+        try:
+            for response in self._stub.Multiplex(self._messages(calls, calls.attempt), metadata=self._target.metadata):
+                with self._changed:
+                    if calls.receive(response):
+                        self._changed.notify_all()
+        except grpc.RpcError as broken:
+            return from_rpc(broken)
+        except ValueError:  # the channel was closed just now
+            return CLOSED
+        return HUNG_UP
 
     def _fail(self, calls: Calls, error: KVTideError) -> None:
         with self._changed:

@@ -31,6 +31,10 @@ def status(client: Client, *, as_json: bool) -> None:
     out.print(table(("node", "budget", "bound by", *STATES), nodes), "")
     for node in answer.nodes:
         out.print(plain(f"node {node.node[:8]}: {node.host_budget.explanation}"))
+        if node.disk.total:
+            out.print(plain(f"node {node.node[:8]}: {size(node.disk.cached)} of {size(node.disk.total)} on disk"))
+    for name in [*(node.node for node in answer.nodes if node.draining), *answer.drained_nodes]:
+        out.print(plain(f"node {name[:8]}: {'drained' if name in answer.drained_nodes else 'draining'}"))
     cache = answer.cache
     hits = ", ".join(f"{count:,} from the {tier}" for tier, count in sorted(cache.hit_tokens.items()))
     out.print(plain(f"hit rate {cache.hit_rate:.1%} with {cache.eviction} eviction; tokens: {hits}"))

@@ -16,6 +16,7 @@ class Outlet:
     def __init__(self) -> None:
         self.due: dict[Call, None] = {}
         self.woken = asyncio.Event()
+        self.broken: KVTideError | None = None  # the whole stream must end with this, and its calls may be sent again
 
     def notify(self, call: "Call") -> None:
         if not self.due:

@@ -38,21 +38,24 @@ class CacheMethods:
         footprint, response = self._hub.core.footprint, pb.LookupResponse()
         prefix = Prefix.whole(self._hashed(request.prompt, caller)[1].keys, footprint)
         for index, rank in sorted(self._hub.core.ranks.items()):
-            device, cached = cached_tokens(prefix, footprint, [rank.directory, rank.node.directory])
-            response.hits.add(rank=index, cached=pb.CachedTokens(device=device, host=cached - device))
+            device, host, disk = cached_tokens(prefix, footprint, rank.tiers)
+            response.hits.add(rank=index, cached=pb.CachedTokens(device=device, host=host - device, disk=disk - host))
         return response
 
     async def Prefetch(self, request: pb.PromptRequest, caller: Caller) -> pb.PrefetchResponse:
         scope, hashed = self._hashed(request.prompt, caller)
-        task = self._hub.core.control.prefetch(scope, hashed.keys)
+        control = self._hub.core.control
+        if (rank := control.richest(hashed.keys)[0]) and rank.node.state.disk.total:
+            await self._wait(control.stage(scope, hashed.keys, rank.node))
+        task = control.prefetch(scope, hashed.keys, rank)
         del request, hashed
         if task.skipped:
             raise error_for(
                 StatusCode.RESOURCE_EXHAUSTED, "the rank has too many of your calls to do. Try again later."
             )
         await self._finish("prefetch", task)
-        for rank, outcome in task.outcomes.items():
-            return pb.PrefetchResponse(rank=rank, device_tokens=outcome.tokens, moved_bytes=outcome.device_bytes)
+        if rank and (outcome := task.outcomes.get(rank.index)):
+            return pb.PrefetchResponse(rank=rank.index, device_tokens=outcome.tokens, moved_bytes=outcome.device_bytes)
         raise error_for(StatusCode.UNAVAILABLE, "no rank has answered")
 
     async def Offload(self, request: pb.PromptRequest, caller: Caller) -> pb.OffloadResponse:
@@ -89,24 +92,31 @@ class CacheMethods:
             log.info("the operator has invalidated the whole cache")
         task = hub.core.control.invalidate(scope, MASKS[what], time.monotonic())
         await self._finish("invalidate", task)
-        return pb.InvalidateResponse(
-            device_bytes=task.device_bytes, host_bytes=task.host_bytes, unanswered_ranks=task.unanswered
-        )
+        if not task.recorded:
+            raise error_for(
+                StatusCode.UNAVAILABLE,
+                "no host tier has recorded the invalidation, so it holds only until the service restarts. Try again.",
+            )
+        freed = {"device_bytes": task.device_bytes, "host_bytes": task.host_bytes, "disk_bytes": task.disk_bytes}
+        return pb.InvalidateResponse(**freed, unanswered_ranks=task.unanswered)
 
     def _hashed(self, prompt: pb.Prompt, caller: Caller) -> tuple[Scope, Request]:
         scope = self._hub.rules.scope(caller.tenant, prompt)
         return scope, self._hub.rules.request(0, scope, prompt, 1)
 
     async def _finish(self, method: str, task: Task) -> None:
+        try:
+            await self._wait(task)
+        finally:  # it goes on even if the caller has hung up
+            self._hub.journal.controlled(method, task.device_bytes + task.host_bytes + task.disk_bytes)
+
+    async def _wait(self, task: Task) -> None:
         done = asyncio.Event()
         task.then = done.set
         self._hub.poke()
-        try:
-            if task.waiting:
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(done.wait(), ANSWER_S)
-        finally:  # it goes on even if the caller has hung up
-            self._hub.journal.controlled(method, task.device_bytes + task.host_bytes)
+        if task.waiting:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(done.wait(), ANSWER_S)
 
 
 def _range(message: pb.RetainRequest.Range, tokens: int) -> Range:

@@ -35,9 +35,13 @@ ROLES: dict[str, Role] = {
     "Coordinator.Offload": "tenant",
     "Coordinator.Retain": "tenant",
     "Coordinator.Invalidate": "tenant",  # by model it is the operator's
+    "Coordinator.Export": "tenant",
+    "Coordinator.Import": "tenant",
     "Coordinator.Describe": "tenant",
     "Coordinator.Status": "operator",
     "Coordinator.SetBudget": "operator",
+    "Coordinator.Drain": "operator",
+    "Coordinator.Watch": "operator",
 }
 
 

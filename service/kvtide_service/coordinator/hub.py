@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from socket import socket
 
@@ -13,15 +13,17 @@ import numpy as np
 from grpc import StatusCode
 
 from kvtide.core.arrays import Tokens
+from kvtide.core.control import Target
 from kvtide.core.coordinator import Coordinator, Ended, Started
 from kvtide.core.footprint import Footprint
-from kvtide.core.messages import HostReport, Output, RankReport, ToRank
+from kvtide.core.messages import NO_MEMO, HostReport, Output, RankReport, ToNode, ToRank
 from kvtide.core.queue import Entry
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.errors import KVTideError, error_for
 from kvtide_service.config import Settings
 from kvtide_service.coordinator.budgets import NodeBudget
 from kvtide_service.coordinator.calls import Call
+from kvtide_service.coordinator.events import Events
 from kvtide_service.coordinator.journal import Journal
 from kvtide_service.coordinator.validation import Rules
 from kvtide_service.coordinator.watchdog import Watchdog
@@ -31,6 +33,7 @@ from kvtide_service.wire import HostHello, RankHello
 log = logging.getLogger(__name__)
 
 TICK_S = 0.25
+NO_HOST = HostHello(0, 0, "", NO_MEMO, None)
 CALL_BYTES, KEY_BYTES = 4096, 88  # what Python takes for an open call, and for each key of its prompt
 
 REFUSALS = {
@@ -58,9 +61,13 @@ class Hub:
         self.watchdog = Watchdog(self.core, self.calls)
         self.budgets: dict[str, NodeBudget] = {}
         self.pids: dict[int | str, int] = {}  # by rank or node
+        self.host_size = settings.host_size and int(settings.host_size)  # until the operator sets another
+        self.drains: dict[str, float] = {}  # the nodes that are to have no ranks, and by when
+        self.expected_ranks = 0  # a lost node's still count
+        self.events = Events(self.core) if settings.events or settings.events_listen else None
         self.state = "starting"
         self._rules: Rules | None = None
-        self._links: dict[int, Link] = {}
+        self._links: dict[Target, Link] = {}
         self._deciding = False
         self._timer: asyncio.TimerHandle | None = None
 
@@ -71,12 +78,30 @@ class Hub:
     @property
     def rules(self) -> Rules:
         self.check_serving()
-        assert self._rules  # serving begins after a rank's hello
+        if self._rules is None:
+            raise error_for(StatusCode.UNAVAILABLE, "no rank is running")
         return self._rules
 
     def check_serving(self) -> None:
         if self.state != "serving":
             raise error_for(StatusCode.UNAVAILABLE, f"the service is {self.state}")
+
+    def begin(self) -> None:
+        """The host tiers are there, so it is known what their cache is worth."""
+        if self.core.begin():
+            log.info("the cache from before this coordinator's start is kept")
+        elif any(node.memo.version for node in self.core.nodes.values()):
+            log.warning("the cache starts cold: a host tier is missing that may know of a later invalidation")
+        self.poke()
+
+    def drain(self, node: str, *, undo: bool) -> None:
+        if undo:
+            self.drains.pop(node, None)
+        else:
+            self.drains.setdefault(node, time.monotonic() + self.settings.drain_s)
+        if view := self.core.nodes.get(node):
+            view.draining = not undo
+        self.poke()
 
     def submit(self, call: Call, entry: Entry) -> None:
         """--max-queue counts neither a prompt's size nor suspended requests, so memory has a limit of its own.
@@ -109,6 +134,13 @@ class Hub:
             self.finish(call, why or error_for(*FAILURES["cancelled"]))
             self.poke()
 
+    def turn_away(self, calls: Iterable[Call], why: str) -> None:
+        """End these calls' streams, in a way that tells our clients to send the requests again."""
+        error = error_for(StatusCode.UNAVAILABLE, why)
+        for call in list(calls):
+            call.outlet.broken = error
+            self.cancel(call, error)
+
     def finish(self, call: Call, end: pb.Summary | KVTideError) -> None:
         self._forget(call)
         call.end = end
@@ -128,6 +160,7 @@ class Hub:
         while len(views) < ranks or not all(
             rank.state.device.total
             and rank.node.state.counters is not None
+            and not rank.node.state.awaiting_ranks
             and rank.state.grant_bytes == rank.node.state.grant_bytes
             for rank in views
         ):
@@ -143,16 +176,20 @@ class Hub:
             del self._links[index]
             if index in self.core.ranks:
                 self.core.rank_lost(index, time.monotonic(), self._generated)
+                if self.events:
+                    self.events.rank_changed(index)
                 self.poke()
 
     async def serve_host(self, node: str, sock: socket) -> None:
         link = await Link.over(sock, partial(self._from_host, node))
+        self._links[node] = link
         self.budgets[node].tell(link)
         try:
             await link.closed.wait()
         finally:
             link.close()
-            self.core.add_host(node, 0)
+            del self._links[node]
+            self._host_changed(node, NO_HOST)
 
     def forget_node(self, node: str) -> None:
         self.budgets.pop(node, None)
@@ -164,6 +201,8 @@ class Hub:
 
     def _forget(self, call: Call) -> None:
         if call.entry:
+            if self.events:
+                self.events.ended(call.entry.handle)
             del self.calls[call.entry.handle], self.by_name[call.name]
             self.request_bytes[call.tenant] -= call.cost_bytes
             call.entry = None  # a caller that has stopped reading must not keep the prompt alive
@@ -177,11 +216,15 @@ class Hub:
             elif isinstance(message, Output):
                 self._hand_on(message)
                 self.watchdog.moved(now_s)
+                if self.events:
+                    self.events.generated(message)
             else:
                 self.core.rank_report(index, message, now_s)
                 if message.events:
                     self._tell_callers()
                     self.poke()
+                if self.events and index in self.core.ranks:
+                    self.events.changed((index, "GPU"), message.changes)
 
     def _greet(self, index: int, node: str, hello: RankHello) -> None:
         rules = Rules(
@@ -200,15 +243,28 @@ class Hub:
             return
         self.core.add_rank(index, hello.incarnation, node, hello.max_tokens)
         self.pids[index] = hello.pid
+        if self.events:
+            self.events.rank_changed(index)
         self.poke()
 
     def _from_host(self, node: str, messages: list[HostHello | HostReport]) -> None:
         for message in messages:
             if isinstance(message, HostHello):
-                self.core.add_host(node, message.incarnation)
-                self.pids[node] = message.pid
-            else:
-                self.core.host_report(node, message)
+                self._host_changed(node, message)
+                continue
+            self.core.host_report(node, message)
+            if message.outcomes:
+                self.poke()
+            if self.events:
+                self.events.changed((node, "CPU"), message.changes)
+                self.events.changed((node, "STORAGE"), message.disk_changes)
+
+    def _host_changed(self, node: str, hello: HostHello) -> None:
+        self.core.add_host(node, hello.incarnation, hello.holder, hello.memo, hello.for_peers)
+        self.pids[node] = hello.pid
+        if self.events:
+            self.events.host_changed(node)
+        self.poke()
 
     def _hand_on(self, output: Output) -> None:
         for handle, token in zip(output.handles.repeat(output.counts).tolist(), output.tokens.tolist(), strict=True):
@@ -220,11 +276,12 @@ class Hub:
 
     def _decide(self) -> None:
         self._deciding, now_s = False, time.monotonic()
-        by_rank: dict[int, list[ToRank]] = defaultdict(list)
-        for index, message in self.core.decide(now_s):
-            by_rank[index].append(message)
-        for index in by_rank.keys() & self.core.ranks:
-            self._links[index].send(by_rank[index])
+        by_target: dict[Target, list[ToRank | ToNode]] = defaultdict(list)
+        for target, message in self.core.decide(now_s):
+            by_target[target].append(message)
+        for target, messages in by_target.items():
+            if target in self._links and (isinstance(target, str) or target in self.core.ranks):
+                self._links[target].send(messages)
         self._tell_callers()
         self.watchdog.check(now_s)
         due_s = min(self.core.next_deadline_s(), now_s + TICK_S) if self.core.entries else math.inf
@@ -243,6 +300,8 @@ class Hub:
             if (call := self.calls.get(notice.entry.handle)) is None:
                 continue
             if isinstance(notice, Started):
+                if self.events and not call.lease_id:
+                    self.events.started(notice.entry.scope, notice.entry.request)
                 if call.lease_id:
                     call.outlet.notify(call)
                 elif call.rank is None:
@@ -253,7 +312,7 @@ class Hub:
 
 
 def cached_of(entry: Entry) -> pb.CachedTokens:
-    return pb.CachedTokens(device=entry.device_tokens, host=entry.host_tokens)
+    return pb.CachedTokens(device=entry.device_tokens, host=entry.host_tokens, disk=entry.disk_tokens)
 
 
 def _end_of(call: Call, ended: Ended) -> pb.Summary | KVTideError:

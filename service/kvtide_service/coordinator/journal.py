@@ -6,6 +6,7 @@ import time
 from grpc import StatusCode
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
+from kvtide.core.payoff import TIERS
 from kvtide.core.queue import Entry
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.errors import KVTideError
@@ -17,7 +18,7 @@ log = logging.getLogger(__name__)
 WAIT_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 WARNINGS_PER_S = 10
 DENIALS = ("unauthenticated", "permission_denied", "resource_exhausted")
-CONTROLS = ("invalidate", "prefetch", "offload", "retain")
+CONTROLS = ("invalidate", "prefetch", "offload", "export", "import", "retain")
 OUTCOMES = (
     *("ok", "cancelled", "deadline_exceeded", "invalid_argument", "resource_exhausted"),
     *("unavailable", "internal", "not_found", "already_exists"),
@@ -42,7 +43,7 @@ class Journal:
         self._controlled = counters("control_bytes", "Bytes that they moved or freed.", "method", CONTROLS[:-1])
         self._outcomes = counters("requests", "Requests that have ended or were refused.", "outcome", OUTCOMES)
         self._denials = counters("denied_calls", "Calls that were stopped before their method.", "reason", DENIALS)
-        self._hits = counters("hit_tokens", "Prompt tokens that a tier had.", "tier", ("device", "host"))
+        self._hits = counters("hit_tokens", "Prompt tokens that a tier had.", "tier", TIERS)
         self._prompts = Counter("kvtide_prompt_tokens", "Prompt tokens of started requests.", registry=self.registry)
         self._queue_wait = waits("queue_wait", "From a request's arrival to its first start.")
         self._first_token = waits("time_to_first_token", "From a request's arrival to its first token.")
@@ -52,6 +53,7 @@ class Journal:
         self._prompts.inc(0 if entry.request.generated else len(entry.request.tokens))
         self._hits["device"].inc(entry.device_tokens)
         self._hits["host"].inc(entry.host_tokens)
+        self._hits["disk"].inc(entry.disk_tokens)
 
     def first_token(self, call: Call) -> None:
         self._first_token.observe(time.monotonic() - call.arrival_s)

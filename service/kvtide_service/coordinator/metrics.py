@@ -26,6 +26,13 @@ RANK_COUNTERS = {
 HOST_COUNTERS = {
     "refusals": "Offloads for which the host tier had no room.",
     "reclaims": "Suspended sequences that lost borrowed room.",
+    "disk_written_bytes": "Bytes of pages written to the disk.",
+    "disk_read_bytes": "Bytes of pages read from the disk.",
+    "disk_bad_pages": "Pages on the disk that were damaged, and became misses.",
+    "disk_skipped_pages": "Pages left out because the disk was behind.",
+    "disk_errors": "Writes to the disk that failed, and reads or writes that ran past their deadline.",
+    "fetched_bytes": "Bytes fetched from other nodes.",
+    "failed_fetches": "Fetches from other nodes, and imports, that broke off.",
 }
 
 
@@ -48,7 +55,7 @@ class StateCollector(Collector):
         for name, text, value in (
             ("ready", "1 while a request can make progress.", hub.ready),
             ("ranks_up", "Ranks that are connected and not silent.", len(hub.watchdog.ranks_up(now_s))),
-            ("ranks_expected", "Ranks that the service started.", sum(node.ranks for node in hub.budgets.values())),
+            ("ranks_expected", "Ranks that the service started, and did not drain.", hub.expected_ranks),
             ("stalled_seconds", "For how long work has waited with nothing moving.", hub.watchdog.stalled_s(now_s)),
             ("balance_ratio", "Mean over max of the ranks' context tokens.", balance),
             ("queue_limit", "Waiting requests beyond which new ones are refused.", core.max_queue),
@@ -62,6 +69,7 @@ class StateCollector(Collector):
         yield _metric("waiting_requests", "Requests that are not running, by what they wait for.", waits)
         tiers = [("device", rank.node.name, str(rank.index), rank.state.device) for rank in core.ranks.values()]
         tiers += [("host", node.name, "", node.state.host) for node in core.nodes.values()]
+        tiers += [("disk", node.name, "", node.state.disk) for node in core.nodes.values() if node.state.disk.total]
         occupancy = (
             ({"tier": tier, "state": state, "node": node, "rank": rank}, getattr(usage, state))
             for tier, node, rank, usage in tiers

@@ -18,16 +18,16 @@ from kvtide.core.footprint import Footprint
 from kvtide.errors import InputError
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.addresses import is_loopback, split_address
-from kvtide_service.client.errors import error_for
 from kvtide_service.cluster import ray_session
 from kvtide_service.config import Settings
+from kvtide_service.coordinator.feeds import publishing
 from kvtide_service.coordinator.gate import Gate
 from kvtide_service.coordinator.hub import Hub
 from kvtide_service.coordinator.probes import Health, HttpProbes
 from kvtide_service.coordinator.servicer import Servicer
 from kvtide_service.coordinator.tenants import Tenants
 from kvtide_service.credentials import read_ca, read_key_pair
-from kvtide_service.limits import MAX_CALLS_PER_TENANT, MAX_CONNECTIONS, message_bytes
+from kvtide_service.limits import DEFAULT_LEASE_S, MAX_CALLS_PER_TENANT, MAX_CONNECTIONS, message_bytes
 from kvtide_service.listeners import listen
 from kvtide_service.sizing import rank_config, resolve_model, stated_pool_bytes
 
@@ -44,7 +44,11 @@ OPTIONS = {
     "grpc.server_handshake_timeout_ms": 10_000,
     "grpc.max_connection_idle_ms": 300_000,
     "grpc.http2.min_ping_interval_without_data_ms": 10_000,  # our clients ping while a request waits
-    "grpc.keepalive_time_ms": 30_000,  # finds a client whose machine has gone, and so frees its requests
+    # A client that is frozen, or whose machine has gone, loses its requests within the term of a lease.
+    "grpc.keepalive_time_ms": int(DEFAULT_LEASE_S * 300),
+    "grpc.keepalive_timeout_ms": int(DEFAULT_LEASE_S * 600),
+    "grpc.http2.ping_timeout_ms": int(DEFAULT_LEASE_S * 600),
+    "grpc.http2.max_pings_without_data": 0,
 }
 DRAIN_POLL_S = 0.1
 
@@ -55,11 +59,16 @@ class Service(NamedTuple):
     failed: "asyncio.Future[None]"  # ends only if the service cannot go on
 
     async def drain(self, timeout_s: float) -> None:
-        """Take no more requests, and give the open ones this long."""
+        """Take no more requests, and give the open ones this long, and the disks what they have left behind."""
         self.hub.state, deadline = "draining", time.monotonic() + timeout_s
-        entries = self.hub.core.entries.values()
-        while time.monotonic() < deadline and any(not (entry.lease_s or entry.pause) for entry in entries):
+        while time.monotonic() < deadline and self._has_work():
             await asyncio.sleep(DRAIN_POLL_S)
+
+    def _has_work(self) -> bool:
+        core = self.hub.core
+        tiers = [rank.state.device for rank in core.ranks.values()] + [node.state.host for node in core.nodes.values()]
+        writing = self.hub.settings.disk_path and any(tier.in_flight for tier in tiers)
+        return bool(writing) or any(not (entry.lease_s or entry.pause) for entry in core.entries.values())
 
 
 @asynccontextmanager
@@ -82,21 +91,25 @@ async def running_service(settings: Settings) -> AsyncIterator[Service]:
             listener = _listen("--metrics-listen", settings.metrics_listen)
             log.info("metrics on http://%s/metrics", _with_port(settings.metrics_listen, listener.getsockname()[1]))
             stack.enter_context(HttpProbes(hub).serving(listener))
+        if hub.events and settings.events_listen:
+            stack.enter_context(publishing(settings, hub.events))
         stack.enter_context(ray_session(settings.ray_address))
         from kvtide_service.coordinator.fleet import Fleet  # imports Ray, which must be confined first
 
         async with _grpc_server(hub, Gate(tenants, hub.journal), tls) as address:
             fleet = Fleet(settings, model, hub, f"{socket.gethostname()}:{split_address(address)[1]}")
+            watching = None
             try:
                 await fleet.start()
                 gc.freeze()  # or each full collection would walk torch and transformers, and hold up every stream
                 hub.state = "serving"
-                yield Service(address, hub, asyncio.ensure_future(fleet.watch()))
+                yield Service(address, hub, watching := asyncio.ensure_future(fleet.watch()))
             finally:
                 gc.unfreeze()  # Triton reports whatever of its own is never collected as a leak
                 hub.state = "stopping"
-                for call in list(hub.calls.values()):
-                    hub.cancel(call, error_for(grpc.StatusCode.UNAVAILABLE, "the service has stopped"))
+                hub.turn_away(hub.calls.values(), "the service has stopped")
+                if watching:
+                    watching.cancel()
                 await fleet.stop()
 
 

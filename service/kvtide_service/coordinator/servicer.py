@@ -6,28 +6,32 @@ import math
 import secrets
 import time
 from array import array
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
+from contextlib import aclosing
 
+from google.protobuf.message import Message
 from grpc import StatusCode
 
 from kvtide.core.queue import Entry
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.errors import KVTideError, error_for, invalid
 from kvtide_service.coordinator.calls import Call, Outlet
-from kvtide_service.coordinator.control import CacheMethods
+from kvtide_service.coordinator.feeds import watch
 from kvtide_service.coordinator.gate import Caller
+from kvtide_service.coordinator.handover import HandoverMethods
 from kvtide_service.coordinator.hub import cached_of
 from kvtide_service.coordinator.status import status_of
 from kvtide_service.coordinator.validation import check_name, within
-from kvtide_service.limits import DEFAULT_LEASE_S, MAX_CALLS_PER_STREAM, MAX_LEASE_S, MAX_PRIORITY
+from kvtide_service.limits import DEFAULT_LEASE_S, MAX_CALLS_PER_STREAM, MAX_LEASE_S, MAX_PRIORITY, STALLED_READER_S
 
 log = logging.getLogger(__name__)
 
 OPENS_PER_TURN = 64
+NOT_READ = f"the stream has not been read for {STALLED_READER_S:g} s"
 NO_LEASE = "the lease has expired, or has been released or used"
 
 
-class Servicer(CacheMethods):
+class Servicer(HandoverMethods):
     async def Generate(self, request: pb.GenerateRequest, caller: Caller) -> None:
         call = Call(Outlet(), caller.tenant)
         self._open(call, request)
@@ -37,9 +41,8 @@ class Servicer(CacheMethods):
                 await call.outlet.take()
                 end, tokens = call.end, call.unsent()
                 if tokens or isinstance(end, pb.Summary):
-                    await caller.write(
-                        pb.GenerateEvent(token_ids=tokens, summary=end if isinstance(end, pb.Summary) else None)
-                    )
+                    event = pb.GenerateEvent(token_ids=tokens, summary=end if isinstance(end, pb.Summary) else None)
+                    await self._write(caller, event, [call])
                 if isinstance(end, KVTideError):
                     raise end
                 if end:
@@ -48,6 +51,10 @@ class Servicer(CacheMethods):
             self._hub.cancel(call)
 
     async def Multiplex(self, requests: AsyncIterator[pb.MultiplexRequest], caller: Caller) -> None:
+        self._hub.check_serving()
+        if not self._hub.core.ranks:
+            raise error_for(StatusCode.UNAVAILABLE, "no rank is running")
+        await caller.write(pb.MultiplexResponse())
         outlet, calls, writing = Outlet(), dict[int, Call](), asyncio.Lock()
         reader = asyncio.create_task(self._read(requests, caller.tenant, outlet, calls, writing))
         reader.add_done_callback(lambda _: outlet.woken.set())
@@ -56,7 +63,9 @@ class Servicer(CacheMethods):
                 if due := await outlet.take():
                     response = _response(due, calls)
                     async with writing:
-                        await caller.write(response)
+                        await self._write(caller, response, calls.values())
+                if outlet.broken and not outlet.due:
+                    raise outlet.broken
         finally:
             reader.cancel()
             for call in calls.values():
@@ -117,10 +126,37 @@ class Servicer(CacheMethods):
         if not request.HasField("bytes"):
             raise invalid("bytes is not set. To empty the host tier, set it to 0.")
         self._hub.check_serving()
-        for name, node in self._hub.budgets.items():
-            node.set(request.bytes)
+        budgets = self._hub.budgets
+        if not request.node:
+            self._hub.host_size = request.bytes
+        for name in [_node_named(request.node, budgets)] if request.node else budgets:
+            (node := budgets[name]).set(request.bytes)
             log.info("node %s, as the operator has set it: %s", name[:8], node.budget.explain())
         return status_of(self._hub)
+
+    async def Drain(self, request: pb.DrainRequest, caller: Caller) -> pb.StatusResponse:
+        hub = self._hub
+        hub.check_serving()
+        node = _node_named(request.node, {*hub.budgets, *hub.drains})
+        if not (request.undo or {rank.node.name for rank in hub.core.ranks.values()} - {node, *hub.drains}):
+            raise error_for(StatusCode.FAILED_PRECONDITION, "no other node has a rank. Add one, or stop the service.")
+        log.info("the operator %s node %s", "has called back" if request.undo else "drains", node[:8])
+        hub.drain(node, undo=request.undo)
+        return status_of(hub)
+
+    async def Watch(self, request: pb.Empty, caller: Caller) -> None:
+        if self._hub.events is None:
+            raise error_for(StatusCode.FAILED_PRECONDITION, "KV events are off. Start the service with --events.")
+        async with aclosing(watch(self._hub.events)) as batches:
+            async for batch in batches:
+                await caller.write(batch)
+
+    async def _write(self, caller: Caller, message: Message, calls: Iterable[Call]) -> None:
+        timer = asyncio.get_running_loop().call_later(STALLED_READER_S, self._hub.turn_away, calls, NOT_READ)
+        try:
+            await caller.write(message)
+        finally:
+            timer.cancel()
 
     def _entry(self, tenant: str, name: str | int) -> Entry:
         """By its request id or lease id. Another tenant's gets the same answer as one that does not exist."""
@@ -192,6 +228,8 @@ def _response(due: dict[Call, None], calls: dict[int, Call]) -> pb.MultiplexResp
             numbers.append(call.number)
             counts.append(len(new))
             tokens += new
+        if call.end is call.outlet.broken:
+            continue
         if isinstance(call.end, KVTideError):
             ends.append(pb.MultiplexResponse.End(call=call.number, code=call.end.code.value[0], message=str(call.end)))
         elif call.end:
@@ -199,6 +237,12 @@ def _response(due: dict[Call, None], calls: dict[int, Call]) -> pb.MultiplexResp
     for end in ends:
         del calls[end.call]
     return pb.MultiplexResponse(calls=numbers, counts=counts, token_ids=tokens, ends=ends)
+
+
+def _node_named(start: str, nodes: Iterable[str]) -> str:
+    if len(named := [node for node in nodes if start and node.startswith(start)]) != 1:
+        raise error_for(StatusCode.NOT_FOUND, f"{len(named)} nodes' ids begin so, and one must. Status lists them.")
+    return named[0]
 
 
 def _lease(lease_id: int, entry: Entry) -> pb.Lease:

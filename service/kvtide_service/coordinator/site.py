@@ -4,16 +4,23 @@ import asyncio
 import logging
 import secrets
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from pathlib import Path
+from socket import socket
+from typing import Any, NamedTuple
 
 import ray
 from ray.exceptions import RayError, RayTaskError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from ray.util.placement_group import PlacementGroup, get_placement_group, placement_group, remove_placement_group
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
+from kvtide.core.config import RankConfig
 from kvtide.core.packing import default_packing
-from kvtide.memory.budget import read_memory
-from kvtide_service.actors.host import HostActor
+from kvtide.memory.budget import NodeMemory, read_memory
+from kvtide.memory.folder import Folder
+from kvtide_service import wire
+from kvtide_service.actors.host import HostActor, HostPlan
 from kvtide_service.config import Settings
 from kvtide_service.coordinator.budgets import NodeBudget
 from kvtide_service.coordinator.hub import Hub
@@ -26,15 +33,35 @@ log = logging.getLogger(__name__)
 CPU_POOL_BYTES = 1 << 30
 RECONNECT_S = 0.2
 RETRY_S = 5.0  # after a start that failed
+PING_S, FROZEN_S = 1.0, 30.0  # a process that answers no ping for so long is not merely busy
+
+
+class Blueprint(NamedTuple):
+    """All that was decided for a node. Its host actor keeps it, so that a new coordinator can take the node over."""
+
+    settings: object  # it is of use only under the same ones
+    node: Node
+    memory: NodeMemory
+    host_size: int | None
+    configs: dict[int, RankConfig]
+    for_ranks: Endpoint
+
+
+def settings_of(settings: Settings, model: Model) -> object:
+    return settings.model_dump(mode="json"), model, wire.SHAPE
 
 
 class Site:
     """Actors are named after the service's address, and outlive a coordinator that is killed."""
 
-    def __init__(self, node: Node, settings: Settings, model: Model, hub: Hub, name: str) -> None:
-        self.node = node
-        self._settings, self._model, self._hub, self._name = settings, model, hub, name
-        self._actors: list[Any] = []
+    def __init__(self, node: Node, settings: Settings, model: Model, hub: Hub, service: str) -> None:
+        self.node, self.name = node, f"{service}/{node.id}"
+        self._settings, self._model, self._hub = settings, model, hub
+        self._device = "cuda" if node.gpus else "cpu"
+        self._packing = default_packing(model.layout, self._device)
+        self._load = settings.engine, settings.model, model.dtype, self._device, max(1, node.cpus // len(node.ranks))
+        self._group: PlacementGroup | None = None
+        self._actors: dict[str, Any] = {}
         self._keepers: list[asyncio.Task[None]] = []
 
     def check(self) -> None:
@@ -44,92 +71,146 @@ class Site:
                 keeper.result()
 
     async def stop(self) -> None:
-        for actor in self._actors:
-            ray.kill(actor)
         for keeper in self._keepers:
             keeper.cancel()
         await asyncio.gather(*self._keepers, return_exceptions=True)
+        for actor in self._actors.values():
+            ray.kill(actor)
+        if self._group:
+            remove_placement_group(self._group)
+        self._hub.forget_node(self.node.id)
 
     async def start(self, host_size: int | None) -> None:
+        """Whatever fails here is raised, and not retried for ever."""
         from kvtide_service.actors.rank import RankActor
 
         node, settings, layout = self.node, self._settings, self._model.layout
         here = NodeAffinitySchedulingStrategy(node.id, soft=False)
-        memory = await ray.remote(read_memory).options(num_cpus=0, scheduling_strategy=here).remote()
-        device = "cuda" if node.gpus else "cpu"
-        packing = default_packing(layout, device)
-        budget = NodeBudget(memory, len(node.ranks), host_size, partial(packing.geometry, layout.page_bytes))
-        log.info("node %s: %s", node.id[:8], budget.budget.explain())
-        self._hub.budgets[node.id], arena = budget, budget.arena
-        for_ranks = Endpoint(f"\0kvtide-{secrets.token_hex(8)}", secrets.token_bytes(SECRET_BYTES))
+        memory = await ray.remote(_inspect).options(num_cpus=0, scheduling_strategy=here).remote(settings.disk_path)
+        budget = self._budget(memory, host_size)
 
-        host = self._actor(HostActor, "host", here, 0)
-
-        def start_host() -> Any:
-            return host.start.remote(arena, budget.slabs, layout.page_bytes, len(node.ranks), packing, for_ranks)
-
-        await start_host()  # so that a failure is raised here, and not retried for ever
-        self._keep(f"the host tier of node {node.id[:8]}", start_host, partial(self._hub.serve_host, node.id))
-
+        # The group keeps the node's GPUs for the ranks while one restarts. A bundle must ask for something.
+        bundle, place = {"GPU": float(node.gpus), "memory": 1.0}, {"ray.io/node-id": node.id}
+        self._group = placement_group([bundle], name=self.name, lifetime="detached", bundle_label_selector=[place])
+        await self._group.ready()
+        grouped = PlacementGroupSchedulingStrategy(self._group, 0)
         gpus = 10_000 // node.ranks_per_gpu / 10_000 if node.gpus else 0  # Ray counts in ten-thousandths
-        ranks = {index: self._actor(RankActor, f"rank/{index}", here, gpus) for index in node.ranks}
-        load = settings.engine, settings.model, self._model.dtype, device, max(1, node.cpus // len(ranks))
-        await asyncio.gather(*(actor.load.remote(*load) for actor in ranks.values()))
+        ranks = [self._actor(RankActor, f"rank/{index}", grouped, gpus) for index in node.ranks]
+        await asyncio.gather(*(actor.load.remote(*self._load) for actor in ranks))
         # All are measured before any takes its pool, so the result does not depend on their order.
-        pools = await asyncio.gather(*(self._pool_bytes(actor, node) for actor in ranks.values()))
-        configs = {index: rank_config(settings, layout, size) for index, size in zip(ranks, pools, strict=True)}
+        pools = await asyncio.gather(*map(self._pool_bytes, ranks))
+        configs = {index: rank_config(settings, layout, size) for index, size in zip(node.ranks, pools, strict=True)}
+        for_ranks = Endpoint(f"\0kvtide-{secrets.token_hex(8)}", secrets.token_bytes(SECRET_BYTES))
+        blueprint = Blueprint(settings_of(settings, self._model), node, memory, host_size, configs, for_ranks)
+        self._actor(HostActor, "host", here, 0, blueprint)
+        starts = [partial(self._start_rank, blueprint, budget, index) for index in node.ranks]
+        await asyncio.gather(self._start_host(blueprint, budget), *(start() for start in starts))
+        self._keep_all(blueprint, budget)
 
-        async def start_rank(index: int) -> Endpoint:
-            await ranks[index].load.remote(*load)
-            endpoint: Endpoint = await ranks[index].start.remote(configs[index], arena, for_ranks)
-            return endpoint
+    def adopt(self, blueprint: Blueprint) -> None:
+        """Take over the actors that an earlier coordinator started. Raises ValueError if one is gone for good."""
+        names = "host", *(f"rank/{index}" for index in self.node.ranks)
+        self._actors = {name: ray.get_actor(f"{self.name}/{name}") for name in names}
+        self._group = get_placement_group(self.name)
+        self._keep_all(blueprint, self._budget(blueprint.memory, blueprint.host_size))
 
-        await asyncio.gather(*map(start_rank, ranks))
-        for index, config in configs.items():
-            tokens = f"{config.capacity_bytes // max(1, layout.bytes_per_token):,}"
-            log.info(
-                "rank %d: a pool of %s tokens (%s bytes) on %s", index, tokens, f"{config.capacity_bytes:,}", device
-            )
-            self._keep(f"rank {index}", partial(start_rank, index), partial(self._hub.serve_rank, index, node.id))
+    def _budget(self, memory: NodeMemory, host_size: int | None) -> NodeBudget:
+        cut = partial(self._packing.geometry, self._model.layout.page_bytes)
+        budget = self._hub.budgets[self.node.id] = NodeBudget(memory, len(self.node.ranks), host_size, cut)
+        log.info("node %s: %s", self.node.id[:8], budget.budget.explain())
+        return budget
 
-    async def _pool_bytes(self, rank: Any, node: Node) -> int:
+    async def _pool_bytes(self, rank: Any) -> int:
         if (stated := stated_pool_bytes(self._settings, self._model.layout)) is not None:
             return stated
-        if not node.gpus:
+        if not self.node.gpus:
             return CPU_POOL_BYTES
-        free_bytes = await rank.free_bytes.remote(node.ranks_per_gpu)
-        return int(free_bytes * self._settings.device_fraction / node.ranks_per_gpu)
+        free_bytes = await rank.free_bytes.remote(self.node.ranks_per_gpu)
+        return int(free_bytes * self._settings.device_fraction / self.node.ranks_per_gpu)
 
-    def _actor(self, kind: type, name: str, here: NodeAffinitySchedulingStrategy, gpus: float) -> Any:
-        options = {
-            "lifetime": "detached",
-            "max_restarts": -1,
-            "num_cpus": 0,
-            "num_gpus": gpus,
-            "scheduling_strategy": here,
-        }
-        self._actors.append(
-            ray.remote(kind)
-            .options(name=f"{self._name}/{self.node.id}/{name}", **options)
-            .remote(self._settings.log_format)
-        )
-        return self._actors[-1]
+    def _actor(self, kind: type, name: str, strategy: object, gpus: float, *arguments: object) -> Any:
+        options = {"lifetime": "detached", "max_restarts": -1, "num_cpus": 0, "num_gpus": gpus}
+        made: Any = ray.remote(kind).options(name=f"{self.name}/{name}", scheduling_strategy=strategy, **options)
+        self._actors[name] = made.remote(self._settings.log_format, *arguments)
+        return self._actors[name]
 
-    def _keep(
-        self, name: str, start: Callable[[], Awaitable[Endpoint]], serve: Callable[[Any], Awaitable[None]]
+    async def _start_host(self, blueprint: Blueprint, budget: NodeBudget) -> Endpoint:
+        settings, page_bytes, ranks = self._settings, self._model.layout.page_bytes, len(self.node.ranks)
+        disk = settings.disk_path, int(settings.disk_size or 0)
+        plan = HostPlan(budget.arena, page_bytes, ranks, self._packing, blueprint.for_ranks, *disk)
+        endpoint: Endpoint = await self._actors["host"].start.remote(plan, budget.slabs)
+        return endpoint
+
+    async def _start_rank(self, blueprint: Blueprint, budget: NodeBudget, index: int) -> Endpoint:
+        actor = self._actors[f"rank/{index}"]
+        await actor.load.remote(*self._load)
+        endpoint: Endpoint = await actor.start.remote(blueprint.configs[index], budget.arena, blueprint.for_ranks)
+        return endpoint
+
+    def _keep_all(self, blueprint: Blueprint, budget: NodeBudget) -> None:
+        hub, node, token_bytes = self._hub, self.node.id, max(1, self._model.layout.bytes_per_token)
+        start, serve = partial(self._start_host, blueprint, budget), partial(hub.serve_host, node)
+        keepers = [self._keep(f"the host tier of node {node[:8]}", self._actors["host"], start, serve, lambda: False)]
+        for index, config in blueprint.configs.items():
+            sizes = f"{config.capacity_bytes // token_bytes:,}", f"{config.capacity_bytes:,}"
+            log.info("rank %d: a pool of %s tokens (%s bytes) on %s", index, *sizes, self._device)
+            start, serve = partial(self._start_rank, blueprint, budget, index), partial(hub.serve_rank, index, node)
+            is_hung = partial(hub.watchdog.is_hung, index, self._settings.hung_s)
+            keepers.append(self._keep(f"rank {index}", self._actors[f"rank/{index}"], start, serve, is_hung))
+        self._keepers = list(map(asyncio.create_task, keepers))
+
+    async def _keep(
+        self,
+        name: str,
+        actor: Any,
+        start: Callable[[], Awaitable[Endpoint]],
+        serve: Callable[[socket], Awaitable[None]],
+        is_hung: Callable[[], bool],
     ) -> None:
-        async def keep() -> None:
-            while True:
+        while True:
+            try:
+                sock, _ = await asyncio.to_thread(dial, await start())
+            except RayTaskError as error:
+                log.error("cannot restart %s: %s", name, error.cause)
+                await asyncio.sleep(RETRY_S)
+            except (RayError, OSError):
+                pass  # Ray has yet to bring its process back
+            else:
+                tasks = serving, hanging = (
+                    asyncio.ensure_future(serve(sock)),
+                    asyncio.create_task(self._hang(actor, is_hung)),
+                )
                 try:
-                    sock, _ = await asyncio.to_thread(dial, await start())
-                except RayTaskError as error:
-                    log.error("cannot restart %s: %s", name, error.cause)
-                    await asyncio.sleep(RETRY_S)
-                except (RayError, OSError):
-                    pass  # Ray has yet to bring its process back
-                else:
-                    await serve(sock)
-                    log.warning("lost %s; waiting for Ray to restart it", name)
-                await asyncio.sleep(RECONNECT_S)
+                    await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                    if serving.done():
+                        serving.result()
+                        log.warning("lost %s; waiting for Ray to restart it", name)
+                    else:
+                        hanging.result()
+                        log.error("%s hangs, so it is killed and restarted", name)
+                        ray.kill(actor, no_restart=False)
+                finally:
+                    serving.cancel()
+                    hanging.cancel()
+                    await asyncio.wait(tasks)
+            await asyncio.sleep(RECONNECT_S)
 
-        self._keepers.append(asyncio.create_task(keep()))
+    async def _hang(self, actor: Any, is_hung: Callable[[], bool]) -> None:
+        """Returns once the actor hangs. It counts turns, so that a coordinator that was held up blames nobody."""
+        missed, ping = 0, None
+        while missed * PING_S < min(FROZEN_S, self._settings.hung_s) and not is_hung():
+            ping = ping or asyncio.create_task(_ping(actor))
+            await asyncio.sleep(PING_S)
+            missed, ping = (0, None) if ping.done() else (missed + 1, ping)
+
+
+async def _ping(actor: Any) -> None:
+    with suppress(RayError):  # a process that has died closes its link
+        await actor.ping.remote()
+
+
+def _inspect(disk_path: Path | None) -> NodeMemory:
+    """On the node, before anything slow starts there."""
+    if disk_path:
+        Folder(disk_path).close()
+    return read_memory()

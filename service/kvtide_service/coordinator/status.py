@@ -31,6 +31,7 @@ def status_of(hub: Hub) -> pb.StatusResponse:
         incarnation=hub.incarnation,
         ranks=[_rank(hub, rank, index in up) for index, rank in sorted(core.ranks.items())],
         nodes=[_node(hub, node) for node in sorted(hub.budgets.keys() & core.nodes)],
+        drained_nodes=sorted(hub.drains.keys() - hub.budgets.keys()),
         waiting=waiting,
         stalled_s=hub.watchdog.stalled_s(now_s),
         counters=core.counters,
@@ -78,7 +79,8 @@ def _node(hub: Hub, name: str) -> pb.NodeStatus:
         incarnation=node.incarnation,
         pid=hub.pids.get(name),
         host=_usage(node.state.host),
-        disk=_usage(Usage()),
+        disk=_usage(node.state.disk),
+        draining=node.draining,
         host_budget=pb.Budget(
             bytes=budget.bytes, bound_by=budget.bound_by, terms=budget.terms, explanation=explanation
         ),

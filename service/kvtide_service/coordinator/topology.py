@@ -27,7 +27,7 @@ class Node(NamedTuple):
 
 
 async def wait_for_nodes(count: int) -> None:
-    """A node that joins later gets only a lost node's ranks. A head with no CPUs does not count."""
+    """A head with no CPUs does not count."""
     reported = None
     while (joined := sum("CPU" in resources for resources in live_nodes().values())) < count:
         if joined != reported:
@@ -45,19 +45,19 @@ def place_ranks(ranks: int | None, device: str, *, embedded: bool) -> list[Node]
     places = [node for node, count in gpus.items() for _ in range(count)]
     if not places and device == "cuda":
         raise InputError("Ray sees no GPU. Set --device cpu, or check the driver with nvidia-smi.")
-    default = len(places) or 1
     places = places or [node for node, count in cpus.items() if count] or list(cpus)
-    chosen = list(islice(cycle(places), ranks or default))
+    chosen = list(islice(cycle(places), ranks or len(places)))
     by_node = {node: tuple(rank for rank, place in enumerate(chosen) if place == node) for node in chosen}
     return [Node(node, mine, min(gpus[node], len(mine)), max(1, cpus[node])) for node, mine in by_node.items()]
 
 
-def stand_in(lost: Node, found: dict[str, dict[str, float]], in_use: list[Node]) -> Node | None:
-    """A live node with no ranks that can take those of a lost one."""
-    for node, resources in found.items():
-        if "CPU" in resources and resources.get("GPU", 0) >= lost.gpus and all(node != used.id for used in in_use):
-            return lost._replace(id=node, cpus=max(1, int(resources["CPU"])))
-    return None
+def newcomer(name: str, resources: dict[str, float], in_use: list[Node], like: Node, ranks: int | None) -> Node | None:
+    """The ranks for a node that has none: one for each GPU, or with --ranks those that are missing, up to `like`'s."""
+    gpus, taken = int(resources.get("GPU", 0)) if like.gpus else 0, {rank for node in in_use for rank in node.ranks}
+    room = gpus * like.ranks_per_gpu if like.gpus else len(like.ranks) * ("CPU" in resources)
+    count = min(room, len(like.ranks), ranks - len(taken)) if ranks else room
+    free = tuple(sorted({*range(len(taken) + count)} - taken))[:count]
+    return Node(name, free, min(gpus, count), max(1, int(resources.get("CPU", 0)))) if count > 0 else None
 
 
 def live_nodes() -> dict[str, dict[str, float]]:

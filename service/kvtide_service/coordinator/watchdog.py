@@ -1,6 +1,7 @@
 """Says so, with numbers, when there is work and nothing moves."""
 
 import logging
+import time
 from itertools import islice
 
 from kvtide.core.coordinator import Coordinator
@@ -26,13 +27,12 @@ class Watchdog:
         self._heard_s[rank] = now_s
 
     def ranks_up(self, now_s: float) -> list[int]:
-        """All but those that have long been silent with a sequence running or an offer unanswered."""
-        up = []
-        for index, rank in self._core.ranks.items():
-            busy_since_s = 0.0 if rank.state.running else next(iter(rank.offers.values()), now_s)
-            if now_s - max(self._heard_s[index], busy_since_s) < SILENT_S:
-                up.append(index)
-        return up
+        """All but those that have long been silent with a sequence running or an offer unanswered, or have a copy
+        that does not end."""
+        return [index for index in self._core.ranks if self._stuck_s(index, now_s) < SILENT_S]
+
+    def is_hung(self, index: int, hung_s: float) -> bool:
+        return index in self._core.ranks and self._stuck_s(index, time.monotonic()) >= hung_s
 
     def stalled_s(self, now_s: float) -> float:
         return 0.0 if self._moved_s is None else now_s - self._moved_s
@@ -62,3 +62,8 @@ class Watchdog:
                 for entry, wait in islice(core.waits(), 3)
             )
             log.warning("nothing has moved for %.0f s: %s", self.stalled_s(now_s), "; ".join([*waits, *ranks]))
+
+    def _stuck_s(self, index: int, now_s: float) -> float:
+        rank = self._core.ranks[index]
+        busy_since_s = 0.0 if rank.state.running else next(iter(rank.offers.values()), now_s)
+        return max(now_s - max(self._heard_s[index], busy_since_s), rank.state.stuck_s)

@@ -1,0 +1,214 @@
+"""The disk tier: a log of pages within a hard quota, whose oldest segment gives way. See docs/disk.md."""
+
+import errno
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kvtide.core.keys import Key
+from kvtide.core.ledger import Change, Usage
+from kvtide.core.messages import Memo, Purge
+from kvtide.memory.folder import Folder
+from kvtide.memory.segments import ALIGN, ROW_BYTES, Row, Segment, aligned
+from kvtide.memory.vectors import batches, checksum
+
+MAX_PAGES = 1 << 22  # the index is in memory, at about 250 bytes a page
+SEGMENTS, SEGMENT_BYTES = 16, 256 << 20  # a segment is this part of the quota, and at most this large
+IO_BYTES = 8 << 20
+ROW_BITS = 24
+ROWS = np.dtype({"names": ["label"], "formats": ["<i8"], "offsets": [64], "itemsize": ROW_BYTES})
+
+
+class Page(NamedTuple):
+    key: Key
+    label: int
+    data: memoryview
+
+
+class Place(NamedTuple):
+    segment: Segment
+    row: Row
+
+
+class Disk:
+    """One thread at a time may write, purge or remember. Any number may find and read meanwhile."""
+
+    def __init__(self, parent: Path, quota_bytes: int) -> None:
+        self.folder, self.quota_bytes = Folder(parent), quota_bytes
+        self.counters = Counter(dict.fromkeys(("disk_written_bytes", "disk_read_bytes", "disk_bad_pages"), 0))
+        self._segments: dict[int, Segment] = {}  # oldest first
+        self._index: dict[Key, int] = {}  # a segment's number, and a row's in it
+        self._changes: list[Change] = []
+        self._lock = threading.Lock()  # over those two, and the counters
+        self._segment_bytes = self._fresh_from = 0
+        self._last: Segment | None = None  # to which pages may be added
+        stems = {path.stem for path in self.folder.path.iterdir() if path.suffix in (".pages", ".keys")}
+        numbers = sorted({int(stem) for stem in stems if stem.isdecimal()})
+        self._next_number = max(numbers, default=0) + 1
+        for number in numbers:
+            self._load(Segment(self.folder.path, number))
+        self._make_room(0)
+
+    def __contains__(self, key: Any) -> bool:
+        """Whether a page is here and in the newer half. One in the older half is written again when it is used."""
+        return self._index.get(key, 0) >> ROW_BITS >= max(1, self._fresh_from)
+
+    def usage(self) -> Usage:
+        used = self._segment_bytes + 2 * self.folder.memo_bytes + 4 * ALIGN
+        return Usage(max(0, self.quota_bytes - used), min(used, self.quota_bytes), total=self.quota_bytes)
+
+    def take_changes(self, *, all_over: bool = False) -> list[Change]:
+        with self._lock:
+            changes, self._changes = [Change(True, list(self._index))] if all_over else self._changes, []
+        return changes
+
+    def find(self, key: Key) -> Place | None:
+        number, at = divmod(self._index.get(key, 0), 1 << ROW_BITS)
+        return None if (segment := self._segments.get(number)) is None else Place(segment, segment.row(at))
+
+    def read(self, places: Sequence[Place], slots: Sequence[memoryview]) -> list[bool]:
+        """Read one of `runs`. Returns which pages are whole; the others are forgotten."""
+        segment = places[0].segment
+        whole = segment.read([place.row for place in places], slots)
+        with self._lock:
+            bad = [place.row.key for place, good in zip(places, whole, strict=True) if not good]
+            self.counters["disk_bad_pages"] += self._forget(segment, bad)
+            self.counters["disk_read_bytes"] += sum(len(slot) for slot, good in zip(slots, whole, strict=True) if good)
+        return whole
+
+    def write(self, pages: Sequence[Page], still_there: Callable[[], bool] = lambda: True) -> None:
+        """Raises OSError. A caller that lets go of the pages early must first make `still_there` false."""
+        most_bytes = min(SEGMENT_BYTES, self.quota_bytes // SEGMENTS)
+        for batch in batches((len(page.data) for page in pages), min(IO_BYTES, most_bytes)):
+            some = pages[batch]
+            checksums = [checksum(page.key, page.data) for page in some]
+            size_bytes = aligned(sum(len(page.data) for page in some))
+            if not (still_there() and self._make_room(size_bytes + aligned(len(some) * ROW_BYTES) + ALIGN)):
+                return
+            if (
+                self._last is None
+                or self._last.page_bytes + size_bytes > most_bytes
+                or len(self._last) > MAX_PAGES >> 4
+            ):
+                self._last = self._add(Segment(self.folder.path, self._next_number))
+                self._next_number += 1
+            self._append(self._last, some, checksums)
+
+    def purge(self, purge: Purge) -> int:
+        """Forget the pages that it covers, and return their bytes. A segment that is left with none is deleted."""
+        size_bytes = 0
+        for segment in list(self._segments.values()):
+            covered = np.frombuffer(bytes(segment.rows), ROWS)["label"] & purge.mask == purge.bits
+            rows = [
+                row for at in np.flatnonzero(covered).tolist() if self._is_in(segment, (row := segment.row(at)).key)
+            ]
+            if not rows:
+                continue
+            size_bytes += sum(row.size for row in rows)
+            with self._lock:
+                self._forget(segment, [row.key for row in rows])
+            self._last = None if segment is self._last else self._last
+            if left := [row for row in map(segment.row, range(len(segment))) if self._is_in(segment, row.key)]:
+                segment.rewrite(b"".join(row.pack() for row in left))
+            else:
+                self._drop(segment)
+        return size_bytes
+
+    def remember(self, memo: Memo) -> None:
+        """Raises OSError."""
+        encoded = self.folder.encode(memo)
+        size_bytes = max(aligned(len(encoded)), self.folder.memo_bytes)
+        if not self._make_room(2 * (size_bytes - self.folder.memo_bytes)):
+            raise OSError(errno.EDQUOT, "--disk-size has no room for the list of invalidations")
+        self.folder.memo_bytes = size_bytes
+        try:
+            self.folder.replace_memo(encoded)
+        except OSError as error:
+            self._give_way(error)
+            self.folder.replace_memo(encoded)
+
+    def _load(self, segment: Segment) -> None:
+        try:
+            self.counters["disk_bad_pages"] += segment.load()
+        except OSError:
+            segment.delete()
+            return
+        self._add(segment)
+        first = segment.number << ROW_BITS
+        self._index.update((segment.row(at).key, first + at) for at in range(len(segment)))
+
+    def _add(self, segment: Segment) -> Segment:
+        self._segments[segment.number] = segment
+        self._segment_bytes += segment.size_bytes
+        newer = list(reversed(self._segments.values()))
+        for older, size_bytes in zip(newer, accumulate(one.size_bytes for one in newer), strict=True):
+            if size_bytes > self.quota_bytes // 2:
+                self._fresh_from = min(older.number + 1, segment.number)
+                break
+        return segment
+
+    def _append(self, segment: Segment, pages: Sequence[Page], checksums: list[bytes]) -> None:
+        offsets = accumulate((len(page.data) for page in pages), initial=segment.page_bytes)
+        rows = [Row(p.key, at, len(p.data), p.label, s) for p, at, s in zip(pages, offsets, checksums, strict=False)]
+        first, before = (segment.number << ROW_BITS) + len(segment), segment.size_bytes
+        try:
+            try:
+                segment.append(rows, [page.data for page in pages])
+            finally:
+                self._segment_bytes += segment.size_bytes - before
+        except OSError as error:
+            self._last = None
+            if len(segment) == len(rows):
+                self._drop(segment)
+            self._give_way(error)
+            raise
+        with self._lock:
+            self._index.update((row.key, first + at) for at, row in enumerate(rows))
+            self._changes.append(Change(True, [row.key for row in rows]))
+            self.counters["disk_written_bytes"] += sum(row.size for row in rows)
+
+    def _give_way(self, error: OSError) -> None:
+        """On a file system that fills before the quota does, the log goes round in the room that it has."""
+        if error.errno in (errno.ENOSPC, errno.EDQUOT) and self._segments:
+            self._drop(next(iter(self._segments.values())))
+
+    def _make_room(self, size_bytes: int) -> bool:
+        if size_bytes > self.quota_bytes // 2:
+            return False
+        while self._segments and (self.usage().free <= size_bytes or len(self._index) > MAX_PAGES):
+            self._drop(next(iter(self._segments.values())))
+        return self.usage().free > size_bytes
+
+    def _drop(self, segment: Segment) -> None:
+        keys = [segment.row(at).key for at in range(len(segment))]
+        with self._lock:
+            self._forget(segment, keys)
+        segment.delete()
+        del self._segments[segment.number]
+        self._segment_bytes -= segment.size_bytes
+        self._last = None if segment is self._last else self._last
+
+    def _is_in(self, segment: Segment, key: Key) -> bool:
+        return self._index.get(key, 0) >> ROW_BITS == segment.number
+
+    def _forget(self, segment: Segment, keys: list[Key]) -> int:
+        """Those of these keys that have not been written again since, to a later segment."""
+        gone = [key for key in keys if self._is_in(segment, key) and self._index.pop(key)]
+        self._changes.append(Change(False, gone))
+        return len(gone)
+
+
+def runs(places: Sequence[Place]) -> Iterator[list[int]]:
+    """The indices of these pages, in lists that each take one read."""
+    order = sorted(range(len(places)), key=lambda at: (places[at].segment.number, places[at].row.offset))
+    before = accumulate((places[at].row.size for at in order), initial=0)
+    # Along a run, a page's offset and the bytes before it grow alike.
+    marks = {at: (places[at].segment, places[at].row.offset - done) for at, done in zip(order, before, strict=False)}
+    for _, group in groupby(order, marks.__getitem__):
+        run = list(group)
+        yield from (run[batch] for batch in batches((places[at].row.size for at in run), IO_BYTES))

@@ -1,0 +1,114 @@
+"""A segment of the disk tier: a file of pages, and a file of rows that say whose they are. See docs/disk.md."""
+
+import os
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+from zlib import crc32
+
+from kvtide.core.keys import Key
+from kvtide.memory.vectors import checksum, exhaust
+
+ALIGN = 4096
+FIELDS = struct.Struct("<48pQQq16s")
+ROW_BYTES = FIELDS.size + 4  # with the CRC-32 of the fields
+MAX_KEY_BYTES = 47
+
+
+class Row(NamedTuple):
+    key: Key
+    offset: int
+    size: int
+    label: int
+    checksum: bytes
+
+    def pack(self) -> bytes:
+        fields = FIELDS.pack(*self)
+        return fields + crc32(fields).to_bytes(4, "little")
+
+
+def aligned(size_bytes: int) -> int:
+    return size_bytes + -size_bytes % ALIGN
+
+
+@contextmanager
+def opened(path: Path, flags: int) -> Iterator[int]:
+    """Not blocking, or a FIFO in a file's place would hang whoever opens it."""
+    fd = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def write_at(fd: int, offset: int, buffers: Sequence[memoryview]) -> None:
+    exhaust(lambda left, done: os.pwritev(fd, left, offset + done), buffers)
+
+
+class Segment:
+    """Both files only grow, and pages go before their rows. So a crash leaves at worst pages that no row names."""
+
+    def __init__(self, folder: Path, number: int) -> None:
+        self.number = number
+        self.rows = bytearray()
+        self.page_bytes = 0  # the length of the file of pages
+        self._pages, self._keys = folder / f"{number:010d}.pages", folder / f"{number:010d}.keys"
+
+    def __len__(self) -> int:
+        return len(self.rows) // ROW_BYTES
+
+    @property
+    def size_bytes(self) -> int:
+        """With a block for what the file system keeps about it."""
+        return aligned(self.page_bytes) + aligned(len(self.rows)) + ALIGN
+
+    def row(self, at: int) -> Row:
+        return Row._make(FIELDS.unpack_from(self.rows, at * ROW_BYTES))
+
+    def load(self) -> int:
+        """Returns how many of its rows are damaged. Raises OSError if a file is missing."""
+        self.page_bytes = self._pages.lstat().st_size
+        with opened(self._keys, os.O_RDONLY) as fd:
+            stored = os.read(fd, os.fstat(fd).st_size)
+        for start in range(0, len(stored) - ROW_BYTES + 1, ROW_BYTES):
+            row = stored[start : start + ROW_BYTES]
+            if crc32(row[:-4]) == int.from_bytes(row[-4:], "little"):
+                self.rows += row
+        if len(self.rows) < len(stored):
+            self.rewrite(bytes(self.rows))
+        return -(-(len(stored) - len(self.rows)) // ROW_BYTES)
+
+    def append(self, rows: Sequence[Row], pages: Sequence[memoryview]) -> None:
+        """The rows' offsets begin at `page_bytes`. Nothing stays in the page cache, where it would be held twice."""
+        start, end = self.page_bytes, rows[-1].offset + rows[-1].size
+        self.page_bytes, known = aligned(end), len(self.rows)
+        self.rows += b"".join(row.pack() for row in rows)
+        with opened(self._pages, os.O_WRONLY | os.O_CREAT) as fd:
+            write_at(fd, start, [*pages, memoryview(bytes(self.page_bytes - end))])
+            os.fdatasync(fd)
+            os.posix_fadvise(fd, start, 0, os.POSIX_FADV_DONTNEED)
+        with opened(self._keys, os.O_WRONLY | os.O_CREAT) as fd:
+            write_at(fd, known, [memoryview(self.rows[known:])])
+
+    def read(self, rows: Sequence[Row], slots: Sequence[memoryview]) -> list[bool]:
+        """Read pages that lie end to end. Returns which of them are as they were written."""
+        start, size_bytes = rows[0].offset, sum(map(len, slots))
+        with suppress(OSError), opened(self._pages, os.O_RDONLY) as fd:
+            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)  # exactly these bytes, in one request
+            exhaust(lambda left, done: os.preadv(fd, left, start + done), slots)
+            os.posix_fadvise(fd, start - start % ALIGN, aligned(size_bytes) + ALIGN, os.POSIX_FADV_DONTNEED)
+        return [checksum(row.key, slot) == row.checksum for row, slot in zip(rows, slots, strict=True)]
+
+    def rewrite(self, rows: bytes) -> None:
+        """Replace the rows on disk with fewer."""
+        with opened(self._keys, os.O_WRONLY | os.O_TRUNC) as fd:
+            write_at(fd, 0, [memoryview(rows)])
+
+    def delete(self) -> None:
+        """Truncated first, or a read in progress would keep its bytes beyond the quota."""
+        for path in self._keys, self._pages:
+            with suppress(OSError), opened(path, os.O_WRONLY | os.O_TRUNC):
+                pass
+            path.unlink(missing_ok=True)

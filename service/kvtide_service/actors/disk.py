@@ -1,0 +1,127 @@
+"""The disk under a host tier. Threads do its I/O, and nothing waits for one beyond a deadline."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import TypeVar
+
+from kvtide.core.keys import Key
+from kvtide.core.labels import DEAD
+from kvtide.core.messages import Memo, Purge
+from kvtide.memory.disk import Disk, Page, Place, runs
+from kvtide.memory.segments import MAX_KEY_BYTES
+from kvtide_service.actors.porter import Porter
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+READERS = 4
+DEADLINE_S = 5.0  # for a read of 64 MiB, and for a write to get one more batch done
+BACKLOG_SHARE = 4  # pages that wait to be written may hold this part of the host tier. More than that are left out
+MAX_CHORES = 1024
+
+
+class DiskTier:
+    def __init__(self, disk: Disk, porter: Porter, spawn: Callable[..., object]) -> None:
+        self.disk, self._porter, self._spawn = disk, porter, spawn
+        self._counters = porter.tier.counters
+        self._readers = ThreadPoolExecutor(READERS, "kvtide-disk-read")
+        self._writer = ThreadPoolExecutor(1, "kvtide-disk-write")
+        self._writing: set[Key] = set()
+        self._backlog_bytes = self._chores = 0
+        self._reads = 0  # under way
+        self._reads_stuck = self._writes_stuck = False
+        porter.tier.on_disk = disk
+
+    def store(self, keys: list[Key]) -> None:
+        """Hold these pages at once, and write them in the background."""
+        keys = [key for key in keys if key not in self._writing and len(key) <= MAX_KEY_BYTES]
+        if self._writes_stuck or self._backlog_bytes > self._porter.tier.state().host.total // BACKLOG_SHARE:
+            self._counters["disk_skipped_pages"] += len(keys)
+        elif keys:
+            self._writing.update(keys)
+            hold = ExitStack()
+            hold.callback(self._writing.difference_update, keys)
+            pages = hold.enter_context(self._porter.holding(keys)).values()
+            self._backlog_bytes += (size_bytes := sum(len(page.data) for page in pages))
+            self._spawn(self._write([page for page in pages if page.label != DEAD], hold, size_bytes))
+
+    async def load(self, keys: list[Key], label: int | None) -> None:
+        """Bring those of these pages that the disk has into the host tier, under this label or their own."""
+        places = list(filter(None, map(self.disk.find, keys)))
+        if self._reads_stuck or not places:
+            return
+        rows = [place.row for place in places]
+        labels = [row.label if label is None else label for row in rows]
+        try:
+            keys, sizes = [row.key for row in rows], [row.size for row in rows]
+            await self._porter.fill(keys, sizes, labels, partial(self._read, places), DEADLINE_S)
+        except TimeoutError:
+            self._reads_stuck = self._reads > 0
+            self._failed("a read has taken over %g s, so the disk is skipped until it ends", DEADLINE_S)
+
+    async def remember(self, memo: Memo) -> bool:
+        return await self._chore(self.disk.remember, memo) is not False
+
+    async def purge(self, purge: Purge) -> int:
+        return await self._chore(self.disk.purge, purge) or 0
+
+    async def _read(self, places: list[Place], piece: slice, slots: list[memoryview | None]) -> list[bool]:
+        wanted = [(at, place, slot) for at, (place, slot) in enumerate(zip(places[piece], slots, strict=True)) if slot]
+        whole, loop = [True] * len(slots), asyncio.get_running_loop()
+
+        async def read(run: list[int]) -> None:
+            indices, some, views = zip(*(wanted[at] for at in run), strict=True)
+            results = await loop.run_in_executor(self._readers, self.disk.read, some, views)
+            for index, result in zip(indices, results, strict=True):
+                whole[index] = result
+
+        self._reads += 1
+        await asyncio.gather(*map(read, runs([place for _, place, _ in wanted])))
+        self._reads -= 1
+        self._reads_stuck &= self._reads > 0
+        return whole
+
+    async def _write(self, pages: list[Page], hold: ExitStack, size_bytes: int) -> None:
+        """It gives up once the disk has written nothing for too long. The thread then drops what it has not begun."""
+        held = [True]
+        writing = self._in_writer(self.disk.write, pages, lambda: held[0])
+        written = -1
+        while not writing.done() and written < (written := self.disk.counters["disk_written_bytes"]):
+            await asyncio.wait([writing], timeout=DEADLINE_S)
+        if not writing.done():
+            held[0], self._writes_stuck = False, True
+            self._failed("a write has taken over %g s, so the disk is skipped until it ends", DEADLINE_S)
+        self._backlog_bytes -= size_bytes
+        hold.close()
+
+    async def _chore(self, work: Callable[[T], int | None], argument: T) -> int | None:
+        """False if it fails, or takes too long."""
+        if self._chores < MAX_CHORES:
+            with suppress(TimeoutError):
+                return await asyncio.wait_for(asyncio.shield(self._in_writer(work, argument)), DEADLINE_S)
+        return False
+
+    def _in_writer(self, work: Callable[..., int | None], *arguments: object) -> "asyncio.Task[int | None]":
+        started = asyncio.get_running_loop().run_in_executor(self._writer, work, *arguments)
+        self._chores += 1
+
+        async def finish() -> int | None:
+            try:
+                return await started
+            except OSError as error:
+                self._failed("cannot write to the disk: %s", error.strerror)
+                return False
+            finally:
+                self._chores -= 1
+                self._writes_stuck &= self._chores > 0
+
+        return asyncio.create_task(finish())
+
+    def _failed(self, message: str, *arguments: object) -> None:
+        self._counters["disk_errors"] += 1
+        if self._counters["disk_errors"].bit_count() == 1:  # ever more seldom, as a full disk fails again and again
+            log.warning(message, *arguments)

@@ -1,0 +1,94 @@
+"""The host tier's own process as one of its clients, for pages that come and go by disk or network."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import count
+
+import numpy as np
+
+from kvtide.core.eviction import DEPTH_BITS, Stay
+from kvtide.core.host import HostTier
+from kvtide.core.keys import Key
+from kvtide.core.messages import Acquire, Done, FromHost, Reserve, Slots
+from kvtide.memory.arena import Arena
+from kvtide.memory.disk import Page
+from kvtide.memory.vectors import batches
+
+PORTER = -1  # its name at the tier
+PIECE_BYTES, PIECES = 64 << 20, 8  # it reserves this much at a time, and at most this part of the tier
+PIECE_PAGES = 1 << 14
+
+# Fills the slots of some of the pages, and says which are whole. A page that the tier has already has no slot.
+Reader = Callable[[slice, list[memoryview | None]], Awaitable[list[bool]]]
+
+
+class Porter:
+    def __init__(self, tier: HostTier, arena: Arena, flush: Callable[[], None]) -> None:
+        self.tier, self._bytes, self._flush = tier, arena.bytes.data, flush
+        self._asks = count()
+        self._answers: dict[int, asyncio.Future[Slots]] = {}
+        tier.join(PORTER)
+
+    def hear(self, message: FromHost) -> None:
+        if isinstance(message, Slots) and (answer := self._answers.pop(message.ask, None)):
+            answer.set_result(message)
+
+    @contextmanager
+    def holding(self, keys: list[Key]) -> Iterator[dict[Key, Page]]:
+        """Those of these pages that the tier has, in order. They neither move nor change within the block."""
+        ledger, keys, ask = self.tier.ledger, list(dict.fromkeys(keys)), next(self._asks)
+        self.tier.handle(PORTER, Acquire(ask, keys))
+        slots = ledger.find(keys)
+        columns = (column[slots].tolist() for column in (ledger.offsets, ledger.sizes, ledger.labels))
+        pages = {
+            key: Page(key, label, self._bytes[offset : offset + size])
+            for key, offset, size, label in zip(keys, *columns, strict=True)
+            if size
+        }
+        self._flush()
+        try:
+            yield pages
+        finally:
+            self.tier.handle(PORTER, Done(ask))
+            self._flush()
+
+    async def fill(
+        self, keys: list[Key], sizes: Sequence[int], labels: Sequence[int], read: Reader, piece_s: float
+    ) -> int:
+        """Store pages, in order, until there is no room or one is not whole. Returns how many are in the tier.
+
+        Raises TimeoutError if a piece takes too long. Its slots stay held until `read` ends, as it may still write.
+        """
+        if max(sizes, default=0) > self.tier.geometry.slab_bytes:  # a node with a small budget has small slabs
+            return 0
+        piece_bytes, stored = min(PIECE_BYTES, self.tier.state().host.total // PIECES), 0
+        until = Stay().until(self.tier.latest >> DEPTH_BITS, 0, len(keys), 0)
+        with ExitStack() as earlier:  # or a prefix that is larger than the tier would push out its own start
+            for piece in batches(sizes, piece_bytes, PIECE_PAGES):
+                ask = next(self._asks)
+                answer = self._answers[ask] = asyncio.get_running_loop().create_future()
+                some = np.array(sizes[piece]), None, until[piece], np.array(labels[piece])
+                self.tier.handle(PORTER, Reserve(ask, keys[piece], *some, as_they_are=True))
+                self._flush()
+                if not (slots := await answer).granted:
+                    break
+                whole = await asyncio.wait_for(asyncio.shield(self._read(slots, piece, read)), piece_s)
+                stored += len(earlier.enter_context(self.holding(keys[piece])))
+                if not whole:
+                    break
+        return stored
+
+    async def _read(self, slots: Slots, piece: slice, read: Reader) -> bool:
+        views: list[memoryview | None] = [None] * (piece.stop - piece.start)
+        offsets = dict(zip(slots.indices.tolist(), slots.offsets.tolist(), strict=True))
+        for (index, offset), size in zip(offsets.items(), slots.sizes.tolist(), strict=True):
+            views[index] = self._bytes[offset : offset + size]
+        done = Done(slots.ask)
+        try:
+            whole = await read(piece, views)
+            done = Done(slots.ask, True, spoiled=tuple(at for index, at in offsets.items() if not whole[index]))
+            return not done.spoiled
+        finally:
+            self.tier.handle(PORTER, done)
+            self._flush()

@@ -1,0 +1,187 @@
+"""Export and Import: a prefix's KV as a stream, from one service's tiers into another's."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from itertools import compress
+from typing import TypeVar
+
+import numpy as np
+from grpc import StatusCode
+from xxhash import xxh3_128
+
+from kvtide.core.keys import Key, group_of
+from kvtide.core.messages import Request
+from kvtide.core.packing import PackedFormat
+from kvtide.core.placement import NodeView
+from kvtide.core.prefix import Prefix
+from kvtide.memory.vectors import batches
+from kvtide.transfer.codec import unpack
+from kvtide_proto.v1 import coordinator_pb2 as pb
+from kvtide_service.client.errors import KVTideError, error_for, invalid
+from kvtide_service.coordinator.control import CacheMethods
+from kvtide_service.coordinator.gate import Caller
+from kvtide_service.coordinator.hub import Hub
+from kvtide_service.limits import HANDOVER_S, MAX_HANDOVERS, MAX_HANDOVERS_PER_TENANT, PART_BYTES
+from kvtide_service.link import Endpoint
+from kvtide_service.pages import Pages
+from kvtide_service.wire import Fetch, Found, Put
+
+T = TypeVar("T")
+
+
+class HandoverMethods(CacheMethods):
+    """The stream has the pages that a sequence needs to go on from the prefix's end: raw, and block after block."""
+
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
+        self._threads = ThreadPoolExecutor(MAX_HANDOVERS, "kvtide-handover")
+        self._handovers: Counter[str] = Counter()
+
+    async def Export(self, request: pb.PromptRequest, caller: Caller) -> None:
+        core, (scope, hashed) = self._hub.core, self._hashed(request.prompt, caller)
+        rank, tokens = core.control.richest(hashed.keys)
+        if rank is None or not tokens:
+            await caller.write(pb.KVPart(header=self._header(request.prompt, hashed, 0)))
+            return
+        with self._turn(caller.tenant, rank.node) as stack:
+            await self._finish("export", core.control.copy_out(scope, hashed.keys, rank))
+            pages, asked = await self._connect(stack, rank.node), self._needed(hashed, tokens)
+            await self._run(pages.say, Fetch(asked))
+            found: Found = await self._run(pages.hear)
+            keys, sizes = list(compress(asked, found.sizes)), list(filter(None, found.sizes))
+            prefix, there = Prefix.whole(hashed.keys, core.footprint), set(keys)
+            tokens = prefix.longest_hit(np.array([[k in there for k in row] for row in prefix.keys]), core.footprint)
+            header, needed = self._header(request.prompt, hashed, tokens), set(self._needed(hashed, tokens))
+            await _soon(caller.write(pb.KVPart(header=header)))
+            digest = _digest(header)
+            for batch in batches(sizes, PART_BYTES):
+                data = await self._run(self._receive_raw, pages, keys[batch], sizes[batch], needed)
+                for start in range(0, len(data), PART_BYTES):
+                    digest.update(part := data[start : start + PART_BYTES])
+                    await _soon(caller.write(pb.KVPart(data=part, checksum=digest.digest())))
+
+    async def Import(self, parts: AsyncIterator[pb.KVPart], caller: Caller) -> pb.ImportResponse:
+        hub, footprint, first = self._hub, self._hub.core.footprint, await _soon(anext(parts, None))
+        if first is None or not first.HasField("header") or first.data:
+            raise invalid("the first part must have the header, and no data.")
+        self._check(header := first.header)
+        if not (header.prompt.packed_tokens or header.prompt.token_ids):
+            return pb.ImportResponse()
+        scope, hashed = self._hashed(header.prompt, caller)
+        if len(hashed.tokens) != len(hashed.keys) * footprint.block_size:
+            raise invalid("the header's prompt is not whole blocks, or the service runs with --no-prefix-reuse.")
+        open_ranks = [rank for rank in hub.core.ranks.values() if rank.node.state.host.total and not rank.node.draining]
+        if not open_ranks:
+            raise error_for(StatusCode.UNAVAILABLE, "no node has a host tier to import into")
+        node, keys = min(open_ranks, key=lambda rank: rank.load).node, self._needed(hashed, len(hashed.tokens))
+        sizes = [footprint.page_bytes[group_of(key)] for key in keys]
+        if sum(sizes) > node.state.host.total:
+            room = f"{sum(sizes):,} bytes, and the host tier has {node.state.host.total:,}"
+            raise error_for(StatusCode.RESOURCE_EXHAUSTED, f"the prefix takes {room}. Raise --host-size.")
+        if hub.events:
+            hub.events.learn(scope, hashed)
+        with self._turn(caller.tenant, node) as stack:
+            pages, stream = await self._connect(stack, node), _Checked(parts, header)
+            await self._run(pages.say, Put(keys, sizes, hashed.label))
+            for batch in batches(sizes, PART_BYTES):
+                await self._run(pages.send, keys[batch], [await stream.read(size) for size in sizes[batch]])
+            await stream.end()
+            if await self._run(pages.hear) < len(keys):
+                raise ConnectionAbortedError("it kept only a part")
+        hub.journal.controlled("import", sum(sizes))
+        return pb.ImportResponse(tokens=len(hashed.tokens), size_bytes=sum(sizes))
+
+    @contextmanager
+    def _turn(self, tenant: str, node: NodeView) -> Iterator[ExitStack]:
+        if self._handovers[tenant] >= MAX_HANDOVERS_PER_TENANT or self._handovers.total() >= MAX_HANDOVERS:
+            raise error_for(StatusCode.RESOURCE_EXHAUSTED, "too many exports and imports are open. Try again later.")
+        self._handovers[tenant] += 1
+        try:
+            with ExitStack() as stack:
+                yield stack
+        except OSError as error:
+            if isinstance(error, KVTideError):
+                raise
+            cause = f"the host tier of node {node.name[:8]} is full or has failed: {error}"
+            raise error_for(StatusCode.UNAVAILABLE, cause) from None
+        finally:
+            self._handovers[tenant] -= 1
+
+    async def _connect(self, stack: ExitStack, node: NodeView) -> Pages:
+        if node.address is None:
+            raise ConnectionRefusedError("it is restarting")
+        return await self._run(stack.enter_context, Pages.to(Endpoint(*node.address), HANDOVER_S))
+
+    def _needed(self, hashed: Request, tokens: int) -> list[Key]:
+        footprint = self._hub.core.footprint
+        return Prefix.whole(hashed.keys, footprint).select(footprint.live(tokens))
+
+    def _receive_raw(self, pages: Pages, keys: list[Key], sizes: list[int], needed: set[Key]) -> bytes:
+        slots, raw = [np.empty(size, np.uint8) for size in sizes], []
+        if not all(pages.receive(keys, sizes, [slot.data for slot in slots])):
+            raise ConnectionAbortedError("a page was damaged on its way")
+        for key, slot in compress(zip(keys, slots, strict=True), map(needed.__contains__, keys)):
+            page_bytes = self._hub.core.footprint.page_bytes[group_of(key)]
+            form = PackedFormat.of(page_bytes) if len(slot) < page_bytes else None
+            raw.append((unpack(slot, form) if form else slot).data)
+        return b"".join(raw)
+
+    def _header(self, asked: pb.Prompt, hashed: Request, tokens: int) -> pb.KVHeader:
+        prompt = pb.Prompt(packed_tokens=hashed.tokens[:tokens].tobytes(), salt=asked.salt, adapter=asked.adapter)
+        return pb.KVHeader(prompt=prompt, model_key=self._hub.rules.model_key, layout=self._layout())
+
+    def _layout(self) -> str:
+        layout = self._hub.core.footprint.layout
+        pages = " + ".join(f"{size:,}" for size in layout.page_bytes)
+        return f"{layout.kv_dtype} KV in blocks of {layout.block_size} tokens, with pages of {pages} bytes"
+
+    def _check(self, header: pb.KVHeader) -> None:
+        if header.model_key != self._hub.rules.model_key:
+            theirs, ours = header.layout[:200], self._layout()
+            cause = "comes from other weights or model settings" if theirs == ours else f"is {theirs!r}, not {ours}"
+            raise error_for(StatusCode.FAILED_PRECONDITION, f"the export does not fit this service: it {cause}.")
+
+    async def _run(self, work: Callable[..., T], *arguments: object) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
+
+
+class _Checked:
+    """The data of an Import. Nothing is handed on before its checksum has held."""
+
+    def __init__(self, parts: AsyncIterator[pb.KVPart], header: pb.KVHeader) -> None:
+        self._parts, self._digest, self._left = parts, _digest(header), memoryview(b"")
+
+    async def read(self, size: int) -> memoryview:
+        pieces = []
+        while size:
+            self._left = self._left or await self._next()
+            pieces.append(self._left[:size])
+            self._left, size = self._left[size:], size - len(pieces[-1])
+        return pieces[0] if len(pieces) == 1 else memoryview(b"".join(pieces))
+
+    async def end(self) -> None:
+        if self._left or await _soon(anext(self._parts, None)) is not None:
+            raise invalid("the stream goes on beyond its prefix's last page.")
+
+    async def _next(self) -> memoryview:
+        if (part := await _soon(anext(self._parts, None))) is None or not (data := part.data):
+            raise invalid("the stream ends before its prefix's last page.")
+        self._digest.update(data)
+        if self._digest.digest() != part.checksum:
+            raise error_for(StatusCode.DATA_LOSS, "a part is damaged, out of order, or of another prompt.")
+        return memoryview(data)
+
+
+def _digest(header: pb.KVHeader) -> xxh3_128:
+    return xxh3_128(header.model_key + header.prompt.packed_tokens)
+
+
+async def _soon(step: Awaitable[T]) -> T:
+    """The host tier holds slots for as long as the caller takes."""
+    try:
+        return await asyncio.wait_for(step, HANDOVER_S)
+    except TimeoutError:
+        raise error_for(StatusCode.DEADLINE_EXCEEDED, f"the stream has stood still for {HANDOVER_S:g} s.") from None

@@ -1,0 +1,71 @@
+"""Pages over TCP, to and from a host tier: for another node's tier, and for the coordinator's Export and Import.
+
+A connection carries one question. Each page is followed by its checksum. All of this blocks, so it runs in threads.
+"""
+
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from kvtide.core.keys import Key
+from kvtide.memory.vectors import CHECKSUM_BYTES, batches, checksum, exhaust
+from kvtide_service import wire
+from kvtide_service.link import Endpoint, dial
+
+BATCH_BYTES = 1 << 20  # still in the CPU's cache between its checksum and its system call
+MAX_NOTE_BYTES = 1 << 30
+
+
+class Pages:
+    """Raises OSError if the other end goes away, or is silent for `timeout_s`."""
+
+    def __init__(self, sock: socket.socket, timeout_s: float) -> None:
+        self._sock = sock
+        sock.settimeout(timeout_s)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    @classmethod
+    @contextmanager
+    def to(cls, peer: Endpoint, timeout_s: float) -> Iterator["Pages"]:
+        with dial(peer, timeout_s)[0] as sock:
+            yield cls(sock, timeout_s)
+
+    def say(self, note: object) -> None:
+        data = wire.encode(note)
+        self._sock.sendall(len(data).to_bytes(4, "little") + data)
+
+    def hear(self) -> Any:
+        self._fill([head := memoryview(bytearray(4))])
+        if (size := int.from_bytes(head, "little")) > MAX_NOTE_BYTES:
+            raise ConnectionAbortedError(f"the peer announced a message of {size:,} bytes")
+        self._fill([data := np.empty(size, np.uint8).data])
+        decoder = wire.decoder()
+        try:
+            decoder.feed(data)
+            return decoder.unpack()
+        except Exception as error:
+            raise ConnectionAbortedError(f"the peer's message is damaged: {error!r}") from None
+
+    def send(self, keys: Sequence[Key], pages: Sequence[memoryview]) -> None:
+        for batch in batches(map(len, pages), BATCH_BYTES):
+            pairs = zip(keys[batch], pages[batch], strict=True)
+            buffers = [part for key, page in pairs for part in (page, memoryview(checksum(key, page)))]
+            exhaust(lambda left, _: self._sock.sendmsg(left), buffers)
+
+    def receive(self, keys: Sequence[Key], sizes: Sequence[int], slots: Sequence[memoryview | None]) -> list[bool]:
+        """Straight into the slots. A page with none is dropped. Returns which pages are whole."""
+        whole = []
+        for batch in batches(sizes, BATCH_BYTES):
+            pages = [
+                slot or np.empty(size, np.uint8).data for slot, size in zip(slots[batch], sizes[batch], strict=True)
+            ]
+            sums = [memoryview(bytearray(CHECKSUM_BYTES)) for _ in pages]
+            self._fill([part for pair in zip(pages, sums, strict=True) for part in pair])
+            whole += [checksum(key, page) == sent for key, page, sent in zip(keys[batch], pages, sums, strict=True)]
+        return whole
+
+    def _fill(self, buffers: list[memoryview]) -> None:
+        exhaust(lambda left, _: self._sock.recvmsg_into(left)[0], buffers)
