@@ -3,11 +3,13 @@
 import json
 import re
 import secrets
+import shutil
+import socket
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from urllib.request import urlopen
 
@@ -58,6 +60,16 @@ def small_model(folder, **changes):
     """A config with no weights, for the checking engine."""
     Path(folder, "config.json").write_text(json.dumps(SMALL_CONFIG | changes))
     return folder
+
+
+def free_port(count=1):
+    """The first of so many in a row, below the range from which the kernel hands ports out."""
+    while True:
+        first = 10_000 + secrets.randbelow(20_000)
+        with suppress(OSError), ExitStack() as stack:
+            for port in range(first, first + count):
+                stack.enter_context(socket.create_server(("127.0.0.1", port)))
+            return first
 
 
 def alive(process):
@@ -148,6 +160,40 @@ def serve(*arguments, prefix=(), env=None, client=None):
                 served.process.wait(20)
             for process in filter(alive, left):
                 process.kill()
+
+
+class Supervised(ExitStack):
+    """A service with the checking engine that can be started again at the same address, with a client that stays."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__()
+        self.address, self._options = f"127.0.0.1:{free_port()}", options
+        model = small_model(self.enter_context(tempfile.TemporaryDirectory()))
+        self._arguments = "--engine", "checking", "--device", "cpu", "--model", model, "--listen", self.address
+        self._arguments += arguments
+        self._running = self.enter_context(ExitStack())
+        self.client = self.enter_context(Client(self.address))
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def start(self):
+        self.served = self._running.enter_context(serve(*self._arguments, **self._options))
+
+    def stop(self):
+        self._running.close()
+
+    def kill(self):
+        """Ray's own agents would take a minute or two to give up, so an embedded Ray's processes are killed too."""
+        processes = [psutil.Process(self.served.process.pid), *self.served.descendants()]
+        folders = {folder for p in processes for folder in re.findall(r"/tmp/kvtide-\w+", " ".join(p.cmdline()))}
+        for process in filter(alive, processes):
+            process.kill()
+        self.served.process.wait()
+        self.stop()
+        for folder in folders:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager

@@ -40,3 +40,9 @@ def test_an_unknown_table_is_refused_by_name():
     result = run("service.py", "latency")
     assert result.returncode == 2
     assert "there is no table 'latency'" in result.stderr
+
+
+def test_the_supply_benchmark_loads_from_a_disk_and_from_a_peer():
+    found = tables("supply.py")
+    assert [rows[0][0] for rows in found.values()] == ["96", "96", "100"]
+    assert all(int(found[name][0][-1].rstrip("%")) > 0 for name in ("disk", "fetch"))

@@ -147,6 +147,20 @@ def test_a_client_that_is_killed_frees_its_request_and_its_lease(kv, served):
         client.kill()
 
 
+def test_a_stream_that_is_not_read_loses_its_request_and_is_told_to_send_it_again(kv, served):
+    """The client's process is alive and answers pings."""
+    request = pb.GenerateRequest(prompt=pb.Prompt(token_ids=[1]), max_new_tokens=10**7, shift_keep=0)
+    with grpc.insecure_channel(
+        served.address, [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 64)]
+    ) as channel:
+        events = CoordinatorStub(channel).Generate(request)
+        next(events)
+        until(lambda: any(rank.running for rank in kv.status().ranks))
+        until(lambda: not any(rank.running for rank in kv.status().ranks), 60)
+        with pytest.raises(grpc.RpcError, match=r"(?s)UNAVAILABLE.*not been read"):
+            list(events)
+
+
 def test_the_largest_request_runs_and_one_more_token_is_refused_with_the_numbers(kv):
     tokens = prompt(8, POOL - 4)
     assert kv.generate(tokens, 4).tokens == answer(tokens, 4)

@@ -1,5 +1,7 @@
+import time
+
 from kvtide_service.coordinator.calls import Call, Outlet
-from kvtide_service.coordinator.watchdog import STALL_S, Watchdog
+from kvtide_service.coordinator.watchdog import SILENT_S, STALL_S, Watchdog
 from simulated import Sim, tokens
 
 
@@ -23,3 +25,17 @@ def test_it_says_what_is_waited_for_once_nothing_has_moved_for_a_while(caplog):
     (record,) = caplog.records
     assert "'stuck' waits because it needs 8,192 bytes of the pool, and 0 are not promised" in record.getMessage()
     assert "1 leases" in record.getMessage()
+
+
+def test_a_rank_whose_copy_never_ends_is_down_and_then_hung_though_it_goes_on_stepping():
+    sim = Sim(256, 1024)
+    watchdog, entry = Watchdog(sim.coordinator, {}), sim.run(tokens(0, 65))
+    mover = sim.cluster.ranks[0].runner.mover
+    mover.submit = lambda copy: mover.moving.setdefault(copy.id, copy)
+    sim.coordinator.control.offload(entry.scope, entry.request.keys)
+    sim.cluster.poke()
+    for until_s, up in (SILENT_S - 5, [0]), (SILENT_S + 5, []):
+        sim.until(lambda until_s=until_s: sim.clock.now_s > until_s)
+        watchdog.heard(0, now_s := time.monotonic())
+        assert watchdog.ranks_up(now_s) == up
+    assert watchdog.is_hung(0, SILENT_S) and not watchdog.is_hung(0, 2 * SILENT_S)

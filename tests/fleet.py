@@ -1,0 +1,156 @@
+"""A service on two Ray nodes with a disk each, load that checks its own answers, and the ways to break it."""
+
+import os
+import signal
+import tempfile
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from itertools import count
+
+import numpy as np
+
+from kvtide_service import Unavailable
+from serving import Supervised, answer, prompt, until
+from two_nodes import two_nodes
+
+POOL_TOKENS = 2048
+PATIENCE_S = 120  # beyond which a request counts as hung
+
+
+class Fleet:
+    """Each way to break it returns when it is whole again."""
+
+    def __init__(self, cluster, service):
+        self.cluster, self.service, self.kv = cluster, service, service.client
+
+    def whole(self, ranks=2, unlike=()):
+        """The status, once every rank has its host tier, and none of these processes is among them."""
+
+        def ready():
+            with suppress(Unavailable):
+                status = self.kv.status()
+                pids = {part.pid for part in (*status.ranks, *status.nodes)}
+                tiers = {node.node for node in status.nodes if node.host.total}
+                granted = [rank for rank in status.ranks if rank.grant_bytes and rank.node in tiers]
+                return (
+                    status.ready and len(granted) == len(status.ranks) == ranks and pids.isdisjoint(unlike) and status
+                )
+
+        return until(ready, PATIENCE_S)
+
+    def idle(self):
+        self.whole()
+        return self.service.served.wait_idle()
+
+    def kill_rank(self, at=0, number=signal.SIGKILL):
+        self._signal(self.whole().ranks[at].pid, number)
+
+    def kill_host_tier(self, at=0, number=signal.SIGKILL):
+        self._signal(self.whole().nodes[at].pid, number)
+
+    def freeze_rank(self, at=0):
+        self.kill_rank(at, signal.SIGSTOP)
+
+    def freeze_host_tier(self, at=0):
+        self.kill_host_tier(at, signal.SIGSTOP)
+
+    def kill_coordinator(self, at=0):
+        self.service.served.process.kill()
+        self.service.served.process.wait()
+        self.service.stop()
+        self.service.start()
+        self.whole()
+
+    def kill_node(self, at=0):
+        """The node that takes its place has its disk."""
+        lost = self.cluster.nodes[1]
+        status = self.whole()
+        self.cluster.kill_node(lost)
+        self.cluster.add_node(env_vars={"NODE": "worker"})
+        self.whole(unlike={part.pid for part in (*status.ranks, *status.nodes) if part.node == lost})
+
+    def _signal(self, pid, number):
+        os.kill(pid, number)
+        self.whole(unlike={pid})
+
+
+@contextmanager
+def fleet(*flags, folder=None):
+    with (
+        tempfile.TemporaryDirectory(dir=folder) as disks,
+        two_nodes({"env_vars": {"NODE": "head"}}, {"env_vars": {"NODE": "worker"}}) as cluster,
+    ):
+        sizes = (
+            "--device-tokens",
+            POOL_TOKENS,
+            "--max-seq-len",
+            POOL_TOKENS,
+            "--block-size",
+            16,
+            "--host-size",
+            "1MiB",
+            "--disk-size",
+            "2MiB",
+        )
+        places = "--ray-address", cluster.address, "--nodes", 2, "--disk-path", f"{disks}/$NODE"
+        with Supervised(*sizes, *places, *flags, env=cluster.env) as service:
+            yield Fleet(cluster, service)
+
+
+class Load:
+    """Clients that return to a few hundred documents, and hang up on some of their answers."""
+
+    def __init__(self, kv, clients=6, documents=300, pause_s=0.0):
+        self.counts, self.longest_gap_s = Counter(), 0.0
+        self._kv, self._clients, self._documents, self._pause_s = kv, clients, documents, pause_s
+        self._stop = threading.Event()
+
+    def __enter__(self):
+        self._threads = ThreadPoolExecutor(self._clients)
+        self._runs = [self._threads.submit(self._run, seed) for seed in range(self._clients)]
+        self.progress()
+        return self
+
+    def __exit__(self, *exception):
+        self._stop.set()
+        self._threads.shutdown()
+        self.check()
+
+    def check(self):
+        for run in self._runs:
+            if run.done():
+                run.result()
+
+    def progress(self):
+        target = self.counts["finished"] + self._clients
+        until(lambda: self.check() or self.counts["finished"] >= target, PATIENCE_S)
+
+    def _run(self, seed):
+        random = np.random.default_rng(seed)
+        for turn in count():
+            if self._stop.wait(self._pause_s):
+                return
+            tokens = [*prompt(random.integers(self._documents), 600)[: random.integers(100, 600)], turn % 1000]
+            self._ask(tokens, int(random.integers(1, 300)), random.integers(300) if random.random() < 0.15 else None)
+
+    def _ask(self, tokens, new_tokens, hang_up_at):
+        got, last_s = [], None
+        try:
+            for event in self._kv.stream(tokens, new_tokens, timeout=PATIENCE_S):
+                got += event.tokens
+                self.longest_gap_s = max(self.longest_gap_s, time.monotonic() - (last_s or time.monotonic()))
+                last_s = time.monotonic()
+                if event.result:
+                    self.counts.update(finished=1, tokens=len(got), **event.result.cached._asdict())
+                    assert len(got) == new_tokens
+                elif hang_up_at is not None and len(got) > hang_up_at:
+                    self.counts["cancelled"] += 1
+                    break
+        except Unavailable:
+            assert not got, "a request that had begun was lost"
+            self.counts["turned_away"] += 1
+            time.sleep(0.2)
+        assert got == answer(tokens, new_tokens)[: len(got)]

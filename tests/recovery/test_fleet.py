@@ -1,0 +1,164 @@
+"""Two real nodes, and the loss of each kind of process under load. Every answer is checked, token for token."""
+
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from fleet import Load, fleet
+from kvtide_service import AsyncClient, Cached, InvalidRequest, NotFound
+from serving import answer, kvtide, prompt, until
+from soak import soak
+
+pytestmark = pytest.mark.recovery
+
+
+@pytest.fixture(scope="module")
+def _fleet():
+    with fleet("--hung-s", 6) as running:
+        yield running
+
+
+@pytest.fixture
+def two(_fleet):
+    yield _fleet
+    _fleet.idle()
+    assert "Traceback" not in _fleet.service.served.log
+
+
+def on_disk(kv, tokens):
+    """Generate, and wait until the disk has the prompt. Returns the node."""
+    rank = kv.generate(tokens, 1).rank
+    node = next(one.node for one in kv.status().ranks if one.rank == rank)
+    until(lambda: not any(one.host.in_flight or one.disk.cached == 0 for one in kv.status().nodes if one.node == node))
+    return node
+
+
+@pytest.mark.parametrize("fault", ["kill_rank", "kill_host_tier", "kill_node", "freeze_rank", "freeze_host_tier"])
+def test_requests_go_on_with_the_same_tokens_and_the_lost_process_comes_back(two, fault):
+    with Load(two.kv, pause_s=0.05) as load:
+        endless = [two.kv.stream(prompt(seed, 8), 700) for seed in range(2)]
+        firsts = [next(stream).tokens for stream in endless]
+        getattr(two, fault)()
+        load.progress()
+    for seed, (first, stream) in enumerate(zip(firsts, endless, strict=True)):
+        assert first + [token for event in stream for token in event.tokens] == answer(prompt(seed, 8), 700)
+    assert not load.counts["turned_away"]
+
+
+def test_a_new_coordinator_keeps_the_actors_the_cache_and_the_invalidations_and_both_clients_carry_on(two):
+    kv, kept, gone = two.kv, prompt(1001, 65), prompt(1002, 65)
+    kv.generate(kept, 1)
+    kv.generate(gone, 1, salt="gone")
+    kv.invalidate(salt="gone")
+
+    async def from_asyncio():
+        async with AsyncClient(kv.address) as client:
+            return (await client.generate(prompt(1, 8), 1000, request_id="async")).tokens
+
+    with ThreadPoolExecutor() as threads:
+        lease = kv.admit([1], 9, ttl=60)
+        results = (
+            threads.submit(asyncio.run, from_asyncio()),
+            threads.submit(lambda: kv.generate(prompt(1, 8), 1000, request_id="sync").tokens),
+        )
+        for name in "async", "sync":
+            until(lambda name=name: _suspended(kv, name))
+        before = two.whole()
+        two.kill_coordinator()
+        assert [result.result() for result in results] == [answer(prompt(1, 8), 1000)] * 2
+    after = two.whole()
+    assert [part.pid for part in (*after.ranks, *after.nodes)] == [part.pid for part in (*before.ranks, *before.nodes)]
+    assert kv.generate(kept, 1).cached.total == 64
+    assert kv.generate(gone, 1, salt="gone").cached == Cached()
+    with pytest.raises(NotFound):
+        kv.renew(lease)
+
+
+def _suspended(kv, request_id):
+    try:
+        kv.suspend(request_id)
+    except NotFound:
+        return False
+    return True
+
+
+def test_a_new_host_tier_takes_no_memory_while_a_rank_may_still_map_the_old_one(two):
+    status = two.whole()
+    rank, node = status.ranks[0], next(node for node in status.nodes if node.node == status.ranks[0].node)
+    os.kill(rank.pid, signal.SIGSTOP)
+    try:
+        os.kill(node.pid, signal.SIGKILL)
+        new = until(
+            lambda: [n for n in two.kv.status().nodes if n.node == node.node and n.incarnation > node.incarnation]
+        )
+        assert new[0].committed_bytes == new[0].host.total == 0
+    finally:
+        os.kill(rank.pid, signal.SIGCONT)
+    pid = two.whole().ranks[0].pid
+    assert (
+        len({line.split()[4] for line in Path(f"/proc/{pid}/maps").read_text().splitlines() if "kvtide-arena" in line})
+        == 1
+    )
+
+
+def test_a_prefix_is_fetched_from_another_node_whose_budget_is_different(two):
+    kv, tokens = two.kv, prompt(1003, 513)
+    node = on_disk(kv, tokens)
+    kv.set_budget(512 << 10, node=node[:8])
+    assert sorted(one.host_budget.bytes for one in kv.status().nodes) == [512 << 10, 1 << 20]
+    leases = [kv.admit(tokens, 2048 - len(tokens), ttl=60)]  # it takes the whole of the rank that has the prefix
+    try:
+        result = kv.generate(tokens, 20)
+    finally:
+        kv.release(leases[0])
+        kv.set_budget(1 << 20)
+    assert (result.rank, result.cached, result.tokens) == (1 - leases[0].rank, Cached(host=512), answer(tokens, 20))
+
+
+def test_a_node_drains_under_load_and_joins_again_and_a_new_one_gets_a_rank(two):
+    kv, (head, worker) = two.kv, two.cluster.nodes
+    with Load(kv, pause_s=0.05) as load:
+        assert "is drained" in kvtide("drain", worker[:8], kv.address).stdout
+        assert (list(kv.status().drained_nodes), [rank.node for rank in two.whole(1).ranks]) == ([worker], [head])
+        with pytest.raises(InvalidRequest, match="no other node"):
+            kv.drain(head)
+        load.progress()
+        kv.drain(worker, undo=True)
+        third = two.cluster.add_node(env_vars={"NODE": "third"})
+        assert {rank.node for rank in two.whole(3).ranks} == {head, worker, third}
+        two.cluster.kill_node(third)
+        two.whole(2)
+    assert not load.counts["turned_away"]
+
+
+def test_a_client_that_freezes_loses_its_memory_and_carries_on_when_it_thaws(two):
+    script = (
+        "import os, signal, sys; from kvtide_service import Client\n"
+        "stream = Client(sys.argv[1]).stream([1], 10**7, shift_keep=0); next(stream)\n"
+        "print(flush=True); os.kill(os.getpid(), signal.SIGSTOP)\n"
+        "for _ in stream: pass"
+    )
+
+    def running():
+        return sum(rank.running for rank in two.kv.status().ranks)
+
+    with subprocess.Popen([sys.executable, "-c", script, two.kv.address], stdout=subprocess.PIPE) as client:
+        try:
+            client.stdout.readline()
+            until(running)
+            until(lambda: not running())
+            client.send_signal(signal.SIGCONT)
+            until(running)
+        finally:
+            client.kill()
+
+
+def test_a_short_soak(two):
+    load, times, _ = soak(two, 12, 0.5, faults=("kill_rank", "kill_host_tier"), pause_s=0.02)
+    assert times and all(load.counts[what] for what in ("finished", "cancelled", "device", "host"))
