@@ -3,7 +3,6 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from itertools import count
 
 import numpy as np
 from torch import Tensor
@@ -34,7 +33,7 @@ class Tiers:
         self._device.grow(len(pool), len(pool) * size)
         ids = self._device.claim({size: len(pool)}, evict=False)[size]
         self._ids = ids[self._device.offsets[ids].argsort()]  # by page number
-        self._transfers, self._keys = Transfers(self._device, (size,), 0, Counter()), count()
+        self._transfers, self._random = Transfers(self._device, (size,), 0, Counter()), np.random.default_rng(0)
         self.host.join(0)
 
     def grow(self) -> None:
@@ -47,7 +46,7 @@ class Tiers:
 
     def store(self, pages: Ints, keys: list[Key]) -> Job:
         """Offload these page numbers under new keys, which take the place of `keys`."""
-        keys[:], ids = [next(self._keys).to_bytes(16) for _ in range(len(pages))], self._ids[pages]
+        keys[:], ids = np.frombuffer(self._random.bytes(32 * len(pages)), "V32").tolist(), self._ids[pages]
         self._device.publish(keys, ids)
         self._transfers.offload(ids, None, (ended := []).append)
         yield from _until(ended)

@@ -30,16 +30,18 @@ def transfer(script, interpreter):
     names, device = script("transfer.py"), LazyDevice(eagerness=0.5)
     open_mover = partial(staged_mover, device=device, staging=Staging(2, 8192, least_run_bytes=0))
     kv = normal(5000).bfloat16()
-    return names, names["Bench"](kv, device, open_mover, device.compute.synchronize, rounds=1, least_bytes=0), device
+    return (
+        names,
+        names["Bench"](kv, device, open_mover, device.compute.synchronize, 1 << 17, 1 << 15, rounds=1, least_bytes=0),
+        device,
+    )
 
 
-@pytest.mark.parametrize(("pace", "real"), [("single", False), ("sustained", True), ("duplex", True)])
-def test_the_gpu_benchmark_checks_its_round_trips_at_every_pace(transfer, pace, real):
+def test_the_gpu_benchmark_checks_its_round_trips_at_every_pace(transfer):
     names, bench, _ = transfer
-    pace = names["PACES"][pace]
-    toy = pace._replace(queue_bytes=min(pace.queue_bytes, 16384), cases=[names["Case"](real, 2, 2048, 8192)])
-    headings, row = names["rates_table"](bench, toy)
-    assert dict(zip(headings, row, strict=True))["packed"] == ("100%" if real else "0%")
+    busy = [(names[pace]._replace(queue_bytes=8192), 4096) for pace in ("SUSTAINED", "BOTH_WAYS")]
+    headings, *rows = names["rates_table"](bench, {(2, 2048): {"bf16 KV": busy, "random": [(names["ALONE"], 8192)]}})
+    assert [dict(zip(headings, row, strict=True))["packed"] for row in rows] == ["100%", "100%", "0%"]
 
 
 def test_the_gpu_benchmark_times_steps_while_slabs_are_pinned(transfer):

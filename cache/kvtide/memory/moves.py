@@ -1,13 +1,31 @@
 """Moving pages within host memory."""
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
 import numpy as np
 from numpy.typing import NDArray
 
+from kvtide.core.arrays import Ints
 from kvtide.core.ledger import Effect, Moved
+
+# A store waits for the moves that make its room, and one core copies several times more slowly than the link.
+_SHARED_BYTES = 16 << 20
+_THREADS = 4
 
 
 def apply_moves(memory: NDArray[np.uint8], effects: list[Effect]) -> None:
+    """No page of one effect lands where another of its pages lies."""
     for effect in effects:
         if isinstance(effect, Moved):
-            for source, target in zip(effect.sources.tolist(), effect.targets.tolist(), strict=True):
-                memory[target : target + effect.size] = memory[source : source + effect.size]
+            move, ends = partial(_move, memory, effect.size), np.stack([effect.sources, effect.targets], axis=1)
+            if effect.size * len(ends) < _SHARED_BYTES:
+                move(ends)
+                continue
+            with ThreadPoolExecutor(_THREADS, "kvtide-move") as threads:
+                list(threads.map(move, np.array_split(ends, _THREADS)))
+
+
+def _move(memory: NDArray[np.uint8], size: int, ends: Ints) -> None:
+    for source, target in ends.tolist():
+        memory[target : target + size] = memory[source : source + size]

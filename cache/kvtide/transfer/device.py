@@ -13,7 +13,8 @@ from kvtide.memory.pinning import Registry
 
 class Staging(NamedTuple):
     pieces: int = 3  # in each direction's ring
-    piece_bytes: int = PIECE_BYTES  # a multiple of 16
+    # A multiple of 16. The link must not run dry while the rank holds the GIL for a millisecond or two.
+    piece_bytes: int = 2 * PIECE_BYTES
     # Issuing a run by DMA takes as long as the link needs for 24 KiB, and a kernel on host memory is as fast at any
     # size. So a raw part whose runs are shorter than this, on average, goes straight between the pool and its slots.
     least_run_bytes: int = 32 << 10

@@ -6,6 +6,8 @@ import numpy as np
 
 from kvtide.core.arrays import Ints
 
+_LONG_BYTES = 512 << 10  # copies of this size fill the link as they are
+
 
 class Runs(NamedTuple):
     """Ranges of the arena which, laid end to end, are a part's slots."""
@@ -31,6 +33,8 @@ def coalesce(offsets: Ints, slot_bytes: int, slab_bytes: int, places: Ints | Non
 
     If the other side has gaps, `places` counts where each slot's bytes lie there, and they must follow too.
     """
+    if slot_bytes >= _LONG_BYTES:
+        return Runs(offsets, np.arange(0, (len(offsets) + 1) * slot_bytes, slot_bytes))
     slabs, begins = offsets // slab_bytes, np.empty(len(offsets) + 1, np.bool_)
     begins[0] = begins[-1] = True
     begins[1:-1] = (offsets[1:] - offsets[:-1] != slot_bytes) | (slabs[1:] != slabs[:-1])
