@@ -46,3 +46,8 @@ def test_the_supply_benchmark_loads_from_a_disk_and_from_a_peer():
     found = tables("supply.py")
     assert [rows[0][0] for rows in found.values()] == ["96", "96", "100"]
     assert all(int(found[name][0][-1].rstrip("%")) > 0 for name in ("disk", "fetch"))
+
+
+def test_the_coordinator_benchmark_gives_a_rate():
+    ((ranks, *_, rate),) = tables("coordinator.py")["saturation"]
+    assert ranks == "2" and int(rate.replace(",", "")) > 0

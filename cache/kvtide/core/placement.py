@@ -95,10 +95,15 @@ def choose(entry: Entry, able: list[RankView], busy: list[RankView], footprint: 
     level = LOAD_TOLERANCE * min(rank.load for rank in able)
     # The fullest rank sets the pace, so a prefix is worth giving up only to relieve one that is above the mean.
     high = max(level, HIGH * sum(rank.load for rank in ranks) / len(ranks))
-    cached, saved = {}, {}
+    cached, saved, by_node = {}, {}, dict[NodeView, list[int]]()
+    first = None if footprint.sliding else next(iter(prefix.keys[0]), None)
     for rank in ranks:
         if request.computed:
             device, host, disk = request.computed * (rank.index == entry.home), request.computed, request.computed
+        elif first and first not in rank.directory.keys:  # so it has only what its node has, as most ranks do
+            if rank.node not in by_node:
+                by_node[rank.node] = [0, *cached_tokens(prefix, footprint, rank.tiers[1:])]
+            device, host, disk = by_node[rank.node]
         else:
             device, host, disk = cached_tokens(prefix, footprint, rank.tiers)
         cached[rank], saved[rank] = host, device + HOST_HIT_WORTH * (host - device) + DISK_HIT_WORTH * (disk - host)
