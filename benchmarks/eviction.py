@@ -1,6 +1,6 @@
 """Hit rates beside the baselines. Every figure is simulated.
 
-python benchmarks/eviction.py headline|sizes|placement [--mooncake FILE] [--weka FILE] [--only TEXT]
+python benchmarks/eviction.py headline|sizes|whole|placement [--mooncake FILE] [--weka FILE] [--only TEXT]
 """
 
 import argparse
@@ -25,7 +25,7 @@ from kvtide.sim.world import CostModel, World
 BLOCK, RANKS, MILLION = 512, 4, 1_000_000
 LAYOUT = Layout((Group("mla", tuple(range(61)), 1, 576),), BLOCK, "bf16", 1 << 20, 129280)
 PACKING = 1.294  # measured, in docs/transfer.md
-WEKA_REQUESTS = 4000
+WEKA_CONVERSATIONS = 30  # the last so many run in the whole simulator
 
 
 def by_prefix(coordinator):
@@ -89,10 +89,11 @@ def headline(arguments):
         ("kvtide lru", (1, 1), {"eviction": "lru"}),
         ("kvtide learned", (1, 1), {}),
         ("kvtide learned, packed", (1, 1), {"packing": PACKING}),
+        ("kvtide learned, packed, mostly host memory", (0.75, 1.25), {"packing": PACKING}),
         ("kvtide learned, twice the size", (2, 2), {}),
     ):
         if arguments.only in name:
-            got = simulate(workload, *(MILLION * size for size in tiers), **options)
+            got = simulate(workload, *(int(MILLION * size) for size in tiers), **options)
             yield name, got.hit_rate, got.balance, got.estimated_hit_rates[2], got.queue_wait_s.p99
 
 
@@ -108,17 +109,19 @@ def traces(arguments):
         "loop": at % 400,
         "shifting": popular() + at // 1000 * 1000,
         "drifting": at // 4 + random.integers(200, size=len(at)),
+        "switching": np.where(at < 3000, popular(), 10_000 + at // 2 - at % 2 * 25),  # then each document comes twice
     }
-    for name, path, limit in (("mooncake", arguments.mooncake, None), ("weka", arguments.weka, WEKA_REQUESTS)):
+    for name, path in (("mooncake", arguments.mooncake), ("weka", arguments.weka)):
         if path and arguments.only in name:
-            yield name, keyed(read_trace(path, limit), BLOCK)
-    yield from ((name, keyed(documents(ids, 16), BLOCK)) for name, ids in made.items() if arguments.only in name)
+            yield name, read_trace(path)
+    yield from ((name, documents(ids, 16)) for name, ids in made.items() if arguments.only in name)
 
 
 def sizes(arguments):
     """The quick replay. An estimate is of the next row's hit rate, where that is twice the size."""
     yield "trace", "M tokens", "lru", "learned", "ratio", "first half", "second half", "estimate at 2x", "optimum"
-    for name, requests in traces(arguments):
+    for name, trace in traces(arguments):
+        requests = keyed(trace, BLOCK)
         total, half = sum(request.prompt_tokens for request in requests), len(requests) // 2
         for size in (0.5, 1, 2, 4, 10, 20):
             blocks = int(size * MILLION) // BLOCK
@@ -130,6 +133,21 @@ def sizes(arguments):
             estimate = (learned.sum() + imagined[2] - imagined[1]) / total
             best = optimum(requests, blocks) / total if arguments.optimum else "-"
             yield name, str(size), lru.sum() / total, learned.sum() / total, *ratios, estimate, best
+
+
+def whole(arguments):
+    """The whole simulator on the same traces, with half of the memory in the host tier."""
+    yield "trace", "M tokens", "lru", "learned", "ratio"
+    for name, requests in traces(arguments):
+        size, workload = 1, Workload(requests, 32)
+        if name == "weka":
+            first = max(request.prefix.scope for request in requests) - WEKA_CONVERSATIONS
+            requests = [request for request in requests if request.prefix.scope > first]
+        if name in ("mooncake", "weka"):
+            size, workload = 2, Workload(requests)
+        half = size * MILLION // 2
+        lru, learned = (simulate(workload, half, half, eviction).hit_rate for eviction in ("lru", "learned"))
+        yield name, str(size), lru, learned, learned / lru if lru else "-"
 
 
 def placement(arguments):
@@ -148,11 +166,11 @@ def placement(arguments):
 
 
 def main():
-    tables = {table.__name__: table for table in (headline, sizes, placement)}
+    tables = {table.__name__: table for table in (headline, sizes, whole, placement)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", choices=tables)
     parser.add_argument("--mooncake", type=Path, help="Mooncake's conversation trace")
-    parser.add_argument("--weka", type=Path, help=f"WEKA's traces, of which the first {WEKA_REQUESTS:,} requests run")
+    parser.add_argument("--weka", type=Path, help="WEKA's traces")
     parser.add_argument("--optimum", action="store_true", help="add the offline optimum to sizes, which is slow")
     parser.add_argument("--only", default="", help="run only the rows that contain this text")
     arguments = parser.parse_args()

@@ -1,5 +1,7 @@
 """Stays, from the forecast that gives them to the tiers that keep pages by them."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
@@ -60,6 +62,21 @@ def test_the_estimate_at_twice_the_size_is_within_three_points(eviction, sampled
     twice = replay(popular(2), eviction, 600)[0]
     assert twice > rate + 0.1
     assert rate + imagined[2] - imagined[1] == pytest.approx(twice, abs=0.03)
+
+
+def test_a_loop_hits_in_proportion_to_the_cache_and_the_estimate_follows():
+    runs = [replay(AT % 100, "learned", blocks) for blocks in (110, 220, 440)]  # the last holds the whole loop
+    assert runs[1][0] > 0.35  # of 0.48, had it kept the same 220 blocks from the start
+    for (rate, imagined), (twice, _) in pairwise(runs):
+        assert rate + imagined[2] - imagined[1] == pytest.approx(twice, abs=0.03)
+
+
+def test_old_stays_do_not_keep_new_blocks_out_once_the_traffic_has_changed():
+    ids = np.where(AT < 800, AT % 160, 1000 + AT // 2 - AT % 2 * 10)  # a loop, and then each document twice
+    requests = keyed(documents(ids, 4, 100), 512)
+    lru, learned = (hit_tokens(requests, Forecast(name, 512, 100), 512, 100) for name in ("lru", "learned"))
+    assert learned[:800].sum() > lru[:800].sum()
+    assert learned[900:].sum() >= 0.97 * lru[900:].sum() > 0
 
 
 @pytest.mark.parametrize("blocks", [1000, 50_000_000])

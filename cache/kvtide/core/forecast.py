@@ -26,7 +26,8 @@ FIT_EVERY = (16, 1024)  # requests: half a lifetime under LRU, within these
 MEMORY, MIN_MEMORY = 16, 4000
 RECENT, MIN_RECENT = 8, 200
 WARM_UP = 3  # lifetimes under LRU. Sooner than that, nothing is known of the blocks that come back late
-LONGEST_STAY = 8  # lifetimes under LRU
+LONGEST_STAY = 12  # lifetimes under LRU, which is as far as the history reaches
+UNSEEN_AGES = 2  # buckets, by which a stay may pass the greatest age that its kind has been seen at
 FILL = 0.9  # of the cache that stays are planned for: to plan for too much is to evict blocks just before they return
 # By how much the imagined cache must beat LRU for stays to begin, and to go on. It changes its mind for free, and the
 # real one pays for every change.
@@ -49,11 +50,11 @@ class Forecast:
     """Sorts each prompt's known part and its new part into kinds, and learns at what ages each kind comes back.
 
     Time is counted in requests. Beside the cache it follows two imagined ones, learned and LRU, at several sizes. They
-    give the estimates, and unless the learned one is ahead every block gets the same stay, which is LRU.
+    give the estimates. Unless the learned one is ahead at the real size, every block gets the same stay, which is LRU.
     """
 
     def __init__(self, eviction: EvictionPolicy, block_size: int, cache_blocks: int = 0) -> None:
-        self.epoch = 0  # what the tiers' clocks read when this one started
+        self.epoch = 0  # how far the tiers' clocks are ahead of this one
         self.bonus = [[0] * KINDS] * 2  # each kind's stay: for those that lose the draw, and those that win
         self._eviction, self._block_size = eviction, block_size
         self._now, self._fitted, self._fit_at = 0, 0, FIT_EVERY[0]
@@ -61,14 +62,17 @@ class Forecast:
         self.history = History(self._cache_blocks)
         self._fresh = np.zeros((KINDS, reuse.AGES))  # blocks that have come back since the last fit
         self._returns, self._exposure = np.zeros_like(self._fresh), np.zeros_like(self._fresh)
+        self._returning = 0.0  # blocks for each request, lately
         self._squares = 0.0  # of the returns' sizes, by which to tell the size of a typical one
         self._kept = np.ones((2, len(SIZES), KINDS, reuse.AGES))  # by the LRU cache, and the learned one
-        self._recent = np.zeros(2)  # their hits at the real size, lately
-        self._lifetime = 1.0  # for how long LRU keeps a block
+        self._recent = np.zeros((2, len(SIZES)))  # their hits, lately
+        self._lifetime = 1.0  # for how long LRU keeps a block, at the real size
         self._found = 0.0  # blocks that the real cache has had, since the last fit
         self._record = np.zeros(2)  # the real cache's hits and the learned one's, while stays were given
-        self._learning = False
-        self._hits = np.zeros(len(SIZES))
+        self._learning = np.zeros(len(SIZES), np.bool_)  # whether a cache of each size would give stays
+        self._hits = np.zeros((2, len(SIZES)))  # so far: under LRU, and what stays have added to that
+        self._real_lead = 0.0  # what they have added in the real cache
+        self._stays_end = 0  # when the last of those that have been given runs out
         self._share = 0.0  # of the kind that fits only in part, for which conversations draw lots
 
     def resize(self, cache_blocks: int) -> None:
@@ -82,8 +86,13 @@ class Forecast:
         self.epoch = max(self.epoch, clock - self._now)
 
     def estimates(self) -> dict[float, float]:
-        """The tokens that the imagined cache of each size would have hit so far."""
-        hits = (self._hits + self._fresh_hits()[int(self._learning)]) * self._block_size
+        """The tokens that a cache of each size would have hit so far.
+
+        An imagined cache changes its mind for free, so its lead over LRU is discounted as the real one's was.
+        """
+        (lru, lead), real_lead = self._totals(self._fresh_hits())
+        came_true = np.clip((real_lead + self._cache_blocks) / (max(0, lead[ACTUAL]) + self._cache_blocks), 0, 1)
+        hits = (lru + came_true * lead) * self._block_size
         return dict(zip(SIZES, hits.tolist(), strict=True))
 
     def begin(self, request: Request) -> Visit:
@@ -138,6 +147,12 @@ class Forecast:
     def _fresh_hits(self) -> Floats:
         return self._kept.reshape(2, len(SIZES), -1) @ self._fresh.ravel()
 
+    def _totals(self, hits: Floats) -> tuple[Floats, float]:
+        """`_hits` and `_real_lead`, with these hits since the last fit."""
+        lru, learned = hits
+        real_lead = (self._found - lru[ACTUAL]) * self._learning[ACTUAL]
+        return self._hits + np.stack([lru, (learned - lru) * self._learning]), self._real_lead + real_lead
+
     def _fit(self) -> None:
         history, elapsed = self.history, self._now - self._fitted
         used = slice(history.opened + 1)
@@ -148,9 +163,14 @@ class Forecast:
 
         sizes = np.array(SIZES) * self._cache_blocks
         by_age = reuse.kept(-np.arange(reuse.AGES, dtype=float)[None], waiting.sum(axis=0), sizes)
-        full = waiting.sum() > self._cache_blocks
-        self._lifetime = lifetime = float(by_age[ACTUAL, 0] @ np.diff(reuse.EDGES)) if full else self._now
-        self._score()
+        lifetimes = np.where(waiting.sum() > sizes, by_age[:, 0] @ np.diff(reuse.EDGES), self._now)
+        self._lifetime = lifetime = lifetimes.item(ACTUAL)
+        self._score(lifetimes)
+        self._stays_end = max(self._stays_end, self._now + max(self.bonus[1]))
+        if not self._learning[ACTUAL]:
+            # A page's time cannot be taken back, so the clock jumps. Or old stays would keep new blocks out for long.
+            self.epoch, self._stays_end = self.epoch + max(0, self._stays_end - self._now), 0
+        self._returning = self._fresh.sum() / elapsed
         self._returns += self._fresh
         self._exposure += waiting * elapsed
         self._fresh[:], self._kept[:], self.bonus = 0, by_age, [[0] * KINDS] * 2
@@ -161,29 +181,45 @@ class Forecast:
         for evidence in self._returns, self._exposure, self._record:
             evidence *= fading
         self._squares *= fading
-        self._recent *= math.exp(-elapsed / max(MIN_RECENT, RECENT * lifetime))
+        self._recent *= np.exp(-elapsed / np.maximum(MIN_RECENT, RECENT * lifetimes))
         interval = max(int(np.clip(lifetime / 2, *FIT_EVERY)), len(cells) // 256)
         self._fitted, self._fit_at = self._now, self._now + interval
 
-    def _score(self) -> None:
+    def _score(self, lifetimes: Floats) -> None:
         """Credit the imagined caches with what has come back, and decide whether to give stays."""
         hits = self._fresh_hits()
-        self._hits += hits[int(self._learning)]
-        self._recent += hits[:, ACTUAL]
-        if self._learning:
+        self._hits, self._real_lead = self._totals(hits)
+        self._recent += hits
+        if self._learning[ACTUAL]:
             self._record += self._found, hits[1, ACTUAL]
         real, imagined = self._record + self._cache_blocks  # so that a short record says little
-        ahead = min(1, real / imagined) * self._recent[1] > MARGINS[self._learning] * self._recent[0]
-        self._learning, self._found = bool(ahead) and self._now > WARM_UP * self._lifetime, 0
+        lru, learned = self._recent.copy()
+        learned[ACTUAL] *= min(1, real / imagined)
+        ahead = learned > np.take(MARGINS, self._learning) * lru
+        self._learning, self._found = ahead & (self._now > WARM_UP * lifetimes), 0
 
     def _learn(self, waiting: Floats, sizes: Floats, lifetime: float) -> None:
         ages = int(np.flatnonzero((self._exposure + self._returns).any(axis=0))[-1]) + 1
         returns, exposure = (values[:, :ages].reshape(*TRAITS, ages) for values in (self._returns, self._exposure))
         rates = reuse.hazards(returns, exposure, max(1, self._squares / self._returns.sum())).reshape(KINDS, ages)
-        kept = reuse.kept(reuse.worth(rates), waiting[:, :ages], np.append(sizes, FILL * self._cache_blocks))
-        self._kept[1, :, :, :ages] = kept[:-1]
-        if self._learning:
-            shares, widths = kept[-1], np.diff(reuse.EDGES[: ages + 1])
-            stays = np.minimum([(shares == 1) @ widths, (shares > 0) @ widths], LONGEST_STAY * lifetime)
-            self.bonus = (stays - lifetime).astype(np.int64).tolist()
-            self._share = float(shares[shares < 1].max(initial=0))
+        worths = reuse.worth(rates)
+        # A later turn's new part cannot be kept, or come back, without its known part.
+        known, new = worths.reshape(*TRAITS, ages)[:, 1:]
+        np.minimum(new, known, out=new)
+        worths[:, 0] = np.inf  # running requests' blocks take room, whatever they promise
+        self._kept[1, :, :, :ages] = reuse.kept(worths, waiting[:, :ages], sizes)
+        if self._learning[ACTUAL]:
+            self._give_stays(reuse.plan(worths, waiting[:, :ages], FILL * self._cache_blocks), lifetime)
+
+    def _give_stays(self, shares: Floats, lifetime: float) -> None:
+        """`shares` is [kinds, ages]: how much of each the plan keeps."""
+        ages, self._share = shares.shape[1], float(shares[shares < 1].max(initial=0))
+        whole, partly = (shares == 1).sum(axis=1), (shares > 0).sum(axis=1)  # in buckets of age
+        if self._share:
+            # A kind that has never been seen so old has taken too little room in the plan. It draws lots as well,
+            # unless it would fit even if all the blocks that come back were of that kind.
+            oldest = ((self._exposure[:, :ages] > 0) * np.arange(ages)).max(axis=1)
+            fits = self._returning * reuse.EDGES[whole] < FILL * self._cache_blocks
+            whole *= fits | (whole <= oldest + UNSEEN_AGES)
+        stays = np.minimum(reuse.EDGES.take([whole, partly]), LONGEST_STAY * lifetime)
+        self.bonus = (stays - lifetime).astype(np.int64).tolist()

@@ -10,6 +10,7 @@ AGES = len(EDGES) - 1
 LIMITS: list[int] = EDGES[1:-1].tolist()  # an age's bucket is how many of these it has reached
 TRAIT_DOUBT = 8.0  # how many returns it takes to half believe that a trait matters
 AGE_DOUBT = 8.0  # and that a kind has its own pattern over the ages
+TIE = 1.3  # worths within this factor of a plan's cut are taken for equal
 
 
 def hazards(returns: Floats, exposure: Floats, blocks_a_return: float) -> Floats:
@@ -58,3 +59,14 @@ def kept(worths: Floats, waiting: Floats, sizes: Floats) -> Floats:
     blocks = np.bincount(level, waiting.ravel())
     shares: Floats = np.clip((sizes[:, None] - blocks.cumsum() + blocks) / (blocks + 1e-9), 0, 1)
     return shares.take(level, axis=1).reshape(len(sizes), *worths.shape)
+
+
+def plan(worths: Floats, waiting: Floats, size: float) -> Floats:
+    """[kinds, ages] like `kept`, but all that lies near the cut has the same share.
+
+    Otherwise noise would rank kinds that are alike, and a real cache loses what it has invested when the order changes.
+    """
+    sizes = np.array([size])
+    cut = worths[kept(worths, waiting, sizes)[0] < 1].max(initial=0)
+    shares: Floats = kept(np.where((worths > cut / TIE) & (worths < cut * TIE), cut, worths), waiting, sizes)[0]
+    return shares
