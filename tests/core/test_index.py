@@ -13,7 +13,7 @@ from kvtide.layout.groups import Group, Layout
 
 FOOTPRINT = Footprint(Layout((Group("full", (0,), 1, 64),), 16, "bf16", 8192, 100))
 DIGESTS = [sha256(b"%d" % number).digest() for number in range(300)]
-ALIKE = [digest[:20] + bytes(12) for digest in DIGESTS[:40]]  # one fingerprint, so one bucket; and they end in zeros
+ALIKE = [np.array([word, 1 - word, 0, 0]).tobytes() for word in range(40)]  # one fingerprint, and they end in zeros
 KEYS = DIGESTS + ALIKE + page_keys(DIGESTS[:50] + ALIKE[:5], 1)
 
 

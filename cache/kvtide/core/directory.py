@@ -7,7 +7,7 @@ import numpy as np
 from kvtide.core.arrays import Flags, Ints, Stack, appended
 from kvtide.core.footprint import Footprint
 from kvtide.core.index import ABSENT, Index
-from kvtide.core.keys import Key, fingerprint, fingerprints, padded
+from kvtide.core.keys import Key, fingerprints, padded
 from kvtide.core.ledger import Change
 from kvtide.core.prefix import Prefix
 
@@ -22,7 +22,7 @@ class KeySet:
         return self._ids - 1 - len(self._spare)
 
     def __contains__(self, key: Key) -> bool:
-        return self._index.has(fingerprint(key))
+        return self._index.has(fingerprints(padded([key])).item())
 
     def has(self, prints: Ints) -> Flags:
         present: Flags = self._index.find(prints) != ABSENT

@@ -1,6 +1,5 @@
 """Keys: a chained SHA-256 over everything that decides a block's bytes."""
 
-import sys
 from collections.abc import Collection, Sequence
 from hashlib import sha256
 from typing import Any
@@ -13,9 +12,9 @@ from kvtide.layout.groups import Layout
 
 Key = bytes
 
-PADDED = np.dtype("S33")  # a page's key in an array: its block's, and then its group, even if that is the first
-_FINGERPRINT = np.dtype([("start", "V25"), ("fingerprint", np.int64)])
-_PARTS = np.dtype([("block", "V32"), ("group", np.uint8)])
+PADDED = np.dtype("S40")  # a page's key in an array: its block's, its group even if that is the first, and zeros
+_PARTS = np.dtype([("block", "V32"), ("group", np.int64)])
+_WORDS, _ONES = np.dtype((np.int64, 5)), np.ones(5, np.int64)
 _EMPTY_HASH = sha256()
 
 
@@ -74,15 +73,11 @@ def padded(keys: Collection[Key]) -> NDArray[np.bytes_]:
 def unpadded(keys: NDArray[np.bytes_]) -> list[Key]:
     parts = keys.view(_PARTS)
     if np.count_nonzero(parts["group"]):
-        return [key if key[32] else key[:32] for key in keys.view("V33").tolist()]
+        return [key[: 33 if key[32] else 32] for key in keys.view("V40").tolist()]
     block_keys: list[Key] = parts["block"].tolist()
     return block_keys
 
 
 def fingerprints(keys: NDArray[Any]) -> Ints:
-    """A view of each padded key's last eight bytes: 56 bits of a digest, and the group. Of fingerprints, themselves."""
-    return keys if keys.itemsize == 8 else keys.view(_FINGERPRINT)["fingerprint"]
-
-
-def fingerprint(key: Key) -> int:
-    return int.from_bytes(key.ljust(PADDED.itemsize, b"\0")[-8:], sys.byteorder, signed=True)
+    """The sum of each padded key's words. Of fingerprints, themselves."""
+    return keys if keys.itemsize == 8 else keys.view(_WORDS).dot(_ONES)
