@@ -52,7 +52,7 @@ async def put(server, pages):
 
 
 def held(server, keys):
-    with server.porter.holding(keys) as pages:
+    with server.porter.reading(keys) as pages:
         return {key: bytes(page.data) for key, page in pages.items()}
 
 

@@ -4,6 +4,7 @@ A connection carries one question. Each page is followed by its checksum. All of
 """
 
 import socket
+import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -15,7 +16,7 @@ from kvtide.memory.vectors import CHECKSUM_BYTES, batches, checksum, exhaust
 from kvtide_service import wire
 from kvtide_service.link import Endpoint, dial
 
-BATCH_BYTES = 1 << 20  # still in the CPU's cache between its checksum and its system call
+BATCH_BYTES = 4 << 20  # for one system call
 MAX_NOTE_BYTES = 1 << 30
 
 
@@ -24,7 +25,10 @@ class Pages:
 
     def __init__(self, sock: socket.socket, timeout_s: float) -> None:
         self._sock = sock
-        sock.settimeout(timeout_s)
+        # The kernel's timeouts, and not Python's, so that one call can wait for a whole batch.
+        sock.setblocking(True)
+        for option in socket.SO_RCVTIMEO, socket.SO_SNDTIMEO:
+            sock.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", *divmod(int(timeout_s * 1e6), 10**6)))
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     @classmethod
@@ -68,4 +72,4 @@ class Pages:
         return whole
 
     def _fill(self, buffers: list[memoryview]) -> None:
-        exhaust(lambda left, _: self._sock.recvmsg_into(left)[0], buffers)
+        exhaust(lambda left, _: self._sock.recvmsg_into(left, 0, socket.MSG_WAITALL)[0], buffers)

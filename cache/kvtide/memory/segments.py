@@ -1,12 +1,17 @@
 """A segment of the disk tier: a file of pages, and a file of rows that say whose they are. See docs/disk.md."""
 
+import fcntl
 import os
 import struct
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 from zlib import crc32
+
+import numpy as np
+from numpy.typing import NDArray
 
 from kvtide.core.keys import Key
 from kvtide.memory.vectors import checksum, exhaust
@@ -15,6 +20,9 @@ ALIGN = 4096
 FIELDS = struct.Struct("<48pQQq16s")
 ROW_BYTES = FIELDS.size + 4  # with the CRC-32 of the fields
 MAX_KEY_BYTES = 47
+HUGE_PAGE_BYTES = 2 << 20
+
+_threads = threading.local()
 
 
 class Row(NamedTuple):
@@ -45,6 +53,15 @@ def opened(path: Path, flags: int) -> Iterator[int]:
 
 def write_at(fd: int, offset: int, buffers: Sequence[memoryview]) -> None:
     exhaust(lambda left, done: os.pwritev(fd, left, offset + done), buffers)
+
+
+def _buffer(size_bytes: int) -> NDArray[np.uint8]:
+    """Aligned, and the calling thread's own. numpy asks for huge pages, so the disk gets it as few, large requests."""
+    if len(getattr(_threads, "buffer", ())) < size_bytes:
+        whole = np.empty(size_bytes + 2 * HUGE_PAGE_BYTES, np.uint8)
+        _threads.buffer = whole[-whole.ctypes.data % HUGE_PAGE_BYTES :]
+    buffer: NDArray[np.uint8] = _threads.buffer[:size_bytes]
+    return buffer
 
 
 class Segment:
@@ -93,13 +110,21 @@ class Segment:
             write_at(fd, known, [memoryview(self.rows[known:])])
 
     def read(self, rows: Sequence[Row], slots: Sequence[memoryview]) -> list[bool]:
-        """Read pages that lie end to end. Returns which of them are as they were written."""
-        start, size_bytes = rows[0].offset, sum(map(len, slots))
+        """Read pages that lie end to end. Returns which of them are as they were written.
+
+        The read bypasses the page cache, which costs more than one copy out of an aligned buffer does.
+        """
+        start = rows[0].offset - rows[0].offset % ALIGN
+        buffer, end = _buffer(aligned(rows[-1].offset + rows[-1].size) - start), 0
         with suppress(OSError), opened(self._pages, os.O_RDONLY) as fd:
-            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)  # exactly these bytes, in one request
-            exhaust(lambda left, done: os.preadv(fd, left, start + done), slots)
-            os.posix_fadvise(fd, start - start % ALIGN, aligned(size_bytes) + ALIGN, os.POSIX_FADV_DONTNEED)
-        return [checksum(row.key, slot) == row.checksum for row, slot in zip(rows, slots, strict=True)]
+            with suppress(OSError):  # not every file system has it
+                fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT)
+            end = start + os.preadv(fd, [buffer.data], start)
+        whole = []
+        for row, slot in zip(rows, slots, strict=True):
+            np.frombuffer(slot, np.uint8)[:] = buffer[row.offset - start :][: row.size]
+            whole.append(row.offset + row.size <= end and checksum(row.key, slot) == row.checksum)
+        return whole
 
     def rewrite(self, rows: bytes) -> None:
         """Replace the rows on disk with fewer."""

@@ -45,7 +45,7 @@ class DiskTier:
             self._writing.update(keys)
             hold = ExitStack()
             hold.callback(self._writing.difference_update, keys)
-            pages = hold.enter_context(self._porter.holding(keys)).values()
+            pages = hold.enter_context(self._porter.reading(keys)).values()
             self._backlog_bytes += (size_bytes := sum(len(page.data) for page in pages))
             self._spawn(self._write([page for page in pages if page.label != DEAD], hold, size_bytes))
 

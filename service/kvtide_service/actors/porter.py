@@ -35,23 +35,25 @@ class Porter:
             answer.set_result(message)
 
     @contextmanager
-    def holding(self, keys: list[Key]) -> Iterator[dict[Key, Page]]:
-        """Those of these pages that the tier has, in order. They neither move nor change within the block."""
-        ledger, keys, ask = self.tier.ledger, list(dict.fromkeys(keys)), next(self._asks)
-        self.tier.handle(PORTER, Acquire(ask, keys))
-        slots = ledger.find(keys)
-        columns = (column[slots].tolist() for column in (ledger.offsets, ledger.sizes, ledger.labels))
-        pages = {
-            key: Page(key, label, self._bytes[offset : offset + size])
-            for key, offset, size, label in zip(keys, *columns, strict=True)
-            if size
-        }
+    def holding(self, keys: list[Key]) -> Iterator[None]:
+        """Those of these pages that the tier has now neither move nor change within the block."""
+        self.tier.handle(PORTER, Acquire(ask := next(self._asks), list(dict.fromkeys(keys))))
         self._flush()
         try:
-            yield pages
+            yield
         finally:
             self.tier.handle(PORTER, Done(ask))
             self._flush()
+
+    @contextmanager
+    def reading(self, keys: list[Key]) -> Iterator[dict[Key, Page]]:
+        """The same, with those pages, in order."""
+        ledger = self.tier.ledger
+        with self.holding(keys):
+            slots = ledger.find(keys)
+            columns = (column[slots].tolist() for column in (ledger.offsets, ledger.sizes, ledger.labels))
+            rows = zip(keys, *columns, strict=True)
+            yield {key: Page(key, label, self._bytes[at : at + size]) for key, at, size, label in rows if size}
 
     async def fill(
         self, keys: list[Key], sizes: Sequence[int], labels: Sequence[int], read: Reader, piece_s: float
@@ -74,7 +76,8 @@ class Porter:
                 if not (slots := await answer).granted:
                     break
                 whole = await asyncio.wait_for(asyncio.shield(self._read(slots, piece, read)), piece_s)
-                stored += len(earlier.enter_context(self.holding(keys[piece])))
+                earlier.enter_context(self.holding(keys[piece]))
+                stored += int(np.count_nonzero(self.tier.ledger.find(keys[piece])))
                 if not whole:
                     break
         return stored

@@ -61,12 +61,12 @@ class Supply:
                     await self._run(pages.say, await self._take(pages, keys, sizes, label, SERVE_S))
 
     async def _give(self, pages: Pages, keys: list[Key]) -> None:
-        with self._porter.holding(keys):
-            if self._disk:
-                await self._disk.load(self._lacking(keys), None)
-            with self._porter.holding(keys) as held:
-                await self._run(pages.say, Found([len(held[key].data) if key in held else 0 for key in keys]))
-                await self._run(pages.send, list(held), [page.data for page in held.values()])
+        if self._disk and (lacking := self._lacking(keys)):
+            with self._porter.holding(keys):
+                await self._disk.load(lacking, None)
+        with self._porter.reading(keys) as held:
+            await self._run(pages.say, Found([len(held[key].data) if key in held else 0 for key in keys]))
+            await self._run(pages.send, list(held), [page.data for page in held.values()])
 
     async def _fetch(self, peer: Endpoint, keys: list[Key], label: int) -> None:
         began_ns = time.perf_counter_ns()
