@@ -1,19 +1,23 @@
 """The kvtide service and its clients. Importing this loads neither torch nor Ray."""
 
-from kvtide_service.client.aio import AsyncClient
-from kvtide_service.client.errors import (
-    Cancelled,
-    DeadlineExceeded,
-    Denied,
-    InvalidRequest,
-    KVTideError,
-    NotFound,
-    Overloaded,
-    Unavailable,
-)
-from kvtide_service.client.requests import Range
-from kvtide_service.client.results import Cached, Event, Hit, Lease, Result
-from kvtide_service.client.sync import Client
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from kvtide_service.client.aio import AsyncClient
+    from kvtide_service.client.errors import (
+        Cancelled,
+        DeadlineExceeded,
+        Denied,
+        InvalidRequest,
+        KVTideError,
+        NotFound,
+        Overloaded,
+        Unavailable,
+    )
+    from kvtide_service.client.requests import Range
+    from kvtide_service.client.results import Cached, Event, Hit, Lease, Result
+    from kvtide_service.client.sync import Client
 
 __all__ = [
     "AsyncClient",
@@ -33,3 +37,13 @@ __all__ = [
     "Result",
     "Unavailable",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """The clients load gRPC, which an engine that imports only its connector may not have."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    modules = (
+        import_module(f"{__name__}.client.{module}") for module in ("errors", "requests", "results", "sync", "aio")
+    )
+    return next(getattr(module, name) for module in modules if hasattr(module, name))

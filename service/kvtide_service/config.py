@@ -19,6 +19,7 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, Setting
 from kvtide.errors import InputError
 from kvtide.layout.groups import Dtype, KVDtype
 from kvtide_service.addresses import DEFAULT_ADDRESS, is_loopback, split_address
+from kvtide_service.connectors.options import A_SOCKET_NAME, DEFAULT_SOCKET, SOCKET_NAME
 from kvtide_service.files import read_yaml
 from kvtide_service.limits import MIN_DISK_BYTES
 from kvtide_service.logs import LogFormat
@@ -118,6 +119,7 @@ class Sizing(BaseSettings):
 class Settings(Sizing):
     """Everything that `serve` takes."""
 
+    model: str = Field("", description=Sizing.model_fields["model"].description)
     listen: str = Field(DEFAULT_ADDRESS, description="HOST:PORT for gRPC. Port 0 takes any free port.")
     ray_address: str | None = Field(None, description="A Ray cluster to join. By default kvtide starts its own.")
     nodes: int = Field(0, ge=0, description="With --ray-address, wait until this many nodes with CPUs have joined.")
@@ -127,8 +129,10 @@ class Settings(Sizing):
     )
     engine: str = Field(
         "transformers",
-        description="Or checking, which needs only a config and verifies every byte, or package.module:factory.",
+        description="Or checking, which needs only a config and verifies every byte; package.module:factory; "
+        "or none, for vLLM and SGLang.",
     )
+    socket: str = Field(DEFAULT_SOCKET, description="With --engine none, the abstract unix socket that engines call.")
     disk_path: Path | None = Field(None, description="A folder on each node, for a disk tier that outlasts restarts.")
     disk_size: Size | None = Field(None, description="The most that each node's disk tier may take, such as 500GiB.")
     hung_s: float = Field(300, ge=1, description="Seconds after which a rank whose step or copy hangs is restarted.")
@@ -155,9 +159,22 @@ class Settings(Sizing):
     @field_validator("engine")
     @classmethod
     def _names_an_engine(cls, engine: str) -> str:
-        if not re.fullmatch(r"transformers|checking|\w+(\.\w+)*:\w+", engine):
-            raise ValueError("it should be transformers, checking or package.module:factory")
+        if not re.fullmatch(r"transformers|checking|none|\w+(\.\w+)*:\w+", engine):
+            raise ValueError("it should be transformers, checking, none or package.module:factory")
         return engine
+
+    @field_validator("socket")
+    @classmethod
+    def _names_a_socket(cls, name: str) -> str:
+        if not SOCKET_NAME.fullmatch(name):
+            raise ValueError(f"it should be {A_SOCKET_NAME}")
+        return name
+
+    @model_validator(mode="after")
+    def _has_a_model(self) -> Self:
+        if not self.model and self.engine != "none":
+            raise ValueError(f"--model is missing. {Sizing.model_fields['model'].description}")
+        return self
 
     @field_validator("listen", "metrics_listen", "events_listen", "events_replay_listen")
     @classmethod

@@ -19,6 +19,11 @@ class Endpoint(NamedTuple):
     secret: bytes
 
 
+def engine_endpoint(name: str) -> Endpoint:
+    """Where engines find their host tier. The kernel vouches for their user, and this keeps other versions out."""
+    return Endpoint(f"\0{name}", wire.SHAPE)
+
+
 class Link(asyncio.Protocol):
     """`receive` is given the messages of each read together."""
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from kvtide.core.config import RankConfig
+from kvtide.core.connected import Served
 from kvtide.layout.groups import Dtype, Layout
 from kvtide.layout.resolve import load_config, model_dtype, resolve_layout
 from kvtide_service.config import Sizing
@@ -11,6 +12,7 @@ from kvtide_service.config import Sizing
 class Model(NamedTuple):
     layout: Layout
     dtype: Dtype
+    served: Served | None = None  # under --engine none, by the first engine
 
 
 def resolve_model(sizing: Sizing) -> Model:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import msgpack
 import numpy as np
 
-from kvtide.core import messages
+from kvtide.core import connected, messages
 
 
 class RankHello(NamedTuple):
@@ -57,8 +57,9 @@ class Put(NamedTuple):
     label: int
 
 
+_NAMES = vars(connected) | vars(messages)
 _MESSAGES: list[type] = [
-    *(kind for _, kind in sorted(vars(messages).items()) if isinstance(kind, type) and issubclass(kind, tuple)),
+    *(kind for _, kind in sorted(_NAMES.items()) if isinstance(kind, type) and issubclass(kind, tuple)),
     RankHello,
     HostHello,
     SetSlabs,

@@ -79,6 +79,7 @@ class Coordinator:
         max_queue: int,
         eviction: EvictionPolicy = "learned",
         weights: Mapping[str, float] = ONE_TENANT,
+        epochs: Epochs | None = None,
     ) -> None:
         self.shares = {tenant: weight / sum(weights.values()) for tenant, weight in weights.items()}
         self.footprint, self.max_queue = footprint, max_queue
@@ -91,7 +92,7 @@ class Coordinator:
         self.handles = count(incarnation)
         self.forecast = Forecast(eviction, footprint.block_size)
         self.payoff = Payoff(self.forecast, footprint.block_size)
-        self.epochs = Epochs(weights, incarnation, footprint.block_size)
+        self.epochs = epochs or Epochs(weights, incarnation, footprint.block_size)
         self._memos, self._stager = Memos(self.epochs, self.nodes, incarnation), Stager(footprint, self.nodes)
         self.control = Control(footprint, self.shares, self.epochs, self._memos, self.ranks, self.entries, self.handles)
         self._dispatcher = Dispatcher(

@@ -12,14 +12,17 @@ from pathlib import Path
 from socket import socket
 from typing import NamedTuple, TypeVar
 
+from kvtide.core.connected import Keep
 from kvtide.core.host import HostTier
-from kvtide.core.messages import NO_MEMO, FromHost, HostReport, Memo, Outcome, Purge, Stage, ToHost, ToNode
+from kvtide.core.messages import NO_MEMO, HostReport, Memo, Outcome, Purge, Stage, Terms, ToHost, ToNode
 from kvtide.core.packing import Packing
+from kvtide.core.relay import Relay
 from kvtide.core.slabs import Geometry
 from kvtide.memory.arena import Arena
 from kvtide.memory.disk import Disk
 from kvtide.memory.moves import apply_moves
 from kvtide_service.actors.disk import DiskTier
+from kvtide_service.actors.engines import Engines
 from kvtide_service.actors.keeper import Keeper
 from kvtide_service.actors.porter import PORTER, Porter
 from kvtide_service.actors.process import node_listener, run_or_die
@@ -35,7 +38,7 @@ T = TypeVar("T")
 class HostPlan(NamedTuple):
     geometry: Geometry
     page_bytes: tuple[int, ...]
-    ranks: int
+    ranks: int  # 0 for a tier that serves engines, which come and go
     packing: Packing
     for_ranks: Endpoint
     disk_path: Path | None = None
@@ -67,12 +70,14 @@ class HostActor:
 
 class HostServer:
     def __init__(self, plan: HostPlan, slabs: int, disk: Disk | None) -> None:
-        self.tier = HostTier(time.time_ns(), plan.geometry, plan.page_bytes, plan.ranks, plan.packing)
+        self.tier = HostTier(time.time_ns(), plan.geometry, plan.page_bytes, plan.ranks or 1, plan.packing)
         self.arena, self._plan = Arena.create(*plan.geometry), plan
         self.memo = disk.folder.memo if disk else NO_MEMO
         self.porter = Porter(self.tier, self.arena, self._flush)
         self._disk = DiskTier(disk, self.porter, self._spawn) if disk else None
         self.supply = Supply(self.porter, self._disk)
+        relay, supply = Relay(self.tier, plan.page_bytes), self.supply if disk else None
+        self._engines = None if plan.ranks else Engines(relay, supply, self._spawn, self._flush)
         self._ranks: dict[int, Link] = {}
         self._coordinator: Link | None = None
         self._connections = count()
@@ -99,6 +104,9 @@ class HostServer:
         self.tier.ledger.repeat_changes()
         on_disk = self._disk.disk.take_changes(all_over=True) if self._disk else []
         link.send([self._hello._replace(memo=self.memo), self._report()._replace(disk_changes=on_disk)])
+        if self._engines:
+            self._engines.relay.coordinator_changed()
+            self._flush()
         await link.closed.wait()
 
     async def _serve_rank(self, sock: socket) -> None:
@@ -112,9 +120,11 @@ class HostServer:
         del self._ranks[rank]
         self._keeper.left(rank)
         self.tier.leave(rank)
+        if self._engines:
+            self._engines.leave(rank)
         self._flush()
 
-    def _from_coordinator(self, messages: list[SetSlabs | ToNode]) -> None:
+    def _from_coordinator(self, messages: list[SetSlabs | ToNode | Keep | Terms]) -> None:
         for message in messages:
             match message:
                 case SetSlabs(slabs):
@@ -122,6 +132,10 @@ class HostServer:
                 case Memo():
                     self.memo = message
                     self._recording = self._spawn(self._disk.remember(message)) if self._disk else None
+                    if self._engines:
+                        self._engines.relay.remember(message)
+                case Keep() | Terms() if self._engines:
+                    self._engines.handle(PORTER, message)
                 case Stage():
                     self._spawn(self._stage(message))
                 case Purge():
@@ -134,9 +148,13 @@ class HostServer:
         self._flush()
 
     async def _purge(self, purge: Purge, recording: Awaitable[bool] | None) -> None:
-        """The ranks pass it on too, each behind its own stores, and that is what frees the arena."""
+        """The ranks pass it on too, each behind its own stores, and that is what frees the arena. Engines do not."""
+        used_bytes = self.tier.ledger.used_bytes
+        if self._engines:
+            self.tier.handle(PORTER, purge)
+        outcome = Outcome(purge.handle, host_bytes=max(0, used_bytes - self.tier.ledger.used_bytes))
         disk_bytes = await self._disk.purge(purge) if self._disk else 0
-        self._outcomes.append(Outcome(purge.handle, disk_bytes=disk_bytes, recorded=not recording or await recording))
+        self._outcomes.append(outcome._replace(disk_bytes=disk_bytes, recorded=not recording or await recording))
         self._flush()
 
     def _receive(self, rank: int, messages: list[ToHost | Unpin]) -> None:
@@ -144,7 +162,7 @@ class HostServer:
             if isinstance(message, Unpin):
                 self._keeper.unpinned(rank, message)
                 continue
-            self.tier.handle(rank, message)
+            (self._engines or self.tier).handle(rank, message)
             if self._disk and isinstance(message, Purge):
                 self._spawn(self._disk.purge(message))
             if self.tier.for_disk:
@@ -157,18 +175,21 @@ class HostServer:
         if self._disk and tier.for_disk:
             keys, tier.for_disk = tier.for_disk, []
             self._disk.store(keys)
-        by_rank: dict[int, list[FromHost]] = defaultdict(list)
+        by_rank: dict[int, list[object]] = defaultdict(list)
         for rank, message in tier.outbox:
             if rank == PORTER:
                 self.porter.hear(message)
             else:
                 by_rank[rank].append(message)
         tier.outbox.clear()
+        to_engines, relayed = self._engines.relay.take() if self._engines else ([], [])
+        for rank, answer in to_engines:
+            by_rank[rank].append(answer)
         for rank, messages in by_rank.items():
             self._ranks[rank].send(messages)
         report = self._report()
         if self._coordinator:
-            self._coordinator.send([report])
+            self._coordinator.send([*relayed, report])
         self._keeper.changed.set()
 
     def _report(self) -> HostReport:

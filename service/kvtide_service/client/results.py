@@ -63,10 +63,14 @@ class Lease:
     rank: int
     cached: Cached
     expires_in_s: float
+    address: str  # of an engine behind a connector
+    dp_rank: int  # within that engine
 
     @classmethod
     def of(cls, lease: pb.Lease) -> Self:
-        return cls(lease.lease_id, lease.rank, Cached.of(lease.cached), lease.expires_in_s)
+        return cls(
+            lease.lease_id, lease.rank, Cached.of(lease.cached), lease.expires_in_s, lease.address, lease.dp_rank
+        )
 
 
 def hits_of(response: pb.LookupResponse) -> list[Hit]:

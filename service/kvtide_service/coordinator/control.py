@@ -87,7 +87,7 @@ class CacheMethods:
         if what == "model":
             if caller.tenant != OPERATOR:
                 raise error_for(StatusCode.PERMISSION_DENIED, "to invalidate by model needs the operator's token.")
-            if request.model != hub.settings.model:
+            if request.model != hub.model:
                 raise error_for(StatusCode.NOT_FOUND, "the service runs another model. Describe gives its name.")
             log.info("the operator has invalidated the whole cache")
         task = hub.core.control.invalidate(scope, MASKS[what], time.monotonic())

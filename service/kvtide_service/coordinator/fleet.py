@@ -4,21 +4,28 @@ import asyncio
 import logging
 import time
 from contextlib import suppress
+from functools import partial
+from typing import Any
 
 import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.placement_group import get_placement_group, placement_group_table, remove_placement_group
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from kvtide.core.connected import Served
 from kvtide.errors import InputError
+from kvtide_service.actors.engines import first_engine
 from kvtide_service.config import Settings
+from kvtide_service.coordinator.engines import NO_MODEL, EngineHub
 from kvtide_service.coordinator.hub import Hub
-from kvtide_service.coordinator.site import RETRY_S, Blueprint, Site, settings_of
-from kvtide_service.coordinator.topology import Node, live_nodes, newcomer, place_ranks, wait_for_nodes
+from kvtide_service.coordinator.site import RECONNECT_S, RETRY_S, Blueprint, Site, settings_of
+from kvtide_service.coordinator.topology import Node, engine_nodes, live_nodes, newcomer, place_ranks, wait_for_nodes
 from kvtide_service.sizing import Model
 
 log = logging.getLogger(__name__)
 
 WATCH_S = 0.5
+LISTEN_S = 1.0  # at a time, for a first engine on any node
 ADOPT_S = 10.0  # for how long a new coordinator waits for the actors that it takes over
 
 
@@ -38,9 +45,8 @@ class Fleet:
         else:
             if settings.ray_address:
                 await wait_for_nodes(settings.nodes)
-            nodes = place_ranks(settings.ranks, settings.device, embedded=settings.ray_address is None)
             try:
-                await asyncio.gather(*[self._add(node).start(hub.host_size) for node in nodes])
+                await asyncio.gather(*[self._add(node).start(hub.host_size) for node in await self._place()])
             except RayTaskError as error:
                 raise (error.cause if isinstance(error.cause, InputError) else error) from None
             await hub.all_connected(self._ranks())
@@ -64,13 +70,22 @@ class Fleet:
                     await self._remove(name)
             hub.drains = {name: deadline_s for name, deadline_s in hub.drains.items() if name in found}
             for name in found.keys() - self._sites.keys() - hub.drains.keys():
-                in_use = [site.node for site in self._sites.values()]
-                if node := newcomer(name, found[name], in_use, self._largest, self._settings.ranks):
+                if node := self._newcomer(name, found[name]):
                     self._joining[name] = asyncio.create_task(self._join(self._add(node)))
             await asyncio.sleep(WATCH_S)
 
     async def stop(self) -> None:
         await asyncio.gather(*map(self._remove, list(self._sites)))
+
+    async def _place(self) -> list[Node]:
+        return place_ranks(self._settings.ranks, self._settings.device, embedded=self._settings.ray_address is None)
+
+    def _newcomer(self, name: str, resources: dict[str, float]) -> Node | None:
+        in_use = [site.node for site in self._sites.values()]
+        return newcomer(name, resources, in_use, self._largest, self._settings.ranks)
+
+    def _runs(self, model: Model) -> bool:
+        return model == self._model
 
     def _ranks(self) -> int:
         return sum(len(site.node.ranks) for site in self._sites.values())
@@ -99,9 +114,10 @@ class Fleet:
     async def _take_over(self) -> None:
         """Adopt what a coordinator with these settings has left running, and clear away the rest."""
         actors = [name for name in ray.util.list_named_actors() if name.startswith(f"{self._name}/")]
+        settings = settings_of(self._settings)
         notes = [asyncio.wait_for(_note(name), ADOPT_S) for name in actors if name.endswith("/host")]
         for blueprint in await asyncio.gather(*notes, return_exceptions=True):
-            if isinstance(blueprint, Blueprint) and blueprint.settings == settings_of(self._settings, self._model):
+            if isinstance(blueprint, Blueprint) and blueprint.settings == settings and self._runs(blueprint.model):
                 try:
                     self._add(blueprint.node).adopt(blueprint)
                     log.info("node %s is taken over from the last coordinator", blueprint.node.id[:8])
@@ -116,6 +132,37 @@ class Fleet:
             if group["name"].startswith(f"{self._name}/") and group["name"] not in kept:
                 with suppress(ValueError):
                     remove_placement_group(get_placement_group(group["name"]))
+
+
+class EngineFleet(Fleet):
+    """A host tier on every node. Its model is the first engine's, or that of the host tiers that it takes over."""
+
+    def __init__(self, settings: Settings, hub: EngineHub, name: str) -> None:
+        super().__init__(settings, NO_MODEL, hub, name)
+        self._adopt, self._nodes = hub.adopt, partial(engine_nodes, embedded=settings.ray_address is None)
+
+    async def _place(self) -> list[Node]:
+        listen: Any = ray.remote(num_cpus=0)(first_engine)
+        while True:
+            nodes = self._nodes(await asyncio.to_thread(live_nodes))
+            if self._model is not NO_MODEL:
+                return list(nodes.values())
+            places = (NodeAffinitySchedulingStrategy(name, soft=False) for name in nodes)
+            calls = (listen.options(scheduling_strategy=at).remote(self._settings.socket, LISTEN_S) for at in places)
+            for heard in await asyncio.gather(asyncio.sleep(RECONNECT_S * (not nodes)), *calls, return_exceptions=True):
+                if isinstance(heard, RayTaskError):
+                    raise heard
+                if isinstance(heard, Served):  # and any other error is a node that has gone
+                    self._runs(Model(heard.paging.layout(), NO_MODEL.dtype, heard))
+
+    def _newcomer(self, name: str, resources: dict[str, float]) -> Node | None:
+        return self._nodes({name: resources}).get(name)
+
+    def _runs(self, model: Model) -> bool:
+        if self._model is NO_MODEL and model.served:
+            self._model = model
+            self._adopt(model.served)
+        return super()._runs(model)
 
 
 async def _note(name: str) -> object:

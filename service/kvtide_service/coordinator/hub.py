@@ -15,6 +15,7 @@ from grpc import StatusCode
 from kvtide.core.arrays import Tokens
 from kvtide.core.control import Target
 from kvtide.core.coordinator import Coordinator, Ended, Started
+from kvtide.core.epochs import Epochs
 from kvtide.core.footprint import Footprint
 from kvtide.core.messages import NO_MEMO, HostReport, Output, RankReport, ToNode, ToRank
 from kvtide.core.queue import Entry
@@ -53,18 +54,17 @@ FAILURES = {
 class Hub:
     def __init__(self, settings: Settings, footprint: Footprint, weights: Mapping[str, float]) -> None:
         self.settings, self.incarnation = settings, time.time_ns()
-        self.core = Coordinator(footprint, self.incarnation, settings.max_queue, settings.eviction, weights=weights)
+        self.model = settings.model  # its name
         self.calls: dict[int, Call] = {}  # by handle
         self.by_name: dict[tuple[str, str | int], Call] = {}
         self.request_bytes: Counter[str] = Counter()  # by tenant
         self.journal = Journal(every_request=settings.log_requests)
-        self.watchdog = Watchdog(self.core, self.calls)
+        self._make_core(footprint, weights)
         self.budgets: dict[str, NodeBudget] = {}
         self.pids: dict[int | str, int] = {}  # by rank or node
         self.host_size = settings.host_size and int(settings.host_size)  # until the operator sets another
         self.drains: dict[str, float] = {}  # the nodes that are to have no ranks, and by when
         self.expected_ranks = 0  # a lost node's still count
-        self.events = Events(self.core) if settings.events or settings.events_listen else None
         self.state = "starting"
         self._rules: Rules | None = None
         self._links: dict[Target, Link] = {}
@@ -85,6 +85,10 @@ class Hub:
     def check_serving(self) -> None:
         if self.state != "serving":
             raise error_for(StatusCode.UNAVAILABLE, f"the service is {self.state}")
+
+    def address_of(self, rank: int) -> tuple[str, int]:
+        """Where a frontend calls it, and its DP rank there. A hosted rank is called through us."""
+        return "", 0
 
     def begin(self) -> None:
         """The host tiers are there, so it is known what their cache is worth."""
@@ -196,6 +200,16 @@ class Hub:
         self.core.nodes.pop(node, None)
         self.pids.pop(node, None)
 
+    def _make_core(self, footprint: Footprint, weights: Mapping[str, float], epochs: Epochs | None = None) -> None:
+        settings = self.settings
+        self.core = Coordinator(footprint, self.incarnation, settings.max_queue, settings.eviction, weights, epochs)
+        self.watchdog = Watchdog(self.core, self.calls)
+        self.events = Events(self.core) if settings.events or settings.events_listen else None
+
+    def _send(self, target: Target, messages: list[ToRank | ToNode]) -> None:
+        if target in self._links and (isinstance(target, str) or target in self.core.ranks):
+            self._links[target].send(messages)
+
     def _generated(self, handle: int) -> Tokens:
         return np.array(self.calls[handle].tokens, np.uint32)
 
@@ -280,8 +294,7 @@ class Hub:
         for target, message in self.core.decide(now_s):
             by_target[target].append(message)
         for target, messages in by_target.items():
-            if target in self._links and (isinstance(target, str) or target in self.core.ranks):
-                self._links[target].send(messages)
+            self._send(target, messages)
         self._tell_callers()
         self.watchdog.check(now_s)
         due_s = min(self.core.next_deadline_s(), now_s + TICK_S) if self.core.entries else math.inf

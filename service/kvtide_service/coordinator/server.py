@@ -20,6 +20,7 @@ from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.addresses import is_loopback, split_address
 from kvtide_service.cluster import ray_session
 from kvtide_service.config import Settings
+from kvtide_service.coordinator.engines import EngineHub, EngineServicer
 from kvtide_service.coordinator.feeds import publishing
 from kvtide_service.coordinator.gate import Gate
 from kvtide_service.coordinator.hub import Hub
@@ -29,7 +30,7 @@ from kvtide_service.coordinator.tenants import Tenants
 from kvtide_service.credentials import read_ca, read_key_pair
 from kvtide_service.limits import DEFAULT_LEASE_S, MAX_CALLS_PER_TENANT, MAX_CONNECTIONS, message_bytes
 from kvtide_service.listeners import listen
-from kvtide_service.sizing import rank_config, resolve_model, stated_pool_bytes
+from kvtide_service.sizing import Model, rank_config, resolve_model, stated_pool_bytes
 
 log = logging.getLogger(__name__)
 
@@ -76,34 +77,48 @@ async def running_service(settings: Settings) -> AsyncIterator[Service]:
     """The whole service, ready for requests. What is cheap to check is checked before anything slow starts."""
     tenants, tls = Tenants(settings.tokens_file), _tls(settings)
     _listen("--listen", settings.listen).close()  # gRPC would find out too, but later, and would not say why
-    model = resolve_model(settings)
-    layout = model.layout
-    if (pool_bytes := stated_pool_bytes(settings, layout)) is not None:
-        rank_config(settings, layout, pool_bytes)
-    log.info(
-        "%s: %s, KV in %s, %s bytes a token, blocks of %d, sequences up to %s, %s",
-        *(settings.model, model.dtype, layout.kv_dtype, f"{layout.bytes_per_token:,}"),
-        *(layout.block_size, f"{layout.max_seq_len:,}", settings.policy),
-    )
-    hub = Hub(settings, Footprint(layout, settings.draft_tokens), tenants.weights)
+    model = None if settings.engine == "none" else _hosted_model(settings)
+    if model:
+        hub = Hub(settings, Footprint(model.layout, settings.draft_tokens), tenants.weights)
+    else:
+        hub = engine_hub = EngineHub(settings, tenants.weights)
     with ExitStack() as stack:
         if settings.metrics_listen:
             listener = _listen("--metrics-listen", settings.metrics_listen)
             log.info("metrics on http://%s/metrics", _with_port(settings.metrics_listen, listener.getsockname()[1]))
             stack.enter_context(HttpProbes(hub).serving(listener))
-        if hub.events and settings.events_listen:
-            stack.enter_context(publishing(settings, hub.events))
-        stack.enter_context(ray_session(settings.ray_address))
-        from kvtide_service.coordinator.fleet import Fleet  # imports Ray, which must be confined first
 
-        async with _grpc_server(hub, Gate(tenants, hub.journal), tls) as address:
-            fleet = Fleet(settings, model, hub, f"{socket.gethostname()}:{split_address(address)[1]}")
+        def publish() -> None:
+            if hub.events and settings.events_listen:
+                stack.enter_context(publishing(settings, hub.events))
+
+        async def start() -> None:
+            await fleet.start()
+            gc.freeze()  # or each full collection would walk torch and transformers, and hold up every stream
+            hub.state = "serving" if hub.state == "starting" else hub.state
+
+        async def run() -> None:
+            """Engines may come much later, and the first one decides what there is to start."""
+            if not model:
+                log.info("waiting for the first engine, at socket %r", settings.socket)
+                await start()
+                publish()
+            await fleet.watch()
+
+        if model:
+            publish()
+        stack.enter_context(ray_session(settings.ray_address))
+        from kvtide_service.coordinator.fleet import EngineFleet, Fleet  # imports Ray, which must be confined first
+
+        servicer = Servicer(hub) if model else EngineServicer(hub)
+        async with _grpc_server(hub, servicer, Gate(tenants, hub.journal), tls) as address:
+            name = f"{socket.gethostname()}:{split_address(address)[1]}"
+            fleet = Fleet(settings, model, hub, name) if model else EngineFleet(settings, engine_hub, name)
             watching = None
             try:
-                await fleet.start()
-                gc.freeze()  # or each full collection would walk torch and transformers, and hold up every stream
-                hub.state = "serving"
-                yield Service(address, hub, watching := asyncio.ensure_future(fleet.watch()))
+                if model:
+                    await start()
+                yield Service(address, hub, watching := asyncio.ensure_future(run()))
             finally:
                 gc.unfreeze()  # Triton reports whatever of its own is never collected as a leak
                 hub.state = "stopping"
@@ -114,10 +129,12 @@ async def running_service(settings: Settings) -> AsyncIterator[Service]:
 
 
 @asynccontextmanager
-async def _grpc_server(hub: Hub, gate: Gate, tls: grpc.ServerCredentials | None) -> AsyncIterator[str]:
+async def _grpc_server(
+    hub: Hub, servicer: Servicer, gate: Gate, tls: grpc.ServerCredentials | None
+) -> AsyncIterator[str]:
     services = [module.DESCRIPTOR.services_by_name.values()[0] for module in (pb, health_pb2, reflection_pb2)]
     names = [service.full_name for service in services]
-    servicers = Servicer(hub), Health(hub), reflection.aio.ReflectionServicer(names)
+    servicers = servicer, Health(hub), reflection.aio.ReflectionServicer(names)
     options = OPTIONS | {"grpc.max_receive_message_length": message_bytes(hub.core.footprint.layout.max_seq_len)}
     server = grpc.aio.server(handlers=list(map(gate.guard, services, servicers)), options=list(options.items()))
     address = hub.settings.listen
@@ -130,6 +147,19 @@ async def _grpc_server(hub: Hub, gate: Gate, tls: grpc.ServerCredentials | None)
         # gRPC prints a traceback for each call whose task is still winding up when the loop closes.
         if winding_up := asyncio.all_tasks() - {asyncio.current_task()}:
             await asyncio.wait(winding_up, timeout=WIND_UP_S)
+
+
+def _hosted_model(settings: Settings) -> Model:
+    model = resolve_model(settings)
+    layout = model.layout
+    if (pool_bytes := stated_pool_bytes(settings, layout)) is not None:
+        rank_config(settings, layout, pool_bytes)
+    log.info(
+        "%s: %s, KV in %s, %s bytes a token, blocks of %d, sequences up to %s, %s",
+        *(settings.model, model.dtype, layout.kv_dtype, f"{layout.bytes_per_token:,}"),
+        *(layout.block_size, f"{layout.max_seq_len:,}", settings.policy),
+    )
+    return model
 
 
 def _tls(settings: Settings) -> grpc.ServerCredentials | None:

@@ -87,13 +87,13 @@ class Servicer(HandoverMethods):
             raise
         if isinstance(call.end, KVTideError):
             raise call.end
-        return _lease(call.lease_id, entry)
+        return self._lease(call.lease_id, entry)
 
     async def Renew(self, request: pb.LeaseId, caller: Caller) -> pb.Lease:
         entry = self._entry(caller.tenant, request.lease_id)
         if self._hub.core.renew(entry.handle, time.monotonic()) is None:
             raise error_for(StatusCode.NOT_FOUND, NO_LEASE)
-        return _lease(request.lease_id, entry)
+        return self._lease(request.lease_id, entry)
 
     async def Release(self, request: pb.LeaseId, caller: Caller) -> pb.Empty:
         if call := self._hub.by_name.get((caller.tenant, request.lease_id)):
@@ -113,7 +113,7 @@ class Servicer(HandoverMethods):
     async def Describe(self, request: pb.Empty, caller: Caller) -> pb.Description:
         layout = self._hub.core.footprint.layout
         return pb.Description(
-            model=self._hub.settings.model,
+            model=self._hub.model,
             vocab_size=layout.vocab_size,
             max_seq_len=layout.max_seq_len,
             block_size=layout.block_size,
@@ -157,6 +157,12 @@ class Servicer(HandoverMethods):
             await caller.write(message)
         finally:
             timer.cancel()
+
+    def _lease(self, lease_id: int, entry: Entry) -> pb.Lease:
+        lease = pb.Lease(lease_id=lease_id, rank=entry.rank, cached=cached_of(entry))
+        lease.expires_in_s = entry.deadline_s - time.monotonic()
+        lease.address, lease.dp_rank = self._hub.address_of(lease.rank)
+        return lease
 
     def _entry(self, tenant: str, name: str | int) -> Entry:
         """By its request id or lease id. Another tenant's gets the same answer as one that does not exist."""
@@ -243,8 +249,3 @@ def _node_named(start: str, nodes: Iterable[str]) -> str:
     if len(named := [node for node in nodes if start and node.startswith(start)]) != 1:
         raise error_for(StatusCode.NOT_FOUND, f"{len(named)} nodes' ids begin so, and one must. Status lists them.")
     return named[0]
-
-
-def _lease(lease_id: int, entry: Entry) -> pb.Lease:
-    expires_in_s = entry.deadline_s - time.monotonic()
-    return pb.Lease(lease_id=lease_id, rank=entry.rank, cached=cached_of(entry), expires_in_s=expires_in_s)

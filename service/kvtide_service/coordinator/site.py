@@ -25,7 +25,7 @@ from kvtide_service.config import Settings
 from kvtide_service.coordinator.budgets import NodeBudget
 from kvtide_service.coordinator.hub import Hub
 from kvtide_service.coordinator.topology import Node
-from kvtide_service.link import SECRET_BYTES, Endpoint, dial
+from kvtide_service.link import SECRET_BYTES, Endpoint, dial, engine_endpoint
 from kvtide_service.sizing import Model, rank_config, stated_pool_bytes
 
 log = logging.getLogger(__name__)
@@ -40,6 +40,7 @@ class Blueprint(NamedTuple):
     """All that was decided for a node. Its host actor keeps it, so that a new coordinator can take the node over."""
 
     settings: object  # it is of use only under the same ones
+    model: Model
     node: Node
     memory: NodeMemory
     host_size: int | None
@@ -47,8 +48,8 @@ class Blueprint(NamedTuple):
     for_ranks: Endpoint
 
 
-def settings_of(settings: Settings, model: Model) -> object:
-    return settings.model_dump(mode="json"), model, wire.SHAPE
+def settings_of(settings: Settings) -> object:
+    return settings.model_dump(mode="json"), wire.SHAPE
 
 
 class Site:
@@ -58,8 +59,9 @@ class Site:
         self.node, self.name = node, f"{service}/{node.id}"
         self._settings, self._model, self._hub = settings, model, hub
         self._device = "cuda" if node.gpus else "cpu"
-        self._packing = default_packing(model.layout, self._device)
-        self._load = settings.engine, settings.model, model.dtype, self._device, max(1, node.cpus // len(node.ranks))
+        self._packing = default_packing(model.layout, model.served.device if model.served else self._device)
+        threads = max(1, node.cpus // max(1, len(node.ranks)))
+        self._load = settings.engine, settings.model, model.dtype, self._device, threads
         self._group: PlacementGroup | None = None
         self._actors: dict[str, Any] = {}
         self._keepers: list[asyncio.Task[None]] = []
@@ -82,8 +84,6 @@ class Site:
 
     async def start(self, host_size: int | None) -> None:
         """Whatever fails here is raised, and not retried for ever."""
-        from kvtide_service.actors.rank import RankActor
-
         node, settings, layout = self.node, self._settings, self._model.layout
         here = NodeAffinitySchedulingStrategy(node.id, soft=False)
         memory = await ray.remote(_inspect).options(num_cpus=0, scheduling_strategy=here).remote(settings.disk_path)
@@ -95,13 +95,14 @@ class Site:
         await self._group.ready()
         grouped = PlacementGroupSchedulingStrategy(self._group, 0)
         gpus = 10_000 // node.ranks_per_gpu / 10_000 if node.gpus else 0  # Ray counts in ten-thousandths
-        ranks = [self._actor(RankActor, f"rank/{index}", grouped, gpus) for index in node.ranks]
+        ranks = [self._rank_actor(index, grouped, gpus) for index in node.ranks]
         await asyncio.gather(*(actor.load.remote(*self._load) for actor in ranks))
         # All are measured before any takes its pool, so the result does not depend on their order.
         pools = await asyncio.gather(*map(self._pool_bytes, ranks))
         configs = {index: rank_config(settings, layout, size) for index, size in zip(node.ranks, pools, strict=True)}
         for_ranks = Endpoint(f"\0kvtide-{secrets.token_hex(8)}", secrets.token_bytes(SECRET_BYTES))
-        blueprint = Blueprint(settings_of(settings, self._model), node, memory, host_size, configs, for_ranks)
+        for_ranks = for_ranks if node.ranks else engine_endpoint(settings.socket)
+        blueprint = Blueprint(settings_of(settings), self._model, node, memory, host_size, configs, for_ranks)
         self._actor(HostActor, "host", here, 0, blueprint)
         starts = [partial(self._start_rank, blueprint, budget, index) for index in node.ranks]
         await asyncio.gather(self._start_host(blueprint, budget), *(start() for start in starts))
@@ -127,6 +128,11 @@ class Site:
             return CPU_POOL_BYTES
         free_bytes = await rank.free_bytes.remote(self.node.ranks_per_gpu)
         return int(free_bytes * self._settings.device_fraction / self.node.ranks_per_gpu)
+
+    def _rank_actor(self, index: int, strategy: object, gpus: float) -> Any:
+        from kvtide_service.actors.rank import RankActor  # loads torch
+
+        return self._actor(RankActor, f"rank/{index}", strategy, gpus)
 
     def _actor(self, kind: type, name: str, strategy: object, gpus: float, *arguments: object) -> Any:
         options = {"lifetime": "detached", "max_restarts": -1, "num_cpus": 0, "num_gpus": gpus}

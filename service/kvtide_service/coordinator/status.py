@@ -24,7 +24,7 @@ def status_of(hub: Hub) -> pb.StatusResponse:
     up = set(hub.watchdog.ranks_up(now_s))
     return pb.StatusResponse(
         ready=hub.ready,
-        model=hub.settings.model,
+        model=hub.model,
         policy=hub.settings.policy,
         block_size=layout.block_size,
         bytes_per_token=layout.bytes_per_token,
@@ -68,6 +68,7 @@ def _rank(hub: Hub, rank: RankView, up: bool) -> pb.RankStatus:
         grant_bytes=rank.state.grant_bytes,
         counters=rank.state.counters,
         up=up,
+        address=hub.address_of(rank.index)[0],
     )
 
 

@@ -60,6 +60,11 @@ def newcomer(name: str, resources: dict[str, float], in_use: list[Node], like: N
     return Node(name, free, min(gpus, count), max(1, int(resources.get("CPU", 0)))) if count > 0 else None
 
 
+def engine_nodes(found: dict[str, dict[str, float]], *, embedded: bool) -> dict[str, Node]:
+    """Those that get a host tier for their engines, and no ranks of ours."""
+    return {name: Node(name, (), 0, 1) for name, resources in found.items() if embedded or "CPU" in resources}
+
+
 def live_nodes() -> dict[str, dict[str, float]]:
     """Each one's resources, by id."""
     return dict(sorted((node["NodeID"], node["Resources"]) for node in ray.nodes() if node["Alive"]))  # type: ignore[no-untyped-call]

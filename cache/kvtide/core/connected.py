@@ -1,0 +1,174 @@
+"""What is said about an engine that owns its pool, and that reaches kvtide through a connector.
+
+Such an engine talks only to its node's host tier, which passes on what is meant for the coordinator.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from kvtide.core.arrays import NO_INTS, Ints
+from kvtide.core.epochs import Epochs
+from kvtide.core.keys import Key, digest
+from kvtide.core.ledger import Change
+from kvtide.core.messages import Request
+from kvtide.core.queue import Scope
+from kvtide.layout.groups import Group, Kind, KVDtype, Layout
+
+MAX_GROUPS = 256  # a page's key names its group in one byte
+
+
+@dataclass(frozen=True)
+class OpaqueLayout(Layout):
+    """Of pages whose insides only the engine knows."""
+
+    sizes: tuple[int, ...] = ()
+
+    @cached_property
+    def page_bytes(self) -> tuple[int, ...]:
+        return self.sizes
+
+    @cached_property
+    def bytes_per_token(self) -> int:
+        sizes = (size for group, size in zip(self.groups, self.sizes, strict=True) if group.kind != "state")
+        return sum(sizes) // self.block_size
+
+
+class Paging(NamedTuple):
+    """How an engine cuts its KV up. Each shard's pages are groups of their own, so a hit needs every shard."""
+
+    groups: tuple[tuple[Kind, int | None, int], ...]  # kind, window and page bytes
+    block_size: int
+    kv_dtype: KVDtype  # it only decides whether pages are packed
+    max_seq_len: int
+    vocab_size: int
+
+    def layout(self) -> Layout:
+        groups = tuple(Group(kind, (), 0, 0, window) for kind, window, _ in self.groups)
+        sizes = tuple(size for _, _, size in self.groups)
+        return OpaqueLayout(groups, self.block_size, self.kv_dtype, self.max_seq_len, self.vocab_size, sizes=sizes)
+
+
+class Served(NamedTuple):
+    """What an engine runs. The first that a service hears of decides its layout."""
+
+    name: str
+    model_key: Key
+    paging: Paging
+    device: str  # of its pool
+
+
+class SharedEpochs(Epochs):
+    """Such an engine knows no tenants, so all of them have the keys of one that has no name."""
+
+    def __init__(self, incarnation: int, block_size: int) -> None:
+        super().__init__([""], incarnation, block_size)
+
+    def label(self, scope: Scope) -> int:
+        return super().label(scope._replace(tenant=""))
+
+    def root(self, scope: Scope) -> Key:
+        return super().root(scope._replace(tenant=""))
+
+
+def adapted(model_key: Key, adapter_digest: bytes) -> Key:
+    """A request names its adapter, and only the engine knows the content behind that name."""
+    return digest(model_key, adapter_digest) if adapter_digest else model_key
+
+
+# From a connector to its host tier, beside Reserve, Acquire and Done. The times of a Reserve count from now.
+
+
+class Attach(NamedTuple):
+    """The first message."""
+
+    page_bytes: tuple[int, ...]
+    served: Served | None = None  # a process that has one shard may not know it
+
+
+class Keep(NamedTuple):
+    """Set the times of those of these blocks that the tier has. From a connector, or from the coordinator."""
+
+    keys: list[Key]
+    until: Ints  # counted from now
+    known_blocks: int  # the first so many are others' too, so their times only rise
+    clock: int = 0
+
+
+# From a host tier to a connector.
+
+
+class Attached(NamedTuple):
+    slab_bytes: int
+    slabs: int
+
+
+class Refused(NamedTuple):
+    why: str
+
+
+# From an engine to the coordinator.
+
+
+class EngineHello(NamedTuple):
+    """Register as a rank, or start over as one."""
+
+    pid: int
+    served: Served
+    address: str  # where a frontend calls it, if it has been told
+    dp_rank: int
+    pool_bytes: int
+    max_batch_size: int
+
+
+class Load(NamedTuple):
+    """The requests that an engine has, running or waiting, in order of arrival."""
+
+    prompts: Ints = NO_INTS  # their lengths
+    generated: Ints = NO_INTS
+    left: Ints = NO_INTS  # at most
+    exact: Ints = NO_INTS  # 1 where no token can stop it sooner
+    computed: Ints = NO_INTS  # tokens that have KV
+    held_bytes: int = 0
+    cached_bytes: int = 0
+    steps: int = 0
+
+
+class Began(NamedTuple):
+    """A request has been given its first step."""
+
+    request: Request
+    salt: str
+    adapter: str
+    device_tokens: int
+    host_tokens: int
+    failed_tokens: int  # the hit that a failed load cost it
+
+
+class Left(NamedTuple):
+    """A request that began has ended."""
+
+    handle: int
+    generated: int
+    loose: bool  # a token could have stopped it, and nobody cancelled it
+    keys: list[Key]  # of the blocks beyond its prompt's
+
+
+class EngineReport(NamedTuple):
+    load: Load
+    events: list[Began | Left]
+    changes: list[Change]
+    adapters: dict[str, bytes]  # the digests that are new, by name
+    counters: dict[str, int]
+
+
+class Relayed(NamedTuple):
+    """From a host tier to the coordinator: what one of its engines has said, or None once it has gone."""
+
+    engine: int
+    message: EngineHello | EngineReport | None
+    clock: int  # the tier's
+
+
+class Again(NamedTuple):
+    """From a host tier to an engine: the coordinator is new, and needs its hello."""

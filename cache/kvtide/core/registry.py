@@ -1,0 +1,135 @@
+"""The engines that have registered as ranks, each behind its stand-in."""
+
+from dataclasses import dataclass, field
+from itertools import count
+
+import numpy as np
+
+from kvtide.core.config import Policy, RankConfig
+from kvtide.core.connected import Began, EngineHello, EngineReport, Keep, Left, adapted
+from kvtide.core.coordinator import Coordinator
+from kvtide.core.directory import cached_tokens
+from kvtide.core.forecast import Visit
+from kvtide.core.keys import Key
+from kvtide.core.ledger import Change
+from kvtide.core.messages import Backlog, Cancel, Offer, Outcome, Prefetch, Purge, RankReport, Terms, ToRank
+from kvtide.core.payoff import cache_blocks
+from kvtide.core.prefix import Prefix
+from kvtide.core.queue import Entry, Scope
+from kvtide.core.standin import StandIn
+
+
+@dataclass(eq=False)
+class Registered:
+    index: int
+    incarnation: int
+    node: str
+    hello: EngineHello
+    stand_in: StandIn
+    counters: dict[str, int] = field(default_factory=dict)
+    visits: dict[int, tuple[Visit, list[Key], int]] = field(default_factory=dict)  # with the keys and the cap
+
+
+class Registry:
+    """The engines of one service run one model. Other weights can take over once the last of them has gone."""
+
+    def __init__(self, core: Coordinator, policy: Policy) -> None:
+        self.engines: dict[int, Registered] = {}  # by rank
+        self.to_hosts: list[tuple[str, Keep | Terms]] = []
+        self._core, self._policy = core, policy
+        self._by_link: dict[tuple[str, int], Registered] = {}
+        self._adapters: dict[str, bytes] = {}
+
+    def model_key(self, base: Key, adapter: str) -> Key:
+        return adapted(base, self._adapters.get(adapter, b""))
+
+    def engines_of(self, node: str) -> list[int]:
+        return [number for name, number in self._by_link if name == node]
+
+    def add(self, node: str, number: int, hello: EngineHello) -> Registered | str:
+        """Or why it is not taken as a rank. `number` is the engine's at its host tier."""
+        layout = self._core.footprint.layout
+        if hello.served.paging.layout() != layout:
+            return "its pages, context or vocabulary differ from the first engine's. To change those, restart kvtide."
+        if any(other.hello.served.model_key != hello.served.model_key for other in self.engines.values()):
+            return "its weights or settings differ from the other ranks'. Start it again once they have gone."
+        config = RankConfig(layout, hello.pool_bytes, self._policy, hello.max_batch_size)
+        index = next(index for index in count() if index not in self.engines)
+        engine = Registered(index, next(self._core.handles), node, hello, StandIn(config))
+        self.engines[index] = self._by_link[node, number] = engine
+        self._core.add_rank(index, engine.incarnation, node, config.max_tokens)
+        return engine
+
+    def remove(self, node: str, number: int, now_s: float) -> Registered | None:
+        if engine := self._by_link.pop((node, number), None):
+            del self.engines[engine.index]
+            self._core.rank_lost(engine.index, now_s, lambda _: np.empty(0, np.uint32))
+        return engine
+
+    def report(self, node: str, number: int, report: EngineReport, clock: int, now_s: float) -> Registered | None:
+        if engine := self._by_link.get((node, number)):
+            engine.counters = report.counters
+            self._adapters |= report.adapters
+            self._core.forecast.catch_up(clock)
+            for event in report.events:
+                if isinstance(event, Began):
+                    self._began(engine, event, now_s)
+                else:
+                    self._left(engine, event)
+            engine.stand_in.heard(report.load, now_s)
+            self._report(engine, report.changes, now_s)
+        return engine
+
+    def handle(self, index: int, messages: list[ToRank], now_s: float) -> None:
+        """What the coordinator has for this rank. It has the answers when this returns."""
+        engine, rank, footprint = self.engines[index], self._core.ranks[index], self._core.footprint
+        stand_in = engine.stand_in
+        for message in messages:
+            match message:
+                case Offer():
+                    prefix = Prefix.of(message.request, footprint)
+                    device, cached = cached_tokens(prefix, footprint, rank.tiers[:2])
+                    stand_in.offer(message, device, cached, now_s)
+                case Backlog():
+                    stand_in.backlog(message)
+                case Cancel():
+                    stand_in.cancel(message.handle, now_s)
+                case (
+                    Terms() | Purge() | Prefetch()
+                ):  # a Purge reaches the host tier by itself, and the engine as a Memo
+                    if isinstance(message, Terms):
+                        self.to_hosts.append((engine.node, message._replace(shares=(1.0,) if message.shares else ())))
+                    stand_in.events.append(Outcome(message.handle))
+        self._report(engine, [], now_s)
+
+    def _report(self, engine: Registered, changes: list[Change], now_s: float) -> None:
+        events, engine.stand_in.events = engine.stand_in.events, []
+        state = engine.stand_in.state()._replace(counters=engine.counters)
+        self._core.rank_report(engine.index, RankReport(engine.incarnation, events, state, changes), now_s)
+
+    def _began(self, engine: Registered, began: Began, now_s: float) -> None:
+        """Learn from it, and count its hit, whether or not it had a lease."""
+        core, request = self._core, began.request
+        model = self.model_key(engine.hello.served.model_key, began.adapter)
+        entry = Entry(request, now_s, scope=Scope(salt=began.salt, adapter=began.adapter, model=model))
+        core.forecast.resize(cache_blocks(core.footprint.layout, core.ranks.values(), core.nodes.values()))
+        entry.visit = core.epochs.explain(entry, core.forecast.begin(request), now_s)
+        entry.device_tokens, entry.host_tokens, entry.failed_tokens = began[3:]
+        prefix = Prefix.of(request, core.footprint)
+        others = (rank.directory for rank in core.ranks.values() if rank.index != engine.index)
+        entry.best_tokens = max((cached_tokens(prefix, core.footprint, [other])[0] for other in others), default=0)
+        core.payoff.prefilled(entry)
+        engine.visits[request.handle] = entry.visit, request.keys, request.left
+
+    def _left(self, engine: Registered, left: Left) -> None:
+        if left.handle not in engine.visits:
+            return
+        (visit, keys, cap), forecast = engine.visits.pop(left.handle), self._core.forecast
+        forecast.end(visit, left.generated)
+        if left.loose:
+            engine.stand_in.lengths.record(left.generated, cap)
+        if keys := keys + left.keys:
+            stay = visit.stay
+            self.to_hosts.append(
+                (engine.node, Keep(keys, stay.until(0, 0, len(keys), left.generated), stay.known_blocks, stay.clock))
+            )

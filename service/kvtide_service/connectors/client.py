@@ -1,0 +1,147 @@
+"""A connector's link to its node's host tier, in a thread of its own, so that no engine's step waits for it."""
+
+import asyncio
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, closing, suppress
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from kvtide.core.connected import Attach
+from kvtide.core.messages import Acquire, Done
+from kvtide.memory.arena import Arena
+from kvtide_service.connectors.copier import Copier
+from kvtide_service.connectors.options import Options
+from kvtide_service.connectors.session import Session
+from kvtide_service.link import Link, dial, engine_endpoint
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+DIAL_S, REDIAL_S = 0.25, 0.25
+HEARTBEAT_S = 1.0
+SETTLE_S = 10.0
+
+ABSENT = "nothing listens there. The engine goes on without it. Run `kvtide serve --engine none` on this node."
+STRANGER = "it has hung up. Install the same version of kvtide on both sides, and run both as the same user."
+STARTING = "its host tier has yet to start."
+LOST = "its host tier has gone. The engine goes on without it."
+
+
+class Client:
+    """Keeps a session open whenever the host tier is there. One with `pools` can copy, and holds its own slots."""
+
+    def __init__(self, options: Options, attach: Attach, pools: Sequence[Tensor] = ()) -> None:
+        self._options, self._attach, self._pools = options, attach, pools
+        self._session: Session | None = None
+        self._settled = threading.Event()
+        self._trouble = ""  # the last that was logged
+        self._posted: list[Callable[[], object]] = []
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._loop = asyncio.new_event_loop()
+        self._main = self._loop.create_task(self._stay_connected())
+        self._thread = threading.Thread(target=self._run, name="kvtide-connector", daemon=True)
+        self._thread.start()
+
+    @property
+    def session(self) -> Session | None:
+        """None while the tier is absent or silent."""
+        session = self._session
+        return session if session and not session.silent else None
+
+    def settle(self) -> None:
+        """As an engine starts: wait a moment for a tier that is there, so that the first request can use it."""
+        self._settled.wait(SETTLE_S)
+
+    def post(self, work: Callable[[], Coroutine[Any, Any, T]]) -> "Future[T | None]":
+        """Run this in the client's thread, after the next `flush`. The result is None if it raises."""
+        future: Future[T | None] = Future()
+
+        async def run() -> None:
+            result = None
+            try:
+                result = await work()
+            except Exception:
+                log.exception("kvtide's connector has failed. The engine goes on.")
+            finally:
+                future.set_result(result)
+
+        def start() -> None:
+            self._tasks.add(task := self._loop.create_task(run()))
+            task.add_done_callback(self._tasks.discard)
+
+        self._posted.append(start)
+        return future
+
+    def flush(self) -> None:
+        if self._posted:
+            self._loop.call_soon_threadsafe(self._start_posted)
+
+    def close(self) -> None:
+        if self._thread.is_alive():
+            self._loop.call_soon_threadsafe(self._main.cancel)
+            self._thread.join()
+
+    def _start_posted(self) -> None:
+        while self._posted:
+            self._posted.pop(0)()
+
+    def _run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop), suppress(asyncio.CancelledError):
+            self._loop.run_until_complete(self._main)
+
+    async def _stay_connected(self) -> None:
+        starting_until_s = 0.0
+        while True:
+            try:
+                trouble = await self._connect()
+            except ConnectionRefusedError as error:
+                trouble = ABSENT if error.errno else STRANGER
+            except Exception as error:
+                trouble = repr(error)
+            if trouble == STARTING:
+                starting_until_s = time.monotonic() + SETTLE_S
+            elif time.monotonic() > starting_until_s:  # nothing listens while a tier is being cut for its first engine
+                if trouble != self._trouble:
+                    log.warning("cannot use kvtide at socket %r: %s", self._options.socket, trouble)
+                self._trouble = trouble
+                self._settled.set()
+            await asyncio.sleep(REDIAL_S)
+
+    async def _connect(self) -> str:
+        """Returns why the session has ended."""
+        with ExitStack() as stack:
+            sock, fds = dial(engine_endpoint(self._options.socket), DIAL_S)
+            for fd in fds:
+                stack.callback(os.close, fd)
+            session = Session(self._options.wait_s)
+            session.link = await Link.over(sock, session.receive)
+            stack.callback(session.end)
+            if fds:  # a tier that has started speaks first
+                await session.until(lambda: session.grant.incarnation)
+            session.send(self._attach)
+            await session.until(lambda: session.lineage.memo.version or session.refusal)
+            if session.geometry is None or not session.lineage.memo.version:
+                return session.refusal or STARTING
+            if self._pools:
+                arena = stack.enter_context(closing(Arena(os.dup(fds[0]), *session.geometry)))
+                session.copier = Copier(self._pools, arena)
+                session.copier.mover.grow(session.grant.slabs)
+            self._session = session
+            stack.callback(setattr, self, "_session", None)
+            self._settled.set()
+            level, self._trouble = logging.WARNING if self._trouble else logging.INFO, ""
+            log.log(level, "connected to kvtide at socket %r", self._options.socket)
+            while not session.link.closed.is_set():
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(session.link.closed.wait(), HEARTBEAT_S)
+                # So that a tier that hangs is found out before any request has waited for it.
+                if not session.silent and (slots := await session.ask(Acquire(0, []))):
+                    session.send(Done(slots.ask))
+            return LOST

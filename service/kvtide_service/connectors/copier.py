@@ -1,0 +1,62 @@
+"""One of kvtide's movers, driven from a client's thread, which is not the one that computes."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from kvtide.core.arrays import NO_INTS, Ints
+from kvtide.core.copies import Copy, Part, Report
+from kvtide.core.messages import Slots
+from kvtide.memory.arena import Arena
+from kvtide.transfer.open import open_mover
+
+Fence = torch.cuda.Event | None
+
+
+def fence(device: torch.device) -> Fence:
+    """Mark the compute that the calling thread has issued. On a CPU that has finished already."""
+    return torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+
+
+class Copier:
+    def __init__(self, pools: Sequence[Tensor], arena: Arena) -> None:
+        loop, device = asyncio.get_running_loop(), pools[0].device
+
+        def wake() -> None:
+            loop.call_soon_threadsafe(self._collect)
+
+        self.page_bytes = [pool[0].numel() for pool in pools]
+        self._reports: dict[int, asyncio.Future[Report]] = {}
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
+        self.mover = open_mover(pools, arena, wake)
+
+    async def copy(
+        self, direction: Literal["offload", "onboard"], pools: Ints, pages: Ints, slots: Slots, after: Fence
+    ) -> Report:
+        """Move page `pages[n]` of pool `pools[n]` to or from the nth of these slots."""
+        parts = []
+        for pool, size in set(zip(pools.tolist(), slots.sizes.tolist(), strict=True)):
+            mine, packed = (pools == pool) & (slots.sizes == size), size < self.page_bytes[pool]
+            fallbacks = slots.fallbacks[mine] if packed and direction == "offload" else NO_INTS
+            parts.append(Part(pool, pages[mine], slots.offsets[mine], size * packed, fallbacks))
+        report = self._reports[slots.ask] = asyncio.Future[Report]()
+        with ExitStack() as stack:
+            if self._stream and after:  # a mover waits for the stream that is current when it is called
+                self._stream.wait_event(after)
+                stack.enter_context(torch.cuda.stream(self._stream))
+            self.mover.submit(Copy(slots.ask, direction, tuple(parts)))
+        return await report
+
+    def close(self) -> None:
+        """Returns once every copy has ended."""
+        self.mover.close()
+        self._collect()
+
+    def _collect(self) -> None:
+        for report in self.mover.poll():
+            if not (waiting := self._reports.pop(report.id)).done():
+                waiting.set_result(report)

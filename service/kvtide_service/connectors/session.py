@@ -1,0 +1,116 @@
+"""One connection to a host tier: its asks, and what it has said."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from itertools import count
+
+from kvtide.core.connected import Again, Attached, Refused
+from kvtide.core.keys import Key
+from kvtide.core.messages import NO_MEMO, Acquire, Done, Grant, Memo, Reserve, Slots
+from kvtide_service.connectors.copier import Copier
+from kvtide_service.connectors.lineage import Lineage
+from kvtide_service.link import Link
+from kvtide_service.wire import Unpin
+
+log = logging.getLogger(__name__)
+
+POLL_S = 0.01
+HOLD_S = 5.0  # for which a look-up keeps what it has found, if its request does not start
+
+
+class Session:
+    """One connection. Only the client's thread calls it."""
+
+    def __init__(self, wait_s: float) -> None:
+        self.link: Link
+        self.copier: Copier | None = None
+        self.lineage = Lineage.of(NO_MEMO)
+        self.geometry: Attached | None = None
+        self.refusal = ""
+        self.grant = Grant(0, 0, 0)
+        self.silent = False  # an ask has timed out, and nothing has come since
+        self.greeted = False  # the coordinator has had this engine's hello
+        self._wait_s, self._heard_s = wait_s, 0.0
+        self._ids = count(time.time_ns())
+        self._asks: dict[int, asyncio.Future[Slots | None]] = {}
+        self._outbox: list[object] = []
+
+    def send(self, message: object) -> None:
+        """All that is sent in one pass of the loop is one write."""
+        if not self._outbox:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._outbox.append(message)
+
+    async def until(self, heard: Callable[[], object]) -> None:
+        while not (heard() or self.link.closed.is_set()):
+            await asyncio.sleep(POLL_S)
+
+    async def ask(self, message: Reserve | Acquire) -> Slots | None:
+        """The slots, which `Done` gives back. None if the tier refuses, is too slow, or is lost."""
+        if self.link.closed.is_set():
+            return None
+        ask, asked_s = next(self._ids), time.monotonic()
+        answer = self._asks[ask] = asyncio.Future[Slots | None]()
+        self.send(message._replace(ask=ask))
+        try:
+            async with asyncio.timeout(self._wait_s):
+                return await answer
+        except TimeoutError:
+            self.send(Done(ask))  # which a tier that is alive answers at once
+            if self._heard_s < asked_s and not self.silent:
+                log.warning("kvtide has not answered for %g s. The engine goes on without it.", self._wait_s)
+                self.silent = True
+            return None
+        finally:
+            del self._asks[ask]
+
+    async def hold(self, keys: list[Key]) -> Slots | None:
+        """Keep those of these pages that the tier has in its memory, for another process to load."""
+        if slots := await self.ask(Acquire(0, keys)):
+            asyncio.get_running_loop().call_later(HOLD_S * bool(len(slots.indices)), self.send, Done(slots.ask))
+        return slots if slots and len(slots.indices) else None
+
+    async def release(self, hold: Future[Slots | None]) -> None:
+        """Sooner than it would be by itself. The second Done does no harm."""
+        if slots := await asyncio.wrap_future(hold):
+            self.send(Done(slots.ask))
+
+    def end(self) -> None:
+        """The tier reuses our slots once the link closes, so the copies end first."""
+        if self.copier:
+            self.copier.close()
+        self.copier = None
+        self.link.close()
+        for answer in self._asks.values():
+            if not answer.done():
+                answer.set_result(None)
+
+    def receive(self, messages: list[object]) -> None:
+        self._heard_s, self.silent = time.monotonic(), False
+        for message in messages:
+            match message:
+                case Slots() if (answer := self._asks.get(message.ask)) and not answer.done():
+                    answer.set_result(message if message.granted else None)
+                case Attached():
+                    self.geometry = message
+                case Refused():
+                    self.refusal = message.why
+                case Memo():
+                    self.lineage = Lineage.of(message)
+                case Again():
+                    self.greeted = False
+                case Grant():
+                    self.grant = message
+                    if self.copier:
+                        self.copier.mover.grow(message.slabs)
+                case Unpin():
+                    if self.copier:
+                        self.copier.mover.shrink(message.slabs)
+                    self.send(message)
+
+    def _flush(self) -> None:
+        messages, self._outbox = self._outbox, []
+        self.link.send(messages)

@@ -1,0 +1,109 @@
+"""vLLM's interface, handed on to the half that runs in this process."""
+
+from typing import Any
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorTransferResults,
+    SupportsHMA,
+)
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+
+from kvtide_service.connectors.options import Options
+from kvtide_service.connectors.vllm.messages import Orders, Shard
+from kvtide_service.connectors.vllm.scheduler import SchedulerSide
+from kvtide_service.connectors.vllm.worker import WorkerSide
+
+
+class KVTideConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
+    _cache_hit_source = CacheHitSource.HOST
+
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        # By default vLLM fails a request whose load has failed. Its scheduler reads this once we are made.
+        self._kv_transfer_config.kv_load_failure_policy = "recompute"
+        self._options = Options.of(self._kv_transfer_config.kv_connector_extra_config)
+        self._halves: list[SchedulerSide | WorkerSide] = []
+
+    def shutdown(self) -> None:
+        for half in self._halves:
+            half.close()
+
+    @property
+    def requires_kv_delivery(self) -> bool:
+        return False
+
+    @classmethod
+    def supports_lookahead_block_hashes(cls, kv_transfer_config: Any) -> bool:
+        """A window's block is stored only if vLLM has hashed it by the step that fills it."""
+        return False
+
+    # In the scheduler's process.
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Shard]) -> None:
+        config, shards = self._vllm_config, list(metadata.values())
+        self._scheduler = SchedulerSide(config, self._kv_cache_config, self._kv_cache_manager, shards, self._options)
+        self._halves.append(self._scheduler)
+
+    def on_new_request(self, request: Any) -> None:
+        self._scheduler.add(request)
+
+    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int | None, bool]:
+        tokens = self._scheduler.match(request, num_computed_tokens)
+        return tokens, bool(tokens)
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        self._scheduler.allocated(request, num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: Any) -> Orders:
+        return self._scheduler.orders(scheduler_output)
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        self._scheduler.loaded(connector_output.finished_recving or (), connector_output.failed_recving)
+
+    def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, None]:
+        self._scheduler.finished(request)
+        return False, None
+
+    request_finished_all_groups = request_finished
+
+    def reset_cache(self) -> bool:
+        self._scheduler.go_private()
+        return True
+
+    # In each worker's.
+
+    def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        self._worker = WorkerSide(self._vllm_config, self._kv_cache_config, kv_caches, self._options)
+        self._halves.append(self._worker)
+
+    def get_handshake_metadata(self) -> Shard:
+        """vLLM asks once it has captured its CUDA graphs, which pinning memory in another thread would spoil."""
+        self._worker.open()
+        return self._worker.shard
+
+    def unregister_kv_caches(self) -> None:
+        self._worker.close()
+
+    def restore_kv_caches(self) -> None:
+        self._worker.open()
+
+    def handle_preemptions(self, kv_connector_metadata: Orders) -> None:
+        self._worker.before_step(kv_connector_metadata)
+
+    def wait_for_save(self) -> None:
+        self._worker.after_step(self._get_connector_metadata())
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
+        ended = self._worker.ended_loads()
+        failed = {request for request, arrived in ended.items() if not arrived}
+        return KVConnectorTransferResults(finished_recving=set(ended), failed_recving=failed)
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        """No step waits for a load, so loads start with the stores, after it."""
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """Whole blocks are moved, and never a layer's part of them."""
+
+    def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any) -> None:
+        """Likewise."""

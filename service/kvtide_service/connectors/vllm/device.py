@@ -1,0 +1,77 @@
+"""Following vLLM's pool: which of its blocks it hands out again, and which of our keys the others have."""
+
+from collections import Counter, deque
+from itertools import groupby
+from typing import Any
+
+from kvtide.core.keys import Key, page_keys
+from kvtide.core.ledger import Change
+from kvtide_service.connectors.vllm.layout import Plan
+from kvtide_service.connectors.vllm.messages import Block
+
+
+class Device:
+    """The scheduler's thread changes it, and the client's thread reads it."""
+
+    def __init__(self, pool: Any, plan: Plan) -> None:
+        self.pool = pool
+        self.reused: list[int] = []  # since the last step
+        self.keys = [Counter[Key]() for _ in plan.tracks]  # vLLM may have a block twice
+        self._groups = [[n for n, lane in enumerate(plan.lanes) if lane.track == t] for t in range(len(plan.tracks))]
+        self._named: dict[int, Block] = {}
+        self._changes: deque[tuple[bool, int, Key]] = deque()
+        # vLLM tells a connector of neither. Every block that is written anew, for whatever purpose, passes the first.
+        self._get_new_blocks, pool.get_new_blocks = pool.get_new_blocks, self._hand_out
+        self._reset_prefix_cache, pool.reset_prefix_cache = pool.reset_prefix_cache, self._reset
+
+    @property
+    def named_blocks(self) -> int:
+        return len(self._named)
+
+    def name(self, block: Block) -> None:
+        if self._named.get(block.id) != block:
+            self._forget(block.id)
+            self._named[block.id] = block
+            self.keys[block.track][block.key] += 1
+            self._changes.append((True, block.track, block.key))
+
+    def purge(self, mask: int, bits: int) -> None:
+        self.evict({block.id for block in self._named.values() if block.label & mask == bits})
+
+    def evict(self, ids: set[int]) -> None:
+        """No request can hit these blocks from now on. Those that hold them go on."""
+        self.pool.evict_blocks(ids)
+        for block_id in ids:
+            self._forget(block_id)
+
+    def take_changes(self) -> list[Change]:
+        changes = [self._changes.popleft() for _ in range(len(self._changes))]
+        runs = groupby(changes, lambda change: change[:2])
+        return [self._change(came, track, [key for *_, key in run]) for (came, track), run in runs]
+
+    def all_keys(self) -> list[Change]:
+        return [self._change(True, track, list(keys)) for track, keys in enumerate(self.keys)]
+
+    def _change(self, came: bool, track: int, keys: list[Key]) -> Change:
+        return Change(came, [key for group in self._groups[track] for key in page_keys(keys, group)])
+
+    def _hand_out(self, *args: Any, **options: Any) -> Any:
+        blocks = self._get_new_blocks(*args, **options)
+        for block in blocks:
+            self.reused.append(block.block_id)
+            self._forget(block.block_id)
+        return blocks
+
+    def _reset(self) -> Any:
+        if done := self._reset_prefix_cache():
+            for block_id in list(self._named):
+                self._forget(block_id)
+        return done
+
+    def _forget(self, block_id: int) -> None:
+        if block := self._named.pop(block_id, None):
+            keys = self.keys[block.track]
+            keys[block.key] -= 1
+            if not keys[block.key]:
+                del keys[block.key]
+                self._changes.append((False, block.track, block.key))

@@ -1,0 +1,52 @@
+"""What the two halves of the connector say to each other, inside vLLM's own messages."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorHandshakeMetadata, KVConnectorMetadata
+
+from kvtide.core.keys import Key
+
+
+class Stack(NamedTuple):
+    """Layers of one of vLLM's groups that lie evenly spaced in a worker's memory, and so make one pool for a mover."""
+
+    group: int
+    page_bytes: int
+    bf16: bool
+    form: str  # all that decides what the bytes mean
+
+
+@dataclass
+class Shard(KVConnectorHandshakeMetadata):  # type: ignore[misc]
+    """A worker's part of the KV. Workers that hold the same bytes, as under MLA, have the same place."""
+
+    place: tuple[int, int]  # the pipeline stage, and the shard within it
+    stacks: list[Stack]
+    device: str
+
+
+class Lane(NamedTuple):
+    """One of kvtide's groups: a track's blocks, in one stack of one shard."""
+
+    track: int
+    place: tuple[int, int]
+    stack: int
+
+
+class Block(NamedTuple):
+    key: Key
+    track: int
+    id: int  # in vLLM's pool
+    depth: int
+    label: int
+
+
+@dataclass
+class Orders(KVConnectorMetadata):  # type: ignore[misc]
+    """For one step."""
+
+    lanes: tuple[Lane, ...] = ()  # by kvtide's group. Only set when there is something to copy
+    reused: list[int] = field(default_factory=list)  # blocks that are about to be overwritten
+    loads: dict[str, list[Block]] = field(default_factory=dict)  # by request
+    stores: list[Block] = field(default_factory=list)  # which this step finishes, if none has before

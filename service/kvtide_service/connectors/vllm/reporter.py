@@ -1,0 +1,60 @@
+"""Keeping the coordinator up to date with an engine, from the client's thread: an idle engine makes no calls."""
+
+import asyncio
+import time
+from collections import Counter, deque
+from typing import NoReturn
+
+import numpy as np
+
+from kvtide.core.connected import Began, EngineHello, EngineReport, Left, Load
+from kvtide_service.connectors.client import Client
+from kvtide_service.connectors.session import Session
+from kvtide_service.connectors.vllm.adapters import Adapters, known_digest
+from kvtide_service.connectors.vllm.device import Device
+from kvtide_service.connectors.vllm.sequence import Sequence
+
+REPORT_S = 0.05
+LINGER_S = 0.25  # a request's end sets its blocks' times, so it is told only once its last stores should have landed
+
+
+class Reporter:
+    def __init__(self, hello: EngineHello, sequences: dict[str, Sequence], device: Device, adapters: Adapters) -> None:
+        self.counters: Counter[str] = Counter()
+        self.began: deque[Began] = deque()
+        self.left: deque[tuple[float, Left]] = deque()  # with when
+        self._hello, self._sequences, self._device, self._adapters = hello, sequences, device, adapters
+        self._told: object = None
+        self._told_adapters: dict[str, bytes] = {}
+
+    async def run(self, client: Client) -> NoReturn:
+        last: Session | None = None
+        while True:
+            session, changes = client.session, self._device.take_changes()
+            events: list[Began | Left] = [self.began.popleft() for _ in range(len(self.began))]
+            while self.left and self.left[0][0] < time.monotonic() - LINGER_S:
+                events.append(self.left.popleft()[1])
+            if session and not (session.greeted and session is last):
+                session.greeted, self._told, self._told_adapters = True, None, {}
+                session.send(self._hello)
+                changes = self._device.all_keys()
+            last = session
+            now = self.counters["steps"], len(self._sequences)
+            if session and (events or changes or now != self._told):
+                self._told = now
+                session.send(EngineReport(self._load(), events, changes, self._new_adapters(), dict(self.counters)))
+            await asyncio.sleep(REPORT_S)
+
+    def _load(self) -> Load:
+        pool, columns = self._device.pool, [sequence.load() for sequence in list(self._sequences.values())]
+        blocks = pool.num_gpu_blocks - 1
+        held = blocks - pool.get_num_free_blocks()
+        cached = min(blocks - held, max(0, self._device.named_blocks - held))
+        held_bytes, cached_bytes = (count * self._hello.pool_bytes // blocks for count in (held, cached))
+        prompts, generated, left, exact, computed = np.array(columns, np.int64).reshape(-1, 5).T
+        return Load(prompts, generated, left, exact, computed, held_bytes, cached_bytes, self.counters["steps"])
+
+    def _new_adapters(self) -> dict[str, bytes]:
+        known = {name: known_digest(adapter) or b"" for name, adapter in list(self._adapters.by_name.items())}
+        new, self._told_adapters = dict(known.items() - self._told_adapters.items()), known
+        return new

@@ -1,0 +1,74 @@
+"""What the connector knows of one of vLLM's requests."""
+
+import re
+from array import array
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kvtide.core.arrays import as_blocks
+from kvtide.core.keys import Key, digest, link
+from kvtide.core.messages import Slots
+from kvtide.core.queue import Scope
+from kvtide_service.connectors.session import Session
+from kvtide_service.connectors.vllm.adapters import Adapter
+
+
+class Lookup(NamedTuple):
+    """Of every group's pages in a range of blocks."""
+
+    blocks: range
+    asked_s: float
+    session: Session
+    hold: Future[Slots | None]
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    request: Any
+    handle: int
+    scope: Scope
+    label: int
+    adapter: Adapter | None
+    arrival_s: float
+    root: Key = b""
+    shared: bool = False  # its root is one that others arrive at, so the tier is of use
+    keys: list[Key] = field(default_factory=list)
+    lookup: Lookup | None = None
+    loadable: range = range(0)  # the blocks of the hit that vLLM was last told of
+    noted: int = 0  # blocks that have been stored, or passed over, since it was last given its pages
+    began: bool = False  # it has been given pages, so its root is fixed
+    announced: bool = False  # to the coordinator
+    dead: bool = False  # invalidated since it began
+    device_tokens: int = 0
+    host_tokens: int = 0
+    failed_tokens: int = 0
+
+    def extend(self, blocks: int, block_size: int) -> None:
+        """Have the keys of this many blocks. A piece of media counts from the block in which it starts."""
+        if (known := len(self.keys)) >= blocks:
+            return
+        tokens = array("I", self.request.all_token_ids[known * block_size : blocks * block_size])
+        contents = as_blocks(np.frombuffer(tokens, np.uint32), block_size).tolist()
+        for media in self.request.mm_features:
+            place = media.mm_position
+            if known <= (block := place.offset // block_size) < blocks:
+                contents[block - known] += digest(media.identifier.encode(), b"%d %d" % (place.offset, place.length))
+        self.keys += link(self.keys[-1] if known else self.root, contents)
+
+    def load(self) -> tuple[int, int, int, bool, int]:
+        """Its column of a `Load`."""
+        request, sampling = self.request, self.request.sampling_params
+        generated = request.num_output_tokens
+        exact = not sampling or (sampling.ignore_eos and not (sampling.stop or sampling.stop_token_ids))
+        left = max(1, request.max_tokens - generated)
+        return request.num_prompt_tokens, generated, left, exact, min(request.num_computed_tokens, request.num_tokens)
+
+
+def has_keys(request: Any, media_is_hashed: bool) -> bool:
+    """Whether its tokens and its media's digests say all about its KV, and will go on doing so."""
+    if request.prompt_embeds is not None or request.resumable:
+        return False
+    return all(media_is_hashed and re.search(r"[0-9a-f]{64}$", media.identifier) for media in request.mm_features)

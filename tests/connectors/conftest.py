@@ -1,0 +1,5 @@
+"""The tests of vLLM and SGLang run in those engines' own environments: see `make test-engines`."""
+
+from importlib.util import find_spec
+
+collect_ignore_glob = [f"test_{engine}*" for engine in ("vllm", "sglang") if not find_spec(engine)]

@@ -1,0 +1,55 @@
+"""The least engine that can use the connectors' client."""
+
+import os
+
+import numpy as np
+import torch
+
+from kvtide.core.connected import Attach, EngineHello, EngineReport, Load, Paging, Served
+from kvtide.core.keys import chain
+from kvtide.core.queue import Scope
+from kvtide_service.connectors.client import Client
+from kvtide_service.connectors.copier import fence
+from kvtide_service.connectors.options import Options
+from kvtide_service.connectors.pages import Pages, load, store
+from kvtide_service.connectors.views import as_pool
+from serving import until
+
+BLOCK, LAYERS, PAGES, VALUES = 16, 4, 64, 32_768
+PAGE_BYTES = LAYERS * VALUES * 2
+# An engine on a GPU has the tier pack its pages, which a client on a CPU can do too.
+SERVED = Served("a model", b"weights", Paging((("full", None, PAGE_BYTES),), BLOCK, "bf16", 4096, 1000), "cuda")
+
+
+class Engine:
+    def __init__(self, socket, device="cpu", page_bytes=PAGE_BYTES, wait_s=0.5):
+        self.kv = torch.randn(LAYERS, PAGES, VALUES, device=device).bfloat16()
+        pool = as_pool(self.kv, PAGES, VALUES, [(LAYERS, PAGES * VALUES), (VALUES, 1)])
+        self.client = Client(Options(socket, wait_s=wait_s), Attach((page_bytes,), SERVED), [pool])
+        self.client.settle()
+
+    def call(self, work):
+        session = until(lambda: self.client.session)
+        future = self.client.post(lambda: work(session))
+        self.client.flush()
+        return future.result()
+
+    def pages(self, tokens):
+        root = until(lambda: self.client.session).lineage.epochs.root(Scope(model=SERVED.model_key))
+        numbers = np.arange(len(tokens) // BLOCK)
+        return Pages(chain(root, np.array(tokens, np.uint32), BLOCK), 0 * numbers, numbers, numbers, 0 * numbers)
+
+    def store(self, tokens, intact=lambda at: at >= 0):
+        pages, after = self.pages(tokens), fence(self.kv.device)
+        return self.call(lambda session: store(session, pages, after, intact))
+
+    def load(self, tokens):
+        pages, after = self.pages(tokens), fence(self.kv.device)
+        return self.call(lambda session: load(session, pages, after))
+
+    def register(self):
+        async def greet(session):
+            session.send(EngineHello(os.getpid(), SERVED, "http://here", 3, PAGES * PAGE_BYTES, 8))
+            session.send(EngineReport(Load(), [], [], {}, {}))
+
+        self.call(greet)

@@ -1,0 +1,50 @@
+"""A service with no hosted model, started from any environment."""
+
+import os
+import secrets
+import signal
+from contextlib import contextmanager
+from pathlib import Path
+from unittest.mock import patch
+
+import serving
+
+ROOT = Path(__file__).parents[2]
+PYTHON = str(ROOT / ".venv/bin/python")
+
+
+def socket_name():
+    return f"kvtide-test-{secrets.token_hex(6)}"
+
+
+@contextmanager
+def serve_engines(socket, *arguments, host_size="256MiB", env=os.environ):
+    """An engine's environment lacks Ray, and has another version of the engine on its path."""
+    env = env | {"PYTHONPATH": os.pathsep.join(str(ROOT / part) for part in ("cache", "service", "proto"))}
+    flags = "--engine", "none", "--socket", socket, "--host-size", host_size, *arguments
+    with patch.object(serving, "KVTIDE", [PYTHON, *serving.KVTIDE[1:]]), serving.serve(*flags, env=env) as served:
+        served.socket = socket
+        yield served
+
+
+def host_pid(served):
+    return serving.until(lambda: (nodes := served.client.status().nodes) and nodes[0].incarnation and nodes[0].pid)
+
+
+@contextmanager
+def stopped(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+def settled(served):
+    """Wait until no copy is under way and nothing is held, and return the bytes that the host tier has."""
+
+    def cached():
+        tiers = [node.host for node in served.client.status().nodes]
+        return [tier.cached for tier in tiers if tier.total and tier.free + tier.cached == tier.total]
+
+    return serving.until(cached)[0]
