@@ -4,6 +4,13 @@ model: ""
 # Each worker's host tier. The worker's memory follows from it: see `worker.rankMemory`.
 hostSize: 16Gi
 
+# Each worker's disk tier. Off without a volume.
+disk:
+  # A volume source that outlives a pod and that no two pods share, such as `hostPath: {path: /mnt/nvme/kvtide}`.
+  # The pods' user must be able to write to it.
+  volume: {}
+  size: 256Gi
+
 # Seconds that open requests get to finish when a pod is stopped.
 drainSeconds: 30
 
@@ -28,6 +35,16 @@ worker:
   nodeSelector: {}
   tolerations: []
 
+# Run vLLM in each worker's pod, with the pod's GPUs, in place of kvtide's own engine. Frontends call Admit, and then
+# the address that it returns, with the key `vllm` of the Secret NAME-auth.
+vllm:
+  enabled: false
+  image: vllm/vllm-openai:v0.33.0
+  args: []  # for `vllm serve`, such as [--tensor-parallel-size, "4"]
+  options: {}  # for the connector: `weights` and `wait_s`
+  cpus: 4
+  memory: 32Gi  # with /dev/shm, and without the host tier
+
 # The pod with Ray's head and the coordinator.
 head:
   rayResources:
@@ -50,7 +67,7 @@ huggingFace:
 
 auth:
   tenants: [default]  # each gets a token, and so does the operator. Upgrades keep them.
-  existingSecret: ""  # or a Secret with the keys `tokens.yaml`, `operator` and, for Ray, `auth_token`
+  existingSecret: ""  # or a Secret with the keys `tokens.yaml`, `operator`, for Ray `auth_token`, and any `vllm`
 
 tls:
   enabled: true  # turn it off only where a mesh encrypts the traffic

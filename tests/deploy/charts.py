@@ -44,7 +44,8 @@ class Release:
         return {key: base64.b64decode(value).decode() for key, value in self.find("Secret", name)["data"].items()}
 
     def container(self, pod, name):
-        return next(container for container in self.pods[pod]["spec"]["containers"] if container["name"] == name)
+        spec = self.pods[pod]["spec"]
+        return next(one for one in spec["containers"] + spec.get("initContainers", []) if one["name"] == name)
 
     @property
     def config(self):

@@ -4,13 +4,15 @@ import json
 
 import pytest
 
-from deploy.charts import CHART, EXAMPLES, render
+from deploy.charts import CHART, EXAMPLES, render, run
 from deploy.containers import prepare
 from kvtide.memory.budget import GIB, Limit, NodeMemory, resolve_budget
 from kvtide_service.config import Settings, parse_size
+from kvtide_service.connectors.options import Options
 
 pytestmark = pytest.mark.deploy
 
+DISK = {"volume": {"hostPath": {"path": "/mnt/kvtide"}}, "size": "1Ti"}
 AWKWARD = """it's "a" $(POD_IP) $$ `id` {{ .Values }} # \\ é\n- two: lines"""
 
 
@@ -35,6 +37,9 @@ AWKWARD = """it's "a" $(POD_IP) $$ `id` {{ .Values }} # \\ é\n- two: lines"""
         ({"auth": {"tenants": ["operator"]}}, "tenants"),
         ({"auth": {"tenants": ["a b"]}}, "tenants"),
         ({"tls": {"enabled": False, "clientCASecret": "clients"}}, "mutual TLS"),
+        ({"vllm": {"enabled": True}}, "needs GPUs"),
+        ({"vllm": {"args": ["--port=1"]}}, "args"),
+        ({"disk": {"size": "lots"}}, "size"),
         ({"service": {"port": 70000}}, "port"),
     ],
 )
@@ -50,14 +55,15 @@ def test_kvtide_accepts_the_config(example, tls):
     settings = Settings(**release.config)
     assert (settings.device_tokens, settings.prefix_reuse) == (12_000_000, False)
     assert settings.nodes == release.workers["replicas"]
-    assert (settings.device, settings.ranks) == (("cpu", 2) if example == "cpu" else ("cuda", 4))
+    assert (settings.device, settings.ranks) == {"cpu": ("cpu", 2), "vllm": ("auto", None)}.get(example, ("cuda", 4))
+    assert (settings.engine == "none") == (example == "vllm")
     assert settings.allow_plaintext == (settings.tls_cert is None) == ("enabled" in tls)
     assert bool(settings.tls_client_ca) == ("clientCASecret" in tls)
 
 
 def test_every_setting_of_serve_is_in_the_schema_or_made_by_the_chart():
     offered = json.loads((CHART / "values.schema.json").read_text())["properties"]["settings"]["properties"]
-    made = render(tls={"clientCASecret": "clients"}).config.keys() | {"ray_address"}
+    made = render(tls={"clientCASecret": "clients"}, disk=DISK).config.keys() | {"ray_address"}
     assert offered.keys() | made == Settings.model_fields.keys()
 
 
@@ -109,3 +115,27 @@ def test_the_network_policy_opens_every_port_only_between_the_head_and_the_worke
     assert unlimited["from"] == [{"podSelector": policy["podSelector"]}]
     closed = render(networkPolicy={"clients": [], "scrapers": []}).find("NetworkPolicy")["spec"]
     assert all(rule["from"] for rule in closed["ingress"])  # an empty list would admit everyone
+
+
+def test_the_disks_folder_is_mounted_where_the_host_tier_runs_and_no_two_workers_share_it():
+    release = render(disk=DISK)
+    spec, settings = release.pods["worker"]["spec"], Settings(**release.config)
+    assert {"name": "disk", "mountPath": str(settings.disk_path)} in release.container("worker", "ray")["volumeMounts"]
+    assert {"name": "disk"} | DISK["volume"] in spec["volumes"]
+    assert settings.disk_size == 1 << 40 and "podAntiAffinity" in spec["affinity"]
+
+
+def test_vllm_gets_the_gpus_its_own_address_and_a_connector_that_it_can_import(tmp_path):
+    release = render("vllm", model=AWKWARD, vllm={"options": {"weights": AWKWARD}})
+    limits = {name: release.container("worker", name)["resources"]["limits"] for name in ("ray", "vllm")}
+    assert [limit.get("nvidia.com/gpu") for limit in limits.values()] == [None, 4]
+
+    copier, vllm = (prepare(release, "worker", name, tmp_path) for name in ("connector", "vllm"))
+    assert vllm.command[:5] == ["vllm", "serve", AWKWARD, "--data-parallel-size", "4"]
+    assert vllm.env["VLLM_API_KEY"] == release.secret("-auth")["vllm"]
+    given = json.loads(vllm.command[-1])["kv_connector_extra_config"]
+    assert Options.of(given) == Options(address="http://127.0.0.1:8000", weights=AWKWARD)
+
+    run(*copier.prefix, *copier.command, env=copier.env)
+    found = "from kvtide_service.connectors import client; import kvtide, msgpack; print(client, kvtide, msgpack)"
+    assert run(*vllm.prefix, "python", "-c", found, env=vllm.env).count("'/connector/") == 3

@@ -39,7 +39,12 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end -}}
 
 {{- define "kvtide.ranksPerWorker" -}}
-{{ max 1 .Values.worker.gpus }}
+{{ max 1 (include "kvtide.rayGpus" .) }}
+{{- end -}}
+
+{{/* With vLLM, Ray's container has only the host tier. */}}
+{{- define "kvtide.rayGpus" -}}
+{{ ternary 0 .Values.worker.gpus .Values.vllm.enabled }}
 {{- end -}}
 
 {{- define "kvtide.ranks" -}}
@@ -70,6 +75,7 @@ and first takes off what is in use (Ray's daemons: 1Gi is allowed), a reserve of
 {{- if lt $rank 1073741824 -}}
 {{- fail (printf "worker.rankMemory cannot be %v: a rank needs at least 1Gi." .Values.worker.rankMemory) -}}
 {{- end -}}
+{{- $rank = ternary 0 $rank .Values.vllm.enabled -}}
 {{- $bytes := add (include "kvtide.bytes" .Values.hostSize) (mul $rank (include "kvtide.ranksPerWorker" .)) 1610612736 -}}
 {{ divf $bytes 0.95 1048576 | ceil | int64 }}Mi
 {{- end -}}
@@ -86,8 +92,14 @@ and first takes off what is in use (Ray's daemons: 1Gi is allowed), a reserve of
   "listen" "0.0.0.0:9000"
   "metrics_listen" "0.0.0.0:9090"
   "tokens_file" "/etc/kvtide/auth/tokens.yaml"
-  "allow_plaintext" (not .Values.tls.enabled)
+  "allow_plaintext" (or (not .Values.tls.enabled) (.Values.settings.allow_plaintext | default false))
 -}}
+{{- if .Values.vllm.enabled -}}
+{{- $config = merge (dict "engine" "none") (omit $config "model" "ranks" "device") -}}
+{{- end -}}
+{{- if .Values.disk.volume -}}
+{{- $config = merge $config (dict "disk_path" "/disk" "disk_size" (include "kvtide.bytes" .Values.disk.size | int64)) -}}
+{{- end -}}
 {{- if .Values.tls.enabled -}}
 {{- $config = merge $config (dict "tls_cert" "/etc/kvtide/tls/tls.crt" "tls_key" "/etc/kvtide/tls/tls.key") -}}
 {{- else if .Values.tls.clientCASecret -}}

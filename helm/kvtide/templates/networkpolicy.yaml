@@ -14,7 +14,7 @@ spec:
     - from:
         - podSelector:
             {{- include "kvtide.rayPods" . | nindent 12 }}
-    - ports: [{port: grpc}]
+    - ports: [{port: grpc}{{ if .Values.vllm.enabled }}, {port: vllm}{{ end }}]
       from:
         - podSelector:
             matchLabels:

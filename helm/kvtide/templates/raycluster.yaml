@@ -79,14 +79,14 @@ spec:
       rayStartParams:
         {{- include "kvtide.rayStartParams" . | nindent 8 }}
         num-cpus: {{ quote .Values.worker.cpus }}
-        num-gpus: {{ quote .Values.worker.gpus }}
+        num-gpus: {{ include "kvtide.rayGpus" . | quote }}
       template:
         {{- include "kvtide.rayPod" (list . "worker") | nindent 8 }}
           {{- with .Values.worker.runtimeClassName }}
           runtimeClassName: {{ quote . }}
           {{- end }}
-          {{- if .Values.worker.gpus }}
-          # Ranks share a host tier only within a pod, so a node's GPUs belong in one.
+          {{- if or .Values.worker.gpus .Values.disk.volume }}
+          # Ranks share a host tier only within a pod, so a node's GPUs belong in one. So does its disk's folder.
           affinity:
             podAntiAffinity:
               requiredDuringSchedulingIgnoredDuringExecution:
@@ -104,10 +104,26 @@ spec:
                   memory: {{ include "kvtide.workerMemory" . }}
                 limits:
                   memory: {{ include "kvtide.workerMemory" . }}
-                  {{- with .Values.worker.gpus }}
+                  {{- with include "kvtide.rayGpus" . | int }}
                   nvidia.com/gpu: {{ . }}
                   {{- end }}
               volumeMounts:
                 {{- include "kvtide.mounts" . | nindent 16 }}
+                {{- if .Values.disk.volume }}
+                - {name: disk, mountPath: /disk}
+                {{- end }}
+          {{- if .Values.vllm.enabled }}
+            - {{- include "kvtide.vllmContainer" . | nindent 14 }}
+          initContainers:
+            - {{- include "kvtide.connectorContainer" . | nindent 14 }}
+          {{- end }}
           volumes:
             {{- include "kvtide.volumes" . | nindent 12 }}
+            {{- with .Values.disk.volume }}
+            - name: disk
+              {{- toYaml . | nindent 14 }}
+            {{- end }}
+            {{- if .Values.vllm.enabled }}
+            - {name: connector, emptyDir: {}}
+            - {name: shm, emptyDir: {medium: Memory}}
+            {{- end }}

@@ -3,7 +3,7 @@
 {{- $kept := (lookup "v1" "Secret" .Release.Namespace (include "kvtide.authSecret" .)).data | default dict }}
 {{- $data := dict }}
 {{- $tenants := dict }}
-{{- range list "operator" "auth_token" }}
+{{- range list "operator" "auth_token" (ternary "vllm" "" .Values.vllm.enabled) | compact }}
 {{- $_ := set $data . (get $kept . | default (randAlphaNum 48 | b64enc)) }}
 {{- end }}
 {{- range .Values.auth.tenants }}

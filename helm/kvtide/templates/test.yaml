@@ -23,10 +23,17 @@ spec:
           address, ranks, access = sys.argv[1:]
           with Client(address, token=os.environ["KVTIDE_TOKEN"], **json.loads(access)) as kv:
               kv.wait_ready(timeout=240)
+          {{- if .Values.vllm.enabled }}
+              kv.release(lease := kv.admit([1, 2, 3], max_new_tokens=8, timeout=60))
+              found = len({rank.node for rank in kv.status().ranks})
+          print(f"admitted to {lease.address}; {found} of {ranks} workers have an engine")
+          sys.exit(not lease.address or found != int(ranks))
+          {{- else }}
               tokens = kv.generate([1, 2, 3], max_new_tokens=8, ignore_eos=True).tokens
               found = len(kv.status().ranks)
           print(f"generated {len(tokens)} of 8 tokens; {found} of {ranks} ranks are up")
           sys.exit(len(tokens) != 8 or found != int(ranks))
+          {{- end }}
       args:
         - {{ include "kvtide.host" . }}:{{ .Values.service.port }}
         - {{ include "kvtide.ranks" . | quote }}
