@@ -9,7 +9,7 @@ UNSHARE = unshare $(if $(filter 0,$(shell id -u)),-n,-rn)
 ISOLATED = $(shell $(UNSHARE) ip link set lo up 2>/dev/null && echo "$(UNSHARE) sh -c 'ip link set lo up && exec \"\$$@\"' --")
 BUILDAH := env BUILDAH_ISOLATION=chroot buildah --root $(CURDIR)/.tools/images --storage-driver vfs
 
-.PHONY: install demo test test-deploy test-image lint proto
+.PHONY: install demo test test-deploy test-engines test-image test-recovery soak lint proto
 
 install: .venv/installed
 
@@ -24,6 +24,12 @@ demo: install
 test: install
 	$(BIN)/pytest
 
+test-recovery: install
+	$(ISOLATED) $(BIN)/pytest -m recovery tests/recovery
+
+soak: install
+	$(ISOLATED) $(BIN)/python tests/soak.py $(SOAK_OPTIONS)
+
 # conda-forge's Prometheus has no promtool, so that comes out of Debian's package, which is not installed.
 .tools/installed:
 	$(CONDA) create -qy -p $(CURDIR)/.tools -c conda-forge \
@@ -34,6 +40,23 @@ test: install
 
 test-deploy: install .tools/installed
 	$(TOOLS) $(ISOLATED) $(BIN)/pytest -m deploy tests/deploy $(PYTEST_OPTIONS)
+
+# The connectors need only kvtide's own files and msgpack. The rest is for the tests, and for their client.
+.venv-%/installed: benchmarks/peers/install.sh
+	benchmarks/peers/install.sh $*
+	.venv-$*/bin/pip install -q --no-deps -e . msgpack
+	.venv-$*/bin/pip install -q -c constraints.txt pytest pytest-timeout trustme grpcio-health-checking
+	touch $@
+
+IN_ENGINE = VLLM_TARGET_DEVICE=cpu VLLM_NO_USAGE_STATS=1 HF_HUB_OFFLINE=1 $(ISOLATED) .venv-$(1)/bin/pytest
+
+test-engines: install .venv-vllm/installed .venv-sglang/installed
+	$(BIN)/hf download -q HuggingFaceTB/SmolLM2-135M-Instruct --include '*.json' --include '*.txt' --include '*.safetensors'
+	$(call IN_ENGINE,vllm) tests/connectors/test_vllm_scheduler.py
+	PYTHONPATH=$(CURDIR)/.venv-vllm/newest $(call IN_ENGINE,vllm) tests/connectors/test_vllm_scheduler.py
+	$(call IN_ENGINE,sglang) tests/connectors/test_sglang.py
+	PYTHONPATH=$(CURDIR)/.venv-sglang/newest $(call IN_ENGINE,sglang) tests/connectors/test_sglang.py
+	HF_HUB_OFFLINE=1 $(ISOLATED) $(BIN)/pytest -m engines tests/connectors
 
 .tools/bin/buildah: | .tools/installed
 	$(CONDA) install -qy -p $(CURDIR)/.tools -c conda-forge buildah

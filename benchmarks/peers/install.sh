@@ -2,13 +2,15 @@
 # Install a peer's official wheel into .venv-PEER, on a CPU build of torch and without its GPU packages.
 #
 #     benchmarks/peers/install.sh vllm|sglang
+#
+# A newer version goes into .venv-PEER/newest, for PYTHONPATH to lay over that one.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
 peer=${1:-}
 case $peer in
-vllm) version=0.33.0 ;;
-sglang) version=0.5.23 ;;
+vllm) version=0.33.0 newest=(vllm==0.36.0) ;;
+sglang) version=0.5.23 newest=(sglang==1.0.1 'meteorjson<4') ;;
 *) echo "the peer is '$peer'. Name vllm or sglang." >&2; exit 2 ;;
 esac
 
@@ -16,6 +18,7 @@ python3 -m venv ".venv-$peer"
 install() { ".venv-$peer/bin/pip" install --quiet --no-compile --no-warn-conflicts "$@"; }
 install --constraint constraints.txt torch
 install --no-deps "$peer==$version"
+install --no-deps --upgrade --target ".venv-$peer/newest" "${newest[@]}"
 
 if [ "$peer" = sglang ]; then
     # What its cache code imports. The wheel's own list is mostly kernels.

@@ -1,28 +1,11 @@
 """SGLang's default prefix cache, the unified radix tree with its Rust core, over its own paged allocator."""
 
 import os
-import sys
 from array import array
-from importlib.machinery import ModuleSpec
-from unittest.mock import MagicMock
 
 import torch
-import transformers.image_utils
-import transformers.processing_utils  # noqa: F401  (it must learn that torchvision is absent before the stand-in)
+from sglang_stand_ins import stand_in
 from side import obey
-
-
-class StandIns:
-    """For two packages that SGLang imports, and that its cache never calls on a CPU."""
-
-    def find_spec(self, name, path, target=None):
-        return ModuleSpec(name, self, is_package=True) if name.split(".")[0] in ("torchvision", "sgl_kernel") else None
-
-    def create_module(self, spec):
-        return MagicMock(name=spec.name)
-
-    def exec_module(self, module):
-        pass
 
 
 def cache(block_size, pool_tokens):
@@ -54,6 +37,6 @@ def cache(block_size, pool_tokens):
 
 
 torch.set_num_threads(1)
-sys.meta_path.append(StandIns())
+stand_in()
 obey(cache=cache)
 os._exit(0)  # or Triton prints a page about its own leaks

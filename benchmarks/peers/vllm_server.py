@@ -1,0 +1,97 @@
+"""Running the official `vllm serve` on a CPU, from .venv-vllm, and calling it."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from urllib.request import ProxyHandler, Request, build_opener
+
+HERE = Path(__file__).resolve().parent
+VLLM = HERE.parents[1] / ".venv-vllm/bin/vllm"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ENVIRONMENT = {
+    "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+    "VLLM_SERVER_DEV_MODE": "1",  # for /reset_prefix_cache
+    "VLLM_NO_USAGE_STATS": "1",
+    "HF_HUB_OFFLINE": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+CONNECTOR = {
+    "kv_connector": "KVTideConnector",
+    "kv_connector_module_path": "kvtide_service.connectors.vllm",
+    "kv_role": "kv_both",
+}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def call(url, body=None):
+    request = Request(url, None if body is None else json.dumps(body).encode(), {"Content-Type": "application/json"})
+    return build_opener(ProxyHandler({})).open(request, timeout=200)
+
+
+class Server:
+    """With a socket's name it has the connector, and all else about that is vLLM's default."""
+
+    def __init__(self, kvtide_socket, *flags, model=SMOLLM2):
+        port = free_port()
+        self.address, self._log = f"http://127.0.0.1:{port}", tempfile.TemporaryFile("w+")  # noqa: SIM115
+        command = [VLLM, "serve", model, "--host", "127.0.0.1", "--port", port, "--dtype", "float32", "--enforce-eager"]
+        command += "--max-model-len", 2048, "--block-size", 16, "--kv-cache-memory-bytes", 256 << 20
+        command += "--worker-cls", "vllm_on_cpu.Worker", "--compilation-config", '{"custom_ops": ["none"]}'
+        if kvtide_socket:
+            options = {"kv_connector_extra_config": {"socket": kvtide_socket, "address": self.address}}
+            command += "--kv-transfer-config", json.dumps(CONNECTOR | options)
+        path = os.pathsep.join(filter(None, (str(HERE), os.environ.get("PYTHONPATH"))))
+        self._process = subprocess.Popen(
+            [*map(str, command), "--enable-prompt-tokens-details", *flags],
+            stdout=self._log,
+            stderr=self._log,
+            env=os.environ | ENVIRONMENT | {"PYTHONPATH": path},
+            start_new_session=True,
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+    def kill(self):
+        if self._process.returncode is None:
+            os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+
+    def wait_ready(self):
+        while self._process.poll() is None:
+            with suppress(OSError), call(f"{self.address}/health"):
+                return self
+            time.sleep(0.5)
+        self._log.seek(0)
+        raise RuntimeError(f"vLLM has exited:\n{self._log.read()}")
+
+    def open(self, prompt, new_tokens, **options):
+        body = {"prompt": prompt, "max_tokens": new_tokens, "temperature": 0, "ignore_eos": True}
+        return call(f"{self.address}/v1/completions", body | {"return_token_ids": True} | options)
+
+    def generate(self, prompt, new_tokens):
+        """Returns the new tokens, and how many of the prompt's were cached."""
+        with self.open(prompt, new_tokens) as response:
+            answer = json.load(response)
+        return answer["choices"][0]["token_ids"], answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    def forget(self):
+        """Empty vLLM's own prefix cache."""
+        with call(f"{self.address}/reset_prefix_cache", {}) as response:
+            assert json.load(response)["success"]

@@ -1,0 +1,139 @@
+"""Two unmodified `vllm serve` with SmolLM2 and their default policy for failed loads, on one kvtide."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from types import SimpleNamespace
+
+import openai
+import psutil
+import pytest
+from benchmarks.peers.vllm_server import SMOLLM2, Server, free_port
+
+from connectors.service import ROOT, host_pid, serve_engines, settled, socket_name, stopped
+from kvtide.memory.arena import Arena
+from kvtide_service.link import dial, engine_endpoint
+from serving import alive, until
+
+pytestmark = [pytest.mark.engines, pytest.mark.timeout(900), pytest.mark.filterwarnings("ignore:deprecated")]
+
+NEW_TOKENS, CACHED = 12, 128
+ONE_PROCESS = "--distributed-executor-backend", "uni"  # the other instance has its worker in a process of its own
+
+
+def question(word):
+    filler = "Paris is the capital of France, and the Seine flows through it. " * 8
+    return f"The secret password is {word}. {filler}Question: what is the secret password? Answer:"
+
+
+@pytest.fixture(scope="module")
+def site():
+    """The engines start first, so they find kvtide by themselves."""
+    with ExitStack() as stack:
+        name = socket_name()
+        first, second = (stack.enter_context(Server(name, *flags)) for flags in ((), ONE_PROCESS))
+        first.wait_ready(), second.wait_ready()
+        alone = first.generate(question("tangerine"), NEW_TOKENS)[0]
+        site = SimpleNamespace(socket=name, first=first, second=second, alone=alone, stack=stack)
+        start_kvtide(site)
+        yield site
+
+
+def start_kvtide(site):
+    site.served = site.stack.enter_context(serve_engines(site.socket))
+    until(lambda: len(site.served.client.status().ranks) == 2, 120)
+
+
+def cold(site, server, word):
+    """Returns the tokens, once the host tier has the prompt."""
+    server.forget()
+    before, (tokens, cached) = settled(site.served), server.generate(question(word), NEW_TOKENS)
+    assert cached == 0
+    until(lambda: settled(site.served) >= before + CACHED * site.served.client.status().bytes_per_token)
+    return tokens
+
+
+def test_the_same_tokens_come_cold_after_a_reset_from_a_second_instance_and_after_a_restart(site):
+    tokens = cold(site, site.first, "tangerine")
+    assert tokens == site.alone
+    site.first.forget()
+    assert site.first.generate(question("tangerine"), NEW_TOKENS) == (tokens, CACHED)
+    assert site.second.generate(question("tangerine"), NEW_TOKENS) == (tokens, CACHED)
+
+    site.second.kill()
+    until(lambda: len(site.served.client.status().ranks) == 1)
+    site.second = site.stack.enter_context(Server(site.socket, *ONE_PROCESS)).wait_ready()
+    assert site.second.generate(question("tangerine"), NEW_TOKENS) == (tokens, CACHED)
+    until(lambda: site.served.client.status().cache.hit_tokens["host"] == 3 * CACHED)
+
+
+def test_corrupt_bytes_in_the_host_tier_would_change_the_tokens(site):
+    tokens = cold(site, site.first, "walnut")
+    sock, (fd,) = dial(engine_endpoint(site.socket))
+    with sock, closing(Arena(fd, 1, os.fstat(fd).st_size)) as arena:
+        arena.bytes[: site.served.client.status().nodes[0].committed_bytes] = 0
+    corrupt, cached = site.second.generate(question("walnut"), NEW_TOKENS)
+    assert cached == CACHED and corrupt != tokens
+    site.served.client.invalidate(model=site.served.client.describe().model)
+    assert site.second.generate(question("walnut"), NEW_TOKENS) == (tokens, 0)
+
+
+def test_the_example_frontend_spreads_requests_and_follows_their_prefixes(site):
+    port, kv = free_port(), site.served.client
+    command = sys.executable, ROOT / "examples/admit_frontend.py", SMOLLM2, "--kvtide", site.served.address
+    frontend = site.stack.enter_context(subprocess.Popen([*command, "--port", str(port)]))
+    site.stack.callback(frontend.kill)
+    client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
+
+    def listening():
+        assert frontend.poll() is None
+        with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+            return True
+
+    def ask(word):
+        pieces = client.completions.create(model=SMOLLM2, prompt=question(word), temperature=0, stream=True)
+        return "".join(piece.choices[0].text for piece in pieces).lower()
+
+    def steps():
+        site.served.wait_idle()
+        return [rank.counters["steps"] for rank in kv.status().ranks]
+
+    until(listening, 120)
+    with pytest.raises(openai.BadRequestError, match="length is 0"):
+        client.completions.create(model=SMOLLM2, prompt=[])
+    words, before = ["banana", "orange"], steps()
+    with ThreadPoolExecutor() as threads:
+        assert all(word in answer for word, answer in zip(words, threads.map(ask, words), strict=True))
+    assert all(now > then for now, then in zip(steps(), before, strict=True))
+    hits = kv.status().cache.hit_tokens["device"]
+    list(map(ask, words))
+    until(lambda: kv.status().cache.hit_tokens["device"] == hits + 2 * CACHED)
+
+
+def test_a_kvtide_that_hangs_or_is_killed_in_mid_run_fails_no_request(site):
+    tokens = cold(site, site.first, "saffron")
+    with stopped(host_pid(site.served)):
+        assert site.second.generate(question("saffron"), NEW_TOKENS) == (tokens, 0)
+
+    site.first.forget()
+    processes = [psutil.Process(site.served.process.pid), *site.served.descendants()]
+    with ThreadPoolExecutor() as threads, site.first.open(question("saffron"), NEW_TOKENS, stream=True) as stream:
+        lines = [stream.readline()]
+        others = [threads.submit(site.first.generate, question(word), 4) for word in ("tangerine", "walnut", "lemon")]
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(signal.SIGKILL)
+        events = [json.loads(line[6:]) for line in [*lines, *stream] if line.startswith(b"data: {")]
+    assert [token for event in events for token in event["choices"][0]["token_ids"]] == tokens
+    assert others[0].result()[0] == site.alone[:4] and all(len(other.result()[0]) == 4 for other in others)
+    until(lambda: not any(map(alive, processes)))
+
+    start_kvtide(site)
+    assert cold(site, site.first, "saffron") == tokens
+    site.second.forget()
+    assert site.second.generate(question("saffron"), NEW_TOKENS) == (tokens, CACHED)

@@ -1,0 +1,324 @@
+"""The connector between vLLM's real scheduler and the real service."""
+
+import inspect
+import os
+import signal
+import time
+from contextlib import ExitStack
+from unittest.mock import patch
+
+import msgpack
+import msgspec
+import numpy as np
+import pytest
+import torch
+import zmq
+from vllm.distributed.kv_events import KVEventBatch
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
+from vllm.lora.request import LoRARequest
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.v1 import kv_cache_interface as kv
+from vllm.v1.request import RequestStatus
+
+from connectors import modelless
+from connectors.modelless import BLOCK, CHUNKED, FULL, MLA, PAGE_BYTES, SHORT_WINDOW, STATE, WINDOW, model_folder
+from connectors.service import host_pid, serve_engines, settled, socket_name, stopped
+from kvtide.errors import InputError
+from kvtide.transfer.background import Started
+from kvtide.transfer.cpu import CpuCopier
+from kvtide_service import DeadlineExceeded
+from kvtide_service.connectors.vllm import KVTideConnector
+from serving import free_port, prompt, until
+
+seeds = iter(range(1000))
+
+
+def fresh(length=10 * BLOCK + 5):
+    return prompt(next(seeds), length)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return model_folder(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def served(model):
+    port = free_port(2)
+    with serve_engines(socket_name(), "--events-listen", f"127.0.0.1:{port}") as served:
+        served.events = f"tcp://127.0.0.1:{port}"
+        with modelless.Engine(model, served.socket):
+            served.client.wait_ready(timeout=60)
+        yield served
+
+
+@pytest.fixture
+def start(served, model):
+    with ExitStack() as engines:
+
+        def start(*specs, folder=model, socket=served.socket, **settings):
+            return engines.enter_context(modelless.Engine(folder, socket, specs or (FULL,), **settings))
+
+        yield start
+    until(lambda: not served.client.status().ranks)
+    settled(served)  # so no test has leaked a slot
+
+
+def stored(served, engine, tokens, **options):
+    """Run a request, and return the pages that it has added to the host tier."""
+    before = settled(served)
+    engine.run(tokens, **options)
+    until(lambda: all(len(shard.connector._worker._client._tasks) == 0 for shard in engine.shards))
+    time.sleep(0.02)  # for the host tier's report
+    return (settled(served) - before) // PAGE_BYTES
+
+
+def test_each_method_that_the_connector_overrides_is_one_of_vllms_with_the_same_parameters():
+    for name, method in vars(KVTideConnector).items():
+        if not name.startswith("_") and name != "supports_lookahead_block_hashes":  # which came after 0.33
+            theirs = inspect.getattr_static(SupportsHMA if "all_groups" in name else KVConnectorBase_V1, name)
+            ours, theirs = (inspect.signature(getattr(one, "fget", one)) for one in (method, theirs))
+            assert list(ours.parameters) == list(theirs.parameters), name
+
+
+@pytest.mark.parametrize("layout", kv.KVCacheLayout.__members__)
+def test_a_prompt_comes_back_under_every_layout_and_to_another_instance(served, start, layout):
+    first, second, tokens = start(layout=layout), start(layout=layout), fresh()
+    assert stored(served, first, tokens) == 10
+    assert first.hit(tokens) == second.hit(tokens) == 10 * BLOCK
+    assert second.hit(tokens[: 4 * BLOCK]) == 3 * BLOCK  # the last token is always run
+
+
+def test_the_checking_model_notices_a_load_of_wrong_bytes(served, start):
+    engine, tokens = start(), fresh()
+    stored(served, engine, tokens)
+    engine.run(fresh(255 * BLOCK // 2)), engine.run(fresh(255 * BLOCK // 2))
+    with patch.object(CpuCopier, "_move_raw", return_value=[]), pytest.raises(AssertionError, match="wrong KV"):
+        engine.hit(tokens)
+
+
+@pytest.mark.parametrize("caching", [True, False])
+def test_an_answers_blocks_are_stored_and_only_what_vllm_lacks_is_loaded(served, start, caching):
+    first, second, tokens = start(caching=caching), start(caching=caching), fresh(3 * BLOCK)
+    request = first.add(tokens, 2 * BLOCK + 1)
+    first.finish()
+    stored(served, second, tokens[: 2 * BLOCK])
+    assert second.run(list(request.all_token_ids)) == 5 * BLOCK
+
+
+def test_mla_is_stored_once_however_many_shards_hold_it(served, start):
+    engine, tokens = start(MLA, shards=4), fresh()
+    assert stored(served, engine, tokens) == 10
+    assert engine.hit(tokens) == 10 * BLOCK
+
+
+def test_a_hit_needs_every_shard(served, start):
+    engine, whole, partial = start(shards=2), fresh(), fresh()
+    assert stored(served, engine, whole) == 20
+    assert engine.hit(whole) == 10 * BLOCK
+
+    assert stored(served, engine, partial[: 3 * BLOCK]) == 6
+    engine.shards[1].connector.unregister_kv_caches()
+    with patch.object(engine.shards[1].connector, "_worker") as asleep:
+        asleep.ended_loads.return_value, asleep._client._tasks = {}, ()
+        assert stored(served, engine, partial) == 7
+    engine.shards[1].connector.restore_kv_caches()
+    engine.shards[1].connector._worker._client.settle()
+    assert engine.hit(partial) == 3 * BLOCK
+
+
+@pytest.mark.parametrize("other", [WINDOW, SHORT_WINDOW, CHUNKED, STATE], ids=["window", "short", "chunked", "state"])
+def test_hybrid_groups_come_back(served, start, other, monkeypatch):
+    monkeypatch.setattr("vllm.config.VllmConfig.use_v2_model_runner", False, raising=False)
+    engine, tokens = start(FULL, other), fresh(37 * BLOCK + 5)
+    stored(served, engine, tokens)
+    assert engine.hit(tokens, new_tokens=3) == engine.hit(tokens + fresh(40)) == 37 * BLOCK
+
+
+@pytest.mark.parametrize("overlapped", [False, True])
+@pytest.mark.parametrize("specs", [(FULL,), (FULL, WINDOW)], ids=["full", "hybrid"])
+def test_preempted_and_cancelled_requests_leave_only_right_bytes(served, start, specs, overlapped):
+    engine, rng = start(*specs, shards=2, blocks=48, overlapped=overlapped), np.random.default_rng(0)
+    stems = [fresh(9 * BLOCK) for _ in range(4)]
+    prompts = [stems[rng.integers(4)][: rng.integers(20, 144)] + fresh(rng.integers(1, 40)) for _ in range(16)]
+    requests = [engine.add(tokens, 70) for tokens in prompts]
+    loading = set()
+    while engine.scheduler.has_unfinished_requests():
+        engine.step()
+        loading |= {request for request in requests if request.status == RequestStatus.WAITING_FOR_REMOTE_KVS}
+        for request in loading & set(requests[::5]):
+            engine.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
+    engine.finish()
+    assert any(request.num_preemptions for request in loading)
+    assert {request.status.name for request in requests} == {"FINISHED_LENGTH_CAPPED", "FINISHED_ABORTED"}
+    assert sum(engine.hit(list(request.all_token_ids)) for request in requests) > 0
+
+
+def test_a_page_that_is_reused_while_it_is_being_stored_is_not_published(served, start):
+    engine, tokens, other = start(blocks=12, wait_s=30), fresh(), fresh(4 * BLOCK + 5)
+    with stopped(host_pid(served)):
+        for some in tokens, other:  # the second overwrites the first's last four blocks
+            engine.run(some, sampling={"skip_reading_prefix_cache": True})
+    stored(served, engine, [1])
+    assert (engine.hit(tokens), engine.hit(other)) == (6 * BLOCK, 4 * BLOCK)
+
+
+@pytest.mark.parametrize(
+    "difference",
+    [{"weights": b"others"}, {"rope_theta": 5e5}, {"layout": "LBNHC"}, {"backend": "B"}, {"shards": 2}],
+    ids=lambda difference: next(iter(difference)),
+)
+def test_engines_whose_bytes_differ_share_nothing(served, start, difference, tmp_path):
+    tokens, in_model = fresh(), difference.keys() & {"weights", "rope_theta"}
+    stored(served, start(), tokens)
+    assert start(folder=model_folder(tmp_path / "copy")).run(tokens) == 10 * BLOCK
+    changed = {"folder": model_folder(tmp_path / "copy", **difference)} if in_model else difference
+    assert start(**changed).run(tokens) == 0
+
+
+def test_salts_and_media_keep_prompts_apart(served, start):
+    def image(identifier):
+        place = PlaceholderRange(offset=4 * BLOCK + 3, length=20)
+        return {"mm_features": [MultiModalFeatureSpec(None, "image", identifier, place)]}
+
+    engine, tokens = start(), fresh()
+    with patch.object(type(engine.add([1])), "has_encoder_inputs", False):
+        engine.finish()
+        for options in {"cache_salt": "a"}, image("a" * 64):
+            assert stored(served, engine, tokens, **options) == 10
+            assert engine.hit(tokens, **options) == 10 * BLOCK
+        assert engine.hit(tokens, cache_salt="b") == 0
+        assert engine.hit(tokens, **image("a" * 63 + "b")) == 4 * BLOCK
+        assert stored(served, engine, fresh(), **image("request-1-image-0")) == 0
+    assert stored(served, engine, fresh(), prompt_embeds=torch.zeros(10 * BLOCK + 5, 2)) == 0
+
+
+def test_an_adapter_is_known_by_its_content(served, start, tmp_path):
+    def adapter(number, weights=None):
+        if weights:
+            (tmp_path / "adapter_model.safetensors").write_text(weights)
+        meaning = (tmp_path / "adapter_model.safetensors").read_text()
+        return {"lora_request": LoRARequest("mine", number, str(tmp_path)), "meaning": meaning}
+
+    engine, tokens = start(), fresh()
+    stored(served, engine, tokens)
+    assert stored(served, engine, tokens, **adapter(1, "old")) == 10
+    assert start().run(tokens, **adapter(7)) == 10 * BLOCK
+    until(lambda: served.client.lookup(tokens, adapter="mine")[0].cached.device == 10 * BLOCK)
+    assert engine.run(tokens, **adapter(2, "new")) == 0  # although vLLM's own hashes are the same as before
+    assert stored(served, engine, fresh(), **adapter(2, "newer")) == 0  # there is no telling which it has loaded
+
+
+def test_after_a_reset_of_the_connector_nothing_old_is_hit(served, start):
+    engine, tokens = start(), fresh()
+    stored(served, engine, tokens)
+    assert engine.scheduler.reset_prefix_cache(reset_connector=True)
+    assert stored(served, engine, tokens) == 10
+
+
+def test_a_failed_load_is_recomputed_once(served, start):
+    engine, tokens = start(shards=2), fresh()
+    stored(served, engine, tokens)
+    with patch.object(CpuCopier, "start", side_effect=OSError("no")):
+        assert engine.hit(tokens) == 0
+
+
+def test_lookup_follows_the_engine_and_invalidate_reaches_its_own_cache(served, start):
+    engine, tokens, kv = start(), fresh(), served.client
+    for salt in "a", "b":
+        stored(served, engine, tokens, cache_salt=salt)
+    until(lambda: kv.lookup(tokens, salt="b")[0].cached == (10 * BLOCK, 0, 0))
+    kv.invalidate(salt="a")
+    assert [engine.run(tokens, cache_salt=salt) for salt in "ab"] == [0, 10 * BLOCK]
+    until(lambda: kv.status().cache.missed_tokens["invalidated"] == 10 * BLOCK)
+    assert engine.scheduler.reset_prefix_cache()
+    until(lambda: kv.lookup(tokens, salt="b")[0].cached == (0, 10 * BLOCK, 0))
+
+
+def test_hits_are_counted_by_tier(served, start):
+    def counted():
+        cache = served.client.status().cache
+        return np.array([cache.hit_tokens["device"], cache.hit_tokens["host"], cache.missed_tokens["never_seen"]])
+
+    engine, tokens, before = start(), fresh(), counted()
+    stored(served, engine, tokens)
+    engine.run(tokens), engine.hit(tokens)
+    until(lambda: list(counted() - before) == [10 * BLOCK, 10 * BLOCK, 10 * BLOCK + 15])
+
+
+def test_admit_goes_where_the_prefix_is_and_waits_for_room(served, start):
+    engines, kv = {name: start(address=name, blocks=33) for name in ("one", "two")}, served.client
+    tokens = fresh()
+    stored(served, engines["two"], tokens)
+    until(lambda: len(hits := kv.lookup(tokens)) == 2 and hits[0].cached.device)
+    lease = kv.admit(tokens, 300)
+    assert (lease.address, lease.cached.device) == ("two", 10 * BLOCK)
+
+    engines["one"].add(fresh(), 300)  # with no lease
+    engines["one"].step()
+    until(lambda: any(rank.running for rank in kv.status().ranks))
+    with pytest.raises(DeadlineExceeded):
+        kv.admit(fresh(), 300, timeout=0.5)
+    engines["one"].finish()
+    assert kv.admit(fresh(), 300, timeout=30).address == "one"
+
+
+def test_vllms_own_decoder_reads_all_of_our_events(served, start, tmp_path):
+    def read():
+        while events.poll(50):
+            payload = events.recv_multipart()[2]
+            batch, (_, sent, rank) = msgspec.msgpack.decode(payload, type=KVEventBatch), msgpack.unpackb(payload)
+            assert batch.data_parallel_rank == rank == 0
+            for theirs, ours in zip(batch.events, sent, strict=True):
+                assert type(theirs).__name__ == ours["type"]
+                fields = {name: getattr(theirs, name) for name in ours.keys() - {"type"}}
+                assert msgpack.unpackb(msgpack.packb(fields)) | {"type": ours["type"]} == ours
+                seen.append(theirs)
+        return {(type(event).__name__, getattr(event, "medium", "")) for event in seen}
+
+    (tmp_path / "adapter_model.safetensors").write_text("weights")
+    seen, tokens = [], fresh()
+    with zmq.Context() as context, context.socket(zmq.SUB) as events:
+        events.subscribe(b"")
+        events.connect(served.events)
+        time.sleep(0.5)  # a subscription takes a moment, and nothing says when
+        engine = start()
+        engine.run(tokens, cache_salt="pepper", lora_request=LoRARequest("mine", 1, str(tmp_path)))
+        until(lambda: {("AllBlocksCleared", ""), ("BlockStored", "GPU"), ("BlockStored", "CPU")} <= read())
+        assert engine.scheduler.reset_prefix_cache()
+        until(lambda: ("BlockRemoved", "GPU") in read())
+    ours = next(event for event in seen if getattr(event, "token_ids", [])[:BLOCK] == tokens[:BLOCK])
+    assert (ours.lora_name, ours.extra_keys[0], ours.block_size) == ("mine", ("mine", "pepper"), BLOCK)
+
+
+def test_without_kvtide_the_engine_runs(start):
+    engine = start(socket=socket_name())
+    assert engine.run(fresh(), 20) == 0
+
+
+def test_a_host_tier_that_hangs_or_dies_fails_no_request_and_is_used_again(served, start):
+    engine, tokens = start(wait_s=0.2), fresh()
+    stored(served, engine, tokens)
+    with stopped(host_pid(served)):
+        assert [engine.hit(tokens), engine.hit(tokens)] == [0, 0]
+        request = engine.add(fresh())
+        engine.step()
+        assert request.is_finished()  # it is known to be silent now, so nothing waits for it
+    until(lambda: engine.hit(tokens) == 10 * BLOCK)
+
+    assert engine.scheduler.reset_prefix_cache()
+    request = engine.add(tokens, 20)
+    with patch.object(CpuCopier, "start", lambda *_: os.kill(pid, signal.SIGKILL) or time.sleep(0.2) or Started()):
+        pid = host_pid(served)
+        until(lambda: engine.step() or request.status == RequestStatus.RUNNING)
+    engine.finish()
+    assert request.status.name == "FINISHED_LENGTH_CAPPED"
+    until(lambda: engine.hit(tokens) == 10 * BLOCK, 60)
+    until(lambda: served.client.lookup(tokens))
+
+
+def test_what_the_connector_cannot_serve_is_refused_at_the_start(start):
+    with pytest.raises(InputError, match="no option 'sockets'"):
+        start(sockets="x")
+    with pytest.raises(InputError, match="enable-prefix-caching"):
+        start(FULL, WINDOW, caching=False)
