@@ -31,7 +31,7 @@ def test_an_index_agrees_with_a_dict_through_growth_repeats_and_crowded_buckets(
             index.cover(spare[-1] + 1)
         ids = [spare.pop() for _ in keys]
         named = index.add(padded(keys), np.array(ids, np.int64)).tolist()
-        listed = dict(zip(keys, ids, strict=True)) | listed
+        listed = dict(zip(keys[::-1], ids[::-1], strict=True)) | listed
         assert named == [listed[key] for key in keys]
         spare += set(ids) - set(named)
 

@@ -61,7 +61,7 @@ class Index:
             named[new] = self.add(items[new], ids[new])
             return named
         named, self.items[ids] = ids.copy(), items
-        for at in reversed(self._list(ids, buckets).tolist()):
+        for at in self._list(ids, buckets).tolist():
             if twin := self._walk(self._links.item(buckets[at]), items.item(at)):  # it came twice in this call
                 named[at], self._before[ids[at]] = twin, 0
             else:
@@ -99,8 +99,8 @@ class Index:
         return at
 
     def _list(self, ids: Ints, buckets: Ints) -> Ints:
-        """List the last of these ids for each bucket. Returns where the others are among them."""
-        self._push(ids, buckets)
+        """List the first of these ids for each bucket. Returns where the others are among them."""
+        self._push(ids[::-1], buckets[::-1])  # of several writes to one place, the last stays
         return np.not_equal(self._links[buckets], ids).nonzero()[0]
 
     def _push(self, ids: Count, buckets: Count) -> None:
