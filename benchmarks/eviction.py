@@ -25,7 +25,7 @@ from kvtide.sim.world import CostModel, World
 BLOCK, RANKS, MILLION = 512, 4, 1_000_000
 LAYOUT = Layout((Group("mla", tuple(range(61)), 1, 576),), BLOCK, "bf16", 1 << 20, 129280)
 PACKING = 1.294  # measured, in docs/transfer.md
-WEKA_CONVERSATIONS = 30  # the last so many run in the whole simulator
+WEKA_CONVERSATIONS = 20  # the last so many run in the whole simulator
 
 
 def by_prefix(coordinator):
@@ -136,15 +136,14 @@ def sizes(arguments):
 
 
 def whole(arguments):
-    """The whole simulator on the same traces, with half of the memory in the host tier."""
+    """The whole simulator on a part of each trace, with half of the memory in the host tier."""
     yield "trace", "M tokens", "lru", "learned", "ratio"
     for name, requests in traces(arguments):
-        size, workload = 1, Workload(requests, 32)
         if name == "weka":
             first = max(request.prefix.scope for request in requests) - WEKA_CONVERSATIONS
-            requests = [request for request in requests if request.prefix.scope > first]
-        if name in ("mooncake", "weka"):
-            size, workload = 2, Workload(requests)
+            size, workload = 2, Workload([request for request in requests if request.prefix.scope > first], 8)
+        else:
+            size, workload = 1, Workload(requests[len(requests) // 3 : -len(requests) // 3], 16)
         half = size * MILLION // 2
         lru, learned = (simulate(workload, half, half, eviction).hit_rate for eviction in ("lru", "learned"))
         yield name, str(size), lru, learned, learned / lru if lru else "-"

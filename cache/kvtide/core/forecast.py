@@ -15,7 +15,7 @@ from kvtide.core.messages import Request
 SIZES = (0.25, 0.5, 1.0, 2.0, 4.0)  # of the cache, at which the hit rate is estimated
 ACTUAL = SIZES.index(1)
 TURNS = (1, 2, 3, 6)
-NEW_TOKENS = (2048, 8192, 32768)
+NEW_TOKENS = (2560,)
 LONG_GAP = 0.75  # lifetimes under LRU, since the turn before
 # Known or new part, turn, gap, new tokens, long or short answer.
 TRAITS = (2, len(TURNS) + 1, 2, len(NEW_TOKENS) + 1, 2)
@@ -92,8 +92,9 @@ class Forecast:
         """
         (lru, lead), real_lead = self._totals(self._fresh_hits())
         came_true = np.clip((real_lead + self._cache_blocks) / (max(0, lead[ACTUAL]) + self._cache_blocks), 0, 1)
-        hits = (lru + came_true * lead) * self._block_size
-        return dict(zip(SIZES, hits.tolist(), strict=True))
+        gains = came_true * lead
+        gains[ACTUAL] = min(gains[ACTUAL], max(0, real_lead))
+        return dict(zip(SIZES, ((lru + gains) * self._block_size).tolist(), strict=True))
 
     def begin(self, request: Request) -> Visit:
         """Learn from a request that is about to start. Follow with `end`."""
@@ -206,7 +207,6 @@ class Forecast:
         # A later turn's new part cannot be kept, or come back, without its known part.
         known, new = worths.reshape(*TRAITS, ages)[:, 1:]
         np.minimum(new, known, out=new)
-        worths[:, 0] = np.inf  # running requests' blocks take room, whatever they promise
         self._kept[1, :, :, :ages] = reuse.kept(worths, waiting[:, :ages], sizes)
         if self._learning[ACTUAL]:
             self._give_stays(reuse.plan(worths, waiting[:, :ages], FILL * self._cache_blocks), lifetime)
