@@ -9,6 +9,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import count
+from pathlib import Path
 
 import numpy as np
 
@@ -23,8 +24,12 @@ PATIENCE_S = 120  # beyond which a request counts as hung
 class Fleet:
     """Each way to break it returns when it is whole again."""
 
-    def __init__(self, cluster, service):
-        self.cluster, self.service, self.kv = cluster, service, service.client
+    def __init__(self, cluster, service, disks):
+        self.cluster, self.service, self.kv, self._disks = cluster, service, service.client, Path(disks)
+
+    def disk_bytes(self):
+        """The most that a node's folder takes. Call it when nothing is being written."""
+        return max(sum(file.stat().st_blocks * 512 for file in node.rglob("*")) for node in self._disks.iterdir())
 
     def whole(self, ranks=2, unlike=()):
         """The status, once every rank has its host tier, and none of these processes is among them."""
@@ -97,7 +102,7 @@ def fleet(*flags, folder=None):
         )
         places = "--ray-address", cluster.address, "--nodes", 2, "--disk-path", f"{disks}/$NODE"
         with Supervised(*sizes, *places, *flags, env=cluster.env) as service:
-            yield Fleet(cluster, service)
+            yield Fleet(cluster, service, disks)
 
 
 class Load:

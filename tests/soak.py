@@ -44,8 +44,8 @@ def soak(broken, seconds, calm_s, seed=0, faults=FAULTS, pause_s=0.0):
             healed_s = time.monotonic() - began_s
             load.progress()
             times[fault].append((healed_s, load.longest_gap_s))
-    for node in broken.idle().nodes:
-        assert node.disk.cached <= node.disk.total
+    quota_bytes = broken.idle().nodes[0].disk.total
+    assert quota_bytes / 4 < broken.disk_bytes() <= quota_bytes
     for kind, first in readings[0].items():
         assert max(reading[kind] for reading in readings) < first + GROWTH_BYTES, (kind, readings)
     return load, times, readings

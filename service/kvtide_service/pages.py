@@ -1,6 +1,6 @@
 """Pages over TCP, to and from a host tier: for another node's tier, and for the coordinator's Export and Import.
 
-A connection carries one question. Each page is followed by its checksum. All of this blocks, so it runs in threads.
+Each page is followed by its checksum. All of this blocks, so it runs in threads.
 """
 
 import socket

@@ -155,6 +155,7 @@ def test_pages_that_were_let_go_before_their_checksums_are_not_written(tmp_path)
 def test_a_purge_outlasts_a_restart_and_deletes_what_it_leaves_empty(tmp_path):
     disk, pages = Disk(tmp_path, QUOTA), [page(seed, label=seed % 2) for seed in range(40)]
     disk.write(pages)
+    disk.write(pages[:2])  # which leaves them an older row too
     assert disk.purge(Purge(0, SALT, 1)) == 20 * 5000
     disk.write([late := page(99)])
     disk = reopened(disk)

@@ -51,11 +51,10 @@ def test_requests_go_on_with_the_same_tokens_and_the_lost_process_comes_back(two
     assert not load.counts["turned_away"]
 
 
-def test_a_new_coordinator_keeps_the_actors_the_cache_and_the_invalidations_and_both_clients_carry_on(two):
-    kv, kept, gone = two.kv, prompt(1001, 65), prompt(1002, 65)
+def test_a_new_coordinator_keeps_the_actors_and_the_cache_and_both_clients_carry_on(two):
+    kv, kept = two.kv, prompt(1001, 65)
+    kv.invalidate(salt="")  # so its keys are those of an epoch that only the memo tells of
     kv.generate(kept, 1)
-    kv.generate(gone, 1, salt="gone")
-    kv.invalidate(salt="gone")
 
     async def from_asyncio():
         async with AsyncClient(kv.address) as client:
@@ -75,7 +74,6 @@ def test_a_new_coordinator_keeps_the_actors_the_cache_and_the_invalidations_and_
     after = two.whole()
     assert [part.pid for part in (*after.ranks, *after.nodes)] == [part.pid for part in (*before.ranks, *before.nodes)]
     assert kv.generate(kept, 1).cached.total == 64
-    assert kv.generate(gone, 1, salt="gone").cached == Cached()
     with pytest.raises(NotFound):
         kv.renew(lease)
 

@@ -17,16 +17,16 @@ def test_a_prefix_outlasts_a_stop_and_a_crash_but_not_an_invalidation_or_damage(
     first, second, gone, damaged = (prompt(seed, 257) for seed in range(4))
     flags = *SIZES, "--disk-path", tmp_path / "disk", "--disk-size", "1MiB"
 
-    def written(kv, tokens):
+    def written(kv, tokens, **options):
         before = kv.status().nodes[0].counters["disk_written_bytes"]
-        kv.generate(tokens, 1)
+        kv.generate(tokens, 1, **options)
         until(lambda: kv.status().nodes[0].counters["disk_written_bytes"] == before + 256 * 64)
 
     with Supervised(*flags) as service:
         kv = service.client
-        kv.generate(gone, 1, salt="gone")
-        service.served.wait_idle()
-        assert kv.invalidate(salt="gone").device_bytes
+        written(kv, gone, salt="gone")
+        unpurged = {path: path.read_bytes() for path in Path(tmp_path, "disk").glob("*/0*")}
+        assert kv.invalidate(salt="gone").disk_bytes == 256 * 64
         refused = kvtide(
             "serve", "--engine", "checking", "--model", small_model(tmp_path), *flags, "--listen", "127.0.0.1:0"
         )
@@ -34,6 +34,8 @@ def test_a_prefix_outlasts_a_stop_and_a_crash_but_not_an_invalidation_or_damage(
         kv.generate(first, 1)
         service.stop()
 
+        for path, data in unpurged.items():  # as if the disk had missed the purge
+            path.write_bytes(data)
         service.start()
         assert kv.lookup(first)[0].cached == Cached(disk=256)
         result = kv.generate(first, 30)

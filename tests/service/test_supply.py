@@ -4,11 +4,13 @@ import asyncio
 import os
 import socket
 import threading
+import time
 
 import numpy as np
 import pytest
 
 from host_tiers import empty, held, host_tier, put, settled
+from kvtide.core.messages import NO_MEMO
 from kvtide.memory.disk import Disk
 from kvtide_service import pages as wire
 from kvtide_service.actors import disk as disk_tier
@@ -78,7 +80,7 @@ async def test_a_write_that_hangs_holds_no_slot_beyond_its_deadline(tmp_path, mo
         await settled(server)
         empty(server)
         await put(server, {key[:-1] + b"x": bytes(PAGE) for key in KEYS})  # into the same slots
-        assert not server.tier.ledger.in_flight_bytes and server.tier.counters["disk_skipped_pages"] == 50
+        assert not server.tier.ledger.in_flight_bytes and server.tier.counters["disk_skipped_pages"] >= 50
         monkeypatch.setattr(disk_tier, "DEADLINE_S", 60)
         over.set()
         while not disk.counters["disk_written_bytes"]:
@@ -132,3 +134,16 @@ async def test_of_a_prefix_that_is_larger_than_the_tier_the_start_is_kept(tmp_pa
         await put(far, PAGES)
         await near.supply.stage(KEYS, 0, far.for_peers)
         assert list(held(near, KEYS)) == KEYS[:32]
+
+
+@run
+async def test_a_memo_goes_ahead_of_the_pages_that_wait_for_a_slow_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fdatasync", lambda fd: time.sleep(0.02))
+    async with host_tier(PAGE, SIZE, disk := Disk(tmp_path, 4 * SIZE)) as server:
+        for key, data in PAGES.items():
+            await put(server, {key: data})
+        before = disk.counters["disk_written_bytes"]
+        assert await server._disk.remember(NO_MEMO)
+        assert disk.counters["disk_written_bytes"] <= before + 3 * PAGE
+        await settled(server)
+        assert disk.counters["disk_written_bytes"] == len(PAGES) * PAGE

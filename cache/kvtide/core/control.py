@@ -39,7 +39,9 @@ class Task:
 
     @property
     def recorded(self) -> bool:
-        return any(outcome.recorded for outcome in self.outcomes.values())
+        """By every host tier, of which there must be one."""
+        nodes = [node for node in (*self.waiting, *self.skipped, *self.outcomes) if isinstance(node, str)]
+        return bool(nodes) and all(node in self.outcomes and self.outcomes[node].recorded for node in nodes)
 
     @property
     def disk_bytes(self) -> int:

@@ -6,7 +6,7 @@ from kvtide.core.placement import NodeView
 
 
 class Memos:
-    """Every host tier keeps the latest Memo, on its disk if it has one, and an Invalidate succeeds once one has it.
+    """Every host tier keeps the latest Memo, on its disk if it has one, and an Invalidate succeeds once all have it.
 
     So a new coordinator has heard of every invalidation if all the holders that the newest Memo names are present.
     If one is missing it begins a new epoch, and the cache is cold.

@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kvtide.core.keys import Key
+from kvtide.core.labels import DEAD
 from kvtide.core.ledger import Change, Usage
 from kvtide.core.messages import Memo, Purge
+from kvtide.errors import InputError
 from kvtide.memory.folder import Folder
 from kvtide.memory.segments import ALIGN, ROW_BYTES, Row, Segment, aligned
 from kvtide.memory.vectors import batches, checksum
@@ -47,12 +49,17 @@ class Disk:
         self._lock = threading.Lock()  # over those two, and the counters
         self._segment_bytes = self._fresh_from = 0
         self._last: Segment | None = None  # to which pages may be added
-        stems = {path.stem for path in self.folder.path.iterdir() if path.suffix in (".pages", ".keys")}
-        numbers = sorted({int(stem) for stem in stems if stem.isdecimal()})
-        self._next_number = max(numbers, default=0) + 1
-        for number in numbers:
-            self._load(Segment(self.folder.path, number))
-        self._make_room(0)
+        try:
+            stems = {path.stem for path in self.folder.path.iterdir() if path.suffix in (".pages", ".keys")}
+            numbers = sorted({int(stem) for stem in stems if stem.isdecimal()})
+            self._next_number = max(numbers, default=0) + 1
+            for number in numbers:
+                self._load(Segment(self.folder.path, number))
+            self._make_room(0)
+        except OSError as error:
+            self.folder.close()
+            raise InputError(f"cannot use {self.folder.path}: {error.strerror}.") from None
+        self._find_the_middle()
 
     def __contains__(self, key: Any) -> bool:
         """Whether a page is here and in the newer half. One in the older half is written again when it is used."""
@@ -97,21 +104,22 @@ class Disk:
             ):
                 self._last = self._add(Segment(self.folder.path, self._next_number))
                 self._next_number += 1
+                self._find_the_middle()
             self._append(self._last, some, checksums)
 
     def purge(self, purge: Purge) -> int:
         """Forget the pages that it covers, and return their bytes. A segment that is left with none is deleted."""
         size_bytes = 0
         for segment in list(self._segments.values()):
-            covered = np.frombuffer(bytes(segment.rows), ROWS)["label"] & purge.mask == purge.bits
-            rows = [
-                row for at in np.flatnonzero(covered).tolist() if self._is_in(segment, (row := segment.row(at)).key)
-            ]
-            if not rows:
+            labels = np.frombuffer(bytes(segment.rows), ROWS)["label"]
+            covered = (labels & purge.mask == purge.bits) & (labels != DEAD)
+            if not covered.any():
                 continue
-            size_bytes += sum(row.size for row in rows)
+            rows = list(map(segment.row, np.flatnonzero(covered).tolist()))
+            size_bytes += sum(row.size for row in rows if self._is_in(segment, row.key))
             with self._lock:
                 self._forget(segment, [row.key for row in rows])
+            np.frombuffer(segment.rows, ROWS)["label"][covered] = DEAD
             self._last = None if segment is self._last else self._last
             if left := [row for row in map(segment.row, range(len(segment))) if self._is_in(segment, row.key)]:
                 segment.rewrite(b"".join(row.pack() for row in left))
@@ -145,12 +153,14 @@ class Disk:
     def _add(self, segment: Segment) -> Segment:
         self._segments[segment.number] = segment
         self._segment_bytes += segment.size_bytes
+        return segment
+
+    def _find_the_middle(self) -> None:
         newer = list(reversed(self._segments.values()))
         for older, size_bytes in zip(newer, accumulate(one.size_bytes for one in newer), strict=True):
             if size_bytes > self.quota_bytes // 2:
-                self._fresh_from = min(older.number + 1, segment.number)
+                self._fresh_from = min(older.number + 1, newer[0].number)
                 break
-        return segment
 
     def _append(self, segment: Segment, pages: Sequence[Page], checksums: list[bytes]) -> None:
         offsets = accumulate((len(page.data) for page in pages), initial=segment.page_bytes)

@@ -11,15 +11,16 @@ from typing import TypeVar
 from kvtide.core.keys import Key
 from kvtide.core.labels import DEAD
 from kvtide.core.messages import Memo, Purge
-from kvtide.memory.disk import Disk, Page, Place, runs
+from kvtide.memory.disk import Disk, Place, runs
 from kvtide.memory.segments import MAX_KEY_BYTES
-from kvtide_service.actors.porter import Porter
+from kvtide.memory.vectors import batches
+from kvtide_service.actors.porter import PIECE_BYTES, PIECE_PAGES, Porter
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 READERS = 4
-DEADLINE_S = 5.0  # for a read of 64 MiB, and for a write to get one more batch done
+DEADLINE_S = 5.0  # for each piece
 BACKLOG_SHARE = 4  # pages that wait to be written may hold this part of the host tier. More than that are left out
 MAX_CHORES = 1024
 
@@ -30,6 +31,7 @@ class DiskTier:
         self._counters = porter.tier.counters
         self._readers = ThreadPoolExecutor(READERS, "kvtide-disk-read")
         self._writer = ThreadPoolExecutor(1, "kvtide-disk-write")
+        self._turn = asyncio.Lock()
         self._writing: set[Key] = set()
         self._backlog_bytes = self._chores = 0
         self._reads = 0  # under way
@@ -38,16 +40,15 @@ class DiskTier:
 
     def store(self, keys: list[Key]) -> None:
         """Hold these pages at once, and write them in the background."""
-        keys = [key for key in keys if key not in self._writing and len(key) <= MAX_KEY_BYTES]
-        if self._writes_stuck or self._backlog_bytes > self._porter.tier.state().host.total // BACKLOG_SHARE:
+        tier, keys = self._porter.tier, [key for key in keys if key not in self._writing and len(key) <= MAX_KEY_BYTES]
+        if self._writes_stuck or self._backlog_bytes > tier.state().host.total // BACKLOG_SHARE:
             self._counters["disk_skipped_pages"] += len(keys)
         elif keys:
             self._writing.update(keys)
-            hold = ExitStack()
-            hold.callback(self._writing.difference_update, keys)
-            pages = hold.enter_context(self._porter.reading(keys)).values()
-            self._backlog_bytes += (size_bytes := sum(len(page.data) for page in pages))
-            self._spawn(self._write([page for page in pages if page.label != DEAD], hold, size_bytes))
+            sizes, hold = tier.ledger.sizes[tier.ledger.find(keys)].tolist(), ExitStack()
+            self._backlog_bytes += sum(sizes)
+            hold.enter_context(self._porter.holding(keys))
+            self._spawn(self._write(keys, sizes, hold))
 
     async def load(self, keys: list[Key], label: int | None) -> None:
         """Bring those of these pages that the disk has into the host tier, under this label or their own."""
@@ -85,18 +86,26 @@ class DiskTier:
         self._reads_stuck &= self._reads > 0
         return whole
 
-    async def _write(self, pages: list[Page], hold: ExitStack, size_bytes: int) -> None:
-        """It gives up once the disk has written nothing for too long. The thread then drops what it has not begun."""
-        held = [True]
-        writing = self._in_writer(self.disk.write, pages, lambda: held[0])
-        written = -1
-        while not writing.done() and written < (written := self.disk.counters["disk_written_bytes"]):
-            await asyncio.wait([writing], timeout=DEADLINE_S)
-        if not writing.done():
-            held[0], self._writes_stuck = False, True
+    async def _write(self, keys: list[Key], sizes: list[int], hold: ExitStack) -> None:
+        """The thread gets one piece at a time, so that a memo or a purge waits for no more than that."""
+        with hold:
+            async with self._turn:
+                for piece in batches(sizes, PIECE_BYTES, PIECE_PAGES):
+                    if self._writes_stuck:
+                        self._counters["disk_skipped_pages"] += len(keys[piece])
+                    else:
+                        await self._write_piece(keys[piece])
+            self._backlog_bytes -= sum(sizes)
+            self._writing.difference_update(keys)
+
+    async def _write_piece(self, keys: list[Key]) -> None:
+        with self._porter.reading(keys) as pages:
+            held, live = True, [page for page in pages.values() if page.label != DEAD]
+            _, late = await asyncio.wait([self._in_writer(self.disk.write, live, lambda: held)], timeout=DEADLINE_S)
+            held = False
+        if late:
+            self._writes_stuck = self._chores > 0
             self._failed("a write has taken over %g s, so the disk is skipped until it ends", DEADLINE_S)
-        self._backlog_bytes -= size_bytes
-        hold.close()
 
     async def _chore(self, work: Callable[[T], int | None], argument: T) -> int | None:
         """False if it fails, or takes too long."""

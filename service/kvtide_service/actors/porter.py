@@ -56,16 +56,17 @@ class Porter:
             yield {key: Page(key, label, self._bytes[at : at + size]) for key, at, size, label in rows if size}
 
     async def fill(
-        self, keys: list[Key], sizes: Sequence[int], labels: Sequence[int], read: Reader, piece_s: float
+        self, keys: list[Key], sizes: Sequence[int], labels: Sequence[int], read: Reader, piece_s: float, first: int = 0
     ) -> int:
         """Store pages, in order, until there is no room or one is not whole. Returns how many are in the tier.
+        `first` pages of the same prefix have come before them, and are to outlast them.
 
         Raises TimeoutError if a piece takes too long. Its slots stay held until `read` ends, as it may still write.
         """
         if max(sizes, default=0) > self.tier.geometry.slab_bytes:  # a node with a small budget has small slabs
             return 0
         piece_bytes, stored = min(PIECE_BYTES, self.tier.state().host.total // PIECES), 0
-        until = Stay().until(self.tier.latest >> DEPTH_BITS, 0, len(keys), 0)
+        until = Stay().until(self.tier.latest >> DEPTH_BITS, first, first + len(keys), 0)
         with ExitStack() as earlier:  # or a prefix that is larger than the tier would push out its own start
             for piece in batches(sizes, piece_bytes, PIECE_PAGES):
                 ask = next(self._asks)

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 FETCH_S = 5.0  # for a peer to answer, and for each 64 MiB
-SERVE_S = 30.0  # the same for those who call us, where a client of Export or Import may set the pace
+SERVE_S = 15.0  # for one who has called us to read, or to ask again
 THREADS = 128
 
 
@@ -53,12 +53,16 @@ class Supply:
 
     async def serve(self, sock: socket) -> None:
         with suppress(OSError):
-            pages = Pages(sock, SERVE_S)
-            match await self._run(pages.hear):
-                case Fetch(keys):
-                    await self._give(pages, keys)
-                case Put(keys, sizes, label):
-                    await self._run(pages.say, await self._take(pages, keys, sizes, label, SERVE_S))
+            pages, first = Pages(sock, SERVE_S), 0
+            while True:
+                match await self._run(pages.hear):
+                    case Fetch(keys):
+                        await self._give(pages, keys)
+                    case Put(keys, sizes, label):
+                        stored, first = await self._take(pages, keys, sizes, label, first), first + len(keys)
+                        await self._run(pages.say, stored)
+                        if stored < len(keys):  # some of its pages may be unread
+                            return
 
     async def _give(self, pages: Pages, keys: list[Key]) -> None:
         if self._disk and (lacking := self._lacking(keys)):
@@ -76,14 +80,14 @@ class Supply:
                 await self._run(pages.say, Fetch(keys))
                 found: Found = await self._run(pages.hear)
                 keys, sizes = list(compress(keys, found.sizes)), list(filter(None, found.sizes))
-                stored = await self._take(pages, keys, sizes, label, FETCH_S)
+                stored = await self._take(pages, keys, sizes, label)
         except OSError as error:
             log.warning("cannot fetch from the host tier at %s: %r", peer.address, error)
             self._tier.counters["failed_fetches"] += 1
             return
         self._tier.counters.update(fetched_bytes=sum(sizes[:stored]), fetch_ns=time.perf_counter_ns() - began_ns)
 
-    async def _take(self, pages: Pages, keys: list[Key], sizes: Sequence[int], label: int, piece_s: float) -> int:
+    async def _take(self, pages: Pages, keys: list[Key], sizes: Sequence[int], label: int, first: int = 0) -> int:
         async def read(piece: slice, slots: list[memoryview | None]) -> list[bool]:
             whole = [False] * len(slots)
             with suppress(OSError):
@@ -91,7 +95,7 @@ class Supply:
             self._tier.counters["failed_fetches"] += not all(whole)
             return whole
 
-        return await self._porter.fill(keys, sizes, [label] * len(keys), read, piece_s)
+        return await self._porter.fill(keys, sizes, [label] * len(keys), read, FETCH_S, first)
 
     def _lacking(self, keys: list[Key]) -> list[Key]:
         return list(compress(keys, (self._tier.ledger.find(keys) == ABSENT).tolist()))

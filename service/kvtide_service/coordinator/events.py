@@ -4,15 +4,17 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, Literal
 
 import numpy as np
 
 from kvtide.core.arrays import as_blocks
 from kvtide.core.coordinator import Coordinator
-from kvtide.core.keys import Key, group_of, link, page_keys
+from kvtide.core.keys import Key, group_of, link
 from kvtide.core.ledger import Change
 from kvtide.core.messages import Output, Request
+from kvtide.core.prefix import Prefix
 from kvtide.core.queue import Scope
 
 Medium = Literal["GPU", "CPU", "STORAGE"]
@@ -63,12 +65,14 @@ class Events:
         new = [key for key in keys if key not in self._blocks]
         for depth, (key, tokens) in enumerate(zip(keys, contents, strict=True)):
             self._blocks[key] = Block(keys[depth - 1] if depth else None, tokens, depth, scope, now_s)
-        pages = [page for group in range(len(self._core.footprint.sizes)) for page in page_keys(new, group)]
+        prefix = Prefix.whole(new, self._core.footprint)
+        pages, prints = [page for some in prefix.keys for page in some], prefix.prints.ravel()
         tiers: list[tuple[Tier, Any]] = [((index, "GPU"), rank.directory) for index, rank in self._core.ranks.items()]
         for name, node in self._core.nodes.items():
             tiers += [((name, "CPU"), node.directory), ((name, "STORAGE"), node.disk)]
         for tier, directory in tiers:
-            self.changed(tier, [Change(True, [page for page in pages if page in directory.keys])])
+            if new and (there := directory.keys.has(prints)).any():
+                self.changed(tier, [Change(True, list(compress(pages, there.tolist())))])
         self._tidy(now_s)
 
     def started(self, scope: Scope, request: Request) -> None:

@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from itertools import compress
 from typing import TypeVar
 
 import numpy as np
 from grpc import StatusCode
 from xxhash import xxh3_128
 
+from kvtide.core.directory import cached_tokens
 from kvtide.core.keys import Key, group_of
 from kvtide.core.messages import Request
 from kvtide.core.packing import PackedFormat
@@ -30,10 +30,14 @@ from kvtide_service.pages import Pages
 from kvtide_service.wire import Fetch, Found, Put
 
 T = TypeVar("T")
+PIECE_BYTES = 8 << 20
 
 
 class HandoverMethods(CacheMethods):
-    """The stream has the pages that a sequence needs to go on from the prefix's end: raw, and block after block."""
+    """The stream has the pages that a sequence needs to go on from the prefix's end: raw, and block after block.
+
+    They cross to and from the host tier a piece at a time, so that it never holds a slot for a slow caller.
+    """
 
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)
@@ -46,22 +50,15 @@ class HandoverMethods(CacheMethods):
         if rank is None or not tokens:
             await caller.write(pb.KVPart(header=self._header(request.prompt, hashed, 0)))
             return
-        with self._turn(caller.tenant, rank.node) as stack:
+        with self._turn(caller.tenant, node := rank.node) as stack:
             await self._finish("export", core.control.copy_out(scope, hashed.keys, rank))
-            pages, asked = await self._connect(stack, rank.node), self._needed(hashed, tokens)
-            await self._run(pages.say, Fetch(asked))
-            found: Found = await self._run(pages.hear)
-            keys, sizes = list(compress(asked, found.sizes)), list(filter(None, found.sizes))
-            prefix, there = Prefix.whole(hashed.keys, core.footprint), set(keys)
-            tokens = prefix.longest_hit(np.array([[k in there for k in row] for row in prefix.keys]), core.footprint)
-            header, needed = self._header(request.prompt, hashed, tokens), set(self._needed(hashed, tokens))
+            await self._wait(core.control.stage(scope, hashed.keys, node))  # its answer comes behind the tier's news
+            _, tokens = cached_tokens(Prefix.whole(hashed.keys, core.footprint), core.footprint, rank.tiers[1:])
+            pages, header = await self._connect(stack, node), self._header(request.prompt, hashed, tokens)
+            keys, digest = self._needed(hashed, tokens), _digest(header)
             await _soon(caller.write(pb.KVPart(header=header)))
-            digest = _digest(header)
-            for batch in batches(sizes, PART_BYTES):
-                data = await self._run(self._receive_raw, pages, keys[batch], sizes[batch], needed)
-                for start in range(0, len(data), PART_BYTES):
-                    digest.update(part := data[start : start + PART_BYTES])
-                    await _soon(caller.write(pb.KVPart(data=part, checksum=digest.digest())))
+            for piece in batches(self._sizes(keys), PIECE_BYTES):
+                await _soon(_write(caller, await self._run(self._fetch_raw, pages, keys[piece]), digest))
 
     async def Import(self, parts: AsyncIterator[pb.KVPart], caller: Caller) -> pb.ImportResponse:
         hub, footprint, first = self._hub, self._hub.core.footprint, await _soon(anext(parts, None))
@@ -77,20 +74,17 @@ class HandoverMethods(CacheMethods):
         if not open_ranks:
             raise error_for(StatusCode.UNAVAILABLE, "no node has a host tier to import into")
         node, keys = min(open_ranks, key=lambda rank: rank.load).node, self._needed(hashed, len(hashed.tokens))
-        sizes = [footprint.page_bytes[group_of(key)] for key in keys]
+        sizes = self._sizes(keys)
         if sum(sizes) > node.state.host.total:
             room = f"{sum(sizes):,} bytes, and the host tier has {node.state.host.total:,}"
             raise error_for(StatusCode.RESOURCE_EXHAUSTED, f"the prefix takes {room}. Raise --host-size.")
-        if hub.events:
-            hub.events.learn(scope, hashed)
         with self._turn(caller.tenant, node) as stack:
             pages, stream = await self._connect(stack, node), _Checked(parts, header)
-            await self._run(pages.say, Put(keys, sizes, hashed.label))
-            for batch in batches(sizes, PART_BYTES):
-                await self._run(pages.send, keys[batch], [await stream.read(size) for size in sizes[batch]])
-            await stream.end()
-            if await self._run(pages.hear) < len(keys):
-                raise ConnectionAbortedError("it kept only a part")
+            for piece in batches(sizes, PIECE_BYTES):
+                await self._run(_put, pages, keys[piece], await _soon(stream.read(sizes[piece])), hashed.label)
+            await _soon(stream.end())
+        if hub.events:
+            hub.events.learn(scope, hashed)
         hub.journal.controlled("import", sum(sizes))
         return pb.ImportResponse(tokens=len(hashed.tokens), size_bytes=sum(sizes))
 
@@ -119,12 +113,16 @@ class HandoverMethods(CacheMethods):
         footprint = self._hub.core.footprint
         return Prefix.whole(hashed.keys, footprint).select(footprint.live(tokens))
 
-    def _receive_raw(self, pages: Pages, keys: list[Key], sizes: list[int], needed: set[Key]) -> bytes:
-        slots, raw = [np.empty(size, np.uint8) for size in sizes], []
-        if not all(pages.receive(keys, sizes, [slot.data for slot in slots])):
-            raise ConnectionAbortedError("a page was damaged on its way")
-        for key, slot in compress(zip(keys, slots, strict=True), map(needed.__contains__, keys)):
-            page_bytes = self._hub.core.footprint.page_bytes[group_of(key)]
+    def _sizes(self, keys: list[Key]) -> list[int]:
+        return [self._hub.core.footprint.page_bytes[group_of(key)] for key in keys]
+
+    def _fetch_raw(self, pages: Pages, keys: list[Key]) -> bytes:
+        pages.say(Fetch(keys))
+        found: Found = pages.hear()
+        slots, raw = [np.empty(size, np.uint8) for size in found.sizes], []
+        if not (all(found.sizes) and all(pages.receive(keys, found.sizes, [slot.data for slot in slots]))):
+            raise ConnectionAbortedError("a page was evicted meanwhile, or damaged")
+        for slot, page_bytes in zip(slots, self._sizes(keys), strict=True):
             form = PackedFormat.of(page_bytes) if len(slot) < page_bytes else None
             raw.append((unpack(slot, form) if form else slot).data)
         return b"".join(raw)
@@ -154,7 +152,10 @@ class _Checked:
     def __init__(self, parts: AsyncIterator[pb.KVPart], header: pb.KVHeader) -> None:
         self._parts, self._digest, self._left = parts, _digest(header), memoryview(b"")
 
-    async def read(self, size: int) -> memoryview:
+    async def read(self, sizes: list[int]) -> list[memoryview]:
+        return [await self._page(size) for size in sizes]
+
+    async def _page(self, size: int) -> memoryview:
         pieces = []
         while size:
             self._left = self._left or await self._next()
@@ -163,11 +164,11 @@ class _Checked:
         return pieces[0] if len(pieces) == 1 else memoryview(b"".join(pieces))
 
     async def end(self) -> None:
-        if self._left or await _soon(anext(self._parts, None)) is not None:
+        if self._left or await anext(self._parts, None) is not None:
             raise invalid("the stream goes on beyond its prefix's last page.")
 
     async def _next(self) -> memoryview:
-        if (part := await _soon(anext(self._parts, None))) is None or not (data := part.data):
+        if (part := await anext(self._parts, None)) is None or not (data := part.data):
             raise invalid("the stream ends before its prefix's last page.")
         self._digest.update(data)
         if self._digest.digest() != part.checksum:
@@ -175,13 +176,27 @@ class _Checked:
         return memoryview(data)
 
 
+async def _write(caller: Caller, data: bytes, digest: xxh3_128) -> None:
+    for start in range(0, len(data), PART_BYTES):
+        digest.update(part := data[start : start + PART_BYTES])
+        await caller.write(pb.KVPart(data=part, checksum=digest.digest()))
+
+
+def _put(pages: Pages, keys: list[Key], contents: list[memoryview], label: int) -> None:
+    pages.say(Put(keys, list(map(len, contents)), label))
+    pages.send(keys, contents)
+    if pages.hear() < len(keys):
+        raise ConnectionAbortedError("it kept only a part")
+
+
 def _digest(header: pb.KVHeader) -> xxh3_128:
     return xxh3_128(header.model_key + header.prompt.packed_tokens)
 
 
 async def _soon(step: Awaitable[T]) -> T:
-    """The host tier holds slots for as long as the caller takes."""
     try:
         return await asyncio.wait_for(step, HANDOVER_S)
     except TimeoutError:
-        raise error_for(StatusCode.DEADLINE_EXCEEDED, f"the stream has stood still for {HANDOVER_S:g} s.") from None
+        raise error_for(
+            StatusCode.DEADLINE_EXCEEDED, f"the stream has moved under 8 MiB in {HANDOVER_S:g} s."
+        ) from None
