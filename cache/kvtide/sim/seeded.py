@@ -157,7 +157,8 @@ class Run:
         prompt[random.integers(2 * len(prompt)) :] = random.integers(self.layout.vocab_size)
         if (ended := [client for client in self.clients.values() if client.tokens]) and random.random() < 0.3:
             earlier = ended[random.integers(len(ended))]
-            prompt = np.append(earlier.request.tokens, np.array(earlier.tokens, np.uint32))[: total - count]
+            prompt = np.append(earlier.request.tokens, np.array([*earlier.tokens, 0], np.uint32))[: longest - 1]
+            count = min(count, longest - len(prompt))
         extras = {"priority": int(random.integers(3))}
         if random.random() < 0.1:
             extras["deadline_s"] = int(self.clock.now_s) + 1
