@@ -110,3 +110,16 @@ def test_pages_keep_their_bytes_through_claims_shrinks_and_growth(seed):
         assert all(a == b for a, b in zip(places, ledger.offsets[tier.flying], strict=False))
         tier.check()
     assert shrunk
+
+
+def test_a_claim_that_only_copies_stand_in_the_way_of_evicts_no_more_than_its_size():
+    ledger = Ledger(64)
+    ledger.grow(8, 8 * 64)
+    pages = ledger.claim({8: 64}, evict=False)[8]
+    ledger.publish([np.random.default_rng(page).bytes(32) for page in range(64)], pages)
+    ledger.begin_copy(one_in_each_slab := pages[ledger.offsets[pages] % 64 == 0])
+    ledger.release(pages)
+    assert isinstance(ledger.claim({16: 4}, evict=True), Shortfall)
+    assert ledger.free_bytes == 64
+    ledger.end_copy(one_in_each_slab)
+    assert len(ledger.claim({16: 4}, evict=True)[16]) == 4

@@ -160,7 +160,8 @@ class Ledger:
         if needed > free:
             self.evict(needed - free)
         while self.slabs.lacking(wants) > 0 and not self._compact(wants):
-            if not (evict and self.cached_bytes):
+            # If the pages would fit, copies keep their slabs from being cleared, and no eviction changes that.
+            if not (evict and self.cached_bytes) or self.slabs.needed(wants) <= self.slabs.count:
                 return Shortfall(needed, self.free_bytes)
             self.evict(self.slabs.slab_bytes)
         return {size: self._allocate(size, count) for size, count in wants.items()}

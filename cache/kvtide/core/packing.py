@@ -15,7 +15,7 @@ ESCAPE = 15  # the code of an exponent outside its window, which is this wide
 # most other values out of its bottom. The far start is taken where it leaves fewer exceptions than the near one.
 NEAR, FAR = 6, 9
 VALUES_PER_EXCEPTION = 64  # a page with more exceptions does not pack
-PIECE_BYTES = 32 << 20  # what a GPU stages at a time. It packs whole pages, so this is also the largest page
+PIECE_BYTES = 32 << 20  # the largest page that is packed, since a GPU packs whole pages in its ring
 
 
 class PackedFormat(NamedTuple):
