@@ -9,7 +9,7 @@ UNSHARE = unshare $(if $(filter 0,$(shell id -u)),-n,-rn)
 ISOLATED = $(shell $(UNSHARE) ip link set lo up 2>/dev/null && echo "$(UNSHARE) sh -c 'ip link set lo up && exec \"\$$@\"' --")
 BUILDAH := env BUILDAH_ISOLATION=chroot buildah --root $(CURDIR)/.tools/images --storage-driver vfs
 
-.PHONY: install demo test test-deploy test-engines test-image test-recovery soak lint proto
+.PHONY: install demo test test-deploy test-engines test-servers test-vllm test-sglang test-image test-recovery soak lint proto
 
 install: .venv/installed
 
@@ -48,15 +48,19 @@ test-deploy: install .tools/installed
 	.venv-$*/bin/pip install -q -c constraints.txt pytest pytest-timeout trustme grpcio-health-checking
 	touch $@
 
-IN_ENGINE = VLLM_TARGET_DEVICE=cpu VLLM_NO_USAGE_STATS=1 HF_HUB_OFFLINE=1 $(ISOLATED) .venv-$(1)/bin/pytest
+# The engines are slow to import, so their bytecode is kept, and two sets of tests run at a time.
+ENGINE_TESTS = PYTHONDONTWRITEBYTECODE= VLLM_TARGET_DEVICE=cpu VLLM_NO_USAGE_STATS=1 HF_HUB_OFFLINE=1 $(ISOLATED)
 
-test-engines: install .venv-vllm/installed .venv-sglang/installed
-	$(BIN)/hf download -q HuggingFaceTB/SmolLM2-135M-Instruct --include '*.json' --include '*.txt' --include '*.safetensors'
-	$(call IN_ENGINE,vllm) tests/connectors/test_vllm_scheduler.py
-	PYTHONPATH=$(CURDIR)/.venv-vllm/newest $(call IN_ENGINE,vllm) tests/connectors/test_vllm_scheduler.py
-	$(call IN_ENGINE,sglang) tests/connectors/test_sglang.py
-	PYTHONPATH=$(CURDIR)/.venv-sglang/newest $(call IN_ENGINE,sglang) tests/connectors/test_sglang.py
-	HF_HUB_OFFLINE=1 $(ISOLATED) $(BIN)/pytest -m engines tests/connectors
+test-engines: install
+	$(MAKE) -j2 --output-sync test-servers test-sglang test-vllm
+
+test-servers: install .venv-vllm/installed
+	$(BIN)/hf download -q HuggingFaceTB/SmolLM2-135M-Instruct --exclude '*/*' --exclude '*.bin'
+	$(ENGINE_TESTS) $(BIN)/pytest -m engines tests/connectors
+
+test-vllm test-sglang: test-%: install .venv-%/installed
+	$(ENGINE_TESTS) .venv-$*/bin/pytest tests/connectors/test_$**.py
+	PYTHONPATH=$(CURDIR)/.venv-$*/newest $(ENGINE_TESTS) .venv-$*/bin/pytest tests/connectors/test_$**.py
 
 .tools/bin/buildah: | .tools/installed
 	$(CONDA) install -qy -p $(CURDIR)/.tools -c conda-forge buildah

@@ -134,6 +134,8 @@ def test_a_kvtide_that_hangs_or_is_killed_in_mid_run_fails_no_request(site):
     until(lambda: not any(map(alive, processes)))
 
     start_kvtide(site)
+    assert site.first.generate(question("saffron"), NEW_TOKENS) == (tokens, CACHED)  # it has kept its own cache
+    site.served.client.invalidate(model=site.served.client.describe().model)
     assert cold(site, site.first, "saffron") == tokens
     site.second.forget()
     assert site.second.generate(question("saffron"), NEW_TOKENS) == (tokens, CACHED)

@@ -110,7 +110,7 @@ def test_invalidating_the_model_reaches_it(served, start):
     instance, tokens = start(), prompt(next(seeds), TOKENS)
     instance.write(tokens)
     assert instance.read(tokens) is not None
-    served.client.invalidate(model="a name")
+    served.client.invalidate(model=served.client.describe().model)
     assert instance.read(tokens) is None
     until(lambda: settled(served) == 0)
 

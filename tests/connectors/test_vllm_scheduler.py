@@ -28,6 +28,7 @@ from kvtide.transfer.background import Started
 from kvtide.transfer.cpu import CpuCopier
 from kvtide_service import DeadlineExceeded
 from kvtide_service.connectors.vllm import KVTideConnector
+from kvtide_service.connectors.vllm.scheduler import MAX_LOOKUPS
 from serving import free_port, prompt, until
 
 seeds = iter(range(1000))
@@ -152,6 +153,16 @@ def test_preempted_and_cancelled_requests_leave_only_right_bytes(served, start, 
     assert any(request.num_preemptions for request in loading)
     assert {request.status.name for request in requests} == {"FINISHED_LENGTH_CAPPED", "FINISHED_ABORTED"}
     assert sum(engine.hit(list(request.all_token_ids)) for request in requests) > 0
+
+
+def test_a_deep_queue_is_looked_up_a_few_at_a_time_and_loses_no_hit(served, start):
+    engine, stem = start(batch=8, caching=False), fresh(2 * BLOCK)
+    stored(served, engine, stem)
+    before, requests = engine.computed_tokens, [engine.add([*stem, token]) for token in range(3 * MAX_LOOKUPS)]
+    engine.step()
+    assert sum(bool(one.lookup) for one in engine.scheduler.connector._scheduler._sequences.values()) <= MAX_LOOKUPS
+    engine.finish()
+    assert engine.computed_tokens - before == len(requests)
 
 
 def test_a_page_that_is_reused_while_it_is_being_stored_is_not_published(served, start):

@@ -43,7 +43,7 @@ class Client:
         self._settled = threading.Event()
         self._trouble = ""  # the last that was logged
         self._posted: list[Callable[[], object]] = []
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[Any]] = set()
         self._loop = asyncio.new_event_loop()
         self._main = self._loop.create_task(self._stay_connected())
         self._thread = threading.Thread(target=self._run, name="kvtide-connector", daemon=True)
@@ -63,18 +63,15 @@ class Client:
         """Run this in the client's thread, after the next `flush`. The result is None if it raises."""
         future: Future[T | None] = Future()
 
-        async def run() -> None:
-            result = None
-            try:
-                result = await work()
-            except Exception:
-                log.exception("kvtide's connector has failed. The engine goes on.")
-            finally:
-                future.set_result(result)
-
         def start() -> None:
-            self._tasks.add(task := self._loop.create_task(run()))
-            task.add_done_callback(self._tasks.discard)
+            self._tasks.add(task := self._loop.create_task(work()))
+            task.add_done_callback(ended)
+
+        def ended(task: asyncio.Task[T]) -> None:
+            self._tasks.remove(task)
+            if error := not task.cancelled() and task.exception():
+                log.error("kvtide's connector has failed. The engine goes on.", exc_info=error)
+            future.set_result(None if error or task.cancelled() else task.result())
 
         self._posted.append(start)
         return future
@@ -116,7 +113,7 @@ class Client:
 
     async def _connect(self) -> str:
         """Returns why the session has ended."""
-        with ExitStack() as stack:
+        with ExitStack() as arenas, ExitStack() as stack:
             sock, fds = dial(engine_endpoint(self._options.socket), DIAL_S)
             for fd in fds:
                 stack.callback(os.close, fd)
@@ -130,7 +127,7 @@ class Client:
             if session.geometry is None or not session.lineage.memo.version:
                 return session.refusal or STARTING
             if self._pools:
-                arena = stack.enter_context(closing(Arena(os.dup(fds[0]), *session.geometry)))
+                arena = arenas.enter_context(closing(Arena(os.dup(fds[0]), *session.geometry)))
                 session.copier = Copier(self._pools, arena)
                 session.copier.mover.grow(session.grant.slabs)
             self._session = session

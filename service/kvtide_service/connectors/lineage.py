@@ -1,10 +1,12 @@
 """The epochs that an engine's keys descend from, as the coordinator's latest Memo has them."""
 
+from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from kvtide.core.epochs import BY_MODEL, Epochs
+from kvtide.core.epochs import BY_MODEL, MASKS, Epochs
 from kvtide.core.messages import Memo
 
 
@@ -19,8 +21,8 @@ class Lineage(NamedTuple):
             epochs.restore(memo)
         return cls(memo, epochs)
 
-    def invalidated_since(self, earlier: Memo) -> list[list[int]]:
-        """The mask and the bits of each set of labels.
+    def invalidated_since(self, earlier: Memo) -> Callable[[int], bool] | None:
+        """Tells whether a label has been, if any has.
 
         A service that starts cold has a new epoch too, but nobody has asked it to empty the engines' own caches.
         """
@@ -28,5 +30,7 @@ class Lineage(NamedTuple):
         new = ~np.isin(rows[:, 2], earlier.epochs[2::3])
         if set(self.memo.holders).isdisjoint(earlier.holders):
             new &= rows[:, 0] != BY_MODEL
-        found: list[list[int]] = rows[new, :2].tolist()
-        return found
+        by_mask = {mask: set(rows[new & (rows[:, 0] == mask), 1].tolist()) for mask in MASKS}
+        if not any(by_mask.values()):
+            return None
+        return cache(lambda label: any(label & mask in bits for mask, bits in by_mask.items()))

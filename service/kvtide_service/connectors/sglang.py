@@ -60,7 +60,7 @@ class KVTideStorage(HiCacheStorage):  # type: ignore[misc]
         paging = Paging(
             (("full", None, page_bytes),), size, "bf16" if first.dtype == torch.bfloat16 else "fp16", UNKNOWN, UNKNOWN
         )
-        served = Served(config.model_name or model.model_path, self._model_key, paging, "cpu")
+        served = Served(model.model_path, self._model_key, paging, "cpu")
         self._client = Client(self._options, Attach((page_bytes,), served), [pool])
         self._client.settle()
 

@@ -1,6 +1,7 @@
 """Following vLLM's pool: which of its blocks it hands out again, and which of our keys the others have."""
 
 from collections import Counter, deque
+from collections.abc import Callable
 from itertools import groupby
 from typing import Any
 
@@ -35,8 +36,8 @@ class Device:
             self.keys[block.track][block.key] += 1
             self._changes.append((True, block.track, block.key))
 
-    def purge(self, mask: int, bits: int) -> None:
-        self.evict({block.id for block in self._named.values() if block.label & mask == bits})
+    def purge(self, covers: Callable[[int], bool]) -> None:
+        self.evict({block.id for block in self._named.values() if covers(block.label)})
 
     def evict(self, ids: set[int]) -> None:
         """No request can hit these blocks from now on. Those that hold them go on."""

@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import wait
 from functools import partial
 from itertools import count, takewhile
@@ -33,7 +33,8 @@ from kvtide_service.connectors.vllm.sequence import Lookup, Sequence, has_keys
 log = logging.getLogger(__name__)
 
 GRACE_S = 0.001  # a tier that is well answers within this, so a miss need not cost its request a step
-EARLY_LOOKUPS = 64  # with more requests than this waiting, a new one is looked up only when its turn comes
+# In one step, since each holds slots. With more requests than this waiting, a new one's is left until its turn comes.
+MAX_LOOKUPS = 64
 
 
 class SchedulerSide:
@@ -50,7 +51,7 @@ class SchedulerSide:
         self._device, self._adapters = Device(manager.block_pool, plan), Adapters()
         self._lineage = Lineage.of(NO_MEMO)
         self._orders = Orders()
-        self._flushed = False  # in this step
+        self._flushed, self._lookups = False, 0  # in this step
         self._stepped_s = 0.0
         hello = EngineHello(
             os.getpid(),
@@ -77,12 +78,12 @@ class SchedulerSide:
         if lora:
             adapter, changed = self._adapters.meet(lora)
             if changed:  # vLLM's own hashes know an adapter only by its name and path
-                self._purge(BY_ADAPTER, label & BY_ADAPTER)
+                self._purge(lambda other: not (other ^ label) & BY_ADAPTER)
         sequence = Sequence(request, next(self._handles), scope, label, adapter, time.monotonic())
         self._sequences[request.request_id] = sequence
         self._waiting += 1
         self._root(sequence)
-        if self._waiting <= EARLY_LOOKUPS:
+        if self._waiting <= MAX_LOOKUPS:
             sequence.extend(request.num_tokens // self._size, self._size)
             self._look_up(sequence, len(list(takewhile(self._device.keys[0].__contains__, sequence.keys))))
 
@@ -96,6 +97,8 @@ class SchedulerSide:
             self._root(sequence)
             sequence.device_tokens = local_tokens
         if not (lookup := sequence.lookup) or lookup.blocks.start > first or now_s > lookup.asked_s + HOLD_S:
+            if self._lookups >= MAX_LOOKUPS:
+                return None
             lookup = self._look_up(sequence, first)
         if lookup and not self._flushed:
             self._flush()
@@ -154,7 +157,8 @@ class SchedulerSide:
         self._reporter.counters["steps"] += bool(step.num_scheduled_tokens)
         if not self._flushed:
             self._flush()
-        orders, self._orders, self._flushed, self._stepped_s = self._orders, Orders(), False, time.monotonic()
+        self._flushed, self._lookups, self._stepped_s = False, 0, time.monotonic()
+        orders, self._orders = self._orders, Orders()
         orders.reused, self._device.reused = self._device.reused, []
         if orders.loads or orders.stores:
             orders.lanes = self._plan.lanes
@@ -208,15 +212,15 @@ class SchedulerSide:
         if session is None or session.lineage.memo.version == known.memo.version:
             return False
         self._lineage = session.lineage
-        for mask, bits in self._lineage.invalidated_since(known.memo):
-            self._purge(mask, bits)
+        if covers := self._lineage.invalidated_since(known.memo):
+            self._purge(covers)
         self._root_all()
         return True
 
-    def _purge(self, mask: int, bits: int) -> None:
-        self._device.purge(mask, bits)
+    def _purge(self, covers: Callable[[int], bool]) -> None:
+        self._device.purge(covers)
         for sequence in self._sequences.values():
-            if sequence.began and sequence.label & mask == bits:
+            if sequence.began and covers(sequence.label):
                 sequence.dead, sequence.shared = True, False
 
     def _look_up(self, sequence: Sequence, first: int) -> Lookup | None:
@@ -228,6 +232,7 @@ class SchedulerSide:
         end = (request.num_tokens - 1) // self._size  # the last token is run, for its logits
         if not end:
             return None
+        self._lookups += 1
         sequence.extend(end, self._size)
         blocks = range(min(first, end), end)
         keys = Prefix.whole(sequence.keys[blocks.start : end], self._footprint).keys_from(0)
