@@ -45,7 +45,7 @@ test-deploy: install .tools/installed
 .venv-%/installed: benchmarks/peers/install.sh
 	benchmarks/peers/install.sh $*
 	.venv-$*/bin/pip install -q --no-deps -e . msgpack
-	.venv-$*/bin/pip install -q -c constraints.txt pytest pytest-timeout trustme grpcio-health-checking
+	.venv-$*/bin/pip install -q --no-warn-conflicts -c constraints.txt pytest pytest-timeout trustme grpcio-health-checking
 	touch $@
 
 # The engines are slow to import, so their bytecode is kept, and two sets of tests run at a time.

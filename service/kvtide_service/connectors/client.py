@@ -137,7 +137,8 @@ class Client:
             log.log(level, "connected to kvtide at socket %r", self._options.socket)
             while not session.link.closed.is_set():
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(session.link.closed.wait(), HEARTBEAT_S)
+                    async with asyncio.timeout(HEARTBEAT_S):
+                        await session.link.closed.wait()
                 # So that a tier that hangs is found out before any request has waited for it.
                 if not session.silent and (slots := await session.ask(Acquire(0, []))):
                     session.send(Done(slots.ask))

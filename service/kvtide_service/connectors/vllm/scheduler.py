@@ -1,6 +1,7 @@
 """The half of the connector in vLLM's scheduler: it finds hits, and says what the workers are to copy."""
 
 import logging
+import math
 import os
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -96,7 +97,7 @@ class SchedulerSide:
                 return None
             self._root(sequence)
             sequence.device_tokens = local_tokens
-        if not (lookup := sequence.lookup) or lookup.blocks.start > first or now_s > lookup.asked_s + HOLD_S:
+        if not (lookup := sequence.lookup) or lookup.blocks.start > first or now_s > sequence.stale_s:
             if self._lookups >= MAX_LOOKUPS:
                 return None
             lookup = self._look_up(sequence, first)
@@ -108,6 +109,7 @@ class SchedulerSide:
         answered = not lookup or lookup.hold.done()
         if self._follow_epochs() or not answered:
             return None
+        sequence.stale_s = min(sequence.stale_s, now_s + HOLD_S)  # from its first use, or it might never have one
         if not (lookup and (hold := lookup.hold.result())):
             return 0
         present = np.zeros((len(self._plan.lanes), lookup.blocks.stop), np.bool_)
@@ -232,7 +234,7 @@ class SchedulerSide:
         end = (request.num_tokens - 1) // self._size  # the last token is run, for its logits
         if not end:
             return None
-        self._lookups += 1
+        self._lookups, sequence.stale_s = self._lookups + 1, math.inf
         sequence.extend(end, self._size)
         blocks = range(min(first, end), end)
         keys = Prefix.whole(sequence.keys[blocks.start : end], self._footprint).keys_from(0)

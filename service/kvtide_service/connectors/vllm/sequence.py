@@ -37,6 +37,7 @@ class Sequence:
     shared: bool = False  # its root is one that others arrive at, so the tier is of use
     keys: list[Key] = field(default_factory=list)
     lookup: Lookup | None = None
+    stale_s: float = 0.0  # when to look again, if it is still waiting
     loadable: range = range(0)  # the blocks of the hit that vLLM was last told of
     noted: int = 0  # blocks that have been stored, or passed over, since it was last given its pages
     began: bool = False  # it has been given pages, so its root is fixed
