@@ -1,0 +1,84 @@
+"""The manual's samples run, its commands parse, and its links lead somewhere."""
+
+import re
+import shlex
+from pathlib import Path
+from threading import Event
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import typer
+
+from kvtide.core.copies import Copy, Part
+from kvtide.memory.arena import Arena
+from kvtide.sim.traces import read_trace
+from kvtide_service.cli import app
+from kvtide_service.config import Settings
+from manual import NEED_A_SERVICE, PAGES, samples
+
+
+def given_for_library():
+    def project(layer, tokens, positions):
+        return (torch.ones(len(tokens), heads, 64) for heads in (9, 3, 3))
+
+    return {"prompt": list(range(40)), "layers": 30, "project": project, "attend": lambda *tensors: None, "token": 7}
+
+
+def given_for_transfer():
+    (arena := Arena.create(4096, 1)).commit(0)
+    copy = Copy(1, "offload", (Part(0, np.array([0]), np.array([0])),))
+    return {
+        "pools": [torch.ones(1, 2, 64, dtype=torch.uint8)],
+        "arena": arena,
+        "wake": Event(),
+        "slabs": 1,
+        "copy": copy,
+    }
+
+
+GIVEN = {"library": given_for_library, "transfer": given_for_transfer}
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if samples(page, "python") and page not in NEED_A_SERVICE])
+def test_the_python_samples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("conversation_trace.jsonl").write_text(samples("traces", "json")[0])
+    for sample in samples(page, "python"):
+        exec(sample, GIVEN.get(page, dict)())
+
+
+def test_the_sample_files_are_read(tmp_path):
+    for at, text in enumerate(samples("traces", "json|csv")):
+        (path := tmp_path / ["mooncake.jsonl", "azure.csv", "weka.json"][at]).write_text(text)
+        assert [request.output_tokens for request in read_trace(path)] == [[500], [50], [20, 5]][at]
+    (path := tmp_path / "kvtide.yaml").write_text(samples("configuration", "yaml")[0])
+    assert Settings.load({}, path).host_size == 40 << 30
+
+
+def commands():
+    for page in PAGES:
+        for line in "".join(samples(page, "sh")).replace("\\\n", "").splitlines():
+            if found := re.match(r"(?:\.venv/bin/)?kvtide (.*)", line):
+                yield found[1]
+
+
+@pytest.mark.parametrize("line", list(commands()))
+def test_a_command_parses_and_its_settings_are_valid(line):
+    name, *arguments = shlex.split(line, comments=True)
+    parsed = SimpleNamespace(**typer.main.get_command(app).commands[name].make_context(name, arguments).params)
+    if name == "serve":
+        Settings.load({key: value for key in Settings.model_fields if (value := getattr(parsed, key)) is not None})
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_link_leads_to_a_file_and_a_heading(page):
+    for target, anchor in re.findall(
+        r"\]\((?!https:)([^)#]*)#?([^)]*)\)", re.sub(r"(?s)```.*?```", "", PAGES[page].read_text())
+    ):
+        path = PAGES[page].parent / target if target else PAGES[page]
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings], target
