@@ -18,7 +18,7 @@ from tables import print_table
 from kvtide_service import Client
 from service import serving
 
-NEW_TOKENS = 16
+NEW_TOKENS = 8
 WARM_UP = 2
 
 
@@ -33,11 +33,11 @@ def small_model(folder):
 
 
 def timed(server, prompt):
-    """Milliseconds to the first token, and to the last."""
-    start = time.perf_counter()
+    """Milliseconds to the first token, to the last, and of the server's CPU time."""
+    cpu_s, start = server.cpu_s(), time.perf_counter()
     with server.open(prompt, NEW_TOKENS, stream=True) as stream:
         times = [time.perf_counter() - start for line in stream if line.startswith(b"data: {")]
-    return 1000 * times[0], 1000 * times[-1]
+    return 1000 * times[0], 1000 * times[-1], 1000 * (server.cpu_s() - cpu_s)
 
 
 def overhead(ours, theirs):
@@ -49,7 +49,8 @@ def overhead(ours, theirs):
 
 def measure(kv, plain, connected, lengths, rounds):
     random = np.random.default_rng(0)
-    yield "prompt", "first token, ms: no connector", "miss", "hit", "a miss adds: to the first token", "to the last"
+    firsts = "first token, ms: no connector", "miss", "hit", "CPU ms, no connector"
+    yield "prompt", *firsts, "a miss adds: to the first token", "to the last", "to the CPU time"
     for length in lengths:
         found, hits = {plain: [], connected: [], "hit": []}, kv.status().cache.hit_tokens["host"]
         for turn in range(WARM_UP + rounds):
@@ -62,7 +63,7 @@ def measure(kv, plain, connected, lengths, rounds):
         assert kv.status().cache.hit_tokens["host"] - hits == (WARM_UP + rounds) * length, "not every hit was one"
         theirs, miss, hit = (np.array(times[WARM_UP:]).T for times in found.values())
         medians = (f"{np.median(times[0]):,.1f}" for times in (theirs, miss, hit))
-        yield f"{length + 1:,}", *medians, *map(overhead, miss, theirs)
+        yield f"{length + 1:,}", *medians, f"{np.median(theirs[2]):,.1f}", *map(overhead, miss, theirs)
 
 
 def main():
@@ -78,7 +79,7 @@ def main():
         kv = stack.enter_context(Client(address))
         plain, connected = (server.wait_ready() for server in servers)
         kv.wait_ready()
-        print_table("connector", measure(kv, plain, connected, (256, 1024), arguments.rounds))
+        print_table("connector", measure(kv, plain, connected, (128, 512), arguments.rounds))
 
 
 if __name__ == "__main__":

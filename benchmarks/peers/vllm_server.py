@@ -11,6 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.request import ProxyHandler, Request, build_opener
 
+import psutil
+
 HERE = Path(__file__).resolve().parent
 VLLM = HERE.parents[1] / ".venv-vllm/bin/vllm"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -80,6 +82,11 @@ class Server:
             time.sleep(0.5)
         self._log.seek(0)
         raise RuntimeError(f"vLLM has exited:\n{self._log.read()}")
+
+    def cpu_s(self):
+        """Of all its processes and threads, by the kernel's clock for each process."""
+        pids = self._process.pid, *(child.pid for child in psutil.Process(self._process.pid).children(recursive=True))
+        return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)
 
     def open(self, prompt, new_tokens, **options):
         body = {"prompt": prompt, "max_tokens": new_tokens, "temperature": 0, "ignore_eos": True}

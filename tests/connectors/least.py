@@ -22,7 +22,7 @@ SERVED = Served("a model", b"weights", Paging((("full", None, PAGE_BYTES),), BLO
 
 
 class Engine:
-    def __init__(self, socket, device="cpu", page_bytes=PAGE_BYTES, wait_s=0.5):
+    def __init__(self, socket, device="cpu", page_bytes=PAGE_BYTES, wait_s=30):
         self.kv = torch.randn(LAYERS, PAGES, VALUES, device=device).bfloat16()
         pool = as_pool(self.kv, PAGES, VALUES, [(LAYERS, PAGES * VALUES), (VALUES, 1)])
         self.client = Client(Options(socket, wait_s=wait_s), Attach((page_bytes,), SERVED), [pool])

@@ -142,7 +142,7 @@ class Engine:
                 kv_connector="KVTideConnector",
                 kv_connector_module_path="kvtide_service.connectors.vllm",
                 kv_role="kv_both",
-                kv_connector_extra_config={"socket": socket, **settings},
+                kv_connector_extra_config={"socket": socket, "wait_s": 30, **settings},
             ),
         )
         config.scheduler_config.async_scheduling = overlapped

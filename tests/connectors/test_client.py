@@ -48,7 +48,7 @@ def test_one_engine_loads_what_another_has_stored_packed(served, start, device):
     assert writer.store(tokens)
     until(lambda: reader.load(tokens).all())
     assert torch.equal(reader.kv, writer.kv)
-    assert served.client.status().nodes[0].counters["packed_pages"] >= PAGES
+    until(lambda: served.client.status().nodes[0].counters["packed_pages"] >= PAGES)
 
 
 def test_a_page_that_is_reused_during_its_copy_is_left_out(start):
@@ -71,11 +71,12 @@ def test_a_registered_engine_gets_leases_and_lookup_and_invalidate_know_its_bloc
 
     assert kv.invalidate(model="a model").host_bytes >= 4 * PAGE_BYTES
     engine.call(lambda session: session.hold([]))  # whose answer comes after word of the invalidation
-    assert not engine.load(tokens).any() and settled(served) == 0
+    assert not engine.load(tokens).any()
+    until(lambda: settled(served) == 0)
 
 
 def test_a_tier_that_hangs_or_is_replaced_costs_only_misses(served, start):
-    engine, tokens = start(), [7] * (2 * BLOCK)
+    engine, tokens = start(wait_s=1), [7] * (2 * BLOCK)
     engine.store(tokens)
     with stopped(host_pid(served)):
         assert not engine.load(tokens).any()

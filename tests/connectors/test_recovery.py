@@ -23,7 +23,7 @@ def test_an_engines_blocks_outlast_the_coordinator_and_come_back_from_the_disk(t
         flags = "--ray-address", cluster.address, "--listen", f"127.0.0.1:{free_port()}"
         flags += "--disk-path", tmp_path, "--disk-size", "64MiB"
         first = stack.enter_context(serve_engines(name, *flags, env=cluster.env))
-        engine = Engine(name, wait_s=30)
+        engine = Engine(name)
         stack.enter_context(closing(engine.client))
         assert engine.store(tokens)
         until(lambda: first.client.status().nodes[0].disk.cached >= 8 * PAGE_BYTES)

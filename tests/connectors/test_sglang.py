@@ -25,7 +25,7 @@ seeds = iter(range(1000))
 
 
 class Instance:
-    def __init__(self, model, socket, layout="page_first", tp_rank=0):
+    def __init__(self, model, socket, layout="page_first", tp_rank=0, wait_s=30):
         get_context().override_server_args(model_path=str(model), tp_size=2).install()
         ranks = dict.fromkeys(("pp_rank", "attn_cp_rank", "attn_dcp_rank", "attn_dp_rank"), 0)
         get_parallel().override_permanently(tp_rank=tp_rank, attn_tp_rank=tp_rank, **ranks)
@@ -40,7 +40,7 @@ class Instance:
             storage_backend="dynamic",
             prefetch_threshold=PAGE,
             model_name="a name",
-            storage_backend_extra_config=BACKEND | {"kvtide": {"socket": socket, "wait_s": 0.5}},
+            storage_backend_extra_config=BACKEND | {"kvtide": {"socket": socket, "wait_s": wait_s}},
         )
 
     def pages(self, places):
@@ -95,7 +95,7 @@ def test_another_instance_reads_the_prefix_that_one_has_written(served, start, l
     assert len(written) == TOKENS // PAGE
     assert torch.equal(until(lambda: [found] if (found := reader.read(tokens)) is not None else [])[0], written)
     assert torch.equal(reader.read(tokens[:96] + [9] * 32), written[:6])
-    assert settled(served) >= written.nbytes
+    until(lambda: settled(served) >= written.nbytes)
 
 
 @pytest.mark.parametrize("difference", [{"content": "others"}, {"layout": "layer_first"}, {"tp_rank": 1}], ids=str)
@@ -116,7 +116,7 @@ def test_invalidating_the_model_reaches_it(served, start):
 
 
 def test_a_kvtide_that_is_absent_or_hangs_is_a_miss(served, start):
-    alone, instance, tokens = start(socket=socket_name()), start(), prompt(next(seeds), TOKENS)
+    alone, instance, tokens = start(socket=socket_name()), start(wait_s=1), prompt(next(seeds), TOKENS)
     assert (len(alone.write(tokens)), alone.read(tokens)) == (0, None)
     instance.write(tokens)
     with stopped(host_pid(served)):

@@ -1,10 +1,12 @@
 """The connector between vLLM's real scheduler and the real service."""
 
+import asyncio
 import inspect
 import os
 import signal
 import time
 from contextlib import ExitStack
+from functools import partial
 from unittest.mock import patch
 
 import msgpack
@@ -65,13 +67,26 @@ def start(served, model):
     settled(served)  # so no test has leaked a slot
 
 
+def landed(served, engine):
+    """Wait until the engine's stores are in the status, and return the host tier's pages."""
+
+    async def drain(client):
+        await asyncio.gather(*client._tasks - {asyncio.current_task()})
+        await client.session.hold([])
+
+    for client in filter(None, (shard.connector._worker._client for shard in engine.shards)):
+        drained = client.post(partial(drain, client))
+        client.flush()
+        drained.result()
+    served.client.invalidate(salt="nobody's")  # whose answer follows the host tier's reports
+    return settled(served) // PAGE_BYTES
+
+
 def stored(served, engine, tokens, **options):
     """Run a request, and return the pages that it has added to the host tier."""
-    before = settled(served)
+    before = landed(served, engine)
     engine.run(tokens, **options)
-    until(lambda: all(len(shard.connector._worker._client._tasks) == 0 for shard in engine.shards))
-    time.sleep(0.02)  # for the host tier's report
-    return (settled(served) - before) // PAGE_BYTES
+    return landed(served, engine) - before
 
 
 def test_each_method_that_the_connector_overrides_is_one_of_vllms_with_the_same_parameters():
@@ -103,6 +118,7 @@ def test_an_answers_blocks_are_stored_and_only_what_vllm_lacks_is_loaded(served,
     first, second, tokens = start(caching=caching), start(caching=caching), fresh(3 * BLOCK)
     request = first.add(tokens, 2 * BLOCK + 1)
     first.finish()
+    landed(served, first)
     stored(served, second, tokens[: 2 * BLOCK])
     assert second.run(list(request.all_token_ids)) == 5 * BLOCK
 
@@ -114,18 +130,16 @@ def test_mla_is_stored_once_however_many_shards_hold_it(served, start):
 
 
 def test_a_hit_needs_every_shard(served, start):
-    engine, whole, partial = start(shards=2), fresh(), fresh()
+    engine, whole, torn = start(shards=2), fresh(), fresh()
     assert stored(served, engine, whole) == 20
     assert engine.hit(whole) == 10 * BLOCK
 
-    assert stored(served, engine, partial[: 3 * BLOCK]) == 6
+    assert stored(served, engine, torn[: 3 * BLOCK]) == 6
     engine.shards[1].connector.unregister_kv_caches()
-    with patch.object(engine.shards[1].connector, "_worker") as asleep:
-        asleep.ended_loads.return_value, asleep._client._tasks = {}, ()
-        assert stored(served, engine, partial) == 7
+    assert stored(served, engine, torn) == 7
     engine.shards[1].connector.restore_kv_caches()
     engine.shards[1].connector._worker._client.settle()
-    assert engine.hit(partial) == 3 * BLOCK
+    assert engine.hit(torn) == 3 * BLOCK
 
 
 @pytest.mark.parametrize("other", [WINDOW, SHORT_WINDOW, CHUNKED, STATE], ids=["window", "short", "chunked", "state"])
@@ -143,12 +157,12 @@ def test_preempted_and_cancelled_requests_leave_only_right_bytes(served, start, 
     stems = [fresh(9 * BLOCK) for _ in range(4)]
     prompts = [stems[rng.integers(4)][: rng.integers(20, 144)] + fresh(rng.integers(1, 40)) for _ in range(16)]
     requests = [engine.add(tokens, 70) for tokens in prompts]
-    loading = set()
+    loading = []
     while engine.scheduler.has_unfinished_requests():
         engine.step()
-        loading |= {request for request in requests if request.status == RequestStatus.WAITING_FOR_REMOTE_KVS}
-        for request in loading & set(requests[::5]):
-            engine.scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ABORTED)
+        loading += [request for request in requests if request.status == RequestStatus.WAITING_FOR_REMOTE_KVS]
+        if loading and not loading[0].is_finished():
+            engine.scheduler.finish_requests(loading[0].request_id, RequestStatus.FINISHED_ABORTED)
     engine.finish()
     assert any(request.num_preemptions for request in loading)
     assert {request.status.name for request in requests} == {"FINISHED_LENGTH_CAPPED", "FINISHED_ABORTED"}
@@ -166,11 +180,11 @@ def test_a_deep_queue_is_looked_up_a_few_at_a_time_and_loses_no_hit(served, star
 
 
 def test_a_page_that_is_reused_while_it_is_being_stored_is_not_published(served, start):
-    engine, tokens, other = start(blocks=12, wait_s=30), fresh(), fresh(4 * BLOCK + 5)
+    engine, tokens, other = start(blocks=12), fresh(), fresh(4 * BLOCK + 5)
     with stopped(host_pid(served)):
         for some in tokens, other:  # the second overwrites the first's last four blocks
             engine.run(some, sampling={"skip_reading_prefix_cache": True})
-    stored(served, engine, [1])
+    landed(served, engine)
     assert (engine.hit(tokens), engine.hit(other)) == (6 * BLOCK, 4 * BLOCK)
 
 
@@ -308,7 +322,7 @@ def test_without_kvtide_the_engine_runs(start):
 
 
 def test_a_host_tier_that_hangs_or_dies_fails_no_request_and_is_used_again(served, start):
-    engine, tokens = start(wait_s=0.2), fresh()
+    engine, tokens = start(wait_s=1), fresh()
     stored(served, engine, tokens)
     with stopped(host_pid(served)):
         assert [engine.hit(tokens), engine.hit(tokens)] == [0, 0]
