@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from kvtide.core.config import RankConfig
+from kvtide.core.footprint import in_view, visible
 from kvtide.core.host import HostTier
 from kvtide.core.ledger import Shortfall
 from kvtide.core.messages import Reserve
@@ -15,6 +16,7 @@ from kvtide.core.shifts import shift_range
 from kvtide.core.slabs import arena_geometry
 from kvtide.layout.groups import Group, Layout, State
 from kvtide.layout.resolve import load_config, resolve_layout
+from simulated import BLOCK, POLICIES, Sim
 
 GIB = 1 << 30
 GEMMA_3_27B = Group("full", tuple(range(10)), 16, 128), Group("window", tuple(range(10, 62)), 16, 128, window=1024)
@@ -55,6 +57,21 @@ def test_a_window_smaller_than_a_block_leaves_the_pool_to_the_other_group(window
     assert not isinstance(grown(config, 3200, chunk=32), Shortfall)
     # The same pool, filled the other way round.
     assert len(config.ledger().claim({windowed: 35}, evict=False)[windowed]) == 35
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_a_prompt_that_fills_the_pool_is_not_prefilled_a_window_at_a_time(policy):
+    groups = Group("full", (0,), 1, 64), Group("window", (1,), 1, 64, window=BLOCK)
+    sim = Sim(2048 + 4 * BLOCK, layout=Layout(groups, BLOCK, "fp32", 4096, 1000), policy=policy)
+    sim.run(np.arange(2040, dtype=np.uint32) % 1000)
+    assert sim.total("steps") <= 10  # each takes half of what is left
+
+
+@pytest.mark.parametrize("kind", ["full", "window", "chunked"])
+def test_the_positions_in_view_are_the_visible_ones(kind):
+    group = Group(kind, (0,), 1, 64, None if kind == "full" else 5, sinks=2 * (kind == "window"))
+    for query in range(20):
+        assert in_view(group, query, 22).tolist() == np.flatnonzero(visible(group, np.arange(22), query)).tolist()
 
 
 def test_no_slot_is_padded_to_another_groups_size():

@@ -20,6 +20,7 @@ Scalar = TypeVar("Scalar", bound=np.generic)
 
 NO_INTS: Ints = np.empty(0, np.int64)
 _ONE = np.int64(1).tobytes()
+_MAP_NORESERVE = 0x4000  # or Linux refuses a mapping that is larger than its memory. Python names it from 3.13
 
 
 def spans(starts: Ints, counts: Ints) -> Ints:
@@ -85,7 +86,7 @@ def widen(values: AnyArray, width: int) -> AnyArray:
 def untouched(shape: tuple[int, ...], dtype: type[Scalar]) -> NDArray[Scalar]:
     """Zeros that are committed a small page at a time. numpy's own would ask for huge pages, one for each row used."""
     size_bytes = math.prod(shape) * np.dtype(dtype).itemsize
-    return np.frombuffer(mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE), dtype).reshape(shape)
+    return np.frombuffer(mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE | _MAP_NORESERVE), dtype).reshape(shape)
 
 
 class Stack:

@@ -1,6 +1,7 @@
 """The coordinator's copy of which keys a tier has. It may lag, so it only guides placement."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -10,6 +11,11 @@ from kvtide.core.index import ABSENT, Index
 from kvtide.core.keys import Key, fingerprints, padded
 from kvtide.core.ledger import Change
 from kvtide.core.prefix import Prefix
+
+
+@lru_cache(1)  # placement asks every rank about the same key
+def _fingerprint(key: Key) -> int:
+    return fingerprints(padded([key])).item()
 
 
 class KeySet:
@@ -22,7 +28,7 @@ class KeySet:
         return self._ids - 1 - len(self._spare)
 
     def __contains__(self, key: Key) -> bool:
-        return self._index.has(fingerprints(padded([key])).item())
+        return self._index.has(_fingerprint(key))
 
     def has(self, prints: Ints) -> Flags:
         present: Flags = self._index.find(prints) != ABSENT

@@ -3,7 +3,7 @@
 import numpy as np
 
 from kvtide.core.arrays import Flags, Ints
-from kvtide.core.footprint import visible
+from kvtide.core.footprint import in_view, visible
 from kvtide.core.keys import chain, page_keys
 from kvtide.core.ledger import ABSENT, Moved, Shortfall, Spliced
 from kvtide.core.sequences import Sequence, Sequences
@@ -15,7 +15,7 @@ def fork(sequences: Sequences, parent: Sequence, handle: int, *, evict: bool) ->
     """A new sequence that shares the parent's full blocks, and has a copy of its last, partial one."""
     request = sequences.snapshot(parent)._replace(handle=handle)
     child = sequences.open(request, len(request.tokens))
-    table = sequences.tables[:, parent.row].copy()
+    table = sequences.tables[:, parent.row, : sequences.allocated[parent.row]].copy()
     full, partial = divmod(request.computed, sequences.footprint.block_size)
     sources = table[:, full].copy() if partial else None
     table[:, full:] = ABSENT
@@ -58,6 +58,13 @@ def reuse_part_of_block(sequences: Sequences, sequence: Sequence, *, evict: bool
     return gained
 
 
+def reject(sequences: Sequences, sequence: Sequence, end: int) -> None:
+    """Cut a sequence off within the step that is being committed."""
+    sequences.trim(sequence.row, sequences.footprint.blocks(end))
+    del sequence.keys[end // sequences.footprint.block_size :]
+    sequences.length[sequence.row] = end
+
+
 def cut(sequences: Sequences, sequence: Sequence, start: int, end: int, shift: int, *, evict: bool) -> Shortfall | None:
     """Remove the computed tokens `start .. end`, and close the hole: later ones move down, with K rotated by `shift`.
 
@@ -92,9 +99,11 @@ def cut(sequences: Sequences, sequence: Sequence, start: int, end: int, shift: i
         _copy_pages(sequences, np.where(split & ~inherited[:, first], old[:, first], ABSENT), new[:, first])
     for group, targets in enumerate(moving):
         if len(targets):
-            numbers = ledger.offsets // footprint.page_bytes[group]
-            source = numbers[old[group, (targets + removed) // size]], (targets + removed) % size
-            ledger.effects.append(Spliced(group, source, (numbers[new[group, targets // size]], targets % size), shift))
+            source, target = (
+                ((ledger.offsets[table[group]] // footprint.page_bytes[group])[at // size], at % size)
+                for table, at in ((old, targets + removed), (new, targets))
+            )
+            ledger.effects.append(Spliced(group, source, target, shift))
 
     table = sequences.tables[:, row]
     table[np.nonzero(inherited)[0], origins[inherited]] = ABSENT
@@ -118,8 +127,9 @@ def _tokens_to_move(group: Group, start: int, removed: int, computed: int) -> In
     """The new positions of the tokens that move and that the group can still see. Refuses if any KV may be gone."""
     if group.kind == "state" or (group.kind == "chunked" and start < computed):
         raise InputError(f"cannot remove tokens from a model with {group.kind} layers. Open a new sequence instead.")
-    positions = np.arange(computed)
-    positions = positions[visible(group, positions, computed)]
+    if group.window is None:
+        return np.arange(start, computed)
+    positions = in_view(group, computed, computed)
     sources = positions + removed * (positions >= start)
     # A token that is out of view may still have its page, but an earlier cut did not move its KV there.
     if len(gone := sources[~visible(group, sources, computed + removed)]):

@@ -171,7 +171,7 @@ class Errands:
         """[groups, blocks] Hold the prefix's pages on the device, and keep them as long as any that it has."""
         pages = prefix.find(self._ledger)
         self._ledger.hold(pages[pages != ABSENT])
-        latest = max(self._sequences.clock + 1, int(self._ledger.until.max()) >> DEPTH_BITS)
+        latest = max(self._sequences.clock + 1, self._ledger.latest >> DEPTH_BITS)
         self._ledger.keep(pages, Stay().until(latest, 0, pages.shape[1], 0))
         return pages
 

@@ -1,5 +1,7 @@
 """Which blocks each group keeps, and so how many bytes a sequence takes."""
 
+from bisect import bisect_right
+
 import numpy as np
 
 from kvtide.core.arrays import Count, Flags, Ints
@@ -26,6 +28,12 @@ def first_visible(group: Group, positions: Count) -> Count:
 def visible(group: Group, positions: Ints, queries: Count) -> Flags:
     """Whether the token at each query position attends to the earlier position beside it."""
     return (positions >= first_visible(group, queries)) | (positions < group.sinks)
+
+
+def in_view(group: Group, query: int, end: int) -> Ints:
+    """The positions that the token at `query` attends to, and then all up to `end`."""
+    first = first_visible(group, query)
+    return np.concatenate([np.arange(min(group.sinks, first)), np.arange(first, end)])
 
 
 class Footprint:
@@ -61,9 +69,7 @@ class Footprint:
 
     def longest_sequence(self, capacity_bytes: int) -> int:
         """The most tokens that one sequence can reach in a pool of this size."""
-        blocks = np.arange(self.blocks(self.layout.max_seq_len) + 1)
-        most = int(self.bytes_for(blocks).searchsorted(capacity_bytes, "right")) - 1
-        return min(self.layout.max_seq_len, most * self.block_size)
+        return bisect_right(range(1, self.layout.max_seq_len + 1), capacity_bytes, key=self.sequence_bytes)
 
     def first_live(self, group: int, computed: Ints) -> Ints:
         """The first block after the sinks that the token at position `computed` can see."""

@@ -61,7 +61,11 @@ class Index:
             named[new] = self.add(items[new], ids[new])
             return named
         named, self.items[ids] = ids.copy(), items
-        for at in self._list(ids, buckets).tolist():
+        if len(crowded := self._list(ids, buckets)) > FEW:
+            self._before[ids[crowded]] = 0
+            named[crowded] = self.add(items[crowded], ids[crowded])
+            return named
+        for at in crowded.tolist():
             if twin := self._walk(self._links.item(buckets[at]), items.item(at)):  # it came twice in this call
                 named[at], self._before[ids[at]] = twin, 0
             else:

@@ -56,7 +56,7 @@ class Intake:
 
     def offer(self, offer: Offer) -> None:
         if parked := self._offloader.parked.get(offer.request.handle):
-            parked.paused = False
+            self._offloader.pause(parked, paused=False)
         self.pending.append(
             Candidate(offer, Onboarding(offer.request, offer.expected_tokens, self._sequences, self._transfers))
         )

@@ -79,6 +79,7 @@ class Ledger:
         self.used_bytes = 0
         self.cached_bytes = 0
         self.in_flight_bytes = 0
+        self.latest = 0  # of all the times until which pages have been kept
         self.effects: list[Effect] = []  # for the shell to carry out, in order
         self.changes: list[Change] = []  # since the shell last looked, in order
         # By page id.
@@ -96,6 +97,10 @@ class Ledger:
     @property
     def free_bytes(self) -> int:
         return self.total_bytes - self.used_bytes
+
+    def room_bytes(self, *, evict: bool) -> int:
+        """The most that a claim can have."""
+        return self.free_bytes + self.cached_bytes * evict
 
     def take_effects(self) -> list[Effect]:
         effects, self.effects = self.effects, []
@@ -155,7 +160,7 @@ class Ledger:
     def claim(self, wants: Mapping[int, int], *, evict: bool) -> dict[int, Ints] | Shortfall:
         """Hold `wants[size]` blank pages of each size. Takes all of them or none."""
         needed, free = sum(map(mul, wants, wants.values())), self.free_bytes
-        if needed > (available := free + self.cached_bytes * evict):
+        if needed > (available := self.room_bytes(evict=evict)):
             return Shortfall(needed, available)
         if needed > free:
             self.evict(needed - free)
@@ -189,6 +194,8 @@ class Ledger:
     def keep(self, pages: Ints, until: Ints) -> None:
         """Keep held pages until these times at least. They never fall, so a prefix outlasts all that follows it."""
         self.until[pages] = np.maximum(self.until[pages], until)
+        if len(until):
+            self.latest = max(self.latest, until.item(until.argmax()))
 
     def begin_copy(self, pages: Ints) -> None:
         """Hold the pages for a copy, and keep them where they are."""

@@ -1,5 +1,6 @@
 """Making room on the device: cold pages go first, then the pages of suspended sequences."""
 
+from bisect import bisect_left, insort
 from dataclasses import dataclass
 from functools import partial
 
@@ -27,7 +28,7 @@ class Parked:
     public: Flags
     private_keys: list[Key]
     size_bytes: int
-    paused: bool = False
+    paused: bool = False  # set through `Offloader.pause`
     refused: bool = False  # the host tier could not take some of it
     offloads: int = 0
 
@@ -35,13 +36,17 @@ class Parked:
     def portable(self) -> bool:
         return not self.offloads and not self.resident.any()
 
+    def order(self) -> tuple[bool, int, int]:
+        """The last in this order is the first to give up its pages."""
+        return self.paused, self.ticket, self.handle
+
 
 class Offloader:
     def __init__(self, sequences: Sequences, transfers: Transfers) -> None:
         self.parked: dict[int, Parked] = {}
         self.touched: set[int] = set()  # handles that may have become portable; the caller empties it
         self._sequences, self._ledger, self._transfers = sequences, sequences.ledger, transfers
-        self._resident: dict[int, Parked] = {}  # those that may have pages to give
+        self._resident: list[Parked] = []  # those that may have pages to give, in order
 
     @property
     def evicts(self) -> bool:
@@ -53,8 +58,9 @@ class Offloader:
         sequences, row = self._sequences, sequence.row
         request = sequences.snapshot(sequence)
         prefix, live = Prefix.of(request, sequences.footprint), sequences.footprint.live(request.computed)
-        sequences.publish_prefix(row, prefix, live)
-        pages = sequences.tables[:, row, : live.shape[1]].T[live.T]
+        table = sequences.tables[:, row, : live.shape[1]]
+        sequences.publish_prefix(row, prefix, live & ~self._ledger.keyed[table])
+        pages = table.T[live.T]
         self._ledger.hold(pages)
         sequences.close(sequence)
         public_blocks = min(request.private_from, request.computed // sequences.footprint.block_size)
@@ -65,19 +71,29 @@ class Offloader:
     def remember(self, handle: int, ticket: int, pages: Ints, public: Flags, private_keys: list[Key]) -> None:
         resident, size_bytes = np.ones(len(pages), np.bool_), self._ledger.bytes_of(pages)
         self.parked[handle] = Parked(handle, ticket, pages, resident, public, private_keys, size_bytes)
-        self._resident[handle] = self.parked[handle]
+        self._list(self.parked[handle])
         self.touched.add(handle)
+
+    def pause(self, parked: Parked, *, paused: bool) -> None:
+        self._unlist(parked)
+        parked.paused = paused
+        self._list(parked)
 
     def unpark(self, handle: int) -> Parked | None:
         """Let go of a sequence's pages on the device. The host tier keeps its slots until `forget`."""
-        self._resident.pop(handle, None)
         if parked := self.parked.pop(handle, None):
+            self._unlist(parked)
             self._ledger.release(parked.pages[parked.resident & ~parked.public], keep=False)
             self._ledger.release(parked.pages[parked.resident & parked.public][::-1])
         return parked
 
     def forget(self, handle: int, private_keys: list[Key]) -> None:
         self._transfers.tell(Unpark(handle, private_keys))
+
+    def discard(self, handle: int) -> None:
+        """A sequence will not be resumed."""
+        if parked := self.unpark(handle):
+            self.forget(handle, parked.private_keys)
 
     def flush(self, parked: Parked) -> None:
         if not self.evicts and not parked.refused and parked.resident.any():
@@ -103,23 +119,32 @@ class Offloader:
                     cold = ledger.hold_coldest(min(short, grant_bytes))
                     self._transfers.offload(cold, None)
                     ledger.release(cold)
-        if not self._resident or self._short(soon_bytes) <= 0:
-            return
-        for parked in sorted(self._resident.values(), key=lambda parked: (parked.paused, parked.ticket), reverse=True):
+        for place in reversed(range(len(self._resident))):
+            if self._short(soon_bytes if grant_bytes else now_bytes) <= 0:
+                return
+            parked = self._resident[place]
             if grant_bytes and not parked.refused:
                 # From the start, so that what the host tier takes is a prefix. Shared pages free nothing: they go last.
                 at = np.flatnonzero(parked.resident)
                 at = at[np.argsort(ledger.holders[parked.pages[at]] > 1, kind="stable")]
-                if self._short(soon_bytes) > 0 and len(at):
+                if len(at):
                     self._offload(parked, self._first(parked, at, self._short(soon_bytes)))
             else:
                 self.drop(parked, now_bytes)
             if not parked.resident.any():
-                del self._resident[parked.handle]
+                del self._resident[place]
+
+    def _list(self, parked: Parked) -> None:
+        self._unlist(parked)
+        insort(self._resident, parked, key=Parked.order)
+
+    def _unlist(self, parked: Parked) -> None:
+        place = bisect_left(self._resident, parked.order(), key=Parked.order)
+        if place < len(self._resident) and self._resident[place] is parked:
+            del self._resident[place]
 
     def _short(self, wanted_bytes: int) -> int:
-        coming = self._transfers.leaving_bytes + (self._ledger.cached_bytes if self.evicts else 0)
-        return wanted_bytes - self._ledger.free_bytes - coming
+        return wanted_bytes - self._ledger.room_bytes(evict=self.evicts) - self._transfers.leaving_bytes
 
     def _first(self, parked: Parked, at: Ints, size_bytes: int) -> Ints:
         return at[: self._ledger.sizes[parked.pages[at]].cumsum().searchsorted(size_bytes) + 1]
@@ -146,4 +171,4 @@ class Offloader:
         if not ok:
             self._ledger.hold(parked.pages[at])
             parked.resident[at], parked.refused = True, True
-            self._resident[parked.handle] = parked
+            self._list(parked)

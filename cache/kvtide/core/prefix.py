@@ -11,7 +11,8 @@ from kvtide.core.keys import Key, fingerprints, padded, page_keys, private_key
 from kvtide.core.ledger import Ledger
 from kvtide.core.messages import Request
 
-MAX_SUCCESSORS = 1 << 14
+SUCCESSOR_BYTES = 12  # of the table, for each block of the pool
+MIN_SUCCESSORS = 1024
 
 
 @dataclass
@@ -75,7 +76,9 @@ class Successors:
     """
 
     def __init__(self, block_size: int, blocks: int) -> None:
-        self._tokens = np.zeros((min(MAX_SUCCESSORS, 16 * blocks + 1), block_size), np.uint32)
+        self._tokens = np.zeros(
+            (max(MIN_SUCCESSORS, SUCCESSOR_BYTES * blocks // (4 * block_size)), block_size), np.uint32
+        )
         self._blocks = as_blocks(self._tokens.ravel(), block_size)
 
     def record(self, parents: list[Key], blocks: Blocks) -> None:

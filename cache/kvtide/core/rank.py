@@ -271,7 +271,7 @@ class Rank:
             self._events.append(Suspended(self._suspend(sequence)))
             self.intake.ready()
         if parked := self.offloader.parked.get(handle):
-            parked.paused = True
+            self.offloader.pause(parked, paused=True)
             self.offloader.flush(parked)
             self.intake.changed()
 
@@ -281,8 +281,7 @@ class Rank:
         if sequence := self.roster.by_handle.get(handle):
             self._pausing.discard(sequence.row)
             self._close(sequence)
-        if parked := self.offloader.unpark(handle):
-            self.offloader.forget(handle, parked.private_keys)
+        self.offloader.discard(handle)
         self.intake.changed()
 
     def _back_up(self, sequence: Sequence) -> None:

@@ -31,6 +31,7 @@ class Shelves(Eviction):
         self._shelf_of = NO_INTS  # by page
         self._bytes = np.zeros(LEVELS, np.int64)  # by shelf
         self._busy: Ints | int = 0  # a host tier's bytes that are held or about to be, by tenant
+        self._uncounted = 0  # pages that have been stored since that was counted
         self._in_use = False
 
     @property
@@ -60,10 +61,13 @@ class Shelves(Eviction):
 
     def count_pool(self, rank: int, reserve: Reserve) -> None:
         """A quota is of the whole node. So a tenant whose sequences fill the devices keeps less in the host tier."""
-        if len(reserve.tenant_bytes) == len(self._shares):
+        if len(reserve.tenant_bytes) != len(self._shares):
+            return
+        self.pools[rank], self._uncounted = reserve.tenant_bytes, self._uncounted + len(reserve.sizes)
+        if self._uncounted * BITES >= len(self._ledger.sizes):  # since a count scans the tier
             ledger, held = self._ledger, np.flatnonzero(self._ledger.holders)
             labels, sizes = np.append(ledger.labels[held], reserve.labels), np.append(ledger.sizes[held], reserve.sizes)
-            self.pools[rank], self._busy = reserve.tenant_bytes, bytes_by_tenant(labels, sizes, len(self._shares))
+            self._busy, self._uncounted = bytes_by_tenant(labels, sizes, len(self._shares)), 0
 
     def add(self, pages: Ints, until: Ints) -> None:
         ledger = self._ledger

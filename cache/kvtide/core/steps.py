@@ -37,13 +37,16 @@ class Steps:
 
     def plan(self, rows: Ints, other_bytes: int) -> Batch | None:
         """Give these rows the pages for their next step. `other_bytes` are wanted now for other ends."""
+        if not len(rows):
+            self._offloader.make_room(other_bytes, other_bytes)
+            return None
         config, sequences, footprint = self._config, self._sequences, self._footprint
         starts, length = sequences.computed[rows], sequences.length[rows]
         ends, final, allocated = self._ends(rows, starts, length), self._roster.final[rows], sequences.allocated[rows]
         go: Flags = ends > starts
 
         block_bytes, evicts = config.layout.block_bytes, self._offloader.evicts
-        room = sequences.ledger.free_bytes + (sequences.ledger.cached_bytes if evicts else 0)
+        room = sequences.ledger.room_bytes(evict=evicts)
         blocks = footprint.blocks(np.minimum(ends + config.round_tokens, final))
         growth = np.maximum(blocks - allocated, 0) * go
         now_bytes = total(growth) * block_bytes
@@ -64,7 +67,7 @@ class Steps:
             soon_bytes = total(np.maximum(footprint.blocks(np.minimum(ahead, final)) - allocated, growth)) * block_bytes
         self._offloader.make_room(now_bytes + other_bytes, soon_bytes + other_bytes)
         if now_bytes:
-            room = sequences.ledger.free_bytes + (sequences.ledger.cached_bytes if evicts else 0)
+            room = sequences.ledger.room_bytes(evict=evicts)
             growing = growth > 0
             served = growing if now_bytes <= room else growing & (growth.cumsum() <= room // block_bytes)
             if sequences.grow(rows[served], growth[served], evict=evicts):
@@ -102,20 +105,31 @@ class Steps:
 
     def _ends(self, rows: Ints, starts: Ints, length: Ints) -> Ints:
         """How far each row would write in this step, drafts included."""
-        config, sequences, ends = self._config, self._sequences, length
+        config, ends = self._config, length
         if prefills := np.count_nonzero(prefill := length - starts > 1):
             backlog = (length - starts) * prefill
             allowed = np.maximum(config.max_prefill_tokens - (backlog.cumsum() - backlog), 0)
             ends = np.minimum(np.where(prefill, np.minimum(length, starts + allowed), length), self._roster.final[rows])
         ends = self._with_drafts(rows, ends, length)
         if prefills and self._footprint.sliding:
-            # A window is promised only the pages that it spans. A longer chunk borrows the rest, for this one step.
-            spare = config.capacity_bytes - sequences.promised_bytes - len(rows) * config.layout.block_bytes
-            borrowed = max(0, spare) // (self._footprint.sliding_bytes * prefills)
-            for group in self._footprint.sliding:
-                pages = self._footprint.max_pages[group] - self._footprint.sink_blocks[group] + borrowed
-                ends = np.minimum(ends, (sequences.first_live[group, rows] + pages) * config.layout.block_size)
+            ends = np.minimum(ends, self._reach(rows, int(prefills)) * config.layout.block_size)
         return ends
+
+    def _reach(self, rows: Ints, prefills: int) -> Ints:
+        """The blocks up to which each row may write. A window is promised only the pages that it spans.
+
+        A longer chunk borrows the rest for this one step: from room that is promised to nobody, and from what the row
+        itself has been promised for the part of its prompt that comes after the chunk.
+        """
+        sequences, footprint, block_bytes = self._sequences, self._footprint, self._config.layout.block_bytes
+        spanned = [
+            sequences.first_live[group, rows] + (footprint.max_pages[group] - footprint.sink_blocks[group])
+            for group in footprint.sliding
+        ]
+        spare = self._config.capacity_bytes - sequences.promised_bytes - len(rows) * block_bytes
+        blocks: Ints = np.minimum.reduce(spanned) + max(0, spare) // (footprint.sliding_bytes * prefills)
+        later: Ints = np.maximum(sequences.promised[rows] - blocks, 0)
+        return blocks + later * footprint.lasting_bytes // block_bytes
 
     def _with_drafts(self, rows: Ints, ends: Ints, length: Ints) -> Ints:
         if not self._config.draft_tokens:
