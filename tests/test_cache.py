@@ -9,6 +9,7 @@ import torch
 
 from kvtide import InputError, KVCache, Shortfall
 from kvtide.layout.groups import Group, Layout, State
+from kvtide.memory.arena import Arena
 from kvtide.ops.rope import Rope
 from kvtide.transfer.cpu import CpuCopier
 
@@ -271,6 +272,38 @@ def test_shrinking_hands_memory_back_and_loses_no_sequence(make):
     assert (values(cache, running), values(cache, suspended)) == (PROMPT, PROMPT[::-1])
     assert cache.shrink(device_bytes=0).device.total >= cache.usage().device.held > 0
     assert values(cache, running, 2) == PROMPT[-5:]
+
+
+def test_no_step_waits_for_the_host_tier_to_grow(make, monkeypatch):
+    go, commit = threading.Event(), Arena.commit
+    monkeypatch.setattr(Arena, "commit", lambda *args: go.wait(10) and commit(*args))
+    cache = make(host_bytes=1 << 20)
+    cache.suspend(sequence := filled(cache))
+    assert values(cache, filled(cache, [1, 2])) == [1, 2] and not cache._tiers.host.arena.committed_bytes()
+    go.set()
+    assert cache.usage().host.held == 4 * PAGE
+    cache.resume(sequence)
+    assert values(cache, sequence) == PROMPT
+
+
+def test_the_host_tier_stops_growing_when_memory_is_short(make, monkeypatch, caplog):
+    monkeypatch.setattr("kvtide.local.room_to_grow", lambda memory: 0)
+    cache = make(host_bytes=1 << 20)
+    cache.suspend(sequence := filled(cache))
+    assert cache.usage().host.total == 0 and "memory is short" in caplog.text
+    cache.resume(sequence)
+    assert values(cache, sequence) == PROMPT
+
+
+def test_the_last_to_be_suspended_is_the_first_to_lose_its_pages(make):
+    cache = make(blocks=4)
+    sequences = [filled(cache, [token] * 3) for token in range(4)]
+    for sequence in sequences:
+        cache.suspend(sequence)
+    cache.close(filled(cache, [9] * 7))
+    for sequence in sequences:
+        cache.resume(sequence)
+    assert [(sequence.length, sequence.computed) for sequence in sequences] == [(3, 3), (3, 3), (3, 0), (3, 0)]
 
 
 def test_a_sequence_can_be_closed_in_mid_step(make):

@@ -5,28 +5,26 @@ from __future__ import annotations
 import os
 from collections import abc
 from itertools import count
-from typing import TYPE_CHECKING, Self, get_args
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from kvtide.arguments import accepted_counts, check_at_least, check_choice, check_length, packed_tokens, resolve_model
 from kvtide.core import edits
-from kvtide.core.arrays import Ints, Tokens
 from kvtide.core.config import RankConfig
 from kvtide.core.eviction import EvictionPolicy
-from kvtide.core.footprint import visible
+from kvtide.core.footprint import in_view
 from kvtide.core.forecast import Forecast
 from kvtide.core.keys import model_key, root_key
 from kvtide.core.ledger import Shortfall
-from kvtide.core.onboard import Onboarding
 from kvtide.core.requests import new_request
 from kvtide.core.sequences import Sequence
 from kvtide.errors import InputError
 from kvtide.handles import Cached, Handle, Step
 from kvtide.layout.groups import KVDtype, Layout
-from kvtide.layout.resolve import load_config, model_dtype, resolve_layout
 from kvtide.ops.paged import PagedKV, Scales
 from kvtide.ops.rope import Rope
 from kvtide.tiers import Tiers, TierUsage
@@ -63,25 +61,10 @@ class KVCache:
     ) -> None:
         if (device_tokens is None) == (device_bytes is None):
             raise InputError("the pool needs one size. Give either device_tokens or device_bytes.")
-        _check_at_least(1, device_tokens=device_tokens, device_bytes=device_bytes, max_sequences=max_sequences)
-        _check_at_least(0, host_bytes=host_bytes)
-        if eviction not in get_args(EvictionPolicy):
-            raise InputError(f"eviction is {eviction!r}. Use one of {', '.join(get_args(EvictionPolicy))}.")
-        self._no_rope = "cannot shift the keys of a bare layout. Give the cache a rope, or the model's config."
-        if isinstance(model, Layout):
-            if (block_size, kv_dtype, max_seq_len) != (None, None, None):
-                raise InputError("a layout has its own block_size, kv_dtype and max_seq_len. Leave them out.")
-            self.layout = model
-        else:
-            if kv_dtype not in (None, *get_args(KVDtype)):
-                raise InputError(f"kv_dtype is {kv_dtype!r}. Use one of {', '.join(get_args(KVDtype))}.")
-            config = load_config(os.fspath(model)) if isinstance(model, str | os.PathLike) else model
-            size, kv_dtype = 32 if block_size is None else block_size, kv_dtype or model_dtype(config, "auto")
-            self.layout = resolve_layout(config, block_size=size, kv_dtype=kv_dtype, max_seq_len=max_seq_len)
-            try:
-                rope = rope or Rope.from_config(config)
-            except InputError as error:  # only a shift needs it
-                self._no_rope = str(error)
+        check_at_least(1, device_tokens=device_tokens, device_bytes=device_bytes, max_sequences=max_sequences)
+        check_at_least(0, host_bytes=host_bytes)
+        check_choice("eviction", eviction, EvictionPolicy)
+        self.layout, rope, self._no_rope = resolve_model(model, block_size, kv_dtype, max_seq_len, rope)
         # Without RoPE a position may index a table, so those that `remove` leaves unused count against the context.
         self._absolute_positions = rope is None and not isinstance(model, Layout)
         pool_bytes = device_bytes or (device_tokens or 0) * self.layout.bytes_per_token
@@ -121,8 +104,8 @@ class KVCache:
     ) -> Handle | Shortfall:
         """A sequence that starts from as much of the prompt as any tier has, short of its last token."""
         self._check_idle(new_row=True)
-        tokens = self._tokens(prompt)
-        self._check_length(len(tokens))
+        tokens, _ = packed_tokens([prompt], self.layout)
+        check_length(len(tokens), self.layout)
         root = root_key(self._model_key, salt, adapter_digest, media_digests)
         request = new_request(next(self._owners), tokens, 0, root, self.layout.block_size, reuse=True)
         handle = Handle(self._sequences, request)
@@ -144,19 +127,18 @@ class KVCache:
     ) -> Step | Shortfall:
         """Append `tokens[i]` to each sequence, and give pages to all that lacks KV, or to `limit` tokens of each."""
         self._check_idle()
-        _check_at_least(1, limit=limit)
+        check_at_least(1, limit=limit)
         book, rows = self._sequences, np.array([self._running(handle).row for handle in sequences], np.int64)
-        new = [self._tokens(some) for some in ([()] * len(rows) if tokens is None else tokens)]
-        if not 0 < len(rows) == len(np.unique(rows)) == len(new):
+        new, added = packed_tokens([()] * len(rows) if tokens is None else tokens, self.layout)
+        if not 0 < (distinct := len(set(sequences))) == len(rows) == len(added):
             raise InputError(
-                f"got {len(rows)} sequences, {len(np.unique(rows))} of them distinct, and {len(new)} lists of tokens. "
+                f"got {len(rows)} sequences, {distinct} of them distinct, and {len(added)} lists of tokens. "
                 "Name at least one sequence, each once, with one list each."
             )
-        added = np.array([len(some) for some in new])
         starts, lengths = book.computed[rows], book.length[rows] + added
-        self._check_length(longest := int(lengths.max()))
+        check_length(longest := int(lengths.max()), self.layout)
         if self._absolute_positions:
-            self._check_length(int((lengths + [len(handle.gaps) for handle in sequences]).max()))
+            check_length(int((lengths + [len(handle.gaps) for handle in sequences]).max()), self.layout)
         counts = np.minimum(lengths - starts, limit or longest)
         if not counts.all():
             raise InputError(f"sequence {counts.argmin()} of the step has nothing to run. Give it a token.")
@@ -164,7 +146,7 @@ class KVCache:
         growth = book.footprint.blocks(starts + counts) - book.allocated[rows]
         if shortfall := self._tiers.claim(lambda evict: book.grow(rows, growth, evict=evict)):
             return shortfall
-        book.append(rows, added, np.concatenate(new))
+        book.append(rows, added, new)
         batch = book.batch(rows, starts, counts, starts + counts == lengths, 0 * counts)
         self._step = Step.of(tuple(sequences), batch, self._kv.pool.device)
         return self._step
@@ -172,23 +154,15 @@ class KVCache:
     def commit(self, step: Step, accepted: ArrayLike | None = None) -> None:
         """The step's KV is written. A sequence that accepts fewer than its new tokens is cut off after those."""
         self._check_step(step)
-        book, kept = self._sequences, step.counts if accepted is None else np.asarray(accepted)
-        if kept.shape != step.counts.shape or kept.dtype.kind not in "iu" or ((kept < 0) | (kept > step.counts)).any():
-            raise InputError(
-                f"cannot accept {_brief(kept)} of {_brief(step.counts)} new tokens. "
-                "Give one count for each sequence, from 0 to what it ran."
-            )
+        book, kept = self._sequences, step.counts if accepted is None else accepted_counts(accepted, step.counts)
         rows = np.array([handle.sequence.row if handle.sequence else -1 for handle in step.sequences])
-        ends, still_open = step.starts + kept.astype(np.int64), rows >= 0
+        ends, still_open = step.starts + kept, rows >= 0
         short = still_open & (kept < step.counts)
         if (ends[short] % self.layout.block_size).any() and any(group.state for group in self.layout.groups):
             raise InputError("recurrent state can roll back only to a block's edge. Accept all, or close the sequence.")
         for at in np.flatnonzero(short).tolist():
-            row, end = int(rows[at]), int(ends[at])
-            step.sequences[at].note_roll_back(end)
-            book.trim(row, book.footprint.blocks(end))
-            del book.by_row[row].keys[end // self.layout.block_size :]
-            book.length[row] = end
+            step.sequences[at].note_roll_back(end := int(ends[at]))
+            edits.reject(book, self._running(step.sequences[at]), end)
         book.advance(rows[still_open], ends[still_open])
         self._step = None
         self._tiers.settle()
@@ -197,11 +171,11 @@ class KVCache:
         """End a sequence, at any time. Its full, unedited blocks stay cached."""
         self._check_state(sequence, "running", "suspended")
         if sequence.visit:
-            self._forecast.end(sequence.visit, len(sequence.tokens) - sequence.visit.prompt_tokens)
+            self._forecast.end(sequence.visit, sequence.length - sequence.visit.prompt_tokens)
         if sequence.state == "running":
             self._release(sequence)
-        elif parked := self._rank.offloader.unpark(sequence.request.handle):
-            self._rank.offloader.forget(parked.handle, parked.private_keys)
+        else:
+            self._rank.offloader.discard(sequence.request.handle)
         sequence.state, sequence.sequence = "closed", None
         self._tiers.settle()
 
@@ -254,7 +228,7 @@ class KVCache:
     def shrink(self, *, device_bytes: int | None = None, host_bytes: int | None = None) -> TierUsage:
         """Give memory back, as far as running sequences allow. The pool is made anew, so take its views again."""
         self._check_idle()
-        _check_at_least(0, device_bytes=device_bytes, host_bytes=host_bytes)
+        check_at_least(0, device_bytes=device_bytes, host_bytes=host_bytes)
         self._tiers.shrink(device_bytes, host_bytes)
         return self.usage()
 
@@ -286,11 +260,8 @@ class KVCache:
     def read(self, sequence: Handle, layer: int, dtype: torch.dtype = torch.float32) -> tuple[Tensor, ...]:
         """Decoded copies of what the sequence's next token attends to, and then of its tokens in the open step."""
         group, row = self.group_of(layer), self._running(sequence).row
-        start = end = sequence.computed
-        if self._step and sequence in self._step.sequences:
-            end += int(self._step.counts[self._step.sequences.index(sequence)])
-        indices = np.flatnonzero(visible(self.layout.groups[group], np.arange(end), start))
-        blocks, places = np.divmod(indices, self.layout.block_size)
+        end = sequence.computed + (self._step.count_of.get(sequence, 0) if self._step else 0)
+        blocks, places = np.divmod(in_view(self.layout.groups[group], sequence.computed, end), self.layout.block_size)
         offsets = self._rank.ledger.offsets[self._sequences.tables[group, row, blocks]]
         return self._kv.read(layer, offsets // self.layout.page_bytes[group], places, dtype)
 
@@ -300,40 +271,11 @@ class KVCache:
         return self._tiers.kv
 
     def _onboard(self, handle: Handle) -> Shortfall | None:
-        """Give a new or suspended sequence a row, and whatever the tiers have of its KV."""
-        book, tiers, offloader, request = self._sequences, self._tiers, self._rank.offloader, handle.request
-        onboarding = Onboarding(request, len(request.tokens), book, self._rank.transfers)
-        while not onboarding.search():
-            tiers.host.drain()
-        live = book.footprint.live(onboarding.tokens)
-        if shortfall := tiers.shortfall(int(live.sum(axis=1) @ book.footprint.sizes), onboarding.device_pages()[live]):
-            onboarding.abandon()
-            tiers.settle()
-            return shortfall
-        sequence = book.open(request, len(request.tokens))
-        onboarding.attach(sequence)
-        parked = offloader.unpark(request.handle)
-
-        def load(evict: bool) -> Shortfall | None:
-            onboarding.load(evict=evict)
-            return Shortfall(onboarding.missing_bytes, 0) if onboarding.missing_bytes else None
-
-        if onboarding.missing_bytes:
-            tiers.claim(load)
-            tiers.host.drain()
-        host_tokens = onboarding.host_tokens
-        if onboarding.state == "failed":  # which costs a recompute
-            book.close(sequence)
-            sequence, host_tokens = book.open(request, len(request.tokens)), 0
-        else:
-            edits.reuse_part_of_block(book, sequence, evict=offloader.evicts)
-        if parked:
-            offloader.forget(parked.handle, parked.private_keys)
-            del sequence.keys[book.computed[sequence.row] // self.layout.block_size :]
-            self._renew(sequence)
-        handle.state, handle.sequence = "running", sequence
+        if isinstance(found := self._tiers.onboard(handle.request), Shortfall):
+            return found
+        handle.state, (handle.sequence, host_tokens) = "running", found
         handle.cached = Cached(handle.computed - host_tokens, host_tokens)
-        tiers.settle()
+        self._renew(handle.sequence)
         return None
 
     def _cut(self, handle: Handle, start: int, end: int, *, keep_positions: bool) -> Shortfall | None:
@@ -364,14 +306,6 @@ class KVCache:
         """Tokens that are computed again may get other KV than their edited selves, so they need other private keys."""
         sequence.request = sequence.request._replace(handle=next(self._owners))
 
-    def _tokens(self, given: ArrayLike) -> Tokens:
-        tokens: Ints = np.asarray(given.cpu() if isinstance(given, Tensor) else given)
-        if tokens.ndim != 1 or (len(tokens) and tokens.dtype.kind not in "iu"):
-            raise InputError(f"got tokens of {tokens.dtype} {list(tokens.shape)}. Give a flat list of token ids.")
-        if len(wrong := tokens[(tokens < 0) | (tokens >= self.layout.vocab_size)]):
-            raise InputError(f"token {wrong[0]} is not in a vocabulary of {self.layout.vocab_size:,}. Check the ids.")
-        return tokens.astype(np.uint32)
-
     def _running(self, handle: Handle) -> Sequence:
         self._check_state(handle, "running")
         assert handle.sequence
@@ -400,20 +334,3 @@ class KVCache:
         self._check_open()
         if step is not self._step:
             raise InputError(f"this {type(step).__name__} is not the open step. Use what the last extend returned.")
-
-    def _check_length(self, tokens: int) -> None:
-        if tokens > self.layout.max_seq_len:
-            raise InputError(
-                f"{tokens:,} tokens do not fit the context of {self.layout.max_seq_len:,}. "
-                "Shorten or shift the sequence, or raise max_seq_len."
-            )
-
-
-def _check_at_least(least: int, **settings: int | None) -> None:
-    for name, value in settings.items():
-        if value is not None and not (isinstance(value, int | np.integer) and value >= least):
-            raise InputError(f"{name} is {value!r}. Make it a whole number, at least {least}.")
-
-
-def _brief(counts: Ints) -> str:
-    return np.array2string(counts.ravel(), 200, separator=", ", threshold=8)

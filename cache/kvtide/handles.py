@@ -1,13 +1,14 @@
 """What a `KVCache` hands to an engine: its sequences, and the tensors of a step."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kvtide.core.arrays import NO_INTS, Ints
+from kvtide.core.arrays import NO_INTS, Ints, Tokens
 from kvtide.core.batch import Batch
 from kvtide.core.forecast import Visit
 from kvtide.core.messages import Request
@@ -36,13 +37,23 @@ class Handle:
 
     @property
     def tokens(self) -> list[int]:
-        row = self.sequence.row if self.sequence else None
-        tokens = self.request.tokens if row is None else self.sequences.history[row, : self.sequences.length[row]]
-        return list(tokens.tolist())
+        tokens: list[int] = self._tokens.tolist()
+        return tokens
+
+    @property
+    def length(self) -> int:
+        """`len(tokens)`, without making the list."""
+        return len(self._tokens)
 
     @property
     def computed(self) -> int:
         return int(self.sequences.computed[self.sequence.row]) if self.sequence else self.request.computed
+
+    @property
+    def _tokens(self) -> Tokens:
+        if self.sequence is None:
+            return self.request.tokens
+        return self.sequences.history[self.sequence.row, : self.sequences.length[self.sequence.row]]
 
     def positions(self, indices: Ints) -> Ints:
         """The position of the token at each index. The two differ only after a `remove`."""
@@ -69,6 +80,10 @@ class Step:
     lengths: Tensor  # int32 [n] starts + counts
     block_tables: tuple[Tensor, ...]  # for each group, int32 [n, blocks] page numbers
     slot_mappings: tuple[Tensor, ...]  # for each group, int64 [tokens] page number * block_size + place
+
+    @cached_property
+    def count_of(self) -> dict[Handle, int]:
+        return dict(zip(self.sequences, self.counts.tolist(), strict=True))
 
     @classmethod
     def of(cls, handles: tuple[Handle, ...], batch: Batch, device: torch.device) -> "Step":

@@ -1,6 +1,8 @@
 """A host tier in its rank's own process."""
 
 import logging
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from threading import Event
 
@@ -21,7 +23,10 @@ RANK = 0
 
 
 class LocalHost:
-    """Gives a runner a mover, and passes messages between its rank and the tier. Only the copies are asynchronous."""
+    """Gives a runner a mover, and passes messages between its rank and the tier.
+
+    Only the copies and the committing of slabs go on in the background.
+    """
 
     def __init__(self, runner: Runner, pool: Pool, budget_bytes: int) -> None:
         page_bytes, packing = pool.layout.page_bytes, default_packing(pool.layout, pool.device.type)
@@ -29,9 +34,18 @@ class LocalHost:
         self.arena = Arena.create(*self.tier.geometry)
         self._runner, self._transfers = runner, runner.rank.transfers
         self._reported = Event()
+        self._committer = ThreadPoolExecutor(1, "kvtide-commit")
+        self._growing: Future[int] | None = None
+        self._growing_to = 0  # slabs
         self.attach(pool)
         self.tier.join(RANK)
+        self._grow()
         self.plan()
+
+    def close(self) -> None:
+        self._committer.shutdown()
+        self.detach()
+        self.arena.close()
 
     def attach(self, pool: Pool) -> None:
         pools = [pool.pages(group) for group in range(len(pool.layout.groups))]
@@ -52,14 +66,19 @@ class LocalHost:
             pass
         return batch
 
-    def drain(self) -> None:
-        """Wait until no copy is under way. For a rank with nothing to run."""
+    def wait(self, done: Callable[[], bool]) -> None:
+        """For a rank with nothing to run. `done` may itself ask something of the tier."""
         while True:
             self._reported.clear()
             self.plan()
-            if not self._runner.rank.ledger.in_flight_bytes:
+            if done():
                 return
-            self._reported.wait()
+            if not self._transfers.to_host:
+                self._reported.wait()
+
+    def drain(self) -> None:
+        """Wait until no copy or growth is under way."""
+        self.wait(lambda: not (self._runner.rank.ledger.in_flight_bytes or self._growing))
 
     def shrink(self, budget_bytes: int) -> None:
         """Lower the budget, and hand the memory back. `drain` and `detach` first."""
@@ -72,9 +91,10 @@ class LocalHost:
     def _exchange(self) -> bool:
         """Returns whether the rank has heard anything."""
         tier, transfers = self.tier, self._transfers
-        while transfers.to_host:
-            tier.handle(RANK, transfers.to_host.pop(0))
-        while tier.ledger.slabs.count < tier.wanted_slabs():
+        asks, transfers.to_host = transfers.to_host, []
+        for ask in asks:
+            tier.handle(RANK, ask)
+        if asks or self._growing:
             self._grow()
         apply_moves(self.arena.bytes, tier.ledger.take_effects())
         answers, tier.outbox = tier.outbox, []
@@ -85,11 +105,25 @@ class LocalHost:
         return bool(answers)
 
     def _grow(self) -> None:
-        slab = self.tier.ledger.slabs.count
-        with suppress(OSError):
-            if room_to_grow(read_memory()) >= self.arena.slab_bytes:
-                self.arena.commit(slab)
-                self.tier.committed(slab + 1)
+        """Take in the slabs that have been committed, and start on those that the tier wants next."""
+        tier = self.tier
+        if self._growing:
+            if not self._growing.done():
                 return
-        log.warning("memory is short, so the host tier stays at %s bytes", f"{self.tier.ledger.total_bytes:,}")
-        self.tier.limit(slab)
+            slabs, self._growing = self._growing.result(), None
+            tier.committed(slabs)
+            if slabs < self._growing_to:
+                log.warning("memory is short, so the host tier stays at %s bytes", f"{tier.ledger.total_bytes:,}")
+                tier.limit(slabs)
+        self._growing_to = tier.wanted_slabs()
+        if self._growing_to > tier.ledger.slabs.count:
+            self._growing = self._committer.submit(self._commit, tier.ledger.slabs.count, self._growing_to)
+            self._growing.add_done_callback(lambda _: self._reported.set())
+
+    def _commit(self, slab: int, end: int) -> int:
+        """Returns the first slab that is still not committed."""
+        with suppress(OSError):
+            while slab < end and room_to_grow(read_memory()) >= self.arena.slab_bytes:
+                self.arena.commit(slab)
+                slab += 1
+        return slab

@@ -6,10 +6,14 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from kvtide.core.arrays import NO_INTS, Ints
+from kvtide.core import edits
+from kvtide.core.arrays import NO_INTS, Ints, nonzero, spans
 from kvtide.core.config import RankConfig
-from kvtide.core.ledger import ABSENT, Shortfall, Usage
+from kvtide.core.ledger import Shortfall, Usage
+from kvtide.core.messages import Request
+from kvtide.core.onboard import Onboarding
 from kvtide.core.rank import Rank
+from kvtide.core.sequences import Sequence
 from kvtide.engines.runner import Runner
 from kvtide.local import LocalHost
 from kvtide.memory.pool import Pool
@@ -50,22 +54,46 @@ class Tiers:
         """`attempt(evict)`, after making room for it if need be. No room is made for what cannot fit."""
         offloader = self.rank.offloader
         while isinstance(result := attempt(offloader.evicts), Shortfall):
-            if shortfall := self.shortfall(result.needed_bytes):
+            if shortfall := self._shortfall(result.needed_bytes):
                 return shortfall
             offloader.make_room(result.needed_bytes, result.needed_bytes)
             self.host.drain()
         self.settle()
         return result
 
-    def shortfall(self, needed_bytes: int, reused: Ints = NO_INTS) -> Shortfall | None:
-        """Whether these bytes, which include the `reused` pages, are more than the running sequences leave."""
-        ledger = self.rank.ledger
-        if needed_bytes <= ledger.free_bytes + ledger.cached_bytes:
-            return None
-        running = self._running_pages()
-        needed_bytes -= ledger.bytes_of(np.intersect1d(reused, running))
-        available_bytes = ledger.total_bytes - ledger.bytes_of(running)
-        return Shortfall(needed_bytes, available_bytes) if needed_bytes > available_bytes else None
+    def onboard(self, request: Request) -> tuple[Sequence, int] | Shortfall:
+        """Give a new or suspended sequence a row, and what the tiers have of its KV. Also returns the host's tokens."""
+        book, offloader = self.rank.sequences, self.rank.offloader
+        onboarding = Onboarding(request, len(request.tokens), book, self.rank.transfers)
+        if not onboarding.search():
+            self.host.wait(onboarding.search)
+        live = book.footprint.live(onboarding.tokens)
+        if shortfall := self._shortfall(int(live.sum(axis=1) @ book.footprint.sizes), onboarding.device_pages()[live]):
+            onboarding.abandon()
+            self.settle()
+            return shortfall
+        sequence = book.open(request, len(request.tokens))
+        onboarding.attach(sequence)
+        parked = offloader.unpark(request.handle)
+
+        def load(evict: bool) -> Shortfall | None:
+            onboarding.load(evict=evict)
+            return Shortfall(onboarding.missing_bytes, 0) if onboarding.missing_bytes else None
+
+        if onboarding.missing_bytes:
+            self.claim(load)
+            self.host.wait(lambda: onboarding.state != "copying")
+        host_tokens = onboarding.host_tokens
+        if onboarding.state == "failed":  # which costs a recompute
+            book.close(sequence)
+            sequence, host_tokens = book.open(request, len(request.tokens)), 0
+        else:
+            edits.reuse_part_of_block(book, sequence, evict=offloader.evicts)
+        if parked:
+            offloader.forget(parked.handle, parked.private_keys)
+            del sequence.keys[book.computed[sequence.row] // book.footprint.block_size :]
+        self.settle()
+        return sequence, host_tokens
 
     def compact(self) -> int:
         self.host.drain()
@@ -80,7 +108,7 @@ class Tiers:
             slabs = max(0, surplus // ledger.slabs.slab_bytes)
             # Through the offloader, so that what has to leave goes to the host tier.
             wanted = slabs * ledger.slabs.slab_bytes
-            self.claim(lambda evict: Shortfall(wanted, 0) if wanted > self._room_bytes(evict) else None)
+            self.claim(lambda evict: Shortfall(wanted, 0) if wanted > ledger.room_bytes(evict=evict) else None)
             self.host.drain()
             ledger.shrink(max(1, ledger.slabs.count - slabs))
         self.host.drain()
@@ -99,13 +127,23 @@ class Tiers:
         self.settle()
 
     def close(self) -> None:
-        self.host.detach()
-        self.host.arena.close()
+        self.host.close()
         del self.kv
 
-    def _room_bytes(self, evict: bool) -> int:
-        return self.rank.ledger.free_bytes + self.rank.ledger.cached_bytes * evict
+    def _shortfall(self, needed_bytes: int, reused: Ints = NO_INTS) -> Shortfall | None:
+        """Whether these bytes, which include the `reused` pages, are more than the running sequences leave."""
+        ledger, book = self.rank.ledger, self.rank.sequences
+        if needed_bytes <= ledger.room_bytes(evict=True):
+            return None
+        if needed_bytes <= ledger.total_bytes - book.allocated.sum() * book.footprint.layout.block_bytes:
+            return None  # even if they share nothing, so their pages need not be listed
+        running = self._running_pages()
+        needed_bytes -= ledger.bytes_of(np.intersect1d(reused, running))
+        available_bytes = ledger.total_bytes - ledger.bytes_of(running)
+        return Shortfall(needed_bytes, available_bytes) if needed_bytes > available_bytes else None
 
     def _running_pages(self) -> Ints:
-        tables = self.rank.sequences.tables[:, list(self.rank.sequences.by_row)]
-        return np.unique(tables[tables != ABSENT])
+        tables, blocks = self.rank.sequences.tables, self.rank.sequences.allocated
+        used = np.zeros(len(self.rank.ledger.sizes), np.bool_)
+        used[tables[:, np.arange(len(blocks)).repeat(blocks), spans(0 * blocks, blocks)]] = True
+        return nonzero(np.flatnonzero(used))

@@ -1,6 +1,7 @@
 """The real coordinator, rank, host tier, mover and engine, in one process."""
 
 import itertools
+from concurrent.futures import Executor, Future
 from functools import partial
 
 import numpy as np
@@ -42,6 +43,14 @@ class Postponing:
         return reports
 
 
+class AtOnce(Executor):
+    """In place of the thread that commits slabs, for the same reason."""
+
+    def submit(self, call, *arguments):
+        (future := Future()).set_result(call(*arguments))
+        return future
+
+
 class Hosted:
     def __init__(self, model, layout, pool_bytes, host_bytes=0, postpone=1, **settings):
         self.config, self.host_bytes = RankConfig(layout, pool_bytes, **settings), host_bytes
@@ -50,6 +59,9 @@ class Hosted:
         self.rank, engine = Rank(self.config, 1), TransformersEngine(model, self.pool)
         self.runner, self.engine = Runner(self.rank, partial(apply_effect, engine.kv), None), engine
         self.host = LocalHost(self.runner, self.pool, host_bytes)
+        self.host.drain()
+        self.host._committer.shutdown()
+        self.host._committer = AtOnce()
         self.runner.mover = Postponing(self.runner.mover, postpone)
         self.coordinator = Coordinator(self.config.footprint, 1, 100)
         self.coordinator.add_host("node", self.host.tier.incarnation)
@@ -61,8 +73,7 @@ class Hosted:
         return self
 
     def __exit__(self, *exception):
-        self.host.detach()
-        self.host.arena.close()
+        self.host.close()
 
     def generate(self, prompts, new, *, meddle=False, **fields):
         """With `meddle`, sequences are also suspended now and then, so that some are, however admission decides."""

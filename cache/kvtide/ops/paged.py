@@ -41,6 +41,7 @@ class PagedKV:
         self.format = FORMATS[layout.kv_dtype]
         self.group_of: dict[int, int] = {}  # attention layer -> group
         self._planes: dict[int, list[_Plane]] = {}
+        self._views: dict[tuple[int, int], tuple[Tensor, ...]] = {}  # a kernel asks for each layer's at every step
         for number, group in enumerate(layout.groups):
             if group.state or group.indexer:
                 continue
@@ -61,8 +62,10 @@ class PagedKV:
         In fp8, q8_0 and q4_0 the last axis is the vector's bytes, as uint8. A `group` picks the layer's indexer.
         """
         group = self.group_of[layer] if group is None else group
-        owner = dict(self.layout.shared_layers).get(layer, layer)
-        return self._pages(group)[:, self.layout.groups[group].layers.index(owner)].unbind(1)
+        if (layer, group) not in self._views:
+            owner = dict(self.layout.shared_layers).get(layer, layer)
+            self._views[layer, group] = self._pages(group)[:, self.layout.groups[group].layers.index(owner)].unbind(1)
+        return self._views[layer, group]
 
     def state(self, layer: int) -> tuple[Tensor, Tensor]:
         """A recurrent layer's snapshots, in place: [pages, recurrent_elements] and [pages, conv_elements]."""
