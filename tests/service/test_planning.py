@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+from kvtide.core.packing import Packing
 from kvtide.errors import InputError
+from kvtide.layout.resolve import load_config, resolve_layout
 from kvtide_service.cli import app
 from serving import TOKEN_BYTES, small_model
 
@@ -30,6 +32,15 @@ def test_plan_gives_tokens_per_tier_the_budget_and_the_concurrency(model):
     assert budget["bytes"] == budget["terms"][budget["bound_by"]] == min(budget["terms"].values()) == 1 << 20
     assert plan["concurrency"] == {"at_full_length": 20, "started_together": 42, "ages_spread": 36}
     assert "36 running" in run("plan", model, flags)
+
+
+def test_plan_cuts_the_host_tier_up_as_a_gpu_node_does(model):
+    plan = json.loads(run("plan", model, "--kv-dtype bf16 --block-size 512 --host-size 100MB --json"))
+    layout = resolve_layout(load_config(str(model)), block_size=512, kv_dtype="bf16")
+    packing = Packing.of(layout)
+    (packed,) = packing.slot_bytes.values()
+    geometry = packing.geometry(layout.page_bytes, 10**8)
+    assert plan["host"]["bytes"] == geometry.capacity_bytes([*layout.page_bytes, packed])
 
 
 def test_the_budget_does_not_depend_on_the_pool(model):

@@ -6,7 +6,8 @@ from typing import Any
 from kvtide.core.admission import Admission
 from kvtide.core.config import RankConfig
 from kvtide.core.footprint import Footprint
-from kvtide.core.slabs import arena_geometry
+from kvtide.core.host import HostTier
+from kvtide.core.packing import default_packing
 from kvtide.errors import InputError
 from kvtide.layout.groups import Layout
 from kvtide.memory.budget import Budget, read_memory, resolve_budget
@@ -26,16 +27,20 @@ def planned_budget(settings: Planning, layout: Layout) -> Budget:
     )
 
 
+def planned_host_bytes(budget: Budget) -> int:
+    """A plan is often for another machine, so a stated size stands, whatever this one would allow."""
+    return budget.terms.get("host_size", budget.bytes)
+
+
 def plan(settings: Planning, *, as_json: bool) -> None:
     if bool(settings.isl) != bool(settings.osl):
         raise InputError("a workload needs both --isl and --osl.")
     layout, ranks = resolve_model(settings).layout, settings.ranks or 1
     budget, pool_bytes = planned_budget(settings, layout), stated_pool_bytes(settings, layout)
     config = None if pool_bytes is None else rank_config(settings, layout, pool_bytes)
-    # A plan is often for another machine, so a stated size stands, and the budget says what this one would allow.
-    host_bytes = arena_geometry(layout.page_bytes, budget.terms.get("host_size", budget.bytes)).capacity_bytes(
-        layout.page_bytes
-    )
+    packing = default_packing(layout, "cuda")  # a plan is for GPUs, whether or not this machine has one
+    geometry = packing.geometry(layout.page_bytes, planned_host_bytes(budget))
+    host_bytes = ranks * HostTier(0, geometry, layout.page_bytes, ranks, packing).grant_bytes
     per_token = layout.bytes_per_token
     result: dict[str, Any] = layout.describe() | {
         "kv_dtype": layout.kv_dtype,

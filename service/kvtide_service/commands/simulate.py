@@ -9,7 +9,7 @@ from kvtide.sim.sweep import keyed, sweep_point, sweep_sizes
 from kvtide.sim.traces import read_trace
 from kvtide.sim.workload import Workload, synthetic
 from kvtide.sim.world import CostModel, World
-from kvtide_service.commands.plan import planned_budget
+from kvtide_service.commands.plan import planned_budget, planned_host_bytes
 from kvtide_service.commands.show import estimates, misses, out, print_json, progress, size, table
 from kvtide_service.sizing import rank_config, resolve_model, stated_pool_bytes
 from kvtide_service.workloads import Simulation
@@ -95,9 +95,7 @@ def _cluster(settings: Simulation) -> ClusterConfig:
         raise InputError(
             "a simulation has no GPU to measure. Set each rank's pool with --device-tokens or --device-size."
         )
-    budget = planned_budget(settings, layout)
-    # A stated size is the simulated node's, so this machine's memory does not bind it.
-    rank, host_bytes = rank_config(settings, layout, pool_bytes), budget.terms.get("host_size", budget.bytes)
+    rank, host_bytes = rank_config(settings, layout, pool_bytes), planned_host_bytes(planned_budget(settings, layout))
     return ClusterConfig(rank, settings.ranks or 1, host_bytes, eviction=settings.eviction)
 
 
