@@ -177,11 +177,12 @@ class Intake:
         tokens = final if candidate.is_lease else roster.next_tokens(request)
         needed = config.footprint.sequence_bytes(min(tokens + ahead, final)) - shared_bytes
         leased = sum(leases.values())
-        spare = config.capacity_bytes - roster.demand_bytes(ahead) - leased - needed
-        if spare < 0:
-            return Wait("device", needed, max(0, needed + spare))
-        self._refit()
-        if self._admission.has_room_for(roster.worst_bytes + config.footprint.sequence_bytes(final) + leased):
+        roomy = self._admission.has_room_for(roster.worst_bytes + config.footprint.sequence_bytes(final) + leased)
+        if not roomy and needed > (room := config.capacity_bytes - roster.demand_bytes(ahead) - leased):
+            return Wait("device", needed, max(0, room))
+        if roster.stop_width:
+            self._refit()
+        if roomy:
             return Case(NOBODY, 0, needed, 0, paced=False)
         grant = max(0, self._transfers.grant_bytes - sum(other.size_bytes for other in parked if other.paused))
         grant *= not candidate.is_lease  # its room must be on the device when it is used
