@@ -67,7 +67,7 @@ def _weigh(make, blocks):
     del decoder
     cached, with_table = core.ledger.cached_bytes // LAYOUT.block_bytes, _traced_bytes()
     if isinstance(core, Rank):
-        del core.sequences.successors  # the table for blocks that match in part, which does not grow with the pool
+        del core.sequences.successors
     both = _traced_bytes()
     del directory
     own = _traced_bytes()
@@ -76,5 +76,5 @@ def _weigh(make, blocks):
 
 
 def bytes_per_block(blocks):
-    """By tier: what its process's core holds, what the coordinator holds for it, both, and with the fixed table."""
+    """By tier: what its process's core holds, what the coordinator holds for it, both, and with the successors."""
     return {"device": _weigh(_device, blocks), "host": _weigh(_host, blocks)}

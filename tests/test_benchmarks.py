@@ -29,6 +29,12 @@ def test_bookkeeping_fills_every_table():
     assert all(float(row[-1].replace(",", "").rstrip("x")) > 0 for rows in found.values() for row in rows)
 
 
+def test_growth_times_every_call_in_every_state():
+    found = tables("growth.py")
+    assert {name: len(rows) for name, rows in found.items()} == {"library": 20, "simulator": 7, "commands": 1}
+    assert all(row[1].endswith("x)") and row[-1].endswith("x)") for row in found["library"])
+
+
 def test_the_service_benchmark_runs_on_a_plug_in_engine():
     found = tables("service.py", "admit", "streams")
     assert [row[0] for row in found["admit"]] == ["median", "90th percentile"]
