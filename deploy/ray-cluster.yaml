@@ -18,7 +18,7 @@ setup_commands:
   - chmod 600 ~/.ray/auth_token
   # Ray reports once that reporting is off. `disabled` is no URL, so that goes nowhere.
   - >-
-    echo 'export PATH=/opt/kvtide/bin:$PATH RAY_AUTH_MODE=token
+    echo 'export PATH=/opt/kvtide/bin:$PATH RAY_AUTH_MODE=token RAY_worker_niceness=0 RAY_max_kill_memory_buffer_bytes=0
     RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=disabled' > ~/.ray/kvtide.env
 
 # The launcher writes ~/ray_bootstrap_config.yaml, which also keeps the head from asking the clouds' metadata

@@ -20,6 +20,9 @@ NAMESPACE = "kvtide"
 OBJECT_STORE_BYTES = 80 << 20  # Ray's least; KV never passes through it
 _LOOPBACK = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # 0 means "my address is loopback", on Linux too
 _NO_CONTACT = {_LOOPBACK: "0", "RAY_USAGE_STATS_ENABLED": "0"}
+# Ray would run the ranks at nice 15, and its memory monitor, which counts no shared memory as freed, would kill more
+# of them than it must. A cluster that we join has to set these itself, as the chart does.
+_FOR_RANKS = {"RAY_worker_niceness": "0", "RAY_max_kill_memory_buffer_bytes": "0"}
 
 
 def confine_ray() -> None:
@@ -28,7 +31,7 @@ def confine_ray() -> None:
         raise InputError(
             "Ray was imported before kvtide could confine it to loopback. Pass ray_address, or start kvtide first."
         )
-    os.environ.update(_NO_CONTACT, RAY_AUTH_MODE="token")
+    os.environ.update(_NO_CONTACT | _FOR_RANKS, RAY_AUTH_MODE="token")
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     from ray._private.node import Node
 
@@ -41,6 +44,7 @@ def confine_ray() -> None:
 
 @contextmanager
 def ray_session(address: str | None) -> Iterator[None]:
+    os.environ["RAY_DEDUP_LOGS"] = "0"  # it would merge the lines of different ranks
     if address is None:
         confine_ray()
     elif address != "auto" and ":" not in address:  # Ray would take "" or "local" as an order to start, unconfined

@@ -6,10 +6,24 @@ import pytest
 from kvtide.core.coordinator import Coordinator
 from kvtide.core.epochs import BY_SALT, Epochs
 from kvtide.core.footprint import Footprint
+from kvtide.core.host import HostTier
 from kvtide.core.ledger import Change, Usage
-from kvtide.core.messages import HostReport, HostState, Memo, Offer, Outcome, RankReport, RankState, Stage
+from kvtide.core.messages import (
+    Done,
+    HostReport,
+    HostState,
+    Memo,
+    Offer,
+    Outcome,
+    RankReport,
+    RankState,
+    Reserve,
+    Stage,
+    Unpark,
+)
 from kvtide.core.queue import PLAIN, Entry, Scope
-from kvtide.core.requests import new_request
+from kvtide.core.requests import carried_on, new_request
+from kvtide.core.slabs import Geometry
 from kvtide.core.staging import EVIDENCE_BYTES, RETRY_EVERY, STAGE_S
 from kvtide.sim import disk
 from simulated import BLOCK, LAYOUT, Sim, tokens
@@ -145,3 +159,25 @@ def test_invalidations_follow_their_tenants_through_edits_of_the_tokens_file_and
     assert second.root(bob) not in (invalid, first.root(bob))
     back_again = successor(successor(second, ["ann"], 20), ["ann", "bob"], 30)
     assert back_again.root(bob) not in (invalid, first.root(bob)) and back_again.root(ann) == first.root(ann)
+
+
+def test_a_request_that_is_sent_again_in_mid_answer_is_not_turned_away_by_a_full_queue():
+    core = TwoNodes().core
+    core.max_queue, fresh = 0, new_request(1, tokens(0, 9), 5, b"", BLOCK, reuse=True)
+    assert core.submit(Entry(fresh, 0)).kind == "queue_full"
+    assert core.submit(Entry(carried_on(fresh, tokens(1, 2), LAYOUT), 0)) is None
+
+
+@pytest.mark.parametrize("committed", [False, True])
+def test_the_pages_of_a_suspended_sequence_stay_off_the_disk_though_it_is_cancelled_on_the_way(committed):
+    host = HostTier(1, Geometry(4096, 4), [512], 1)
+    host.on_disk = set()
+    host.join(0)
+    host.committed(4 * committed)
+    for ask, owner in (1, 7), (2, None):
+        host.handle(0, Reserve(ask, [bytes([ask]) * 32], np.array([512]), owner))
+    host.handle(0, Unpark(7, []))
+    host.committed(4)
+    for ask in 1, 2:
+        host.handle(0, Done(ask, True))
+    assert host.for_disk == [bytes([2]) * 32]

@@ -135,6 +135,17 @@ def test_a_node_drains_under_load_and_joins_again_and_a_new_one_gets_a_rank(two)
     assert not load.counts["turned_away"]
 
 
+def test_a_rank_that_ray_has_given_up_on_is_made_anew(two):
+    script = (
+        "import sys; from kvtide_service.cluster import ray_session\n"
+        "with ray_session(sys.argv[1]): import ray; ray.kill(ray.get_actor(max(ray.util.list_named_actors())))"
+    )
+    before = {rank.pid for rank in two.whole().ranks}
+    subprocess.run([sys.executable, "-c", script, two.cluster.address], env=two.cluster.env, check=True)
+    until(lambda: "Ray has given up" in two.service.served.log)
+    assert len(before - {rank.pid for rank in two.whole().ranks}) == 1
+
+
 def test_a_client_that_freezes_loses_its_memory_and_carries_on_when_it_thaws(two):
     script = (
         "import os, signal, sys; from kvtide_service import Client\n"

@@ -101,7 +101,7 @@ def test_a_crash_leaves_no_shared_memory_behind():
     with serve_checking("--device-tokens", 256, "--host-size", "8MiB") as served:
         processes, arena = served.descendants(), arena_of(served.client.status().nodes[0].pid)
         folders = {folder for p in processes for folder in re.findall(r"/tmp/kvtide-\w+", " ".join(p.cmdline()))}
-        assert len(holders_of(arena)) == 2
+        assert [process.nice() for process in holders_of(arena)] == [os.nice(0)] * 2
         served.process.kill()
         until(lambda: not holders_of(arena))
     for process in filter(alive, processes):  # Ray's own agents take a minute or two to give up

@@ -2,6 +2,7 @@
 
 import asyncio
 import pickle
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +10,7 @@ import grpc
 import pytest
 
 from kvtide_proto.v1.coordinator_pb2_grpc import CoordinatorServicer, add_CoordinatorServicer_to_server
-from kvtide_service import AsyncClient, Cancelled, Client, DeadlineExceeded
+from kvtide_service import AsyncClient, Cancelled, Client, DeadlineExceeded, KVTideError
 
 
 @pytest.fixture
@@ -40,3 +41,13 @@ def test_a_timeout_holds_without_the_services_help(address):
     assert pickle.loads(pickle.dumps(raised.value)).code == grpc.StatusCode.DEADLINE_EXCEEDED
     with pytest.raises(Cancelled):
         client.generate([1])
+
+
+def test_a_call_to_loopback_goes_past_any_proxy(address, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        monkeypatch.setenv("grpc_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        for name in "no_proxy", "no_grpc_proxy":
+            monkeypatch.delenv(name, raising=False)
+        with Client(address, token="secret") as client, pytest.raises(KVTideError) as raised:
+            client.status(timeout=10)
+    assert raised.value.code == grpc.StatusCode.UNIMPLEMENTED

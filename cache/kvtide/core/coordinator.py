@@ -140,7 +140,7 @@ class Coordinator:
         if entry.lease is not None:
             del self.entries[entry.lease]
             self._redeeming.append(entry)
-        elif self.queue.is_full(entry, self.max_queue):
+        elif not entry.request.generated and self.queue.is_full(entry, self.max_queue):  # one that is resent goes on
             self.counters["refused"] += 1
             return Refusal(
                 "queue_full", f"{len(self.queue):,} requests are waiting, which is --max-queue. Try again later."

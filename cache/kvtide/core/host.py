@@ -42,6 +42,7 @@ class OpenAsk:
     keys: list[Key] = field(default_factory=list)  # to give the slots once they are written
     owner: int | None = None
     targets: Ints | None = None  # of a store: each page's packed slot, or its raw one again if it has none
+    cache: bool = False  # it was never a suspended sequence's, so none of its pages is private
 
     def in_flight(self) -> Ints:
         """Every slot once. A page's two lie side by side, so that the ones that stay are cached in order."""
@@ -228,12 +229,14 @@ class HostTier:
         targets = np.where(packed == ABSENT, slots, packed)
         ledger.keep(both, until[lacking])
         ledger.labels[both] = reserve.labels[lacking] if len(reserve.labels) else 0
-        opened = OpenAsk(slots, list(compress(reserve.keys, lacking.tolist())), reserve.owner, targets)
+        cache = reserve.owner is None and not reserve.orphaned
+        opened = OpenAsk(slots, list(compress(reserve.keys, lacking.tolist())), reserve.owner, targets, cache)
         client.asks[reserve.ask] = opened
         ledger.begin_copy(in_flight := opened.in_flight())
         ledger.release(in_flight)
-        if reserve.owner is None:
+        if cache:
             self._pass_down(compress(reserve.keys, there.tolist()))
+        if reserve.owner is None:
             ledger.release(present)
         else:
             client.parked.setdefault(reserve.owner, []).append(present)
@@ -274,9 +277,9 @@ class HostTier:
                 ledger.keep(named[beaten], ledger.until[written[beaten]])
                 ledger.release(named[beaten])
             self.counters["stored_bytes"] += ledger.bytes_of(named[named == written])
-            if opened.owner is None:
+            if opened.cache:
                 self._pass_down(keys)
-            else:
+            if opened.owner is not None:
                 ledger.hold(named)
                 client.parked[opened.owner].append(named)
                 client.parked_bytes += ledger.bytes_of(named)
@@ -291,7 +294,7 @@ class HostTier:
     def _forget(self, rank: int, unpark: Unpark) -> None:
         self._unpark(self.clients[rank], unpark.owner)
         self._waiting = [
-            (r, reserve._replace(owner=None) if (r, reserve.owner) == (rank, unpark.owner) else reserve)
+            (r, reserve._replace(owner=None, orphaned=True) if (r, reserve.owner) == (rank, unpark.owner) else reserve)
             for r, reserve in self._waiting
         ]
         slots = self.ledger.find(unpark.discard)

@@ -255,6 +255,7 @@ class Reserve(NamedTuple):
     tenant_bytes: Ints = NO_INTS  # what each tenant will still have of the rank's pool, if there are several
     as_they_are: bool = False  # the pages come from another tier, where some may be packed already
     backup: bool = False  # the device keeps them, so they are wanted only on their way to the disk
+    orphaned: bool = False  # its owner has gone while it waited
 
 
 class Acquire(NamedTuple):

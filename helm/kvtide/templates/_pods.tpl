@@ -57,6 +57,14 @@ securityContext: {{ toJson .Values.securityContext }}
   value: "0"
 - name: RAY_prestart_worker_first_driver
   value: "0"
+- name: RAY_worker_niceness  # by default any other process would come before the ranks
+  value: "0"
+- name: RAY_max_kill_memory_buffer_bytes  # the memory monitor counts no shared memory as freed, and would kill too many
+  value: "0"
+- name: RAY_health_check_period_ms  # with the next, a silent node is given up after 20 s in place of 65
+  value: "1000"
+- name: RAY_health_check_timeout_ms
+  value: "3000"
 {{ include "kvtide.env" . }}
 {{- end -}}
 

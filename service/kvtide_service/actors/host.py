@@ -1,6 +1,7 @@
 """The host tier's process: it owns the arena and the disk, and talks to the ranks, the coordinator and its peers."""
 
 import asyncio
+import logging
 import os
 import secrets
 import time
@@ -18,6 +19,7 @@ from kvtide.core.messages import NO_MEMO, HostReport, Memo, Outcome, Purge, Stag
 from kvtide.core.packing import Packing
 from kvtide.core.relay import Relay
 from kvtide.core.slabs import Geometry
+from kvtide.errors import InputError
 from kvtide.memory.arena import Arena
 from kvtide.memory.disk import Disk
 from kvtide.memory.moves import apply_moves
@@ -31,6 +33,8 @@ from kvtide_service.link import Endpoint, Link, accept
 from kvtide_service.listeners import listen
 from kvtide_service.logs import LogFormat, configure_logs
 from kvtide_service.wire import HostHello, SetSlabs, Unpin
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -61,7 +65,11 @@ class HostActor:
 
     def start(self, plan: HostPlan, slabs: int) -> Endpoint:
         if self._endpoint is None:
-            disk = Disk(plan.disk_path, plan.disk_bytes) if plan.disk_path else None
+            try:
+                disk = Disk(plan.disk_path, plan.disk_bytes) if plan.disk_path else None
+            except InputError as error:  # the folder was checked before the first start, so it has failed since
+                log.error("the host tier goes on without its disk until its next restart: %s", error)
+                disk = None
             for_coordinator, for_peers = node_listener(), node_listener()
             self._endpoint = for_coordinator[1]
             run_or_die("the host tier", HostServer(plan, slabs, disk).run(for_coordinator, for_peers))
@@ -154,7 +162,8 @@ class HostServer:
             self.tier.handle(PORTER, purge)
         outcome = Outcome(purge.handle, host_bytes=max(0, used_bytes - self.tier.ledger.used_bytes))
         disk_bytes = await self._disk.purge(purge) if self._disk else 0
-        self._outcomes.append(outcome._replace(disk_bytes=disk_bytes, recorded=not recording or await recording))
+        recorded = await recording if recording else not self._plan.disk_path
+        self._outcomes.append(outcome._replace(disk_bytes=disk_bytes, recorded=recorded))
         self._flush()
 
     def _receive(self, rank: int, messages: list[ToHost | Unpin]) -> None:

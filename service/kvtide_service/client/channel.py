@@ -16,7 +16,9 @@ OPTIONS = [
     # A window that does not grow: a reader that falls behind gets fewer, larger messages, and not a backlog.
     ("grpc.http2.bdp_probe", 0),
     ("grpc.http2.lookahead_bytes", 16 << 10),
-    ("grpc.keepalive_time_ms", 30_000),  # finds a service whose machine has gone
+    ("grpc.keepalive_time_ms", 15_000),  # with the next two, finds a service whose machine has gone
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
@@ -54,6 +56,8 @@ class Target:
 
     def channel(self, api: Any) -> Any:
         """`api` is grpc or grpc.aio."""
+        # gRPC would take even loopback, where a token needs no TLS, through https_proxy.
+        options = [*OPTIONS, ("grpc.enable_http_proxy", int(not is_loopback(self._address)))]
         if self._tls:
-            return api.secure_channel(self._address, self._tls, OPTIONS)
-        return api.insecure_channel(self._address, OPTIONS)
+            return api.secure_channel(self._address, self._tls, options)
+        return api.insecure_channel(self._address, options)

@@ -75,6 +75,8 @@ def from_rpc(error: grpc.RpcError) -> KVTideError:
     details = error.details() or error.code().name
     if "message larger than max" in details:  # gRPC gives this the code of a full queue, but no retry can help
         return invalid(f"the request is far longer than the service's context. {details}")
+    if details == "Internal error from Core":  # grpc.aio's words for a write that the connection's end cut off
+        return error_for(grpc.StatusCode.UNAVAILABLE, "the connection broke during a write")
     return error_for(error.code(), details)
 
 

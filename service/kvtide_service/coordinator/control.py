@@ -95,7 +95,7 @@ class CacheMethods:
         if not task.recorded:
             raise error_for(
                 StatusCode.UNAVAILABLE,
-                "no host tier has recorded the invalidation, so it holds only until the service restarts. Try again.",
+                "a host tier has not recorded the invalidation, so it holds only until a restart. Try again.",
             )
         freed = {"device_bytes": task.device_bytes, "host_bytes": task.host_bytes, "disk_bytes": task.disk_bytes}
         return pb.InvalidateResponse(**freed, unanswered_ranks=task.unanswered)

@@ -18,13 +18,14 @@ from kvtide_service.actors.engines import first_engine
 from kvtide_service.config import Settings
 from kvtide_service.coordinator.engines import NO_MODEL, EngineHub
 from kvtide_service.coordinator.hub import Hub
-from kvtide_service.coordinator.site import RECONNECT_S, RETRY_S, Blueprint, Site, settings_of
+from kvtide_service.coordinator.site import Blueprint, Site, settings_of
 from kvtide_service.coordinator.topology import Node, engine_nodes, live_nodes, newcomer, place_ranks, wait_for_nodes
 from kvtide_service.sizing import Model
 
 log = logging.getLogger(__name__)
 
 WATCH_S = 0.5
+REJOIN_S = 30.0  # after a node has failed to start
 LISTEN_S = 1.0  # at a time, for a first engine on any node
 ADOPT_S = 10.0  # for how long a new coordinator waits for the actors that it takes over
 
@@ -58,11 +59,18 @@ class Fleet:
         """Raises if the fleet cannot go on. Ray restarts an actor only on its own node, so the rest is done here."""
         hub = self._hub
         while True:
-            found = await asyncio.to_thread(live_nodes)
+            started = {name: site.actor_names for name, site in self._sites.items()}
+            actors, found = (
+                set(await asyncio.to_thread(ray.util.list_named_actors)),
+                await asyncio.to_thread(live_nodes),
+            )
             for name, site in list(self._sites.items()):
                 site.check()
                 if name not in found:
                     log.warning("lost node %s; its requests go on elsewhere", name[:8])
+                    await self._remove(name)
+                elif started.get(name, set()) - actors:
+                    log.error("Ray has given up on an actor of node %s, so all of them start anew", name[:8])
                     await self._remove(name)
                 elif name in hub.drains and (time.monotonic() > hub.drains[name] or hub.core.is_idle(name)):
                     log.info("node %s is drained", name[:8])
@@ -97,7 +105,8 @@ class Fleet:
     async def _remove(self, name: str) -> None:
         if joining := self._joining.pop(name, None):
             joining.cancel()
-        await self._sites.pop(name).stop()
+        if site := self._sites.pop(name, None):
+            await site.stop()
 
     async def _join(self, site: Site) -> None:
         log.info("node %s has joined", site.node.id[:8])
@@ -107,7 +116,7 @@ class Fleet:
         except (RayError, InputError) as error:
             log.error("cannot start ranks on node %s: %s", site.node.id[:8], getattr(error, "cause", error))
             await site.stop()
-            await asyncio.sleep(RETRY_S)
+            await asyncio.sleep(REJOIN_S)
             del self._sites[site.node.id]
         del self._joining[site.node.id]
 
@@ -149,7 +158,7 @@ class EngineFleet(Fleet):
                 return list(nodes.values())
             places = (NodeAffinitySchedulingStrategy(name, soft=False) for name in nodes)
             calls = (listen.options(scheduling_strategy=at).remote(self._settings.socket, LISTEN_S) for at in places)
-            for heard in await asyncio.gather(asyncio.sleep(RECONNECT_S * (not nodes)), *calls, return_exceptions=True):
+            for heard in await asyncio.gather(asyncio.sleep(WATCH_S * (not nodes)), *calls, return_exceptions=True):
                 if isinstance(heard, RayTaskError):
                     raise heard
                 if isinstance(heard, Served):  # and any other error is a node that has gone

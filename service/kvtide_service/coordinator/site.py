@@ -3,20 +3,18 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+import time
 from functools import partial
 from pathlib import Path
-from socket import socket
 from typing import Any, NamedTuple
 
 import ray
-from ray.exceptions import RayError, RayTaskError
 from ray.util.placement_group import PlacementGroup, get_placement_group, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from kvtide.core.config import RankConfig
 from kvtide.core.packing import default_packing
+from kvtide.errors import InputError
 from kvtide.memory.budget import NodeMemory, read_memory
 from kvtide.memory.folder import Folder
 from kvtide_service import wire
@@ -24,16 +22,17 @@ from kvtide_service.actors.host import HostActor, HostPlan
 from kvtide_service.config import Settings
 from kvtide_service.coordinator.budgets import NodeBudget
 from kvtide_service.coordinator.hub import Hub
+from kvtide_service.coordinator.keeping import Kept
 from kvtide_service.coordinator.topology import Node
-from kvtide_service.link import SECRET_BYTES, Endpoint, dial, engine_endpoint
+from kvtide_service.link import SECRET_BYTES, Endpoint, engine_endpoint
 from kvtide_service.sizing import Model, rank_config, stated_pool_bytes
 
 log = logging.getLogger(__name__)
 
 CPU_POOL_BYTES = 1 << 30
-RECONNECT_S = 0.2
-RETRY_S = 5.0  # after a start that failed
-PING_S, FROZEN_S = 1.0, 30.0  # a process that answers no ping for so long is not merely busy
+RESERVE_S = 60.0
+LEAST_START_S = 60.0
+FROZEN_S = 30.0  # a process that answers no ping for so long is not merely busy
 
 
 class Blueprint(NamedTuple):
@@ -46,6 +45,7 @@ class Blueprint(NamedTuple):
     host_size: int | None
     configs: dict[int, RankConfig]
     for_ranks: Endpoint
+    load_s: float  # that the ranks took to load the model
 
 
 def settings_of(settings: Settings) -> object:
@@ -72,6 +72,11 @@ class Site:
             if keeper.done():
                 keeper.result()
 
+    @property
+    def actor_names(self) -> set[str]:
+        """Once it has started."""
+        return {f"{self.name}/{name}" for name in self._actors} if self._keepers else set()
+
     async def stop(self) -> None:
         for keeper in self._keepers:
             keeper.cancel()
@@ -89,20 +94,18 @@ class Site:
         memory = await ray.remote(_inspect).options(num_cpus=0, scheduling_strategy=here).remote(settings.disk_path)
         budget = self._budget(memory, host_size)
 
-        # The group keeps the node's GPUs for the ranks while one restarts. A bundle must ask for something.
-        bundle, place = {"GPU": float(node.gpus), "memory": 1.0}, {"ray.io/node-id": node.id}
-        self._group = placement_group([bundle], name=self.name, lifetime="detached", bundle_label_selector=[place])
-        await self._group.ready()
-        grouped = PlacementGroupSchedulingStrategy(self._group, 0)
+        group, began_s = await self._reserve(), time.monotonic()
         gpus = 10_000 // node.ranks_per_gpu / 10_000 if node.gpus else 0  # Ray counts in ten-thousandths
-        ranks = [self._rank_actor(index, grouped, gpus) for index in node.ranks]
+        places = (PlacementGroupSchedulingStrategy(group, at % group.bundle_count) for at in range(len(node.ranks)))
+        ranks = [self._rank_actor(index, place, gpus) for index, place in zip(node.ranks, places, strict=True)]
         await asyncio.gather(*(actor.load.remote(*self._load) for actor in ranks))
+        load_s = time.monotonic() - began_s
         # All are measured before any takes its pool, so the result does not depend on their order.
         pools = await asyncio.gather(*map(self._pool_bytes, ranks))
         configs = {index: rank_config(settings, layout, size) for index, size in zip(node.ranks, pools, strict=True)}
         for_ranks = Endpoint(f"\0kvtide-{secrets.token_hex(8)}", secrets.token_bytes(SECRET_BYTES))
         for_ranks = for_ranks if node.ranks else engine_endpoint(settings.socket)
-        blueprint = Blueprint(settings_of(settings), self._model, node, memory, host_size, configs, for_ranks)
+        blueprint = Blueprint(settings_of(settings), self._model, node, memory, host_size, configs, for_ranks, load_s)
         self._actor(HostActor, "host", here, 0, blueprint)
         starts = [partial(self._start_rank, blueprint, budget, index) for index in node.ranks]
         await asyncio.gather(self._start_host(blueprint, budget), *(start() for start in starts))
@@ -114,6 +117,19 @@ class Site:
         self._actors = {name: ray.get_actor(f"{self.name}/{name}") for name in names}
         self._group = get_placement_group(self.name)
         self._keep_all(blueprint, self._budget(blueprint.memory, blueprint.host_size))
+
+    async def _reserve(self) -> PlacementGroup:
+        """A bundle for each GPU, which keeps it while its ranks restart. A bundle must ask for something."""
+        bundles = [{"GPU": 1.0}] * self.node.gpus or [{"memory": 1.0}]
+        here = [{"ray.io/node-id": self.node.id}] * len(bundles)
+        group: PlacementGroup = placement_group(bundles, "PACK", self.name, "detached", bundle_label_selector=here)
+        self._group = group
+        try:
+            await asyncio.wait_for(group.ready(), RESERVE_S)
+        except TimeoutError:
+            lacks = f"node {self.node.id[:8]} has not had {self.node.gpus} GPUs free for {RESERVE_S:g} s"
+            raise InputError(f"{lacks}. Stop the Ray job, or the other kvtide, that holds them.") from None
+        return group
 
     def _budget(self, memory: NodeMemory, host_size: int | None) -> NodeBudget:
         cut = partial(self._packing.geometry, self._model.layout.page_bytes)
@@ -136,6 +152,7 @@ class Site:
 
     def _actor(self, kind: type, name: str, strategy: object, gpus: float, *arguments: object) -> Any:
         options = {"lifetime": "detached", "max_restarts": -1, "num_cpus": 0, "num_gpus": gpus}
+        options["enable_task_events"] = False  # or the pings would crowd others' events out of Ray's store
         made: Any = ray.remote(kind).options(name=f"{self.name}/{name}", scheduling_strategy=strategy, **options)
         self._actors[name] = made.remote(self._settings.log_format, *arguments)
         return self._actors[name]
@@ -154,65 +171,18 @@ class Site:
         return endpoint
 
     def _keep_all(self, blueprint: Blueprint, budget: NodeBudget) -> None:
-        hub, node, token_bytes = self._hub, self.node.id, max(1, self._model.layout.bytes_per_token)
+        hub, node, hung_s = self._hub, self.node.id, self._settings.hung_s
+        patience = max(hung_s, LEAST_START_S) + 3 * blueprint.load_s, min(hung_s, FROZEN_S)
         start, serve = partial(self._start_host, blueprint, budget), partial(hub.serve_host, node)
-        keepers = [self._keep(f"the host tier of node {node[:8]}", self._actors["host"], start, serve, lambda: False)]
+        kept = [Kept(f"the host tier of node {node[:8]}", self._actors["host"], start, serve, *patience)]
         for index, config in blueprint.configs.items():
-            sizes = f"{config.capacity_bytes // token_bytes:,}", f"{config.capacity_bytes:,}"
+            tokens = config.capacity_bytes // max(1, self._model.layout.bytes_per_token)
+            sizes = f"{tokens:,}", f"{config.capacity_bytes:,}"
             log.info("rank %d: a pool of %s tokens (%s bytes) on %s", index, *sizes, self._device)
             start, serve = partial(self._start_rank, blueprint, budget, index), partial(hub.serve_rank, index, node)
-            is_hung = partial(hub.watchdog.is_hung, index, self._settings.hung_s)
-            keepers.append(self._keep(f"rank {index}", self._actors[f"rank/{index}"], start, serve, is_hung))
-        self._keepers = list(map(asyncio.create_task, keepers))
-
-    async def _keep(
-        self,
-        name: str,
-        actor: Any,
-        start: Callable[[], Awaitable[Endpoint]],
-        serve: Callable[[socket], Awaitable[None]],
-        is_hung: Callable[[], bool],
-    ) -> None:
-        while True:
-            try:
-                sock, _ = await asyncio.to_thread(dial, await start())
-            except RayTaskError as error:
-                log.error("cannot restart %s: %s", name, error.cause)
-                await asyncio.sleep(RETRY_S)
-            except (RayError, OSError):
-                pass  # Ray has yet to bring its process back
-            else:
-                tasks = serving, hanging = (
-                    asyncio.ensure_future(serve(sock)),
-                    asyncio.create_task(self._hang(actor, is_hung)),
-                )
-                try:
-                    await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-                    if serving.done():
-                        serving.result()
-                        log.warning("lost %s; waiting for Ray to restart it", name)
-                    else:
-                        hanging.result()
-                        log.error("%s hangs, so it is killed and restarted", name)
-                        ray.kill(actor, no_restart=False)
-                finally:
-                    serving.cancel()
-                    hanging.cancel()
-                    await asyncio.wait(tasks)
-            await asyncio.sleep(RECONNECT_S)
-
-    async def _hang(self, actor: Any, is_hung: Callable[[], bool]) -> None:
-        """Returns once the actor hangs. It counts turns, so that a coordinator that was held up blames nobody."""
-        missed, ping = 0, None
-        while missed * PING_S < min(FROZEN_S, self._settings.hung_s) and not is_hung():
-            ping = ping or asyncio.create_task(_ping(actor))
-            await asyncio.sleep(PING_S)
-            missed, ping = (0, None) if ping.done() else (missed + 1, ping)
-
-
-async def _ping(actor: Any) -> None:
-    with suppress(RayError):  # a process that has died closes its link
-        await actor.ping.remote()
+            is_hung = partial(hub.watchdog.is_hung, index, hung_s)
+            kept.append(Kept(f"rank {index}", self._actors[f"rank/{index}"], start, serve, *patience, is_hung))
+        self._keepers = [asyncio.create_task(one.keep()) for one in kept]
 
 
 def _inspect(disk_path: Path | None) -> NodeMemory:
