@@ -1,6 +1,6 @@
 """The real service, from a client's side.
 
-python benchmarks/service.py [admit] [streams] [batching] [--toy]
+python benchmarks/service.py [admit] [streams] [calls] [batching] [--toy]
 """
 
 import argparse
@@ -13,6 +13,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -21,7 +23,7 @@ import numpy as np
 from free_engine import TICKS_PER_MS, VOCAB, ticks
 from tables import arguments_for, print_table
 
-from kvtide_service import AsyncClient, Client
+from kvtide_service import AsyncClient, Client, Range
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Little KV a token, so that pools for thousands of streams are small.
@@ -33,7 +35,7 @@ SETTLE_S = 0.003
 def serving(*flags):
     """Yields the address of a `kvtide serve` that can import the free engine."""
     command = [sys.executable, "-m", "kvtide_service", "serve", "--listen", "127.0.0.1:0", "--device", "cpu"]
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).resolve().parent)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen([*command, *map(str, flags)], stdout=log, stderr=log, env=environment)
         try:
@@ -50,7 +52,7 @@ def serving(*flags):
 @contextmanager
 def serving_for_free(sizes):
     with tempfile.TemporaryDirectory() as folder:
-        config = NO_MODEL | {"vocab_size": VOCAB, "max_position_embeddings": 16_384, "dtype": "bfloat16"}
+        config = NO_MODEL | {"vocab_size": VOCAB, "max_position_embeddings": 1 << 20, "dtype": "bfloat16"}
         Path(folder, "config.json").write_text(json.dumps(config))
         room = "--ranks", sizes.ranks, "--device-tokens", 1_200_000, "--host-size", "256MiB"
         with serving("--model", folder, "--engine", "free_engine:load", *room) as address:
@@ -59,6 +61,58 @@ def serving_for_free(sizes):
 
 def new_prompt(random, step_ms, tokens):
     return [step_ms, *random.integers(VOCAB, size=tokens - 1).tolist()]
+
+
+def time_prompt_calls(kv, tokens):
+    """Each call that takes a prompt, in an order that gives it something to do."""
+    yield "Generate, a miss", lambda: kv.generate(tokens, 1)
+    yield "Generate, a device hit", lambda: kv.generate(tokens, 1)
+    yield "Lookup", lambda: kv.lookup(tokens)
+    yield "Admit, Renew, Release", lambda: kv.release(kv.renew(kv.admit(tokens, 1)))
+    yield "Retain", lambda: kv.retain(tokens, [Range(80, 1e-3)])
+    yield "Offload", lambda: kv.offload(tokens)
+    yield "Prefetch", lambda: kv.prefetch(tokens)
+    parts = []
+    yield "Export", lambda: parts.extend(kv.export_kv(tokens))
+    yield "Invalidate", lambda: kv.invalidate(salt="")
+    yield "Import", lambda: kv.import_kv(parts)
+    yield "Generate, a host hit", lambda: kv.generate(tokens, 1)
+
+
+def time_crowd_calls(kv, count):
+    """Leases fill the ranks, so that a crowd of tiny requests waits."""
+    leases = [kv.admit([0], (1 << 20) - 1, ttl=300) for _ in kv.status().ranks]
+    with ThreadPoolExecutor() as threads:
+        crowd = threads.submit(kv.generate_n, [0] * 8, count, 300_000, request_id="crowd")
+        while len(kv.status().waiting) < count:
+            time.sleep(0.1)
+        yield "Status, with them waiting", kv.status
+        yield "Suspend, Resume", lambda: (kv.suspend("crowd/1"), kv.resume("crowd/1"))
+        kv.close()
+        crowd.exception()
+    with Client(kv.address) as other:
+        for lease in leases:
+            other.release(lease)
+        yield "Generate, all at once", lambda: other.generate_n([0] * 8, count, 4)
+
+
+def calls(address, sizes):
+    random = np.random.default_rng(0)
+    yield "call", "of", "ms", "ten times as many, ms", "growth"
+    for work, unit, small, make in (
+        (time_prompt_calls, "tokens", sizes.tokens, lambda count: new_prompt(random, 0, count)),
+        (time_crowd_calls, "requests", sizes.crowd, int),
+    ):
+        times = defaultdict(lambda: defaultdict(list))
+        for count in [small, 10 * small] * sizes.rounds:
+            with Client(address) as kv:
+                for name, call in work(kv, make(count)):
+                    began_s = time.perf_counter()
+                    call()
+                    times[name][count].append(time.perf_counter() - began_s)
+        for name, by_count in times.items():
+            few_s, many_s = map(np.median, by_count.values())
+            yield name, f"{small:,} {unit}", f"{few_s * 1e3:,.1f}", f"{many_s * 1e3:,.1f}", f"{many_s / few_s:.1f}x"
 
 
 def _serve_nothing(pipe):
@@ -170,9 +224,11 @@ def batching(address, sizes):
     yield *rates, f"{theirs_s / ours_s:.2f}x", "yes" if ours == theirs else "no"
 
 
-TABLES = {"admit": admit, "streams": streams, "batching": batching}
+TABLES = {"admit": admit, "streams": streams, "calls": calls, "batching": batching}
 FULL = {"ranks": 4, "admits": 500, "streams": 2048, "paces": [(45, 200), (20, 300), (0, 300)], "new_tokens": 32}
+FULL |= {"tokens": 100_000, "crowd": 1000, "rounds": 3}
 TOY = {"ranks": 1, "admits": 5, "streams": 8, "paces": [(5, 20), (0, 20)], "new_tokens": 2}
+TOY |= {"tokens": 100, "crowd": 2, "rounds": 1}
 
 
 def main():
