@@ -28,6 +28,7 @@ from kvtide_service import AsyncClient, Client, Range
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Little KV a token, so that pools for thousands of streams are small.
 NO_MODEL = {"model_type": "llama", "hidden_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
+POOL_TOKENS = 1_200_000
 SETTLE_S = 0.003
 
 
@@ -54,7 +55,7 @@ def serving_for_free(sizes):
     with tempfile.TemporaryDirectory() as folder:
         config = NO_MODEL | {"vocab_size": VOCAB, "max_position_embeddings": 1 << 20, "dtype": "bfloat16"}
         Path(folder, "config.json").write_text(json.dumps(config))
-        room = "--ranks", sizes.ranks, "--device-tokens", 1_200_000, "--host-size", "256MiB"
+        room = "--ranks", sizes.ranks, "--device-tokens", POOL_TOKENS, "--host-size", "256MiB"
         with serving("--model", folder, "--engine", "free_engine:load", *room) as address:
             yield address
 
@@ -81,10 +82,10 @@ def time_prompt_calls(kv, tokens):
 
 def time_crowd_calls(kv, count):
     """Leases fill the ranks, so that a crowd of tiny requests waits."""
-    leases = [kv.admit([0], (1 << 20) - 1, ttl=300) for _ in kv.status().ranks]
+    leases = [kv.admit([0], POOL_TOKENS // 2, ttl=300) for _ in 2 * list(kv.status().ranks)]
     with ThreadPoolExecutor() as threads:
-        crowd = threads.submit(kv.generate_n, [0] * 8, count, 300_000, request_id="crowd")
-        while len(kv.status().waiting) < count:
+        crowd = threads.submit(kv.generate_n, [0] * 8, count, 4, request_id="crowd")
+        while len(kv.status().waiting) < count and not crowd.done():
             time.sleep(0.1)
         yield "Status, with them waiting", kv.status
         yield "Suspend, Resume", lambda: (kv.suspend("crowd/1"), kv.resume("crowd/1"))

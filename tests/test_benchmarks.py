@@ -36,7 +36,8 @@ def test_growth_times_every_call_in_every_state():
 
 
 def test_the_service_benchmark_runs_on_a_plug_in_engine():
-    found = tables("service.py", "admit", "streams")
+    found = tables("service.py", "admit", "streams", "calls")
+    assert len(found["calls"]) == 14
     assert [row[0] for row in found["admit"]] == ["median", "90th percentile"]
     assert [row[0] for row in found["streams"]] == ["5 ms", "no pause"]
     assert all(int(row[2].replace(",", "")) > 0 for row in found["streams"])

@@ -11,7 +11,7 @@ from kvtide.sim.seeded import Client
 from simulated import Sim, tokens
 
 ANN, BOB = Scope("ann"), Scope("bob")
-POOL, HOST = 512, 7168  # for each of two ranks, and for both
+POOL = 512  # for each of two ranks
 
 
 def tenants(*sizes, ann=1, eviction="learned", max_queue=1000, **rank):
@@ -22,23 +22,28 @@ def tenants(*sizes, ann=1, eviction="learned", max_queue=1000, **rank):
     return sim
 
 
-def anns_hits(eviction, flooder, flood, documents=30):
-    """She asks about documents that fill 94% of her half. Beside each, the flooder sends new prompts, each twice."""
-    sim, random, hits = tenants(POOL, HOST, 2, eviction=eviction), np.random.default_rng(0), 0
-    for turn, document in enumerate([*range(documents), *random.integers(documents, size=40).tolist()]):
+def anns_loss(host, eviction, flooder=BOB):
+    """Her documents and one request fill her half. Beside each question, the flooder fills both pools, twice alike."""
+    sim, documents, hits = tenants(POOL, host, 2, eviction=eviction), (POOL + host // 2) // 128 - 1, 0
+    for turn, document in enumerate([*range(documents), *np.random.default_rng(0).integers(documents, size=40)]):
         client = sim.submit(tokens(document, 129), 1, scope=ANN)
-        for serial in range(flood):
-            sim.submit(tokens(1000 + turn // 2 * flood + serial, 225), 1, scope=flooder)
+        for serial in range(4):
+            sim.submit(tokens(1000 + turn // 2 * 4 + serial, 225), 1, scope=flooder)
         sim.calm()
         hits += sim.entry(client).device_tokens + sim.entry(client).host_tokens
-    return hits
+    loss = 1 - hits / (40 * 128)  # alone, she would hit on every question after the first about each document
+    print(f"host tier {host}, {eviction}, flooded by {flooder.tenant}: {loss:.0%} lost")
+    return loss
 
 
 @pytest.mark.parametrize("eviction", ["learned", "lru"])
-def test_a_flood_takes_at_most_a_tenth_of_the_hits_of_a_tenant_within_its_quota(eviction):
-    alone = 40 * 128  # every question after the first about each document
-    assert anns_hits(eviction, BOB, 4) >= 0.9 * alone
-    assert anns_hits(eviction, ANN._replace(salt="no quota between salts"), 4) < 0.7 * alone
+@pytest.mark.parametrize("host", [1024, 2048, 3072, 7168])
+def test_a_flood_takes_at_most_a_tenth_of_the_hits_of_a_tenant_within_its_quota(host, eviction):
+    assert anns_loss(host, eviction) <= 0.1
+
+
+def test_a_flood_takes_most_hits_where_there_is_no_quota():
+    assert anns_loss(3072, "lru", ANN._replace(salt="no quota between salts")) > 0.5
 
 
 @pytest.mark.parametrize("advantage", ["retained", "long stays"])

@@ -80,7 +80,6 @@ class HostTier:
         self.counters: Counter[str] = Counter()
         self.limit_slabs = self.budget_slabs = geometry.slabs
         self.grant_bytes = 0
-        self.latest = 0  # of the pages' times
         self.on_disk: Container[Key] | None = None  # with a disk: the pages that need not be written to it again
         self.for_disk: list[Key] = []  # the others, as they come. The shell must hold them before the next message
         self._slot_bytes, self._ranks, self._packing = [*page_bytes, *packing.slot_bytes.values()], ranks, packing
@@ -191,16 +190,20 @@ class HostTier:
     def _reserve(self, rank: int, reserve: Reserve) -> bool:
         """Answer the ask, unless room for it is on its way. Returns whether it was answered."""
         ledger, client = self.ledger, self.clients[rank]
+        growing = ledger.slabs.count < self.limit_slabs
+        welcome = self._shelves.welcome(reserve) | growing
+        if len(welcome) and not welcome.any():
+            self.counters["refusals"] += 1
+            self._refuse(rank, reserve.ask)
+            return True
         found = ledger.find(reserve.keys)
-        there, lacking = found != ABSENT, found == ABSENT
+        there, lacking = found != ABSENT, (found == ABSENT) & welcome
         if reserve.backup and self.on_disk is not None:
             lacking &= ~np.fromiter(map(self.on_disk.__contains__, reserve.keys), np.bool_, len(found))
         present, sizes = found[there], reserve.sizes[lacking]
         entitled = reserve.owner is not None and client.parked_bytes + reserve.sizes.sum() <= self.grant_bytes
-        growing = ledger.slabs.count < self.limit_slabs
 
         until = reserve.until if len(reserve.until) else np.zeros_like(found)
-        self.latest = int(until.max(initial=self.latest))
         if reserve.backup:
             until = np.full_like(found, SPARE)
         ledger.hold(present)

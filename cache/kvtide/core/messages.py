@@ -244,7 +244,7 @@ class RankReport(NamedTuple):
 
 
 class Reserve(NamedTuple):
-    """Ask for slots for those of these pages that the tier lacks, all or none."""
+    """Ask for slots for those of these pages that the tier lacks: all of a tenant's, or none."""
 
     ask: int
     keys: list[Key]
@@ -252,7 +252,7 @@ class Reserve(NamedTuple):
     owner: int | None  # the suspended sequence for which to hold the pages, if any
     until: Ints = NO_INTS  # each page's time, if they have any
     labels: Ints = NO_INTS  # likewise
-    tenant_bytes: Ints = NO_INTS  # what each tenant will still have of the rank's pool, if there are several
+    tenant_bytes: Ints = NO_INTS  # what each tenant will have of the rank's pool, if there are several
     as_they_are: bool = False  # the pages come from another tier, where some may be packed already
     backup: bool = False  # the device keeps them, so they are wanted only on their way to the disk
     orphaned: bool = False  # its owner has gone while it waited

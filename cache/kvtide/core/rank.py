@@ -60,7 +60,9 @@ class Rank:
         self.counters: Counter[str] = Counter()
         self.ledger = config.ledger()
         self.sequences = Sequences(config.footprint, self.ledger, config.max_batch_size)
-        self.transfers = Transfers(self.ledger, config.layout.page_bytes, incarnation, self.counters)
+        self.transfers = Transfers(
+            self.ledger, config.layout.page_bytes, incarnation, self.counters, self.sequences.unfilled
+        )
         self.offloader = Offloader(self.sequences, self.transfers)
         self.roster = Roster(config, self.sequences)
         self._events: list[Event] = []

@@ -103,6 +103,12 @@ class Sequences:
         self._promised_bytes += int(bytes_for(blocks) - bytes_for(self.promised.item(row)))
         self.promised[row] = blocks
 
+    def unfilled(self) -> tuple[Ints, Ints]:
+        """Each row's label, and the bytes of its promise that no page fills yet."""
+        rows, footprint = np.fromiter(self.by_row, np.int64), self.footprint
+        pages = np.count_nonzero(self.tables[:, rows, : self.allocated[rows].max(initial=0)], axis=2)
+        return self.labels[rows], np.maximum(footprint.bytes_for(self.promised[rows]) - footprint.sizes @ pages, 0)
+
     def attach(self, row: int, pages: Ints, computed: int) -> None:
         """Start a row from cached pages, [groups, blocks]. The live ones that are ABSENT are for `fill` to add."""
         blocks = self.footprint.blocks(computed)

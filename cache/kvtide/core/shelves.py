@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kvtide.core.arrays import NO_INTS, Ints, widen
+from kvtide.core.arrays import NO_INTS, Flags, Ints, widen
 from kvtide.core.eviction import SPARE, Eviction
 from kvtide.core.keys import Key, page_keys
 from kvtide.core.labels import bytes_by_tenant, tenants_of
@@ -31,7 +31,6 @@ class Shelves(Eviction):
         self._shelf_of = NO_INTS  # by page
         self._bytes = np.zeros(LEVELS, np.int64)  # by shelf
         self._busy: Ints | int = 0  # a host tier's bytes that are held or about to be, by tenant
-        self._uncounted = 0  # pages that have been stored since that was counted
         self._in_use = False
 
     @property
@@ -61,13 +60,25 @@ class Shelves(Eviction):
 
     def count_pool(self, rank: int, reserve: Reserve) -> None:
         """A quota is of the whole node. So a tenant whose sequences fill the devices keeps less in the host tier."""
-        if len(reserve.tenant_bytes) != len(self._shares):
-            return
-        self.pools[rank], self._uncounted = reserve.tenant_bytes, self._uncounted + len(reserve.sizes)
-        if self._uncounted * BITES >= len(self._ledger.sizes):  # since a count scans the tier
-            ledger, held = self._ledger, np.flatnonzero(self._ledger.holders)
-            labels, sizes = np.append(ledger.labels[held], reserve.labels), np.append(ledger.sizes[held], reserve.sizes)
-            self._busy, self._uncounted = bytes_by_tenant(labels, sizes, len(self._shares)), 0
+        if len(reserve.tenant_bytes) == len(self._shares):
+            self.pools[rank] = reserve.tenant_bytes
+
+    def welcome(self, reserve: Reserve) -> Flags:
+        """Which of a store's pages a host tier should take.
+
+        Slots cannot be evicted while they are copied. So a tenant may hold only what its quota allows, or what the
+        others do not need for theirs: their pages on the devices may be on their way here too.
+        """
+        ledger, tenants = self._ledger, len(self._shares)
+        if tenants == 1 or not len(reserve.labels):
+            return np.ones(len(reserve.keys), np.bool_)
+        held, above = np.flatnonzero(ledger.holders), self._above()
+        labels, sizes = np.append(ledger.labels[held], reserve.labels), np.append(ledger.sizes[held], reserve.sizes)
+        self._busy = busy = bytes_by_tenant(labels, sizes, tenants)
+        quotas = self._shares * (ledger.total_bytes + above.sum())
+        owed = np.minimum(quotas, self._bytes.reshape(-1, LEVELS)[:, USUAL_PRIORITY + 1 :].sum(axis=1) + busy + above)
+        fits: Flags = (busy + above <= quotas) | (busy + owed.sum() - owed <= ledger.total_bytes)
+        return fits[tenants_of(reserve.labels, tenants)] | (reserve.owner is not None)
 
     def add(self, pages: Ints, until: Ints) -> None:
         ledger = self._ledger
@@ -98,12 +109,15 @@ class Shelves(Eviction):
         if (low := by_level[:, : USUAL_PRIORITY + 1]).any():
             levels, tenants = np.nonzero(low.T)
             return int(tenants[0] * LEVELS + levels[0])
-        cached, above = by_level.sum(axis=1), sum(self.pools.values(), np.zeros(len(self._shares), np.int64))
+        cached, above = by_level.sum(axis=1), self._above()
         fill = (cached + self._busy + above) / self._shares * (cached > 0)
         over = np.flatnonzero((fill > self._ledger.total_bytes + above.sum()) | (fill == fill.max())).tolist()
         stocked = [(tenant * LEVELS + np.flatnonzero(by_level[tenant])).tolist() for tenant in over]
         shelves: list[int] = min(stocked, key=lambda shelves: min(self._heaps[shelf][0][:2] for shelf in shelves))
         return shelves[0]
+
+    def _above(self) -> Ints:
+        return sum(self.pools.values(), np.zeros(len(self._shares), np.int64))
 
     def _book(self, pages: Ints, sign: int) -> None:
         np.add.at(self._bytes, self._shelf_of[pages], sign * self._ledger.sizes[pages])

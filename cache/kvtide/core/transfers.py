@@ -42,13 +42,21 @@ class Ask:
 class Transfers:
     """Every copy has two phases: its pages and slots stay held until the mover reports, and only success publishes."""
 
-    def __init__(self, ledger: Ledger, page_bytes: tuple[int, ...], incarnation: int, counters: Counter[str]) -> None:
+    def __init__(
+        self,
+        ledger: Ledger,
+        page_bytes: tuple[int, ...],
+        incarnation: int,
+        counters: Counter[str],
+        unfilled: Callable[[], tuple[Ints, Ints]] = lambda: (NO_INTS, NO_INTS),
+    ) -> None:
         self.to_host: list[ToHost] = []
         self.copies: list[Copy] = []
         self.grant_bytes = 0  # 0 while the tier is absent or does not answer
         self.leaving_bytes = 0  # of pages that are being offloaded
         self.terms: Terms | None = None  # all of them, for a host tier that is new
         self._ledger, self._page_bytes, self._counters = ledger, page_bytes, counters
+        self._unfilled = unfilled
         self._grant: Grant | None = None
         self._asks: dict[int, Ask] = {}
         self._ids = count(incarnation)
@@ -86,7 +94,8 @@ class Transfers:
         elif tenants > 1 and ask.background:
             staying = ledger.sizes.copy()
             staying[np.concatenate([NO_INTS, *(one.pages for one in self._asks.values() if not one.stays)])] = 0
-            reserve = reserve._replace(tenant_bytes=bytes_by_tenant(ledger.labels, staying, tenants))
+            coming = bytes_by_tenant(*self._unfilled(), tenants)
+            reserve = reserve._replace(tenant_bytes=bytes_by_tenant(ledger.labels, staying, tenants) + coming)
         self.tell(reserve)
 
     def look_up(self, keys: list[Key]) -> Ask:

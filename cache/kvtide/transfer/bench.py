@@ -103,7 +103,8 @@ def _bench(device: torch.device, count: int, fragments: int, fragment_bytes: int
 
         rounds = []
         for _ in range(1 + _ROUNDS):  # the first one pins the slabs and is not counted
-            pool[pages] = expected.bitwise_not_()  # new bytes, so that the last round's cannot pass for them
+            # New bytes, so that the last round's cannot pass for them.
+            pool.view(torch.int64)[pages] = expected.bitwise_not_().view(torch.int64)
             out = _seconds(device, lambda: _contiguous_copy(far, near))
             store = _seconds(device, lambda: move("offload"))
             flat.zero_()

@@ -24,7 +24,7 @@ RANK_COUNTERS = {
     "host_timeouts": "Asks that the host tier left unanswered.",
 }
 HOST_COUNTERS = {
-    "refusals": "Offloads for which the host tier had no room.",
+    "refusals": "Offloads for which the host tier, or their tenant, had no room.",
     "reclaims": "Suspended sequences that lost borrowed room.",
     "disk_written_bytes": "Bytes of pages written to the disk.",
     "disk_read_bytes": "Bytes of pages read from the disk.",
