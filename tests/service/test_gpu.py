@@ -50,3 +50,22 @@ def test_packed_blocks_give_the_same_tokens_after_an_offload_and_after_a_suspens
     assert (stayed.cached.device, moved.cached.host, moved.suspensions) == (1024, 1024, 1)
     assert moved.tokens == stayed.tokens
     assert not any(rank.counters["recomputed_tokens"] or rank.counters["failed_copies"] for rank in ranks)
+
+
+def test_packed_blocks_give_the_same_tokens_from_the_disk_after_a_restart_and_through_an_export(tmp_path):
+    (prompt,), options = random_prompts(1025), {"max_new_tokens": 50, "ignore_eos": True}
+    model = "--model", save_tiny("llama", tmp_path / "model", **WIDE), "--dtype", "bf16", "--device", "cuda"
+    sizes = "--device-tokens", 4096, "--host-size", "1GiB", "--disk-path", tmp_path / "disk", "--disk-size", "1GiB"
+    with serve(*model, *sizes) as served:
+        served.client.generate(prompt, 1)
+        stayed = served.client.generate(prompt, **options)
+    with serve(*model, *sizes) as served:
+        client = served.client
+        restored = client.generate(prompt, **options)
+        assert client.status().nodes[0].counters["disk_read_bytes"] < 0.8 * 1024 * (16 << 10)
+        parts = list(client.export_kv(prompt))
+        client.invalidate(salt="")
+        assert client.import_kv(parts) == 1024
+        imported = client.generate(prompt, **options)
+    assert (restored.cached.disk, imported.cached.host) == (1024, 1024)
+    assert restored.tokens == imported.tokens == stayed.tokens
