@@ -3,14 +3,16 @@
 import os
 import secrets
 import signal
+import sys
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from unittest.mock import patch
 
 import serving
 
 ROOT = Path(__file__).parents[2]
-PYTHON = str(ROOT / ".venv/bin/python")
+PYTHON = sys.executable if find_spec("ray") else str(ROOT / ".venv/bin/python")
 
 
 def socket_name():

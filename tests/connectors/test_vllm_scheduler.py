@@ -229,7 +229,7 @@ def test_an_adapter_is_known_by_its_content(served, start, tmp_path):
     stored(served, engine, tokens)
     assert stored(served, engine, tokens, **adapter(1, "old")) == 10
     assert start().run(tokens, **adapter(7)) == 10 * BLOCK
-    until(lambda: served.client.lookup(tokens, adapter="mine")[0].cached.device == 10 * BLOCK)
+    until(lambda: any(hit.cached.device == 10 * BLOCK for hit in served.client.lookup(tokens, adapter="mine")))
     assert engine.run(tokens, **adapter(2, "new")) == 0  # although vLLM's own hashes are the same as before
     assert stored(served, engine, fresh(), **adapter(2, "newer")) == 0  # there is no telling which it has loaded
 
@@ -239,6 +239,59 @@ def test_after_a_reset_of_the_connector_nothing_old_is_hit(served, start):
     stored(served, engine, tokens)
     assert engine.scheduler.reset_prefix_cache(reset_connector=True)
     assert stored(served, engine, tokens) == 10
+
+
+def test_waking_from_sleep_keeps_the_requests_and_does_not_undo_a_reset(served, start):
+    engine, tokens = start(), fresh()
+    stored(served, engine, tokens)
+    assert engine.scheduler.reset_prefix_cache(reset_connector=True)
+    engine.add(fresh())
+    shards = {(0, at): shard.connector.get_handshake_metadata() for at, shard in enumerate(engine.shards)}
+    engine.scheduler.connector.set_xfer_handshake_metadata_pp_aware(shards)
+    engine.finish()
+    assert engine.run(tokens) == 0
+
+
+def test_requests_that_start_together_store_their_common_prefix_once(served, start):
+    engine, stem = start(), fresh(4 * BLOCK)
+    before, session = landed(served, engine), engine.shards[0].connector._worker._client.session
+    for _ in range(2):
+        for _ in range(3):
+            engine.add(stem + fresh(BLOCK + 1))
+        engine.finish()
+    assert landed(served, engine) - before == 4 + 6
+    assert engine.shards[0].connector._worker._client.session is session
+
+
+def test_what_was_being_loaded_during_an_invalidation_is_not_hit_afterwards(served, start):
+    engine, tokens = start(), fresh()
+    stored(served, engine, tokens, cache_salt="late")
+    assert engine.scheduler.reset_prefix_cache()
+    loading = engine.add(tokens, 200, cache_salt="late")
+    until(lambda: engine.step() or loading.status == RequestStatus.WAITING_FOR_REMOTE_KVS)
+    landed(served, engine)
+    served.client.invalidate(salt="late")
+    landed(served, engine)
+    engine.add([1])  # at which the scheduler hears of it
+    until(lambda: engine.step() or loading.num_output_tokens)
+    before, later = engine.computed_tokens, engine.add(tokens, cache_salt="late")
+    until(lambda: engine.step() or later.is_finished())
+    assert engine.computed_tokens - before >= len(tokens)
+    engine.finish()
+
+
+def test_an_idle_engine_obeys_an_invalidation_though_kvtide_is_gone_by_its_next_request(served, start):
+    engine, tokens = start(), fresh()
+    stored(served, engine, tokens, cache_salt="idle")
+    served.client.invalidate(salt="idle")
+    client = engine.scheduler.connector._scheduler._client
+    heard = client.post(partial(client.session.peek, []))
+    client.flush()
+    heard.result()
+    os.kill(host_pid(served), signal.SIGKILL)
+    until(lambda: client.session is None)
+    assert engine.run(tokens, cache_salt="idle") == 0
+    until(lambda: client.session and served.client.status().ranks, 60)
 
 
 def test_a_failed_load_is_recomputed_once(served, start):
@@ -252,7 +305,7 @@ def test_lookup_follows_the_engine_and_invalidate_reaches_its_own_cache(served, 
     engine, tokens, kv = start(), fresh(), served.client
     for salt in "a", "b":
         stored(served, engine, tokens, cache_salt=salt)
-    until(lambda: kv.lookup(tokens, salt="b")[0].cached == (10 * BLOCK, 0, 0))
+    until(lambda: [hit.cached for hit in kv.lookup(tokens, salt="b")] == [(10 * BLOCK, 0, 0)])
     kv.invalidate(salt="a")
     assert [engine.run(tokens, cache_salt=salt) for salt in "ab"] == [0, 10 * BLOCK]
     until(lambda: kv.status().cache.missed_tokens["invalidated"] == 10 * BLOCK)

@@ -36,8 +36,18 @@ def flood(served, count, meanwhile=None):
 
 
 def test_2048_streams_that_outgrow_four_pools_all_finish_with_every_byte_checked(served):
+    def start_together():
+        """Or the ranks would keep up with the arrivals."""
+        try:
+            until(lambda: len(served.client.status().waiting) == STREAMS)
+        finally:
+            for rank in before.ranks:
+                os.kill(rank.pid, signal.SIGCONT)
+
     before = served.client.status()
-    results = flood(served, STREAMS)
+    for rank in before.ranks:
+        os.kill(rank.pid, signal.SIGSTOP)
+    results = flood(served, STREAMS, start_together)
     after = served.wait_idle()
     # A rank that reads a wrong byte dies, and would be back under a new incarnation.
     assert [rank.incarnation for rank in after.ranks] == [rank.incarnation for rank in before.ranks]

@@ -7,7 +7,7 @@ from kvtide.core.eviction import DEPTH_BITS
 from kvtide.core.host import HostTier
 from kvtide.core.keys import page_keys
 from kvtide.core.ledger import ABSENT
-from kvtide.core.messages import NO_MEMO, Memo, Reserve, ToHost
+from kvtide.core.messages import NO_MEMO, Acquire, Memo, Reserve, ToHost
 
 FromEngine = ToHost | Attach | Keep | EngineHello | EngineReport
 ToEngine = Attached | Refused | Again | Memo
@@ -33,6 +33,8 @@ class Relay:
                 self._to_coordinator.append(Relayed(client, message, self._clock))
             case Keep():
                 self._keep(message)
+            case Reserve() | Acquire() if len(set(message.keys)) < len(message.keys):
+                raise ValueError("an ask names a page twice")  # which would spoil the ledger. It ends that link alone
             case Reserve():
                 self._clock += not self._registered
                 self._tier.handle(client, message._replace(until=message.until + (self._clock << DEPTH_BITS)))

@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeVar
 
 from kvtide.core.connected import Keep
 from kvtide.core.host import HostTier
-from kvtide.core.messages import NO_MEMO, HostReport, Memo, Outcome, Purge, Stage, Terms, ToHost, ToNode
+from kvtide.core.messages import NO_MEMO, HostReport, HostState, Memo, Outcome, Purge, Stage, Terms, ToHost, ToNode
 from kvtide.core.packing import Packing
 from kvtide.core.relay import Relay
 from kvtide.core.slabs import Geometry
@@ -88,6 +88,7 @@ class HostServer:
         self._engines = None if plan.ranks else Engines(relay, supply, self._spawn, self._flush)
         self._ranks: dict[int, Link] = {}
         self._coordinator: Link | None = None
+        self._told: HostState | None = None
         self._connections = count()
         self._outcomes: list[Outcome] = []
         self._recording: Awaitable[bool] | None = None  # the latest Memo, on the disk
@@ -108,7 +109,7 @@ class HostServer:
 
     async def _serve_coordinator(self, sock: socket) -> None:
         link = await Link.over(sock, self._from_coordinator)
-        self._coordinator = link
+        self._coordinator, self._told = link, None
         self.tier.ledger.repeat_changes()
         on_disk = self._disk.disk.take_changes(all_over=True) if self._disk else []
         link.send([self._hello._replace(memo=self.memo), self._report()._replace(disk_changes=on_disk)])
@@ -197,7 +198,9 @@ class HostServer:
         for rank, messages in by_rank.items():
             self._ranks[rank].send(messages)
         report = self._report()
-        if self._coordinator:
+        news = relayed or report.changes or report.disk_changes or report.outcomes or report.state != self._told
+        if self._coordinator and news:
+            self._told = report.state
             self._coordinator.send([*relayed, report])
         self._keeper.changed.set()
 

@@ -5,6 +5,7 @@ import logging
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, suppress
@@ -13,9 +14,9 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from kvtide.core.connected import Attach
-from kvtide.core.messages import Acquire, Done
 from kvtide.memory.arena import Arena
 from kvtide_service.connectors.copier import Copier
+from kvtide_service.connectors.lineage import Lineage
 from kvtide_service.connectors.options import Options
 from kvtide_service.connectors.session import Session
 from kvtide_service.link import Link, dial, engine_endpoint
@@ -27,6 +28,7 @@ T = TypeVar("T")
 DIAL_S, REDIAL_S = 0.25, 0.25
 HEARTBEAT_S = 1.0
 SETTLE_S = 10.0
+MAX_UNREAD = 256  # sessions that may end while the engine is idle
 
 ABSENT = "nothing listens there. The engine goes on without it. Run `kvtide serve --engine none` on this node."
 STRANGER = "it has hung up. Install the same version of kvtide on both sides, and run both as the same user."
@@ -40,6 +42,7 @@ class Client:
     def __init__(self, options: Options, attach: Attach, pools: Sequence[Tensor] = ()) -> None:
         self._options, self._attach, self._pools = options, attach, pools
         self._session: Session | None = None
+        self._ended: deque[Lineage] = deque(maxlen=MAX_UNREAD)
         self._settled = threading.Event()
         self._trouble = ""  # the last that was logged
         self._posted: list[Callable[[], object]] = []
@@ -54,6 +57,11 @@ class Client:
         """None while the tier is absent or silent."""
         session = self._session
         return session if session and not session.silent else None
+
+    def lineages(self) -> list[Lineage]:
+        """The last word of each session that has ended since the last call, and the latest of the one that is open."""
+        session = self._session
+        return [self._ended.popleft() for _ in range(len(self._ended))] + ([session.lineage] if session else [])
 
     def settle(self) -> None:
         """As an engine starts: wait a moment for a tier that is there, so that the first request can use it."""
@@ -132,6 +140,7 @@ class Client:
                 session.copier.mover.grow(session.grant.slabs)
             self._session = session
             stack.callback(setattr, self, "_session", None)
+            stack.callback(lambda: self._ended.append(session.lineage))
             self._settled.set()
             level, self._trouble = logging.WARNING if self._trouble else logging.INFO, ""
             log.log(level, "connected to kvtide at socket %r", self._options.socket)
@@ -140,6 +149,6 @@ class Client:
                     async with asyncio.timeout(HEARTBEAT_S):
                         await session.link.closed.wait()
                 # So that a tier that hangs is found out before any request has waited for it.
-                if not session.silent and (slots := await session.ask(Acquire(0, []))):
-                    session.send(Done(slots.ask))
+                if not session.silent:
+                    await session.peek([])
             return LOST

@@ -67,6 +67,12 @@ class Session:
         finally:
             del self._asks[ask]
 
+    async def peek(self, keys: list[Key]) -> Slots | None:
+        """Which of these pages the tier has."""
+        if slots := await self.ask(Acquire(0, keys)):
+            self.send(Done(slots.ask))
+        return slots
+
     async def hold(self, keys: list[Key]) -> Slots | None:
         """Keep those of these pages that the tier has in its memory, for another process to load."""
         if slots := await self.ask(Acquire(0, keys)):

@@ -7,12 +7,11 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 import torch
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage
-from sglang.srt.runtime_context import get_model
+from sglang.srt.runtime_context import get_lora, get_model
 from torch import Tensor
 
 from kvtide.core.connected import Attach, Keep, Paging, Served
 from kvtide.core.keys import Key, digest
-from kvtide.core.messages import Acquire, Done
 from kvtide.core.queue import Scope
 from kvtide.errors import InputError
 from kvtide_service.connectors.client import Client
@@ -52,6 +51,8 @@ class KVTideStorage(HiCacheStorage):  # type: ignore[misc]
             *(version("sglang"), config.model_name, mem_pool_host.layout, first.shape, first.dtype),
             *(model.dtype, model.kv_cache_dtype, model.quantization, model.quantization_param_path),
             *(model.json_model_override_args, model.context_length),
+            # Its hashes know an adapter that is loaded at the start only by its name and path.
+            [weights_digest(adapter.lora_path, None, "").hex() for adapter in get_lora().lora_paths or ()],
             *(heads, config.pp_rank, config.pp_size, config.attn_cp_rank, config.attn_cp_size),
         )
         weights = weights_digest(model.model_path, model.revision, self._options.weights)
@@ -75,9 +76,8 @@ class KVTideStorage(HiCacheStorage):  # type: ignore[misc]
         """How many of the first pages the tier has. To ask brings them up from its disk."""
 
         async def count(session: Session) -> int:
-            if (slots := await session.ask(Acquire(0, self._keys(session, keys)))) is None:
+            if (slots := await session.peek(self._keys(session, keys))) is None:
                 return 0
-            session.send(Done(slots.ask))
             return int(np.count_nonzero(slots.indices == np.arange(len(slots.indices))))
 
         return self._call(count) or 0

@@ -8,7 +8,6 @@ from kvtide_service.connectors.identity import Stamp, content_digest, stamp_of
 
 
 class Adapter(NamedTuple):
-    number: int  # by which vLLM keeps its weights
     stamp: Stamp
     digest: Future[Key] | None  # None if there is no telling which weights vLLM has
 
@@ -29,12 +28,12 @@ class Adapters:
         number, stamp = lora.lora_int_id, stamp_of(lora.lora_path)
         adapter = self._by_number.get(number)
         if adapter is None or not adapter.stamp:
-            adapter = Adapter(number, stamp, self._reader.submit(content_digest, stamp) if stamp else None)
-        elif adapter.stamp != stamp:
-            adapter = Adapter(number, stamp, None)
+            adapter = Adapter(stamp, self._reader.submit(content_digest, stamp) if stamp else None)
+        elif stamp and adapter.stamp != stamp:  # files that have gone leave vLLM with what it had
+            adapter = Adapter(stamp, None)
         former = self.by_name.get(lora.lora_name, adapter)
         self._by_number[number] = self.by_name[lora.lora_name] = adapter
-        return adapter, former.stamp != stamp
+        return adapter, former.stamp != adapter.stamp
 
 
 def known_digest(adapter: Adapter) -> Key | None:

@@ -41,6 +41,8 @@ class KVTideConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     # In the scheduler's process.
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Shard]) -> None:
+        if hasattr(self, "_scheduler"):  # vLLM shakes hands again when it wakes from sleep
+            return
         config, shards = self._vllm_config, list(metadata.values())
         self._scheduler = SchedulerSide(config, self._kv_cache_config, self._kv_cache_manager, shards, self._options)
         self._halves.append(self._scheduler)

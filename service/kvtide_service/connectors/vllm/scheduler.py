@@ -34,6 +34,7 @@ from kvtide_service.connectors.vllm.sequence import Lookup, Sequence, has_keys
 log = logging.getLogger(__name__)
 
 GRACE_S = 0.001  # a tier that is well answers within this, so a miss need not cost its request a step
+IDLE_GRACE_S = 0.02  # with nothing else to run, empty steps would only keep the answer from being read
 # In one step, since each holds slots. With more requests than this waiting, a new one's is left until its turn comes.
 MAX_LOOKUPS = 64
 
@@ -104,7 +105,7 @@ class SchedulerSide:
         if lookup and not self._flushed:
             self._flush()
             if lookup.asked_s > self._stepped_s:
-                wait([lookup.hold], GRACE_S)
+                wait([lookup.hold], IDLE_GRACE_S if self._waiting == len(self._sequences) else GRACE_S)
         # An answer comes after word of any earlier invalidation, and that may have taken vLLM's own hit away.
         answered = not lookup or lookup.hold.done()
         if self._follow_epochs() or not answered:
@@ -162,6 +163,8 @@ class SchedulerSide:
         self._flushed, self._lookups, self._stepped_s = False, 0, time.monotonic()
         orders, self._orders = self._orders, Orders()
         orders.reused, self._device.reused = self._device.reused, []
+        # Requests that share a prefix may all have it for storing in one step.
+        orders.stores = list({(block.key, block.track): block for block in orders.stores}.values())
         if orders.loads or orders.stores:
             orders.lanes = self._plan.lanes
         return orders
@@ -171,9 +174,6 @@ class SchedulerSide:
             return
         self._release(sequence)
         self._waiting -= not sequence.began
-        if sequence.dead:
-            groups = self._manager.get_blocks(request.request_id).blocks
-            self._device.evict({block.block_id for blocks in groups for block in blocks if not block.is_null})
         if sequence.announced:
             _, generated, _, exact, _ = sequence.load()
             loose = not exact and request.status.name in ("FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED")
@@ -210,20 +210,26 @@ class SchedulerSide:
 
     def _follow_epochs(self) -> bool:
         """Returns whether they have changed."""
-        session, known = self._client.session, self._lineage
-        if session is None or session.lineage.memo.version == known.memo.version:
-            return False
-        self._lineage = session.lineage
-        if covers := self._lineage.invalidated_since(known.memo):
-            self._purge(covers)
-        self._root_all()
-        return True
+        first = self._lineage
+        for lineage in self._client.lineages():
+            if lineage.memo.version != (known := self._lineage).memo.version:
+                self._lineage = lineage
+                if covers := lineage.invalidated_since(known.memo):
+                    self._purge(covers)
+        if self._lineage is not first:
+            self._root_all()
+        return self._lineage is not first
 
     def _purge(self, covers: Callable[[int], bool]) -> None:
         self._device.purge(covers)
         for sequence in self._sequences.values():
             if sequence.began and covers(sequence.label):
-                sequence.dead, sequence.shared = True, False
+                request, sequence.shared = sequence.request, False
+                groups = self._manager.get_blocks(request.request_id).blocks
+                self._device.evict({block.block_id for blocks in groups for block in blocks if not block.is_null})
+                request.cache_salt = private_key().hex()  # so nobody can hit what vLLM caches of it from now on
+                request.block_hashes.clear()
+                request.update_block_hashes()
 
     def _look_up(self, sequence: Sequence, first: int) -> Lookup | None:
         """From this block on. A request whose load has failed is not offered another, or it might never run."""

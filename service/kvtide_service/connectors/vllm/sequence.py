@@ -42,7 +42,6 @@ class Sequence:
     noted: int = 0  # blocks that have been stored, or passed over, since it was last given its pages
     began: bool = False  # it has been given pages, so its root is fixed
     announced: bool = False  # to the coordinator
-    dead: bool = False  # invalidated since it began
     device_tokens: int = 0
     host_tokens: int = 0
     failed_tokens: int = 0
