@@ -7,7 +7,9 @@ from kvtide_service.config import Settings
 
 @pytest.mark.parametrize("engine", ["vllm", "my.module", "my module:load", ":load", "my:load:again"])
 def test_an_engine_that_is_neither_ours_nor_a_factory_is_refused(engine):
-    with pytest.raises(InputError, match=r"--engine cannot be .* transformers, checking, none or package\.module:factory"):
+    with pytest.raises(
+        InputError, match=r"--engine cannot be .* transformers, checking, none or package\.module:factory"
+    ):
         Settings.load({"model": "any", "engine": engine})
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import sys
 
 import pytest
 
@@ -17,7 +18,11 @@ POOL = 130 * (PROMPT + OUTPUT)
 @pytest.fixture(scope="module")
 def served():
     sizes = "--device-tokens", POOL, "--host-size", RANKS * POOL * TOKEN_BYTES, "--block-size", 4
-    with serve_checking("--ranks", RANKS, *sizes, "--draft-tokens", 1, "--no-prefix-reuse") as served:
+    engine, env = (
+        ("--engine", "paced:load", "--draft-tokens", 1),
+        os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+    )
+    with serve_checking("--ranks", RANKS, *sizes, *engine, "--no-prefix-reuse", env=env) as served:
         yield served
 
 
@@ -36,18 +41,8 @@ def flood(served, count, meanwhile=None):
 
 
 def test_2048_streams_that_outgrow_four_pools_all_finish_with_every_byte_checked(served):
-    def start_together():
-        """Or the ranks would keep up with the arrivals."""
-        try:
-            until(lambda: len(served.client.status().waiting) == STREAMS)
-        finally:
-            for rank in before.ranks:
-                os.kill(rank.pid, signal.SIGCONT)
-
     before = served.client.status()
-    for rank in before.ranks:
-        os.kill(rank.pid, signal.SIGSTOP)
-    results = flood(served, STREAMS, start_together)
+    results = flood(served, STREAMS)
     after = served.wait_idle()
     # A rank that reads a wrong byte dies, and would be back under a new incarnation.
     assert [rank.incarnation for rank in after.ranks] == [rank.incarnation for rank in before.ranks]
