@@ -22,7 +22,8 @@ def socket_name():
 @contextmanager
 def serve_engines(socket, *arguments, host_size="256MiB", env=os.environ):
     """An engine's environment lacks Ray, and has another version of the engine on its path."""
-    env = env | {"PYTHONPATH": os.pathsep.join(str(ROOT / part) for part in ("cache", "service", "proto"))}
+    if sys.executable != PYTHON:
+        env = env | {"PYTHONPATH": os.pathsep.join(str(ROOT / part) for part in ("cache", "service", "proto"))}
     flags = "--engine", "none", "--socket", socket, "--host-size", host_size, *arguments
     with patch.object(serving, "KVTIDE", [PYTHON, *serving.KVTIDE[1:]]), serving.serve(*flags, env=env) as served:
         served.socket = socket

@@ -129,3 +129,25 @@ def test_the_arena_is_never_rounded_up_and_wastes_little(budget_bytes):
         0.98 * budget_bytes - page_bytes <= geometry.capacity_bytes([page_bytes]) <= geometry.size_bytes <= budget_bytes
     )
     assert geometry.slab_bytes <= 64 << 20
+
+
+def test_a_store_that_only_another_stands_in_the_way_of_waits_for_it_and_the_cache_stays():
+    def reserve(ask, size, count):
+        keys = [np.random.default_rng([ask, page]).bytes(32) for page in range(count)]
+        host.handle(0, Reserve(ask, keys, np.full(count, size), None))
+        return keys
+
+    host = HostTier(1, Geometry(64, 8), [8, 16], 1)
+    host.join(0)
+    host.committed(8)
+    keys = reserve(1, 8, 64)
+    host.handle(0, Done(1, True))
+    offsets = host.ledger.offsets[host.ledger.find(keys)]
+    host.handle(0, Unpark(0, [key for key, offset in zip(keys, offsets, strict=True) if offset % 64 == 0]))
+    reserve(2, 8, 8)  # into one slot of each slab
+    host.outbox.clear()
+    reserve(3, 16, 4)
+    assert not host.outbox
+    host.handle(0, Done(2, True))
+    assert [(slots.ask, slots.granted) for _, slots in host.outbox] == [(3, True)]
+    assert host.ledger.cached_bytes == 7 * 64

@@ -219,7 +219,7 @@ class HostTier:
             claimed = ledger.claim(_wants(sizes), evict=True)
         if isinstance(claimed, Shortfall):
             ledger.release(present)
-            if growing or (entitled and ledger.in_flight_bytes):
+            if growing or (entitled and ledger.in_flight_bytes) or self._only_stores_block(reserve, claimed):
                 return False
             self.counters["refusals"] += 1
             self._refuse(rank, reserve.ask)
@@ -246,6 +246,11 @@ class HostTier:
             client.parked_bytes += ledger.bytes_of(present) + ledger.bytes_of(slots)
         self._answer(rank, reserve.ask, np.flatnonzero(lacking), targets, slots)
         return True
+
+    def _only_stores_block(self, reserve: Reserve, shortfall: Shortfall) -> bool:
+        """Whether the room is there, in slabs that stores under way keep from being cleared. They will end."""
+        asks = (ask for client in self.clients.values() for ask in client.asks.values())
+        return shortfall.needed_bytes <= shortfall.available_bytes and any(ask.targets is not None for ask in asks)
 
     def _keep_landing(self, raw_bytes: int, packed_bytes: int) -> None:
         """Make packed slots take the place of cached pages, and not the room that raw slots have come back to.
