@@ -54,13 +54,15 @@ def soak(broken, seconds, calm_s, seed=0, faults=FAULTS, pause_s=0.0):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=30)
+    parser.add_argument("--calm", type=float, default=10, help="seconds between faults, on average")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--pause", type=float, default=0, help="seconds between a client's requests")
     parser.add_argument("--folder", help="for the disks; on a file system of under 4 MiB their writes fail too")
     arguments, logs = parser.parse_args(), io.StringIO()
     try:
         with contextlib.redirect_stdout(logs), fleet("--hung-s", 10, folder=arguments.folder) as broken:
-            load, times, readings = soak(broken, 60 * arguments.minutes, 10, arguments.seed, pause_s=arguments.pause)
+            pace = 60 * arguments.minutes, arguments.calm
+            load, times, readings = soak(broken, *pace, arguments.seed, pause_s=arguments.pause)
             counters = [dict(node.counters) for node in broken.kv.status().nodes]
     except BaseException:
         print(logs.getvalue())
