@@ -263,37 +263,6 @@ def test_requests_that_start_together_store_their_common_prefix_once(served, sta
     assert engine.shards[0].connector._worker._client.session is session
 
 
-def test_what_was_being_loaded_during_an_invalidation_is_not_hit_afterwards(served, start):
-    engine, tokens = start(), fresh()
-    stored(served, engine, tokens, cache_salt="late")
-    assert engine.scheduler.reset_prefix_cache()
-    loading = engine.add(tokens, 200, cache_salt="late")
-    until(lambda: engine.step() or loading.status == RequestStatus.WAITING_FOR_REMOTE_KVS)
-    landed(served, engine)
-    served.client.invalidate(salt="late")
-    landed(served, engine)
-    engine.add([1])  # at which the scheduler hears of it
-    until(lambda: engine.step() or loading.num_output_tokens)
-    before, later = engine.computed_tokens, engine.add(tokens, cache_salt="late")
-    until(lambda: engine.step() or later.is_finished())
-    assert engine.computed_tokens - before >= len(tokens)
-    engine.finish()
-
-
-def test_an_idle_engine_obeys_an_invalidation_though_kvtide_is_gone_by_its_next_request(served, start):
-    engine, tokens = start(), fresh()
-    stored(served, engine, tokens, cache_salt="idle")
-    served.client.invalidate(salt="idle")
-    client = engine.scheduler.connector._scheduler._client
-    heard = client.post(partial(client.session.peek, []))
-    client.flush()
-    heard.result()
-    os.kill(host_pid(served), signal.SIGKILL)
-    until(lambda: client.session is None)
-    assert engine.run(tokens, cache_salt="idle") == 0
-    until(lambda: client.session and served.client.status().ranks, 60)
-
-
 def test_a_failed_load_is_recomputed_once(served, start):
     engine, tokens = start(shards=2), fresh()
     stored(served, engine, tokens)
@@ -306,9 +275,10 @@ def test_lookup_follows_the_engine_and_invalidate_reaches_its_own_cache(served, 
     for salt in "a", "b":
         stored(served, engine, tokens, cache_salt=salt)
     until(lambda: [hit.cached for hit in kv.lookup(tokens, salt="b")] == [(10 * BLOCK, 0, 0)])
+    before = kv.status().cache.missed_tokens["invalidated"]
     kv.invalidate(salt="a")
     assert [engine.run(tokens, cache_salt=salt) for salt in "ab"] == [0, 10 * BLOCK]
-    until(lambda: kv.status().cache.missed_tokens["invalidated"] == 10 * BLOCK)
+    until(lambda: kv.status().cache.missed_tokens["invalidated"] == before + 10 * BLOCK)
     assert engine.scheduler.reset_prefix_cache()
     until(lambda: kv.lookup(tokens, salt="b")[0].cached == (0, 10 * BLOCK, 0))
 
@@ -393,6 +363,37 @@ def test_a_host_tier_that_hangs_or_dies_fails_no_request_and_is_used_again(serve
     assert request.status.name == "FINISHED_LENGTH_CAPPED"
     until(lambda: engine.hit(tokens) == 10 * BLOCK, 60)
     until(lambda: served.client.lookup(tokens))
+
+
+def test_what_was_being_loaded_during_an_invalidation_is_not_hit_afterwards(served, start):
+    engine, tokens = start(), fresh()
+    stored(served, engine, tokens, cache_salt="late")
+    assert engine.scheduler.reset_prefix_cache()
+    loading = engine.add(tokens, 200, cache_salt="late")
+    until(lambda: engine.step() or loading.status == RequestStatus.WAITING_FOR_REMOTE_KVS)
+    landed(served, engine)
+    served.client.invalidate(salt="late")
+    landed(served, engine)
+    engine.add([1])  # at which the scheduler hears of it
+    until(lambda: engine.step() or loading.num_output_tokens)
+    before, later = engine.computed_tokens, engine.add(tokens, cache_salt="late")
+    until(lambda: engine.step() or later.is_finished())
+    assert engine.computed_tokens - before >= len(tokens)
+    engine.finish()
+
+
+def test_an_idle_engine_obeys_an_invalidation_though_kvtide_is_gone_by_its_next_request(served, start):
+    engine, tokens = start(), fresh()
+    stored(served, engine, tokens, cache_salt="idle")
+    served.client.invalidate(salt="idle")
+    client = engine.scheduler.connector._scheduler._client
+    heard = client.post(partial(client.session.peek, []))
+    client.flush()
+    heard.result()
+    os.kill(host_pid(served), signal.SIGKILL)
+    until(lambda: client.session is None)
+    assert engine.run(tokens, cache_salt="idle") == 0
+    until(lambda: client.session and served.client.status().ranks, 60)
 
 
 def test_what_the_connector_cannot_serve_is_refused_at_the_start(start):
