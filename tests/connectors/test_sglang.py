@@ -83,6 +83,8 @@ def start(served, tmp_path):
         def start(content="weights", socket=served.socket, **settings):
             instance = Instance(weights(tmp_path, content), socket, **settings)
             instances.callback(instance.controller.detach_storage_backend)
+            # The first may call before the service listens.
+            until(lambda: socket != served.socket or instance.controller.storage_backend._client.session, 120)
             return instance
 
         yield start
