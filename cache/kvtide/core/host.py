@@ -219,7 +219,7 @@ class HostTier:
             claimed = ledger.claim(_wants(sizes), evict=True)
         if isinstance(claimed, Shortfall):
             ledger.release(present)
-            if growing or (entitled and ledger.in_flight_bytes) or self._only_stores_block(reserve, claimed):
+            if growing or (entitled and ledger.in_flight_bytes) or self._only_stores_block(claimed):
                 return False
             self.counters["refusals"] += 1
             self._refuse(rank, reserve.ask)
@@ -247,7 +247,7 @@ class HostTier:
         self._answer(rank, reserve.ask, np.flatnonzero(lacking), targets, slots)
         return True
 
-    def _only_stores_block(self, reserve: Reserve, shortfall: Shortfall) -> bool:
+    def _only_stores_block(self, shortfall: Shortfall) -> bool:
         """Whether the room is there, in slabs that stores under way keep from being cleared. They will end."""
         asks = (ask for client in self.clients.values() for ask in client.asks.values())
         return shortfall.needed_bytes <= shortfall.available_bytes and any(ask.targets is not None for ask in asks)

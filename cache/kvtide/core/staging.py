@@ -2,8 +2,6 @@
 
 from collections import Counter
 
-import numpy as np
-
 from kvtide.core.directory import cached_tokens
 from kvtide.core.footprint import Footprint
 from kvtide.core.messages import Stage, Wait
@@ -48,8 +46,7 @@ class Stager:
             return False
         entry.wait = Wait("staging")
         if len(node.stages) < MAX_STAGES:
-            live = self._footprint.live(reach)
-            wanted = prefix.select(np.pad(live, ((0, 0), (0, len(prefix.keys[0]) - live.shape[1]))))
+            wanted = prefix.select(self._footprint.live(reach))
             keys = [key for key in wanted if key not in rank.directory.keys]
             self.outbox.append((node.name, Stage(entry.handle, keys, request.label, peer and peer.address)))
             entry.staged += (Staged(node.name, near, with_disk, reach),)
