@@ -31,10 +31,14 @@ def two(_fleet):
     assert "Traceback" not in _fleet.service.served.log
 
 
+def node_of(kv, rank):
+    """A node that joins before its forerunner is missed gets a new rank, so no test may count on the numbers."""
+    return next(one.node for one in kv.status().ranks if one.rank == rank)
+
+
 def on_disk(kv, tokens):
     """Generate, and wait until the disk has the prompt. Returns the node."""
-    rank = kv.generate(tokens, 1).rank
-    node = next(one.node for one in kv.status().ranks if one.rank == rank)
+    node = node_of(kv, kv.generate(tokens, 1).rank)
     until(lambda: not any(one.host.in_flight or one.disk.cached == 0 for one in kv.status().nodes if one.node == node))
     return node
 
@@ -110,13 +114,14 @@ def test_a_prefix_is_fetched_from_another_node_whose_budget_is_different(two):
     node = on_disk(kv, tokens)
     kv.set_budget(512 << 10, node=node[:8])
     assert sorted(one.host_budget.bytes for one in kv.status().nodes) == [512 << 10, 1 << 20]
-    leases = [kv.admit(tokens, 2048 - len(tokens), ttl=60)]  # it takes the whole of the rank that has the prefix
+    lease = kv.admit(tokens, 2048 - len(tokens), ttl=60)  # it takes the whole of the rank that has the prefix
     try:
         result = kv.generate(tokens, 20)
     finally:
-        kv.release(leases[0])
+        kv.release(lease)
         kv.set_budget(1 << 20)
-    assert (result.rank, result.cached, result.tokens) == (1 - leases[0].rank, Cached(host=512), answer(tokens, 20))
+    assert node_of(kv, lease.rank) == node != node_of(kv, result.rank)
+    assert (result.cached, result.tokens) == (Cached(host=512), answer(tokens, 20))
 
 
 def test_a_node_drains_under_load_and_joins_again_and_a_new_one_gets_a_rank(two):
