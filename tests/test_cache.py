@@ -287,7 +287,7 @@ def test_no_step_waits_for_the_host_tier_to_grow(make, monkeypatch):
 
 
 def test_the_host_tier_stops_growing_when_memory_is_short(make, monkeypatch, caplog):
-    monkeypatch.setattr("kvtide.local.room_to_grow", lambda memory: 0)
+    monkeypatch.setattr("kvtide.memory.arena.room_to_grow", lambda memory: 0)
     cache = make(host_bytes=1 << 20)
     cache.suspend(sequence := filled(cache))
     assert cache.usage().host.total == 0 and "memory is short" in caplog.text

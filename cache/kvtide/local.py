@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from threading import Event
 
 from kvtide.core.batch import Batch
@@ -12,7 +11,6 @@ from kvtide.core.messages import Grant
 from kvtide.core.packing import default_packing
 from kvtide.engines.runner import Runner
 from kvtide.memory.arena import Arena
-from kvtide.memory.budget import read_memory, room_to_grow
 from kvtide.memory.moves import apply_moves
 from kvtide.memory.pool import Pool
 from kvtide.transfer.open import open_mover
@@ -122,8 +120,6 @@ class LocalHost:
 
     def _commit(self, slab: int, end: int) -> int:
         """Returns the first slab that is still not committed."""
-        with suppress(OSError):
-            while slab < end and room_to_grow(read_memory()) >= self.arena.slab_bytes:
-                self.arena.commit(slab)
-                slab += 1
+        while slab < end and self.arena.try_commit(slab):
+            slab += 1
         return slab

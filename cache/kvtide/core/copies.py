@@ -1,8 +1,12 @@
 """What the core asks of a mover."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from kvtide.core.arrays import NO_INTS, Flags, Ints
+from kvtide.core.messages import Slots
+
+Direction = Literal["offload", "onboard"]
 
 
 class Part(NamedTuple):
@@ -23,11 +27,26 @@ class Part(NamedTuple):
         return Part(self.group, self.pages, self.fallbacks)
 
 
+def parts_of(groups: Ints, pages: Ints, slots: Slots, page_bytes: Sequence[int]) -> tuple[Part, ...]:
+    """Page `pages[n]` of group `groups[n]` goes to, or comes from, the nth of the slots."""
+    parts = []
+    for group, raw_bytes in enumerate(page_bytes):
+        in_group = groups == group
+        for size in set(slots.sizes[in_group].tolist()):
+            mine = in_group & (slots.sizes == size)
+            part = Part(group, pages[mine], slots.offsets[mine])
+            if size < raw_bytes:
+                fallbacks = slots.fallbacks[mine] if len(slots.fallbacks) else NO_INTS
+                part = part._replace(packed_bytes=size, fallbacks=fallbacks)
+            parts.append(part)
+    return tuple(parts)
+
+
 class Copy(NamedTuple):
     """Pages to move. Both ends stay held until the mover reports the copy, and it succeeds or fails as a whole."""
 
     id: int
-    direction: Literal["offload", "onboard"]
+    direction: Direction
     parts: tuple[Part, ...]
     background: bool = False  # no sequence waits for it, so other copies go first
 

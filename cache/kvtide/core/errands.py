@@ -44,7 +44,7 @@ class Errands:
             case Prefetch():
                 work = self._prefetch(errand)
             case Offload():
-                work = self._copy(errand) if errand.copy else self._offload(errand)
+                work = self._offload(errand)
             case Purge():  # at once, since the offers that follow it are of the new epoch
                 work = self._purged(errand, self._purge(errand), self._transfers.purge(errand))
         self.open.append((errand, work))
@@ -74,28 +74,17 @@ class Errands:
         self._transfers.drop(ask)
         return Outcome(purge.handle, device_bytes, int(ask.answer.sizes.sum()))
 
-    def _copy(self, offload: Offload) -> Work:
-        results = list[bool]()
-        size_bytes = self._offloader.copy_out(offload.keys, "copy", results.append)
-        while size_bytes and not results:
-            yield
-        return Outcome(offload.handle, size_bytes * any(results))
-
     def _offload(self, offload: Offload) -> Work:
-        ledger = self._ledger
-        pages = Prefix.whole(offload.keys, self._footprint).find(ledger).T.ravel()
-        pages = pages[(pages != ABSENT) & (ledger.holders[pages] == 0)]
-        pages = pages[ledger.sizes[pages].cumsum() <= self._transfers.grant_bytes]
-        if not len(pages):
-            return Outcome(offload.handle)
-        size_bytes, results = ledger.bytes_of(pages), list[bool]()
+        ledger, results = self._ledger, list[bool]()
 
         def then(ok: bool) -> None:
             results.append(ok)
             if not ok:
-                ledger.hold(pages)  # or they would be evicted as the copy ends
+                ledger.hold(pages)  # or a move would evict them as it ends
 
-        self._transfers.offload(pages, None, then)
+        pages = self._offloader.write_out(offload.keys, "copy" if offload.copy else "move", then)
+        if not (size_bytes := ledger.bytes_of(pages)):
+            return Outcome(offload.handle)
         while not results:
             yield
         if not results[0]:

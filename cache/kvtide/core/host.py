@@ -7,7 +7,7 @@ from itertools import chain, compress, filterfalse
 
 import numpy as np
 
-from kvtide.core.arrays import NO_INTS, Ints
+from kvtide.core.arrays import NO_INTS, Ints, total
 from kvtide.core.eviction import SPARE
 from kvtide.core.keys import Key
 from kvtide.core.labels import DEAD
@@ -156,9 +156,9 @@ class HostTier:
 
     def state(self) -> HostState:
         usage = self.ledger.usage()
-        total = max(self.limit_slabs, self.ledger.slabs.count) * self.geometry.slab_bytes
+        total_bytes = max(self.limit_slabs, self.ledger.slabs.count) * self.geometry.slab_bytes
         borrowed = sum(max(0, client.parked_bytes - self.grant_bytes) for client in self.clients.values())
-        usage = usage._replace(free=total - self.ledger.used_bytes, total=total)
+        usage = usage._replace(free=total_bytes - self.ledger.used_bytes, total=total_bytes)
         return HostState(usage, self.ledger.total_bytes, self.grant_bytes, borrowed, dict(self.counters))
 
     def report(self) -> HostReport:
@@ -193,42 +193,27 @@ class HostTier:
         growing = ledger.slabs.count < self.limit_slabs
         welcome = self._shelves.welcome(reserve) | growing
         if len(welcome) and not welcome.any():
-            self.counters["refusals"] += 1
-            self._refuse(rank, reserve.ask)
-            return True
+            return self._turn_down(rank, reserve)
         found = ledger.find(reserve.keys)
         there, lacking = found != ABSENT, (found == ABSENT) & welcome
         if reserve.backup and self.on_disk is not None:
             lacking &= ~np.fromiter(map(self.on_disk.__contains__, reserve.keys), np.bool_, len(found))
         present, sizes = found[there], reserve.sizes[lacking]
-        entitled = reserve.owner is not None and client.parked_bytes + reserve.sizes.sum() <= self.grant_bytes
+        entitled = reserve.owner is not None and client.parked_bytes + total(reserve.sizes) <= self.grant_bytes
 
         until = reserve.until if len(reserve.until) else np.zeros_like(found)
         if reserve.backup:
             until = np.full_like(found, SPARE)
         ledger.hold(present)
         ledger.keep(present, until[there])
-        packed_sizes = self._packing.sizes(sizes) * (not reserve.as_they_are)
-        if optional := packed_sizes.any() and not growing:  # while the tier grows, a store waits for its packed slots
-            self._keep_landing(int(sizes.sum()), int(packed_sizes.sum()))
-        claimed = ledger.claim(_wants(sizes, packed_sizes), evict=not growing)
-        if isinstance(claimed, Shortfall) and optional:
-            packed_sizes[:] = 0
-            claimed = ledger.claim(_wants(sizes), evict=True)
-        while isinstance(claimed, Shortfall) and entitled and not growing and self._reclaim():
-            claimed = ledger.claim(_wants(sizes), evict=True)
-        if isinstance(claimed, Shortfall):
+        both = self._claim(sizes, pack=not reserve.as_they_are, growing=growing, entitled=entitled)
+        if isinstance(both, Shortfall):
             ledger.release(present)
-            if growing or (entitled and ledger.in_flight_bytes) or self._only_stores_block(claimed):
+            if growing or (entitled and ledger.in_flight_bytes) or self._only_stores_block(both):
                 return False
-            self.counters["refusals"] += 1
-            self._refuse(rank, reserve.ask)
-            return True
+            return self._turn_down(rank, reserve)
 
-        both_sizes = np.stack([sizes, packed_sizes])
-        slots, packed = both = np.full_like(both_sizes, ABSENT)
-        for size, pages in claimed.items():
-            both[both_sizes == size] = pages
+        slots, packed = both
         targets = np.where(packed == ABSENT, slots, packed)
         ledger.keep(both, until[lacking])
         ledger.labels[both] = reserve.labels[lacking] if len(reserve.labels) else 0
@@ -246,6 +231,29 @@ class HostTier:
             client.parked_bytes += ledger.bytes_of(present) + ledger.bytes_of(slots)
         self._answer(rank, reserve.ask, np.flatnonzero(lacking), targets, slots)
         return True
+
+    def _turn_down(self, rank: int, reserve: Reserve) -> bool:
+        self.counters["refusals"] += 1
+        self._refuse(rank, reserve.ask)
+        return True
+
+    def _claim(self, sizes: Ints, *, pack: bool, growing: bool, entitled: bool) -> Ints | Shortfall:
+        """[2, pages] Each page's raw slot, and its packed one or ABSENT. A tier that can still grow evicts nothing."""
+        ledger, both_sizes = self.ledger, np.stack([sizes, self._packing.sizes(sizes) * pack])
+        if optional := both_sizes[1].any() and not growing:  # while the tier grows, a store waits for its packed slots
+            self._keep_landing(*both_sizes.sum(axis=1).tolist())
+        claimed = ledger.claim(_wants(*both_sizes), evict=not growing)
+        if isinstance(claimed, Shortfall) and optional:
+            both_sizes[1] = 0
+            claimed = ledger.claim(_wants(sizes), evict=True)
+        while isinstance(claimed, Shortfall) and entitled and not growing and self._reclaim():
+            claimed = ledger.claim(_wants(sizes), evict=True)
+        if isinstance(claimed, Shortfall):
+            return claimed
+        both = np.full_like(both_sizes, ABSENT)
+        for size, pages in claimed.items():
+            both[both_sizes == size] = pages
+        return both
 
     def _only_stores_block(self, shortfall: Shortfall) -> bool:
         """Whether the room is there, in slabs that stores under way keep from being cleared. They will end."""

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -10,8 +11,9 @@ import numpy as np
 from kvtide.core.admission import Admission, Case
 from kvtide.core.arrays import Flags, Ints, appended, total
 from kvtide.core.config import RankConfig
+from kvtide.core.declines import Declines
 from kvtide.core.lengths import Lengths
-from kvtide.core.messages import Accepted, Backlog, Declined, Event, Offer, Ready, Request, Wait
+from kvtide.core.messages import Accepted, Backlog, Declined, Event, Offer, Request, Wait
 from kvtide.core.offload import Offloader
 from kvtide.core.onboard import Onboarding
 from kvtide.core.projection import NOBODY, Outlook
@@ -33,7 +35,7 @@ class Candidate(NamedTuple):
 
 
 class Intake:
-    """Answers offers in order. It keeps an eye on what it has declined, and says Ready once any of that could start."""
+    """Answers offers in order, and says Ready once any that it has declined could start."""
 
     def __init__(
         self,
@@ -48,10 +50,9 @@ class Intake:
         self.leases: dict[int, int] = {}  # bytes that are set aside, by handle
         self.pending: deque[Candidate] = deque()
         self.lengths = Lengths()
-        self.wait: Wait | None = None
+        self.declines = Declines[Candidate](events)
         self._config, self._admission, self._sequences, self._roster = config, admission, sequences, roster
         self._offloader, self._transfers, self._events = offloader, transfers, events
-        self._declined: list[Candidate] = []  # the earliest and the smallest
         self._steps = self._recheck_at = self._refit_at = 0
 
     def offer(self, offer: Offer) -> None:
@@ -110,13 +111,9 @@ class Intake:
                 candidate.onboarding.abandon()
             else:
                 yield candidate
-        if self._declined and (self._steps >= self._recheck_at or not len(self._roster.running)):
-            self._recheck()
-
-    def ready(self) -> None:
-        if self._declined:
-            self._declined, self.wait = [], None
-            self._events.append(Ready())
+        if self.declines.wait and (self._steps >= self._recheck_at or not len(self._roster.running)):
+            self.declines.recheck(partial(self._judge, stale=True))
+            self._put_off_recheck()
 
     def turned_out(self, request: Request, ticket: int) -> Wait:
         """Treat a sequence that has just been suspended as declined. Returns what it waits for."""
@@ -133,28 +130,16 @@ class Intake:
         return wait
 
     def _watch(self, candidate: Candidate, wait: Wait) -> None:
-        watched = [*self._declined, candidate]
-        earliest = min(watched, key=lambda candidate: candidate.offer.ticket)
-        smallest = min(watched, key=lambda candidate: candidate.offer.request.demand)
-        self._declined = [earliest] if earliest is smallest else [earliest, smallest]
-        if earliest is candidate:
-            self.wait = wait
-        self._recheck_at = self._steps + self._steps_to_recheck()
+        self.declines.add(candidate.offer, candidate, wait)
+        self._put_off_recheck()
 
-    def _recheck(self) -> None:
-        for candidate in reversed(self._declined):
-            verdict = self._judge(candidate, stale=True)
-            if not isinstance(verdict, Wait):
-                self.ready()
-                return
-            self.wait = verdict
-        self._recheck_at = self._steps + self._steps_to_recheck()
-
-    def _steps_to_recheck(self) -> int:
+    def _put_off_recheck(self) -> None:
         """Time alone brings a turn round, and moves the projection, but it seldom makes room."""
-        if self.wait and self.wait.cause == "pace":
-            return min(self.wait.needed, 8 * RECHECK_STEPS)
-        return RECHECK_STEPS * (1 if self.wait and self.wait.cause == "projection" else 8)
+        match self.declines.wait:
+            case Wait("pace", needed):
+                self._recheck_at = self._steps + min(needed, 8 * RECHECK_STEPS)
+            case Wait(cause):
+                self._recheck_at = self._steps + RECHECK_STEPS * (1 if cause == "projection" else 8)
 
     def _judge(self, candidate: Candidate, *, stale: bool = False) -> Case | Wait:
         config, roster, offer = self._config, self._roster, candidate.offer

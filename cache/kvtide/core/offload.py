@@ -6,9 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from kvtide.core.arrays import Flags, Ints
+from kvtide.core.arrays import Flags, Ints, nonzero
 from kvtide.core.keys import Key
-from kvtide.core.ledger import ABSENT
 from kvtide.core.messages import Request, Unpark
 from kvtide.core.prefix import Prefix
 from kvtide.core.sequences import Sequence, Sequences
@@ -99,15 +98,18 @@ class Offloader:
         if not self.evicts and not parked.refused and parked.resident.any():
             self._offload(parked, np.flatnonzero(parked.resident))
 
-    def copy_out(self, keys: list[Key], how: How, then: Then | None = None) -> int:
-        """Copy these blocks' pages to the host tier, from the first, as far as the grant goes. Returns their bytes."""
-        pages = Prefix.whole(keys, self._sequences.footprint).find(self._ledger).T.ravel()
-        pages = pages[pages != ABSENT]
-        pages = pages[self._ledger.sizes[pages].cumsum() <= self._transfers.grant_bytes]
-        if not len(pages):
-            return 0
-        self._transfers.offload(pages, None, then, how)
-        return self._ledger.bytes_of(pages)
+    def write_out(self, keys: list[Key], how: How, then: Then | None = None) -> Ints:
+        """Write these blocks' pages to the host tier, from the first, as far as the grant goes. Returns the pages.
+
+        A move leaves out those that are held. `then` is called only if there are any.
+        """
+        ledger = self._ledger
+        pages = nonzero(Prefix.whole(keys, self._sequences.footprint).find(ledger).T.ravel())
+        if how == "move":
+            pages = pages[ledger.holders[pages] == 0]
+        if len(pages := pages[ledger.sizes[pages].cumsum() <= self._transfers.grant_bytes]):
+            self._transfers.offload(pages, None, then, how)
+        return pages
 
     def make_room(self, now_bytes: int, soon_bytes: int) -> None:
         """Start to free `soon_bytes`. Only `now_bytes` may cost KV."""

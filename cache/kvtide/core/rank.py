@@ -107,7 +107,7 @@ class Rank:
         offered = [candidate.offer.request.handle for candidate in self.intake.pending]
         for handle in {*offered, *self.intake.leases, *self.roster.by_handle, *self.offloader.parked}:
             self._cancel(handle)
-        self.intake.ready()
+        self.intake.declines.ready()
         self._events.clear()
         self.ledger.repeat_changes()
         self._reported = 0, RankState()
@@ -183,7 +183,7 @@ class Rank:
             room_bytes=self.config.capacity_bytes - sequences.promised_bytes - sum(self.intake.leases.values()),
             grant_bytes=self.transfers.grant_bytes,
             counters=dict(self.counters),
-            wait=self.intake.wait,
+            wait=self.intake.declines.wait,
             clock=sequences.clock,
             stuck_s=self.transfers.stuck_s,
         )
@@ -214,7 +214,7 @@ class Rank:
                 self.sequences.close(sequence)
                 self.offloader.remember(request.handle, ticket, NO_INTS, NO_INTS > 0, [])
                 self._events.append(Suspended(request, load_failed=True))
-                self.intake.ready()
+                self.intake.declines.ready()
             elif onboarding.state == "done":
                 self.roster.start(row)
                 self._note_full(np.array([row]))
@@ -271,7 +271,7 @@ class Rank:
                 self._pausing.add(sequence.row)
                 return
             self._events.append(Suspended(self._suspend(sequence)))
-            self.intake.ready()
+            self.intake.declines.ready()
         if parked := self.offloader.parked.get(handle):
             self.offloader.pause(parked, paused=True)
             self.offloader.flush(parked)
@@ -289,7 +289,7 @@ class Rank:
     def _back_up(self, sequence: Sequence) -> None:
         """A disk gets what a finished sequence leaves at once, and not only at its eviction, to outlast a crash."""
         if self.transfers.has_disk:
-            self.offloader.copy_out(sequence.keys[: self.sequences.private_from[sequence.row]], "backup")
+            self.offloader.write_out(sequence.keys[: self.sequences.private_from[sequence.row]], "backup")
 
     def _close(self, sequence: Sequence) -> None:
         if sequence.request.computed:

@@ -94,16 +94,16 @@ class Registry:
                     stand_in.backlog(message)
                 case Cancel():
                     stand_in.cancel(message.handle, now_s)
-                case (
-                    Terms() | Purge() | Prefetch()
-                ):  # a Purge reaches the host tier by itself, and the engine as a Memo
-                    if isinstance(message, Terms):
-                        self.to_hosts.append((engine.node, message._replace(shares=(1.0,) if message.shares else ())))
+                case Terms():
+                    self.to_hosts.append((engine.node, message._replace(shares=(1.0,) if message.shares else ())))
+                    stand_in.events.append(Outcome(message.handle))
+                case Purge() | Prefetch():  # a Purge reaches the host tier by itself, and the engine as a Memo
                     stand_in.events.append(Outcome(message.handle))
         self._report(engine, [], now_s)
 
     def _report(self, engine: Registered, changes: list[Change], now_s: float) -> None:
-        events, engine.stand_in.events = engine.stand_in.events, []
+        events = engine.stand_in.events.copy()
+        engine.stand_in.events.clear()
         state = engine.stand_in.state()._replace(counters=engine.counters)
         self._core.rank_report(engine.index, RankReport(engine.incarnation, events, state, changes), now_s)
 

@@ -8,9 +8,10 @@ from kvtide.core.admission import Admission, Case
 from kvtide.core.arrays import Ints, total
 from kvtide.core.config import RankConfig
 from kvtide.core.connected import Load
+from kvtide.core.declines import Declines
 from kvtide.core.ledger import Usage
 from kvtide.core.lengths import Lengths
-from kvtide.core.messages import Accepted, Backlog, Declined, Event, Offer, RankState, Ready, Request, Wait
+from kvtide.core.messages import Accepted, Backlog, Declined, Event, Offer, RankState, Request, Wait
 from kvtide.core.projection import Outlook
 
 SILENT_S = 30.0  # an engine that has work and reports no step for this long gets no more
@@ -23,20 +24,17 @@ class StandIn:
     """
 
     def __init__(self, config: RankConfig) -> None:
-        self.events: list[Event] = []
+        self.events: list[Event] = []  # the caller empties it
         self.leases: dict[int, Request] = {}
         self.lengths = Lengths()
         self._config, self._admission = config, Admission(config)
         self._load, self._heard_s = Load(), 0.0
-        self._declined: list[Offer] = []  # the earliest and the smallest
-        self._wait: Wait | None = None
+        self._declines = Declines[Request](self.events)
 
     def offer(self, offer: Offer, device_tokens: int, cached_tokens: int, now_s: float) -> None:
         verdict = self._judge(offer.request, now_s)
         if isinstance(verdict, Wait):
-            watched = [*self._declined, offer]
-            self._declined = [min(watched, key=lambda o: o.ticket), min(watched, key=lambda o: o.request.demand)]
-            self._wait = verdict if self._declined[0] is offer else self._wait
+            self._declines.add(offer, offer.request, verdict)
             self.events.append(Declined(offer.request.handle, verdict))
             return
         self._admission.admitted(verdict)
@@ -73,7 +71,7 @@ class StandIn:
             context_tokens=context_tokens,
             prefill_tokens=prefill_tokens,
             room_bytes=max(0, capacity - load.held_bytes - self._config.footprint.sequence_bytes(prefill_tokens)),
-            wait=self._wait,
+            wait=self._declines.wait,
         )
 
     @property
@@ -90,12 +88,7 @@ class StandIn:
         return unused
 
     def _recheck(self, now_s: float) -> None:
-        for offer in reversed(self._declined):
-            if not isinstance(verdict := self._judge(offer.request, now_s), Wait):
-                self._declined, self._wait = [], None
-                self.events.append(Ready())
-                return
-            self._wait = verdict
+        self._declines.recheck(lambda request: self._judge(request, now_s))
 
     def _judge(self, request: Request, now_s: float) -> Case | Wait:
         config, load, footprint = self._config, self._load, self._config.footprint

@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from kvtide.core.arrays import NO_INTS, Ints
-from kvtide.core.copies import Copy, Part
+from kvtide.core.copies import Copy, Direction, parts_of
 from kvtide.core.keys import Key, group_of
 from kvtide.core.labels import bytes_by_tenant
 from kvtide.core.ledger import Ledger
@@ -35,7 +35,7 @@ class Ask:
     checks: int = 0  # how often its copy has been found still under way
     due_s: float | None = None  # set at the next tick: the last one may be a long step ago
     answer: Slots | None = None  # a refusal, if the tier is lost or too slow
-    direction: Literal["offload", "onboard"] | None = None  # set while the mover has it
+    direction: Direction | None = None  # set while the mover has it
     read: Ints = field(default_factory=lambda: NO_INTS)  # the offsets that an onboarding copies
 
 
@@ -194,21 +194,10 @@ class Transfers:
             self.tell(Done(ask.id))
         self._end(ask, slots.granted)
 
-    def _copy(
-        self, ask: Ask, direction: Literal["offload", "onboard"], groups: Ints, pages: Ints, slots: Slots
-    ) -> None:
-        parts = []
-        for group, page_bytes in enumerate(self._page_bytes):
-            in_group = groups == group
-            for size in set(slots.sizes[in_group].tolist()):
-                mine = in_group & (slots.sizes == size)
-                part = Part(group, self._ledger.offsets[pages[mine]] // page_bytes, slots.offsets[mine])
-                if size < page_bytes:
-                    fallbacks = slots.fallbacks[mine] if direction == "offload" else NO_INTS
-                    part = part._replace(packed_bytes=size, fallbacks=fallbacks)
-                parts.append(part)
+    def _copy(self, ask: Ask, direction: Direction, groups: Ints, pages: Ints, slots: Slots) -> None:
+        numbers = self._ledger.offsets[pages] // self._ledger.sizes[pages]
         ask.direction, ask.due_s = direction, None
-        self.copies.append(Copy(ask.id, direction, tuple(parts), ask.background))
+        self.copies.append(Copy(ask.id, direction, parts_of(groups, numbers, slots, self._page_bytes), ask.background))
 
     def _give_up(self, ask: Ask) -> None:
         ask.answer = Slots(0, ask.id, False)

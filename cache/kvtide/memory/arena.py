@@ -11,6 +11,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from kvtide.memory.budget import read_memory, room_to_grow
 from kvtide.memory.numa import gpu_addresses, near
 
 _MADV_POPULATE_WRITE = 23
@@ -70,6 +71,18 @@ class Arena:
         gpus = gpu_addresses()
         with near(gpus[slab % len(gpus)] if gpus else None):
             self._populate(slab)
+
+    def has_room(self) -> bool:
+        """Whether the node can spare another slab now."""
+        return room_to_grow(read_memory()) >= self.slab_bytes
+
+    def try_commit(self, slab: int) -> bool:
+        """Commit a slab, unless the node cannot spare it or the kernel refuses."""
+        with suppress(OSError):
+            if self.has_room():
+                self.commit(slab)
+                return True
+        return False
 
     def _populate(self, slab: int) -> None:
         view = self.slab(slab)

@@ -3,11 +3,9 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from contextlib import suppress
 
 from kvtide.core.host import HostTier
 from kvtide.memory.arena import Arena
-from kvtide.memory.budget import read_memory, room_to_grow
 from kvtide_service.link import Link
 from kvtide_service.wire import Unpin
 
@@ -79,7 +77,7 @@ class Keeper:
         await asyncio.sleep(SHRINK_PAUSE_S)
 
     async def _grow(self, slab: int) -> None:
-        if await asyncio.to_thread(self._commit, slab):
+        if await asyncio.to_thread(self._arena.try_commit, slab):
             self.backed_slabs = max(self.backed_slabs, slab + 1)
             self._tier.committed(slab + 1)
         else:
@@ -90,19 +88,9 @@ class Keeper:
 
     async def _regrow(self) -> None:
         while await self._short.wait():
-            while not self._slabs_that_fit():
+            while not self._arena.has_room():
                 await asyncio.sleep(REGROW_S)
             await asyncio.sleep(REGROW_S)
             self._short.clear()
             self._tier.limit(self._tier.budget_slabs)
             self._flush()
-
-    def _slabs_that_fit(self) -> int:
-        return room_to_grow(read_memory()) // self._arena.slab_bytes
-
-    def _commit(self, slab: int) -> bool:
-        with suppress(OSError):
-            if self._slabs_that_fit():
-                self._arena.commit(slab)
-                return True
-        return False

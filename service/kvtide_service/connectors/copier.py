@@ -3,13 +3,12 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import Literal
 
 import torch
 from torch import Tensor
 
-from kvtide.core.arrays import NO_INTS, Ints
-from kvtide.core.copies import Copy, Part, Report
+from kvtide.core.arrays import Ints
+from kvtide.core.copies import Copy, Direction, Report, parts_of
 from kvtide.core.messages import Slots
 from kvtide.memory.arena import Arena
 from kvtide.transfer.open import open_mover
@@ -34,21 +33,14 @@ class Copier:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
         self.mover = open_mover(pools, arena, wake)
 
-    async def copy(
-        self, direction: Literal["offload", "onboard"], pools: Ints, pages: Ints, slots: Slots, after: Fence
-    ) -> Report:
+    async def copy(self, direction: Direction, pools: Ints, pages: Ints, slots: Slots, after: Fence) -> Report:
         """Move page `pages[n]` of pool `pools[n]` to or from the nth of these slots."""
-        parts = []
-        for pool, size in set(zip(pools.tolist(), slots.sizes.tolist(), strict=True)):
-            mine, packed = (pools == pool) & (slots.sizes == size), size < self.page_bytes[pool]
-            fallbacks = slots.fallbacks[mine] if packed and direction == "offload" else NO_INTS
-            parts.append(Part(pool, pages[mine], slots.offsets[mine], size * packed, fallbacks))
         report = self._reports[slots.ask] = asyncio.Future[Report]()
         with ExitStack() as stack:
             if self._stream and after:  # a mover waits for the stream that is current when it is called
                 self._stream.wait_event(after)
                 stack.enter_context(torch.cuda.stream(self._stream))
-            self.mover.submit(Copy(slots.ask, direction, tuple(parts)))
+            self.mover.submit(Copy(slots.ask, direction, parts_of(pools, pages, slots, self.page_bytes)))
         return await report
 
     def close(self) -> None:

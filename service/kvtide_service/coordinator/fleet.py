@@ -35,6 +35,7 @@ class Fleet:
         self._settings, self._model, self._hub, self._name = settings, model, hub, name
         self._sites: dict[str, Site] = {}
         self._joining: dict[str, asyncio.Task[None]] = {}
+        self._largest: Node  # of those that it starts with: a newcomer gets as many ranks
 
     async def start(self) -> None:
         """Returns once every rank can take requests. Raises InputError for whatever a rank refuses."""

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import partial
 from socket import socket
@@ -23,7 +23,7 @@ from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.errors import KVTideError, error_for
 from kvtide_service.config import Settings
 from kvtide_service.coordinator.budgets import NodeBudget
-from kvtide_service.coordinator.calls import Call
+from kvtide_service.coordinator.calls import Call, OpenCalls
 from kvtide_service.coordinator.events import Events
 from kvtide_service.coordinator.journal import Journal
 from kvtide_service.coordinator.validation import Rules
@@ -35,7 +35,6 @@ log = logging.getLogger(__name__)
 
 TICK_S = 0.25
 NO_HOST = HostHello(0, 0, "", NO_MEMO, None)
-CALL_BYTES, KEY_BYTES = 4096, 88  # what Python takes for an open call, and for each key of its prompt
 
 REFUSALS = {
     "too_large": StatusCode.INVALID_ARGUMENT,
@@ -55,9 +54,7 @@ class Hub:
     def __init__(self, settings: Settings, footprint: Footprint, weights: Mapping[str, float]) -> None:
         self.settings, self.incarnation = settings, time.time_ns()
         self.model = settings.model  # its name
-        self.calls: dict[int, Call] = {}  # by handle
-        self.by_name: dict[tuple[str, str | int], Call] = {}
-        self.request_bytes: Counter[str] = Counter()  # by tenant
+        self.calls = OpenCalls(int(settings.max_request_memory))
         self.journal = Journal(every_request=settings.log_requests)
         self._make_core(footprint, weights)
         self.budgets: dict[str, NodeBudget] = {}
@@ -108,28 +105,12 @@ class Hub:
         self.poke()
 
     def submit(self, call: Call, entry: Entry) -> None:
-        """--max-queue counts neither a prompt's size nor suspended requests, so memory has a limit of its own.
-
-        A tenant can always have its share of that, whatever the others have taken.
-        """
-        request = entry.request
-        tokens = len(request.tokens) + request.generated  # the call keeps those that it was sent again with
-        cost_bytes = CALL_BYTES + request.tokens.itemsize * tokens + KEY_BYTES * len(request.keys)
-        used, most = self.request_bytes.total(), self.settings.max_request_memory
-        over_share = self.request_bytes[call.tenant] + cost_bytes > most * self.core.shares[call.tenant]
-        if used and used + cost_bytes > most and over_share:
-            raise error_for(
-                StatusCode.RESOURCE_EXHAUSTED,
-                f"open requests take {used:,} bytes, and --max-request-memory has no room for "
-                f"{cost_bytes:,} more. Try again later.",
-            )
+        self.calls.check_room(call.tenant, self.core.shares[call.tenant], entry.request)
         if refusal := self.core.submit(entry):
             raise error_for(REFUSALS[refusal.kind], refusal.message)
         if entry.lease:
-            self._forget(self.calls[entry.lease])
-        call.entry, call.cost_bytes = entry, cost_bytes
-        self.calls[entry.handle] = self.by_name[call.name] = call
-        self.request_bytes[call.tenant] += cost_bytes
+            self.calls.remove(entry.lease)
+        self.calls.add(call, entry)
         self.poke()
 
     def cancel(self, call: Call, why: KVTideError | None = None) -> None:
@@ -146,7 +127,10 @@ class Hub:
             self.cancel(call, error)
 
     def finish(self, call: Call, end: pb.Summary | KVTideError) -> None:
-        self._forget(call)
+        if call.entry:
+            if self.events:
+                self.events.ended(call.entry.handle)
+            self.calls.remove(call.entry.handle)
         call.end = end
         call.outlet.notify(call)
         if not call.lease_id:
@@ -203,7 +187,7 @@ class Hub:
     def _make_core(self, footprint: Footprint, weights: Mapping[str, float], epochs: Epochs | None = None) -> None:
         settings = self.settings
         self.core = Coordinator(footprint, self.incarnation, settings.max_queue, settings.eviction, weights, epochs)
-        self.watchdog = Watchdog(self.core, self.calls)
+        self.watchdog = Watchdog(self.core, self.calls.by_handle)
         self.events = Events(self.core) if settings.events or settings.events_listen else None
 
     def _send(self, target: Target, messages: list[ToRank | ToNode]) -> None:
@@ -211,15 +195,7 @@ class Hub:
             self._links[target].send(messages)
 
     def _generated(self, handle: int) -> Tokens:
-        return np.array(self.calls[handle].tokens, np.uint32)
-
-    def _forget(self, call: Call) -> None:
-        if call.entry:
-            if self.events:
-                self.events.ended(call.entry.handle)
-            del self.calls[call.entry.handle], self.by_name[call.name]
-            self.request_bytes[call.tenant] -= call.cost_bytes
-            call.entry = None  # a caller that has stopped reading must not keep the prompt alive
+        return np.array(self.calls.by_handle[handle].tokens, np.uint32)
 
     def _from_rank(self, index: int, node: str, messages: list[RankHello | Output | RankReport]) -> None:
         now_s = time.monotonic()
@@ -281,8 +257,9 @@ class Hub:
         self.poke()
 
     def _hand_on(self, output: Output) -> None:
+        calls = self.calls.by_handle
         for handle, token in zip(output.handles.repeat(output.counts).tolist(), output.tokens.tolist(), strict=True):
-            if call := self.calls.get(handle):
+            if call := calls.get(handle):
                 if not call.tokens:
                     self.journal.first_token(call)
                 call.tokens.append(token)
@@ -310,7 +287,7 @@ class Hub:
     def _tell_callers(self) -> None:
         notices, self.core.notices = self.core.notices, []
         for notice in notices:
-            if (call := self.calls.get(notice.entry.handle)) is None:
+            if (call := self.calls.by_handle.get(notice.entry.handle)) is None:
                 continue
             if isinstance(notice, Started):
                 if self.events and not call.lease_id:

@@ -59,7 +59,7 @@ class StateCollector(Collector):
             ("stalled_seconds", "For how long work has waited with nothing moving.", hub.watchdog.stalled_s(now_s)),
             ("balance_ratio", "Mean over max of the ranks' context tokens.", balance),
             ("queue_limit", "Waiting requests beyond which new ones are refused.", core.max_queue),
-            ("request_memory_bytes", "The coordinator's memory for open requests.", hub.request_bytes.total()),
+            ("request_memory_bytes", "The coordinator's memory for open requests.", hub.calls.used_bytes.total()),
             ("retained_blocks", "Blocks that Retain has set a priority for.", core.control.retention.blocks.total()),
             ("migrations_total", "Sequences resumed on another rank.", core.counters["migrations"]),
         ):

@@ -122,7 +122,7 @@ async def running_service(settings: Settings) -> AsyncIterator[Service]:
             finally:
                 gc.unfreeze()  # Triton reports whatever of its own is never collected as a leak
                 hub.state = "stopping"
-                hub.turn_away(hub.calls.values(), "the service has stopped")
+                hub.turn_away(hub.calls.by_handle.values(), "the service has stopped")
                 if watching:
                     watching.cancel()
                 await fleet.stop()

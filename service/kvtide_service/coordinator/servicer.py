@@ -96,7 +96,7 @@ class Servicer(HandoverMethods):
         return self._lease(request.lease_id, entry)
 
     async def Release(self, request: pb.LeaseId, caller: Caller) -> pb.Empty:
-        if call := self._hub.by_name.get((caller.tenant, request.lease_id)):
+        if call := self._hub.calls.by_name.get((caller.tenant, request.lease_id)):
             self._hub.cancel(call)
         return pb.Empty()
 
@@ -166,7 +166,7 @@ class Servicer(HandoverMethods):
 
     def _entry(self, tenant: str, name: str | int) -> Entry:
         """By its request id or lease id. Another tenant's gets the same answer as one that does not exist."""
-        if (call := self._hub.by_name.get((tenant, name))) and call.entry:
+        if (call := self._hub.calls.by_name.get((tenant, name))) and call.entry:
             return call.entry
         raise error_for(StatusCode.NOT_FOUND, NO_LEASE if isinstance(name, int) else "no open request has this id")
 
@@ -183,7 +183,7 @@ class Servicer(HandoverMethods):
         within("priority", message.priority, -MAX_PRIORITY, MAX_PRIORITY)
         scope = hub.rules.scope(call.tenant, message.prompt)
         request = hub.rules.generation(next(hub.core.handles), scope, message, call.request_id)
-        if earlier := hub.by_name.get(call.name):
+        if earlier := hub.calls.by_name.get(call.name):
             if not message.resend:
                 raise error_for(StatusCode.ALREADY_EXISTS, "an open request has this id. Use another, or set resend.")
             hub.cancel(earlier, error_for(StatusCode.CANCELLED, "the request was sent again"))

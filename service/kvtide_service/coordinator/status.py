@@ -13,8 +13,8 @@ def status_of(hub: Hub) -> pb.StatusResponse:
     core, layout, now_s = hub.core, hub.core.footprint.layout, time.monotonic()
     waiting = (
         pb.Waiting(
-            request_id=hub.calls[entry.handle].request_id,
-            tenant=hub.calls[entry.handle].tenant,
+            request_id=hub.calls.by_handle[entry.handle].request_id,
+            tenant=hub.calls.by_handle[entry.handle].tenant,
             waited_s=now_s - entry.waiting_since_s,
             explanation=wait.explain(),
             **wait._asdict(),
