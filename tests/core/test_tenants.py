@@ -22,16 +22,21 @@ def tenants(*sizes, ann=1, eviction="learned", max_queue=1000, **rank):
     return sim
 
 
-def anns_loss(host, eviction, flooder=BOB):
-    """Her documents and one request fill her half. Beside each question, the flooder fills both pools, twice alike."""
-    sim, documents, hits = tenants(POOL, host, 2, eviction=eviction), (POOL + host // 2) // 128 - 1, 0
+def flooded(sim, documents, burst, flooder=BOB):
+    """The share of her hits that Ann loses, if beside each of her questions the flooder sends a burst, twice alike."""
+    hits = 0
     for turn, document in enumerate([*range(documents), *np.random.default_rng(0).integers(documents, size=40)]):
-        client = sim.submit(tokens(document, 129), 1, scope=ANN)
-        for serial in range(4):
-            sim.submit(tokens(1000 + turn // 2 * 4 + serial, 225), 1, scope=flooder)
+        asks = [(tokens(1000 + turn // 2 * burst + serial, 225), flooder) for serial in range(burst)]
+        asks.insert(at := turn % 2 * burst, (tokens(document, 129), ANN))
+        clients = [sim.submit(prompt, 1, scope=scope) for prompt, scope in asks]
         sim.calm()
-        hits += sim.entry(client).device_tokens + sim.entry(client).host_tokens
-    loss = 1 - hits / (40 * 128)  # alone, she would hit on every question after the first about each document
+        hits += sim.entry(clients[at]).hit_tokens
+    return 1 - hits / (40 * 128)  # alone, she would hit on every question after the first about each document
+
+
+def anns_loss(host, eviction, flooder=BOB):
+    """Her documents and one request fill her half of the node. A burst fills both pools."""
+    loss = flooded(tenants(POOL, host, 2, eviction=eviction), (POOL + host // 2) // 128 - 1, 4, flooder)
     print(f"host tier {host}, {eviction}, flooded by {flooder.tenant}: {loss:.0%} lost")
     return loss
 
@@ -40,6 +45,14 @@ def anns_loss(host, eviction, flooder=BOB):
 @pytest.mark.parametrize("host", [1024, 2048, 3072, 7168])
 def test_a_flood_takes_at_most_a_tenth_of_the_hits_of_a_tenant_within_its_quota(host, eviction):
     assert anns_loss(host, eviction) <= 0.1
+
+
+@pytest.mark.parametrize(("ranks", "host", "burst"), [(2, 0, 2), (4, 0, 4), (4, 1024, 4)])
+def test_a_flood_leaves_a_tenant_its_share_of_every_pool_where_the_host_tier_is_small(ranks, host, burst):
+    documents = ranks * 3 + host // 2 // 128  # with one request, they fill her half of each pool
+    loss = flooded(tenants(1024, host, ranks), documents, burst)
+    print(f"{ranks} ranks, host tier {host}: {loss:.0%} lost")
+    assert loss <= 0.1
 
 
 def test_a_flood_takes_most_hits_where_there_is_no_quota():

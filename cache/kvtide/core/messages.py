@@ -231,6 +231,7 @@ class RankState(NamedTuple):
     wait: Wait | None = None  # of the earliest declined request, when last checked
     clock: int = 0  # by which its pages are kept
     stuck_s: float = 0  # for how long its oldest copy has been overdue
+    quota_tokens: tuple[int, ...] = ()  # what each tenant has left of its share of the pool, if that matters
 
 
 class RankReport(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from kvtide.core.directory import Directory, cached_tokens
 from kvtide.core.footprint import Footprint
+from kvtide.core.labels import TENANT_SHIFT
 from kvtide.core.messages import NO_MEMO, HostState, Memo, RankState, Wait
 from kvtide.core.prefix import Prefix
 from kvtide.core.queue import Entry, Order
@@ -17,6 +18,7 @@ DISK_HIT_WORTH = 0.5
 LOAD_TOLERANCE = 1.1  # ranks within this of the least loaded are level
 HIGH = 1.04  # of the mean load
 LOAD_COST = 0.5  # prefill tokens that one token of context beyond that is worth
+QUOTA_COST = 1.0  # the same of a new token beyond its tenant's share of the pool, which evicts one of its own
 WORTH_WAITING = 0.25  # of its prompt, that a busy rank must have beyond the others for a request to wait for it
 
 
@@ -108,11 +110,16 @@ def choose(entry: Entry, able: list[RankView], busy: list[RankView], footprint: 
             device, host, disk = cached_tokens(prefix, footprint, rank.tiers)
         cached[rank], saved[rank] = host, device + HOST_HIT_WORTH * (host - device) + DISK_HIT_WORTH * (disk - host)
 
-    def cost(rank: RankView) -> tuple[float, float, bool, int, int]:
-        full = len(rank.offers) >= rank.window
-        return LOAD_COST * max(0, rank.load - high) - saved[rank], max(level, rank.load), full, rank.load, rank.index
+    best_tokens = max(cached.values())
+    new_tokens, tenant = len(request.tokens) - best_tokens, max(0, request.label >> TENANT_SHIFT)
+
+    def cost(rank: RankView) -> tuple[float, float, bool, int, int, int]:
+        tokens, left = LOAD_COST * max(0, rank.load - high) - saved[rank], 0
+        if tenant < len(quota := rank.state.quota_tokens):
+            tokens += QUOTA_COST * max(0, new_tokens - (left := quota[tenant]))
+        return tokens, max(level, rank.load), len(rank.offers) >= rank.window, -left, rank.load, rank.index
 
     best = min(able, key=cost)
     richer = [rank for rank in busy if cached[rank] - cached[best] > WORTH_WAITING * len(request.tokens)]
     awaited = min((rank for rank in richer if cost(rank) < cost(best)), key=cost, default=None)
-    return Choice(best, cached[best], max(cached.values()), awaited)
+    return Choice(best, cached[best], best_tokens, awaited)

@@ -186,7 +186,16 @@ class Rank:
             wait=self.intake.declines.wait,
             clock=sequences.clock,
             stuck_s=self.transfers.stuck_s,
+            quota_tokens=self._quota_tokens(rows),
         )
+
+    def _quota_tokens(self, rows: Ints) -> tuple[int, ...]:
+        """With a grant as large as the pool, blocks pass between ranks, and it matters little where they begin."""
+        if self._shelves.tenants == 1 or self.transfers.grant_bytes >= self.ledger.total_bytes:
+            return ()
+        sequences, layout, bytes_for = self.sequences, self.config.layout, self.config.footprint.bytes_for
+        left = self._shelves.left_of_shares(sequences.labels[rows], bytes_for(sequences.promised[rows]))
+        return tuple((left * (layout.block_size / layout.block_bytes)).astype(np.int64).tolist())
 
     def _admit(self, candidate: Candidate) -> None:
         request, onboarding = candidate.offer.request, candidate.onboarding

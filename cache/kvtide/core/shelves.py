@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kvtide.core.arrays import NO_INTS, Flags, Ints, widen
+from kvtide.core.arrays import NO_INTS, Flags, Floats, Ints, widen
 from kvtide.core.eviction import SPARE, Eviction
 from kvtide.core.keys import Key, page_keys
 from kvtide.core.labels import bytes_by_tenant, tenants_of
@@ -34,6 +34,10 @@ class Shelves(Eviction):
         self._in_use = False
 
     @property
+    def tenants(self) -> int:
+        return len(self._shares)
+
+    @property
     def terms(self) -> Terms:
         return Terms(self._priorities, tuple(self._shares.tolist()))
 
@@ -57,6 +61,12 @@ class Shelves(Eviction):
         ledger.evict_by(self)
         self._in_use = True
         ledger.release(pages)
+
+    def left_of_shares(self, labels: Ints, promised_bytes: Ints) -> Floats:
+        """For a pool with these sequences: the bytes that each tenant can add before its own pages give way."""
+        used = self._bytes.reshape(-1, LEVELS).sum(axis=1) + bytes_by_tenant(labels, promised_bytes, len(self._shares))
+        left: Floats = np.maximum(self._shares * self._ledger.total_bytes - used, 0)
+        return left
 
     def count_pool(self, rank: int, reserve: Reserve) -> None:
         """A quota is of the whole node. So a tenant whose sequences fill the devices keeps less in the host tier."""
