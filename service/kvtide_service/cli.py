@@ -1,5 +1,6 @@
 """The `kvtide` command."""
 
+import os
 import sys
 from typing import Annotated
 
@@ -143,6 +144,8 @@ def transfer(
 
 def main() -> None:
     configure_logs("text")
+    if sys.argv[1:2] in (["plan"], ["simulate"]):
+        hide_torch()
     try:
         sys.exit(app(args=sys.argv[1:] or ["--help"], prog_name="kvtide", standalone_mode=False))
     except (InputError, KVTideError) as error:
@@ -153,6 +156,12 @@ def main() -> None:
         if not hasattr(error, "format_message"):  # typer's usage errors, whose class has moved between versions
             raise
         _fail(error.format_message(), 2)
+
+
+def hide_torch() -> None:
+    """For a process that only reads a config. transformers would import torch for that, which doubles its time."""
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # that torch is missing
 
 
 def _fail(message: str, code: int) -> None:

@@ -1,6 +1,10 @@
-"""`kvtide plan` and `kvtide simulate`, in this process."""
+"""`kvtide plan` and `kvtide simulate`."""
 
 import json
+import subprocess
+import sys
+from contextlib import redirect_stdout
+from io import StringIO
 from pathlib import Path
 
 import pytest
@@ -8,9 +12,10 @@ from typer.testing import CliRunner
 
 from kvtide.core.packing import Packing
 from kvtide.errors import InputError
+from kvtide.layout.architectures import KNOWN
 from kvtide.layout.resolve import load_config, resolve_layout
 from kvtide_service.cli import app
-from serving import TOKEN_BYTES, small_model
+from serving import TOKEN_BYTES, kvtide, small_model
 
 MODELS = Path(__file__).parents[3] / "shared/data/models"
 
@@ -54,6 +59,32 @@ def test_plan_agrees_with_the_published_layouts():
     for name, expected in json.loads((MODELS / "expected.json").read_text()).items():
         plan = json.loads(run("plan", MODELS / name, "--kv-dtype bf16 --device-size 40GiB --isl 100 --osl 100 --json"))
         assert (plan["bytes_per_token"], plan["groups"]) == (expected["bytes_per_token_bf16"], expected["groups"]), name
+
+
+def test_plan_as_a_command_prints_only_its_json(model):
+    ran = kvtide("plan", "--model", model, "--device-tokens", 4096, "--json")
+    assert (json.loads(ran.stdout)["device"]["bytes"], ran.stderr) == (4096 * TOKEN_BYTES, "")
+
+
+def test_every_architecture_is_sized_the_same_without_torch(tmp_path):
+    for name in KNOWN:
+        (tmp_path / f"{name}.json").write_text(json.dumps({"model_type": name, "dtype": "float16"}))
+    script = f"""
+from pathlib import Path
+from kvtide.errors import InputError
+from kvtide.layout.resolve import load_config, resolve_layout
+def sized(path):
+    try:
+        return resolve_layout(load_config(str(path)), kv_dtype="fp8")
+    except InputError as error:
+        return error
+print(*map(sized, sorted(Path({str(tmp_path)!r}).iterdir())), sep="\\n")
+"""
+    hidden = "from kvtide_service.cli import hide_torch; hide_torch()"
+    without = subprocess.run([sys.executable, "-c", hidden + script], capture_output=True, text=True, check=True)
+    with redirect_stdout(here := StringIO()):
+        exec(script, {})
+    assert without.stdout == here.getvalue() and without.stdout.count("Layout(") > 0.9 * len(KNOWN)
 
 
 def test_simulate_reports_the_run_and_draws_it(model, tmp_path):
