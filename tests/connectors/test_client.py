@@ -90,6 +90,15 @@ def test_a_tier_that_hangs_or_is_replaced_costs_only_misses(served, start):
     assert engine.store(tokens) and engine.load(tokens).all()
 
 
+def test_a_tier_that_dies_with_a_heartbeat_unanswered_is_missed_at_once(served, start):
+    engine, pid = start(wait_s=3600), host_pid(served)
+    before = until(lambda: engine.client.session)
+    os.kill(pid, signal.SIGSTOP)
+    until(lambda: before._asks)
+    os.kill(pid, signal.SIGKILL)
+    until(lambda: engine.client.session not in (None, before))
+
+
 def test_the_log_says_why_an_engine_goes_without(start, caplog, monkeypatch):
     assert start(socket=socket_name()).client.session is None
     assert "nothing listens there" in caplog.text

@@ -144,11 +144,14 @@ class Client:
             self._settled.set()
             level, self._trouble = logging.WARNING if self._trouble else logging.INFO, ""
             log.log(level, "connected to kvtide at socket %r", self._options.socket)
-            while not session.link.closed.is_set():
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(HEARTBEAT_S):
-                        await session.link.closed.wait()
-                # So that a tier that hangs is found out before any request has waited for it.
-                if not session.silent:
-                    await session.peek([])
+            stack.callback(asyncio.create_task(_heartbeat(session)).cancel)
+            await session.link.closed.wait()
             return LOST
+
+
+async def _heartbeat(session: Session) -> None:
+    """So that a tier that hangs is found out before any request has waited for it."""
+    while True:
+        await asyncio.sleep(HEARTBEAT_S)
+        if not session.silent:
+            await session.peek([])
