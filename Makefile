@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# The tests start hundreds of processes, each of which would compile what it imports.
+unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
 PROTO := proto/kvtide_proto/v1/coordinator.proto
 
@@ -21,8 +23,12 @@ install: .venv/installed
 demo: install
 	$(BIN)/kvtide demo
 
+# The tests that start services get the machine to themselves. The others share it, a core to each.
+SERVICE_TESTS := tests/service tests/connectors tests/test_benchmarks.py
+
 test: install
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(addprefix --ignore=,$(SERVICE_TESTS))
+	$(BIN)/pytest $(SERVICE_TESTS)
 
 test-recovery: install
 	$(ISOLATED) $(BIN)/pytest -m recovery tests/recovery
@@ -48,9 +54,9 @@ test-deploy: install .tools/installed
 	.venv-$*/bin/pip install -q --no-warn-conflicts -c constraints.txt pytest pytest-timeout trustme grpcio-health-checking
 	touch $@
 
-# The engines are slow to import, so their bytecode is kept, and two sets of tests run at a time.
-ENGINE_TESTS = PYTHONDONTWRITEBYTECODE= VLLM_TARGET_DEVICE=cpu VLLM_NO_USAGE_STATS=1 HF_HUB_OFFLINE=1 $(ISOLATED)
+ENGINE_TESTS = VLLM_TARGET_DEVICE=cpu VLLM_NO_USAGE_STATS=1 HF_HUB_OFFLINE=1 $(ISOLATED)
 
+# The engines are slow to import, so two sets of tests run at a time.
 test-engines: install
 	$(MAKE) -j2 --output-sync test-servers test-sglang test-vllm
 
