@@ -19,7 +19,7 @@ setup_commands:
   # Ray reports once that reporting is off. `disabled` is no URL, so that goes nowhere.
   - >-
     echo 'export PATH=/opt/kvtide/bin:$PATH RAY_AUTH_MODE=token RAY_worker_niceness=0 RAY_max_kill_memory_buffer_bytes=0
-    RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=disabled' > ~/.ray/kvtide.env
+    OMP_WAIT_POLICY=PASSIVE RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=disabled' > ~/.ray/kvtide.env
 
 # The launcher writes ~/ray_bootstrap_config.yaml, which also keeps the head from asking the clouds' metadata
 # addresses. So does "TPU": 0. KV never passes through the object store, so it has Ray's least size.

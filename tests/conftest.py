@@ -1,4 +1,8 @@
+import os
+
 import pytest
+
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # as the command does, before torch loads
 
 
 def pytest_runtest_setup(item):

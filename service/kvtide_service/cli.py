@@ -144,6 +144,8 @@ def transfer(
 
 def main() -> None:
     configure_logs("text")
+    # By default torch's threads spin for each other, and one other busy process makes a CPU rank ten times as slow.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     if sys.argv[1:2] in (["plan"], ["simulate"]):
         hide_torch()
     try:

@@ -57,6 +57,8 @@ securityContext: {{ toJson .Values.securityContext }}
   value: "0"
 - name: RAY_prestart_worker_first_driver
   value: "0"
+- name: OMP_WAIT_POLICY  # threads that spin for each other are very slow on cores that they share
+  value: PASSIVE
 - name: RAY_worker_niceness  # by default any other process would come before the ranks
   value: "0"
 - name: RAY_max_kill_memory_buffer_bytes  # the memory monitor counts no shared memory as freed, and would kill too many
