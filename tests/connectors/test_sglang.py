@@ -12,6 +12,7 @@ from serving import prompt, until
 
 stand_in()
 
+from sglang.srt.lora.lora_registry import LoRARef  # noqa: E402
 from sglang.srt.managers.cache_controller import HiCacheController  # noqa: E402
 from sglang.srt.mem_cache.allocator.paged import PagedTokenToKVPoolAllocator  # noqa: E402
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool  # noqa: E402
@@ -25,8 +26,8 @@ seeds = iter(range(1000))
 
 
 class Instance:
-    def __init__(self, model, socket, layout="page_first", tp_rank=0, wait_s=30):
-        get_context().override_server_args(model_path=str(model), tp_size=2).install()
+    def __init__(self, model, socket, layout="page_first", tp_rank=0, wait_s=30, adapters=None):
+        get_context().override_server_args(model_path=str(model), tp_size=2, lora_paths=adapters).install()
         ranks = dict.fromkeys(("pp_rank", "attn_cp_rank", "attn_dcp_rank", "attn_dp_rank"), 0)
         get_parallel().override_permanently(tp_rank=tp_rank, attn_tp_rank=tp_rank, **ranks)
         device = MHATokenToKVPool(512, PAGE, torch.bfloat16, 3, 64, 4, "cpu", False, enable_alt_stream=False)
@@ -106,6 +107,17 @@ def test_instances_whose_bytes_differ_share_nothing(start, difference):
     writer.write(tokens)
     assert writer.read(tokens) is not None
     assert start(**difference).read(tokens) is None
+
+
+def test_an_adapter_that_is_loaded_at_the_start_is_known_by_its_content(start, tmp_path_factory):
+    folder, tokens = tmp_path_factory.mktemp("adapter"), prompt(next(seeds), TOKENS)
+
+    def with_adapter(content):
+        return start(adapters=[LoRARef("id", "mine", str(weights(folder, content)))])
+
+    with_adapter("old").write(tokens)
+    assert with_adapter("old").read(tokens) is not None
+    assert with_adapter("newer").read(tokens) is None
 
 
 def test_invalidating_the_model_reaches_it(served, start):

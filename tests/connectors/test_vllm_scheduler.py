@@ -234,6 +234,16 @@ def test_an_adapter_is_known_by_its_content(served, start, tmp_path):
     assert stored(served, engine, fresh(), **adapter(2, "newer")) == 0  # there is no telling which it has loaded
 
 
+def test_an_adapter_whose_files_have_gone_is_still_what_vllm_loaded(served, start, tmp_path):
+    (file := tmp_path / "adapter_model.safetensors").write_text("gone")
+    options = {"lora_request": LoRARequest("gone", 1, str(tmp_path)), "meaning": "gone"}
+    engine, tokens = start(), fresh()
+    assert stored(served, engine, tokens, **options) == 10
+    file.unlink()
+    assert engine.run(tokens, **options) == 10 * BLOCK
+    assert stored(served, engine, fresh(), **options) == 10
+
+
 def test_after_a_reset_of_the_connector_nothing_old_is_hit(served, start):
     engine, tokens = start(), fresh()
     stored(served, engine, tokens)
