@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import typer
+from typer.testing import CliRunner
 
 from kvtide.core.copies import Copy, Part
 from kvtide.memory.arena import Arena
@@ -17,6 +18,7 @@ from kvtide.sim.traces import read_trace
 from kvtide_service.cli import app
 from kvtide_service.config import Settings
 from manual import NEED_A_SERVICE, PAGES, samples
+from serving import small_model
 
 
 def given_for_library():
@@ -70,6 +72,19 @@ def test_a_command_parses_and_its_settings_are_valid(line):
     parsed = SimpleNamespace(**typer.main.get_command(app).commands[name].make_context(name, arguments).params)
     if name == "serve":
         Settings.load({key: value for key in Settings.model_fields if (value := getattr(parsed, key)) is not None})
+
+
+@pytest.mark.parametrize("line", [line for line in commands() if line.startswith(("plan", "simulate"))])
+def test_a_command_that_needs_no_service_runs_on_a_small_model(line, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("trace.jsonl").write_text(samples("traces", "json")[0])
+    arguments = shlex.split(line.replace("FILE", "trace.jsonl"))
+    arguments += "--model", str(small_model(tmp_path, hidden_size=2048, max_position_embeddings=16384))
+    if "--requests" in arguments:
+        arguments += "--requests", "4"
+    output = CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
+    assert re.search(r"running with their ages spread|4 finished, 0 refused|Simulated, in blocks", output)
+    assert all(Path(name).exists() for name in arguments if name.endswith(".png"))
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -22,8 +22,9 @@ from serving import until
 @pytest.fixture(scope="module")
 def served():
     with serve_engines(socket_name()) as served:
-        with pytest.raises(Unavailable, match="waiting for its first engine"):
-            served.client.lookup([1])
+        for call in served.client.describe, lambda: served.client.lookup([1]):
+            with pytest.raises(Unavailable, match="waiting for its first engine"):
+                call()
         yield served
 
 

@@ -129,6 +129,8 @@ def test_a_node_drains_under_load_and_joins_again_and_a_new_one_gets_a_rank(two)
     with Load(kv, pause_s=0.05) as load:
         assert "is drained" in kvtide("drain", worker[:8], kv.address).stdout
         assert (list(kv.status().drained_nodes), [rank.node for rank in two.whole(1).ranks]) == ([worker], [head])
+        with pytest.raises(NotFound, match=f"no node's id begins with 'z'. The nodes are .*{head[:8]}"):
+            kv.drain("z")
         with pytest.raises(InvalidRequest, match="no other node"):
             kv.drain(head)
         load.progress()

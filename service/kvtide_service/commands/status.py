@@ -7,6 +7,7 @@ from google.protobuf.message import Message
 from rich.console import Group
 from rich.text import Text
 
+from kvtide.core.payoff import TIERS
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.sync import Client
 from kvtide_service.commands.show import estimates, misses, out, plain, print_json, size, table
@@ -36,7 +37,7 @@ def status(client: Client, *, as_json: bool) -> None:
     for name in [*(node.node for node in answer.nodes if node.draining), *answer.drained_nodes]:
         out.print(plain(f"node {name[:8]}: {'drained' if name in answer.drained_nodes else 'draining'}"))
     cache = answer.cache
-    hits = ", ".join(f"{count:,} from the {tier}" for tier, count in sorted(cache.hit_tokens.items()))
+    hits = ", ".join(f"{cache.hit_tokens[tier]:,} from the {tier}" for tier in TIERS)
     out.print(plain(f"hit rate {cache.hit_rate:.1%} with {cache.eviction} eviction; tokens: {hits}"))
     out.print(f"missed {misses(cache.missed_tokens)}")
     out.print(estimates({estimate.size_ratio: estimate.hit_rate for estimate in cache.estimates}))
@@ -45,7 +46,8 @@ def status(client: Client, *, as_json: bool) -> None:
 
 def headline(answer: pb.StatusResponse) -> Text:
     stall = f", and nothing has moved for {answer.stalled_s:.0f} s" if answer.stalled_s >= SHOWN_STALL_S else ""
-    return Text(plain(f"{answer.model}, {answer.policy}: {'ready' if answer.ready else 'not ready'}{stall}"))
+    model = answer.model or "no engine has called yet"
+    return Text(plain(f"{model}, {answer.policy}: {'ready' if answer.ready else 'not ready'}{stall}"))
 
 
 def waiting(answer: pb.StatusResponse) -> Group:

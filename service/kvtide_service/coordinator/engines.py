@@ -139,6 +139,11 @@ class EngineServicer(Servicer):
             "this call needs a hosted engine, and the service runs with --engine none. Use Admit, and call the engine.",
         )
 
+    async def Describe(self, request: pb.Empty, caller: Caller) -> pb.Description:
+        if self._hub.state == WAITING:
+            self._hub.check_serving()
+        return await super().Describe(request, caller)
+
     async def Watch(self, request: pb.Empty, caller: Caller) -> None:
         self._hub.check_serving()  # the events are those of the core that the first engine brings
         await super().Watch(request, caller)

@@ -6,7 +6,7 @@ import math
 import secrets
 import time
 from array import array
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Collection, Iterable
 from contextlib import aclosing
 
 from google.protobuf.message import Message
@@ -245,7 +245,11 @@ def _response(due: dict[Call, None], calls: dict[int, Call]) -> pb.MultiplexResp
     return pb.MultiplexResponse(calls=numbers, counts=counts, token_ids=tokens, ends=ends)
 
 
-def _node_named(start: str, nodes: Iterable[str]) -> str:
+def _node_named(start: str, nodes: Collection[str]) -> str:
     if len(named := [node for node in nodes if start and node.startswith(start)]) != 1:
-        raise error_for(StatusCode.NOT_FOUND, f"{len(named)} nodes' ids begin so, and one must. Status lists them.")
+        which, known = (
+            "several nodes' ids begin" if named else "no node's id begins",
+            sorted(node[:8] for node in nodes),
+        )
+        raise error_for(StatusCode.NOT_FOUND, f"{which} with {start[:64]!r}. The nodes are {', '.join(known)}.")
     return named[0]
