@@ -135,7 +135,7 @@ class Errands:
             return 0
         for size, some in claimed.items():
             pages[sizes[groups] == size] = some
-        ledger.labels[pages] = label
+        ledger.label(pages, label)
         self._sequences.sharing.cover_ids()
         keys = [prefix.keys[group][block] for group, block in zip(groups.tolist(), blocks.tolist(), strict=True)]
 

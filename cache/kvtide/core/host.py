@@ -216,7 +216,7 @@ class HostTier:
         slots, packed = both
         targets = np.where(packed == ABSENT, slots, packed)
         ledger.keep(both, until[lacking])
-        ledger.labels[both] = reserve.labels[lacking] if len(reserve.labels) else 0
+        ledger.label(both, reserve.labels[lacking] if len(reserve.labels) else 0)
         cache = reserve.owner is None and not reserve.orphaned
         opened = OpenAsk(slots, list(compress(reserve.keys, lacking.tolist())), reserve.owner, targets, cache)
         client.asks[reserve.ask] = opened

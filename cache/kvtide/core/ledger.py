@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvtide.core.arrays import Flags, Ints, Stack, joined, total, widen
+from kvtide.core.arrays import NO_INTS, Flags, Ints, Stack, joined, total, widen
 from kvtide.core.eviction import SPARE, Eviction
 from kvtide.core.index import ABSENT as ABSENT
 from kvtide.core.index import Index
 from kvtide.core.keys import PADDED, Key, padded, unpadded
-from kvtide.core.labels import DEAD
+from kvtide.core.labels import DEAD, bytes_by_tenant
 from kvtide.core.slabs import Slabs
 
 ONE = np.array(1, np.int32)  # numpy takes as long to convert a Python int as to add it to a request's pages
@@ -79,6 +79,7 @@ class Ledger:
         self.used_bytes = 0
         self.cached_bytes = 0
         self.in_flight_bytes = 0
+        self.tenant_bytes = NO_INTS  # of the pages in use, once there are several tenants to count
         self.latest = 0  # of all the times until which pages have been kept
         self.effects: list[Effect] = []  # for the shell to carry out, in order
         self.changes: list[Change] = []  # since the shell last looked, in order
@@ -89,7 +90,7 @@ class Ledger:
         self.copies = np.zeros(1, np.int32)
         self.keyed = np.zeros(1, np.bool_)
         self.until = np.zeros(1, np.int64)  # once cached, the page with the earliest time goes first
-        self.labels = np.zeros(1, np.int64)  # for whoever claims a page to set
+        self.labels = np.zeros(1, np.int64)  # whoever claims a page sets its label, with `label`
         self._spare_ids = Stack()
         self._index = Index(PADDED)
         self._eviction = Eviction()
@@ -171,6 +172,18 @@ class Ledger:
             self.evict(self.slabs.slab_bytes)
         return {size: self._allocate(size, count) for size, count in wants.items()}
 
+    def label(self, pages: Ints, labels: Ints | int) -> None:
+        """Say whose the pages are that have just been claimed."""
+        self.labels[pages] = labels
+        if len(self.tenant_bytes):
+            self.tenant_bytes += self.by_tenant(pages.ravel())
+
+    def count_tenants(self, tenants: int) -> None:
+        self.tenant_bytes = bytes_by_tenant(self.labels, self.sizes, tenants) if tenants > 1 else NO_INTS
+
+    def by_tenant(self, pages: Ints) -> Ints:
+        return bytes_by_tenant(self.labels[pages], self.sizes[pages], len(self.tenant_bytes))
+
     def hold(self, pages: Ints) -> None:
         holders = self.holders[pages]
         self.holders[pages] = holders + ONE
@@ -246,6 +259,7 @@ class Ledger:
         pages, used_bytes = np.flatnonzero((self.labels & mask == bits) & (self.sizes > 0)), self.used_bytes
         self.hold(pages)
         self.labels[pages] = DEAD
+        self.count_tenants(len(self.tenant_bytes))
         self.release(pages)
         return used_bytes - self.used_bytes
 
@@ -289,6 +303,8 @@ class Ledger:
 
     def _free(self, pages: Ints) -> None:
         self.unpublish(pages)
+        if len(self.tenant_bytes):
+            self.tenant_bytes -= self.by_tenant(pages)
         for size, some in self.by_size(pages):
             offsets = self.offsets[some]
             self.slabs.give(size, offsets)

@@ -150,7 +150,7 @@ class Sequences:
             size, count = sizes[group], counts[group]
             some, claimed[size] = claimed[size][:count], claimed[size][count:]
             self.sharing.own(rows, group, some)
-            self.ledger.labels[some] = self.labels[rows]
+            self.ledger.label(some, self.labels[rows])
             pages.append(some)
         return pages
 

@@ -54,6 +54,7 @@ class Shelves(Eviction):
         if terms.shares:
             self._shares, self._priorities, self.pools, self._busy = np.array(terms.shares), {}, {}, 0
             self._bytes = np.zeros(len(terms.shares) * LEVELS, np.int64)
+            ledger.count_tenants(len(terms.shares))
         for key, priority in terms.priorities.items():
             self._priorities[key] = priority
             if priority == USUAL_PRIORITY:
@@ -82,11 +83,11 @@ class Shelves(Eviction):
         ledger, tenants = self._ledger, len(self._shares)
         if tenants == 1 or not len(reserve.labels):
             return np.ones(len(reserve.keys), np.bool_)
-        held, above = np.flatnonzero(ledger.holders), self._above()
-        labels, sizes = np.append(ledger.labels[held], reserve.labels), np.append(ledger.sizes[held], reserve.sizes)
-        self._busy = busy = bytes_by_tenant(labels, sizes, tenants)
+        by_level, above = self._bytes.reshape(-1, LEVELS), self._above()
+        held = ledger.tenant_bytes - by_level.sum(axis=1)
+        self._busy = busy = held + bytes_by_tenant(reserve.labels, reserve.sizes, tenants)
         quotas = self._shares * (ledger.total_bytes + above.sum())
-        owed = np.minimum(quotas, self._bytes.reshape(-1, LEVELS)[:, USUAL_PRIORITY + 1 :].sum(axis=1) + busy + above)
+        owed = np.minimum(quotas, by_level[:, USUAL_PRIORITY + 1 :].sum(axis=1) + busy + above)
         fits: Flags = (busy + above <= quotas) | (busy + owed.sum() - owed <= ledger.total_bytes)
         return fits[tenants_of(reserve.labels, tenants)] | (reserve.owner is not None)
 

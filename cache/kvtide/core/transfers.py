@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from kvtide.core.arrays import NO_INTS, Ints
+from kvtide.core.arrays import NO_INTS, Ints, joined
 from kvtide.core.copies import Copy, Direction, parts_of
 from kvtide.core.keys import Key, group_of
 from kvtide.core.labels import bytes_by_tenant
@@ -87,15 +87,14 @@ class Transfers:
         ask = self._open(self._ledger.keys_of(pages), pages, then)
         ask.background, ask.stays = owner is None, how != "move"
         self.leaving_bytes += 0 if ask.stays else self._ledger.bytes_of(pages)
-        ledger, tenants = self._ledger, len(self.terms.shares) if self.terms else 1
+        ledger, tenants = self._ledger, len(self._ledger.tenant_bytes)
         reserve = Reserve(ask.id, ask.keys, ledger.sizes[pages], owner, ledger.until[pages], ledger.labels[pages])
         if how == "backup":
             reserve = reserve._replace(backup=True)
-        elif tenants > 1 and ask.background:
-            staying = ledger.sizes.copy()
-            staying[np.concatenate([NO_INTS, *(one.pages for one in self._asks.values() if not one.stays)])] = 0
+        elif tenants and ask.background:
+            leaving = np.unique(joined([one.pages for one in self._asks.values() if not one.stays]))
             coming = bytes_by_tenant(*self._unfilled(), tenants)
-            reserve = reserve._replace(tenant_bytes=bytes_by_tenant(ledger.labels, staying, tenants) + coming)
+            reserve = reserve._replace(tenant_bytes=ledger.tenant_bytes - ledger.by_tenant(leaving) + coming)
         self.tell(reserve)
 
     def look_up(self, keys: list[Key]) -> Ask:

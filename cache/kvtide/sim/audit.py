@@ -31,6 +31,8 @@ def audit_ledger(ledger: Ledger, held: list[Ints], in_flight: list[Ints]) -> Non
     usage = ledger.usage()
     require([int(sizes.sum()) for sizes in states] == list(usage[1:4]), "ledger: the counts match the pages")
     require(usage.free >= 0 and sum(usage[:4]) == usage.total, "ledger: free + cached + held + in flight = total")
+    if len(ledger.tenant_bytes):
+        require((ledger.tenant_bytes == ledger.by_tenant(np.arange(ids))).all(), "ledger: each tenant's bytes add up")
 
     order = ledger.offsets[used].argsort()
     starts, sizes, slab_bytes = ledger.offsets[used][order], ledger.sizes[used][order], ledger.slabs.slab_bytes
