@@ -79,6 +79,15 @@ def test_old_stays_do_not_keep_new_blocks_out_once_the_traffic_has_changed():
     assert learned[900:].sum() >= 0.97 * lru[900:].sum() > 0
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_an_abrupt_change_of_traffic_costs_fewer_hits_than_the_cache_has_blocks(seed):
+    ids = np.concatenate([popular(seed), 1000 + AT[:400] // 2 - AT[:400] % 2 * 15])  # then each document twice
+    requests, blocks = keyed(documents(ids, 4, 100), 512), 160
+    lru, learned = (hit_tokens(requests, Forecast(name, 512, blocks), 512, blocks) for name in ("lru", "learned"))
+    assert learned[:1200].sum() > lru[:1200].sum()
+    assert (lru - learned)[1200:].sum() <= 0.85 * blocks * 512
+
+
 @pytest.mark.parametrize("blocks", [1000, 50_000_000])
 def test_the_history_takes_at_most_200_bytes_a_block_also_as_the_cache_shrinks(blocks):
     forecast = Forecast("learned", 32, blocks)

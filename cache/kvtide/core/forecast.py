@@ -32,6 +32,8 @@ FILL = 0.9  # of the cache that stays are planned for: to plan for too much is t
 # By how much the imagined cache must beat LRU for stays to begin, and to go on. It changes its mind for free, and the
 # real one pays for every change.
 MARGINS = (1.08, 1.0)
+# The traffic has changed if, between two fits, LRU would have hit so many returns and the real cache under this share.
+COLLAPSE_SHARE, COLLAPSE_RETURNS = 0.5, 8
 SCATTER = 159  # 256 over the golden ratio, which spreads successive lots evenly
 
 
@@ -64,6 +66,7 @@ class Forecast:
         self._returns, self._exposure = np.zeros_like(self._fresh), np.zeros_like(self._fresh)
         self._returning = 0.0  # blocks for each request, lately
         self._squares = 0.0  # of the returns' sizes, by which to tell the size of a typical one
+        self._fresh_squares = 0.0  # the same since the last fit
         self._kept = np.ones((2, len(SIZES), KINDS, reuse.AGES))  # by the LRU cache, and the learned one
         self._recent = np.zeros((2, len(SIZES)))  # their hits, lately
         self._lifetime = 1.0  # for how long LRU keeps a block, at the real size
@@ -143,7 +146,7 @@ class Forecast:
         history, blocks = self.history, sampled * self.history.one_in
         history.waiting[run] -= sampled
         self._fresh[history.kinds.item(run), bisect(reuse.LIMITS, self._now - history.ended.item(run))] += blocks
-        self._squares += blocks * blocks
+        self._fresh_squares += blocks * blocks
 
     def _fresh_hits(self) -> Floats:
         return self._kept.reshape(2, len(SIZES), -1) @ self._fresh.ravel()
@@ -173,6 +176,7 @@ class Forecast:
             self.epoch, self._stays_end = self.epoch + max(0, self._stays_end - self._now), 0
         self._returning = self._fresh.sum() / elapsed
         self._returns += self._fresh
+        self._squares, self._fresh_squares = self._squares + self._fresh_squares, 0
         self._exposure += waiting * elapsed
         self._fresh[:], self._kept[:], self.bonus = 0, by_age, [[0] * KINDS] * 2
         if self._eviction == "learned" and self._returns.any():
@@ -193,11 +197,18 @@ class Forecast:
         self._recent += hits
         if self._learning[ACTUAL]:
             self._record += self._found, hits[1, ACTUAL]
+            if self._collapsed(hits.item(0, ACTUAL)):
+                self._recent[:, ACTUAL] = hits.item(0, ACTUAL), self._found
         real, imagined = self._record + self._cache_blocks  # so that a short record says little
         lru, learned = self._recent.copy()
         learned[ACTUAL] *= min(1, real / imagined)
         ahead = learned > np.take(MARGINS, self._learning) * lru
         self._learning, self._found = ahead & (self._now > WARM_UP * lifetimes), 0
+
+    def _collapsed(self, lru_blocks: float) -> bool:
+        """Then the lead that stays have built up says nothing, and to wait until it fades would cost turnovers."""
+        typical_blocks = self._fresh_squares / max(1.0, float(self._fresh.sum()))
+        return self._found < COLLAPSE_SHARE * lru_blocks and lru_blocks >= COLLAPSE_RETURNS * typical_blocks
 
     def _learn(self, waiting: Floats, sizes: Floats, lifetime: float) -> None:
         ages = int(np.flatnonzero((self._exposure + self._returns).any(axis=0))[-1]) + 1
