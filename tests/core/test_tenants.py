@@ -55,6 +55,12 @@ def test_a_flood_leaves_a_tenant_its_share_of_every_pool_where_the_host_tier_is_
     assert loss <= 0.1
 
 
+def test_a_tenant_beyond_its_share_of_a_pool_stays_with_its_prefix_while_that_pool_has_room():
+    sim, start = tenants(2048, 0, 2), tokens(0, 1100)
+    sim.run(start, scope=ANN)
+    assert sim.run(np.append(start[:200], tokens(1, 600)), scope=ANN).device_tokens == 200
+
+
 def test_a_flood_takes_most_hits_where_there_is_no_quota():
     assert anns_loss(3072, "lru", ANN._replace(salt="no quota between salts")) > 0.5
 

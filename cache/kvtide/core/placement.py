@@ -111,12 +111,14 @@ def choose(entry: Entry, able: list[RankView], busy: list[RankView], footprint: 
         cached[rank], saved[rank] = host, device + HOST_HIT_WORTH * (host - device) + DISK_HIT_WORTH * (disk - host)
 
     best_tokens = max(cached.values())
+    # The same for every rank, so that a tenant that is over its share everywhere is placed like any other.
     new_tokens, tenant = len(request.tokens) - best_tokens, max(0, request.label >> TENANT_SHIFT)
 
-    def cost(rank: RankView) -> tuple[float, float, bool, int, int, int]:
-        tokens, left = LOAD_COST * max(0, rank.load - high) - saved[rank], 0
+    def cost(rank: RankView) -> tuple[float, float, bool, float, int, int]:
+        tokens, left = LOAD_COST * max(0, rank.load - high) - saved[rank], math.inf
         if tenant < len(quota := rank.state.quota_tokens):
-            tokens += QUOTA_COST * max(0, new_tokens - (left := quota[tenant]))
+            left, free = quota[tenant], rank.state.device.free * footprint.block_size // footprint.layout.block_bytes
+            tokens += QUOTA_COST * max(0, new_tokens - max(left, free))
         return tokens, max(level, rank.load), len(rank.offers) >= rank.window, -left, rank.load, rank.index
 
     best = min(able, key=cost)
