@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-DIAL_S, REDIAL_S = 0.25, 0.25
+DIAL_S, REDIAL_S = 2.0, 0.25
 HEARTBEAT_S = 1.0
 SETTLE_S = 10.0
 MAX_UNREAD = 256  # sessions that may end while the engine is idle
