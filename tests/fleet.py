@@ -32,7 +32,7 @@ class Fleet:
         return max(sum(file.stat().st_blocks * 512 for file in node.rglob("*")) for node in self._disks.iterdir())
 
     def whole(self, ranks=2, unlike=()):
-        """The status, once every rank has its host tier, and none of these processes is among them."""
+        """The status, once each node has a rank and a host tier, and none of these processes is among them."""
 
         def ready():
             with suppress(Unavailable):
@@ -40,9 +40,8 @@ class Fleet:
                 pids = {part.pid for part in (*status.ranks, *status.nodes)}
                 tiers = {node.node for node in status.nodes if node.host.total}
                 granted = [rank for rank in status.ranks if rank.grant_bytes and rank.node in tiers]
-                return (
-                    status.ready and len(granted) == len(status.ranks) == ranks and pids.isdisjoint(unlike) and status
-                )
+                complete = len(granted) == len(status.ranks) == len(status.nodes) == ranks
+                return status.ready and complete and pids.isdisjoint(unlike) and status
 
         return until(ready, PATIENCE_S)
 

@@ -78,6 +78,20 @@ def alive(process):
     return False
 
 
+def kill_all(processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+def ray_folders(processes):
+    folders = set()
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            folders.update(re.findall(r"/tmp/kvtide-\w+", " ".join(process.cmdline())))
+    return folders
+
+
 class Secrets:
     """Tokens and certificates in a folder, for a service on 127.0.0.1."""
 
@@ -158,8 +172,7 @@ def serve(*arguments, prefix=(), env=None, client=None):
             served.process.terminate()
             with suppress(subprocess.TimeoutExpired):
                 served.process.wait(20)
-            for process in filter(alive, left):
-                process.kill()
+            kill_all(left)
 
 
 class Supervised(ExitStack):
@@ -187,9 +200,8 @@ class Supervised(ExitStack):
     def kill(self):
         """Ray's own agents would take a minute or two to give up, so an embedded Ray's processes are killed too."""
         processes = [psutil.Process(self.served.process.pid), *self.served.descendants()]
-        folders = {folder for p in processes for folder in re.findall(r"/tmp/kvtide-\w+", " ".join(p.cmdline()))}
-        for process in filter(alive, processes):
-            process.kill()
+        folders = ray_folders(processes)
+        kill_all(processes)
         self.served.process.wait()
         self.stop()
         for folder in folders:

@@ -10,7 +10,8 @@ from collections import defaultdict
 import numpy as np
 import psutil
 
-from fleet import Load, fleet
+from fleet import PATIENCE_S, Load, fleet
+from serving import until
 
 FAULTS = "kill_rank", "kill_host_tier", "kill_coordinator", "kill_node", "freeze_rank", "freeze_host_tier"
 GROWTH_BYTES = 24 << 20  # beyond the first reading of its kind, for any process at any time
@@ -44,6 +45,7 @@ def soak(broken, seconds, calm_s, seed=0, faults=FAULTS, pause_s=0.0):
             healed_s = time.monotonic() - began_s
             load.progress()
             times[fault].append((healed_s, load.longest_gap_s))
+        until(lambda: load.check() or all(load.counts[what] for what in ("cancelled", "device", "host")), PATIENCE_S)
     quota_bytes = broken.idle().nodes[0].disk.total
     assert quota_bytes / 4 < broken.disk_bytes() <= quota_bytes
     for kind, first in readings[0].items():

@@ -4,7 +4,7 @@ import os
 import secrets
 import signal
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from unittest.mock import patch
@@ -38,9 +38,17 @@ def host_pid(served):
 def stopped(pid):
     os.kill(pid, signal.SIGSTOP)
     try:
+        threads = list(Path(f"/proc/{pid}/task").iterdir())  # each stops only when it next runs
+        serving.until(lambda: all(map(_is_stopped, threads)))
         yield
     finally:
         os.kill(pid, signal.SIGCONT)
+
+
+def _is_stopped(thread):
+    with suppress(OSError):
+        return "T (stopped)" in (thread / "status").read_text()
+    return True  # it has exited
 
 
 def settled(served):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -18,7 +17,7 @@ from benchmarks.peers.vllm_server import SMOLLM2, Server, free_port
 from connectors.service import ROOT, host_pid, serve_engines, settled, socket_name, stopped
 from kvtide.memory.arena import Arena
 from kvtide_service.link import dial, engine_endpoint
-from serving import alive, until
+from serving import alive, kill_all, until
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(900), pytest.mark.filterwarnings("ignore:deprecated")]
 
@@ -125,9 +124,7 @@ def test_a_kvtide_that_hangs_or_is_killed_in_mid_run_fails_no_request(site):
     with ThreadPoolExecutor() as threads, site.first.open(question("saffron"), NEW_TOKENS, stream=True) as stream:
         lines = [stream.readline()]
         others = [threads.submit(site.first.generate, question(word), 4) for word in ("tangerine", "walnut", "lemon")]
-        for process in processes:
-            with suppress(psutil.NoSuchProcess):
-                process.send_signal(signal.SIGKILL)
+        kill_all(processes)
         events = [json.loads(line[6:]) for line in [*lines, *stream] if line.startswith(b"data: {")]
     assert [token for event in events for token in event["choices"][0]["token_ids"]] == tokens
     assert others[0].result()[0] == site.alone[:4] and all(len(other.result()[0]) == 4 for other in others)

@@ -54,8 +54,9 @@ def probe(container, kind):
 
 def worker_bytes(node):
     """The memory of a node's daemons, with pages that they share counted for each."""
-    (raylet,) = (p for p in psutil.Process().children(recursive=True) if f"--node_id={node}" in p.cmdline())
-    return sum(process.memory_info().rss for process in (raylet, *raylet.children(recursive=True)))
+    (raylet,) = (p for p in psutil.process_iter(["cmdline"]) if f"--node_id={node}" in (p.info["cmdline"] or ()))
+    family = {raylet, *raylet.children(recursive=True)}
+    return sum(p.info["memory_info"].rss for p in psutil.process_iter(["memory_info"]) if p in family)
 
 
 def test_the_rendered_pods_wait_for_their_workers_serve_drain_and_contact_nobody(tmp_path):

@@ -40,7 +40,7 @@ def test_a_prefix_outlasts_a_stop_and_a_crash_but_not_an_invalidation_or_damage(
         assert kv.lookup(first)[0].cached == Cached(disk=256)
         result = kv.generate(first, 30)
         assert (result.cached, result.tokens) == (Cached(disk=256), answer(first, 30))
-        service.served.wait_idle()
+        until(lambda: kv.status().nodes[0].counters["disk_written_bytes"] == 16 * 64)  # the answer's one full block
         written(kv, second)
         written(kv, damaged)
         service.kill()

@@ -52,7 +52,7 @@ def test_the_tier_grows_past_its_first_budget_and_gives_memory_back_keeping_the_
     assert kv.set_budget(2 * MIB).nodes[0].host_budget.bound_by == "host_size"
     until(lambda: node(kv).committed_bytes == 2 * MIB)
     assert arena_bytes(kv) == 2 * MIB
-    assert [rank.grant_bytes for rank in secured.wait_idle().ranks] == [MIB, MIB]
+    until(lambda: [rank.grant_bytes for rank in secured.wait_idle().ranks] == [MIB, MIB])
     assert kv.lookup(prompt(seeds[0], PROMPT))[0].cached.total == 0
     result = kv.generate(recent := prompt(seeds[-6], PROMPT), 5)
     assert result.cached.host > 0.9 * PROMPT and result.tokens == answer(recent, 5)
@@ -100,7 +100,7 @@ def test_the_budget_outlives_its_host_tier(kv):
     first = kv.set_budget(MIB).nodes[0]
     psutil.Process(first.pid).kill()
     until(lambda: node(kv).incarnation > first.incarnation and all(r.grant_bytes for r in kv.status().ranks), 100)
-    assert node(kv).host.total == MIB
+    until(lambda: node(kv).host.total == MIB)
 
 
 def test_the_command_says_what_holds_a_budget_down(kv, command):

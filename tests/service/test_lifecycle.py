@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from kvtide_service import Unavailable
-from serving import alive, answer, kvtide, prompt, serve_checking, small_model, until
+from serving import alive, answer, kill_all, kvtide, prompt, ray_folders, serve_checking, small_model, until
 
 
 def holders_of(arena_inode):
@@ -78,7 +78,7 @@ def test_ctrl_c_drains_and_leaves_no_process_memory_or_file():
     ):
         kv, processes = served.client, served.descendants()
         arena = arena_of(kv.status().nodes[0].pid)
-        folders = {folder for p in processes for folder in re.findall(r"/tmp/kvtide-\w+", " ".join(p.cmdline()))}
+        folders = ray_folders(processes)
         lease = kv.admit([1], 4095, ttl=60)
         waiting = threads.submit(kv.generate, prompt(1, 50), 100)
         until(lambda: kv.status().waiting)
@@ -100,12 +100,11 @@ def test_ctrl_c_drains_and_leaves_no_process_memory_or_file():
 def test_a_crash_leaves_no_shared_memory_behind():
     with serve_checking("--device-tokens", 256, "--host-size", "8MiB") as served:
         processes, arena = served.descendants(), arena_of(served.client.status().nodes[0].pid)
-        folders = {folder for p in processes for folder in re.findall(r"/tmp/kvtide-\w+", " ".join(p.cmdline()))}
+        folders = ray_folders(processes)
         assert [process.nice() for process in holders_of(arena)] == [os.nice(0)] * 2
         served.process.kill()
         until(lambda: not holders_of(arena))
-    for process in filter(alive, processes):  # Ray's own agents take a minute or two to give up
-        process.kill()
+    kill_all(processes)  # Ray's own agents take a minute or two to give up
     for folder in folders:
         shutil.rmtree(folder)
 
