@@ -309,6 +309,7 @@ def test_admit_goes_where_the_prefix_is_and_waits_for_room(served, start):
     tokens = fresh()
     stored(served, engines["two"], tokens)
     until(lambda: len(hits := kv.lookup(tokens)) == 2 and hits[0].cached.device)
+    served.wait_idle()  # a report can bring the keys while their request still takes the room
     lease = kv.admit(tokens, 300)
     assert (lease.address, lease.cached.device) == ("two", 10 * BLOCK)
 
