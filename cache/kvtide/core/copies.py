@@ -33,12 +33,10 @@ def parts_of(groups: Ints, pages: Ints, slots: Slots, page_bytes: Sequence[int])
     for group, raw_bytes in enumerate(page_bytes):
         in_group = groups == group
         for size in set(slots.sizes[in_group].tolist()):
-            mine = in_group & (slots.sizes == size)
-            part = Part(group, pages[mine], slots.offsets[mine])
+            part = Part(group, pages, slots.offsets)
             if size < raw_bytes:
-                fallbacks = slots.fallbacks[mine] if len(slots.fallbacks) else NO_INTS
-                part = part._replace(packed_bytes=size, fallbacks=fallbacks)
-            parts.append(part)
+                part = part._replace(packed_bytes=size, fallbacks=slots.fallbacks)
+            parts.append(part.select(in_group & (slots.sizes == size)))
     return tuple(parts)
 
 

@@ -191,7 +191,7 @@ class Rank:
 
     def _quota_tokens(self, rows: Ints) -> tuple[int, ...]:
         """With a grant as large as the pool, blocks pass between ranks, and it matters little where they begin."""
-        if self._shelves.tenants == 1 or self.transfers.grant_bytes >= self.ledger.total_bytes:
+        if not len(self.ledger.tenant_bytes) or self.transfers.grant_bytes >= self.ledger.total_bytes:
             return ()
         sequences, layout, bytes_for = self.sequences, self.config.layout, self.config.footprint.bytes_for
         left = self._shelves.left_of_shares(sequences.labels[rows], bytes_for(sequences.promised[rows]))

@@ -34,10 +34,6 @@ class Shelves(Eviction):
         self._in_use = False
 
     @property
-    def tenants(self) -> int:
-        return len(self._shares)
-
-    @property
     def terms(self) -> Terms:
         return Terms(self._priorities, tuple(self._shares.tolist()))
 

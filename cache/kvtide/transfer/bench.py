@@ -6,14 +6,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import psutil
 import torch
 from torch import Tensor
 
-from kvtide.core.copies import Copy, Part, Report
+from kvtide.core.copies import Copy, Direction, Part, Report
 from kvtide.errors import InputError
 from kvtide.memory.arena import Arena
 from kvtide.memory.pool import free_device_bytes
@@ -94,7 +94,7 @@ def _bench(device: torch.device, count: int, fragments: int, fragment_bytes: int
         host = torch.empty(size_bytes, dtype=torch.uint8, pin_memory=True) if cuda else torch.from_numpy(arena.bytes)
         near, far = flat[:size_bytes], host[:size_bytes]
 
-        def move(direction: Literal["offload", "onboard"]) -> None:
+        def move(direction: Direction) -> None:
             done.clear()
             mover.submit(Copy(0, direction, (part,)))
             done.wait()

@@ -247,9 +247,7 @@ def _response(due: dict[Call, None], calls: dict[int, Call]) -> pb.MultiplexResp
 
 def _node_named(start: str, nodes: Collection[str]) -> str:
     if len(named := [node for node in nodes if start and node.startswith(start)]) != 1:
-        which, known = (
-            "several nodes' ids begin" if named else "no node's id begins",
-            sorted(node[:8] for node in nodes),
-        )
-        raise error_for(StatusCode.NOT_FOUND, f"{which} with {start[:64]!r}. The nodes are {', '.join(known)}.")
+        which = "several nodes' ids begin" if named else "no node's id begins"
+        known = ", ".join(sorted(node[:8] for node in nodes))
+        raise error_for(StatusCode.NOT_FOUND, f"{which} with {start[:64]!r}. The nodes are {known}.")
     return named[0]
