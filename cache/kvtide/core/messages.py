@@ -347,6 +347,7 @@ class HostState(NamedTuple):
     counters: dict[str, int] | None = None
     disk: Usage = Usage()
     awaiting_ranks: bool = False  # it has no memory until they have all come
+    disk_failure: str = ""  # why its disk tier does not work, while it does not
 
 
 class HostReport(NamedTuple):
