@@ -20,19 +20,21 @@ class Empty(_message.Message):
     def __init__(self) -> None: ...
 
 class Prompt(_message.Message):
-    __slots__ = ("token_ids", "packed_tokens", "salt", "adapter")
+    __slots__ = ("token_ids", "packed_tokens", "salt", "adapter", "tokenizer")
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PACKED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     SALT_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_FIELD_NUMBER: _ClassVar[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     packed_tokens: bytes
     salt: str
     adapter: str
-    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., packed_tokens: _Optional[bytes] = ..., salt: _Optional[str] = ..., adapter: _Optional[str] = ...) -> None: ...
+    tokenizer: str
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., packed_tokens: _Optional[bytes] = ..., salt: _Optional[str] = ..., adapter: _Optional[str] = ..., tokenizer: _Optional[str] = ...) -> None: ...
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("prompt", "max_new_tokens", "request_id", "ignore_eos", "stop_tokens", "temperature", "top_k", "top_p", "seed", "priority", "timeout_s", "lease_id", "shift_keep", "resend", "received")
+    __slots__ = ("prompt", "max_new_tokens", "request_id", "ignore_eos", "stop_tokens", "temperature", "top_k", "top_p", "seed", "priority", "timeout_s", "lease_id", "shift_keep", "resend", "received", "weights")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     MAX_NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
@@ -48,6 +50,7 @@ class GenerateRequest(_message.Message):
     SHIFT_KEEP_FIELD_NUMBER: _ClassVar[int]
     RESEND_FIELD_NUMBER: _ClassVar[int]
     RECEIVED_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     prompt: Prompt
     max_new_tokens: int
     request_id: str
@@ -63,15 +66,18 @@ class GenerateRequest(_message.Message):
     shift_keep: int
     resend: bool
     received: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., max_new_tokens: _Optional[int] = ..., request_id: _Optional[str] = ..., ignore_eos: bool = ..., stop_tokens: _Optional[_Iterable[int]] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., priority: _Optional[int] = ..., timeout_s: _Optional[float] = ..., lease_id: _Optional[int] = ..., shift_keep: _Optional[int] = ..., resend: bool = ..., received: _Optional[_Iterable[int]] = ...) -> None: ...
+    weights: str
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., max_new_tokens: _Optional[int] = ..., request_id: _Optional[str] = ..., ignore_eos: bool = ..., stop_tokens: _Optional[_Iterable[int]] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., priority: _Optional[int] = ..., timeout_s: _Optional[float] = ..., lease_id: _Optional[int] = ..., shift_keep: _Optional[int] = ..., resend: bool = ..., received: _Optional[_Iterable[int]] = ..., weights: _Optional[str] = ...) -> None: ...
 
 class GenerateEvent(_message.Message):
-    __slots__ = ("token_ids", "summary")
+    __slots__ = ("token_ids", "summary", "weights")
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     summary: Summary
-    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ...) -> None: ...
+    weights: str
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., weights: _Optional[str] = ...) -> None: ...
 
 class CachedTokens(_message.Message):
     __slots__ = ("device", "host", "disk")
@@ -117,7 +123,7 @@ class MultiplexRequest(_message.Message):
     def __init__(self, open: _Optional[_Iterable[_Union[MultiplexRequest.Open, _Mapping]]] = ..., cancel: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class MultiplexResponse(_message.Message):
-    __slots__ = ("calls", "counts", "token_ids", "ends")
+    __slots__ = ("calls", "counts", "token_ids", "ends", "weights", "tokenizer")
     class End(_message.Message):
         __slots__ = ("call", "summary", "code", "message")
         CALL_FIELD_NUMBER: _ClassVar[int]
@@ -133,11 +139,15 @@ class MultiplexResponse(_message.Message):
     COUNTS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     ENDS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_FIELD_NUMBER: _ClassVar[int]
     calls: _containers.RepeatedScalarFieldContainer[int]
     counts: _containers.RepeatedScalarFieldContainer[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     ends: _containers.RepeatedCompositeFieldContainer[MultiplexResponse.End]
-    def __init__(self, calls: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., ends: _Optional[_Iterable[_Union[MultiplexResponse.End, _Mapping]]] = ...) -> None: ...
+    weights: str
+    tokenizer: str
+    def __init__(self, calls: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., ends: _Optional[_Iterable[_Union[MultiplexResponse.End, _Mapping]]] = ..., weights: _Optional[str] = ..., tokenizer: _Optional[str] = ...) -> None: ...
 
 class AdmitRequest(_message.Message):
     __slots__ = ("prompt", "max_new_tokens", "priority", "ttl_s")
@@ -158,20 +168,24 @@ class LeaseId(_message.Message):
     def __init__(self, lease_id: _Optional[int] = ...) -> None: ...
 
 class Lease(_message.Message):
-    __slots__ = ("lease_id", "rank", "cached", "expires_in_s", "address", "dp_rank")
+    __slots__ = ("lease_id", "rank", "cached", "expires_in_s", "address", "dp_rank", "cache_salt", "tokenizer")
     LEASE_ID_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     CACHED_FIELD_NUMBER: _ClassVar[int]
     EXPIRES_IN_S_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     DP_RANK_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_FIELD_NUMBER: _ClassVar[int]
     lease_id: int
     rank: int
     cached: CachedTokens
     expires_in_s: float
     address: str
     dp_rank: int
-    def __init__(self, lease_id: _Optional[int] = ..., rank: _Optional[int] = ..., cached: _Optional[_Union[CachedTokens, _Mapping]] = ..., expires_in_s: _Optional[float] = ..., address: _Optional[str] = ..., dp_rank: _Optional[int] = ...) -> None: ...
+    cache_salt: str
+    tokenizer: str
+    def __init__(self, lease_id: _Optional[int] = ..., rank: _Optional[int] = ..., cached: _Optional[_Union[CachedTokens, _Mapping]] = ..., expires_in_s: _Optional[float] = ..., address: _Optional[str] = ..., dp_rank: _Optional[int] = ..., cache_salt: _Optional[str] = ..., tokenizer: _Optional[str] = ...) -> None: ...
 
 class RequestId(_message.Message):
     __slots__ = ("request_id",)
@@ -338,16 +352,18 @@ class DrainRequest(_message.Message):
     def __init__(self, node: _Optional[str] = ..., undo: bool = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("model", "vocab_size", "max_seq_len", "block_size")
+    __slots__ = ("model", "vocab_size", "max_seq_len", "block_size", "tokenizer")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_SEQ_LEN_FIELD_NUMBER: _ClassVar[int]
     BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_FIELD_NUMBER: _ClassVar[int]
     model: str
     vocab_size: int
     max_seq_len: int
     block_size: int
-    def __init__(self, model: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_seq_len: _Optional[int] = ..., block_size: _Optional[int] = ...) -> None: ...
+    tokenizer: str
+    def __init__(self, model: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_seq_len: _Optional[int] = ..., block_size: _Optional[int] = ..., tokenizer: _Optional[str] = ...) -> None: ...
 
 class SetBudgetRequest(_message.Message):
     __slots__ = ("bytes", "node")
@@ -372,7 +388,7 @@ class Usage(_message.Message):
     def __init__(self, free: _Optional[int] = ..., cached: _Optional[int] = ..., held: _Optional[int] = ..., in_flight: _Optional[int] = ..., total: _Optional[int] = ...) -> None: ...
 
 class RankStatus(_message.Message):
-    __slots__ = ("rank", "node", "incarnation", "pid", "device", "max_tokens", "running", "suspended", "leases", "grant_bytes", "counters", "up", "address")
+    __slots__ = ("rank", "node", "incarnation", "pid", "device", "max_tokens", "running", "suspended", "leases", "grant_bytes", "counters", "up", "address", "weights")
     class CountersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -393,6 +409,7 @@ class RankStatus(_message.Message):
     COUNTERS_FIELD_NUMBER: _ClassVar[int]
     UP_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     rank: int
     node: str
     incarnation: int
@@ -406,7 +423,8 @@ class RankStatus(_message.Message):
     counters: _containers.ScalarMap[str, int]
     up: bool
     address: str
-    def __init__(self, rank: _Optional[int] = ..., node: _Optional[str] = ..., incarnation: _Optional[int] = ..., pid: _Optional[int] = ..., device: _Optional[_Union[Usage, _Mapping]] = ..., max_tokens: _Optional[int] = ..., running: _Optional[int] = ..., suspended: _Optional[int] = ..., leases: _Optional[int] = ..., grant_bytes: _Optional[int] = ..., counters: _Optional[_Mapping[str, int]] = ..., up: bool = ..., address: _Optional[str] = ...) -> None: ...
+    weights: str
+    def __init__(self, rank: _Optional[int] = ..., node: _Optional[str] = ..., incarnation: _Optional[int] = ..., pid: _Optional[int] = ..., device: _Optional[_Union[Usage, _Mapping]] = ..., max_tokens: _Optional[int] = ..., running: _Optional[int] = ..., suspended: _Optional[int] = ..., leases: _Optional[int] = ..., grant_bytes: _Optional[int] = ..., counters: _Optional[_Mapping[str, int]] = ..., up: bool = ..., address: _Optional[str] = ..., weights: _Optional[str] = ...) -> None: ...
 
 class Budget(_message.Message):
     __slots__ = ("bytes", "bound_by", "terms", "explanation")
@@ -512,8 +530,18 @@ class CacheStatus(_message.Message):
     estimates: _containers.RepeatedCompositeFieldContainer[Estimate]
     def __init__(self, eviction: _Optional[str] = ..., hit_rate: _Optional[float] = ..., hit_tokens: _Optional[_Mapping[str, int]] = ..., missed_tokens: _Optional[_Mapping[str, int]] = ..., estimates: _Optional[_Iterable[_Union[Estimate, _Mapping]]] = ...) -> None: ...
 
+class Fault(_message.Message):
+    __slots__ = ("part", "name", "cause")
+    PART_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    part: str
+    name: str
+    cause: str
+    def __init__(self, part: _Optional[str] = ..., name: _Optional[str] = ..., cause: _Optional[str] = ...) -> None: ...
+
 class StatusResponse(_message.Message):
-    __slots__ = ("ready", "model", "policy", "block_size", "bytes_per_token", "incarnation", "ranks", "nodes", "waiting", "stalled_s", "counters", "cache", "drained_nodes")
+    __slots__ = ("ready", "model", "policy", "block_size", "bytes_per_token", "incarnation", "ranks", "nodes", "waiting", "stalled_s", "counters", "cache", "drained_nodes", "faults")
     class CountersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -534,6 +562,7 @@ class StatusResponse(_message.Message):
     COUNTERS_FIELD_NUMBER: _ClassVar[int]
     CACHE_FIELD_NUMBER: _ClassVar[int]
     DRAINED_NODES_FIELD_NUMBER: _ClassVar[int]
+    FAULTS_FIELD_NUMBER: _ClassVar[int]
     ready: bool
     model: str
     policy: str
@@ -547,4 +576,5 @@ class StatusResponse(_message.Message):
     counters: _containers.ScalarMap[str, int]
     cache: CacheStatus
     drained_nodes: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, ready: bool = ..., model: _Optional[str] = ..., policy: _Optional[str] = ..., block_size: _Optional[int] = ..., bytes_per_token: _Optional[int] = ..., incarnation: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., waiting: _Optional[_Iterable[_Union[Waiting, _Mapping]]] = ..., stalled_s: _Optional[float] = ..., counters: _Optional[_Mapping[str, int]] = ..., cache: _Optional[_Union[CacheStatus, _Mapping]] = ..., drained_nodes: _Optional[_Iterable[str]] = ...) -> None: ...
+    faults: _containers.RepeatedCompositeFieldContainer[Fault]
+    def __init__(self, ready: bool = ..., model: _Optional[str] = ..., policy: _Optional[str] = ..., block_size: _Optional[int] = ..., bytes_per_token: _Optional[int] = ..., incarnation: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., waiting: _Optional[_Iterable[_Union[Waiting, _Mapping]]] = ..., stalled_s: _Optional[float] = ..., counters: _Optional[_Mapping[str, int]] = ..., cache: _Optional[_Union[CacheStatus, _Mapping]] = ..., drained_nodes: _Optional[_Iterable[str]] = ..., faults: _Optional[_Iterable[_Union[Fault, _Mapping]]] = ...) -> None: ...

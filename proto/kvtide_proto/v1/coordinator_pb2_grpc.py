@@ -147,7 +147,7 @@ class CoordinatorServicer(object):
 
     def Multiplex(self, request_iterator, context):
         """Any number of Generate calls on one stream, with one message for all the tokens of a step. The first response
-        is empty. If the stream ends with UNAVAILABLE after that, its open calls may be sent again, with `resend`.
+        has no calls. If the stream ends with UNAVAILABLE after that, its open calls may be sent again, with `resend`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -103,7 +103,7 @@ class AsyncClient:
         return Lease.of(await self._ask("Admit", request, timeout))
 
     async def renew(self, lease: Lease) -> Lease:
-        return Lease.of(await self._ask("Renew", pb.LeaseId(lease_id=lease.id)))
+        return lease.renewed(await self._ask("Renew", pb.LeaseId(lease_id=lease.id)))
 
     async def release(self, lease: Lease) -> None:
         await self._ask("Release", pb.LeaseId(lease_id=lease.id))

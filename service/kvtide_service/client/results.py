@@ -1,6 +1,6 @@
 """What calls return."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Self
 
 from kvtide_proto.v1 import coordinator_pb2 as pb
@@ -65,12 +65,22 @@ class Lease:
     expires_in_s: float
     address: str  # of an engine behind a connector
     dp_rank: int  # within that engine
+    cache_salt: str = ""  # pass it to that engine as cache_salt. It is empty for a hosted rank
 
     @classmethod
     def of(cls, lease: pb.Lease) -> Self:
         return cls(
-            lease.lease_id, lease.rank, Cached.of(lease.cached), lease.expires_in_s, lease.address, lease.dp_rank
+            id=lease.lease_id,
+            rank=lease.rank,
+            cached=Cached.of(lease.cached),
+            expires_in_s=lease.expires_in_s,
+            address=lease.address,
+            dp_rank=lease.dp_rank,
+            cache_salt=lease.cache_salt,
         )
+
+    def renewed(self, answer: pb.Lease) -> Self:
+        return replace(self.of(answer), cache_salt=self.cache_salt)
 
 
 def hits_of(response: pb.LookupResponse) -> list[Hit]:

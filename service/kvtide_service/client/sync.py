@@ -98,7 +98,7 @@ class Client:
         return Lease.of(self._ask("Admit", request, timeout))
 
     def renew(self, lease: Lease) -> Lease:
-        return Lease.of(self._ask("Renew", pb.LeaseId(lease_id=lease.id)))
+        return lease.renewed(self._ask("Renew", pb.LeaseId(lease_id=lease.id)))
 
     def release(self, lease: Lease) -> None:
         self._ask("Release", pb.LeaseId(lease_id=lease.id))

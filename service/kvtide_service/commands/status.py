@@ -23,8 +23,11 @@ def status(client: Client, *, as_json: bool) -> None:
         print_json(_plain_data(answer))
         return
     out.print(headline(answer), "")
-    ranks = ((rank.rank, rank.running, rank.suspended, rank.leases, *_sizes(rank.device)) for rank in answer.ranks)
-    out.print(table(("rank", "running", "suspended", "leases", *STATES), ranks), "")
+    ranks = (
+        (rank.rank, rank.running, rank.suspended, rank.leases, *_sizes(rank.device), rank.weights)
+        for rank in answer.ranks
+    )
+    out.print(table(("rank", "running", "suspended", "leases", *STATES, "weights"), ranks), "")
     nodes = (
         (node.node[:8], size(node.host_budget.bytes), node.host_budget.bound_by, *_sizes(node.host))
         for node in answer.nodes

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from hashlib import sha256
 
 import numpy as np
@@ -42,6 +42,7 @@ class Rules:
     cannot_shift: str
     reuse: bool
     epochs: Epochs
+    tokenizer: bytes = field(default=b"", kw_only=True)  # from `tokenizer_digest`
 
     def scope(self, tenant: str, names: pb.Prompt | pb.InvalidateRequest) -> Scope:
         """Every key descends from the tenant's name, so no prompt or salt arrives at another tenant's."""
