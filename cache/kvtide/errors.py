@@ -1,5 +1,9 @@
-"""The error for input that a user can put right."""
+"""The errors for input that a user can put right, and for a message that a peer should not have sent."""
 
 
 class InputError(ValueError):
     """A setting, file or model that kvtide cannot use. The message is one line: the cause, and what to change."""
+
+
+class BadMessage(ValueError):
+    """A peer's message is malformed, ill-typed or out of range. It has changed nothing, and ends that link alone."""

@@ -2,14 +2,18 @@
 
 import asyncio
 import hmac
+import logging
 import os
 import socket
 import struct
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, Self
 
+from kvtide.errors import BadMessage
 from kvtide_service import wire
 from kvtide_service.listeners import GREETING_S, accept_strangers, family_of
+
+log = logging.getLogger(__name__)
 
 SECRET_BYTES = 32
 
@@ -25,7 +29,7 @@ def engine_endpoint(name: str) -> Endpoint:
 
 
 class Link(asyncio.Protocol):
-    """`receive` is given the messages of each read together."""
+    """`receive` is given the messages of each read together. If it raises BadMessage, the link ends."""
 
     def __init__(self, receive: Callable[[list[Any]], None]) -> None:
         self.receive = receive
@@ -33,28 +37,50 @@ class Link(asyncio.Protocol):
         self._decoder = wire.decoder()
 
     @classmethod
-    async def over(cls, sock: socket.socket, receive: Callable[[list[Any]], None]) -> "Link":
+    async def over(cls, sock: socket.socket, receive: Callable[[list[Any]], None]) -> Self:
+        link = cls(receive)
+        await link.open(sock)
+        return link
+
+    async def open(self, sock: socket.socket, opened: Callable[[], None] = lambda: None) -> None:
+        """`opened` is called once the link can send, and before it reads. It may read before this returns."""
         if sock.family != socket.AF_UNIX:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        return (await asyncio.get_running_loop().create_connection(lambda: cls(receive), sock=sock))[1]
+        self._opened = opened
+        await asyncio.get_running_loop().create_connection(lambda: self, sock=sock)
 
     def send(self, messages: Sequence[object]) -> None:
-        if messages and not self._transport.is_closing():
+        if messages and not (self.closed.is_set() or self._transport.is_closing()):
             self._transport.write(b"".join(map(wire.encode, messages)))
 
     def close(self) -> None:
         self._transport.abort()
 
+    def reject(self, why: str) -> None:
+        """End the link because of what the peer has sent."""
+        log.error("a link is closed because of a bad message: %s", why)
+        self.close()
+
     def connection_made(self, transport: Any) -> None:
         self._transport: asyncio.Transport = transport
+        self._opened()
 
     def data_received(self, data: bytes) -> None:
-        self._decoder.feed(data)
-        if messages := list(self._decoder):
-            self.receive(messages)
+        try:
+            if not self.closed.is_set() and (messages := self._decode(data)):
+                self.receive(messages)
+        except BadMessage as error:
+            self.reject(str(error))
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.closed.set()
+
+    def _decode(self, data: bytes) -> list[Any]:
+        try:
+            self._decoder.feed(data)
+            return list(self._decoder)
+        except Exception as error:  # bytes can fail in msgpack, in numpy, or in any message's constructor
+            raise BadMessage(f"it cannot be decoded: {type(error).__name__}: {str(error)[:200]!r}") from None
 
 
 async def accept(

@@ -1,12 +1,17 @@
 """The messages between kvtide's own processes, as msgpack. Nothing here can name code to run."""
 
+from collections.abc import Mapping
 from hashlib import sha256
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_type_hints
 
 import msgpack
 import numpy as np
 
 from kvtide.core import connected, messages
+from kvtide.core.batch import Sampling
+from kvtide.core.eviction import Stay
+from kvtide.core.ledger import Change, Usage
+from kvtide_service.schema import describe
 
 
 class RankHello(NamedTuple):
@@ -57,23 +62,98 @@ class Put(NamedTuple):
     label: int
 
 
-_NAMES = vars(connected) | vars(messages)
-_MESSAGES: list[type] = [
-    *(kind for _, kind in sorted(_NAMES.items()) if isinstance(kind, type) and issubclass(kind, tuple)),
-    RankHello,
-    HostHello,
-    SetSlabs,
-    Unpin,
-    Fetch,
-    Found,
-    Put,
-]
-# Processes understand each other only if this is the same.
-SHAPE = sha256(repr([(kind.__name__, getattr(kind, "_fields", ())) for kind in _MESSAGES]).encode()).digest()
-_INTS, _TOKENS = 126, 127
-# A tuple travels as a list that starts with a tag for its type.
-_KINDS: list[type] = [tuple, *_MESSAGES]
-_TAGS = {kind: msgpack.ExtType(code, b"") for code, kind in enumerate(_KINDS)}
+class Expel(NamedTuple):
+    """From the coordinator to a host tier: end this engine's link, because of what it has sent."""
+
+    engine: int
+    why: str
+
+
+# Every message, by its tag. A new one takes a free tag below 126, and no tag changes its meaning.
+MESSAGES: dict[int, type] = {
+    # Parts of other messages.
+    1: messages.Request,
+    2: messages.Wait,
+    3: Sampling,
+    4: Stay,
+    5: Usage,
+    6: Change,
+    7: connected.Paging,
+    8: connected.Served,
+    9: connected.Load,
+    # From the coordinator to a rank.
+    16: messages.Offer,
+    17: messages.Backlog,
+    18: messages.Cancel,
+    19: messages.Pause,
+    20: messages.Flush,
+    21: messages.Prefetch,
+    22: messages.Offload,
+    23: messages.Purge,
+    24: messages.Terms,
+    # From a rank to the coordinator.
+    32: RankHello,
+    33: messages.Output,
+    34: messages.Accepted,
+    35: messages.Declined,
+    36: messages.Ready,
+    37: messages.Prefilled,
+    38: messages.Suspended,
+    39: messages.Portable,
+    40: messages.Finished,
+    41: messages.Outcome,
+    42: messages.RankState,
+    43: messages.RankReport,
+    # Between a host tier and a rank or a connector.
+    56: messages.Reserve,
+    57: messages.Acquire,
+    58: messages.Done,
+    59: messages.Unpark,
+    60: messages.Grant,
+    61: messages.Slots,
+    62: Unpin,
+    # Between a host tier and the coordinator or another host tier.
+    72: HostHello,
+    73: messages.HostState,
+    74: messages.HostReport,
+    75: SetSlabs,
+    76: messages.Memo,
+    77: messages.Stage,
+    78: Fetch,
+    79: Found,
+    80: Put,
+    # Of engines behind a connector.
+    96: connected.Attach,
+    97: connected.Attached,
+    98: connected.Refused,
+    99: connected.Keep,
+    100: connected.EngineHello,
+    101: connected.EngineReport,
+    102: connected.Began,
+    103: connected.Left,
+    104: connected.Relayed,
+    105: connected.Again,
+    106: Expel,
+}
+VERSION = 1  # raise it when a field changes its meaning or its place while the types stay as they are
+MAX_LIST_ITEMS = 1 << 28  # msgpack sets room aside for as many as a list announces
+_PLAIN_TUPLE = 0
+_INTS = 126
+_TOKENS = 127
+
+_KINDS = {_PLAIN_TUPLE: tuple, **MESSAGES}
+# A tuple travels as a list that starts with the tag of its type.
+_HEADS = {kind: msgpack.ExtType(tag, b"") for tag, kind in _KINDS.items()}
+
+
+def shape_of(kinds: Mapping[int, type]) -> bytes:
+    """Return the digest of the messages' tags and of their fields' types. No name is part of it."""
+    tags = {kind: tag for tag, kind in kinds.items()}
+    fields = {tag: [describe(hint, tags) for hint in get_type_hints(kinds[tag]).values()] for tag in sorted(kinds)}
+    return sha256(repr((VERSION, fields)).encode()).digest()
+
+
+SHAPE = shape_of(MESSAGES)  # processes understand each other only if this is the same
 
 
 def encode(value: object) -> bytes:
@@ -83,12 +163,14 @@ def encode(value: object) -> bytes:
 
 def decoder() -> Any:
     """Feed it bytes, and iterate over it for the messages that are complete."""
-    return msgpack.Unpacker(ext_hook=_from_extension, list_hook=_from_list, max_buffer_size=0)
+    return msgpack.Unpacker(
+        ext_hook=_from_extension, list_hook=_from_list, max_buffer_size=0, max_array_len=MAX_LIST_ITEMS
+    )
 
 
 def _to_extension(value: object) -> object:
-    if isinstance(value, tuple):
-        return [_TAGS.get(type(value), _TAGS[tuple]), *value]
+    if isinstance(value, tuple) and type(value) in _HEADS:
+        return [_HEADS[type(value)], *value]
     if isinstance(value, np.ndarray):
         tokens = value.dtype == np.uint32
         return msgpack.ExtType(
@@ -96,7 +178,7 @@ def _to_extension(value: object) -> object:
         )
     if isinstance(value, np.generic):
         return value.item()
-    raise TypeError(f"cannot send a {type(value).__name__}")
+    raise TypeError(f"cannot send a {type(value).__name__}: it has no tag in wire.MESSAGES")
 
 
 def _from_extension(code: int, data: bytes) -> object:

@@ -1,8 +1,13 @@
-import numpy as np
+from typing import NamedTuple
 
+import numpy as np
+import pytest
+
+from kvtide.core import connected, messages
 from kvtide.core.ledger import Change
 from kvtide.core.messages import Declined, RankReport, RankState, Ready, Request, Suspended, Wait
 from kvtide_service import wire
+from kvtide_service.schema import is_message
 
 
 def test_nested_messages_come_back_with_their_types_however_the_bytes_are_cut():
@@ -14,3 +19,24 @@ def test_nested_messages_come_back_with_their_types_however_the_bytes_are_cut():
         decoder.feed(bytes([byte]))
         received += decoder
     assert repr(received) == repr([report, ()])
+
+
+def test_every_message_has_a_tag_of_its_own():
+    declared = {
+        kind
+        for module in (messages, connected, wire)
+        for kind in vars(module).values()
+        if is_message(kind) and kind.__module__ == module.__name__
+    }
+    assert declared <= set(wire.MESSAGES.values())
+    assert len(set(wire.MESSAGES.values())) == len(wire.MESSAGES) and set(wire.MESSAGES) <= set(range(1, 126))
+    with pytest.raises(TypeError, match="no tag"):
+        wire.encode(NamedTuple("Unlisted", [])())
+
+
+def test_the_protocol_changes_with_a_tag_or_a_type_and_not_with_a_name():
+    def shape(name="Ask", field="keys", hint=list[bytes], tag=1):
+        return wire.shape_of({tag: NamedTuple(name, [(field, hint)])})
+
+    assert shape() == shape(name="Question", field="pages")
+    assert len({shape(), shape(tag=2), shape(hint=list[int]), shape(hint=list[bytes] | None)}) == 4

@@ -123,6 +123,11 @@ class HostTier:
                 self._shelves.obey(message)
         self._serve_waiting()
 
+    def is_open(self, rank: int, ask: int) -> bool:
+        """Whether the rank has made this ask, and has neither ended it nor been refused."""
+        waiting = ((other, reserve.ask) for other, reserve in self._waiting)
+        return ask in self.clients[rank].asks or (rank, ask) in waiting
+
     def wanted_slabs(self) -> int:
         """How many slabs the shell should have committed by now."""
         sizes = [reserve.sizes for _, reserve in self._waiting]

@@ -7,9 +7,10 @@ from kvtide.core.eviction import DEPTH_BITS
 from kvtide.core.host import HostTier
 from kvtide.core.keys import page_keys
 from kvtide.core.ledger import ABSENT
-from kvtide.core.messages import NO_MEMO, Acquire, Memo, Reserve, ToHost
+from kvtide.core.messages import NO_MEMO, Acquire, Done, Memo, Reserve, Terms
+from kvtide.errors import BadMessage
 
-FromEngine = ToHost | Attach | Keep | EngineHello | EngineReport
+FromConnector = Reserve | Acquire | Done | Attach | Keep | EngineHello | EngineReport
 ToEngine = Attached | Refused | Again | Memo
 
 
@@ -24,7 +25,18 @@ class Relay:
         self._attached: set[int] = set()
         self._clock, self._memo = 0, NO_MEMO
 
-    def handle(self, client: int, message: FromEngine) -> None:
+    def check_ask(self, client: int, ask: Reserve | Acquire) -> None:
+        """Raise BadMessage for an ask that would leave the ledger's counts wrong."""
+        if len(set(ask.keys)) < len(ask.keys):
+            raise BadMessage(f"{type(ask).__name__} names a page twice")
+        if self._tier.is_open(client, ask.ask):
+            raise BadMessage(f"ask {ask.ask} is open already")
+        if isinstance(ask, Reserve) and not set(ask.sizes.tolist()).issubset(self._page_bytes):
+            raise BadMessage("Reserve has a page of a size that the host tier is not cut for")
+
+    def handle(self, client: int, message: FromConnector | Terms) -> None:
+        if isinstance(message, Reserve | Acquire):
+            self.check_ask(client, message)
         match message:
             case Attach():
                 self._attach(client, message)
@@ -33,8 +45,6 @@ class Relay:
                 self._to_coordinator.append(Relayed(client, message, self._clock))
             case Keep():
                 self._keep(message)
-            case Reserve() | Acquire() if len(set(message.keys)) < len(message.keys):
-                raise ValueError("an ask names a page twice")  # which would spoil the ledger. It ends that link alone
             case Reserve():
                 self._clock += not self._registered
                 self._tier.handle(client, message._replace(until=message.until + (self._clock << DEPTH_BITS)))
@@ -64,6 +74,8 @@ class Relay:
     def _keep(self, keep: Keep) -> None:
         self._clock, ledger = max(self._clock, keep.clock), self._tier.ledger
         until = keep.until + (self._clock << DEPTH_BITS)
+        if len(set(keep.keys)) < len(keep.keys):  # the coordinator passes on whatever keys an engine has reported
+            return
         for group in range(len(self._page_bytes)):
             pages = ledger.find(page_keys(keep.keys, group))
             blocks = np.flatnonzero(pages != ABSENT)

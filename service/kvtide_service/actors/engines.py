@@ -1,20 +1,58 @@
 """A node's engines, when the service hosts none: waiting for the first, and serving them all from the host tier."""
 
 import asyncio
+import logging
 import os
 import time
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from socket import socket
+from typing import Any
 
-from kvtide.core.connected import Attach, Served
-from kvtide.core.messages import Acquire, Done
-from kvtide.core.relay import FromEngine, Relay
-from kvtide.errors import InputError
+from kvtide.core.connected import Attach, Refused, Served
+from kvtide.core.messages import Acquire, Done, Reserve, Terms
+from kvtide.core.relay import FromConnector, Relay
+from kvtide.errors import BadMessage, InputError
+from kvtide_service.actors.connector_checks import check_from_connector
 from kvtide_service.actors.supply import Supply
 from kvtide_service.link import Link, accept, engine_endpoint
 from kvtide_service.listeners import RETRY_S, listen
 
+log = logging.getLogger(__name__)
+
 TAKEN_S = 3.0  # for which the socket may still be that of a host tier that is being killed
+
+
+class ConnectorLink(Link):
+    """A link whose messages are all checked, because a connector runs in a process that is not kvtide's.
+
+    A connector that is rejected may still be copying. So it keeps its slots until it has hung up too.
+    """
+
+    def __init__(self, receive: Callable[[list[Any]], None]) -> None:
+        super().__init__(receive)
+        self.hung_up = asyncio.Event()
+        self.rejected = False
+
+    def reject(self, why: str) -> None:
+        if self.closed.is_set():
+            return
+        log.error("a connector's link is closed because of a bad message: %s", why)
+        self.send([Refused(f"it has rejected a message of this connector: {why}")])
+        with suppress(OSError):
+            self._transport.write_eof()
+        self.rejected = True
+        self.closed.set()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self.hung_up.set()
+
+    def _decode(self, data: bytes) -> list[Any]:
+        messages = super()._decode(data)
+        for message in messages:
+            check_from_connector(message)
+        return messages
 
 
 class Engines:
@@ -30,8 +68,11 @@ class Engines:
         self.relay, self._supply, self._spawn, self._flush = relay, supply, spawn, flush
         self._staging: set[tuple[int, int]] = set()  # clients' asks
 
-    def handle(self, client: int, message: FromEngine) -> None:
+    def handle(self, client: int, message: FromConnector | Terms) -> None:
+        if isinstance(message, Reserve | Acquire) and (client, message.ask) in self._staging:
+            raise BadMessage(f"ask {message.ask} is open already")
         if isinstance(message, Acquire) and message.keys and self._supply:
+            self.relay.check_ask(client, message)
             self._staging.add((client, message.ask))
             self._spawn(self._acquire(self._supply, client, message))
             return
@@ -59,14 +100,16 @@ def first_engine(name: str, timeout_s: float) -> Served | None:
         found: asyncio.Queue[Served] = asyncio.Queue()
 
         async def hear(sock: socket) -> None:
-            def receive(messages: list[Attach]) -> None:
+            def receive(messages: list[FromConnector]) -> None:
+                if not isinstance(messages[0], Attach):
+                    raise BadMessage(f"its first message is {type(messages[0]).__name__}, and not Attach")
                 link.close()
                 if served := messages[0].served:
                     found.put_nowait(served)
 
-            link = Link(receive)  # before anything is read, since a connector speaks at once
-            await asyncio.get_running_loop().create_connection(lambda: link, sock=sock)
-            await link.closed.wait()
+            link = ConnectorLink(receive)  # before anything is read, since a connector speaks at once
+            await link.open(sock)
+            await link.hung_up.wait()
 
         tasks = asyncio.create_task(found.get()), asyncio.create_task(accept(listener, secret, hear))
         await asyncio.wait(tasks, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)

@@ -11,11 +11,11 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 from socket import socket
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from kvtide.core.connected import Keep
 from kvtide.core.host import HostTier
-from kvtide.core.messages import NO_MEMO, HostReport, HostState, Memo, Outcome, Purge, Stage, Terms, ToHost, ToNode
+from kvtide.core.messages import NO_MEMO, HostReport, HostState, Memo, Outcome, Purge, Stage, Terms, ToNode
 from kvtide.core.packing import Packing
 from kvtide.core.relay import Relay
 from kvtide.core.slabs import Geometry
@@ -24,7 +24,7 @@ from kvtide.memory.arena import Arena
 from kvtide.memory.disk import Disk
 from kvtide.memory.moves import apply_moves
 from kvtide_service.actors.disk import DiskTier
-from kvtide_service.actors.engines import Engines
+from kvtide_service.actors.engines import ConnectorLink, Engines
 from kvtide_service.actors.keeper import Keeper
 from kvtide_service.actors.porter import PORTER, Porter
 from kvtide_service.actors.process import node_listener, run_or_die
@@ -32,7 +32,7 @@ from kvtide_service.actors.supply import Supply
 from kvtide_service.link import Endpoint, Link, accept
 from kvtide_service.listeners import listen
 from kvtide_service.logs import LogFormat, configure_logs
-from kvtide_service.wire import HostHello, SetSlabs, Unpin
+from kvtide_service.wire import Expel, HostHello, SetSlabs, Unpin
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +97,8 @@ class HostServer:
 
     async def run(self, for_coordinator: tuple[socket, Endpoint], for_peers: tuple[socket, Endpoint]) -> None:
         for_ranks, holder = self._plan.for_ranks, self._disk.disk.folder.name if self._disk else secrets.token_hex(8)
-        self._hello = HostHello(self.tier.incarnation, os.getpid(), holder, NO_MEMO, for_peers[1])
+        peers = for_peers[1].address, for_peers[1].secret
+        self._hello = HostHello(self.tier.incarnation, os.getpid(), holder, NO_MEMO, peers)
         async with asyncio.TaskGroup() as self._tasks:
             self._spawn(accept(for_coordinator[0], for_coordinator[1].secret, self._serve_coordinator))
             self._spawn(accept(for_peers[0], for_peers[1].secret, self.supply.serve))
@@ -121,19 +122,28 @@ class HostServer:
     async def _serve_rank(self, sock: socket) -> None:
         """A rank says nothing before its grant, and hangs up only by exiting."""
         rank = next(self._connections)
-        link = self._ranks[rank] = await Link.over(sock, partial(self._receive, rank))
-        self._keeper.joined()
-        self.tier.join(rank)
-        self._flush()
+        # It joins before anything is read, since a faulty connector may speak at once.
+        link = ConnectorLink(partial(self._receive, rank)) if self._engines else Link(partial(self._receive, rank))
+        await link.open(sock, partial(self._join, rank, link))
         await link.closed.wait()
+        if self._engines and isinstance(link, ConnectorLink):
+            self._engines.leave(rank)
+            if link.rejected:
+                self.tier.counters["rejected_connectors"] += 1
+            self._flush()
+            await link.hung_up.wait()
         del self._ranks[rank]
         self._keeper.left(rank)
         self.tier.leave(rank)
-        if self._engines:
-            self._engines.leave(rank)
         self._flush()
 
-    def _from_coordinator(self, messages: list[SetSlabs | ToNode | Keep | Terms]) -> None:
+    def _join(self, rank: int, link: Link) -> None:
+        self._ranks[rank] = link
+        self._keeper.joined()
+        self.tier.join(rank)
+        self._flush()
+
+    def _from_coordinator(self, messages: list[SetSlabs | ToNode | Keep | Terms | Expel]) -> None:
         for message in messages:
             match message:
                 case SetSlabs(slabs):
@@ -145,6 +155,8 @@ class HostServer:
                         self._engines.relay.remember(message)
                 case Keep() | Terms() if self._engines:
                     self._engines.handle(PORTER, message)
+                case Expel() if link := self._ranks.get(message.engine):
+                    link.reject(message.why)
                 case Stage():
                     self._spawn(self._stage(message))
                 case Purge():
@@ -167,7 +179,7 @@ class HostServer:
         self._outcomes.append(outcome._replace(disk_bytes=disk_bytes, recorded=recorded))
         self._flush()
 
-    def _receive(self, rank: int, messages: list[ToHost | Unpin]) -> None:
+    def _receive(self, rank: int, messages: list[Any]) -> None:
         for message in messages:
             if isinstance(message, Unpin):
                 self._keeper.unpinned(rank, message)

@@ -31,6 +31,7 @@ HOST_COUNTERS = {
     "disk_bad_pages": "Pages on the disk that were damaged, and became misses.",
     "disk_skipped_pages": "Pages left out because the disk was behind.",
     "disk_errors": "Writes to the disk that failed, and reads or writes that ran past their deadline.",
+    "rejected_connectors": "Links of connectors that were closed because of a bad message.",
     "fetched_bytes": "Bytes fetched from other nodes.",
     "failed_fetches": "Fetches from other nodes, and imports, that broke off.",
 }
