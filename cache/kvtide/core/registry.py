@@ -26,6 +26,7 @@ class Registered:
     node: str
     hello: EngineHello
     stand_in: StandIn
+    number: int  # at its host tier
     counters: dict[str, int] = field(default_factory=dict)
     visits: dict[int, tuple[Visit, list[Key], int]] = field(default_factory=dict)  # with the keys and the cap
 
@@ -55,7 +56,7 @@ class Registry:
             return "its weights or settings differ from the other ranks'. Start it again once they have gone."
         config = RankConfig(layout, hello.pool_bytes, self._policy, hello.max_batch_size)
         index = next(index for index in count() if index not in self.engines)
-        engine = Registered(index, next(self._core.handles), node, hello, StandIn(config))
+        engine = Registered(index, next(self._core.handles), node, hello, StandIn(config), number)
         self.engines[index] = self._by_link[node, number] = engine
         self._core.add_rank(index, engine.incarnation, node, config.max_tokens)
         return engine

@@ -62,10 +62,11 @@ class StandIn:
         load, unused, capacity = self._load, self._unused(), self._config.capacity_bytes
         leased_tokens = sum(len(request.tokens) for request in unused)
         context_tokens = total(load.prompts + load.generated) + leased_tokens
-        prefill_tokens = context_tokens - total(load.computed)
-        free_bytes = max(0, capacity - load.held_bytes - load.cached_bytes)
+        prefill_tokens = max(0, context_tokens - total(load.computed))
+        held_bytes = min(capacity, load.held_bytes)
+        free_bytes = max(0, capacity - held_bytes - load.cached_bytes)
         return RankState(
-            device=Usage(free_bytes, capacity - free_bytes - load.held_bytes, load.held_bytes, 0, capacity),
+            device=Usage(free_bytes, capacity - free_bytes - held_bytes, held_bytes, 0, capacity),
             running=len(load.prompts),
             leases=len(self.leases),
             context_tokens=context_tokens,

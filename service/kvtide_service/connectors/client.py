@@ -146,7 +146,7 @@ class Client:
             log.log(level, "connected to kvtide at socket %r", self._options.socket)
             stack.callback(asyncio.create_task(_heartbeat(session)).cancel)
             await session.link.closed.wait()
-            return LOST
+            return session.refusal or LOST
 
 
 async def _heartbeat(session: Session) -> None:

@@ -104,6 +104,7 @@ class Session:
                     self.geometry = message
                 case Refused():
                     self.refusal = message.why
+                    self.end()
                 case Memo():
                     self.lineage = Lineage.of(message)
                 case Again():

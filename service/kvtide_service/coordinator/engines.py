@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -22,7 +23,7 @@ from kvtide_service.coordinator.hub import Hub
 from kvtide_service.coordinator.servicer import Servicer
 from kvtide_service.coordinator.validation import Rules
 from kvtide_service.sizing import Model
-from kvtide_service.wire import HostHello
+from kvtide_service.wire import Expel, HostHello
 
 log = logging.getLogger(__name__)
 
@@ -71,9 +72,20 @@ class EngineHub(Hub):
     def _from_host(self, node: str, messages: list[Any]) -> None:
         for message in messages:
             if isinstance(message, Relayed):
-                self._from_engine(node, message)
+                with self._blaming(node, message.engine):
+                    self._from_engine(node, message)
             else:
                 super()._from_host(node, [message])
+
+    @contextmanager
+    def _blaming(self, node: str, number: int) -> Iterator[None]:
+        """End one engine's link if what it has said cannot be used, so that the error does not reach the others."""
+        try:
+            yield
+        except Exception as error:
+            log.exception("an engine of node %s is dropped, because its message cannot be used", node[:8])
+            self._from_engine(node, Relayed(number, None, 0))
+            self._send(node, [Expel(number, repr(error))])
 
     def _host_changed(self, node: str, hello: HostHello) -> None:
         for engine in self._registry.engines_of(node):
@@ -121,8 +133,9 @@ class EngineHub(Hub):
     def _send(self, target: Target, messages: list[Any]) -> None:
         if isinstance(target, str):
             super()._send(target, messages)
-        elif target in self._registry.engines:
-            self._registry.handle(target, messages, time.monotonic())
+        elif engine := self._registry.engines.get(target):
+            with self._blaming(engine.node, engine.number):
+                self._registry.handle(target, messages, time.monotonic())
             self._tell_hosts()
             self.poke()
 
