@@ -134,6 +134,7 @@ MESSAGES: dict[int, type] = {
     104: connected.Relayed,
     105: connected.Again,
     106: Expel,
+    107: connected.Claim,
 }
 VERSION = 1  # raise it when a field changes its meaning or its place while the types stay as they are
 MAX_LIST_ITEMS = 1 << 28  # msgpack sets room aside for as many as a list announces

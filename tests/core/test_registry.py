@@ -22,8 +22,9 @@ from kvtide.core.coordinator import Coordinator
 from kvtide.core.eviction import Stay
 from kvtide.core.footprint import Footprint
 from kvtide.core.host import HostTier
+from kvtide.core.ledger import Change
 from kvtide.core.messages import Done, Reserve
-from kvtide.core.queue import Entry
+from kvtide.core.queue import Entry, Scope
 from kvtide.core.registry import Registry
 from kvtide.core.relay import Relay
 from kvtide.core.requests import new_request
@@ -31,7 +32,7 @@ from kvtide.core.slabs import Geometry
 from kvtide.core.standin import SILENT_S
 
 BLOCK, PAGE = 16, 1024
-SERVED = Served("model", b"weights", Paging((("full", None, PAGE),), BLOCK, "fp16", 4096, 1000), "cpu")
+SERVED = Served("model", b"weights", Paging((("full", None, PAGE),), BLOCK, "fp16", 4096, 1000), "cpu", b"words")
 
 
 class Fleet:
@@ -127,16 +128,46 @@ def test_an_engine_that_has_work_and_is_silent_gets_no_more_until_it_speaks():
     assert entry.state == "running"
 
 
-def test_other_weights_are_no_rank_until_the_last_engine_has_gone():
-    fleet = Fleet()
-    lease, other = fleet.admit(20, 5), EngineHello(2, SERVED._replace(model_key=b"others"), "", 0, 100 * PAGE, 8)
-    assert "weights" in fleet.registry.add("node", 1, other)
+@pytest.mark.parametrize("difference", [{"name": "another"}, {"tokenizer": b"other words"}])
+def test_another_model_is_no_rank_until_the_last_engine_has_gone(difference):
+    fleet, served = Fleet(), SERVED._replace(model_key=b"others", **difference)
+    lease, other = fleet.admit(20, 5), EngineHello(2, served, "", 0, 100 * PAGE, 8)
+    assert "served name or its tokenizer" in fleet.registry.add("node", 1, other)
     assert "pages" in fleet.registry.add(
         "node", 1, other._replace(served=SERVED._replace(paging=SERVED.paging._replace(block_size=8)))
     )
     fleet.registry.remove("node", 0, 0)
     assert lease.handle not in fleet.core.entries
     assert fleet.registry.add("node", 1, other).index == 0
+
+
+def test_a_rank_that_is_updated_stays_a_rank_and_is_searched_under_its_own_weights():
+    fleet, tokens = Fleet(engines=2), np.arange(10 * BLOCK + 1, dtype=np.uint32)
+
+    def request_under(model):
+        root = fleet.core.epochs.root(Scope(model=model))
+        return new_request(next(fleet.core.handles), tokens, 5, root, BLOCK, reuse=True)
+
+    def lease():
+        entry = Entry(request_under(SERVED.model_key), 0, lease_s=1000, scope=Scope(model=SERVED.model_key))
+        fleet.core.submit(entry)
+        fleet.settle()
+        fleet.core.cancel(entry.handle)
+        fleet.settle()
+        return entry.rank, entry.device_tokens // BLOCK
+
+    def report(engine, model, blocks):
+        changes = [Change(True, request_under(model).keys[:blocks])]
+        fleet.registry.report("node", engine, EngineReport(Load(), [], changes, {}, {}, model), 0, 0)
+
+    report(0, SERVED.model_key, 3)
+    report(1, SERVED.model_key, 10)
+    assert lease() == (1, 10)
+    report(1, b"updated", 0)
+    assert lease() == (0, 3)
+    report(1, b"updated", 7)
+    assert lease() == (1, 7)
+    assert fleet.registry.add("node", 2, EngineHello(3, SERVED._replace(model_key=b"third"), "", 0, PAGE, 8)).index == 2
 
 
 def test_a_request_is_counted_and_learned_from_and_its_end_sets_its_blocks_times():

@@ -7,6 +7,7 @@ from kvtide.core.coordinator import Coordinator
 from kvtide.core.epochs import BY_SALT, Epochs
 from kvtide.core.footprint import Footprint
 from kvtide.core.host import HostTier
+from kvtide.core.labels import TENANT_SHIFT
 from kvtide.core.ledger import Change, Usage
 from kvtide.core.messages import (
     Done,
@@ -159,6 +160,23 @@ def test_invalidations_follow_their_tenants_through_edits_of_the_tokens_file_and
     assert second.root(bob) not in (invalid, first.root(bob))
     back_again = successor(successor(second, ["ann"], 20), ["ann", "bob"], 30)
     assert back_again.root(bob) not in (invalid, first.root(bob)) and back_again.root(ann) == first.root(ann)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_tenant_keeps_its_label_and_its_share_however_the_tokens_file_is_edited(seed):
+    rng, memo, labels = np.random.default_rng(seed), Memo(), {}
+    for restart in range(1, 12):
+        weights = {str(name): float(rng.integers(1, 9)) for name in rng.permutation([*"abcdef"])[: rng.integers(1, 7)]}
+        core = Coordinator(Footprint(LAYOUT), 100 * restart, 100, weights=weights)
+        core.add_host("node", 1, "disk", memo)
+        core.add_rank(0, 1, "node", 100)
+        core.begin()
+        messages = [message for _, message in core.decide(0)]
+        memo, shares = messages[-1], messages[-2].shares
+        earlier, labels = labels, {name: core.epochs.label(Scope(name)) for name in weights}
+        assert len(set(labels.values())) == len(labels) and len(memo.tenants) <= 6
+        assert all(labels[name] == earlier[name] for name in labels.keys() & earlier)
+        assert {name: shares[label >> TENANT_SHIFT] for name, label in labels.items()} == core.shares
 
 
 def test_a_request_that_is_sent_again_in_mid_answer_is_not_turned_away_by_a_full_queue():

@@ -8,11 +8,9 @@ from functools import cached_property
 from typing import NamedTuple
 
 from kvtide.core.arrays import NO_INTS, Ints
-from kvtide.core.epochs import Epochs
-from kvtide.core.keys import Key, digest
+from kvtide.core.keys import Key
 from kvtide.core.ledger import Change
 from kvtide.core.messages import Request
-from kvtide.core.queue import Scope
 from kvtide.layout.groups import Group, Kind, KVDtype, Layout
 
 MAX_GROUPS = 256  # a page's key names its group in one byte
@@ -56,24 +54,7 @@ class Served(NamedTuple):
     model_key: Key
     paging: Paging
     device: str  # of its pool
-
-
-class SharedEpochs(Epochs):
-    """Such an engine knows no tenants, so all of them have the keys of one that has no name."""
-
-    def __init__(self, incarnation: int, block_size: int) -> None:
-        super().__init__([""], incarnation, block_size)
-
-    def label(self, scope: Scope) -> int:
-        return super().label(scope._replace(tenant=""))
-
-    def root(self, scope: Scope) -> Key:
-        return super().root(scope._replace(tenant=""))
-
-
-def adapted(model_key: Key, adapter_digest: bytes) -> Key:
-    """A request names its adapter, and only the engine knows the content behind that name."""
-    return digest(model_key, adapter_digest) if adapter_digest else model_key
+    tokenizer: bytes = b""  # a digest of its vocabulary
 
 
 # From a connector to its host tier, beside Reserve, Acquire and Done. The times of a Reserve count from now.
@@ -110,6 +91,13 @@ class Refused(NamedTuple):
 # From an engine to the coordinator.
 
 
+class Claim(NamedTuple):
+    """Propose a model key for the weights that an engine has loaded. The next Memo has the key that was agreed."""
+
+    weights: Key  # a digest of the parameters and the settings
+    model_key: Key
+
+
 class EngineHello(NamedTuple):
     """Register as a rank, or start over as one."""
 
@@ -119,6 +107,7 @@ class EngineHello(NamedTuple):
     dp_rank: int
     pool_bytes: int
     max_batch_size: int
+    secret: bytes = b""  # of the last coordinator that it was a rank of
 
 
 class Load(NamedTuple):
@@ -160,13 +149,14 @@ class EngineReport(NamedTuple):
     changes: list[Change]
     adapters: dict[str, bytes]  # the digests that are new, by name
     counters: dict[str, int]
+    model_key: Key = b""  # of the weights that it has now, if it has changed since its hello
 
 
 class Relayed(NamedTuple):
     """From a host tier to the coordinator: what one of its engines has said, or None once it has gone."""
 
     engine: int
-    message: EngineHello | EngineReport | None
+    message: Claim | EngineHello | EngineReport | None
     clock: int  # the tier's
 
 

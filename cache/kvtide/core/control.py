@@ -18,6 +18,7 @@ from kvtide.core.queue import Entry, Scope
 from kvtide.core.retention import Retention
 
 MAX_ERRANDS = 64  # of one tenant at one rank. A rank with so many unanswered is sent no more
+VACANT_SHARE = 1e-9  # of a tenant that has been removed, so that its pages are evicted first
 EVERYONE = "*"  # in whose name changes of priority are sent
 
 Target = int | str  # a rank's index, or a node's name
@@ -69,7 +70,7 @@ class Control:
     ) -> None:
         self.retention = Retention(footprint.block_size, entries)
         self.tasks: dict[int, Task] = {}
-        self._footprint, self._shares, self._epochs = footprint, tuple(shares.values()), epochs
+        self._footprint, self._shares, self._epochs = footprint, shares, epochs
         self._memos, self._ranks, self._entries, self._handles = memos, ranks, entries, handles
         self._outbox: list[tuple[Target, ToRank | ToNode]] = []
         self._behind: set[Target] = set()  # ranks that were not sent some change of priority
@@ -117,7 +118,10 @@ class Control:
 
     def rank_added(self, index: int) -> None:
         self._behind.discard(index)
-        self._outbox.append((index, Terms(self.retention.priorities(), self._shares)))
+        shares = [VACANT_SHARE] * len(self._epochs.tenants)
+        for tenant, share in self._shares.items():
+            shares[self._epochs.number_of(tenant)] = share
+        self._outbox.append((index, Terms(self.retention.priorities(), tuple(shares))))
 
     def lost(self, target: Target) -> None:
         """Its pages are gone, and so is whatever it was asked to do with them."""

@@ -93,8 +93,8 @@ class Coordinator:
         self.forecast = Forecast(eviction, footprint.block_size)
         self.payoff = Payoff(self.forecast, footprint.block_size)
         self.epochs = epochs or Epochs(weights, incarnation, footprint.block_size)
-        self._memos, self._stager = Memos(self.epochs, self.nodes, incarnation), Stager(footprint, self.nodes)
-        self.control = Control(footprint, self.shares, self.epochs, self._memos, self.ranks, self.entries, self.handles)
+        self.memos, self._stager = Memos(self.epochs, self.nodes, incarnation), Stager(footprint, self.nodes)
+        self.control = Control(footprint, self.shares, self.epochs, self.memos, self.ranks, self.entries, self.handles)
         self._dispatcher = Dispatcher(
             footprint, self.ranks, self.queue, self.forecast, self.epochs, self._stager, incarnation
         )
@@ -117,7 +117,10 @@ class Coordinator:
 
     def begin(self) -> bool:
         """Call it once the host tiers are there, before the first request. Returns whether the cache is warm."""
-        warm = self._memos.begin()
+        tenants, warm = self.epochs.tenants, self.memos.begin()
+        if self.epochs.tenants != tenants:  # the ranks have been told the shares by other numbers
+            for index in self.ranks:
+                self.control.rank_added(index)
         self.control.holders_changed()
         return warm
 

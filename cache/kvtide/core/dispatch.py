@@ -60,7 +60,7 @@ class Dispatcher:
             able = [rank for rank in ranks if rank.might_take(order, demand) and self._may_go(entry, rank)]
             if any(self._is_open(rank, entry) for rank in able):
                 busy = [rank for rank in ranks if rank not in able and not entry.started and self._may_go(entry, rank)]
-                choice = choose(entry, able, busy, self._footprint)
+                choice = self._choose(entry, able, busy)
                 open_to_it = self._is_open(choice.rank, entry)
                 if open_to_it and not self._holds_out(entry, choice, now_s) and not self._follows(entry, choice):
                     if staging and self._stager.begin(entry, choice.rank, now_s):
@@ -109,12 +109,17 @@ class Dispatcher:
                 if rank.reserved_for is entry:
                     rank.reserved_for = None
 
+    def _choose(self, entry: Entry, able: list[RankView], busy: list[RankView]) -> Choice:
+        choice = choose(entry, able, busy, self._footprint, self._epochs)
+        self._epochs.bind(entry, choice.rank.model)
+        return choice
+
     def _stage_ahead(self, now_s: float) -> None:
         for entry in self._queue.new_entries(STAGE_AHEAD):
             if not (entry.looked_ahead or entry.staged or entry.stale):
                 entry.looked_ahead = True
                 if ranks := [rank for rank in self._ranks.values() if self._may_go(entry, rank)]:
-                    self._stager.begin(entry, choose(entry, ranks, [], self._footprint).rank, now_s)
+                    self._stager.begin(entry, self._choose(entry, ranks, []).rank, now_s)
 
     def _is_open(self, rank: RankView, entry: Entry) -> bool:
         """Whether to add to its unanswered offers. One to resume costs a look-up, so it should be likely to fit."""

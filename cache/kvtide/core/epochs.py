@@ -12,11 +12,12 @@ from kvtide.core.arrays import Ints
 from kvtide.core.forecast import Visit
 from kvtide.core.keys import Key, chain, digest, root_key
 from kvtide.core.labels import ADAPTER, DEAD, SALT, TENANT, TENANT_SHIFT, label_of
-from kvtide.core.messages import Memo
+from kvtide.core.messages import Memo, Request
 from kvtide.core.queue import Entry, Scope
 
 BY_SALT, BY_ADAPTER, BY_MODEL = TENANT | SALT, TENANT | ADAPTER, 0
 MASKS = BY_SALT, BY_ADAPTER, TENANT, BY_MODEL
+VACANT = "*"  # stands for the tenant of a number that is not in use
 EXPLAIN_S = 600.0  # for how long misses are traced to an invalidation, which takes a second hash of the prompt
 
 
@@ -31,18 +32,29 @@ class Epochs:
     """An epoch belongs to a part of a label, so a tenant has at most 2 x 65,536 of them.
 
     They count up from the coordinator's incarnation. So a successor that cannot `restore` them revives nothing.
+
+    A label has its tenant's number, and so do the rows of a disk. A tenant therefore keeps its number across restarts,
+    wherever the tokens file lists it. With `unnamed_first`, the first tenant's name is left out of its keys: behind
+    a connector, that tenant has whatever is stored without a lease's salt.
     """
 
-    def __init__(self, tenants: Iterable[str], incarnation: int, block_size: int) -> None:
-        self._tenants = {name: index for index, name in enumerate(tenants)}
+    def __init__(
+        self, tenants: Iterable[str], incarnation: int, block_size: int, *, unnamed_first: bool = False
+    ) -> None:
+        first, *others = tenants
+        self._names = {first: "" if unnamed_first else first} | {name: name for name in others}  # as keys have them
+        self._number([self._names[first], *others])
         self._block_size, self._serials = block_size, count(incarnation)
         self._epochs: dict[tuple[int, int], Epoch] = {}  # by a mask, and a label's bits under it
         self._table = array("q")  # the same, as a Memo has it
         self.begin(0, BY_MODEL, -math.inf)
 
-    @property
-    def tenants(self) -> tuple[str, ...]:
-        return tuple(self._tenants)
+    def number_of(self, tenant: str) -> int:
+        return self._numbers[tenant]
+
+    def tenant_of(self, label: int) -> str:
+        """The first, for a number that is no longer in use."""
+        return self._by_number.get(label >> TENANT_SHIFT) or next(iter(self._names))
 
     def table(self) -> Ints:
         return np.array(self._table, np.int64)
@@ -52,25 +64,43 @@ class Epochs:
         rows = memo.epochs.reshape(-1, 3).tolist()
         self._serials = count(max(next(self._serials), *(serial + 1 for _, _, serial in rows)))
         self._epochs, self._table = {}, array("q")
+        present = set(self.tenants)
+        kept = [name if name in present else VACANT for name in memo.tenants]
         for mask, bits, serial in rows:
-            if mask in (BY_MODEL, DEAD):
+            if mask in (BY_MODEL, DEAD) or kept[bits >> TENANT_SHIFT] != VACANT:
                 self._set(mask, bits, serial, -math.inf)
-            elif (tenant := self._tenants.get(memo.tenants[bits >> TENANT_SHIFT])) is not None:
-                self._set(mask, tenant << TENANT_SHIFT | bits & ~TENANT, serial, -math.inf)
         self.begin(DEAD, DEAD, -math.inf)  # it covers nobody, and keeps a departed tenant's serials from coming again
-        for name, tenant in self._tenants.items():
-            if name not in memo.tenants:
-                self.begin(tenant << TENANT_SHIFT, TENANT, -math.inf)
+        added = present - {*memo.tenants, VACANT}
+        unnumbered = iter([name for name in self.tenants if name in added])
+        self._number([*(next(unnumbered, VACANT) if name == VACANT else name for name in kept), *unnumbered])
+        for number, name in enumerate(self.tenants):
+            if name in added:
+                self.begin(number << TENANT_SHIFT, TENANT, -math.inf)
 
     def label(self, scope: Scope) -> int:
-        return label_of(self._tenants[scope.tenant], scope.salt, scope.adapter)
+        return label_of(self._numbers[scope.tenant], scope.salt, scope.adapter)
 
     def root(self, scope: Scope) -> Key:
-        return _root(scope, max(self._of(self.label(scope))).serial)
+        return self._root(scope, max(self._of(self.label(scope))).serial)
 
     def begin(self, label: int, mask: int, now_s: float) -> None:
         """Give new keys to every scope whose label agrees with this one under the mask."""
         self._set(mask, label & mask, next(self._serials), now_s)
+
+    def under(self, entry: Entry, model: Key | None) -> Request:
+        """A request with the keys that it has on a rank with these weights. They are hashed once for each."""
+        if model is None or model == entry.scope.model:
+            return entry.request
+        root = self.root(entry.scope._replace(model=model))
+        known = entry.other_keys = entry.other_keys or {entry.request.root: entry.request.keys}
+        if root not in known:
+            known[root] = self._keys(entry, root)
+        return entry.request._replace(root=root, keys=known[root])
+
+    def bind(self, entry: Entry, model: Key | None) -> None:
+        """Give a request the keys of the rank that it is about to be offered to."""
+        if model is not None:
+            entry.request, entry.scope = self.under(entry, model), entry.scope._replace(model=model)
 
     def catch_up(self, entry: Entry) -> None:
         """Before an invalidated request is offered: one that has started keeps its own KV, and leaves none behind."""
@@ -87,9 +117,14 @@ class Epochs:
         *others, current = sorted(self._of(entry.request.label))
         if now_s > current.began_s + EXPLAIN_S:
             return visit
-        former = _root(entry.scope, max([current.previous, *(epoch.serial for epoch in others)]))
+        former = self._root(entry.scope, max([current.previous, *(epoch.serial for epoch in others)]))
         seen_tokens = visit.history.seen_blocks(self._keys(entry, former)) * self._block_size
         return visit._replace(seen_tokens=seen_tokens, invalidated=True) if seen_tokens > visit.seen_tokens else visit
+
+    def _number(self, names: list[str]) -> None:
+        self.tenants, numbers = tuple(names), {name: number for number, name in enumerate(names)}
+        self._numbers = {tenant: numbers[name] for tenant, name in self._names.items()}
+        self._by_number = {number: tenant for tenant, number in self._numbers.items()}
 
     def _set(self, mask: int, bits: int, serial: int, now_s: float) -> None:
         was = self._epochs.get((mask, bits), Epoch(row=len(self._table)))
@@ -102,6 +137,7 @@ class Epochs:
     def _keys(self, entry: Entry, root: Key) -> list[Key]:
         return chain(root, entry.request.tokens[: len(entry.request.keys) * self._block_size], self._block_size)
 
-
-def _root(scope: Scope, epoch: int) -> Key:
-    return root_key(digest(scope.model, scope.tenant.encode(), b"%d" % epoch), scope.salt, scope.adapter.encode())
+    def _root(self, scope: Scope, epoch: int) -> Key:
+        model = digest(scope.model, scope.adapter_digest) if scope.adapter_digest else scope.model
+        tenant = self._names[scope.tenant].encode()
+        return root_key(digest(model, tenant, b"%d" % epoch), scope.salt, scope.adapter.encode())

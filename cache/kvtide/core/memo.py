@@ -1,8 +1,12 @@
-"""Carrying the invalidations over to the next coordinator, so that it can trust what the tiers still hold."""
+"""What the next coordinator needs in order to trust and to find what the tiers still hold."""
 
 from kvtide.core.epochs import Epochs
+from kvtide.core.keys import Key
 from kvtide.core.messages import NO_MEMO, Memo
 from kvtide.core.placement import NodeView
+from kvtide.core.salts import cache_salt
+
+MAX_MODEL_KEYS = 256  # the oldest is dropped. An engine that still has those weights claims its key again
 
 
 class Memos:
@@ -14,7 +18,10 @@ class Memos:
 
     def __init__(self, epochs: Epochs, nodes: dict[str, NodeView], incarnation: int) -> None:
         self.begun = False
+        self.secret = b""  # signs the leases' salts. Only a service whose engines have connectors sets one
+        self._secret_is_new = True  # no salt has been signed with it yet
         self._epochs, self._nodes, self._version = epochs, nodes, incarnation
+        self._model_keys: dict[Key, Key] = {}  # by the digest of loaded weights
 
     @property
     def holders(self) -> list[NodeView]:
@@ -24,11 +31,32 @@ class Memos:
         """Call it once the host tiers are there, before the first request. Returns whether the cache is warm."""
         newest = max((node.memo for node in self.holders), key=lambda memo: memo.version, default=NO_MEMO)
         self.begun, self._version = True, max(self._version, newest.version)
+        self._model_keys = dict(newest.model_keys)
+        self.adopt_secret(newest.secret)
         if warm := bool(newest.version) and {*newest.holders} <= {node.holder for node in self.holders}:
             self._epochs.restore(newest)
         return warm
 
+    def adopt_secret(self, earlier: bytes) -> bool:
+        """Go on with an earlier coordinator's secret, so that the tenants keep their salts. Returns whether it does."""
+        if adopted := bool(earlier) and self._secret_is_new:
+            self.secret, self._secret_is_new = earlier, False
+        return adopted
+
+    def cache_salt(self, tenant: str, salt: str) -> str:
+        self._secret_is_new = False
+        return cache_salt(self.secret, tenant, salt)
+
+    def claim(self, weights: Key, model_key: Key) -> bool:
+        """The first key that is claimed for some weights is the one that all engines use. Returns whether it is new."""
+        if weights in self._model_keys:
+            return False
+        self._model_keys[weights] = model_key
+        if len(self._model_keys) > MAX_MODEL_KEYS:
+            del self._model_keys[next(iter(self._model_keys))]
+        return True
+
     def next(self) -> Memo:
         self._version += 1
-        holders = tuple(node.holder for node in self.holders)
-        return Memo(self._version, holders, self._epochs.tenants, self._epochs.table())
+        holders, model_keys = tuple(node.holder for node in self.holders), tuple(self._model_keys.items())
+        return Memo(self._version, holders, self._epochs.tenants, self._epochs.table(), self.secret, model_keys)

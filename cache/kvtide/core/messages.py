@@ -294,8 +294,10 @@ class Memo(NamedTuple):
 
     version: int = 0
     holders: tuple[str, ...] = ()  # the host tiers that were sent it
-    tenants: tuple[str, ...] = ()
+    tenants: tuple[str, ...] = ()  # by their numbers in the labels
     epochs: Ints = NO_INTS  # a mask, a label's bits and a serial for each
+    secret: bytes = b""  # signs the leases' salts
+    model_keys: tuple[tuple[Key, Key], ...] = ()  # a digest of loaded weights, and the key that engines use for them
 
 
 NO_MEMO = Memo()

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from kvtide.core.directory import Directory, cached_tokens
+from kvtide.core.epochs import Epochs
 from kvtide.core.footprint import Footprint
+from kvtide.core.keys import Key
 from kvtide.core.labels import TENANT_SHIFT
 from kvtide.core.messages import NO_MEMO, HostState, Memo, RankState, Wait
 from kvtide.core.prefix import Prefix
@@ -50,6 +52,7 @@ class RankView:
     incarnation: int
     node: NodeView
     max_tokens: int
+    model: Key | None = None  # the key of its weights, if they can change while it runs
     state: RankState = field(default_factory=RankState)
     directory: Directory = field(default_factory=Directory)
     offers: dict[int, float] = field(default_factory=dict)  # unanswered, oldest first: when each was made
@@ -90,22 +93,23 @@ class Choice(NamedTuple):
     awaited: RankView | None  # a busy rank that is worth waiting for
 
 
-def choose(entry: Entry, able: list[RankView], busy: list[RankView], footprint: Footprint) -> Choice:
+def choose(entry: Entry, able: list[RankView], busy: list[RankView], footprint: Footprint, epochs: Epochs) -> Choice:
     """The able rank where the request costs least: what it must prefill and load, and how loaded the rank is."""
     request, ranks = entry.request, able + busy
-    prefix = Prefix.of(request, footprint)
+    prefixes = {model: Prefix.of(epochs.under(entry, model), footprint) for model in {rank.model for rank in ranks}}
     level = LOAD_TOLERANCE * min(rank.load for rank in able)
     # The fullest rank sets the pace, so a prefix is worth giving up only to relieve one that is above the mean.
     high = max(level, HIGH * sum(rank.load for rank in ranks) / len(ranks))
-    cached, saved, by_node = {}, {}, dict[NodeView, list[int]]()
-    first = None if footprint.sliding else next(iter(prefix.keys[0]), None)
+    cached, saved, by_node = {}, {}, dict[tuple[NodeView, Key | None], list[int]]()
     for rank in ranks:
+        prefix = prefixes[rank.model]
+        first = not footprint.sliding and prefix.keys[0] and prefix.keys[0][0]
         if request.computed:
             device, host, disk = request.computed * (rank.index == entry.home), request.computed, request.computed
         elif first and first not in rank.directory.keys:  # so it has only what its node has, as most ranks do
-            if rank.node not in by_node:
-                by_node[rank.node] = [0, *cached_tokens(prefix, footprint, rank.tiers[1:])]
-            device, host, disk = by_node[rank.node]
+            if (place := (rank.node, rank.model)) not in by_node:
+                by_node[place] = [0, *cached_tokens(prefix, footprint, rank.tiers[1:])]
+            device, host, disk = by_node[place]
         else:
             device, host, disk = cached_tokens(prefix, footprint, rank.tiers)
         cached[rank], saved[rank] = host, device + HOST_HIT_WORTH * (host - device) + DISK_HIT_WORTH * (disk - host)

@@ -22,6 +22,7 @@ class Scope(NamedTuple):
     salt: str = ""
     adapter: str = ""
     model: Key = b""
+    adapter_digest: bytes = b""  # a request names its adapter, and only the engine knows the content behind that name
 
 
 PLAIN = Scope()  # of a shell that has one tenant
@@ -75,6 +76,7 @@ class Entry:
     best_tokens: int = 0  # the most that any rank had cached, when it was placed
     failed_tokens: int = 0  # the hit that a failed load cost it
     visit: Visit | None = None
+    other_keys: dict[Key, list[Key]] | None = None  # by root: its keys under the weights of other ranks
     loyal_since_s: float | None = None  # since when it has let a free rank go, for one that has its prefix
 
     @property

@@ -6,7 +6,7 @@ from itertools import count
 import numpy as np
 
 from kvtide.core.config import Policy, RankConfig
-from kvtide.core.connected import Began, EngineHello, EngineReport, Keep, Left, adapted
+from kvtide.core.connected import Began, Claim, EngineHello, EngineReport, Keep, Left, Served
 from kvtide.core.coordinator import Coordinator
 from kvtide.core.directory import cached_tokens
 from kvtide.core.forecast import Visit
@@ -32,36 +32,52 @@ class Registered:
 
 
 class Registry:
-    """The engines of one service run one model. Other weights can take over once the last of them has gone."""
+    """The engines of one service serve one name with one tokenizer. Each has weights of its own, which may change.
+
+    An engine of another model waits, and becomes a rank once the last of the others has gone.
+    """
 
     def __init__(self, core: Coordinator, policy: Policy) -> None:
         self.engines: dict[int, Registered] = {}  # by rank
+        self.waiting: dict[tuple[str, int], EngineHello] = {}  # those of another model, by node and number
+        self.adapters: dict[str, bytes] = {}  # the digest that an engine has last reported for each name
         self.to_hosts: list[tuple[str, Keep | Terms]] = []
         self._core, self._policy = core, policy
         self._by_link: dict[tuple[str, int], Registered] = {}
-        self._adapters: dict[str, bytes] = {}
-
-    def model_key(self, base: Key, adapter: str) -> Key:
-        return adapted(base, self._adapters.get(adapter, b""))
 
     def engines_of(self, node: str) -> list[int]:
-        return [number for name, number in self._by_link if name == node]
+        return [number for name, number in (*self._by_link, *self.waiting) if name == node]
+
+    def claim(self, claim: Claim) -> None:
+        if self._core.memos.claim(*claim):
+            self._core.control.holders_changed()
+
+    def scope_of(self, engine: Registered, began: Began) -> Scope:
+        tenant = self._core.epochs.tenant_of(began.request.label)
+        model = self._core.ranks[engine.index].model or b""
+        return Scope(tenant, began.salt, began.adapter, model, self.adapters.get(began.adapter, b""))
 
     def add(self, node: str, number: int, hello: EngineHello) -> Registered | str:
         """Or why it is not taken as a rank. `number` is the engine's at its host tier."""
         layout = self._core.footprint.layout
         if hello.served.paging.layout() != layout:
             return "its pages, context or vocabulary differ from the first engine's. To change those, restart kvtide."
-        if any(other.hello.served.model_key != hello.served.model_key for other in self.engines.values()):
-            return "its weights or settings differ from the other ranks'. Start it again once they have gone."
+        if not all(_same_model(other.hello.served, hello.served) for other in self.engines.values()):
+            self.waiting[node, number] = hello
+            return "its served name or its tokenizer differs from the other ranks'. It is taken once they have gone."
+        self.waiting.pop((node, number), None)
+        if self._core.memos.adopt_secret(hello.secret):
+            self._core.control.holders_changed()
         config = RankConfig(layout, hello.pool_bytes, self._policy, hello.max_batch_size)
         index = next(index for index in count() if index not in self.engines)
         engine = Registered(index, next(self._core.handles), node, hello, StandIn(config), number)
         self.engines[index] = self._by_link[node, number] = engine
         self._core.add_rank(index, engine.incarnation, node, config.max_tokens)
+        self._core.ranks[index].model = hello.served.model_key
         return engine
 
     def remove(self, node: str, number: int, now_s: float) -> Registered | None:
+        self.waiting.pop((node, number), None)
         if engine := self._by_link.pop((node, number), None):
             del self.engines[engine.index]
             self._core.rank_lost(engine.index, now_s, lambda _: np.empty(0, np.uint32))
@@ -70,7 +86,8 @@ class Registry:
     def report(self, node: str, number: int, report: EngineReport, clock: int, now_s: float) -> Registered | None:
         if engine := self._by_link.get((node, number)):
             engine.counters = report.counters
-            self._adapters |= report.adapters
+            self.adapters |= report.adapters
+            self._core.ranks[engine.index].model = report.model_key or engine.hello.served.model_key
             self._core.forecast.catch_up(clock)
             for event in report.events:
                 if isinstance(event, Began):
@@ -96,7 +113,7 @@ class Registry:
                 case Cancel():
                     stand_in.cancel(message.handle, now_s)
                 case Terms():
-                    self.to_hosts.append((engine.node, message._replace(shares=(1.0,) if message.shares else ())))
+                    self.to_hosts.append((engine.node, message))
                     stand_in.events.append(Outcome(message.handle))
                 case Purge() | Prefetch():  # a Purge reaches the host tier by itself, and the engine as a Memo
                     stand_in.events.append(Outcome(message.handle))
@@ -111,8 +128,7 @@ class Registry:
     def _began(self, engine: Registered, began: Began, now_s: float) -> None:
         """Learn from it, and count its hit, whether or not it had a lease."""
         core, request = self._core, began.request
-        model = self.model_key(engine.hello.served.model_key, began.adapter)
-        entry = Entry(request, now_s, scope=Scope(salt=began.salt, adapter=began.adapter, model=model))
+        entry = Entry(request, now_s, scope=self.scope_of(engine, began))
         core.forecast.resize(cache_blocks(core.footprint.layout, core.ranks.values(), core.nodes.values()))
         entry.visit = core.epochs.explain(entry, core.forecast.begin(request), now_s)
         entry.device_tokens, entry.host_tokens, entry.failed_tokens = began[3:]
@@ -134,3 +150,9 @@ class Registry:
             self.to_hosts.append(
                 (engine.node, Keep(keys, stay.until(0, 0, len(keys), left.generated), stay.known_blocks, stay.clock))
             )
+
+
+def _same_model(one: Served, other: Served) -> bool:
+    """Whether a request for the one may go to the other. An engine that has no tokenizer takes any tokens."""
+    same_tokens = one.tokenizer == other.tokenizer or not (one.tokenizer and other.tokenizer)
+    return same_tokens and (one.name == other.name or one.model_key == other.model_key)

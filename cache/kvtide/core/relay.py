@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kvtide.core.connected import Again, Attach, Attached, EngineHello, EngineReport, Keep, Refused, Relayed
+from kvtide.core.connected import Again, Attach, Attached, Claim, EngineHello, EngineReport, Keep, Refused, Relayed
 from kvtide.core.eviction import DEPTH_BITS
 from kvtide.core.host import HostTier
 from kvtide.core.keys import page_keys
@@ -10,7 +10,7 @@ from kvtide.core.ledger import ABSENT
 from kvtide.core.messages import NO_MEMO, Acquire, Done, Memo, Reserve, Terms
 from kvtide.errors import BadMessage
 
-FromConnector = Reserve | Acquire | Done | Attach | Keep | EngineHello | EngineReport
+FromConnector = Reserve | Acquire | Done | Attach | Keep | Claim | EngineHello | EngineReport
 ToEngine = Attached | Refused | Again | Memo
 
 
@@ -42,6 +42,8 @@ class Relay:
                 self._attach(client, message)
             case EngineHello() | EngineReport():
                 self._registered.add(client)
+                self._to_coordinator.append(Relayed(client, message, self._clock))
+            case Claim():
                 self._to_coordinator.append(Relayed(client, message, self._clock))
             case Keep():
                 self._keep(message)

@@ -130,7 +130,7 @@ class Disk:
     def remember(self, memo: Memo) -> None:
         """Raises OSError."""
         encoded = self.folder.encode(memo)
-        size_bytes = max(aligned(len(encoded)), self.folder.memo_bytes)
+        size_bytes = max(sum(aligned(len(content)) for content in encoded.values()), self.folder.memo_bytes)
         if not self._make_room(2 * (size_bytes - self.folder.memo_bytes)):
             raise OSError(errno.EDQUOT, "--disk-size has no room for the list of invalidations")
         self.folder.memo_bytes = size_bytes

@@ -7,6 +7,7 @@ import stat
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import msgpack
 import numpy as np
@@ -31,28 +32,38 @@ class Folder:
         except OSError as error:
             raise InputError(f"cannot use --disk-path {parent}: {error.strerror}.") from None
         self.name, self.memo, self.memo_bytes = secrets.token_hex(8), NO_MEMO, 0
-        with suppress(OSError), opened(self.path / "memo", os.O_RDONLY) as fd:
-            stored = memoryview(os.read(fd, os.fstat(fd).st_size))
-            self.memo_bytes = aligned(len(stored))
-            if checksum(b"memo", stored[CHECKSUM_BYTES:]) == stored[:CHECKSUM_BYTES]:
-                self.name, version, holders, tenants, epochs = msgpack.unpackb(stored[CHECKSUM_BYTES:], use_list=False)
-                self.memo = Memo(version, holders, tenants, np.frombuffer(epochs, "<i8"))
+        if stored := self._read("memo"):
+            self.name, version, holders, tenants, epochs = stored
+            self.memo = Memo(version, holders, tenants, np.frombuffer(epochs, "<i8"), *self._read("engines"))
 
     def close(self) -> None:
         os.close(self._lock)
 
-    def encode(self, memo: Memo) -> bytes:
-        body = msgpack.packb([self.name, memo.version, memo.holders, memo.tenants, memo.epochs.astype("<i8").tobytes()])
-        return checksum(b"memo", memoryview(body)) + bytes(body)
+    def encode(self, memo: Memo) -> dict[str, bytes]:
+        """The contents of its files, by name. What only engines behind a connector need is in one of its own."""
+        files: dict[str, object] = {"engines": [memo.secret, memo.model_keys]} if memo.secret else {}
+        files["memo"] = [self.name, memo.version, memo.holders, memo.tenants, memo.epochs.astype("<i8").tobytes()]
+        bodies = {name: msgpack.packb(fields) for name, fields in files.items()}
+        return {name: checksum(name.encode(), memoryview(body)) + body for name, body in bodies.items()}
 
-    def replace_memo(self, encoded: bytes) -> None:
+    def replace_memo(self, encoded: dict[str, bytes]) -> None:
         """When this returns, it outlasts a loss of power."""
-        with opened(self.path / "memo.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as fd:
-            write_at(fd, 0, [memoryview(encoded)])
-            os.fsync(fd)
-        (self.path / "memo.new").replace(self.path / "memo")
+        for name, content in encoded.items():
+            with opened(self.path / "memo.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as fd:
+                write_at(fd, 0, [memoryview(content)])
+                os.fsync(fd)
+            (self.path / "memo.new").replace(self.path / name)
         with opened(self.path, os.O_RDONLY) as fd:
             os.fsync(fd)
+
+    def _read(self, name: str) -> tuple[Any, ...]:
+        """The fields of one of the Memo's files, or none if it is missing or damaged."""
+        with suppress(OSError), opened(self.path / name, os.O_RDONLY) as fd:
+            stored = memoryview(os.read(fd, os.fstat(fd).st_size))
+            self.memo_bytes += aligned(len(stored))
+            if checksum(name.encode(), stored[CHECKSUM_BYTES:]) == stored[:CHECKSUM_BYTES]:
+                return tuple(msgpack.unpackb(stored[CHECKSUM_BYTES:], use_list=False))
+        return ()
 
     def _take(self, parent: Path) -> int:
         parent.mkdir(0o700, parents=True, exist_ok=True)

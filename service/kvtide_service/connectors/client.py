@@ -11,9 +11,10 @@ from concurrent.futures import Future
 from contextlib import ExitStack, closing, suppress
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
-from kvtide.core.connected import Attach
+from kvtide.core.connected import Attach, Claim
 from kvtide.memory.arena import Arena
 from kvtide_service.connectors.copier import Copier
 from kvtide_service.connectors.lineage import Lineage
@@ -43,6 +44,7 @@ class Client:
         self._options, self._attach, self._pools = options, attach, pools
         self._session: Session | None = None
         self._ended: deque[Lineage] = deque(maxlen=MAX_UNREAD)
+        self._claim: Claim | None = None
         self._settled = threading.Event()
         self._trouble = ""  # the last that was logged
         self._posted: list[Callable[[], object]] = []
@@ -62,6 +64,11 @@ class Client:
         """The last word of each session that has ended since the last call, and the latest of the one that is open."""
         session = self._session
         return [self._ended.popleft() for _ in range(len(self._ended))] + ([session.lineage] if session else [])
+
+    def claim(self, claim: Claim | None) -> None:
+        """Propose a model key for the engine's weights, to every coordinator whose Memo has none for them."""
+        self._claim = claim
+        self._loop.call_soon_threadsafe(self._send_claim)
 
     def settle(self) -> None:
         """As an engine starts: wait a moment for a tier that is there, so that the first request can use it."""
@@ -97,7 +104,14 @@ class Client:
         while self._posted:
             self._posted.pop(0)()
 
+    def _send_claim(self) -> None:
+        session, claim = self._session, self._claim
+        if session and claim and claim.weights not in session.lineage.model_keys:
+            session.send(claim)
+
     def _run(self) -> None:
+        if self._pools and self._pools[0].is_cuda:  # a new thread starts on GPU 0, and would make a context there
+            torch.cuda.set_device(self._pools[0].device)
         with asyncio.Runner(loop_factory=lambda: self._loop), suppress(asyncio.CancelledError):
             self._loop.run_until_complete(self._main)
 
@@ -144,14 +158,14 @@ class Client:
             self._settled.set()
             level, self._trouble = logging.WARNING if self._trouble else logging.INFO, ""
             log.log(level, "connected to kvtide at socket %r", self._options.socket)
-            stack.callback(asyncio.create_task(_heartbeat(session)).cancel)
+            stack.callback(asyncio.create_task(self._heartbeat(session)).cancel)
             await session.link.closed.wait()
             return session.refusal or LOST
 
-
-async def _heartbeat(session: Session) -> None:
-    """So that a tier that hangs is found out before any request has waited for it."""
-    while True:
-        await asyncio.sleep(HEARTBEAT_S)
-        if not session.silent:
-            await session.peek([])
+    async def _heartbeat(self, session: Session) -> None:
+        """So that a tier that hangs is found out before any request has waited for it."""
+        while True:
+            self._send_claim()
+            await asyncio.sleep(HEARTBEAT_S)
+            if not session.silent:
+                await session.peek([])

@@ -1,5 +1,6 @@
 """A storage backend for SGLang's HiCache. SGLang calls it from threads of its own, and no step waits for those."""
 
+import math
 from collections.abc import Callable, Coroutine
 from importlib.metadata import version
 from typing import Any, NoReturn, TypeVar
@@ -15,7 +16,8 @@ from kvtide.core.keys import Key, digest
 from kvtide.core.queue import Scope
 from kvtide.errors import InputError
 from kvtide_service.connectors.client import Client
-from kvtide_service.connectors.identity import private_key, settings_digest, weights_digest
+from kvtide_service.connectors.files import weights_digest
+from kvtide_service.connectors.identity import private_key, settings_digest
 from kvtide_service.connectors.options import Options
 from kvtide_service.connectors.pages import Pages, load, store, times
 from kvtide_service.connectors.session import Session
@@ -52,10 +54,13 @@ class KVTideStorage(HiCacheStorage):  # type: ignore[misc]
             *(model.dtype, model.kv_cache_dtype, model.quantization, model.quantization_param_path),
             *(model.json_model_override_args, model.context_length),
             # Its hashes know an adapter that is loaded at the start only by its name and path.
-            [weights_digest(adapter.lora_path, None, "").hex() for adapter in get_lora().lora_paths or ()],
+            [
+                (weights_digest(adapter.lora_path, None, "", math.inf) or private_key()).hex()
+                for adapter in get_lora().lora_paths or ()
+            ],
             *(heads, config.pp_rank, config.pp_size, config.attn_cp_rank, config.attn_cp_size),
         )
-        weights = weights_digest(model.model_path, model.revision, self._options.weights)
+        weights = weights_digest(model.model_path, model.revision, self._options.weights, math.inf) or private_key()
         self._model_key = private_key() if model.load_format == "dummy" else digest(b"sglang", weights, settings)
         page_bytes = pool[0].numel()
         paging = Paging(

@@ -11,6 +11,7 @@ from grpc import StatusCode
 from kvtide.core.control import Task
 from kvtide.core.directory import cached_tokens
 from kvtide.core.epochs import BY_ADAPTER, BY_MODEL, BY_SALT
+from kvtide.core.keys import Key
 from kvtide.core.messages import Request
 from kvtide.core.prefix import Prefix
 from kvtide.core.queue import Scope
@@ -36,9 +37,10 @@ class CacheMethods:
 
     async def Lookup(self, request: pb.LookupRequest, caller: Caller) -> pb.LookupResponse:
         footprint, response = self._hub.core.footprint, pb.LookupResponse()
-        prefix = Prefix.whole(self._hashed(request.prompt, caller)[1].keys, footprint)
+        hashed = self._hashed_for_ranks(request.prompt, caller)
+        prefixes = {model: Prefix.whole(one.keys, footprint) for model, one in hashed.items()}
         for index, rank in sorted(self._hub.core.ranks.items()):
-            device, host, disk = cached_tokens(prefix, footprint, rank.tiers)
+            device, host, disk = cached_tokens(prefixes[rank.model], footprint, rank.tiers)
             response.hits.add(rank=index, cached=pb.CachedTokens(device=device, host=host - device, disk=disk - host))
         return response
 
@@ -67,17 +69,19 @@ class CacheMethods:
 
     async def Retain(self, request: pb.RetainRequest, caller: Caller) -> pb.RetainResponse:
         within("the number of ranges", len(request.ranges), 1, MAX_RANGES)
-        _, hashed = self._hashed(request.prompt, caller)
-        ranges = sorted(_range(one, len(hashed.tokens)) for one in request.ranges)
+        hashed = list(self._hashed_for_ranks(request.prompt, caller).values())
+        ranges = sorted(_range(one, len(hashed[0].tokens)) for one in request.ranges)
         for first, second in pairwise(ranges):
             if second.start < first.end:
                 raise invalid(f"the ranges that start at {first.start:,} and {second.start:,} overlap.")
-        blocks = self._hub.core.control.retention.retain(caller.tenant, hashed, ranges, time.monotonic())
-        if isinstance(blocks, str):
-            raise error_for(StatusCode.RESOURCE_EXHAUSTED, blocks)
+        for one in hashed:
+            blocks = self._hub.core.control.retention.retain(caller.tenant, one, ranges, time.monotonic())
+            if isinstance(blocks, str):
+                raise error_for(StatusCode.RESOURCE_EXHAUSTED, blocks)
+            response = pb.RetainResponse(blocks=blocks)
         self._hub.journal.controlled("retain")
         self._hub.poke()
-        return pb.RetainResponse(blocks=blocks)
+        return response
 
     async def Invalidate(self, request: pb.InvalidateRequest, caller: Caller) -> pb.InvalidateResponse:
         hub, what = self._hub, request.WhichOneof("what")
@@ -103,6 +107,12 @@ class CacheMethods:
     def _hashed(self, prompt: pb.Prompt, caller: Caller) -> tuple[Scope, Request]:
         scope = self._hub.rules.scope(caller.tenant, prompt)
         return scope, self._hub.rules.request(0, scope, prompt, 1)
+
+    def _hashed_for_ranks(self, prompt: pb.Prompt, caller: Caller) -> dict[Key | None, Request]:
+        """By `RankView.model`: ranks have different weights while they are updated one after the other."""
+        rules, models = self._hub.rules, {rank.model for rank in self._hub.core.ranks.values()} or {None}
+        scope = rules.scope(caller.tenant, prompt)
+        return {model: rules.request(0, scope._replace(model=model or scope.model), prompt, 1) for model in models}
 
     async def _finish(self, method: str, task: Task) -> None:
         try:

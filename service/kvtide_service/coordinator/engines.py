@@ -2,17 +2,20 @@
 
 import asyncio
 import logging
+import secrets
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 from grpc import StatusCode
 
-from kvtide.core.connected import Began, EngineHello, EngineReport, Paging, Relayed, Served, SharedEpochs
+from kvtide.core.connected import Began, Claim, EngineHello, EngineReport, Paging, Relayed, Served
 from kvtide.core.control import Target
+from kvtide.core.epochs import Epochs
 from kvtide.core.footprint import Footprint
+from kvtide.core.memo import Memos
 from kvtide.core.queue import Scope
 from kvtide.core.registry import Registry
 from kvtide_proto.v1 import coordinator_pb2 as pb
@@ -21,6 +24,7 @@ from kvtide_service.config import Settings
 from kvtide_service.coordinator.gate import Caller
 from kvtide_service.coordinator.hub import Hub
 from kvtide_service.coordinator.servicer import Servicer
+from kvtide_service.coordinator.tenants import OPERATOR
 from kvtide_service.coordinator.validation import Rules
 from kvtide_service.sizing import Model
 from kvtide_service.wire import Expel, HostHello
@@ -35,9 +39,13 @@ WAITING = "waiting for its first engine"
 @dataclass(frozen=True)
 class EngineRules(Rules):
     registry: Registry
+    memos: Memos
 
     def scope(self, tenant: str, names: pb.Prompt | pb.InvalidateRequest) -> Scope:
-        return super().scope(tenant, names)._replace(model=self.registry.model_key(self.model_key, names.adapter))
+        """The salt is the one that the engine is to be given, since its connector makes the keys from that."""
+        scope = super().scope(tenant, names)
+        salt = scope.salt if tenant == OPERATOR else self.memos.cache_salt(tenant, scope.salt)
+        return scope._replace(salt=salt, adapter_digest=self.registry.adapters.get(scope.adapter, b""))
 
 
 class EngineHub(Hub):
@@ -51,7 +59,9 @@ class EngineHub(Hub):
         layout = served.paging.layout()
         sizes = f"{layout.bytes_per_token:,}", layout.block_size
         log.info("the first engine runs %r: %s bytes a token, blocks of %d", served.name, *sizes)
-        self._make_core(Footprint(layout), self._weights, SharedEpochs(self.incarnation, layout.block_size))
+        epochs = Epochs(self._weights, self.incarnation, layout.block_size, unnamed_first=True)
+        self._make_core(Footprint(layout), self._weights, epochs)
+        self.core.memos.secret = secrets.token_bytes(32)
         self.state = "starting" if self.state == WAITING else self.state
         self._registry = Registry(self.core, self.settings.policy)
         self._follow(served)
@@ -67,7 +77,8 @@ class EngineHub(Hub):
 
     def _follow(self, served: Served) -> None:
         core, self.model = self.core, served.name
-        self._rules = EngineRules(core.footprint.layout, served.model_key, (), "", True, core.epochs, self._registry)
+        common = core.footprint.layout, served.model_key, (), "", True, core.epochs
+        self._rules = EngineRules(*common, self._registry, core.memos, tokenizer=served.tokenizer)
 
     def _from_host(self, node: str, messages: list[Any]) -> None:
         for message in messages:
@@ -96,12 +107,17 @@ class EngineHub(Hub):
         registry, message, now_s = self._registry, relayed.message, time.monotonic()
         if isinstance(message, EngineReport):
             self._reported(node, relayed, message, now_s)
+        elif isinstance(message, Claim):
+            registry.claim(message)
         else:
             if gone := registry.remove(node, relayed.engine, now_s):
                 log.info("rank %d has gone", gone.index)
                 self._rank_changed(gone.index)
             if message:
                 self._register(node, relayed.engine, message, now_s)
+            elif not registry.engines:
+                for (other_node, number), hello in list(registry.waiting.items()):
+                    self._register(other_node, number, hello, now_s)
         self._tell_hosts()
         self.poke()
 
@@ -120,9 +136,12 @@ class EngineHub(Hub):
         if engine := self._registry.report(node, relayed.engine, report, relayed.clock, now_s):
             self.watchdog.heard(engine.index, now_s)
             self.watchdog.moved(now_s)
+            ranks, rules = self.core.ranks, self._rules
+            if rules and all(rank.model != rules.model_key for rank in ranks.values()):  # prompts are hashed under it
+                self._rules = replace(rules, model_key=ranks[engine.index].model or b"")
             if self.events:
                 for began in (event for event in report.events if isinstance(event, Began)):
-                    self.events.learn(Scope(salt=began.salt, adapter=began.adapter), began.request)
+                    self.events.learn(self._registry.scope_of(engine, began), began.request)
                 self.events.changed((engine.index, "GPU"), report.changes)
 
     def _rank_changed(self, index: int) -> None:

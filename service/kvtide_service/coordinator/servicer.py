@@ -162,6 +162,7 @@ class Servicer(HandoverMethods):
         lease = pb.Lease(lease_id=lease_id, rank=entry.rank, cached=cached_of(entry))
         lease.expires_in_s = entry.deadline_s - time.monotonic()
         lease.address, lease.dp_rank = self._hub.address_of(lease.rank)
+        lease.cache_salt = entry.scope.salt if self._hub.core.memos.secret else ""
         return lease
 
     def _entry(self, tenant: str, name: str | int) -> Entry:

@@ -4,7 +4,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from kvtide.core.keys import Key
-from kvtide_service.connectors.identity import Stamp, content_digest, stamp_of
+from kvtide_service.connectors.files import Stamp, content_digest, stamp_of
 
 
 class Adapter(NamedTuple):

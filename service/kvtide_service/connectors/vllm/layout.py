@@ -10,7 +10,8 @@ from kvtide.core.footprint import UNBOUNDED
 from kvtide.core.keys import Key, digest
 from kvtide.errors import InputError
 from kvtide.layout.groups import Kind
-from kvtide_service.connectors.identity import private_key, settings_digest, weights_digest
+from kvtide_service.connectors.files import weights_digest
+from kvtide_service.connectors.identity import private_key, settings_digest
 from kvtide_service.connectors.vllm.messages import Lane, Shard
 
 # By the exact type of a group's manager: their subclasses keep or rewrite pages by rules of their own.
@@ -114,7 +115,7 @@ def _model_key(config: Any, stated_weights: str) -> Key:
     draft = config.speculative_config and config.speculative_config.draft_model_config
     models = [config.model_config, *([draft] if draft else [])]
     sources = dict.fromkeys((model.model_weights or model.model, model.revision) for model in models)
-    weights = (weights_digest(name, revision, stated_weights) for name, revision in sources)
+    weights = (weights_digest(name, revision, stated_weights, math.inf) or private_key() for name, revision in sources)
     lora, parallel = config.lora_config, config.parallel_config
     settings = settings_digest(
         version("vllm"),

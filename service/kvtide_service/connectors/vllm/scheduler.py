@@ -12,10 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from kvtide.core.connected import Attach, Began, EngineHello, Left, adapted
+from kvtide.core.connected import Attach, Began, EngineHello, Left
 from kvtide.core.epochs import BY_ADAPTER
 from kvtide.core.footprint import Footprint
-from kvtide.core.labels import label_of
 from kvtide.core.messages import NO_MEMO, Request
 from kvtide.core.prefix import Prefix
 from kvtide.core.queue import Scope
@@ -75,8 +74,8 @@ class SchedulerSide:
     def add(self, request: Any) -> None:
         self._follow_epochs()
         lora, salt = request.lora_request, request.cache_salt or ""
-        scope = Scope(salt=salt, adapter=lora.lora_name if lora else "")
-        label, adapter = label_of(0, salt, scope.adapter), None
+        scope = Scope(self._lineage.tenant_of(salt), salt, lora.lora_name if lora else "")
+        label, adapter = self._lineage.epochs.label(scope), None
         if lora:
             adapter, changed = self._adapters.meet(lora)
             if changed:  # vLLM's own hashes know an adapter only by its name and path
@@ -192,10 +191,12 @@ class SchedulerSide:
 
     def _root(self, sequence: Sequence) -> None:
         """Bring its keys up to date. One that has begun keeps them, and if they are stale it stores no more."""
+        sequence.scope = sequence.scope._replace(tenant=self._lineage.tenant_of(sequence.scope.salt))
+        sequence.label = self._lineage.epochs.label(sequence.scope)
         content = known_digest(sequence.adapter) if sequence.adapter else b""
         root = None
         if self._lineage.memo.version and content is not None and has_keys(sequence.request, self._caching):
-            root = self._lineage.epochs.root(sequence.scope._replace(model=adapted(self._model_key, content)))
+            root = self._lineage.epochs.root(sequence.scope._replace(model=self._model_key, adapter_digest=content))
         if root == sequence.root or (root is None and sequence.root and not sequence.shared):
             return
         if sequence.began:
