@@ -73,3 +73,35 @@ def test_auto_is_the_configs_own_dtype(own, requested, dtype):
 def test_a_dtype_that_no_engine_computes_in_is_refused():
     with pytest.raises(InputError, match=r"float64.*--dtype"):
         model_dtype(transformers.LlamaConfig(dtype="float64"), "auto")
+
+
+KIMI_K2 = {
+    "model_type": "kimi_k2",
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "auto_map": {"AutoConfig": "own.Config"},
+    "num_hidden_layers": 61,
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+}
+KIMI_K25 = {
+    "model_type": "kimi_k25",
+    "architectures": ["KimiK25ForConditionalGeneration"],
+    "auto_map": {"AutoConfig": "own.Config"},
+    "text_config": KIMI_K2,
+}
+RENAMED_LLAMA = {"model_type": "ours", "architectures": ["LlamaForCausalLM"], "num_hidden_layers": 3}
+
+
+@pytest.mark.parametrize(
+    ("settings", "elements"),
+    [
+        (KIMI_K2, 61 * 576),
+        (KIMI_K25, 61 * 576),
+        (RENAMED_LLAMA, 3 * 2 * 4096),
+        ({"model_type": "ours", "architectures": ["Qwen3_5ForCausalLM"], "num_hidden_layers": 4}, 2 * 4 * 256),
+        ({"model_type": "llava", "text_config": RENAMED_LLAMA}, 3 * 2 * 4096),
+    ],
+)
+def test_a_known_class_under_another_model_type_is_sized_as_that_class(tmp_path, settings, elements):
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    assert resolve_layout(load_config(str(tmp_path)), kv_dtype="bf16").bytes_per_token == 2 * elements

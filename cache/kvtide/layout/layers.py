@@ -20,8 +20,6 @@ class Layers:
     """The layers of a text model. Creating it refuses a model that is known to be sized wrongly by its config."""
 
     def __init__(self, config: PretrainedConfig) -> None:
-        import transformers
-
         self.text: Any = config.get_text_config(decoder=True)
         self.name: str = self.text.model_type
         classes = config.architectures or []
@@ -29,7 +27,7 @@ class Layers:
             raise self.refusal("it attends to an encoder's output")
         if self.name not in architectures.KNOWN:
             raise self.refusal("it is not among the architectures checked against their real cache (docs/models.md)")
-        if getattr(config, "auto_map", None) and not set(classes) <= set(dir(transformers)):
+        if getattr(config, "auto_map", None) and not all(map(_in_transformers, classes)):
             raise self.refusal(f"{classes[0]} is the model's own code, which may keep something else")
         if getattr(self.text, "use_bidirectional_attention", None) in (True, "all"):
             raise self.refusal("its attention is bidirectional, so a token's KV depends on the tokens after it")
@@ -129,6 +127,13 @@ class Layers:
         if hidden_size < heads:
             raise self.refusal(f"its hidden_size of {hidden_size} is less than its {heads} attention heads")
         return Group("full", (index,), kv_heads, hidden_size // heads)
+
+
+def _in_transformers(class_name: str) -> bool:
+    """Whether transformers has this class. It adds underscores to some: Kimi_K25ForConditionalGeneration."""
+    import transformers
+
+    return class_name.replace("_", "") in {name.replace("_", "") for name in dir(transformers)}
 
 
 def _declared(config: Any, key: str) -> Any:
