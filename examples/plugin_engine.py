@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from kvtide.core.batch import Batch, Sampled
+from kvtide.engines.eos import read_eos_tokens
 from kvtide.engines.sampling import sample
 from kvtide.memory.pool import Pool
 from kvtide.ops.effects import apply_effect
@@ -61,9 +62,10 @@ def load(name: str, dtype: str, device: str) -> Callable[[Pool], Hosted]:
     for weight in model.parameters():
         identity.update(weight.detach().view(torch.uint8).numpy())
     model.to(device)
+    eos_tokens = read_eos_tokens(name)
 
     def build(pool: Pool) -> Hosted:
-        kv, eos_tokens = PagedKV(pool), tuple(np.ravel(model.config.eos_token_id).tolist())
+        kv = PagedKV(pool)
         no_shift = "this engine cannot shift a context."
         return Hosted(Engine(model, kv), partial(apply_effect, kv), identity.digest(), eos_tokens, no_shift)
 

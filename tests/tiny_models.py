@@ -55,15 +55,19 @@ MODELS = {
 
 def build_tiny(model_type, settings, seed=0):
     config = AutoConfig.for_model(model_type, **(COMMON | settings))
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
+    with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        model = AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32)
-        # With the usual small weights attention hardly matters, and a wrong cache would give the same tokens.
-        for name, weight in model.named_parameters():
-            if weight.ndim > 1:
-                weight.normal_(std=0.16)
-            elif "bias" in name or "sinks" in name:
-                weight.normal_(std=0.05 if "bias" in name else 2)
+        return randomize(AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32))
+
+
+@torch.no_grad()
+def randomize(model):
+    """With the usual small weights attention hardly matters, and a wrong cache would give the same tokens."""
+    for name, weight in model.named_parameters():
+        if weight.ndim > 1:
+            weight.normal_(std=0.16)
+        elif "bias" in name or "sinks" in name:
+            weight.normal_(std=0.05 if "bias" in name else 2)
     return model.eval()
 
 

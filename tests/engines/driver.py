@@ -69,9 +69,9 @@ def random_prompts(*lengths, seed=0):
     return [rng.integers(3, 256, length).tolist() for length in lengths]
 
 
-def reference(path, prompts, new):
+def reference(path, prompts, new, auto_class=AutoModelForCausalLM):
     """What `generate` gives. Eager, because the other implementations skip soft-capping."""
-    model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, attn_implementation="eager")
+    model = auto_class.from_pretrained(path, dtype=torch.float32, attn_implementation="eager")
     model.generation_config.eos_token_id = None
     inputs = [torch.tensor([prompt]) for prompt in prompts]
     settings = {"max_new_tokens": new, "do_sample": False, "pad_token_id": 0}

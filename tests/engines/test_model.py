@@ -4,7 +4,9 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoTokenizer
 
+from kvtide.engines.eos import read_eos_tokens
 from kvtide.engines.hf import load_model
 from kvtide.errors import InputError
 from tiny_models import save_tiny
@@ -37,10 +39,67 @@ def test_identity_covers_every_weight_the_dtype_and_rope(path):
     assert len({*seen, identity(path)}) == 5
 
 
-@pytest.mark.parametrize(("given", "expected"), [(7, (7,)), ([7, 9], (7, 9)), (None, ())])
-def test_stop_tokens_come_from_the_generation_config(given, expected, path):
+@pytest.mark.parametrize(("given", "expected"), [(7, (7, 2)), ([7, 9], (7, 9, 2)), (None, (2,)), ([2, -1, 999], (2,))])
+def test_the_eos_of_the_generation_config_and_of_the_config_both_stop(given, expected, path):
     edit(path / "generation_config.json", eos_token_id=given, _from_model_config=False)
     assert load_model(str(path), "fp32", "cpu").eos_tokens == expected
+
+
+NAMED = {"tokenizer_config.json": {"eos_token": "<end>"}}
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"tokenizer_config.json": {"eos_token": "<end>", "added_tokens_decoder": {"1": {"content": "<end>"}}}},
+        NAMED | {"tokenizer.json": {"added_tokens": [{"id": 1, "content": "<end>"}], "model": {"vocab": {"a": 0}}}},
+        NAMED | {"tokenizer.json": {"model": {"vocab": [["a", -1.5], ["<end>", 0]]}}},
+        NAMED | {"vocab.json": {"a": 0}, "added_tokens.json": {"<end>": 1}},
+        {"special_tokens_map.json": {"eos_token": {"content": "<end>"}}, "vocab.json": {"<end>": 1}},
+    ],
+)
+def test_the_tokenizers_eos_stops_too(files, path):
+    for name, content in files.items():
+        (path / name).write_text(json.dumps(content), encoding="utf-8-sig")
+    assert read_eos_tokens(str(path)) == (2, 1)
+
+
+def test_a_text_configs_eos_stops_and_a_default_that_no_file_names_does_not(tmp_path):
+    for text_config, expected in ({"eos_token_id": [5, 6]}, (5, 6)), ({}, ()):
+        config = {"model_type": "llava", "text_config": {"model_type": "llama"} | text_config}
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        assert read_eos_tokens(str(tmp_path)) == expected
+
+
+def test_a_hub_models_eos_is_its_tokenizers():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    assert read_eos_tokens(name) == (AutoTokenizer.from_pretrained(name).eos_token_id,)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("generation_config.json", '{"eos_token_id": 7,}', "line 1, column"),
+        ("generation_config.json", "[7]", "JSON object"),
+        ("generation_config.json", '{"eos_token_id": "<end>"}', "eos_token_id"),
+        ("tokenizer_config.json", "", "not JSON"),
+        ("special_tokens_map.json", '{"eos_token": 7}', "eos_token"),
+        ("tokenizer.json", "version https://git-lfs.github.com/spec/v1", "not JSON"),
+        ("model.safetensors", "version https://git-lfs.github.com/spec/v1", "Download it again"),
+        ("model.safetensors.index.json", "{", "not JSON"),
+    ],
+)
+def test_a_broken_file_is_refused_by_name(name, content, cause, path):
+    (path / "model.safetensors").unlink()
+    (path / name).write_text(content)
+    with pytest.raises(InputError, match=f"{path / name}.*{cause}"):
+        identity(path)
+
+
+def test_a_link_to_nothing_is_a_broken_file(path):
+    (path / "tokenizer_config.json").symlink_to("gone")
+    with pytest.raises(InputError, match=r"cannot read .*tokenizer_config\.json"):
+        identity(path)
 
 
 def test_loading_prints_nothing(path, capfd):

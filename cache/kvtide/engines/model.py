@@ -7,19 +7,27 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from transformers import AutoModelForCausalLM, Cache
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    Cache,
+    GenerationConfig,
+)
 from transformers.utils import logging
 
 from kvtide.core.arrays import Ints, Tokens
+from kvtide.engines.eos import read_eos_tokens
 from kvtide.engines.linear import prepack_linears
 from kvtide.engines.rope_check import check_rope
 from kvtide.errors import InputError
+from kvtide.layout.files import local_folder, read_json
 from kvtide.layout.groups import Dtype
 from kvtide.layout.resolve import load_config
 from kvtide.ops.formats import FORMATS
@@ -32,7 +40,7 @@ NOT_IDENTITY = ("_name_or_path", "_commit_hash", "transformers_version")
 class LoadedModel:
     """A model on its device. Engines switch `module`'s attention to their own, so do not call it directly."""
 
-    def __init__(self, module: Any, dtype: Dtype, device: torch.device | str) -> None:
+    def __init__(self, module: Any, dtype: Dtype, device: torch.device | str, eos_tokens: tuple[int, ...] = ()) -> None:
         self.identity = _identity(module)  # while the weights are still in host memory
         self.module = module.to(device).eval().requires_grad_(False)
         prepack_linears(self.module)
@@ -40,8 +48,7 @@ class LoadedModel:
         self.name: str = module.config.model_type
         self.dtype = dtype
         self.device: torch.device = module.device
-        eos = module.generation_config.eos_token_id
-        self.eos_tokens: tuple[int, ...] = () if eos is None else (eos,) if isinstance(eos, int) else tuple(eos)
+        self.eos_tokens = eos_tokens
         self._takes = set(inspect.signature(module.forward).parameters)
         self._attention: str | None = None
         self._rope: Rope | None = None
@@ -70,14 +77,22 @@ class LoadedModel:
 
 
 def load_model(name: str, dtype: Dtype, device: torch.device | str) -> LoadedModel:
-    """Load a hub name or a folder. Only safetensors are read, and no code that comes with the model is run."""
+    """Load a hub name or a folder. Only safetensors are read, and no code that comes with the model is run.
+
+    A multimodal model is loaded whole, and is given only text.
+    """
     with _quiet():
         config = load_config(name)
-        path = Path(name).expanduser()
+        eos_tokens = read_eos_tokens(name)
+        auto_class: Any = AutoModelForCausalLM
+        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and config.get_text_config(decoder=True) is not config:
+            auto_class = AutoModelForImageTextToText
         try:
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
-                path.parent if path.is_file() else path if path.is_dir() else name,
+            loaded = auto_class.from_pretrained(
+                local_folder(name) or name,
                 config=config,
+                # Nothing calls `generate`, so settings that transformers would reject there must not stop the load.
+                generation_config=GenerationConfig(),  # type: ignore[no-untyped-call]
                 dtype=FORMATS[dtype].storage,
                 attn_implementation="eager",
                 use_safetensors=True,
@@ -85,15 +100,31 @@ def load_model(name: str, dtype: Dtype, device: torch.device | str) -> LoadedMod
                 output_loading_info=True,
             )
         except Exception as error:  # the hub, safetensors and every model class raise their own kinds
+            _check_weight_files(name)
             raise InputError(f"cannot load {name} as a causal LM from safetensors: {first_line(error)}") from error
     module, report = loaded
     if missing := sorted(report["missing_keys"]):
         # transformers fills them at random, and differently on every rank.
         raise InputError(f"{name} lacks {len(missing)} weights, such as {missing[0]}. Use a complete checkpoint.")
     try:
-        return LoadedModel(module, dtype, device)
+        return LoadedModel(module, dtype, device, eos_tokens)
     except torch.OutOfMemoryError as error:
         raise InputError(f"{name} does not fit on {device} in {dtype}: {first_line(error)}") from error
+
+
+def _check_weight_files(name: str) -> None:
+    """Name the file that made a folder fail to load, which transformers' errors do not."""
+    folder = local_folder(name)
+    if folder is None:
+        return
+    for index in folder.glob("model.safetensors.index.json"):
+        read_json(index)
+    for file in sorted(folder.glob("model*.safetensors")):
+        try:
+            with safe_open(file, "pt"):
+                pass
+        except (SafetensorError, OSError) as error:
+            raise InputError(f"cannot load {file}: {first_line(error)}. Download it again.") from error
 
 
 def first_line(error: Exception) -> str:
