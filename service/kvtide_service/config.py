@@ -2,19 +2,10 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import (
-    BeforeValidator,
-    ByteSize,
-    Field,
-    PositiveInt,
-    TypeAdapter,
-    ValidationError,
-    field_validator,
-    model_validator,
-)
-from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
+from pydantic import Field, TypeAdapter, ValidationError, ValidationInfo, field_validator, model_validator
+from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
 
 from kvtide.errors import InputError
 from kvtide.layout.groups import Dtype, KVDtype
@@ -23,31 +14,7 @@ from kvtide_service.connectors.options import A_SOCKET_NAME, DEFAULT_SOCKET, SOC
 from kvtide_service.files import read_yaml
 from kvtide_service.limits import MIN_DISK_BYTES
 from kvtide_service.logs import LogFormat
-
-A_SIZE = "a size, such as 40GiB, 40GB, 40Gi or 40000000000"
-
-
-class Size(ByteSize):
-    """Also takes Kubernetes' `40Gi`, and nothing after the unit."""
-
-    byte_sizes = ByteSize.byte_sizes | {
-        unit[:2]: size for unit, size in ByteSize.byte_sizes.items() if unit.endswith("ib")
-    }
-    byte_string_pattern = r"^\s*(\d*\.?\d+)\s*([A-Za-z]+)?\s*$"
-    byte_string_re = re.compile(byte_string_pattern)
-
-
-def _listed(value: object) -> object:
-    return (
-        value.replace(",", " ").strip("[]").split()
-        if isinstance(value, str)
-        else [value]
-        if isinstance(value, int)
-        else value
-    )
-
-
-Windows = Annotated[tuple[PositiveInt, ...] | None, NoDecode, BeforeValidator(_listed)]
+from kvtide_service.quantities import A_SIZE, NumbersAsWritten, Size, Windows, check_count
 
 
 class Sizing(BaseSettings):
@@ -59,7 +26,7 @@ class Sizing(BaseSettings):
     ranks: int | None = Field(
         None, ge=1, le=1024, description="Attention-DP ranks. By default one for each GPU, or each node."
     )
-    device_tokens: int | None = Field(None, ge=1, description="Each rank's pool, in tokens.")
+    device_tokens: int | None = Field(None, ge=1, description="Each rank's pool, in cached tokens.")
     device_size: Size | None = Field(None, description="Each rank's pool, such as 40GiB. With both set, the smaller.")
     host_size: Size | None = Field(
         None, description="A ceiling for each node's host tier. By default half of what is spare."
@@ -108,6 +75,16 @@ class Sizing(BaseSettings):
             cause if cause == problems[0]["msg"] or problems[0]["type"] == "value_error" else f"it should be {cause}"
         )
         raise InputError(f"{source} cannot be {problems[0]['input']!r}: {wanted}.")
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _plain_number(cls, value: object, info: ValidationInfo) -> object:
+        kind = cls.model_fields[str(info.field_name)].annotation
+        if kind in (int, int | None) or info.field_name == "prefill_rate":
+            check_count(value)
+        if isinstance(value, bool) and kind in (int, int | None, float):
+            raise ValueError("it should be a number")
+        return value
 
     @field_validator("dtype", "kv_dtype", "policy", "eviction", "log_format", mode="before", check_fields=False)
     @classmethod
@@ -229,14 +206,21 @@ class Settings(Sizing):
 
 
 def _read_settings(file: Path) -> dict[str, Any]:
-    settings = read_yaml(file) or {}
+    settings = read_yaml(file, NumbersAsWritten) or {}
     if not isinstance(settings, dict):
         raise InputError(f"{file} should have a setting on each line, such as `host_size: 40GiB`.")
-    return {str(key).lower().replace("-", "_"): value for key, value in settings.items() if value is not None}
+    names = [str(key).lower().replace("-", "_") for key in settings]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise InputError(f"{file} sets {repeated[0]} twice, in two spellings. Remove one.")
+    return {name: value for name, value in zip(names, settings.values(), strict=True) if value is not None}
 
 
 def parse_size(name: str, text: str) -> int:
     try:
         return int(TypeAdapter(Size).validate_python(text))
-    except ValidationError:
-        raise InputError(f"{name} cannot be {text!r}: it should be {A_SIZE}.") from None
+    except ValidationError as error:
+        problem = error.errors()[0]
+    cause = (
+        problem["msg"].removeprefix("Value error, ") if problem["type"] == "value_error" else f"it should be {A_SIZE}"
+    )
+    raise InputError(f"{name} cannot be {text!r}: {cause}.")

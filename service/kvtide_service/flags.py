@@ -7,7 +7,8 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from kvtide_service.config import Size, Sizing
+from kvtide_service.config import Sizing
+from kvtide_service.quantities import Size
 
 S = TypeVar("S", bound=Sizing)
 
