@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from kvtide.core.config import RankConfig
+from kvtide.core.config import RankConfig, pool_bytes_for
 from kvtide.core.connected import Served
 from kvtide.layout.groups import Dtype, Layout
 from kvtide.layout.resolve import load_config, model_dtype, resolve_layout
@@ -34,7 +34,7 @@ def stated_pool_bytes(sizing: Sizing, layout: Layout) -> int | None:
     """The pool's size, if the settings give one."""
     sizes = [] if sizing.device_size is None else [int(sizing.device_size)]
     if sizing.device_tokens is not None:
-        sizes.append(sizing.device_tokens * layout.bytes_per_token)
+        sizes.append(pool_bytes_for(layout, sizing.device_tokens))
     return min(sizes, default=None)
 
 

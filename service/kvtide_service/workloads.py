@@ -1,16 +1,29 @@
 """The settings of `plan` and `simulate`."""
 
 from pathlib import Path
+from typing import Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from kvtide_service.config import Size, Sizing
+from kvtide_service.config import Sizing
+from kvtide_service.quantities import Size
 
 
 class Planning(Sizing):
     host_tokens: int | None = Field(None, ge=0, description="The node's host tier in tokens, in place of --host-size.")
     isl: int | None = Field(None, ge=1, le=1 << 24, description="Tokens in each prompt.")
     osl: int | None = Field(None, ge=1, le=1 << 24, description="Tokens in each answer.")
+
+    @model_validator(mode="after")
+    def _one_host_size(self) -> Self:
+        if self.host_tokens is not None and self.host_size is not None:
+            raise ValueError("--host-tokens and --host-size say the same thing. Set one.")
+        if self.host_tokens and self.host_tokens < self.block_size:
+            raise ValueError(
+                f"--host-tokens is {self.host_tokens}, less than one block of {self.block_size}. "
+                "Raise it, or set --host-size for a size in bytes."
+            )
+        return self
 
 
 class Simulation(Planning):

@@ -39,6 +39,28 @@ def test_plan_gives_tokens_per_tier_the_budget_and_the_concurrency(model):
     assert "36 running" in run("plan", model, flags)
 
 
+@pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "glm_moe_dsa", "qwen3_next", "mamba2"])
+def test_a_count_of_tokens_is_what_fits_with_indexers_and_state(model_type, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    plan = json.loads(run("plan", tmp_path, "--ranks 3 --device-tokens 3200 --host-tokens 64000 --json"))
+    for tier, asked in ("device", 3200), ("host", 64000):
+        blocks = plan[tier]["bytes"] // plan["block_bytes"]
+        assert asked <= plan[tier]["tokens"] == 32 * blocks <= 1.1 * asked
+
+
+def test_a_hybrid_model_hits_all_the_tokens_that_its_host_tier_was_sized_for(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_next"}))
+    rows = [(at, 512, [at]) for at in range(8)] + [(8 + at, 513, [at, 100 + at]) for at in range(8)]
+    records = ({"timestamp": 5000 * at, "input_length": n, "output_length": 1, "hash_ids": ids} for at, n, ids in rows)
+    (tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, records)))
+    flags = f"--trace {tmp_path}/trace.jsonl --json"
+    outcome = json.loads(run("simulate", tmp_path, f"--device-tokens 1024 --host-tokens 4608 {flags}"))
+    assert sum(outcome["cached_tokens"].values()) == 8 * 512
+    block_bytes = json.loads(run("plan", tmp_path, "--json"))["block_bytes"]
+    for point in json.loads(run("simulate", tmp_path, f"--sweep {flags}"))["sweep"]:
+        assert point["cache_bytes"] == point["cache_tokens"] // 32 * block_bytes
+
+
 def test_plan_cuts_the_host_tier_up_as_a_gpu_node_does(model):
     plan = json.loads(run("plan", model, "--kv-dtype bf16 --block-size 512 --host-size 100MB --json"))
     layout = resolve_layout(load_config(str(model)), block_size=512, kv_dtype="bf16")
@@ -69,6 +91,7 @@ def test_plan_as_a_command_prints_only_its_json(model):
 def test_every_architecture_is_sized_the_same_without_torch(tmp_path):
     for name in KNOWN:
         (tmp_path / f"{name}.json").write_text(json.dumps({"model_type": name, "dtype": "float16"}))
+    (tmp_path / "kimi.json").write_text('{"model_type": "kimi_k2", "architectures": ["DeepseekV3ForCausalLM"]}')
     script = f"""
 from pathlib import Path
 from kvtide.errors import InputError
@@ -113,7 +136,8 @@ def test_simulate_counts_a_traces_hits_and_says_why_it_refused(model, tmp_path):
         ("--isl 8 --osl 8", "--device-tokens"),
         ("--device-tokens 64 --isl 8", "both --isl and --osl"),
         ("--device-tokens 64 --isl 8 --osl 8 --plot run.txt", "what kind of image"),
-        ("--device-tokens 64 --isl 8 --osl 8 --host-size 1 --host-tokens 1", "Set one"),
+        ("--device-tokens 64 --isl 8 --osl 8 --host-size 1MiB --host-tokens 64", "Set one"),
+        ("--device-tokens 64 --isl 8 --osl 8 --host-tokens 16", "less than one block"),
     ],
 )
 def test_simulate_names_what_is_missing(model, flags, cause):

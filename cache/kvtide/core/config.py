@@ -15,6 +15,15 @@ Policy = Literal["max_utilization", "guaranteed_no_evict"]
 OFFLOAD_STEPS = 4  # an offload takes a step to get its slots, and one or two to be copied and reported
 
 
+def pool_bytes_for(layout: Layout, tokens: int) -> int:
+    """The size of a pool that holds every whole block of this many tokens, however its slabs are cut."""
+    pool_bytes = layout.bytes_for(tokens)
+    needed_bytes = tokens // layout.block_size * layout.block_bytes
+    while (geometry := pool_geometry(layout.page_bytes, pool_bytes)).capacity_bytes(layout.page_bytes) < needed_bytes:
+        pool_bytes = geometry.size_bytes + geometry.slab_bytes
+    return pool_bytes
+
+
 @dataclass(frozen=True)
 class RankConfig:
     layout: Layout

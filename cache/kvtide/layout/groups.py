@@ -136,6 +136,14 @@ class Layout:
         """The usual measure of a model: all attention layers, windows ignored; no draft layers, indexer or state."""
         return sum(g.token_bytes(self.kv_dtype) for g in self.groups if not (g.indexer or g.draft))
 
+    def bytes_for(self, tokens: int) -> int:
+        """The bytes that this many tokens take in a cache, where each block has a page of every group."""
+        return tokens * self.block_bytes // self.block_size
+
+    def tokens_in(self, size_bytes: int) -> int:
+        """The tokens that a cache of this size holds, in whole blocks, with any indexer and recurrent state."""
+        return size_bytes // self.block_bytes * self.block_size
+
     def describe(self) -> dict[str, object]:
         """The layout as JSON. `groups` are the model's own layers; `extra_groups` are an indexer's and the drafts'."""
         return {

@@ -7,6 +7,7 @@ from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
 from kvtide.errors import InputError
+from kvtide.layout.groups import Layout
 from kvtide.sim.replay import Sample
 from kvtide.sim.sweep import Point
 
@@ -47,12 +48,13 @@ def plot_over_time(samples: list[Sample], path: Path) -> None:
     save(figure, path)
 
 
-def plot_sweep(points: list[Point], token_bytes: int, path: Path) -> None:
-    tokens, learned, lru = np.array(points).T
+def plot_sweep(points: list[Point], layout: Layout, path: Path) -> None:
+    _, learned, lru = np.array(points).T
+    sizes_gib = [layout.bytes_for(point.cache_tokens) / 2**30 for point in points]
     figure = Figure(figsize=(7, 4.5), layout="constrained")
     axes = figure.subplots()
     for name, rates, color in (("learned", learned, HELD), ("lru", lru, WAITING)):
-        axes.semilogx(tokens * token_bytes / 2**30, 100 * rates, "o-", label=name, color=color)
+        axes.semilogx(sizes_gib, 100 * rates, "o-", label=name, color=color)
     axes.set(xlabel="GiB of cache", ylabel="simulated hit rate, % of prompt tokens", ylim=(0, None))
     axes.legend(frameon=False)
     save(figure, path)

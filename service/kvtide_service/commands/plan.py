@@ -7,7 +7,7 @@ from kvtide.core.admission import Admission
 from kvtide.core.config import RankConfig
 from kvtide.core.footprint import Footprint
 from kvtide.core.host import HostTier
-from kvtide.core.packing import default_packing
+from kvtide.core.packing import Packing, default_packing
 from kvtide.errors import InputError
 from kvtide.layout.groups import Layout
 from kvtide.memory.budget import Budget, read_memory, resolve_budget
@@ -17,14 +17,27 @@ from kvtide_service.sizing import rank_config, resolve_model, stated_pool_bytes
 from kvtide_service.workloads import Planning
 
 
-def planned_budget(settings: Planning, layout: Layout) -> Budget:
+def planned_budget(settings: Planning, layout: Layout, packing: Packing) -> Budget:
     """The budget that `serve` would resolve on this machine."""
-    if settings.host_tokens is not None and settings.host_size is not None:
-        raise InputError("--host-tokens and --host-size say the same thing. Set one.")
-    stated = settings.host_size if settings.host_tokens is None else settings.host_tokens * layout.bytes_per_token
-    return resolve_budget(
-        read_memory(), ranks=settings.ranks or 1, host_size_bytes=None if stated is None else int(stated)
-    )
+    ranks = settings.ranks or 1
+    stated_bytes = None if settings.host_size is None else int(settings.host_size)
+    if settings.host_tokens is not None:
+        stated_bytes = _budget_bytes_for(settings.host_tokens, layout, ranks, packing)
+    return resolve_budget(read_memory(), ranks=ranks, host_size_bytes=stated_bytes)
+
+
+def _budget_bytes_for(tokens: int, layout: Layout, ranks: int, packing: Packing) -> int:
+    """The budget of a host tier that holds every whole block of this many tokens, however its slabs are cut."""
+    budget_bytes = layout.bytes_for(tokens)
+    needed_bytes = tokens // layout.block_size * layout.block_bytes
+    while (lacking_bytes := needed_bytes - _usable_host_bytes(budget_bytes, layout, ranks, packing)) > 0:
+        budget_bytes += max(lacking_bytes, packing.geometry(layout.page_bytes, budget_bytes).slab_bytes)
+    return budget_bytes
+
+
+def _usable_host_bytes(budget_bytes: int, layout: Layout, ranks: int, packing: Packing) -> int:
+    geometry = packing.geometry(layout.page_bytes, budget_bytes)
+    return ranks * HostTier(0, geometry, layout.page_bytes, ranks, packing).grant_bytes
 
 
 def planned_host_bytes(budget: Budget) -> int:
@@ -36,12 +49,11 @@ def plan(settings: Planning, *, as_json: bool) -> None:
     if bool(settings.isl) != bool(settings.osl):
         raise InputError("a workload needs both --isl and --osl.")
     layout, ranks = resolve_model(settings).layout, settings.ranks or 1
-    budget, pool_bytes = planned_budget(settings, layout), stated_pool_bytes(settings, layout)
-    config = None if pool_bytes is None else rank_config(settings, layout, pool_bytes)
     packing = default_packing(layout, "cuda")  # a plan is for GPUs, whether or not this machine has one
-    geometry = packing.geometry(layout.page_bytes, planned_host_bytes(budget))
-    host_bytes = ranks * HostTier(0, geometry, layout.page_bytes, ranks, packing).grant_bytes
-    per_token = layout.bytes_per_token
+    budget = planned_budget(settings, layout, packing)
+    pool_bytes = stated_pool_bytes(settings, layout)
+    config = None if pool_bytes is None else rank_config(settings, layout, pool_bytes)
+    host_bytes = _usable_host_bytes(planned_host_bytes(budget), layout, ranks, packing)
     result: dict[str, Any] = layout.describe() | {
         "kv_dtype": layout.kv_dtype,
         "block_size": layout.block_size,
@@ -51,12 +63,12 @@ def plan(settings: Planning, *, as_json: bool) -> None:
         "device": config
         and {
             "bytes": config.capacity_bytes,
-            "tokens": per_token and config.capacity_bytes // per_token,
+            "tokens": layout.tokens_in(config.capacity_bytes),
             "longest_sequence": config.max_tokens,
         },
         "host": {
             "bytes": host_bytes,
-            "tokens": per_token and host_bytes // per_token,
+            "tokens": layout.tokens_in(host_bytes),
             "grant_bytes": host_bytes // ranks,
         },
         "host_budget": asdict(budget),
@@ -97,7 +109,8 @@ def _show(settings: Planning, layout: Layout, budget: Budget, result: dict[str, 
     out.print(table(("group", "layers", "window", "KV heads", "page"), groups), "")
     device, host, held = result["device"], result["host"], result["concurrency"]
     rows = [
-        ("a token", f"{layout.bytes_per_token:,} bytes in {layout.kv_dtype}"),
+        ("a token", f"{layout.bytes_per_token:,} bytes of attention KV in {layout.kv_dtype}"),
+        ("a cached block", f"{layout.block_size:,} tokens, {size(layout.block_bytes)} with a page of every group"),
         ("the longest sequence", f"{layout.max_seq_len:,} tokens, {size(result['longest_sequence_bytes'])}"),
         (
             "each rank's pool",

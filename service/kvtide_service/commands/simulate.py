@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 
+from kvtide.core.packing import RAW
 from kvtide.errors import InputError
 from kvtide.sim.cluster import Cluster, ClusterConfig
 from kvtide.sim.replay import Outcome, Replay
@@ -51,7 +52,8 @@ def simulate(settings: Simulation, *, as_json: bool) -> None:
 def _sweep(settings: Simulation, *, as_json: bool) -> None:
     if not settings.trace:
         raise InputError("a sweep needs prompts that share prefixes. Give it --trace FILE.")
-    token_bytes, block_size = resolve_model(settings).layout.bytes_per_token, settings.block_size
+    layout = resolve_model(settings).layout
+    block_size = settings.block_size
     if "block_size" not in settings.model_fields_set:
         block_size = SWEEP_BLOCK_SIZE
     requests = keyed(read_trace(settings.trace, settings.requests), block_size)
@@ -59,11 +61,11 @@ def _sweep(settings: Simulation, *, as_json: bool) -> None:
         sizes = bar.track(sweep_sizes(requests, block_size), description="sweeping")
         points = [sweep_point(requests, block_size, tokens) for tokens in sizes]
     if as_json:
-        rows = [point._asdict() | {"cache_bytes": point.cache_tokens * token_bytes} for point in points]
+        rows = [point._asdict() | {"cache_bytes": layout.bytes_for(point.cache_tokens)} for point in points]
         print_json({"block_size": block_size, "sweep": rows})
     else:
         cells = (
-            (f"{tokens:,}", size(tokens * token_bytes), f"{lru:.1%}", f"{learned:.1%}", "#" * round(BAR * learned))
+            (f"{tokens:,}", size(layout.bytes_for(tokens)), f"{lru:.1%}", f"{learned:.1%}", "#" * round(BAR * learned))
             for tokens, learned, lru in points
         )
         out.print(table(("cached tokens", "memory", "lru", "learned", ""), cells, (4,)))
@@ -71,7 +73,7 @@ def _sweep(settings: Simulation, *, as_json: bool) -> None:
     if settings.plot:
         from kvtide.sim.plot import plot_sweep
 
-        plot_sweep(points, token_bytes, settings.plot)
+        plot_sweep(points, layout, settings.plot)
 
 
 def _workload(settings: Simulation) -> Workload:
@@ -95,7 +97,8 @@ def _cluster(settings: Simulation) -> ClusterConfig:
         raise InputError(
             "a simulation has no GPU to measure. Set each rank's pool with --device-tokens or --device-size."
         )
-    rank, host_bytes = rank_config(settings, layout, pool_bytes), planned_host_bytes(planned_budget(settings, layout))
+    rank = rank_config(settings, layout, pool_bytes)
+    host_bytes = planned_host_bytes(planned_budget(settings, layout, RAW))
     return ClusterConfig(rank, settings.ranks or 1, host_bytes, eviction=settings.eviction)
 
 
