@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from transformers import AutoConfig
 
 from kvtide import InputError, KVCache, Shortfall
 from kvtide.layout.groups import Group, Layout, State
@@ -373,6 +374,13 @@ def test_an_open_step_takes_only_its_own_commit(make):
     with pytest.raises(InputError, match="state layers"):
         cache.remove(sequence, 1, 2)
     assert sequence.tokens == PROMPT[:8]
+
+
+def test_device_tokens_count_the_indexer_too():
+    config = AutoConfig.for_model("deepseek_v32", num_hidden_layers=2)
+    with KVCache(config, device_tokens=3200, kv_dtype="bf16") as cache:
+        assert cache.layout.block_bytes > 32 * cache.layout.bytes_per_token
+        assert cache.usage().device.total >= 100 * cache.layout.block_bytes
 
 
 def test_a_shift_needs_a_rope(make):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from kvtide.arguments import accepted_counts, check_at_least, check_choice, check_length, packed_tokens, resolve_model
 from kvtide.core import edits
-from kvtide.core.config import RankConfig
+from kvtide.core.config import RankConfig, pool_bytes_for
 from kvtide.core.eviction import EvictionPolicy
 from kvtide.core.footprint import in_view
 from kvtide.core.forecast import Forecast
@@ -67,7 +67,7 @@ class KVCache:
         self.layout, rope, self._no_rope = resolve_model(model, block_size, kv_dtype, max_seq_len, rope)
         # Without RoPE a position may index a table, so those that `remove` leaves unused count against the context.
         self._absolute_positions = rope is None and not isinstance(model, Layout)
-        pool_bytes = device_bytes or (device_tokens or 0) * self.layout.bytes_per_token
+        pool_bytes = device_bytes or pool_bytes_for(self.layout, device_tokens or 0)
         rank_config = RankConfig(self.layout, pool_bytes, max_batch_size=max_sequences)
         self._tiers = Tiers(rank_config, device, host_bytes, scales, rope)
         self._rank, self._sequences = self._tiers.rank, self._tiers.rank.sequences

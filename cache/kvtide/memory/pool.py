@@ -22,7 +22,7 @@ class Pool:
         except RuntimeError as error:
             cause = str(error).partition("\n")[0]
             raise InputError(
-                f"cannot allocate a pool of {size_bytes:,} bytes ({size_bytes // layout.bytes_per_token:,} tokens) "
+                f"cannot allocate a pool of {size_bytes:,} bytes ({layout.tokens_in(size_bytes):,} tokens) "
                 f"on {device}. Lower --device-tokens. The allocator said: {cause}"
             ) from error
         self.device = self.bytes.device

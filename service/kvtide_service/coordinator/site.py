@@ -176,7 +176,7 @@ class Site:
         start, serve = partial(self._start_host, blueprint, budget), partial(hub.serve_host, node)
         kept = [Kept(f"the host tier of node {node[:8]}", self._actors["host"], start, serve, *patience)]
         for index, config in blueprint.configs.items():
-            tokens = config.capacity_bytes // max(1, self._model.layout.bytes_per_token)
+            tokens = config.layout.tokens_in(config.capacity_bytes)
             sizes = f"{tokens:,}", f"{config.capacity_bytes:,}"
             log.info("rank %d: a pool of %s tokens (%s bytes) on %s", index, *sizes, self._device)
             start, serve = partial(self._start_rank, blueprint, budget, index), partial(hub.serve_rank, index, node)
