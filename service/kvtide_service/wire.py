@@ -21,6 +21,7 @@ class RankHello(NamedTuple):
     model_key: bytes
     eos_tokens: tuple[int, ...]
     cannot_shift: str  # why not, if its engine cannot shift a context
+    weights: bytes = b""  # the digest of all that decides its answers. Unlike `model_key` it leaves out the block size
 
 
 class HostHello(NamedTuple):

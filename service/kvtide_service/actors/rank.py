@@ -5,6 +5,7 @@ import gc
 import os
 import time
 from contextlib import suppress
+from dataclasses import replace
 from socket import socket
 
 import torch
@@ -72,8 +73,9 @@ class RankServer:
         self._core, self._pool = core, pool
         self._runner, self._engine = Runner(core, hosted.apply, None), hosted.engine
         key = model_key(core.config.layout, hosted.identity)
+        weights = model_key(replace(core.config.layout, block_size=1), hosted.identity)
         self._hello = RankHello(
-            core.incarnation, os.getpid(), core.config.max_tokens, key, hosted.eos_tokens, hosted.cannot_shift
+            core.incarnation, os.getpid(), core.config.max_tokens, key, hosted.eos_tokens, hosted.cannot_shift, weights
         )
         self._coordinator: Link | None = None
         self._host: Link | None = None
