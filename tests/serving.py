@@ -62,6 +62,16 @@ def small_model(folder, **changes):
     return folder
 
 
+def save_tokenizer(folder, words):
+    from tokenizers import Tokenizer, models
+
+    folder.mkdir(exist_ok=True)
+    vocabulary = {word: token for token, word in enumerate(words)}
+    Tokenizer(models.WordLevel(vocabulary, unk_token=words[0])).save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    return small_model(folder)
+
+
 def free_port(count=1):
     """The first of so many in a row, below the range from which the kernel hands ports out."""
     while True:

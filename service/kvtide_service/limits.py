@@ -5,6 +5,7 @@ MAX_NEW_TOKENS = 1 << 24
 SAFE_MESSAGE_BYTES = 4 << 20  # every service accepts this much, whatever its context
 MAX_MESSAGE_BYTES = 4 * MAX_PROMPT_TOKENS + (1 << 20)
 MAX_NAME_BYTES = 256  # of a request id, a salt or an adapter
+MAX_LEASE_ID = (1 << 53) - 1  # the largest integer that a JavaScript number holds safely
 MAX_PRIORITY = 100
 MAX_CALLS_PER_STREAM = 1 << 16
 MAX_CALLS_PER_TENANT = 1 << 15  # open gRPC calls of one method

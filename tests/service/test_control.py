@@ -27,13 +27,13 @@ def test_a_prompt_goes_to_the_host_tier_and_back(secured, client_of):
     until(lambda: secured.metric("control_bytes_total") == before + 2 * BYTES)
 
 
-@pytest.mark.parametrize("what", ["salt", "adapter", "model"])
+@pytest.mark.parametrize("what", ["salt", "model"])
 def test_invalidation_has_reached_both_tiers_when_it_answers(secured, client_of, what):
-    ann, prompts, names = client_of("ann"), [prompt(701, 65), prompt(702, 65)], {"salt": what, "adapter": what}
+    ann, prompts, names = client_of("ann"), [prompt(701, 65), prompt(702, 65)], {"salt": what}
     for tokens in prompts:
         ann.generate(tokens, 1, **names)
     ann.offload(prompts[0], **names)
-    assert ann.lookup(prompts[1], salt=what)[0].cached == Cached()
+    assert ann.lookup(prompts[1], salt="another")[0].cached == Cached()
     freed = secured.client.invalidate(model=ann.describe().model) if what == "model" else ann.invalidate(**{what: what})
     assert min(freed.device_bytes, freed.host_bytes) >= BYTES and not freed.unanswered_ranks
     assert [ann.generate(tokens, 1, **names).cached.total for tokens in prompts * 2] == [0, 0, 64, 64]

@@ -15,10 +15,11 @@ from kvtide_service.addresses import DEFAULT_ADDRESS
 from kvtide_service.client import requests
 from kvtide_service.client.calls import CLOSED, HUNG_UP, REDIAL_S, Calls, Deadline, travels_alone, unwrap
 from kvtide_service.client.channel import Access, Target
-from kvtide_service.client.errors import KVTideError, Source, from_rpc, translated
+from kvtide_service.client.errors import KVTideError, Source, closed, from_rpc, translated
 from kvtide_service.client.readiness import POLL_S, Readiness
 from kvtide_service.client.requests import Options, Range, TokenIds
 from kvtide_service.client.results import Event, Hit, Lease, Result, hits_of
+from kvtide_service.client.tokenizer import KnownTokenizer
 
 
 class Inbox:
@@ -46,6 +47,8 @@ class AsyncClient:
 
     def __init__(self, address: str = DEFAULT_ADDRESS, **access: Unpack[Access]) -> None:
         self.address, self._target = address, Target(address, **access)
+        self._tokenizer = KnownTokenizer()
+        self._closed = False
         self._stream: tuple[Calls, asyncio.Event, asyncio.Task[None]] | None = None
 
     async def __aenter__(self) -> Self:
@@ -55,6 +58,7 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
+        self._closed = True
         if self._stream:
             calls, _, reader = self._stream
             calls.fail(CLOSED)
@@ -62,13 +66,15 @@ class AsyncClient:
         await self._channel.close(None)
 
     async def wait_ready(self, timeout: float = 60) -> None:
+        self._check_open()
         readiness = Readiness(self._channel, self.address, timeout)
         while True:
-            with readiness.attempt():
+            with self._translated(), readiness.attempt():
                 readiness.hear(await readiness.ask())
             if readiness.ready:
                 return
             await asyncio.sleep(POLL_S)
+            self._check_open()
 
     async def generate(self, token_ids: TokenIds, max_new_tokens: int = 64, **options: Unpack[Options]) -> Result:
         return (await self._results([requests.generate_request(token_ids, max_new_tokens, **options)]))[0]
@@ -182,14 +188,36 @@ class AsyncClient:
     def _stub(self) -> Any:
         return CoordinatorStub(self._channel)  # type: ignore[no-untyped-call]
 
-    async def _ask(self, method: str, request: object, timeout: float | None = 30) -> Any:
-        with translated():
-            return await getattr(self._stub, method)(request, timeout=timeout, metadata=self._target.metadata)
+    def _check_open(self) -> None:
+        if self._closed:
+            raise closed()
 
-    async def _stream_of(self, method: str, request: object) -> AsyncGenerator[Any, None]:
-        call = getattr(self._stub, method)(request, metadata=self._target.metadata)
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        """Closing a channel cancels its calls, which must not look as if the caller's own task was cancelled."""
         try:
             with translated():
+                yield
+        except asyncio.CancelledError:
+            task = asyncio.current_task()
+            if self._closed and task and not task.cancelling():
+                raise closed() from None
+            raise
+
+    async def _ask(self, method: str, request: object, timeout: float | None = 30) -> Any:
+        self._check_open()
+        self._tokenizer.name_in(request)
+        with self._translated():
+            response = await getattr(self._stub, method)(request, timeout=timeout, metadata=self._target.metadata)
+        self._tokenizer.learn(response)
+        return response
+
+    async def _stream_of(self, method: str, request: object) -> AsyncGenerator[Any, None]:
+        self._check_open()
+        self._tokenizer.name_in(request)
+        call = getattr(self._stub, method)(request, metadata=self._target.metadata)
+        try:
+            with self._translated():
                 async for message in call:
                     yield message
         finally:
@@ -202,9 +230,10 @@ class AsyncClient:
 
     @contextmanager
     def _call(self, request: pb.GenerateRequest, *, every_event: bool) -> Iterator[Inbox]:
+        self._check_open()
         alone = travels_alone(request)
         if alone or (stream := self._stream) is None or stream[0].error:
-            calls, changed = Calls(self._target.reconnect_s), asyncio.Event()
+            calls, changed = Calls(self._target.reconnect_s, self._tokenizer), asyncio.Event()
             stream = calls, changed, asyncio.create_task(self._carry(calls, changed))
             self._stream = self._stream if alone else stream
         (calls, changed, reader), inbox = stream, Inbox()
@@ -247,4 +276,6 @@ class AsyncClient:
                     changed.set()
         except grpc.RpcError as broken:
             return from_rpc(broken)
+        except grpc.aio.UsageError:  # the channel was closed just now
+            return CLOSED
         return HUNG_UP

@@ -9,8 +9,9 @@ from itertools import count
 from grpc import StatusCode
 
 from kvtide_proto.v1 import coordinator_pb2 as pb
-from kvtide_service.client.errors import CODES, KVTideError, error_for
+from kvtide_service.client.errors import CODES, KVTideError, closed, error_for
 from kvtide_service.client.results import Event, Result
+from kvtide_service.client.tokenizer import KnownTokenizer
 from kvtide_service.limits import SAFE_MESSAGE_BYTES
 
 BATCH_BYTES = 1 << 20
@@ -18,7 +19,7 @@ GRACE_S = 1.0
 MAX_WAIT_S = 1e9
 REDIAL_S = 0.1
 
-CLOSED = error_for(StatusCode.CANCELLED, "the client was closed")
+CLOSED = closed()
 HUNG_UP = error_for(StatusCode.UNAVAILABLE, "the service closed the stream")
 
 Deliver = Callable[[Event | KVTideError], None]
@@ -30,6 +31,7 @@ class _Call:
     deliver: Deliver
     every_event: bool  # or only the last
     tokens: list[int] = field(default_factory=list)
+    weights: str = ""  # that generated its first tokens
     opened_s: float = field(default_factory=time.monotonic)
 
     def again(self) -> pb.GenerateRequest:
@@ -38,22 +40,26 @@ class _Call:
         request.CopyFrom(self.request)
         request.resend, request.lease_id = True, 0
         request.received.extend(self.tokens)
+        request.weights = self.weights
         if request.timeout_s:
             request.timeout_s = max(1e-9, request.timeout_s - (time.monotonic() - self.opened_s))
         return request
 
 
 class Calls:
-    def __init__(self, reconnect_s: float) -> None:
+    def __init__(self, reconnect_s: float, tokenizer: KnownTokenizer) -> None:
         self.error: KVTideError | None = None  # set once it has ended for good
         self.attempt = 0  # which of its gRPC streams is the current one
         self._reconnect_s = reconnect_s
+        self._tokenizer = tokenizer
+        self._weights = ""  # of the service that answers the current stream
         self._give_up_s: float | None = 0.0  # None while the service answers. One that never has is not waited for
         self._open: dict[int, _Call] = {}
         self._unsent: deque[tuple[int, pb.GenerateRequest | None]] = deque()
         self._numbers = count()
 
     def open(self, request: pb.GenerateRequest, deliver: Deliver, *, every_event: bool) -> int:
+        self._tokenizer.name_in(request)
         number = next(self._numbers)
         self._open[number] = _Call(request, deliver, every_event)
         self._unsent.append((number, request))
@@ -83,10 +89,14 @@ class Calls:
     def receive(self, response: pb.MultiplexResponse) -> bool:
         """Returns whether it is a stream's first, before which no call is sent again."""
         first, self._give_up_s = self._give_up_s is not None, None
+        if first:
+            self._greeted(response)
         tokens, at = list(response.token_ids), 0
         for number, size in zip(response.calls, response.counts, strict=True):
             new, at = tokens[at : at + size], at + size
             if call := self._open.get(number):
+                if not call.tokens:
+                    call.weights = self._weights
                 call.tokens += new
                 if call.every_event:
                     call.deliver(Event(new))
@@ -113,6 +123,13 @@ class Calls:
         self.error = self.error or error
         while self._open:
             self._open.popitem()[1].deliver(error_for(self.error.code, str(self.error)))
+
+    def _greeted(self, response: pb.MultiplexResponse) -> None:
+        """Learn the service's model. Calls that were opened before its tokenizer was known name it from now on."""
+        self._weights = response.weights
+        self._tokenizer.learn(response)
+        for call in self._open.values():
+            self._tokenizer.name_in(call.request)
 
 
 def travels_alone(request: pb.GenerateRequest) -> bool:

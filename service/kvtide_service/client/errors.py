@@ -71,6 +71,10 @@ def invalid(message: str) -> KVTideError:
     return error_for(grpc.StatusCode.INVALID_ARGUMENT, message)
 
 
+def closed() -> KVTideError:
+    return error_for(grpc.StatusCode.CANCELLED, "the client was closed")
+
+
 def from_rpc(error: grpc.RpcError) -> KVTideError:
     details = error.details() or error.code().name
     if "message larger than max" in details:  # gRPC gives this the code of a full queue, but no retry can help

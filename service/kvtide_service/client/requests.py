@@ -1,5 +1,6 @@
 """From a caller's arguments to messages."""
 
+import operator
 import secrets
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
@@ -29,11 +30,11 @@ class Options(TypedDict, total=False):
     ignore_eos: bool
     stop_tokens: Sequence[int]
     salt: str | None  # prompts share KV only if their salts are equal
-    adapter: str | None  # likewise. It is only a name: the service loads no adapters
+    adapter: str | None  # a hosted engine applies none, and refuses it
     temperature: float  # 0, the default, is greedy
-    top_k: int
+    top_k: int  # 0 or -1 keeps all tokens
     top_p: float
-    seed: int | None
+    seed: int | None  # -1 is the same as None
     priority: int  # -100 to 100; each point counts as a second spent in the queue
     timeout: float | None  # seconds, for the whole request
     request_id: str | None
@@ -81,12 +82,17 @@ def generate_request(token_ids: TokenIds, max_new_tokens: int, **options: Unpack
             temperature=options.get("temperature"),
             top_k=options.get("top_k"),
             top_p=options.get("top_p"),
-            seed=options.get("seed"),
+            seed=_seed(options.get("seed")),
             priority=options.get("priority"),
             timeout_s=None if timeout is None else max(timeout, 1e-9),
             lease_id=lease.id if lease else None,
             shift_keep=options.get("shift_keep"),
         )
+
+
+def _seed(seed: int | None) -> int | None:
+    """Other engines take -1 for no seed, and OpenAI's API allows any other negative one."""
+    return None if seed is None or seed == -1 else operator.index(seed) % 2**64
 
 
 def siblings(first: pb.GenerateRequest, n: int) -> list[pb.GenerateRequest]:

@@ -15,10 +15,11 @@ from kvtide_service.addresses import DEFAULT_ADDRESS
 from kvtide_service.client import requests
 from kvtide_service.client.calls import CLOSED, HUNG_UP, REDIAL_S, Calls, Deadline, travels_alone, unwrap
 from kvtide_service.client.channel import Access, Target
-from kvtide_service.client.errors import KVTideError, Source, error_for, from_rpc, translated
+from kvtide_service.client.errors import KVTideError, Source, closed, from_rpc, translated
 from kvtide_service.client.readiness import POLL_S, Readiness
 from kvtide_service.client.requests import Options, Range, TokenIds
 from kvtide_service.client.results import Event, Hit, Lease, Result, hits_of
+from kvtide_service.client.tokenizer import KnownTokenizer
 
 
 class Inbox(SimpleQueue[Event | KVTideError]):
@@ -36,6 +37,7 @@ class Client:
 
     def __init__(self, address: str = DEFAULT_ADDRESS, **access: Unpack[Access]) -> None:
         self.address, self._target = address, Target(address, **access)
+        self._tokenizer = KnownTokenizer()
         self._channel = self._target.channel(grpc)
         self._stub: Any = CoordinatorStub(self._channel)  # type: ignore[no-untyped-call]
         self._calls: Calls | None = None
@@ -56,6 +58,7 @@ class Client:
         self._channel.close()
 
     def wait_ready(self, timeout: float = 60) -> None:
+        self._check_open()
         readiness = Readiness(self._channel, self.address, timeout)
         while True:
             with readiness.attempt():
@@ -63,6 +66,7 @@ class Client:
             if readiness.ready:
                 return
             time.sleep(POLL_S)
+            self._check_open()
 
     def generate(self, token_ids: TokenIds, max_new_tokens: int = 64, **options: Unpack[Options]) -> Result:
         return self._results([requests.generate_request(token_ids, max_new_tokens, **options)])[0]
@@ -180,15 +184,19 @@ class Client:
 
     def _check_open(self) -> None:
         if self._closed:
-            raise error_for(grpc.StatusCode.CANCELLED, "the client was closed")
+            raise closed()
 
     def _ask(self, method: str, request: object, timeout: float | None = 30) -> Any:
         self._check_open()
+        self._tokenizer.name_in(request)
         with translated():
-            return getattr(self._stub, method)(request, timeout=timeout, metadata=self._target.metadata)
+            response = getattr(self._stub, method)(request, timeout=timeout, metadata=self._target.metadata)
+        self._tokenizer.learn(response)
+        return response
 
     def _stream_of(self, method: str, request: object) -> Generator[Any, None, None]:
         self._check_open()
+        self._tokenizer.name_in(request)
         call = getattr(self._stub, method)(request, metadata=self._target.metadata)
         try:
             with translated():
@@ -208,7 +216,7 @@ class Client:
         with self._changed:
             self._check_open()
             if alone or (calls := self._calls) is None or calls.error:
-                calls = Calls(self._target.reconnect_s)
+                calls = Calls(self._target.reconnect_s, self._tokenizer)
                 self._calls = self._calls if alone else calls
                 threading.Thread(target=self._carry, args=(calls,), name="kvtide-client", daemon=True).start()
             number = calls.open(request, inbox.put, every_event=every_event)

@@ -1,6 +1,7 @@
 """kvtide generate"""
 
 import sys
+from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
@@ -53,6 +54,8 @@ def generate(
 def _load_tokenizer(name: str) -> Any:
     from transformers import AutoTokenizer
 
+    if Path(name).is_file():  # --model may name a config.json
+        name = str(Path(name).parent)
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)  # the name may be the service's choice
     except (OSError, ValueError) as error:

@@ -23,6 +23,7 @@ from kvtide_service.config import Settings
 from kvtide_service.coordinator.engines import EngineHub, EngineServicer
 from kvtide_service.coordinator.feeds import publishing
 from kvtide_service.coordinator.gate import Gate
+from kvtide_service.coordinator.hosted import HostedHub, HostedServicer, absolute_model
 from kvtide_service.coordinator.hub import Hub
 from kvtide_service.coordinator.probes import Health, HttpProbes
 from kvtide_service.coordinator.servicer import Servicer
@@ -79,7 +80,8 @@ async def running_service(settings: Settings) -> AsyncIterator[Service]:
     _listen("--listen", settings.listen).close()  # gRPC would find out too, but later, and would not say why
     model = None if settings.engine == "none" else _hosted_model(settings)
     if model:
-        hub = Hub(settings, Footprint(model.layout, settings.draft_tokens), tenants.weights)
+        hub: Hub = HostedHub(settings, Footprint(model.layout, settings.draft_tokens), tenants.weights)
+        settings = settings.model_copy(update={"model": absolute_model(settings.model)})
     else:
         hub = engine_hub = EngineHub(settings, tenants.weights)
     with ExitStack() as stack:
@@ -110,7 +112,7 @@ async def running_service(settings: Settings) -> AsyncIterator[Service]:
         stack.enter_context(ray_session(settings.ray_address))
         from kvtide_service.coordinator.fleet import EngineFleet, Fleet  # imports Ray, which must be confined first
 
-        servicer = Servicer(hub) if model else EngineServicer(hub)
+        servicer = HostedServicer(hub) if model else EngineServicer(hub)
         async with _grpc_server(hub, servicer, Gate(tenants, hub.journal), tls) as address:
             name = f"{socket.gethostname()}:{split_address(address)[1]}"
             fleet = Fleet(settings, model, hub, name) if model else EngineFleet(settings, engine_hub, name)

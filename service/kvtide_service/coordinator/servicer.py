@@ -7,22 +7,30 @@ import secrets
 import time
 from array import array
 from collections.abc import AsyncIterator, Collection, Iterable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
 from google.protobuf.message import Message
 from grpc import StatusCode
 
 from kvtide.core.queue import Entry
 from kvtide_proto.v1 import coordinator_pb2 as pb
-from kvtide_service.client.errors import KVTideError, error_for, invalid
+from kvtide_service.client.errors import KVTideError, Unavailable, error_for, invalid
 from kvtide_service.coordinator.calls import Call, Outlet
 from kvtide_service.coordinator.feeds import watch
 from kvtide_service.coordinator.gate import Caller
 from kvtide_service.coordinator.handover import HandoverMethods
-from kvtide_service.coordinator.hub import cached_of
+from kvtide_service.coordinator.hub import Hub, cached_of
+from kvtide_service.coordinator.resends import Resends
 from kvtide_service.coordinator.status import status_of
 from kvtide_service.coordinator.validation import check_name, within
-from kvtide_service.limits import DEFAULT_LEASE_S, MAX_CALLS_PER_STREAM, MAX_LEASE_S, MAX_PRIORITY, STALLED_READER_S
+from kvtide_service.limits import (
+    DEFAULT_LEASE_S,
+    MAX_CALLS_PER_STREAM,
+    MAX_LEASE_ID,
+    MAX_LEASE_S,
+    MAX_PRIORITY,
+    STALLED_READER_S,
+)
 
 log = logging.getLogger(__name__)
 
@@ -32,9 +40,14 @@ NO_LEASE = "the lease has expired, or has been released or used"
 
 
 class Servicer(HandoverMethods):
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
+        self._resends = Resends()
+
     async def Generate(self, request: pb.GenerateRequest, caller: Caller) -> None:
         call = Call(Outlet(), caller.tenant)
         self._open(call, request)
+        weights = self._hub.rules.weights_identity if call.entry else ""
         del request  # it may be far larger than the prompt, which is all that is counted
         try:
             while True:
@@ -42,6 +55,8 @@ class Servicer(HandoverMethods):
                 end, tokens = call.end, call.unsent()
                 if tokens or isinstance(end, pb.Summary):
                     event = pb.GenerateEvent(token_ids=tokens, summary=end if isinstance(end, pb.Summary) else None)
+                    event.weights = weights
+                    weights = ""
                     await self._write(caller, event, [call])
                 if isinstance(end, KVTideError):
                     raise end
@@ -51,10 +66,10 @@ class Servicer(HandoverMethods):
             self._hub.cancel(call)
 
     async def Multiplex(self, requests: AsyncIterator[pb.MultiplexRequest], caller: Caller) -> None:
-        self._hub.check_serving()
+        rules = self._hub.rules
         if not self._hub.core.ranks:
             raise error_for(StatusCode.UNAVAILABLE, "no rank is running")
-        await caller.write(pb.MultiplexResponse())
+        await caller.write(pb.MultiplexResponse(weights=rules.weights_identity, tokenizer=rules.tokenizer_identity))
         outlet, calls, writing = Outlet(), dict[int, Call](), asyncio.Lock()
         reader = asyncio.create_task(self._read(requests, caller.tenant, outlet, calls, writing))
         reader.add_done_callback(lambda _: outlet.woken.set())
@@ -72,13 +87,14 @@ class Servicer(HandoverMethods):
                 self._hub.cancel(call)
 
     async def Admit(self, request: pb.AdmitRequest, caller: Caller) -> pb.Lease:
-        hub, call = self._hub, Call(Outlet(), caller.tenant, lease_id=1 + secrets.randbits(63))
+        hub, call = self._hub, Call(Outlet(), caller.tenant, lease_id=1 + secrets.randbelow(MAX_LEASE_ID))
         within("ttl_s", request.ttl_s, 0, MAX_LEASE_S)
         within("priority", request.priority, -MAX_PRIORITY, MAX_PRIORITY)
         scope = hub.rules.scope(caller.tenant, request.prompt)
         asked = hub.rules.request(next(hub.core.handles), scope, request.prompt, request.max_new_tokens)
         entry = Entry(asked, call.arrival_s, request.priority, lease_s=request.ttl_s or DEFAULT_LEASE_S, scope=scope)
         hub.submit(call, entry)
+        tokenizer = hub.rules.tokenizer_identity
         del request
         try:
             await call.outlet.take()
@@ -87,7 +103,9 @@ class Servicer(HandoverMethods):
             raise
         if isinstance(call.end, KVTideError):
             raise call.end
-        return self._lease(call.lease_id, entry)
+        lease = self._lease(call.lease_id, entry)
+        lease.tokenizer = tokenizer
+        return lease
 
     async def Renew(self, request: pb.LeaseId, caller: Caller) -> pb.Lease:
         entry = self._entry(caller.tenant, request.lease_id)
@@ -112,12 +130,15 @@ class Servicer(HandoverMethods):
 
     async def Describe(self, request: pb.Empty, caller: Caller) -> pb.Description:
         layout = self._hub.core.footprint.layout
-        return pb.Description(
+        description = pb.Description(
             model=self._hub.model,
             vocab_size=layout.vocab_size,
             max_seq_len=layout.max_seq_len,
             block_size=layout.block_size,
         )
+        with suppress(Unavailable):  # there are no rules while the service starts or drains
+            description.tokenizer = self._hub.rules.tokenizer_identity
+        return description
 
     async def Status(self, request: pb.Empty, caller: Caller) -> pb.StatusResponse:
         return status_of(self._hub)
@@ -183,6 +204,7 @@ class Servicer(HandoverMethods):
         call.request_id = message.request_id or secrets.token_hex(12)
         within("priority", message.priority, -MAX_PRIORITY, MAX_PRIORITY)
         scope = hub.rules.scope(call.tenant, message.prompt)
+        self._resends.check(call.tenant, message, hub.rules.weights_identity)
         request = hub.rules.generation(next(hub.core.handles), scope, message, call.request_id)
         if earlier := hub.calls.by_name.get(call.name):
             if not message.resend:
@@ -195,6 +217,7 @@ class Servicer(HandoverMethods):
         lease = self._entry(call.tenant, message.lease_id).handle if message.lease_id else None
         deadline_s = call.arrival_s + (message.timeout_s or math.inf)
         hub.submit(call, Entry(request, call.arrival_s, message.priority, deadline_s, lease=lease, scope=scope))
+        self._resends.remember(call.tenant, call.request_id)
         call.tokens, call.sent = array("I", message.received), len(message.received)
 
     async def _read(

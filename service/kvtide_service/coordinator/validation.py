@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from hashlib import sha256
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from kvtide.core.arrays import Tokens
 from kvtide.core.batch import Sampling
 from kvtide.core.epochs import Epochs
-from kvtide.core.keys import Key
+from kvtide.core.keys import Key, digest
 from kvtide.core.messages import MAX_STOP_TOKENS, Request
 from kvtide.core.queue import Scope
 from kvtide.core.requests import carried_on, new_request
@@ -20,6 +21,11 @@ from kvtide.layout.groups import Layout
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.errors import invalid
 from kvtide_service.limits import MAX_NAME_BYTES, MAX_NEW_TOKENS
+
+
+def short_identity(key: Key) -> str:
+    """Return the form in which callers see a key of weights or of a tokenizer."""
+    return key[:8].hex()
 
 
 def within(name: str, value: float, least: float, most: float) -> None:
@@ -43,20 +49,40 @@ class Rules:
     reuse: bool
     epochs: Epochs
     tokenizer: bytes = field(default=b"", kw_only=True)  # from `tokenizer_digest`
+    weights: bytes = field(default=b"", kw_only=True)  # as in a RankHello
+    applies_adapters: bool = field(default=True, kw_only=True)
+
+    @cached_property
+    def weights_identity(self) -> str:
+        return short_identity(self.weights or self.model_key)
+
+    @cached_property
+    def tokenizer_identity(self) -> str:
+        """A model that comes with no tokenizer is known by the size of its vocabulary."""
+        return short_identity(self.tokenizer or digest(b"%d" % self.layout.vocab_size))
 
     def scope(self, tenant: str, names: pb.Prompt | pb.InvalidateRequest) -> Scope:
         """Every key descends from the tenant's name, so no prompt or salt arrives at another tenant's."""
         check_name("salt", names.salt)
         check_name("adapter", names.adapter)
+        if names.adapter and isinstance(names, pb.Prompt) and not self.applies_adapters:
+            raise invalid(
+                "adapter is set, but a hosted engine applies no adapters, so the answer would be the base model's. "
+                "To keep prompts' KV apart, set salt."
+            )
         return Scope(tenant, names.salt, names.adapter, self.model_key)
 
     def request(self, handle: int, scope: Scope, prompt: pb.Prompt, max_new_tokens: int) -> Request:
+        self._check_tokenizer(prompt)
         within("max_new_tokens", max_new_tokens, 1, MAX_NEW_TOKENS)
         tokens, root = self._prompt_tokens(prompt), self.epochs.root(scope)
         request = new_request(handle, tokens, max_new_tokens, root, self.layout.block_size, reuse=self.reuse)
         return request._replace(label=self.epochs.label(scope))
 
     def generation(self, handle: int, scope: Scope, message: pb.GenerateRequest, request_id: str) -> Request:
+        self._check_tokenizer(message.prompt)
+        within("top_k", message.top_k, -1, math.inf)
+        top_k = min(max(message.top_k, 0), self.layout.vocab_size)
         within("timeout_s", message.timeout_s, 0, math.inf)
         within("temperature", message.temperature, 0, 1e6)
         within("top_p", top_p := message.top_p if message.HasField("top_p") else 1.0, 1e-9, 1)
@@ -70,7 +96,7 @@ class Rules:
         seed = message.seed if message.HasField("seed") else int.from_bytes(sha256(request_id.encode()).digest()[:8])
         request = self.request(handle, scope, message.prompt, message.max_new_tokens)._replace(
             stop_tokens=(*eos, *message.stop_tokens),
-            sampling=Sampling(message.temperature, min(message.top_k, self.layout.vocab_size), top_p, seed),
+            sampling=Sampling(message.temperature, top_k, top_p, seed),
             keep=self._keep(message.shift_keep) if message.HasField("shift_keep") else None,
         )
         return (
@@ -78,6 +104,13 @@ class Rules:
             if message.received
             else request
         )
+
+    def _check_tokenizer(self, prompt: pb.Prompt) -> None:
+        if prompt.tokenizer and prompt.tokenizer != self.tokenizer_identity:
+            raise invalid(
+                "the service now runs a model with another tokenizer, and would misread this prompt. "
+                "Call Describe again, and load the tokenizer of the model that it names."
+            )
 
     def _prompt_tokens(self, prompt: pb.Prompt) -> Tokens:
         packed = prompt.packed_tokens
