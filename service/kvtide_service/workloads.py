@@ -1,7 +1,7 @@
 """The settings of `plan` and `simulate`."""
 
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -27,7 +27,13 @@ class Planning(Sizing):
 
 
 class Simulation(Planning):
-    trace: Path | None = Field(None, description="A Mooncake, Azure or WEKA trace, in place of --isl and --osl.")
+    trace: Path | None = Field(None, description="A trace of requests, in place of --isl and --osl.")
+    trace_time_unit: Literal["s", "ms", "us", "ns"] | None = Field(
+        None, description="The unit of a trace's times: s, ms, us or ns. By default what its format and values suggest."
+    )
+    trace_block_size: int | None = Field(
+        None, ge=1, le=1 << 20, description="The tokens that each of a trace's ids stands for. By default what matches."
+    )
     requests: int | None = Field(
         None, ge=1, le=10_000_000, description="How many. By default all of a trace, or 1,000."
     )

@@ -130,6 +130,15 @@ def test_simulate_counts_a_traces_hits_and_says_why_it_refused(model, tmp_path):
     assert "4,098 tokens" in " ".join(run("simulate", model, flags).split())
 
 
+def test_simulate_shows_how_it_read_a_trace_and_can_be_told(model, tmp_path):
+    rows = ({"timestamp": at, "input_length": 100, "output_length": 1, "hash_ids": [1, at]} for at in (0, 9))
+    (tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    flags = f"--device-tokens 2048 --host-size 0 --trace {tmp_path}/trace.jsonl"
+    assert "times in ms and blocks of 64 tokens" in " ".join(run("simulate", model, flags).split())
+    told = json.loads(run("simulate", model, f"{flags} --trace-time-unit s --trace-block-size 96 --json"))
+    assert (told["trace"]["seconds"], told["trace"]["block_size"], told["hit_rate"]) == (9, 96, 96 / 200)
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [

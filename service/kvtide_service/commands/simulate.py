@@ -7,7 +7,7 @@ from kvtide.errors import InputError
 from kvtide.sim.cluster import Cluster, ClusterConfig
 from kvtide.sim.replay import Outcome, Replay
 from kvtide.sim.sweep import keyed, sweep_point, sweep_sizes
-from kvtide.sim.traces import read_trace
+from kvtide.sim.traces import Trace, load_trace
 from kvtide.sim.workload import Workload, synthetic
 from kvtide.sim.world import CostModel, World
 from kvtide_service.commands.plan import planned_budget, planned_host_bytes
@@ -16,7 +16,7 @@ from kvtide_service.sizing import rank_config, resolve_model, stated_pool_bytes
 from kvtide_service.workloads import Simulation
 
 DEFAULT_REQUESTS = 1000
-SWEEP_BLOCK_SIZE = 512  # unless one is given: smaller blocks take longer and change little
+SWEEP_BLOCK_SIZE = 512  # for a trace of large blocks, where smaller ones take longer and change little
 BAR = 40
 
 
@@ -25,10 +25,11 @@ def simulate(settings: Simulation, *, as_json: bool) -> None:
         from kvtide.sim import plot  # matplotlib takes a second to import
 
         plot.check_plot_path(settings.plot)
+    trace = _load_trace(settings)
     if settings.sweep:
-        _sweep(settings, as_json=as_json)
+        _sweep(settings, trace, as_json=as_json)
         return
-    workload, config = _workload(settings), _cluster(settings)
+    workload, config = _workload(settings, trace), _cluster(settings)
     cost = CostModel(
         step_s=settings.step_ms / 1000,
         prefill_tokens_per_s=settings.prefill_rate,
@@ -42,33 +43,60 @@ def simulate(settings: Simulation, *, as_json: bool) -> None:
         outcome = replay.run()
     if as_json:
         spreads = {"queue_wait_s": outcome.queue_wait_s._asdict(), "suspended_s": outcome.suspended_s._asdict()}
-        print_json(asdict(outcome) | spreads | {"host_bytes": config.host_bytes, "cost_model": asdict(cost)})
+        inputs = {"host_bytes": config.host_bytes, "cost_model": asdict(cost), "trace": trace and _trace_json(trace)}
+        print_json(asdict(outcome) | spreads | inputs)
     else:
-        out.print(table(("", ""), _rows(outcome, config, cost), (0, 1)))
+        trace_rows = [("trace", _trace_text(trace))] if trace else []
+        out.print(table(("", ""), trace_rows + _rows(outcome, config, cost), (0, 1)))
     if settings.plot:
         plot.plot_over_time(replay.samples, settings.plot)
 
 
-def _sweep(settings: Simulation, *, as_json: bool) -> None:
+def _load_trace(settings: Simulation) -> Trace | None:
     if not settings.trace:
+        return None
+    return load_trace(
+        settings.trace,
+        settings.requests,
+        time_unit=settings.trace_time_unit,
+        block_size=settings.trace_block_size,
+        token_s=settings.step_ms / 1000,
+    )
+
+
+def _trace_json(trace: Trace) -> dict[str, object]:
+    return trace._asdict() | {"requests": len(trace.requests), "seconds": trace.requests[-1].arrival_s}
+
+
+def _trace_text(trace: Trace) -> str:
+    times = {None: "no times", "dates": "times as dates"}.get(trace.time_unit, f"times in {trace.time_unit}")
+    blocks = f"blocks of {trace.block_size} tokens" if trace.block_size else "no block ids"
+    skipped = f"; {trace.skipped:,} rows with no prompt are left out" if trace.skipped else ""
+    requests = f"{len(trace.requests):,} requests over {trace.requests[-1].arrival_s:,.1f} s"
+    return f"read as {trace.format}, with {times} and {blocks}: {requests}{skipped}"
+
+
+def _sweep(settings: Simulation, trace: Trace | None, *, as_json: bool) -> None:
+    if not trace:
         raise InputError("a sweep needs prompts that share prefixes. Give it --trace FILE.")
     layout = resolve_model(settings).layout
     block_size = settings.block_size
-    if "block_size" not in settings.model_fields_set:
+    if "block_size" not in settings.model_fields_set and (trace.block_size or SWEEP_BLOCK_SIZE) > block_size:
         block_size = SWEEP_BLOCK_SIZE
-    requests = keyed(read_trace(settings.trace, settings.requests), block_size)
+    requests = keyed(trace.requests, block_size)
     with progress() as bar:
         sizes = bar.track(sweep_sizes(requests, block_size), description="sweeping")
         points = [sweep_point(requests, block_size, tokens) for tokens in sizes]
     if as_json:
         rows = [point._asdict() | {"cache_bytes": layout.bytes_for(point.cache_tokens)} for point in points]
-        print_json({"block_size": block_size, "sweep": rows})
+        print_json({"block_size": block_size, "sweep": rows, "trace": _trace_json(trace)})
     else:
         cells = (
             (f"{tokens:,}", size(layout.bytes_for(tokens)), f"{lru:.1%}", f"{learned:.1%}", "#" * round(BAR * learned))
             for tokens, learned, lru in points
         )
         out.print(table(("cached tokens", "memory", "lru", "learned", ""), cells, (4,)))
+        out.print(f"The trace is {_trace_text(trace)}.")
         out.print(f"Simulated, in blocks of {block_size}. Running requests need memory on top of this.")
     if settings.plot:
         from kvtide.sim.plot import plot_sweep
@@ -76,10 +104,10 @@ def _sweep(settings: Simulation, *, as_json: bool) -> None:
         plot_sweep(points, layout, settings.plot)
 
 
-def _workload(settings: Simulation) -> Workload:
-    if settings.trace and not (settings.isl or settings.osl):
-        requests = read_trace(settings.trace, settings.requests)
-    elif settings.isl and settings.osl and not settings.trace:
+def _workload(settings: Simulation, trace: Trace | None) -> Workload:
+    if trace and not (settings.isl or settings.osl):
+        requests = trace.requests
+    elif settings.isl and settings.osl and not trace:
         requests = synthetic(
             settings.requests or DEFAULT_REQUESTS, settings.isl, settings.osl, settings.spread, settings.seed
         )

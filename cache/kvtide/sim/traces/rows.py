@@ -1,0 +1,82 @@
+"""What every format's reader yields: requests as the file states them, before its units are known."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from hashlib import blake2b
+from typing import Annotated, Literal, NamedTuple, TypeVar
+
+import numpy as np
+from pydantic import BaseModel, Field, ValidationError
+
+from kvtide.errors import InputError
+from kvtide.sim.traces.request import Prefix
+
+TimeUnit = Literal["s", "ms", "us", "ns"]
+
+Time = Annotated[float, Field(allow_inf_nan=False)]
+PromptTokens = Annotated[int, Field(ge=1, lt=2**31)]
+OutputTokens = Annotated[int, Field(ge=0, lt=2**31)]
+BlockTokens = Annotated[int, Field(ge=1, le=2**20)]
+
+
+class Format(NamedTuple):
+    name: str
+    time_unit: TimeUnit | None  # None where its publisher writes dates
+    block_tokens: int = 512
+    ids_cover_answer: bool = False
+
+
+MOONCAKE = Format("Mooncake or AIPerf", "ms")
+BAILIAN = Format("Bailian", "s", 16)
+WEKA = Format("WEKA", "s")
+AZURE = Format("Azure", None)
+BURSTGPT = Format("BurstGPT", "s")
+VIDUR = Format("Vidur", "s", 16, ids_cover_answer=True)
+
+
+class Turn(NamedTuple):
+    """A request's place in one of AIPerf's sessions."""
+
+    session: str
+    delay: float  # after the answer before it, in the trace's time unit
+    has_history: bool  # its prompt already holds the earlier turns
+
+
+class Row(NamedTuple):
+    format: Format
+    where: str  # the file and the line, for messages
+    time: float | datetime | None
+    prompt_tokens: int
+    output_tokens: int
+    blocks: Prefix | None = None  # its block_tokens is 0 unless the file states it
+    turn: Turn | None = None
+
+
+def blocks_of(ids: Sequence[int | str], block_tokens: int | None, scope: int = 0) -> Prefix | None:
+    """The blocks that these ids name. An id may be a hash of any width, as a number or as text."""
+    if not ids:
+        return None
+    try:
+        array = np.array(ids, np.int64)
+    except (OverflowError, ValueError):
+        array = np.array([_int64(block_id) for block_id in ids], np.int64)
+    return Prefix.of(array, block_tokens or 0, scope)
+
+
+def _int64(block_id: int | str) -> int:
+    if isinstance(block_id, int) and -(2**63) <= block_id < 2**63:
+        return block_id
+    return int.from_bytes(blake2b(str(block_id).encode(), digest_size=8).digest(), signed=True)
+
+
+_Record = TypeVar("_Record", bound=BaseModel)
+
+
+def parse_json(record: type[_Record], text: str, where: str, expected: str) -> _Record:
+    try:
+        return record.model_validate_json(text)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"]))
+        cause = first["msg"] if "\n" in text else first["msg"].replace("line 1 column", "column")
+        raise InputError(f"{where}: {key}{': ' if key else ''}{cause}. {expected}.") from error
