@@ -1,6 +1,8 @@
 # A Hugging Face name, or a folder under /models, where `weights.volume` is mounted. Required.
 model: ""
 
+# Sizes need a unit: a bare number is bytes.
+
 # Each worker's host tier. The worker's memory follows from it: see `worker.rankMemory`.
 hostSize: 16Gi
 
@@ -11,7 +13,7 @@ disk:
   volume: {}
   size: 256Gi
 
-# Seconds that open requests get to finish when a pod is stopped.
+# Seconds that open requests get to finish when a pod is stopped, in the coordinator and in vLLM.
 drainSeconds: 30
 
 # Other settings of `kvtide serve`, by their YAML keys, such as `kv_dtype: fp8`.

@@ -24,6 +24,13 @@ AWKWARD = """it's "a" $(POD_IP) $$ `id` {{ .Values }} # \\ é\n- two: lines"""
         ({"hostSize": "40 gigs"}, "hostSize"),
         ({"hostSize": "512m"}, "hostSize"),
         ({"hostSize": -1}, "hostSize"),
+        ({"hostSize": 40}, "hostSize cannot be 40: with no unit"),
+        ({"disk": {"size": "256"}}, "disk.size cannot be 256"),
+        ({"vllm": {"memory": 96}}, "vllm.memory cannot be 96"),
+        ({"settings": {"device_size": 40960}}, "device_size cannot be 40960"),
+        ({"head": {"rayResources": {"limits": {"memory": 2}}}}, "rayResources.limits.memory cannot be 2"),
+        ({"settings": {"max_attention_window": [4, 96]}}, "thousands separator"),
+        ({"vllm": {"enabled": True, "args": ["--shutdown-timeout=9"]}, "worker": {"gpus": 1}}, "Set drainSeconds"),
         ({"hostsize": "1Gi"}, "hostsize"),
         ({"worker": {"replicas": 0}}, "replicas"),
         ({"worker": {"gpus": 1.5}}, "gpus"),
@@ -107,6 +114,14 @@ def test_ray_outlives_the_drain_and_the_pods_outlive_ray():
     for pod in ("head", "worker"):
         _, seconds = release.container(pod, "ray")["lifecycle"]["preStop"]["exec"]["command"]
         assert release.config["drain_s"] < int(seconds) < release.pods[pod]["spec"]["terminationGracePeriodSeconds"]
+
+
+def test_vllm_drains_while_the_host_tier_and_the_pod_are_still_there():
+    release = render("vllm", drainSeconds=100)
+    vllm, ray = (release.container("worker", name) for name in ("vllm", "ray"))
+    vllm_wait_s, ray_wait_s = (int(one["lifecycle"]["preStop"]["exec"]["command"][1]) for one in (vllm, ray))
+    assert "--shutdown-timeout=100" in vllm["args"]
+    assert 100 < vllm_wait_s + 100 < ray_wait_s < release.pods["worker"]["spec"]["terminationGracePeriodSeconds"]
 
 
 def test_the_network_policy_opens_every_port_only_between_the_head_and_the_workers():

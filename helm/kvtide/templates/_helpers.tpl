@@ -66,6 +66,34 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end -}}
 {{- end -}}
 
+{{/* Stops at numbers that the schema accepts and that most likely mean something else. */}}
+{{- define "kvtide.checkNumbers" -}}
+{{- $sizes := dict
+  "hostSize" .Values.hostSize
+  "disk.size" .Values.disk.size
+  "vllm.memory" .Values.vllm.memory
+  "settings.device_size" .Values.settings.device_size
+  "settings.max_request_memory" .Values.settings.max_request_memory
+-}}
+{{- range $name := list "rayResources" "coordinatorResources" -}}
+{{- range $kind, $amounts := get $.Values.head $name -}}
+{{- if kindIs "map" $amounts -}}
+{{- $_ := set $sizes (printf "head.%s.%s.memory" $name $kind) $amounts.memory -}}
+{{- end -}}
+{{- end -}}
+{{- end -}}
+{{- range $name, $size := $sizes -}}
+{{- if and (regexMatch "^[0-9.]+$" (toString $size)) (gt (float64 $size) 0.0) (lt (float64 $size) 1e6) -}}
+{{- fail (printf "%s cannot be %v: with no unit that is %v bytes. Add the unit, as in %vGi." $name $size $size $size) -}}
+{{- end -}}
+{{- end -}}
+{{- range .Values.settings.max_attention_window -}}
+{{- if lt (int .) 16 -}}
+{{- fail (printf "settings.max_attention_window has a window of %v, as a thousands separator gives. Write [4096], not [4,096]." .) -}}
+{{- end -}}
+{{- end -}}
+{{- end -}}
+
 {{/*
 The limit under which the budget comes out at hostSize. kvtide stays below 95% of the limit, where Ray starts to kill,
 and first takes off what is in use (Ray's daemons: 1Gi is allowed), a reserve of 512Mi, and 1Gi for each rank.
@@ -82,6 +110,7 @@ and first takes off what is in use (Ray's daemons: 1Gi is allowed), a reserve of
 
 {{/* The coordinator's settings. Users' text reaches it in this file, never through a shell or a variable. */}}
 {{- define "kvtide.config" -}}
+{{- include "kvtide.checkNumbers" . -}}
 {{- $config := dict
   "model" .Values.model
   "nodes" .Values.worker.replicas

@@ -121,5 +121,6 @@ readinessProbe: {tcpSocket: {port: 6380}}
 livenessProbe: {tcpSocket: {port: 6380}, timeoutSeconds: 5, failureThreshold: 12}
 lifecycle:
   # An upgrade stops every container at once, and the coordinator needs Ray and the ranks while it drains.
-  preStop: {exec: {command: [sleep, {{ add .Values.drainSeconds 5 | quote }}]}}
+  # vLLM begins to drain 5 s later, and needs the host tier.
+  preStop: {exec: {command: [sleep, {{ add .Values.drainSeconds (ternary 10 5 .Values.vllm.enabled) | quote }}]}}
 {{- end -}}

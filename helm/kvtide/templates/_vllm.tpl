@@ -21,6 +21,11 @@ volumeMounts:
 {{- if not .Values.worker.gpus -}}
 {{- fail "vllm.enabled needs GPUs, and worker.gpus is 0." -}}
 {{- end -}}
+{{- range .Values.vllm.args -}}
+{{- if regexMatch "^--shutdown.timeout(=|$)" . -}}
+{{- fail "vllm.args cannot have --shutdown-timeout, since the pod's grace period must follow it. Set drainSeconds." -}}
+{{- end -}}
+{{- end -}}
 {{- $options := merge (dict "address" "http://POD_IP:8000") .Values.vllm.options (pick .Values.settings "socket") -}}
 {{- $connector := dict "kv_connector" "KVTideConnector" "kv_connector_module_path" "kvtide_service.connectors.vllm" "kv_role" "kv_both" "kv_connector_extra_config" $options -}}
 {{- $memory := include "kvtide.bytes" .Values.vllm.memory | quote -}}
@@ -33,6 +38,7 @@ args:
   - {{ . | replace "$" "$$" | toJson }}
   {{- end }}
   - --port=8000
+  - --shutdown-timeout={{ int .Values.drainSeconds }}  # without it, vLLM aborts its requests at SIGTERM
   - --kv-transfer-config
   - {{ toJson $connector | replace "$" "$$" | replace "http://POD_IP:" "http://$(POD_IP):" | toJson }}
 env:
@@ -48,6 +54,9 @@ ports:
   - {name: vllm, containerPort: 8000}
 startupProbe: {httpGet: {path: /health, port: vllm}, periodSeconds: 10, failureThreshold: 360}
 livenessProbe: {httpGet: {path: /health, port: vllm}, timeoutSeconds: 5, failureThreshold: 6}
+lifecycle:
+  # vLLM takes no request after SIGTERM, and a frontend may just have been given its address.
+  preStop: {exec: {command: [sleep, "5"]}}
 resources:
   requests: {cpu: {{ .Values.vllm.cpus }}, memory: {{ $memory }}}
   limits: {memory: {{ $memory }}, nvidia.com/gpu: {{ .Values.worker.gpus }}}
