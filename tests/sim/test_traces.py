@@ -107,6 +107,7 @@ def test_azure_prompts_share_nothing(tmp_path):
         HEADER + "1701011200500,374,44\n1701011202000,1396,0\n",
         "Timestamp,Model,Request tokens,Response tokens,Log Type\n5,m,374,44,API log\n6,m,0,0,API log\n6.5,m,1396,0,",
         "arrived_at;num_prefill_tokens;num_decode_tokens\n0,5;374;44\n2;1396;0\n",
+        "arrived_at,num_prefill_tokens,num_decode_tokens\n9.5e+00,374,44\n1.100e+01,1396,0\n",
         "timestamp,input_length,output_length\n500,374,44\n2000,1396,0\n",
         "id,Generated Tokens,context_tokens,Timestamp\n1,44,374,2023-11-16T23:59:59.5Z\n2,0,1396,2023-11-17 00:00:01",
     ],

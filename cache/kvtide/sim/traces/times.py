@@ -12,13 +12,14 @@ UNIX_TIMES_S = 1e9, 4e9  # the years 2001 to 2096
 # Times with fractions are seconds if requests are closer than the first on average, and milliseconds beyond the second.
 UNCLEAR_GAPS = 5, 100
 
-_NUMBER = re.compile(r"[+-]?(\d{1,20}\.?\d*|\.\d+)(e-\d+)?", re.IGNORECASE)  # not 1.7E+09, which has lost its digits
+_NUMBER = re.compile(r"[+-]?(?=\.?\d)\d{0,20}(?:\.(\d*))?(?:e([+-]?\d{1,2}))?", re.IGNORECASE)
 _YEAR_FIRST = re.compile(r"(\d{4})[/.-](\d\d?)[/.-](\d\d?)(?:[ T]+(\d\d?)(:.*?))?(?: UTC)?")
 
 
 def parse_time(text: str) -> float | datetime:
     """A number, or a date that begins with its year. The error's text is to follow the column's name."""
-    if _NUMBER.fullmatch(text):
+    number = _NUMBER.fullmatch(text)
+    if number and len(number[1] or "") >= int(number[2] or 0):  # not 1.7E+09, which has lost its last digits
         return float(text)
     iso = text
     if match := _YEAR_FIRST.fullmatch(text):
