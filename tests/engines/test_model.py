@@ -71,6 +71,11 @@ def test_a_text_configs_eos_stops_and_a_default_that_no_file_names_does_not(tmp_
         assert read_eos_tokens(str(tmp_path)) == expected
 
 
+def test_a_config_under_another_name_gives_its_own_eos(path):
+    edit(shutil.copy(path / "config.json", path / "tuned.json"), eos_token_id=7)
+    assert read_eos_tokens(str(path / "tuned.json")) == (2, 7)
+
+
 def test_a_hub_models_eos_is_its_tokenizers():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     assert read_eos_tokens(name) == (AutoTokenizer.from_pretrained(name).eos_token_id,)

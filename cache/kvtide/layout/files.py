@@ -18,6 +18,8 @@ def local_folder(model: str) -> Path | None:
 
 def find_file(model: str, name: str) -> Path | None:
     """One of a model's files, downloaded if `model` is a hub name. None if the model has no such file."""
+    if name == "config.json" and (given := Path(model).expanduser()).is_file():
+        return given  # whatever its own name
     if folder := local_folder(model):
         # A link whose target is gone is a broken file, not an absent one.
         return folder / name if os.path.lexists(folder / name) else None
