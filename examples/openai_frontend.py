@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, Literal
 
 import uvicorn
 from pydantic import BaseModel, Field, ValidationError
@@ -24,7 +24,13 @@ from transformers import AutoTokenizer
 from kvtide_service import AsyncClient, Event, InvalidRequest, KVTideError, Overloaded, Result
 
 
-class Chat(BaseModel):
+class Chat(BaseModel, extra="forbid"):
+    """An option that is not applied, such as `stop` or `tools`, is refused."""
+
+    model: str = ""  # the answer names the one that the service runs
+    user: str = ""
+    n: Literal[1] = 1
+    stream_options: dict[str, bool] | None = None  # the last chunk always has the usage
     messages: list[dict[str, str]] = Field(min_length=1)
     stream: bool = False
     max_tokens: int | None = None
@@ -34,39 +40,68 @@ class Chat(BaseModel):
     seed: int | None = None
 
 
+class Model:
+    """The service's description and its tokenizer."""
+
+    service = None
+
+    async def refresh(self, kv: AsyncClient) -> None:
+        service = await kv.describe()
+        if service != self.service:
+            self.tokenizer = None  # if the new one does not load, the old one must not serve
+            self.tokenizer = AutoTokenizer.from_pretrained(service.model)
+            self.service = service
+
+
 def frontend(address: str) -> Starlette:
     @asynccontextmanager
     async def lifespan(app: Starlette) -> AsyncIterator[dict[str, Any]]:
         async with AsyncClient(address) as kv:
             await kv.wait_ready(timeout=600)
-            service = await kv.describe()
-            yield {"kv": kv, "service": service, "tokenizer": AutoTokenizer.from_pretrained(service.model)}
+            model = Model()
+            await model.refresh(kv)
+            yield {"kv": kv, "model": model}
 
     routes = [Route("/v1/chat/completions", complete, methods=["POST"])]
     return Starlette(routes=routes, lifespan=lifespan, exception_handlers={ValidationError: fail, KVTideError: fail})
 
 
 async def complete(request: Request) -> Response:
-    chat, state = Chat.model_validate_json(await request.body()), request.state
-    prompt = state.tokenizer.apply_chat_template(chat.messages, add_generation_prompt=True, return_dict=False)
-    most = chat.max_completion_tokens or chat.max_tokens or max(1, min(1024, state.service.max_seq_len - len(prompt)))
+    chat = Chat.model_validate_json(await request.body())
+    kv = request.state.kv
+    model = request.state.model
+    described = model.service
+    try:
+        return await answer(chat, kv, model)
+    except InvalidRequest:
+        await model.refresh(kv)  # the service may have come back with another model. The caller has had no token yet
+        if model.service == described:
+            raise
+    return await answer(chat, kv, model)
+
+
+async def answer(chat: Chat, kv: AsyncClient, model: Model) -> Response:
+    service = model.service
+    tokenizer = model.tokenizer
+    prompt = tokenizer.apply_chat_template(chat.messages, add_generation_prompt=True, return_dict=False)
+    most = chat.max_completion_tokens or chat.max_tokens or max(1, min(1024, service.max_seq_len - len(prompt)))
     options = {"temperature": chat.temperature, "top_p": chat.top_p, "seed": chat.seed}
-    head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": state.service.model}
+    head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": service.model}
 
     def body(kind: str, choice: dict[str, Any], result: Result | None) -> dict[str, Any]:
         choices = [{"index": 0, "finish_reason": result and result.finish_reason, **choice}]
         return head | {"object": kind, "choices": choices, "usage": result and usage(len(prompt), result)}
 
     if not chat.stream:
-        result = await state.kv.generate(prompt, most, **options)
-        message = {"role": "assistant", "content": state.tokenizer.decode(result.tokens, skip_special_tokens=True)}
+        result = await kv.generate(prompt, most, **options)
+        message = {"role": "assistant", "content": tokenizer.decode(result.tokens, skip_special_tokens=True)}
         return JSONResponse(body("chat.completion", {"message": message}, result))
 
     async def chunks(event: Event | None) -> AsyncIterator[str]:
         decoder = DecodeStream(skip_special_tokens=True)  # it holds back a character that spans tokens
         try:
             while event:
-                text = "".join(decoder.step(state.tokenizer.backend_tokenizer, token) or "" for token in event.tokens)
+                text = "".join(decoder.step(tokenizer.backend_tokenizer, token) or "" for token in event.tokens)
                 delta = {"delta": {"role": "assistant", "content": text}}
                 yield f"data: {json.dumps(body('chat.completion.chunk', delta, event.result))}\n\n"
                 event = await anext(events, None)
@@ -74,7 +109,7 @@ async def complete(request: Request) -> Response:
         finally:
             await events.aclose()  # if the caller has hung up, this frees its KV
 
-    events = state.kv.stream(prompt, most, **options)
+    events = kv.stream(prompt, most, **options)
     return StreamingResponse(chunks(await anext(events)), media_type="text/event-stream")  # a refusal is raised here
 
 

@@ -69,6 +69,8 @@ def test_streamed_and_whole_answers_are_those_of_generate_and_the_second_is_a_hi
 def test_a_refusal_keeps_its_cause_and_hanging_up_frees_the_request(chat, served):
     with pytest.raises(openai.BadRequestError, match="its pool holds"):
         chat("Hello", max_tokens=4000, stream=True)
+    with pytest.raises(openai.BadRequestError, match="stop"):
+        chat("Hello", stop=["."])
     with chat("Count from 1 to 500.", max_tokens=1500, stream=True) as stream:
         next(stream)
     assert served.wait_idle().counters["ended_cancelled"] == 1
