@@ -62,6 +62,7 @@ class Hub:
         self.host_size = settings.host_size and int(settings.host_size)  # until the operator sets another
         self.drains: dict[str, float] = {}  # the nodes that are to have no ranks, and by when
         self.expected_ranks = 0  # a lost node's still count
+        self.faults: dict[tuple[str, str], str] = {}  # the cause, by the kind of part that has failed and its name
         self.state = "starting"
         self._rules: Rules | None = None
         self._links: dict[Target, Link] = {}
