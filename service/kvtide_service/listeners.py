@@ -16,7 +16,12 @@ def family_of(address: tuple[str, int] | str) -> socket.AddressFamily:
 
 
 def listen(address: tuple[str, int] | str) -> socket.socket:
-    sock = socket.create_server(address, family=family_of(address), backlog=256)
+    """An IPv6 socket takes IPv4 too, as gRPC's does, so that [::] means every address."""
+    family = socket.AF_UNIX
+    if not isinstance(address, str):  # a name that has both kinds of address gets its IPv4 one
+        family = min(found[0] for found in socket.getaddrinfo(*address, type=socket.SOCK_STREAM))
+    both = family == socket.AF_INET6 and socket.has_dualstack_ipv6()
+    sock = socket.create_server(address, family=family, backlog=256, dualstack_ipv6=both)
     sock.setblocking(False)
     return sock
 
