@@ -41,6 +41,14 @@ groups:
           summary: "{{ $labels.job }} has no host tier on node {{ $labels.node }}"
           description: Its ranks recompute what they cannot keep. Check the node for kills for lack of memory.
 
+      - alert: KvtidePartFailed
+        expr: kvtide_faults{part=~"node|disk|events"} > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.job }} has a fault in its {{ $labels.part }}"
+          description: "`kvtide status` says which one, and why."
+
       - alert: KvtideQueueNearlyFull
         expr: sum by (job) (kvtide_waiting_requests) > 0.8 * sum by (job) (kvtide_queue_limit)
         for: 5m

@@ -3,7 +3,6 @@
 import json
 import re
 import secrets
-import shutil
 import socket
 import subprocess
 import sys
@@ -208,14 +207,11 @@ class Supervised(ExitStack):
         self._running.close()
 
     def kill(self):
-        """Ray's own agents would take a minute or two to give up, so an embedded Ray's processes are killed too."""
-        processes = [psutil.Process(self.served.process.pid), *self.served.descendants()]
-        folders = ray_folders(processes)
-        kill_all(processes)
+        processes = self.served.descendants()
+        self.served.process.kill()
         self.served.process.wait()
+        until(lambda: not any(map(alive, processes)))
         self.stop()
-        for folder in folders:
-            shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager

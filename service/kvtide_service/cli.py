@@ -24,7 +24,7 @@ app.add_typer(bench, name="bench")
 @app.command()
 @with_settings(Settings)
 def serve(settings: Settings) -> None:
-    """Serve a model over gRPC until Ctrl-C or SIGTERM."""
+    """Serve a model over gRPC until Ctrl-C, SIGTERM or SIGHUP."""
     from kvtide_service.commands.serve import serve
 
     serve(settings)

@@ -100,6 +100,7 @@ def test_a_new_host_tier_takes_no_memory_while_a_rank_may_still_map_the_old_one(
     os.kill(rank.pid, signal.SIGSTOP)
     try:
         os.kill(node.pid, signal.SIGKILL)
+        until(lambda: ("host_tier", node.node) in [(fault.part, fault.name) for fault in two.kv.status().faults])
         new = until(
             lambda: [n for n in two.kv.status().nodes if n.node == node.node and n.incarnation > node.incarnation]
         )
@@ -143,6 +144,7 @@ def test_a_node_drains_under_load_and_joins_again_and_a_new_one_gets_a_rank(two)
         assert {rank.node for rank in two.whole(3).ranks} == {head, worker, third}
         two.cluster.kill_node(third)
         two.whole(2)
+        assert ("node", third) in [(fault.part, fault.name) for fault in kv.status().faults]
     assert not load.counts["turned_away"]
 
 

@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,7 +16,9 @@ import psutil
 import pytest
 
 from kvtide_service import Unavailable
-from serving import alive, answer, kill_all, kvtide, prompt, ray_folders, serve_checking, small_model, until
+from kvtide_service.listeners import listen
+from kvtide_service.reaper import reaped_folder
+from serving import alive, answer, kvtide, prompt, ray_folders, serve_checking, small_model, until
 
 
 def holders_of(arena_inode):
@@ -97,16 +100,31 @@ def test_ctrl_c_drains_and_leaves_no_process_memory_or_file():
     assert {*Path("/dev/shm").iterdir()} <= files
 
 
-def test_a_crash_leaves_no_shared_memory_behind():
+def test_a_crash_leaves_no_process_memory_or_file():
     with serve_checking("--device-tokens", 256, "--host-size", "8MiB") as served:
         processes, arena = served.descendants(), arena_of(served.client.status().nodes[0].pid)
         folders = ray_folders(processes)
         assert [process.nice() for process in holders_of(arena)] == [os.nice(0)] * 2
         served.process.kill()
-        until(lambda: not holders_of(arena))
-    kill_all(processes)  # Ray's own agents take a minute or two to give up
-    for folder in folders:
-        shutil.rmtree(folder)
+        until(lambda: not any(map(alive, processes)))
+    assert not holders_of(arena)
+    assert folders and not any(Path(folder).exists() for folder in folders)
+
+
+def test_a_start_removes_the_folders_of_dead_services_and_no_other(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    for name in "kvtide-dead/kvtide.lock", "kvtide-other/notes":
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).touch()
+    with reaped_folder() as running, reaped_folder():
+        assert Path(running, "kvtide.lock").exists() and len(list(tmp_path.iterdir())) == 3
+    assert [path.name for path in tmp_path.iterdir()] == ["kvtide-other"]
+
+
+@pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="needs IPv6")
+def test_a_listener_on_an_ipv6_socket_takes_ipv4_too():
+    with listen(("::ffff:127.0.0.1", 0)) as listener:
+        socket.create_connection(("127.0.0.1", listener.getsockname()[1]), 30).close()
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,12 @@ import asyncio
 import logging
 import os
 import signal
+import sys
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+from kvtide_service.cluster import RayFailed
+from kvtide_service.commands.show import plain
 from kvtide_service.config import Settings
 from kvtide_service.coordinator.server import Service, running_service
 from kvtide_service.logs import configure_logs
@@ -14,7 +17,6 @@ from kvtide_service.logs import configure_logs
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def serve(settings: Settings) -> None:
@@ -25,6 +27,8 @@ def serve(settings: Settings) -> None:
         except asyncio.CancelledError:
             log.info("draining, for up to %g s; a second signal stops at once", settings.drain_s)
             await service.drain(settings.drain_s)
+            if service.failed.done():
+                service.failed.result()
 
     configure_logs(settings.log_format)
     if settings.log_format == "json":
@@ -34,19 +38,31 @@ def serve(settings: Settings) -> None:
 
 
 def with_service(settings: Settings, work: Callable[[Service], Awaitable[T]]) -> T | None:
-    """Run `work` beside the service. Ctrl-C or SIGTERM cancels it, and then the result is None."""
+    """Run `work` beside the service. Ctrl-C, SIGTERM or SIGHUP cancels it, and then the result is None."""
+    signals = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        signals.append(signal.SIGHUP)
 
     async def main() -> T:
         task = asyncio.current_task()
         assert task
 
+        def stop(number: int) -> None:
+            """A terminal that closes may send SIGHUP twice, which is no order to stop at once."""
+            if number != signal.SIGHUP or not task.cancelling():
+                task.cancel()
+
         # Parts of the start block the loop, and only an exception can interrupt those.
-        for number in SIGNALS:
+        for number in signals:
             signal.signal(number, signal.default_int_handler)
-        async with running_service(settings) as service:
-            for number in SIGNALS:
-                asyncio.get_running_loop().add_signal_handler(number, task.cancel)
-            return await work(service)
+        try:
+            async with running_service(settings) as service:
+                for number in signals:
+                    asyncio.get_running_loop().add_signal_handler(number, stop, number)
+                return await work(service)
+        except RayFailed as error:
+            print("kvtide:", plain(str(error)), file=sys.stderr, flush=True)
+            os._exit(1)  # an ordinary exit would wait for the threads that are calling Ray
 
     try:
         return asyncio.run(main())

@@ -50,7 +50,9 @@ def status(client: Client, *, as_json: bool) -> None:
 def headline(answer: pb.StatusResponse) -> Text:
     stall = f", and nothing has moved for {answer.stalled_s:.0f} s" if answer.stalled_s >= SHOWN_STALL_S else ""
     model = answer.model or "no engine has called yet"
-    return Text(plain(f"{model}, {answer.policy}: {'ready' if answer.ready else 'not ready'}{stall}"))
+    lines = [f"{model}, {answer.policy}: {'ready' if answer.ready else 'not ready'}{stall}"]
+    lines += [f"failed: {fault.part.replace('_', ' ')} {fault.name[:8]}: {fault.cause}" for fault in answer.faults]
+    return Text("\n".join(map(plain, lines)))
 
 
 def waiting(answer: pb.StatusResponse) -> Group:

@@ -65,7 +65,7 @@ class Publisher:
 
 
 @contextmanager
-def publishing(settings: Settings, events: Events) -> Iterator[None]:
+def publishing(settings: Settings, events: Events, faults: dict[tuple[str, str], str]) -> Iterator[None]:
     context, publishers = zmq.asyncio.Context(), dict[int, Publisher | None]()
 
     def send(rank: int, number: int, batch: list[KVEvent]) -> None:
@@ -75,6 +75,7 @@ def publishing(settings: Settings, events: Events) -> Iterator[None]:
                 publishers[rank] = Publisher(context, settings, events, rank)
             except InputError as error:
                 log.error("rank %d publishes no events: %s", rank, error)
+                faults["events", str(rank)] = str(error)
         if publisher := publishers[rank]:
             publisher.send(number, batch)
 

@@ -8,13 +8,14 @@ from functools import partial
 from typing import Any
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import RayActorError, RayError, RayTaskError
 from ray.util.placement_group import get_placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from kvtide.core.connected import Served
 from kvtide.errors import InputError
 from kvtide_service.actors.engines import first_engine
+from kvtide_service.cluster import first_line
 from kvtide_service.config import Settings
 from kvtide_service.coordinator.engines import NO_MODEL, EngineHub
 from kvtide_service.coordinator.hub import Hub
@@ -50,7 +51,12 @@ class Fleet:
             try:
                 await asyncio.gather(*[self._add(node).start(hub.host_size) for node in await self._place()])
             except RayTaskError as error:
-                raise (error.cause if isinstance(error.cause, InputError) else error) from None
+                if isinstance(error.cause, InputError):
+                    raise error.cause from None
+                log.error("%s", error)  # it has the traceback, for whoever wrote the engine
+                raise InputError(f"a rank or a host tier has failed to start: {first_line(error.cause)}.") from None
+            except RayActorError:
+                raise InputError("a rank or a host tier has died while starting. Check its node's memory.") from None
             await hub.all_connected(self._ranks())
         hub.expected_ranks = self._ranks()
         self._largest = max((site.node for site in self._sites.values()), key=lambda node: len(node.ranks))
@@ -69,6 +75,8 @@ class Fleet:
                 site.check()
                 if name not in found:
                     log.warning("lost node %s; its requests go on elsewhere", name[:8])
+                    if site.node.ranks:
+                        hub.faults["node", name] = "Ray has lost it, and no other node has taken its ranks"
                     await self._remove(name)
                 elif started.get(name, set()) - actors:
                     log.error("Ray has given up on an actor of node %s, so all of them start anew", name[:8])
@@ -81,7 +89,17 @@ class Fleet:
             for name in found.keys() - self._sites.keys() - hub.drains.keys():
                 if node := self._newcomer(name, found[name]):
                     self._joining[name] = asyncio.create_task(self._join(self._add(node)))
+            is_whole = self._ranks() >= hub.expected_ranks
+            for part, name in list(hub.faults):
+                if part == "node" and (name in hub.drains or (name not in found and is_whole)):
+                    del hub.faults[part, name]
             await asyncio.sleep(WATCH_S)
+
+    async def abandon(self) -> None:
+        """Stop without a call to Ray, which has failed. Actors that live on are left for the next coordinator."""
+        for joining in self._joining.values():
+            joining.cancel()
+        await asyncio.gather(*(site.disconnect() for site in self._sites.values()))
 
     async def stop(self) -> None:
         await asyncio.gather(*map(self._remove, list(self._sites)))
@@ -114,8 +132,11 @@ class Fleet:
         try:
             await site.start(self._hub.host_size)
             self._hub.expected_ranks = max(self._hub.expected_ranks, self._ranks())
+            self._hub.faults.pop(("node", site.node.id), None)
         except (RayError, InputError) as error:
-            log.error("cannot start ranks on node %s: %s", site.node.id[:8], getattr(error, "cause", error))
+            cause = getattr(error, "cause", None) or error
+            log.error("cannot start ranks on node %s: %s", site.node.id[:8], cause)
+            self._hub.faults["node", site.node.id] = f"it cannot start: {first_line(cause)}"
             await site.stop()
             await asyncio.sleep(REJOIN_S)
             del self._sites[site.node.id]

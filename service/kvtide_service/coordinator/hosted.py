@@ -36,6 +36,8 @@ class HostedHub(Hub):
 
     def _greet(self, index: int, node: str, hello: RankHello) -> None:
         super()._greet(index, node, hello)
+        if index not in self.core.ranks:
+            self.faults["rank", str(index)] = "it has other weights than the first rank had. Restart the service"
         if self._rules and not self._hosted_rules:
             self._hosted_rules = replace(
                 self._rules, weights=hello.weights, tokenizer=self._tokenizer, applies_adapters=False

@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 
 from kvtide.core.messages import Cause
 from kvtide.core.payoff import MISSES
+from kvtide_service.coordinator.faults import PARTS, faults_of
 from kvtide_service.coordinator.hub import Hub
 
 Series = Iterable[tuple[Mapping[str, object], float]]
@@ -65,6 +66,8 @@ class StateCollector(Collector):
             ("migrations_total", "Sequences resumed on another rank.", core.counters["migrations"]),
         ):
             yield _metric(name, text, [({}, value)])
+        failed = Counter(fault.part for fault in faults_of(hub))
+        yield _metric("faults", "Parts that do not work now.", (({"part": part}, failed[part]) for part in PARTS))
         causes = Counter(wait.cause for _, wait in core.waits())
         waits = (({"cause": cause}, causes[cause]) for cause in get_args(Cause))
         yield _metric("waiting_requests", "Requests that are not running, by what they wait for.", waits)

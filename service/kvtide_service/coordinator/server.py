@@ -63,7 +63,7 @@ class Service(NamedTuple):
     async def drain(self, timeout_s: float) -> None:
         """Take no more requests, and give the open ones this long, and the disks what they have left behind."""
         self.hub.state, deadline = "draining", time.monotonic() + timeout_s
-        while time.monotonic() < deadline and self._has_work():
+        while time.monotonic() < deadline and self._has_work() and not self.failed.done():
             await asyncio.sleep(DRAIN_POLL_S)
 
     def _has_work(self) -> bool:
@@ -92,7 +92,7 @@ async def running_service(settings: Settings) -> AsyncIterator[Service]:
 
         def publish() -> None:
             if hub.events and settings.events_listen:
-                stack.enter_context(publishing(settings, hub.events))
+                stack.enter_context(publishing(settings, hub.events, hub.faults))
 
         async def start() -> None:
             await fleet.start()
@@ -109,7 +109,7 @@ async def running_service(settings: Settings) -> AsyncIterator[Service]:
 
         if model:
             publish()
-        stack.enter_context(ray_session(settings.ray_address))
+        session = stack.enter_context(ray_session(settings.ray_address))
         from kvtide_service.coordinator.fleet import EngineFleet, Fleet  # imports Ray, which must be confined first
 
         servicer = HostedServicer(hub) if model else EngineServicer(hub)
@@ -119,15 +119,15 @@ async def running_service(settings: Settings) -> AsyncIterator[Service]:
             watching = None
             try:
                 if model:
-                    await start()
-                yield Service(address, hub, watching := asyncio.ensure_future(run()))
+                    await session.guard(start())
+                yield Service(address, hub, watching := asyncio.ensure_future(session.guard(run())))
             finally:
                 gc.unfreeze()  # Triton reports whatever of its own is never collected as a leak
                 hub.state = "stopping"
                 hub.turn_away(hub.calls.by_handle.values(), "the service has stopped")
                 if watching:
                     watching.cancel()
-                await fleet.stop()
+                await (fleet.abandon() if session.failed else fleet.stop())
 
 
 @asynccontextmanager

@@ -77,10 +77,13 @@ class Site:
         """Once it has started."""
         return {f"{self.name}/{name}" for name in self._actors} if self._keepers else set()
 
-    async def stop(self) -> None:
+    async def disconnect(self) -> None:
         for keeper in self._keepers:
             keeper.cancel()
         await asyncio.gather(*self._keepers, return_exceptions=True)
+
+    async def stop(self) -> None:
+        await self.disconnect()
         for actor in self._actors.values():
             ray.kill(actor)
         if self._group:
@@ -174,15 +177,23 @@ class Site:
         hub, node, hung_s = self._hub, self.node.id, self._settings.hung_s
         patience = max(hung_s, LEAST_START_S) + 3 * blueprint.load_s, min(hung_s, FROZEN_S)
         start, serve = partial(self._start_host, blueprint, budget), partial(hub.serve_host, node)
-        kept = [Kept(f"the host tier of node {node[:8]}", self._actors["host"], start, serve, *patience)]
+        show = partial(self._show_fault, "host_tier", node)
+        kept = [Kept(f"the host tier of node {node[:8]}", self._actors["host"], start, serve, show, *patience)]
         for index, config in blueprint.configs.items():
             tokens = config.layout.tokens_in(config.capacity_bytes)
             sizes = f"{tokens:,}", f"{config.capacity_bytes:,}"
             log.info("rank %d: a pool of %s tokens (%s bytes) on %s", index, *sizes, self._device)
             start, serve = partial(self._start_rank, blueprint, budget, index), partial(hub.serve_rank, index, node)
             is_hung = partial(hub.watchdog.is_hung, index, hung_s)
-            kept.append(Kept(f"rank {index}", self._actors[f"rank/{index}"], start, serve, *patience, is_hung))
+            show = partial(self._show_fault, "rank", str(index))
+            kept.append(Kept(f"rank {index}", self._actors[f"rank/{index}"], start, serve, show, *patience, is_hung))
         self._keepers = [asyncio.create_task(one.keep()) for one in kept]
+
+    def _show_fault(self, part: str, name: str, cause: str) -> None:
+        if cause:
+            self._hub.faults[part, name] = cause
+        else:
+            self._hub.faults.pop((part, name), None)
 
 
 def _inspect(disk_path: Path | None) -> NodeMemory:

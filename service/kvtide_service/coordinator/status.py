@@ -6,6 +6,7 @@ from kvtide.core.ledger import Usage
 from kvtide.core.payoff import MISSES, TIERS
 from kvtide.core.placement import RankView
 from kvtide_proto.v1 import coordinator_pb2 as pb
+from kvtide_service.coordinator.faults import faults_of
 from kvtide_service.coordinator.hub import Hub
 
 
@@ -36,6 +37,7 @@ def status_of(hub: Hub) -> pb.StatusResponse:
         stalled_s=hub.watchdog.stalled_s(now_s),
         counters=core.counters,
         cache=_cache(hub),
+        faults=faults_of(hub),
     )
 
 
