@@ -12,12 +12,46 @@ from typing import Any
 import numpy as np
 
 from kvtide.core.keys import Key
+from kvtide.errors import BadMessage
 from kvtide.memory.vectors import CHECKSUM_BYTES, batches, checksum, exhaust
 from kvtide_service import wire
+from kvtide_service.actors.connector_checks import LABELS, SIZES, SMALL, check_keys
 from kvtide_service.link import Endpoint, dial
+from kvtide_service.schema import Check, Schema
+from kvtide_service.wire import Fetch, Found, Put
 
 BATCH_BYTES = 4 << 20  # for one system call
 MAX_NOTE_BYTES = 1 << 30
+
+
+def _distinct_keys(keys: list[Key]) -> None:
+    check_keys(keys)
+    if len(set(keys)) < len(keys):
+        raise BadMessage("it names a page twice")
+
+
+def _size_for_each(keys: list[Key], note: Found | Put) -> None:
+    if len(note.sizes) != len(keys):
+        raise BadMessage(f"it has {len(note.sizes):,} sizes for {len(keys):,} pages")
+
+
+_SCHEMA = Schema(
+    {Put: {"sizes": SIZES, "label": LABELS}, Found: {"sizes": SMALL}},
+    {list[Key]: _distinct_keys, Put: lambda put: _size_for_each(put.keys, put)},
+)
+check_request = _SCHEMA.check_of(Fetch | Put)
+check_count = _SCHEMA.check_of(int)
+_check_found = _SCHEMA.check_of(Found)
+
+
+def found_check(keys: list[Key]) -> Check:
+    """Return the check of the answer to a Fetch of these keys."""
+
+    def check(found: Found) -> None:
+        _check_found(found)
+        _size_for_each(keys, found)
+
+    return check
 
 
 class Pages:
@@ -41,7 +75,8 @@ class Pages:
         data = wire.encode(note)
         self._sock.sendall(len(data).to_bytes(4, "little") + data)
 
-    def hear(self) -> Any:
+    def hear(self, check: Check) -> Any:
+        """Return the next note, if it passes the check."""
         self._fill([head := memoryview(bytearray(4))])
         if (size := int.from_bytes(head, "little")) > MAX_NOTE_BYTES:
             raise ConnectionAbortedError(f"the peer announced a message of {size:,} bytes")
@@ -49,7 +84,8 @@ class Pages:
         decoder = wire.decoder()
         try:
             decoder.feed(data)
-            return decoder.unpack()
+            check(note := decoder.unpack())
+            return note
         except Exception as error:
             raise ConnectionAbortedError(f"the peer's message is damaged: {error!r}") from None
 

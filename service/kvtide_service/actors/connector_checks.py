@@ -43,7 +43,7 @@ RANGES: dict[type, dict[str, range]] = {
 }
 
 
-def _keys(keys: list[Key]) -> None:
+def check_keys(keys: list[Key]) -> None:
     """A page's key is its block's, followed by one byte for any group but the first."""
     lengths = set(map(len, keys))
     if lengths <= {BLOCK_KEY_BYTES}:
@@ -77,6 +77,6 @@ def _load(load: Load) -> None:
         raise BadMessage("the arrays of a Load differ in length")
 
 
-RELATIONS: dict[object, Check] = {list[Key]: _keys, Paging: _paging, Reserve: _reserve, Keep: _keep, Load: _load}
+RELATIONS: dict[object, Check] = {list[Key]: check_keys, Paging: _paging, Reserve: _reserve, Keep: _keep, Load: _load}
 
 check_from_connector = Schema(RANGES, RELATIONS).check_of(FromConnector | Unpin)

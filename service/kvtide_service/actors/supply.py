@@ -15,7 +15,7 @@ from kvtide.core.ledger import ABSENT
 from kvtide_service.actors.disk import DiskTier
 from kvtide_service.actors.porter import Porter
 from kvtide_service.link import Endpoint
-from kvtide_service.pages import Pages
+from kvtide_service.pages import Pages, check_request, found_check
 from kvtide_service.wire import Fetch, Found, Put
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ class Supply:
         with suppress(OSError):
             pages, first = Pages(sock, SERVE_S), 0
             while True:
-                match await self._run(pages.hear):
+                match await self._run(pages.hear, check_request):
                     case Fetch(keys):
                         await self._give(pages, keys)
                     case Put(keys, sizes, label):
@@ -78,7 +78,7 @@ class Supply:
             with ExitStack() as stack:
                 pages = await self._run(stack.enter_context, Pages.to(peer, FETCH_S))
                 await self._run(pages.say, Fetch(keys))
-                found: Found = await self._run(pages.hear)
+                found: Found = await self._run(pages.hear, found_check(keys))
                 keys, sizes = list(compress(keys, found.sizes)), list(filter(None, found.sizes))
                 stored = await self._take(pages, keys, sizes, label)
         except OSError as error:

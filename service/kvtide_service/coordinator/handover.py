@@ -26,7 +26,7 @@ from kvtide_service.coordinator.gate import Caller
 from kvtide_service.coordinator.hub import Hub
 from kvtide_service.limits import HANDOVER_S, MAX_HANDOVERS, MAX_HANDOVERS_PER_TENANT, PART_BYTES
 from kvtide_service.link import Endpoint
-from kvtide_service.pages import Pages
+from kvtide_service.pages import Pages, check_count, found_check
 from kvtide_service.wire import Fetch, Found, Put
 
 T = TypeVar("T")
@@ -118,7 +118,7 @@ class HandoverMethods(CacheMethods):
 
     def _fetch_raw(self, pages: Pages, keys: list[Key]) -> bytes:
         pages.say(Fetch(keys))
-        found: Found = pages.hear()
+        found: Found = pages.hear(found_check(keys))
         slots, raw = [np.empty(size, np.uint8) for size in found.sizes], []
         if not (all(found.sizes) and all(pages.receive(keys, found.sizes, [slot.data for slot in slots]))):
             raise ConnectionAbortedError("a page was evicted meanwhile, or damaged")
@@ -185,7 +185,7 @@ async def _write(caller: Caller, data: bytes, digest: xxh3_128) -> None:
 def _put(pages: Pages, keys: list[Key], contents: list[memoryview], label: int) -> None:
     pages.say(Put(keys, list(map(len, contents)), label))
     pages.send(keys, contents)
-    if pages.hear() < len(keys):
+    if pages.hear(check_count) < len(keys):
         raise ConnectionAbortedError("it kept only a part")
 
 
