@@ -1,11 +1,13 @@
 import errno
 import os
+import shutil
 import stat
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from kvtide.core.directory import Directory
 from kvtide.core.labels import SALT
 from kvtide.core.messages import NO_MEMO, Memo, Purge
 from kvtide.errors import InputError
@@ -211,3 +213,55 @@ def test_a_folder_in_format_1_opens_whole(tmp_path):
     disk, pages = Disk(tmp_path, QUOTA), [Page(bytes([n]) * (31 + n), n, memoryview(bytes([n]) * 100)) for n in (1, 2)]
     assert hits(disk, pages) == [True, True] and [disk.find(one.key).row.label for one in pages] == [1, 2]
     assert disk.folder.memo[:3] == (7, (disk.folder.name,), ("ann",)) and disk.folder.memo.epochs.tolist() == [0, 0, 5]
+
+
+@pytest.mark.parametrize("deleted", [".", "kvtide-1", "kvtide-1/*", "*/*.pages", "*/*.keys", "*/memo", "*/lock"])
+def test_after_a_deletion_it_has_only_what_is_left_and_its_memo_and_goes_on(tmp_path, deleted):
+    disk, old, new = Disk(tmp_path, QUOTA), [page(seed) for seed in range(30)], [page(seed) for seed in range(30, 60)]
+    disk.remember(Memo(7, ("holder",), ("ann",)))
+    disk.write(old)
+    for path in [tmp_path] if deleted == "." else list(tmp_path.glob(deleted)):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    disk.write(new)
+    disk.repair()
+    expected = [deleted in ("*/memo", "*/lock")] * 30 + [True] * 30
+    listed = Directory()
+    listed.apply(disk.take_changes())
+    assert [one.key in listed.keys for one in old + new] == hits(disk, old + new) == expected
+    again = reopened(disk)
+    assert hits(again, old + new) == expected and again.usage() == disk.usage()
+    assert (again.folder.name, again.folder.memo.version) == (disk.folder.name, 7)
+
+
+@pytest.mark.parametrize("trouble", ["another kvtide", "no longer mounted", "read-only"])
+def test_a_folder_that_cannot_be_used_is_left_alone_and_gets_the_latest_memo_once_it_can(
+    tmp_path, trouble, monkeypatch
+):
+    disk = Disk(tmp_path, QUOTA)
+    with monkeypatch.context() as patch:
+        if trouble == "read-only":
+            patch.setattr(os, "access", lambda *arguments: False)
+        else:
+            shutil.rmtree(disk.folder.path)
+            patch.setattr(os.path, "ismount", lambda path: trouble != "no longer mounted")
+        other = folder.Folder(tmp_path) if trouble == "another kvtide" else None
+        for attempt in lambda: disk.remember(Memo(7)), lambda: disk.write([page(0)]):
+            with pytest.raises(OSError, match=trouble):
+                attempt()
+        assert trouble in disk.folder_failure
+        assert {path.name for path in tmp_path.rglob("*")} <= {"kvtide-1", "lock"}
+    if other:
+        other.close()
+    disk.repair()
+    assert not disk.folder_failure and reopened(disk).folder.memo.version == 7
+
+
+def test_a_folder_that_is_opened_later_still_has_its_pages(tmp_path):
+    first, pages = Disk(tmp_path, QUOTA), [page(seed) for seed in range(30)]
+    first.write(pages)
+    second = Disk(tmp_path, QUOTA, later=True)
+    with pytest.raises(OSError, match="another kvtide"):
+        second.repair()
+    first.folder.close()
+    second.repair()
+    assert all(hits(second, pages))

@@ -1,7 +1,9 @@
 """A host tier's disk and peers, when they are slow, damaged or gone."""
 
 import asyncio
+import errno
 import os
+import shutil
 import socket
 import threading
 import time
@@ -10,12 +12,13 @@ import numpy as np
 import pytest
 
 from host_tiers import empty, held, host_tier, put, settled
-from kvtide.core.messages import NO_MEMO
+from kvtide.core.messages import NO_MEMO, Memo
 from kvtide.memory.disk import Disk
 from kvtide_service import pages as wire
 from kvtide_service.actors import disk as disk_tier
 from kvtide_service.actors import supply
 from kvtide_service.link import Endpoint
+from kvtide_service.wire import Fetch, Put
 
 PAGE, SIZE = 4096, 1 << 20
 PAGES = {bytes([n]) * 32: np.random.default_rng(n).bytes(PAGE) for n in range(50)}
@@ -147,3 +150,48 @@ async def test_a_memo_goes_ahead_of_the_pages_that_wait_for_a_slow_disk(tmp_path
         assert disk.counters["disk_written_bytes"] <= before + 3 * PAGE
         await settled(server)
         assert disk.counters["disk_written_bytes"] == len(PAGES) * PAGE
+
+
+@pytest.mark.parametrize(
+    "note", [7, Fetch(None), Fetch([b"short"]), Put([KEYS[0]] * 2, [PAGE] * 2, 0), Put(KEYS, [PAGE], 0)]
+)
+def test_a_peers_bad_note_ends_its_connection_alone(note):
+    def say(endpoint):
+        with wire.Pages.to(endpoint, 60) as pages, pytest.raises(OSError):
+            pages.say(note)
+            pages.hear(wire.check_count)
+
+    async def main():
+        async with host_tier(PAGE, SIZE) as near, host_tier(PAGE, SIZE) as far:
+            await asyncio.to_thread(say, far.for_peers)
+            await put(far, PAGES)
+            await near.supply.stage(KEYS, 0, far.for_peers)
+            assert held(near, KEYS) == PAGES
+
+    asyncio.run(main())
+
+
+async def reported(server, condition):
+    async with asyncio.timeout(60):
+        while not condition(server._report().state):
+            await asyncio.sleep(0.005)
+
+
+@run
+async def test_an_idle_disk_that_is_emptied_shows_no_bytes_and_one_that_fails_says_why(tmp_path, monkeypatch):
+    def broken(*arguments):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    monkeypatch.setattr(disk_tier, "REPAIR_S", 0.005)
+    async with host_tier(PAGE, SIZE, Disk(tmp_path / "disk", 4 * SIZE)) as server:
+        await put(server, PAGES)
+        await settled(server)
+        shutil.rmtree(tmp_path / "disk", ignore_errors=True)
+        await reported(server, lambda state: state.disk.cached < 10 * PAGE and not state.disk_failure)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "pwritev", broken)
+            await put(server, {b"x" * 32: bytes(PAGE)})
+            await reported(server, lambda state: "Input/output error" in state.disk_failure)
+            assert not await server._disk.remember(Memo(5))
+        await reported(server, lambda state: not state.disk_failure and (tmp_path / "disk/kvtide-1/memo").exists())

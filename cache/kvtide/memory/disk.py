@@ -1,9 +1,11 @@
 """The disk tier: a log of pages within a hard quota, whose oldest segment gives way. See docs/disk.md."""
 
 import errno
+import logging
+import os
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,10 +17,13 @@ from kvtide.core.labels import DEAD
 from kvtide.core.ledger import Change, Usage
 from kvtide.core.messages import Memo, Purge
 from kvtide.errors import InputError
-from kvtide.memory.folder import Folder
+from kvtide.memory.folder import Folder, memo_files
 from kvtide.memory.segments import ALIGN, ROW_BYTES, Row, Segment, aligned
 from kvtide.memory.vectors import batches, checksum
 
+log = logging.getLogger(__name__)
+
+FULL = (errno.ENOSPC, errno.EDQUOT)
 MAX_PAGES = 1 << 22  # the index is in memory, at about 250 bytes a page
 SEGMENTS, SEGMENT_BYTES = 16, 256 << 20  # a segment is this part of the quota, and at most this large
 IO_BYTES = 8 << 20
@@ -38,10 +43,17 @@ class Place(NamedTuple):
 
 
 class Disk:
-    """One thread at a time may write, purge or remember. Any number may find and read meanwhile."""
+    """One thread at a time may write, purge, remember or repair. Any number may find and read meanwhile.
 
-    def __init__(self, parent: Path, quota_bytes: int) -> None:
-        self.folder, self.quota_bytes = Folder(parent), quota_bytes
+    With `later` it is empty until a `repair` has opened its folder.
+    """
+
+    def __init__(self, parent: Path, quota_bytes: int, *, later: bool = False) -> None:
+        self.folder, self.quota_bytes = Folder(parent, later=later), quota_bytes
+        self.folder_failure = ""  # why the last repair failed
+        self.write_failure = ""  # why the last write of pages failed
+        self._memo = self.folder.memo  # the latest, which a repair writes again
+        self._memo_is_written = True
         self.counters = Counter(dict.fromkeys(("disk_written_bytes", "disk_read_bytes", "disk_bad_pages"), 0))
         self._segments: dict[int, Segment] = {}  # oldest first
         self._index: dict[Key, int] = {}  # a segment's number, and a row's in it
@@ -49,17 +61,13 @@ class Disk:
         self._lock = threading.Lock()  # over those two, and the counters
         self._segment_bytes = self._fresh_from = 0
         self._last: Segment | None = None  # to which pages may be added
+        self._next_number = 1
         try:
-            stems = {path.stem for path in self.folder.path.iterdir() if path.suffix in (".pages", ".keys")}
-            numbers = sorted({int(stem) for stem in stems if stem.isdecimal()})
-            self._next_number = max(numbers, default=0) + 1
-            for number in numbers:
-                self._load(Segment(self.folder.path, number))
-            self._make_room(0)
+            if not later:
+                self._load_all()
         except OSError as error:
             self.folder.close()
             raise InputError(f"cannot use {self.folder.path}: {error.strerror}.") from None
-        self._find_the_middle()
 
     def __contains__(self, key: Any) -> bool:
         """Whether a page is here and in the newer half. One in the older half is written again when it is used."""
@@ -90,6 +98,8 @@ class Disk:
 
     def write(self, pages: Sequence[Page], still_there: Callable[[], bool] = lambda: True) -> None:
         """Raises OSError. A caller that lets go of the pages early must first make `still_there` false."""
+        if self.folder_failure or not self.folder.is_locked() or (self._last and not self._last.is_whole()):
+            self.repair()
         most_bytes = min(SEGMENT_BYTES, self.quota_bytes // SEGMENTS)
         for batch in batches((len(page.data) for page in pages), min(IO_BYTES, most_bytes)):
             some = pages[batch]
@@ -109,6 +119,7 @@ class Disk:
 
     def purge(self, purge: Purge) -> int:
         """Forget the pages that it covers, and return their bytes. A segment that is left with none is deleted."""
+        self.repair()
         size_bytes = 0
         for segment in list(self._segments.values()):
             labels = np.frombuffer(bytes(segment.rows), ROWS)["label"]
@@ -129,7 +140,54 @@ class Disk:
 
     def remember(self, memo: Memo) -> None:
         """Raises OSError."""
-        encoded = self.folder.encode(memo)
+        self._memo = memo
+        self._memo_is_written = False
+        self.repair()
+
+    def repair(self) -> None:
+        """Catch up with whatever has been done to the folder, such as emptying it. Raises OSError if it is unusable."""
+        try:
+            self._repair()
+        except OSError as error:
+            self.folder_failure = f"cannot use {self.folder.path}: {error.strerror}"
+            raise
+        if self.folder_failure:
+            self.folder_failure = self.write_failure = ""
+
+    def _repair(self) -> None:
+        path = self.folder.path
+        if not self.folder.is_locked():
+            self._open_again()
+        names = {file.name for file in path.iterdir()}
+        lost = [segment for segment in self._segments.values() if not segment.file_names <= names]
+        if self._last and self._last not in lost and not self._last.is_whole():
+            lost.append(self._last)
+        if lost:
+            log.warning("files have been deleted from %s, so the disk tier goes on without their pages", path)
+            pages = sum(map(self._abandon, lost))
+            with self._lock:
+                self.counters["disk_bad_pages"] += pages
+        if not os.access(path, os.W_OK):
+            raise OSError(errno.EROFS, "it is read-only")
+        for number in _numbers(names) - self._segments.keys():
+            Segment(path, number).delete()
+        if not self._memo_is_written or (self._memo.version and not memo_files(self._memo) <= names):
+            self._write_memo()
+
+    def _open_again(self) -> None:
+        """Whatever is at the folder's path now may be another folder, so nothing that was known of it is kept."""
+        if sum(map(self._abandon, list(self._segments.values()))):
+            log.warning("%s has been emptied or replaced, so the disk tier starts again", self.folder.path)
+        self._memo_is_written &= not self._memo.version
+        self.folder.take_again()
+        try:
+            self._load_all()
+        finally:
+            with self._lock:
+                self._changes.append(Change(True, list(self._index)))
+
+    def _write_memo(self) -> None:
+        encoded = self.folder.encode(self._memo)
         size_bytes = max(sum(aligned(len(content)) for content in encoded.values()), self.folder.memo_bytes)
         if not self._make_room(2 * (size_bytes - self.folder.memo_bytes)):
             raise OSError(errno.EDQUOT, "--disk-size has no room for the list of invalidations")
@@ -139,6 +197,15 @@ class Disk:
         except OSError as error:
             self._give_way(error)
             self.folder.replace_memo(encoded)
+        self._memo_is_written = True
+
+    def _load_all(self) -> None:
+        for number in sorted(_numbers(file.name for file in self.folder.path.iterdir())):
+            self._next_number = max(self._next_number, number + 1)
+            self._load(Segment(self.folder.path, number))
+        self._make_room(0)
+        self._fresh_from = 0
+        self._find_the_middle()
 
     def _load(self, segment: Segment) -> None:
         try:
@@ -175,8 +242,11 @@ class Disk:
             self._last = None
             if len(segment) == len(rows):
                 self._drop(segment)
+            if not (error.errno in FULL and self._segments):
+                self.write_failure = f"cannot write to {self.folder.path}: {error.strerror}"
             self._give_way(error)
             raise
+        self.write_failure = ""
         with self._lock:
             self._index.update((row.key, first + at) for at, row in enumerate(rows))
             self._changes.append(Change(True, [row.key for row in rows]))
@@ -184,7 +254,7 @@ class Disk:
 
     def _give_way(self, error: OSError) -> None:
         """On a file system that fills before the quota does, the log goes round in the room that it has."""
-        if error.errno in (errno.ENOSPC, errno.EDQUOT) and self._segments:
+        if error.errno in FULL and self._segments:
             self._drop(next(iter(self._segments.values())))
 
     def _make_room(self, size_bytes: int) -> bool:
@@ -195,13 +265,22 @@ class Disk:
         return self.usage().free > size_bytes
 
     def _drop(self, segment: Segment) -> None:
+        self._abandon(segment)
+        try:
+            segment.delete()
+        except OSError as error:  # its files take room that is no longer counted, so a repair must come before a write
+            self.folder_failure = f"cannot delete from {self.folder.path}: {error.strerror}"
+            raise
+
+    def _abandon(self, segment: Segment) -> int:
+        """Forget a segment without touching its files. Returns how many pages that loses."""
         keys = [segment.row(at).key for at in range(len(segment))]
         with self._lock:
-            self._forget(segment, keys)
-        segment.delete()
+            pages = self._forget(segment, keys)
         del self._segments[segment.number]
         self._segment_bytes -= segment.size_bytes
         self._last = None if segment is self._last else self._last
+        return pages
 
     def _is_in(self, segment: Segment, key: Key) -> bool:
         return self._index.get(key, 0) >> ROW_BITS == segment.number
@@ -211,6 +290,12 @@ class Disk:
         gone = [key for key in keys if self._is_in(segment, key) and self._index.pop(key)]
         self._changes.append(Change(False, gone))
         return len(gone)
+
+
+def _numbers(names: Iterable[str]) -> set[int]:
+    """The numbers of the segments that have a file among these."""
+    parts = (name.partition(".") for name in names)
+    return {int(stem) for stem, _, suffix in parts if stem.isdecimal() and suffix in ("pages", "keys")}
 
 
 def runs(places: Sequence[Place]) -> Iterator[list[int]]:

@@ -1,5 +1,6 @@
 """The disk tier's folder: who owns it, and its Memo. See docs/disk.md."""
 
+import errno
 import fcntl
 import os
 import secrets
@@ -21,23 +22,53 @@ FORMAT = 1
 LOCK_S = 5.0  # a host tier that was killed just now may still have the lock
 
 
-class Folder:
-    """A folder of kvtide's own within the one that the operator named, locked for as long as this is open."""
+def memo_files(memo: Memo) -> set[str]:
+    return {"memo", "engines"} if memo.secret else {"memo"}
 
-    def __init__(self, parent: Path) -> None:
+
+class Folder:
+    """A folder of kvtide's own within the one that the operator named, locked for as long as this is open.
+
+    With `later` it is not touched until `take_again`.
+    """
+
+    def __init__(self, parent: Path, *, later: bool = False) -> None:
         parent = Path(os.path.expandvars(parent))  # so that nodes with one file system can each have their own
         self.path = parent / f"kvtide-{FORMAT}"
+        real_path = Path(os.path.realpath(self.path))
+        self._mount_point = next(path for path in real_path.parents if os.path.ismount(path))
+        self._lock: int | None = None
+        self.name, self.memo, self.memo_bytes = secrets.token_hex(8), NO_MEMO, 0
+        if later:
+            return
         try:
-            self._lock = self._take(parent)
+            self._lock = self._take(parent, LOCK_S)
         except OSError as error:
             raise InputError(f"cannot use --disk-path {parent}: {error.strerror}.") from None
-        self.name, self.memo, self.memo_bytes = secrets.token_hex(8), NO_MEMO, 0
         if stored := self._read("memo"):
             self.name, version, holders, tenants, epochs = stored
             self.memo = Memo(version, holders, tenants, np.frombuffer(epochs, "<i8"), *self._read("engines"))
 
     def close(self) -> None:
-        os.close(self._lock)
+        if self._lock is not None:
+            os.close(self._lock)
+        self._lock = None
+
+    def is_locked(self) -> bool:
+        """False once the lock's file has been deleted or replaced, alone or with the folder."""
+        with suppress(OSError):
+            return self._lock is not None and os.path.samestat(os.fstat(self._lock), (self.path / "lock").lstat())
+        return False
+
+    def take_again(self) -> None:
+        """Make the folder if it is missing, and lock it. Raises OSError."""
+        self.close()
+        if not os.path.ismount(self._mount_point):  # or the pages would fill the file system beneath it
+            raise OSError(errno.ENODEV, f"{self._mount_point} is no longer mounted")
+        try:
+            self._lock = self._take(self.path.parent, 0)
+        except InputError as error:
+            raise OSError(errno.EACCES, str(error).rstrip(".")) from None
 
     def encode(self, memo: Memo) -> dict[str, bytes]:
         """The contents of its files, by name. What only engines behind a connector need is in one of its own."""
@@ -65,7 +96,7 @@ class Folder:
                 return tuple(msgpack.unpackb(stored[CHECKSUM_BYTES:], use_list=False))
         return ()
 
-    def _take(self, parent: Path) -> int:
+    def _take(self, parent: Path, wait_s: float) -> int:
         parent.mkdir(0o700, parents=True, exist_ok=True)
         for other in parent.glob("kvtide-*"):
             if (version := other.name.removeprefix("kvtide-")).isdecimal() and int(version) > FORMAT:
@@ -75,11 +106,13 @@ class Folder:
             raise InputError(f"{self.path} is not a folder of this user's. Set --disk-path to another.")
         self.path.chmod(0o700)
         lock = os.open(self.path / "lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-        deadline_s = time.monotonic() + LOCK_S
-        while time.monotonic() < deadline_s:
+        deadline_s = time.monotonic() + wait_s
+        while True:
             with suppress(BlockingIOError):
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 return lock
+            if time.monotonic() >= deadline_s:
+                break
             time.sleep(0.05)
         os.close(lock)
         raise InputError(f"another kvtide is using {parent}. Give each service and each node its own --disk-path.")

@@ -81,6 +81,16 @@ class Segment:
         """With a block for what the file system keeps about it."""
         return aligned(self.page_bytes) + aligned(len(self.rows)) + ALIGN
 
+    @property
+    def file_names(self) -> set[str]:
+        return {self._pages.name, self._keys.name}
+
+    def is_whole(self) -> bool:
+        """Whether its files are there, and as long as they were."""
+        with suppress(OSError):
+            return self._keys.exists() and self._pages.lstat().st_size >= self.page_bytes
+        return False
+
     def row(self, at: int) -> Row:
         return Row._make(FIELDS.unpack_from(self.rows, at * ROW_BYTES))
 

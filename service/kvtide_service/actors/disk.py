@@ -23,6 +23,7 @@ READERS = 4
 DEADLINE_S = 5.0  # for each piece
 BACKLOG_SHARE = 4  # pages that wait to be written may hold this part of the host tier. More than that are left out
 MAX_CHORES = 1024
+REPAIR_S = 1.0
 
 
 class DiskTier:
@@ -38,10 +39,39 @@ class DiskTier:
         self._reads_stuck = self._writes_stuck = False
         porter.tier.on_disk = disk
 
+    @property
+    def failure(self) -> str:
+        """Why the disk does not work, while it does not."""
+        if self._reads_stuck or self._writes_stuck:
+            return f"a {'read' if self._reads_stuck else 'write'} has taken over {DEADLINE_S:g} s, and has not ended"
+        return self.disk.folder_failure or self.disk.write_failure
+
+    async def watch(self, flush: Callable[[], None]) -> None:
+        """Have the folder repaired, even while it is idle, and log each time that the disk fails or works again."""
+        logged = ""
+        repairing = self._in_writer(self._repair)
+        while True:
+            _, late = await asyncio.wait([repairing], timeout=DEADLINE_S)
+            self._writes_stuck |= bool(late)
+            if (failure := self.failure) != logged:
+                if failure:
+                    log.error("the disk tier has failed: %s", failure)
+                else:
+                    log.info("the disk tier works again")
+                logged = failure
+            flush()
+            await asyncio.sleep(REPAIR_S)
+            if repairing.done():
+                repairing = self._in_writer(self._repair)
+
     def store(self, keys: list[Key]) -> None:
         """Hold these pages at once, and write them in the background."""
         tier, keys = self._porter.tier, [key for key in keys if key not in self._writing and len(key) <= MAX_KEY_BYTES]
-        if self._writes_stuck or self._backlog_bytes > tier.state().host.total // BACKLOG_SHARE:
+        if (
+            self._writes_stuck
+            or self.disk.folder_failure
+            or self._backlog_bytes > tier.state().host.total // BACKLOG_SHARE
+        ):
             self._counters["disk_skipped_pages"] += len(keys)
         elif keys:
             self._writing.update(keys)
@@ -69,6 +99,10 @@ class DiskTier:
 
     async def purge(self, purge: Purge) -> int:
         return await self._chore(self.disk.purge, purge) or 0
+
+    def _repair(self) -> None:
+        with suppress(OSError):  # the disk keeps the cause
+            self.disk.repair()
 
     async def _read(self, places: list[Place], piece: slice, slots: list[memoryview | None]) -> list[bool]:
         wanted = [(at, place, slot) for at, (place, slot) in enumerate(zip(places[piece], slots, strict=True)) if slot]

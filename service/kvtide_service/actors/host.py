@@ -68,8 +68,8 @@ class HostActor:
             try:
                 disk = Disk(plan.disk_path, plan.disk_bytes) if plan.disk_path else None
             except InputError as error:  # the folder was checked before the first start, so it has failed since
-                log.error("the host tier goes on without its disk until its next restart: %s", error)
-                disk = None
+                log.error("the host tier goes on without its disk until that can be opened: %s", error)
+                disk = Disk(plan.disk_path, plan.disk_bytes, later=True) if plan.disk_path else None
             for_coordinator, for_peers = node_listener(), node_listener()
             self._endpoint = for_coordinator[1]
             run_or_die("the host tier", HostServer(plan, slabs, disk).run(for_coordinator, for_peers))
@@ -104,6 +104,8 @@ class HostServer:
             self._spawn(accept(for_peers[0], for_peers[1].secret, self.supply.serve))
             self._spawn(accept(listen(for_ranks.address), for_ranks.secret, self._serve_rank, [self.arena.fd]))
             self._spawn(self._keeper.run())
+            if self._disk:
+                self._spawn(self._disk.watch(self._flush))
 
     def _spawn(self, work: Coroutine[None, None, T]) -> "asyncio.Task[T]":
         return self._tasks.create_task(work)
@@ -220,7 +222,9 @@ class HostServer:
         report, outcomes, self._outcomes = self.tier.report(), self._outcomes, []
         committed_bytes = self._keeper.backed_slabs * self.arena.slab_bytes
         state = report.state._replace(committed_bytes=committed_bytes, awaiting_ranks=self._keeper.awaited > 0)
-        if disk := self._disk and self._disk.disk:
-            state = state._replace(disk=disk.usage(), counters={**self.tier.counters, **disk.counters})
+        if self._disk:
+            disk = self._disk.disk
+            counters = {**self.tier.counters, **disk.counters}
+            state = state._replace(disk=disk.usage(), counters=counters, disk_failure=self._disk.failure)
             report = report._replace(disk_changes=disk.take_changes())
         return report._replace(state=state, outcomes=outcomes)
