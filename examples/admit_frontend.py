@@ -7,6 +7,7 @@ docs/connectors.md says how to start the instances. It has no authentication of 
 
 import argparse
 import asyncio
+import hmac
 import os
 import random
 from contextlib import AsyncExitStack, suppress
@@ -25,6 +26,7 @@ class Frontend:
     def __init__(self, model, address):
         self.tokenizer, self.kv = AutoTokenizer.from_pretrained(model), AsyncClient(address)
         self.engines = {}  # by address: all that a lease has ever named
+        self.secret = os.urandom(32)
 
     async def complete(self, request):
         async with AsyncExitStack() as stack:
@@ -54,7 +56,10 @@ class Frontend:
         except Unavailable:
             if not self.engines:
                 raise
+            # Without a lease's salt the KV would be the operator's, so it is kept to this frontend and this salt.
+            body["cache_salt"] = hmac.digest(self.secret, repr(body.get("cache_salt")).encode(), "sha256").hex()
             return random.choice(list(self.engines.values())), {}
+        body["cache_salt"] = lease.cache_salt or None  # it tells the engine's connector whose request this is
         stack.push_async_callback(self.release, lease, asyncio.create_task(self.renew(lease)))
         if lease.address not in self.engines:
             key = os.environ.get("VLLM_API_KEY", "none")

@@ -7,6 +7,7 @@ import os
 import socket
 import struct
 from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, Self
 
 from kvtide.errors import BadMessage
@@ -21,6 +22,11 @@ SECRET_BYTES = 32
 class Endpoint(NamedTuple):
     address: tuple[str, int] | str  # TCP, or an abstract unix socket, which leaves no file behind
     secret: bytes
+
+
+def network_namespace() -> str:
+    """Processes reach the same abstract sockets exactly if this is the same for them."""
+    return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {Path('/proc/self/ns/net').stat().st_ino}"
 
 
 def engine_endpoint(name: str) -> Endpoint:

@@ -1,7 +1,7 @@
 """vLLM's own scheduler, pool and output aggregator around the connector, with a checking model in place of a real one.
 
-Each token's KV is a hash of all that should decide it. Every step verifies, in every shard, all that attention would
-read, so a wrong or stale byte fails the test that is running.
+Each token's KV is a hash of all that should decide it, with the parameters of every shard. Every step verifies, in
+every shard, all that attention would read, so a wrong or stale byte fails the test that is running.
 """
 
 import json
@@ -16,6 +16,7 @@ from unittest.mock import patch
 from zlib import crc32
 
 import torch
+from torch import nn
 from vllm.config import CacheConfig, KVTransferConfig, ModelConfig, SchedulerConfig, VllmConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
@@ -28,10 +29,12 @@ from vllm.v1.core import single_type_kv_cache_manager
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash, resolve_kv_cache_block_sizes
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine import core
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.worker.utils import allocate_kv_cache
+from vllm.v1.worker.worker_base import WorkerBase
 
 from kvtide_service.connectors.vllm import worker
 
@@ -87,33 +90,57 @@ def model_folder(folder, weights=b"weights", **changes):
     return folder
 
 
-class Shard:
-    """A worker: its pool, and its half of the connector."""
+class Model(nn.Module):
+    def __init__(self, weights):
+        super().__init__()
+        self.weight = nn.Parameter(torch.tensor(crc32(weights) >> 1), requires_grad=False)
+
+    def load_weights(self, weights):
+        self.weight.fill_(crc32(weights) >> 1)
+
+
+class Shard(WorkerBase):
+    """A worker: its parameter, its pool, and its half of the connector."""
 
     def __init__(self, config, cache, layout, rank):
         self.number = rank // cache.kv_tp_replicas
+        self.model = Model(Path(config.model_config.model, "model.safetensors").read_bytes())
         self.layers = allocate_kv_cache(cache, torch.device("cpu"), layout)
         self.connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache)
         places = {"get_tensor_model_parallel_rank": lambda: rank, "get_pp_group": lambda: FIRST_STAGE}
         with patch.multiple(worker, **places):
             self.connector.register_kv_caches(self.layers)
+        self.side = getattr(self.connector, "_connectors", [self.connector])[-1]._worker
+
+    def get_model(self):
+        return self.model
+
+    def overwrite(self, weights, shard=None):
+        """As a worker extension may, without `load_weights`."""
+        if shard in (None, self.number):
+            self.model.weight.copy_(Model(weights).weight)
+
+    def synchronize_device(self):
+        pass
 
     def step(self, step, work, groups):
         orders = pickle.loads(pickle.dumps(step.kv_connector_metadata))
         self.connector.handle_preemptions(orders)
         self.connector.bind_connector_metadata(orders)
-        for tables, hashes, start in work:
+        for tables, hashes, start, checked in work:
             for (spec, names), table in zip(groups, tables, strict=True):
                 for name in names:
                     values = hashes ^ crc32(f"{name} {self.number}".encode()) >> 1
-                    self._run(spec, self.layers[name].view(torch.int32), table, values, start)
+                    self._run(spec, self.layers[name].view(torch.int32), table, values, start, checked)
         self.connector.start_load_kv(None)
         self.connector.wait_for_save()
         results = self.connector.get_transfer_results(step.finished_req_ids)
+        progress = self.connector.build_connector_worker_meta()
         self.connector.clear_connector_metadata()
-        return KVConnectorOutput(finished_recving=results.finished_recving, failed_recving=results.failed_recving)
+        loads = {"finished_recving": results.finished_recving, "failed_recving": results.failed_recving}
+        return KVConnectorOutput(**loads, kv_connector_worker_meta=progress)
 
-    def _run(self, spec, layer, table, values, start):
+    def _run(self, spec, layer, table, values, start, checked):
         """`layer` is [blocks, heads, tokens, content]."""
         size, end = spec.block_size, len(values)
         if spec is STATE:
@@ -122,14 +149,32 @@ class Shard:
             return
         first = spec.first_visible(start)
         old, new, table = torch.arange(first, start), torch.arange(start, end), torch.tensor(table)
-        assert (layer[table[old // size], :, old % size] == values[old, None, None]).all(), "wrong KV"
+        assert not checked or (layer[table[old // size], :, old % size] == values[old, None, None]).all(), "wrong KV"
         layer[table[new // size], :, new % size] = values[new, None, None]
 
 
-class Engine:
+class Executor:
+    is_sleeping = False
+
+    def __init__(self, workers):
+        self.workers = workers
+
+    def collective_rpc(self, method, timeout=None, args=(), kwargs=None):
+        return pickle.loads(pickle.dumps([getattr(worker, method)(*args) for worker in self.workers]))
+
+    def add_lora(self, lora):
+        return True
+
+    reset_mm_cache = reset_encoder_cache = execute_dummy_batch = lambda self: None
+
+
+class Engine(core.EngineCore):
+    """vLLM's own resets, pauses and calls to the workers, around a loop of its own."""
+
     @patch.object(type(current_platform), "check_and_update_config", lambda *_: None)  # it asks for kernels
     def __init__(self, folder, socket, specs=(FULL,), *, shards=1, blocks=256, **settings):
-        """`settings` may have layout, backend, overlapped, caching, batch, and options for the connector."""
+        """`settings` may have layout, backend, overlapped, caching, batch, configure and options for the connector."""
+        configure = settings.pop("configure", lambda config: None)
         layout = kv.KVCacheLayout[settings.pop("layout", "LBHNC")]
         backend = SimpleNamespace(get_name=lambda name=settings.pop("backend", "A"): name)  # noqa: B008
         overlapped, caching = settings.pop("overlapped", False), settings.pop("caching", True)
@@ -159,20 +204,23 @@ class Engine:
         layer = SimpleNamespace(get_attn_backend=lambda: backend)
         config.compilation_config.static_forward_context |= {name: layer for _, names in self.groups for name in names}
 
+        configure(config)
         block_size, hash_size = resolve_kv_cache_block_sizes(cache, config)
         self.shards = [Shard(config, cache, layout, rank) for rank in range(shards)]
+        self.model_executor, self.mm_receiver_cache = Executor(self.shards), None
+        if hasattr(core, "CheckpointState"):
+            self._checkpoint_state, self._set_kv_cache_reclaimable = core.CheckpointState.RUNNING, lambda _: None
         kind = AsyncScheduler if overlapped else Scheduler
         self.scheduler = kind(config, cache, StructuredOutputManager(config), block_size, hash_size)
-        hellos = {(0, rank): shard.connector.get_handshake_metadata() for rank, shard in enumerate(self.shards)}
-        self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(pickle.loads(pickle.dumps(hellos)))
+        self.shake_hands()
         for shard in self.shards:
-            shard.connector._worker._client.settle()
+            shard.side._client.settle()
         hash_function = get_hash_fn_by_name("sha256")
         init_none_hash(hash_function)
         self._hasher, self._aggregator = get_request_block_hasher(hash_size, hash_function), KVOutputAggregator(shards)
-        self._seed = crc32(Path(folder, "model.safetensors").read_bytes())
         self._names, self._steps, self._depth = map(str, count()), deque(), 1 + overlapped
-        self._hashes = {}
+        self._hashes, self._weights = {}, {}
+        self.expert_ranks = [self]  # whose parameters its KV depends on
         self.computed_tokens = 0
 
     def __enter__(self):
@@ -182,11 +230,19 @@ class Engine:
         for connector in self.scheduler.connector, *(shard.connector for shard in self.shards):
             connector.shutdown()
 
+    def shake_hands(self):
+        hellos = {(0, rank): shard.connector.get_handshake_metadata() for rank, shard in enumerate(self.shards)}
+        if all(hellos.values()):
+            self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(pickle.loads(pickle.dumps(hellos)))
+
+    def update(self, weights, shard=None):
+        self.collective_rpc("overwrite", args=(weights, shard))
+
     def add(self, prompt, new_tokens=1, meaning="", **options):
         """`meaning` is whatever else should decide its KV, such as an adapter's weights."""
         sampling = SamplingParams(max_tokens=new_tokens, ignore_eos=True, **options.pop("sampling", {}))
         request = Request(next(self._names), list(prompt), sampling, None, block_hasher=self._hasher, **options)
-        hashes = self._hashes[request.request_id] = [crc32(meaning.encode(), self._seed) >> 1]
+        hashes = self._hashes[request.request_id] = [crc32(meaning.encode()) >> 1]
         media = {one.mm_position.offset: one.identifier for one in request.mm_features}
         for position, token in enumerate(prompt):
             hashes.append(crc32(f"{token}{media.get(position, '')}".encode(), hashes[-1]) >> 1)
@@ -195,10 +251,16 @@ class Engine:
 
     def step(self):
         step, work, sampled = self.scheduler.schedule(), [], []
+        parameters = [shard.model.weight.item() for engine in self.expert_ranks for shard in engine.shards]
+        weights = crc32(repr(parameters).encode()) >> 1
         for name, tokens in step.num_scheduled_tokens.items():
             hashes, end = self._hashes[name], self.scheduler.requests[name].num_computed_tokens
             tables = self.scheduler.kv_cache_manager.get_block_ids(name)
-            work.append((tables, torch.tensor(hashes[1 : end + 1], dtype=torch.int32), end - tokens))
+            # A request that keeps its pages through an update goes on with the KV of both weights, as in vLLM.
+            checked = (
+                self._weights.setdefault((name, self.scheduler.requests[name].num_preemptions), weights) == weights
+            )
+            work.append((tables, torch.tensor(hashes[1 : end + 1], dtype=torch.int32) ^ weights, end - tokens, checked))
             sampled.append([hashes[-1] % VOCAB] if end == len(hashes) - 1 else [])
             hashes += [crc32(str(token).encode(), hashes[-1]) >> 1 for token in sampled[-1]]
             self.computed_tokens += tokens

@@ -20,12 +20,15 @@ def socket_name():
 
 
 @contextmanager
-def serve_engines(socket, *arguments, host_size="256MiB", env=os.environ):
+def serve_engines(socket, *arguments, host_size="256MiB", env=os.environ, **options):
     """An engine's environment lacks Ray, and has another version of the engine on its path."""
     if sys.executable != PYTHON:
         env = env | {"PYTHONPATH": os.pathsep.join(str(ROOT / part) for part in ("cache", "service", "proto"))}
     flags = "--engine", "none", "--socket", socket, "--host-size", host_size, *arguments
-    with patch.object(serving, "KVTIDE", [PYTHON, *serving.KVTIDE[1:]]), serving.serve(*flags, env=env) as served:
+    with (
+        patch.object(serving, "KVTIDE", [PYTHON, *serving.KVTIDE[1:]]),
+        serving.serve(*flags, env=env, **options) as served,
+    ):
         served.socket = socket
         yield served
 

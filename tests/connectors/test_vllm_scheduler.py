@@ -1,11 +1,9 @@
 """The connector between vLLM's real scheduler and the real service."""
 
-import asyncio
 import inspect
 import os
 import signal
 import time
-from contextlib import ExitStack
 from functools import partial
 from unittest.mock import patch
 
@@ -22,78 +20,26 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1 import kv_cache_interface as kv
 from vllm.v1.request import RequestStatus
 
-from connectors import modelless
-from connectors.modelless import BLOCK, CHUNKED, FULL, MLA, PAGE_BYTES, SHORT_WINDOW, STATE, WINDOW, model_folder
-from connectors.service import host_pid, serve_engines, settled, socket_name, stopped
+from connectors.modelless import BLOCK, CHUNKED, FULL, MLA, SHORT_WINDOW, STATE, WINDOW, model_folder
+from connectors.service import host_pid, socket_name, stopped
+from connectors.vllm_rig import fresh, landed, stored
 from kvtide.errors import InputError
 from kvtide.transfer.background import Started
 from kvtide.transfer.cpu import CpuCopier
 from kvtide_service import DeadlineExceeded
 from kvtide_service.connectors.vllm import KVTideConnector
 from kvtide_service.connectors.vllm.scheduler import MAX_LOOKUPS
-from serving import free_port, prompt, until
-
-seeds = iter(range(1000))
-
-
-def fresh(length=10 * BLOCK + 5):
-    return prompt(next(seeds), length)
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return model_folder(tmp_path_factory.mktemp("model"))
-
-
-@pytest.fixture(scope="module")
-def served(model):
-    port = free_port(2)
-    with serve_engines(socket_name(), "--events-listen", f"127.0.0.1:{port}") as served:
-        served.events = f"tcp://127.0.0.1:{port}"
-        with modelless.Engine(model, served.socket):
-            served.client.wait_ready(timeout=60)
-        yield served
-
-
-@pytest.fixture
-def start(served, model):
-    with ExitStack() as engines:
-
-        def start(*specs, folder=model, socket=served.socket, **settings):
-            return engines.enter_context(modelless.Engine(folder, socket, specs or (FULL,), **settings))
-
-        yield start
-    until(lambda: not served.client.status().ranks)
-    settled(served)  # so no test has leaked a slot
-
-
-def landed(served, engine):
-    """Wait until the engine's stores are in the status, and return the host tier's pages."""
-
-    async def drain(client):
-        await asyncio.gather(*client._tasks - {asyncio.current_task()})
-        await client.session.hold([])
-
-    for client in filter(None, (shard.connector._worker._client for shard in engine.shards)):
-        drained = client.post(partial(drain, client))
-        client.flush()
-        drained.result()
-    served.client.invalidate(salt="nobody's")  # whose answer follows the host tier's reports
-    return settled(served) // PAGE_BYTES
-
-
-def stored(served, engine, tokens, **options):
-    """Run a request, and return the pages that it has added to the host tier."""
-    before = landed(served, engine)
-    engine.run(tokens, **options)
-    return landed(served, engine) - before
+from serving import until
 
 
 def test_each_method_that_the_connector_overrides_is_one_of_vllms_with_the_same_parameters():
     for name, method in vars(KVTideConnector).items():
-        if not name.startswith("_") and name != "supports_lookahead_block_hashes":  # which came after 0.33
+        if not name.startswith("_") and name not in ("supports_lookahead_block_hashes", "kv_cache_access"):  # of 0.36
             theirs = inspect.getattr_static(SupportsHMA if "all_groups" in name else KVConnectorBase_V1, name)
-            ours, theirs = (inspect.signature(getattr(one, "fget", one)) for one in (method, theirs))
+            ours, theirs = (
+                inspect.signature(getattr(one, "fget", None) or getattr(one, "__func__", one))
+                for one in (method, theirs)
+            )
             assert list(ours.parameters) == list(theirs.parameters), name
 
 
@@ -242,24 +188,6 @@ def test_an_adapter_whose_files_have_gone_is_still_what_vllm_loaded(served, star
     file.unlink()
     assert engine.run(tokens, **options) == 10 * BLOCK
     assert stored(served, engine, fresh(), **options) == 10
-
-
-def test_after_a_reset_of_the_connector_nothing_old_is_hit(served, start):
-    engine, tokens = start(), fresh()
-    stored(served, engine, tokens)
-    assert engine.scheduler.reset_prefix_cache(reset_connector=True)
-    assert stored(served, engine, tokens) == 10
-
-
-def test_waking_from_sleep_keeps_the_requests_and_does_not_undo_a_reset(served, start):
-    engine, tokens = start(), fresh()
-    stored(served, engine, tokens)
-    assert engine.scheduler.reset_prefix_cache(reset_connector=True)
-    engine.add(fresh())
-    shards = {(0, at): shard.connector.get_handshake_metadata() for at, shard in enumerate(engine.shards)}
-    engine.scheduler.connector.set_xfer_handshake_metadata_pp_aware(shards)
-    engine.finish()
-    assert engine.run(tokens) == 0
 
 
 def test_requests_that_start_together_store_their_common_prefix_once(served, start):

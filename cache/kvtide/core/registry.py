@@ -11,6 +11,7 @@ from kvtide.core.coordinator import Coordinator
 from kvtide.core.directory import cached_tokens
 from kvtide.core.forecast import Visit
 from kvtide.core.keys import Key
+from kvtide.core.labels import TENANT_SHIFT
 from kvtide.core.ledger import Change
 from kvtide.core.messages import Backlog, Cancel, Offer, Outcome, Prefetch, Purge, RankReport, Terms, ToRank
 from kvtide.core.payoff import cache_blocks
@@ -129,6 +130,7 @@ class Registry:
         """Learn from it, and count its hit, whether or not it had a lease."""
         core, request = self._core, began.request
         entry = Entry(request, now_s, scope=self.scope_of(engine, began))
+        core.counters["requests_without_lease_salt"] += len(core.shares) > 1 and not request.label >> TENANT_SHIFT
         core.forecast.resize(cache_blocks(core.footprint.layout, core.ranks.values(), core.nodes.values()))
         entry.visit = core.epochs.explain(entry, core.forecast.begin(request), now_s)
         entry.device_tokens, entry.host_tokens, entry.failed_tokens = began[3:]

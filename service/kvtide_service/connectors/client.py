@@ -5,7 +5,7 @@ import logging
 import os
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, suppress
@@ -41,6 +41,7 @@ class Client:
     """Keeps a session open whenever the host tier is there. One with `pools` can copy, and holds its own slots."""
 
     def __init__(self, options: Options, attach: Attach, pools: Sequence[Tensor] = ()) -> None:
+        self.counters: Counter[str] = Counter()  # of its copies
         self._options, self._attach, self._pools = options, attach, pools
         self._session: Session | None = None
         self._ended: deque[Lineage] = deque(maxlen=MAX_UNREAD)
@@ -150,7 +151,7 @@ class Client:
                 return session.refusal or STARTING
             if self._pools:
                 arena = arenas.enter_context(closing(Arena(os.dup(fds[0]), *session.geometry)))
-                session.copier = Copier(self._pools, arena)
+                session.copier = Copier(self._pools, arena, self.counters)
                 session.copier.mover.grow(session.grant.slabs)
             self._session = session
             stack.callback(setattr, self, "_session", None)

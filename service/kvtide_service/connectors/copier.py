@@ -1,6 +1,8 @@
 """One of kvtide's movers, driven from a client's thread, which is not the one that computes."""
 
 import asyncio
+import time
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 
@@ -22,13 +24,14 @@ def fence(device: torch.device) -> Fence:
 
 
 class Copier:
-    def __init__(self, pools: Sequence[Tensor], arena: Arena) -> None:
+    def __init__(self, pools: Sequence[Tensor], arena: Arena, counters: Counter[str]) -> None:
         loop, device = asyncio.get_running_loop(), pools[0].device
 
         def wake() -> None:
             loop.call_soon_threadsafe(self._collect)
 
         self.page_bytes = [pool[0].numel() for pool in pools]
+        self._counters = counters
         self._reports: dict[int, asyncio.Future[Report]] = {}
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
         self.mover = open_mover(pools, arena, wake)
@@ -36,12 +39,18 @@ class Copier:
     async def copy(self, direction: Direction, pools: Ints, pages: Ints, slots: Slots, after: Fence) -> Report:
         """Move page `pages[n]` of pool `pools[n]` to or from the nth of these slots."""
         report = self._reports[slots.ask] = asyncio.Future[Report]()
+        began_ns = time.monotonic_ns()
         with ExitStack() as stack:
             if self._stream and after:  # a mover waits for the stream that is current when it is called
                 self._stream.wait_event(after)
                 stack.enter_context(torch.cuda.stream(self._stream))
             self.mover.submit(Copy(slots.ask, direction, parts_of(pools, pages, slots, self.page_bytes)))
-        return await report
+        if (await report).ok:
+            self._counters[f"{direction}_bytes"] += sum(map(self.page_bytes.__getitem__, pools.tolist()))
+            self._counters[f"{direction}_ns"] += time.monotonic_ns() - began_ns
+        elif direction == "offload":  # a failed load is counted for its request
+            self._counters["failed_copies"] += 1
+        return report.result()
 
     def close(self) -> None:
         """Returns once every copy has ended."""

@@ -21,7 +21,7 @@ class Options(NamedTuple):
         if unknown := given.keys() - cls._fields:
             raise InputError(f"kvtide's connector has no option {min(unknown)!r}. It takes {', '.join(cls._fields)}.")
         for name, value in given.items():
-            if name == "wait_s" and not (isinstance(value, int | float) and 0 < value <= 60):
+            if name == "wait_s" and not (type(value) in (int, float) and 0 < value <= 60):
                 raise InputError(f"wait_s cannot be {value!r}: it should be a number above 0, up to 60.")
             if name != "wait_s" and not isinstance(value, str):
                 raise InputError(f"{name} cannot be {value!r}: it should be text.")

@@ -26,7 +26,7 @@ from kvtide_service.coordinator.budgets import NodeBudget
 from kvtide_service.coordinator.calls import Call, OpenCalls
 from kvtide_service.coordinator.events import Events
 from kvtide_service.coordinator.journal import Journal
-from kvtide_service.coordinator.validation import Rules
+from kvtide_service.coordinator.validation import Rules, short_identity
 from kvtide_service.coordinator.watchdog import Watchdog
 from kvtide_service.link import Link
 from kvtide_service.wire import HostHello, RankHello
@@ -87,6 +87,10 @@ class Hub:
     def address_of(self, rank: int) -> tuple[str, int]:
         """Where a frontend calls it, and its DP rank there. A hosted rank is called through us."""
         return "", 0
+
+    def weights_of(self, rank: int) -> str:
+        model = self.core.ranks[rank].model
+        return self._rules.weights_identity if self._rules and not model else short_identity(model or b"")
 
     def begin(self) -> None:
         """The host tiers are there, so it is known what their cache is worth."""

@@ -63,6 +63,11 @@ class StateCollector(Collector):
             ("queue_limit", "Waiting requests beyond which new ones are refused.", core.max_queue),
             ("request_memory_bytes", "The coordinator's memory for open requests.", hub.calls.used_bytes.total()),
             ("retained_blocks", "Blocks that Retain has set a priority for.", core.control.retention.blocks.total()),
+            (
+                "requests_without_lease_salt_total",
+                "Requests that reached an engine without a tenant's cache_salt, where there are tenants.",
+                core.counters["requests_without_lease_salt"],
+            ),
             ("migrations_total", "Sequences resumed on another rank.", core.counters["migrations"]),
         ):
             yield _metric(name, text, [({}, value)])

@@ -70,6 +70,7 @@ def _rank(hub: Hub, rank: RankView, up: bool) -> pb.RankStatus:
         grant_bytes=rank.state.grant_bytes,
         counters=rank.state.counters,
         up=up,
+        weights=hub.weights_of(rank.index),
         address=hub.address_of(rank.index)[0],
     )
 

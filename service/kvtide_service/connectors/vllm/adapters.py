@@ -20,20 +20,20 @@ class Adapters:
 
     def __init__(self) -> None:
         self.by_name: dict[str, Adapter] = {}
-        self._by_number: dict[int, Adapter] = {}
+        self.by_number: dict[int, Adapter] = {}
         self._reader = ThreadPoolExecutor(1, "kvtide-adapters")
 
-    def meet(self, lora: Any) -> tuple[Adapter, bool]:
-        """Also returns whether its name has meant something else until now."""
+    def meet(self, lora: Any, *, afresh: bool = False) -> bool:
+        """Returns whether its name has meant something else until now. `afresh` says that vLLM reads it again now."""
         number, stamp = lora.lora_int_id, stamp_of(lora.lora_path)
-        adapter = self._by_number.get(number)
+        adapter = None if afresh else self.by_number.get(number)
         if adapter is None or not adapter.stamp:
             adapter = Adapter(stamp, self._reader.submit(content_digest, stamp) if stamp else None)
         elif stamp and adapter.stamp != stamp:  # files that have gone leave vLLM with what it had
             adapter = Adapter(stamp, None)
         former = self.by_name.get(lora.lora_name, adapter)
-        self._by_number[number] = self.by_name[lora.lora_name] = adapter
-        return adapter, former.stamp != adapter.stamp
+        self.by_number[number] = self.by_name[lora.lora_name] = adapter
+        return former.stamp != adapter.stamp or (former.digest is None and (afresh or adapter.digest is not None))
 
 
 def known_digest(adapter: Adapter) -> Key | None:

@@ -9,8 +9,11 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
+from kvtide.errors import InputError
 from kvtide_service.connectors.options import Options
-from kvtide_service.connectors.vllm.messages import Orders, Shard
+from kvtide_service.connectors.vllm.hooks import EngineHooks, reserve_staging_memory
+from kvtide_service.connectors.vllm.messages import Orders, Progress, Shard
+from kvtide_service.connectors.vllm.metrics import PromMetrics, Stats
 from kvtide_service.connectors.vllm.scheduler import SchedulerSide
 from kvtide_service.connectors.vllm.worker import WorkerSide
 
@@ -20,8 +23,12 @@ class KVTideConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        # By default vLLM fails a request whose load has failed. Its scheduler reads this once we are made.
-        self._kv_transfer_config.kv_load_failure_policy = "recompute"
+        parallel = vllm_config.parallel_config
+        if parallel.distributed_executor_backend == "external_launcher" and parallel.world_size > 1:
+            raise InputError(
+                "kvtide's connector cannot serve the executor external_launcher with several workers: each must "
+                "schedule alike, and a look-up may be answered sooner for one than for another. Use mp or ray."
+            )
         self._options = Options.of(self._kv_transfer_config.kv_connector_extra_config)
         self._halves: list[SchedulerSide | WorkerSide] = []
 
@@ -38,14 +45,36 @@ class KVTideConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         """A window's block is stored only if vLLM has hashed it by the step that fills it."""
         return False
 
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: Any) -> Any:
+        """A worker asks this before it sizes its pool."""
+        reserve_staging_memory()
+        return super().kv_cache_access(kv_transfer_config)
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
+        return Stats(data or {})
+
+    @classmethod
+    def build_prom_metrics(
+        cls, vllm_config: Any, metric_types: Any, labelnames: Any, per_engine_labelvalues: Any
+    ) -> PromMetrics:
+        return PromMetrics(vllm_config, metric_types, labelnames, per_engine_labelvalues)
+
     # In the scheduler's process.
 
+    def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
+        """The halves greet each other directly: 0.33's MultiConnector has one handshake for all its connectors."""
+        super().bind_kv_cache_manager(kv_cache_manager)
+        self._hooks = EngineHooks()
+        if self._hooks.found:
+            self._start(self._hooks.ask_workers("hello"))
+
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[tuple[int, int], Shard]) -> None:
-        if hasattr(self, "_scheduler"):  # vLLM shakes hands again when it wakes from sleep
-            return
-        config, shards = self._vllm_config, list(metadata.values())
-        self._scheduler = SchedulerSide(config, self._kv_cache_config, self._kv_cache_manager, shards, self._options)
-        self._halves.append(self._scheduler)
+        if not self._halves:
+            self._start(list(metadata.values()))
+        elif not self._hooks.found:  # vLLM shakes hands again when it wakes from sleep
+            self._hooks.touch()
 
     def on_new_request(self, request: Any) -> None:
         self._scheduler.add(request)
@@ -62,6 +91,12 @@ class KVTideConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def update_connector_output(self, connector_output: Any) -> None:
         self._scheduler.loaded(connector_output.finished_recving or (), connector_output.failed_recving)
+        if progress := connector_output.kv_connector_worker_meta:
+            self._scheduler.progressed(progress)
+
+    def get_kv_connector_stats(self) -> Stats | None:
+        stats = hasattr(self, "_scheduler") and self._scheduler.take_stats()
+        return Stats(stats) if stats else None
 
     def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, None]:
         self._scheduler.finished(request)
@@ -70,8 +105,14 @@ class KVTideConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     request_finished_all_groups = request_finished
 
     def reset_cache(self) -> bool:
-        self._scheduler.go_private()
+        """KV of other weights has other keys, so nothing needs to be dropped."""
+        self._hooks.touch()
         return True
+
+    def _start(self, shards: list[Shard]) -> None:
+        parts = self._vllm_config, self._kv_cache_config, self._kv_cache_manager
+        self._scheduler = SchedulerSide(*parts, shards, self._hooks, self._options)
+        self._halves.append(self._scheduler)
 
     # In each worker's.
 
@@ -79,10 +120,11 @@ class KVTideConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._worker = WorkerSide(self._vllm_config, self._kv_cache_config, kv_caches, self._options)
         self._halves.append(self._worker)
 
-    def get_handshake_metadata(self) -> Shard:
-        """vLLM asks once it has captured its CUDA graphs, which pinning memory in another thread would spoil."""
-        self._worker.open()
-        return self._worker.shard
+    def get_handshake_metadata(self) -> Shard | None:
+        return None if self._worker.weights else self._worker.hello()
+
+    def build_connector_worker_meta(self) -> Progress | None:
+        return self._worker.progress()
 
     def unregister_kv_caches(self) -> None:
         self._worker.close()

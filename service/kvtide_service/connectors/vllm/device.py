@@ -14,8 +14,8 @@ from kvtide_service.connectors.vllm.messages import Block
 class Device:
     """The scheduler's thread changes it, and the client's thread reads it."""
 
-    def __init__(self, pool: Any, plan: Plan) -> None:
-        self.pool = pool
+    def __init__(self, pool: Any, plan: Plan, on_reset: Callable[[], None]) -> None:
+        self.pool, self._on_reset = pool, on_reset
         self.reused: list[int] = []  # since the last step
         self.keys = [Counter[Key]() for _ in plan.tracks]  # vLLM may have a block twice
         self._groups = [[n for n, lane in enumerate(plan.lanes) if lane.track == t] for t in range(len(plan.tracks))]
@@ -64,6 +64,7 @@ class Device:
         return blocks
 
     def _reset(self) -> Any:
+        self._on_reset()
         if done := self._reset_prefix_cache():
             for block_id in list(self._named):
                 self._forget(block_id)

@@ -1,8 +1,7 @@
-"""From vLLM's groups and shards to kvtide's layout, and the key of its model."""
+"""From vLLM's groups and shards to kvtide's layout, and the identity of its model."""
 
 import math
 from collections.abc import Sequence
-from importlib.metadata import version
 from typing import Any, NamedTuple
 
 from kvtide.core.connected import MAX_GROUPS, Paging, Served
@@ -10,9 +9,11 @@ from kvtide.core.footprint import UNBOUNDED
 from kvtide.core.keys import Key, digest
 from kvtide.errors import InputError
 from kvtide.layout.groups import Kind
-from kvtide_service.connectors.files import weights_digest
-from kvtide_service.connectors.identity import private_key, settings_digest
+from kvtide_service.connectors.identity import Identity, settings_digest
 from kvtide_service.connectors.vllm.messages import Lane, Shard
+from kvtide_service.connectors.vllm.settings import Described
+from kvtide_service.link import network_namespace
+from kvtide_service.tokenizer_digest import tokenizer_digest
 
 # By the exact type of a group's manager: their subclasses keep or rewrite pages by rules of their own.
 KINDS: dict[str, Kind] = {
@@ -37,14 +38,19 @@ class Track(NamedTuple):
 
 
 class Plan(NamedTuple):
-    served: Served
+    served: Served  # with no model key, since that can change
     tracks: list[Track]
     lanes: tuple[Lane, ...]
     pool_bytes: int
+    form: Key  # of its pages
+
+    def identity(self, described: Described, parameters: Key | None) -> Identity:
+        files_key = described.files_key and digest(b"vllm", described.files_key, self.form)
+        return Identity(digest(b"vllm", described.settings, self.form), files_key, parameters)
 
 
-def plan_of(config: Any, cache: Any, managers: Sequence[Any], shards: list[Shard], stated_weights: str) -> Plan:
-    if problem := _problem(config, cache, managers):
+def plan_of(config: Any, cache: Any, managers: Sequence[Any], shards: list[Shard]) -> Plan:
+    if problem := _problem(config, cache, managers, shards):
         raise InputError(f"kvtide's connector cannot serve {problem}.")
     block_size, tracks = math.lcm(*(manager.block_size for manager in managers)), []
     for group, manager in enumerate(managers):
@@ -73,17 +79,23 @@ def plan_of(config: Any, cache: Any, managers: Sequence[Any], shards: list[Shard
         model.max_model_len,
         model.get_vocab_size(),
     )
-    key = digest(b"vllm", _model_key(config, stated_weights), settings_digest(paging, list(stacks.items())))
     # Any block of the pool can serve any group. One of them is vLLM's stand-in for no block.
     block_bytes = max(sum(stack.page_bytes for stack in every if stack.group == track.group) for track in tracks)
-    served = Served(model.served_model_name, key, paging, shards[0].device)
-    return Plan(served, tracks, lanes, (cache.num_blocks - 1) * block_bytes)
+    tokenizer = b"" if model.skip_tokenizer_init else tokenizer_digest(model.tokenizer, model.tokenizer_revision)
+    served = Served(model.served_model_name, b"", paging, shards[0].device, tokenizer)
+    form = settings_digest(paging, list(stacks.items()))
+    return Plan(served, tracks, lanes, (cache.num_blocks - 1) * block_bytes, form)
 
 
-def _problem(config: Any, cache: Any, managers: Sequence[Any]) -> str | None:
+def _problem(config: Any, cache: Any, managers: Sequence[Any], shards: list[Shard]) -> str | None:
     parallel, caching = config.parallel_config, config.cache_config.enable_prefix_caching
     if max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1:
         return "context parallelism. Use tensor or pipeline parallelism"
+    if {shard.network for shard in shards} != {network_namespace()}:
+        return (
+            "tensor or pipeline parallelism across nodes or pods, since a hit needs all shards in one host tier. "
+            "Keep each DP rank on one node"
+        )
     for group, manager in enumerate(managers):
         name = type(manager).__name__
         if name not in KINDS or group not in cache.prefix_cacheable_group_ids:
@@ -107,28 +119,3 @@ def _window(kind: Kind, manager: Any) -> int | None:
     if kind == "window":
         return int(UNBOUNDED - manager.get_num_skipped_tokens(UNBOUNDED) + 1)
     return manager.attention_chunk_size if kind == "chunked" else None
-
-
-def _model_key(config: Any, stated_weights: str) -> Key:
-    if config.load_config.load_format == "dummy" and not stated_weights:
-        return private_key()
-    draft = config.speculative_config and config.speculative_config.draft_model_config
-    models = [config.model_config, *([draft] if draft else [])]
-    sources = dict.fromkeys((model.model_weights or model.model, model.revision) for model in models)
-    weights = (weights_digest(name, revision, stated_weights, math.inf) or private_key() for name, revision in sources)
-    lora, parallel = config.lora_config, config.parallel_config
-    settings = settings_digest(
-        version("vllm"),
-        [_settings(model) for model in models],
-        (config.cache_config.cache_dtype, config.cache_config.kv_sharing_fast_prefill, lora and lora.lora_dtype),
-        (parallel.tensor_parallel_size, parallel.pipeline_parallel_size),
-    )
-    return digest(*weights, settings)
-
-
-def _settings(model: Any) -> object:
-    """Those that change KV, with the config as overridden, and without the path that it came from."""
-    config = sorted((str(name), value) for name, value in model.hf_config.to_dict().items() if name != "_name_or_path")
-    media = model.multimodal_config
-    pixels = media and (media.mm_processor_kwargs, media.video_pruning_rate)
-    return config, model.dtype, model.quantization, model.disable_sliding_window, pixels

@@ -1,9 +1,14 @@
 """What the two halves of the connector say to each other, inside vLLM's own messages."""
 
+from collections import Counter
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorHandshakeMetadata, KVConnectorMetadata
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorHandshakeMetadata,
+    KVConnectorMetadata,
+    KVConnectorWorkerMetadata,
+)
 
 from kvtide.core.keys import Key
 
@@ -24,6 +29,7 @@ class Shard(KVConnectorHandshakeMetadata):  # type: ignore[misc]
     place: tuple[int, int]  # the pipeline stage, and the shard within it
     stacks: list[Stack]
     device: str
+    network: str  # the machine and the network namespace, in which it looks for the host tier
 
 
 class Lane(NamedTuple):
@@ -50,3 +56,14 @@ class Orders(KVConnectorMetadata):  # type: ignore[misc]
     reused: list[int] = field(default_factory=list)  # blocks that are about to be overwritten
     loads: dict[str, list[Block]] = field(default_factory=dict)  # by request
     stores: list[Block] = field(default_factory=list)  # which this step finishes, if none has before
+
+
+@dataclass
+class Progress(KVConnectorWorkerMetadata):  # type: ignore[misc]
+    """From the workers, after a step."""
+
+    counters: Counter[str]  # since the last one
+    weights_touched: bool  # since the scheduler took their digest, so nothing was copied
+
+    def aggregate(self, other: Self) -> Self:
+        return type(self)(self.counters + other.counters, self.weights_touched or other.weights_touched)

@@ -10,8 +10,9 @@ import numpy as np
 from kvtide.core.connected import Began, EngineHello, EngineReport, Left, Load
 from kvtide_service.connectors.client import Client
 from kvtide_service.connectors.session import Session
-from kvtide_service.connectors.vllm.adapters import Adapters, known_digest
+from kvtide_service.connectors.vllm.adapters import known_digest
 from kvtide_service.connectors.vllm.device import Device
+from kvtide_service.connectors.vllm.keys import RequestKeys
 from kvtide_service.connectors.vllm.sequence import Sequence
 
 REPORT_S = 0.05
@@ -19,11 +20,11 @@ LINGER_S = 0.25  # a request's end sets its blocks' times, so it is told only on
 
 
 class Reporter:
-    def __init__(self, hello: EngineHello, sequences: dict[str, Sequence], device: Device, adapters: Adapters) -> None:
+    def __init__(self, hello: EngineHello, sequences: dict[str, Sequence], device: Device, keys: RequestKeys) -> None:
         self.counters: Counter[str] = Counter()
         self.began: deque[Began] = deque()
         self.left: deque[tuple[float, Left]] = deque()  # with when
-        self._hello, self._sequences, self._device, self._adapters = hello, sequences, device, adapters
+        self._hello, self._sequences, self._device, self._keys = hello, sequences, device, keys
         self._told: object = None
         self._told_adapters: dict[str, bytes] = {}
 
@@ -31,18 +32,21 @@ class Reporter:
         last: Session | None = None
         while True:
             session, changes = client.session, self._device.take_changes()
+            model_key = self._keys.model_key
             events: list[Began | Left] = [self.began.popleft() for _ in range(len(self.began))]
             while self.left and self.left[0][0] < time.monotonic() - LINGER_S:
                 events.append(self.left.popleft()[1])
             if session and not (session.greeted and session is last):
                 session.greeted, self._told, self._told_adapters = True, None, {}
-                session.send(self._hello)
+                session.send(self._hello._replace(served=self._hello.served._replace(model_key=model_key)))
                 changes = self._device.all_keys()
+            if session:
+                self._hello = self._hello._replace(secret=session.lineage.memo.secret)
             last = session
-            now = self.counters["steps"], len(self._sequences)
+            now = dict(self.counters), len(self._sequences), model_key
             if session and (events or changes or now != self._told):
                 self._told = now
-                session.send(EngineReport(self._load(), events, changes, self._new_adapters(), dict(self.counters)))
+                session.send(EngineReport(self._load(), events, changes, self._new_adapters(), now[0], model_key))
             await asyncio.sleep(REPORT_S)
 
     def _load(self) -> Load:
@@ -55,6 +59,6 @@ class Reporter:
         return Load(prompts, generated, left, exact, computed, held_bytes, cached_bytes, self.counters["steps"])
 
     def _new_adapters(self) -> dict[str, bytes]:
-        known = {name: known_digest(adapter) or b"" for name, adapter in list(self._adapters.by_name.items())}
+        known = {name: known_digest(adapter) or b"" for name, adapter in list(self._keys.adapters.by_name.items())}
         new, self._told_adapters = dict(known.items() - self._told_adapters.items()), known
         return new

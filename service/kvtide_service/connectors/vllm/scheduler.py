@@ -4,31 +4,33 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from concurrent.futures import wait
 from functools import partial
 from itertools import count, takewhile
 from typing import Any
 
 import numpy as np
+import psutil
 
 from kvtide.core.connected import Attach, Began, EngineHello, Left
-from kvtide.core.epochs import BY_ADAPTER
 from kvtide.core.footprint import Footprint
-from kvtide.core.messages import NO_MEMO, Request
+from kvtide.core.keys import Key
+from kvtide.core.messages import Request
 from kvtide.core.prefix import Prefix
 from kvtide.core.queue import Scope
 from kvtide_service.connectors.client import Client
-from kvtide_service.connectors.identity import private_key
-from kvtide_service.connectors.lineage import Lineage
 from kvtide_service.connectors.options import Options
 from kvtide_service.connectors.session import HOLD_S
-from kvtide_service.connectors.vllm.adapters import Adapters, known_digest
 from kvtide_service.connectors.vllm.device import Device
+from kvtide_service.connectors.vllm.hooks import EngineHooks
+from kvtide_service.connectors.vllm.keys import RequestKeys
 from kvtide_service.connectors.vllm.layout import plan_of
-from kvtide_service.connectors.vllm.messages import Block, Orders, Shard
+from kvtide_service.connectors.vllm.messages import Block, Orders, Progress, Shard
 from kvtide_service.connectors.vllm.reporter import Reporter
-from kvtide_service.connectors.vllm.sequence import Lookup, Sequence, has_keys
+from kvtide_service.connectors.vllm.sequence import Lookup, Sequence
+from kvtide_service.connectors.vllm.settings import describe
 
 log = logging.getLogger(__name__)
 
@@ -39,21 +41,31 @@ MAX_LOOKUPS = 64
 
 
 class SchedulerSide:
-    def __init__(self, config: Any, cache: Any, manager: Any, shards: list[Shard], options: Options) -> None:
-        self._plan = plan = plan_of(config, cache, manager.coordinator.single_type_managers, shards, options.weights)
+    def __init__(
+        self, config: Any, cache: Any, manager: Any, shards: list[Shard], hooks: EngineHooks, options: Options
+    ) -> None:
+        self._plan = plan = plan_of(config, cache, manager.coordinator.single_type_managers, shards)
         self._footprint = Footprint(plan.served.paging.layout())
         self._manager, self._options, self._size = manager, options, self._footprint.block_size
-        self._model_key = plan.served.model_key
-        self._caching = config.cache_config.enable_prefix_caching
         self._drafts = bool(config.speculative_config and config.speculative_config.method not in ("ngram", "suffix"))
         self._sequences: dict[str, Sequence] = {}
         self._waiting = 0
         self._handles = count(time.time_ns())
-        self._device, self._adapters = Device(manager.block_pool, plan), Adapters()
-        self._lineage = Lineage.of(NO_MEMO)
+        self._hooks, self._device = hooks, Device(manager.block_pool, plan, hooks.touch)
         self._orders = Orders()
         self._flushed, self._lookups = False, 0  # in this step
         self._stepped_s = 0.0
+        self._stats = Counter[str]()  # since vLLM last took them
+
+        started_s = psutil.Process().create_time() if hooks.found else math.inf
+        has_state = any(track.kind == "state" for track in plan.tracks)
+        identity = plan.identity(describe(config, options.weights, started_s, has_state), hooks.first_digest())
+        self._client = Client(options, Attach(self._footprint.page_bytes, plan.served))
+        self._keys = RequestKeys(identity, self._sequences, manager, self._device, hooks, self._client)
+        hooks.install(self._follow_weights, self._keys.check_adapter)
+        self._client.settle()
+        self._keys.follow_epochs()
+
         hello = EngineHello(
             os.getpid(),
             plan.served,
@@ -62,28 +74,20 @@ class SchedulerSide:
             plan.pool_bytes,
             config.scheduler_config.max_num_seqs,
         )
-        self._reporter = Reporter(hello, self._sequences, self._device, self._adapters)
-        self._client = Client(options, Attach(self._footprint.page_bytes, plan.served))
+        self._reporter = Reporter(hello, self._sequences, self._device, self._keys)
         self._client.post(partial(self._reporter.run, self._client))
         self._client.flush()
-        self._client.settle()
 
     def close(self) -> None:
         self._client.close()
 
     def add(self, request: Any) -> None:
-        self._follow_epochs()
-        lora, salt = request.lora_request, request.cache_salt or ""
-        scope = Scope(self._lineage.tenant_of(salt), salt, lora.lora_name if lora else "")
-        label, adapter = self._lineage.epochs.label(scope), None
-        if lora:
-            adapter, changed = self._adapters.meet(lora)
-            if changed:  # vLLM's own hashes know an adapter only by its name and path
-                self._purge(lambda other: not (other ^ label) & BY_ADAPTER)
-        sequence = Sequence(request, next(self._handles), scope, label, adapter, time.monotonic())
+        lora = request.lora_request
+        scope = Scope(salt=request.cache_salt or "", adapter=lora.lora_name if lora else "")
+        sequence = Sequence(request, next(self._handles), scope, time.monotonic())
+        self._keys.add(sequence)
         self._sequences[request.request_id] = sequence
         self._waiting += 1
-        self._root(sequence)
         if self._waiting <= MAX_LOOKUPS:
             sequence.extend(request.num_tokens // self._size, self._size)
             self._look_up(sequence, len(list(takewhile(self._device.keys[0].__contains__, sequence.keys))))
@@ -91,11 +95,13 @@ class SchedulerSide:
     def match(self, request: Any, local_tokens: int) -> int | None:
         """The tokens that can be loaded beyond those that vLLM has. None tells it to ask again in the next step."""
         sequence, first, now_s = self._sequences[request.request_id], local_tokens // self._size, time.monotonic()
+        if self._hooks.stale:  # another DP rank has yet to take the digest of its experts
+            return None
         if not sequence.began:
-            reading = sequence.adapter and sequence.adapter.digest and not sequence.adapter.digest.done()
+            reading = (adapter := self._keys.adapter(sequence)) and adapter.digest and not adapter.digest.done()
             if reading and self._client.session and now_s < sequence.arrival_s + self._options.wait_s:
                 return None
-            self._root(sequence)
+            self._keys.root(sequence)
             sequence.device_tokens = local_tokens
         if not (lookup := sequence.lookup) or lookup.blocks.start > first or now_s > sequence.stale_s:
             if self._lookups >= MAX_LOOKUPS:
@@ -107,7 +113,7 @@ class SchedulerSide:
                 wait([lookup.hold], IDLE_GRACE_S if self._waiting == len(self._sequences) else GRACE_S)
         # An answer comes after word of any earlier invalidation, and that may have taken vLLM's own hit away.
         answered = not lookup or lookup.hold.done()
-        if self._follow_epochs() or not answered:
+        if self._keys.follow_epochs() or not answered:
             return None
         sequence.stale_s = min(sequence.stale_s, now_s + HOLD_S)  # from its first use, or it might never have one
         if not (lookup and (hold := lookup.hold.result())):
@@ -127,9 +133,10 @@ class SchedulerSide:
         if not sequence.began:
             sequence.began, sequence.host_tokens = True, external_tokens
             self._waiting -= 1
+            self._keys.check_adapter(request.lora_request)  # vLLM may read its files only now
         sequence.noted = 0
         if not external_tokens:
-            self._release(sequence)
+            sequence.release(self._client)
             return
         depths = sequence.loadable[: -(-external_tokens // self._size)]
         self._orders.loads[request.request_id] = [block for block, _ in self._blocks(sequence, depths)]
@@ -137,14 +144,22 @@ class SchedulerSide:
     def loaded(self, ended: Iterable[str], failed: Collection[str]) -> None:
         for request_id in ended:
             if sequence := self._sequences.get(request_id):
-                self._release(sequence)
+                sequence.release(self._client)
                 if request_id in failed:
-                    self._reporter.counters["failed_copies"] += 1
+                    self._count({"failed_copies": 1})
                     sequence.failed_tokens = sequence.loadable.stop * self._size
                     sequence.host_tokens = 0
 
+    def progressed(self, progress: Progress) -> None:
+        self._count(progress.counters)
+        self._hooks.stale |= progress.weights_touched
+
+    def take_stats(self) -> dict[str, int]:
+        stats, self._stats = self._stats, Counter()
+        return dict(stats)
+
     def orders(self, step: Any) -> Orders:
-        storing = self._client.session is not None
+        storing = self._client.session is not None and not self._hooks.stale
         for request_id, tokens in step.num_scheduled_tokens.items():
             sequence = self._sequences[request_id]
             request = sequence.request
@@ -171,7 +186,7 @@ class SchedulerSide:
     def finished(self, request: Any) -> None:
         if (sequence := self._sequences.pop(request.request_id, None)) is None:
             return
-        self._release(sequence)
+        sequence.release(self._client)
         self._waiting -= not sequence.began
         if sequence.announced:
             _, generated, _, exact, _ = sequence.load()
@@ -179,64 +194,23 @@ class SchedulerSide:
             keys = sequence.keys[request.num_prompt_tokens // self._size :] if sequence.shared else []
             self._reporter.left.append((time.monotonic(), Left(sequence.handle, generated, loose, keys)))
 
-    def go_private(self) -> None:
-        """vLLM asks for this when its weights may have changed, and then their files no longer name them."""
-        log.warning("vLLM has reset its connector, so from now on no other process can reuse this one's KV")
-        self._model_key = private_key()
-        self._root_all()
+    def _follow_weights(self, parameters: Key | None) -> None:
+        if self._keys.follow_weights(parameters):
+            self._count({"weight_changes": 1})
+
+    def _count(self, counters: Mapping[str, int]) -> None:
+        self._stats.update(counters)
+        self._reporter.counters.update(counters)
 
     def _flush(self) -> None:
         self._client.flush()
         self._flushed = True
 
-    def _root(self, sequence: Sequence) -> None:
-        """Bring its keys up to date. One that has begun keeps them, and if they are stale it stores no more."""
-        sequence.scope = sequence.scope._replace(tenant=self._lineage.tenant_of(sequence.scope.salt))
-        sequence.label = self._lineage.epochs.label(sequence.scope)
-        content = known_digest(sequence.adapter) if sequence.adapter else b""
-        root = None
-        if self._lineage.memo.version and content is not None and has_keys(sequence.request, self._caching):
-            root = self._lineage.epochs.root(sequence.scope._replace(model=self._model_key, adapter_digest=content))
-        if root == sequence.root or (root is None and sequence.root and not sequence.shared):
-            return
-        if sequence.began:
-            sequence.shared = False
-        else:
-            self._release(sequence)
-            sequence.root, sequence.shared, sequence.keys = root or private_key(), root is not None, []
-
-    def _root_all(self) -> None:
-        for sequence in self._sequences.values():
-            self._root(sequence)
-
-    def _follow_epochs(self) -> bool:
-        """Returns whether they have changed."""
-        first = self._lineage
-        for lineage in self._client.lineages():
-            if lineage.memo.version != (known := self._lineage).memo.version:
-                self._lineage = lineage
-                if covers := lineage.invalidated_since(known.memo):
-                    self._purge(covers)
-        if self._lineage is not first:
-            self._root_all()
-        return self._lineage is not first
-
-    def _purge(self, covers: Callable[[int], bool]) -> None:
-        self._device.purge(covers)
-        for sequence in self._sequences.values():
-            if sequence.began and covers(sequence.label):
-                request, sequence.shared = sequence.request, False
-                groups = self._manager.get_blocks(request.request_id).blocks
-                self._device.evict({block.block_id for blocks in groups for block in blocks if not block.is_null})
-                request.cache_salt = private_key().hex()  # so nobody can hit what vLLM caches of it from now on
-                request.block_hashes.clear()
-                request.update_block_hashes()
-
     def _look_up(self, sequence: Sequence, first: int) -> Lookup | None:
         """From this block on. A request whose load has failed is not offered another, or it might never run."""
-        self._release(sequence)
+        sequence.release(self._client)
         request, session = sequence.request, self._client.session
-        if not (session and sequence.shared) or sequence.failed_tokens:
+        if not (session and sequence.shared) or sequence.failed_tokens or self._hooks.stale:
             return None
         end = (request.num_tokens - 1) // self._size  # the last token is run, for its logits
         if not end:
@@ -247,11 +221,6 @@ class SchedulerSide:
         keys = Prefix.whole(sequence.keys[blocks.start : end], self._footprint).keys_from(0)
         sequence.lookup = Lookup(blocks, time.monotonic(), session, self._client.post(partial(session.hold, keys)))
         return sequence.lookup
-
-    def _release(self, sequence: Sequence) -> None:
-        lookup, sequence.lookup = sequence.lookup, None
-        if lookup and (not lookup.hold.done() or lookup.hold.result()):
-            self._client.post(partial(lookup.session.release, lookup.hold))
 
     def _blocks(self, sequence: Sequence, depths: range) -> Iterator[tuple[Block, bool]]:
         """Those that vLLM has pages for, and whether it keeps each for other requests."""

@@ -4,6 +4,7 @@ import re
 from array import array
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +13,8 @@ from kvtide.core.arrays import as_blocks
 from kvtide.core.keys import Key, digest, link
 from kvtide.core.messages import Slots
 from kvtide.core.queue import Scope
+from kvtide_service.connectors.client import Client
 from kvtide_service.connectors.session import Session
-from kvtide_service.connectors.vllm.adapters import Adapter
 
 
 class Lookup(NamedTuple):
@@ -30,9 +31,8 @@ class Sequence:
     request: Any
     handle: int
     scope: Scope
-    label: int
-    adapter: Adapter | None
     arrival_s: float
+    label: int = 0
     root: Key = b""
     shared: bool = False  # its root is one that others arrive at, so the tier is of use
     keys: list[Key] = field(default_factory=list)
@@ -57,6 +57,12 @@ class Sequence:
             if known <= (block := place.offset // block_size) < blocks:
                 contents[block - known] += digest(media.identifier.encode(), b"%d %d" % (place.offset, place.length))
         self.keys += link(self.keys[-1] if known else self.root, contents)
+
+    def release(self, client: Client) -> None:
+        """Give up its look-up, and what that holds in the host tier."""
+        lookup, self.lookup = self.lookup, None
+        if lookup and (not lookup.hold.done() or lookup.hold.result()):
+            client.post(partial(lookup.session.release, lookup.hold))
 
     def load(self) -> tuple[int, int, int, bool, int]:
         """Its column of a `Load`."""

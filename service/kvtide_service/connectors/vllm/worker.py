@@ -1,13 +1,12 @@
 """The half of the connector in each of vLLM's workers: it copies that worker's shard."""
 
 import asyncio
-from collections.abc import Iterator
+from collections import Counter
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
 from vllm.v1.kv_cache_interface import group_kernel_blocks
@@ -20,8 +19,10 @@ from kvtide_service.connectors.copier import Fence, fence
 from kvtide_service.connectors.options import Options
 from kvtide_service.connectors.pages import Pages, load, store
 from kvtide_service.connectors.session import Session
-from kvtide_service.connectors.views import as_pool
-from kvtide_service.connectors.vllm.messages import Block, Lane, Orders, Shard, Stack
+from kvtide_service.connectors.vllm.hooks import hook_worker
+from kvtide_service.connectors.vllm.messages import Block, Lane, Orders, Progress, Shard
+from kvtide_service.connectors.vllm.stacks import stacks_of
+from kvtide_service.link import network_namespace
 
 
 class WorkerSide:
@@ -29,24 +30,28 @@ class WorkerSide:
 
     def __init__(self, config: Any, cache: Any, tensors: dict[str, Tensor], options: Options) -> None:
         self._pools, stacks = [], []
+        self._tensors = tensors  # a pool that spans several of them does not own their memory
         for number, group in enumerate(cache.kv_cache_groups):
             layers = [group_kernel_blocks(tensors[name], cache.num_blocks) for name in group.layer_names]
-            backends = sorted({_backend(config, name) for name in group.layer_names})
-            for stack in _evenly_spaced(layers):
-                first, apart = stack[0], stack[-1].storage_offset() - stack[0].storage_offset()
-                page = [(len(stack), int(apart) // max(1, len(stack) - 1))]
-                page += zip(first.shape[1:], first.stride()[1:], strict=True)
-                self._pools.append(pool := as_pool(first, len(first), first.stride(0), page))
-                order = np.argsort([stride * (length > 1) for length, stride in page], kind="stable").tolist()
-                form = backends, first.dtype, len(stack), first.shape[1:], order
-                stacks.append(Stack(number, pool[0].numel(), first.dtype == torch.bfloat16, repr(form)))
+            for pool, stack in stacks_of(
+                number, layers, sorted({_backend(config, name) for name in group.layer_names})
+            ):
+                self._pools.append(pool)
+                stacks.append(stack)
         self._device, self._replicas = self._pools[0].device, cache.kv_tp_replicas
         shard, self._replica = divmod(get_tensor_model_parallel_rank(), self._replicas)
-        self.shard = Shard((get_pp_group().rank_in_group, shard), stacks, self._device.type)
+        self.shard = Shard((get_pp_group().rank_in_group, shard), stacks, self._device.type, network_namespace())
         self._options = options
         self._client: Client | None = None
         self._uses = np.zeros(len(self._pools[0]), np.int64)
         self._loads: dict[str, Future[bool | None] | None] = {}
+        self._told, self._weights_touched = Counter[str](), False
+        self.weights = hook_worker(config, self.hello)
+
+    def hello(self) -> Shard:
+        """Called once vLLM has captured its CUDA graphs, which pinning memory in another thread would spoil."""
+        self.open()
+        return self.shard
 
     def open(self) -> None:
         attach = Attach(tuple(stack.page_bytes for stack in self.shard.stacks))
@@ -56,7 +61,7 @@ class WorkerSide:
         """Returns once no copy touches the pool."""
         if self._client:
             self._client.close()
-        self._client = None
+        self._client, self._told = None, Counter()
 
     def before_step(self, orders: Orders) -> None:
         if orders.reused:
@@ -65,6 +70,9 @@ class WorkerSide:
     def after_step(self, orders: Orders) -> None:
         self._loads |= dict.fromkeys(orders.loads)
         if not (orders.lanes and (client := self._client)):
+            return
+        if self.weights and not self.weights.current:
+            self._weights_touched = True
             return
         after = fence(self._device)
         if session := client.session:
@@ -80,6 +88,14 @@ class WorkerSide:
         """Whether each has arrived whole."""
         ended = [request for request, future in self._loads.items() if future is None or future.done()]
         return {request: bool((future := self._loads.pop(request)) and future.result()) for request in ended}
+
+    def progress(self) -> Progress | None:
+        counted = self._client.counters if self._client else self._told
+        if counted.items() == self._told.items() and not self._weights_touched:
+            return None
+        told, self._told = self._told, Counter(dict(counted))  # the client's thread goes on counting
+        touched, self._weights_touched = self._weights_touched, False
+        return Progress(self._told - told, touched)
 
     async def _load(self, session: Session, lanes: tuple[Lane, ...], blocks: list[Block], after: Fence) -> bool:
         return bool((await load(session, self._pages(lanes, blocks), after)).all())
@@ -102,22 +118,3 @@ class WorkerSide:
 
 def _backend(config: Any, layer: str) -> str:
     return str(config.compilation_config.static_forward_context[layer].get_attn_backend().get_name())
-
-
-def _evenly_spaced(layers: list[Tensor]) -> Iterator[list[Tensor]]:
-    """Runs of like layers, in one allocation and equally far apart. A layer that reads another's KV is left out."""
-
-    def kind(layer: Tensor) -> object:
-        return layer.untyped_storage().data_ptr(), layer.dtype, layer.shape, layer.stride()
-
-    by_kind: dict[object, list[Tensor]] = {}
-    for layer in {layer.data_ptr(): layer for layer in layers}.values():
-        by_kind.setdefault(kind(layer), []).append(layer)
-    for alike in by_kind.values():
-        run: list[Tensor] = []
-        for layer in sorted(alike, key=Tensor.data_ptr):
-            if len(run) > 1 and layer.data_ptr() - run[-1].data_ptr() != run[1].data_ptr() - run[0].data_ptr():
-                yield run
-                run = []
-            run.append(layer)
-        yield run

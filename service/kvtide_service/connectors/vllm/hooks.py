@@ -1,0 +1,171 @@
+"""All that the connector takes from vLLM's private structure in order to follow the weights.
+
+vLLM hands a connector neither the model nor word of a load. So each half finds the object that is making it, the engine
+core or the worker, and wraps the methods through which weights can change.
+"""
+
+import inspect
+import logging
+import time
+from collections.abc import Callable
+from functools import cache, wraps
+from importlib import import_module
+from typing import Any
+
+import torch.distributed as dist
+import vllm
+from packaging.specifiers import SpecifierSet
+from torch import nn
+from torch._C._distributed_c10d import HashStore
+
+from kvtide.core.keys import Key, digest
+from kvtide.transfer.device import Staging
+from kvtide_service.connectors.vllm.weights import PENDING, UNKNOWN, WorkerWeights
+
+log = logging.getLogger(__name__)
+
+TESTED = SpecifierSet(">=0.33,<0.37")
+POLL_S = 0.05
+
+
+def is_tested() -> bool:
+    return TESTED.contains(vllm.__version__, prereleases=True)
+
+
+class EngineHooks:
+    """In the scheduler's process. A reset, a pause, a wake or a call to the workers makes the weights `stale`.
+
+    Their digest is taken before the next step that has work, because a pause resets the caches before the update.
+    """
+
+    def __init__(self) -> None:
+        self.stale = False
+        self._core = _caller("EngineCore")
+        self._scheduler = _caller("SchedulerInterface")
+        self._on_digest: Callable[[Key | None], None]
+        self._local_loads = WorkerWeights.loads_in_this_process
+        if self._scheduler:  # by default it fails a request whose load has failed, also inside a MultiConnector
+            self._scheduler.recompute_kv_load_failures = True
+
+    @property
+    def found(self) -> bool:
+        return self._core is not None
+
+    def ask_workers(self, what: str) -> list[Any]:
+        """Call one of the methods that `hook_worker` was given, in every worker."""
+        answers: list[Any] = self._core.model_executor.collective_rpc("kvtide_call", args=(what,))
+        return answers
+
+    def first_digest(self) -> Key | None:
+        if not (self.found and is_tested()):
+            log.warning(
+                "kvtide cannot read the weights of vLLM %s, since it is tested with %s. This engine will stop sharing "
+                "its KV at its first reset, pause or update of weights. Upgrade kvtide.",
+                *(vllm.__version__, TESTED),
+            )
+        if not self.found:
+            return None
+        while PENDING in (parts := self.ask_workers("digest")):
+            time.sleep(POLL_S)
+        return _combined(parts)
+
+    def install(self, on_digest: Callable[[Key | None], None], on_adapter: Callable[..., None]) -> None:
+        """`on_adapter` is called before an adapter is loaded, and again afterwards."""
+        self._on_digest = on_digest
+        if not self.found:
+            return
+        for name in "collective_rpc", "wake_up", "resume_scheduler":
+            _wrap(self._core, name, lambda *_, **__: self.touch())
+        _wrap(self._core, "add_lora", lambda lora: on_adapter(lora, afresh=lora.load_inplace), on_adapter)
+        _wrap(self._scheduler, "schedule", self._before_schedule)
+        _wrap(self._core, "execute_dummy_batch", self._refresh)  # an idle DP rank's experts serve the others
+
+    def touch(self) -> None:
+        """The weights may be about to change, or may have."""
+        if self.found:
+            self.stale = True
+            self.ask_workers("touch")
+        else:
+            self._on_digest(None)
+
+    def reset_encoder_cache(self) -> None:
+        if self.found:
+            self._scheduler.reset_encoder_cache()
+            self._core.model_executor.reset_encoder_cache()
+
+    def _before_schedule(self, *_: object, **__: object) -> None:
+        if self._local_loads != WorkerWeights.loads_in_this_process:  # a trainer that runs vLLM in its own process
+            self._local_loads, self.stale = WorkerWeights.loads_in_this_process, True
+        if self.stale and self._scheduler.has_unfinished_requests():
+            self._refresh()
+
+    def _refresh(self) -> None:
+        if self.stale and not self._core.model_executor.is_sleeping:
+            parts = self.ask_workers("digest")
+            if PENDING not in parts:
+                self.stale = False
+                self._on_digest(_combined(parts))
+
+
+def hook_worker(config: Any, hello: Callable[[], object]) -> WorkerWeights | None:
+    """In a worker's process: let the scheduler's half call this one, and hear of loads that bypass the engine core."""
+    if (worker := _caller("WorkerBase")) is None:
+        return None
+    parallel = config.parallel_config
+    shares_experts = parallel.data_parallel_size > 1 and config.model_config.is_moe
+
+    def models() -> list[nn.Module]:
+        if not is_tested() or parallel.enable_elastic_ep:  # its workers come and go, and have no store in common
+            return []
+        return [
+            model for model in (worker.get_model(), config.speculative_config and worker.get_draft_model()) if model
+        ]
+
+    if shares_experts and not parallel.enable_elastic_ep:
+        weights = WorkerWeights(
+            models, dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size()
+        )
+    else:
+        weights = WorkerWeights(models, HashStore(), 0, 1)
+    calls = {"hello": hello, "touch": weights.touch, "digest": weights.digest}
+    worker.kvtide_call = lambda what: calls[what]()
+    for model in models() or [worker.get_model()]:
+        _wrap(model, "load_weights", lambda *_, **__: weights.loading())
+    return weights
+
+
+@cache
+def reserve_staging_memory() -> None:
+    """vLLM 0.36 sizes its pool to all of a GPU's memory before it makes the connector. Leave the mover's free."""
+    module = import_module("vllm.v1.worker.extensible_kv_cache")
+    if measure := getattr(module, "measure_kv_cache_bytes", None):
+        vars(module)[measure.__name__] = lambda **sizes: max(0, measure(**sizes) - Staging().device_bytes)
+
+
+def _combined(parts: list[Key]) -> Key | None:
+    return None if UNKNOWN in parts else digest(*parts)
+
+
+def _caller(class_name: str) -> Any:
+    """The nearest object up the call stack that is of this class of vLLM's."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        owner = frame.f_locals.get("self")
+        if any(kind.__name__ == class_name and kind.__module__.startswith("vllm.") for kind in type(owner).__mro__):
+            return owner
+    return None
+
+
+def _wrap(owner: Any, name: str, before: Callable[..., None], after: Callable[..., None] | None = None) -> None:
+    if (method := getattr(owner, name, None)) is None:
+        return
+
+    @wraps(method)  # vLLM decodes a call's arguments by the signature
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        before(*args, **kwargs)
+        result = method(*args, **kwargs)
+        if after:
+            after(*args, **kwargs)
+        return result
+
+    setattr(owner, name, wrapped)

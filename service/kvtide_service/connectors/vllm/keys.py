@@ -1,0 +1,122 @@
+"""Keeping the keys of vLLM's requests right, and its own prefix cache, as epochs, weights and adapters change."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from kvtide.core.keys import Key
+from kvtide.core.labels import ADAPTER, label_of
+from kvtide.core.messages import NO_MEMO
+from kvtide_service.connectors.client import Client
+from kvtide_service.connectors.identity import Identity, private_key
+from kvtide_service.connectors.lineage import Lineage
+from kvtide_service.connectors.vllm.adapters import Adapter, Adapters, known_digest
+from kvtide_service.connectors.vllm.device import Device
+from kvtide_service.connectors.vllm.hooks import EngineHooks
+from kvtide_service.connectors.vllm.sequence import Sequence, has_keys
+
+log = logging.getLogger(__name__)
+
+
+class RequestKeys:
+    """A request's keys follow every change until it begins. After that, a change means that it stores no more."""
+
+    def __init__(
+        self,
+        identity: Identity,
+        sequences: dict[str, Sequence],
+        manager: Any,
+        device: Device,
+        hooks: EngineHooks,
+        client: Client,
+    ) -> None:
+        self.adapters = Adapters()
+        self._identity, self._sequences, self._manager = identity, sequences, manager
+        self._device, self._hooks, self._client = device, hooks, client
+        self._lineage = Lineage.of(NO_MEMO)
+        self._old_encodings = False  # vLLM's cache of encoded media may have some from earlier weights
+        self._root_all()
+
+    def add(self, sequence: Sequence) -> None:
+        self.follow_epochs()
+        self.check_adapter(sequence.request.lora_request)
+        if self._old_encodings:
+            self._drop_encodings()
+        self.root(sequence)
+
+    def adapter(self, sequence: Sequence) -> Adapter | None:
+        lora = sequence.request.lora_request
+        return self.adapters.by_number[lora.lora_int_id] if lora else None
+
+    def root(self, sequence: Sequence) -> None:
+        """Bring its keys up to date."""
+        lineage, root = self._lineage, None
+        sequence.scope = sequence.scope._replace(tenant=lineage.tenant_of(sequence.scope.salt))
+        sequence.label = lineage.epochs.label(sequence.scope)
+        content = known_digest(adapter) if (adapter := self.adapter(sequence)) else b""
+        hashed_media = self._manager.enable_caching and not self._old_encodings
+        if lineage.memo.version and content is not None and has_keys(sequence.request, hashed_media):
+            root = lineage.epochs.root(sequence.scope._replace(model=self.model_key, adapter_digest=content))
+        if root == sequence.root or (root is None and sequence.root and not sequence.shared):
+            return
+        sequence.release(self._client)
+        if sequence.began:
+            sequence.shared = False
+        else:
+            sequence.root, sequence.shared, sequence.keys = root or private_key(), root is not None, []
+
+    def follow_epochs(self) -> bool:
+        """Returns whether the coordinator has sent a new Memo."""
+        first = self._lineage
+        for lineage in self._client.lineages():
+            if lineage.memo.version != (known := self._lineage).memo.version:
+                self._lineage = lineage
+                if covers := lineage.invalidated_since(known.memo):
+                    self._purge(covers)
+        if self._lineage is not first:
+            self._root_all()
+        return self._lineage is not first
+
+    def follow_weights(self, parameters: Key | None) -> bool:
+        """Take a new digest of the parameters. Returns whether they have changed."""
+        if not self._identity.update(parameters):
+            return False
+        if parameters:
+            log.info("vLLM's weights have changed, so kvtide has emptied its prefix cache and uses other keys")
+        else:
+            log.warning("vLLM's weights may have changed, and kvtide cannot read them: its KV is no longer shared")
+        self._device.evict(set(range(self._device.pool.num_gpu_blocks)))
+        self._purge(lambda _: True)
+        self._old_encodings = True
+        self._drop_encodings()
+        self._root_all()
+        return True
+
+    def check_adapter(self, lora: Any, *, afresh: bool = False) -> None:
+        """vLLM's own hashes know an adapter only by its name and path."""
+        if lora and self.adapters.meet(lora, afresh=afresh):
+            self._purge(lambda label: not (label ^ label_of(0, "", lora.lora_name)) & ADAPTER)
+
+    def _drop_encodings(self) -> None:
+        """vLLM cannot do that under a request that may need some. Until it is done, no request with media is shared."""
+        if not any(sequence.began and sequence.request.mm_features for sequence in self._sequences.values()):
+            self._hooks.reset_encoder_cache()
+            self._old_encodings = False
+
+    def _root_all(self) -> None:
+        self.model_key = self._identity.key(self._lineage)
+        self._client.claim(self._identity.claim(self._lineage))
+        for sequence in self._sequences.values():
+            self.root(sequence)
+
+    def _purge(self, covers: Callable[[int], bool]) -> None:
+        self._device.purge(covers)
+        for sequence in self._sequences.values():
+            if sequence.began and covers(sequence.label):
+                request, sequence.shared = sequence.request, False
+                sequence.release(self._client)  # one that was preempted may hold a look-up
+                groups = self._manager.get_blocks(request.request_id).blocks
+                self._device.evict({block.block_id for blocks in groups for block in blocks if not block.is_null})
+                request.cache_salt = private_key().hex()  # so nobody can hit what vLLM caches of it from now on
+                request.block_hashes.clear()
+                request.update_block_hashes()
