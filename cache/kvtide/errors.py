@@ -7,3 +7,7 @@ class InputError(ValueError):
 
 class BadMessage(ValueError):
     """A peer's message is malformed, ill-typed or out of range. It has changed nothing, and ends that link alone."""
+
+
+class NotFiniteError(ArithmeticError):
+    """A model's logits are NaN or infinite, so no token can be picked from them."""

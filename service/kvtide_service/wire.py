@@ -92,6 +92,7 @@ MESSAGES: dict[int, type] = {
     22: messages.Offload,
     23: messages.Purge,
     24: messages.Terms,
+    25: messages.Preempt,
     # From a rank to the coordinator.
     32: RankHello,
     33: messages.Output,
@@ -105,6 +106,8 @@ MESSAGES: dict[int, type] = {
     41: messages.Outcome,
     42: messages.RankState,
     43: messages.RankReport,
+    44: messages.Failed,
+    45: messages.Progress,
     # Between a host tier and a rank or a connector.
     56: messages.Reserve,
     57: messages.Acquire,

@@ -94,9 +94,10 @@ class Hosted:
             idle += 1
             assert idle < 1000, "nothing moves"
             if batch := self.host.plan():
-                output, idle = self.rank.commit(batch, self.engine.forward(batch)), 0
-                for handle, token in zip(output.handles.repeat(output.counts), output.tokens.tolist(), strict=True):
-                    outputs[handle].append(token)
+                idle = 0
+                for handles, counts, tokens in self.runner.run(batch, self.engine.forward):
+                    for handle, token in zip(handles.repeat(counts), tokens.tolist(), strict=True):
+                        outputs[handle].append(token)
                 self.on_step()
             if report := rank.report(idle=batch is None):
                 coordinator.rank_report(0, report, 0.0)

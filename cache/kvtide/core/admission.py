@@ -35,6 +35,7 @@ class Admission:
         self._pacing = False
         self._debt = 0.0  # byte-steps that admissions have run ahead of the pace
         self._backlog_age = 0.0  # steps for which there has been a backlog
+        self._most_steps = 0  # that one request is charged for, or a long one would put off every start after it
 
     def limit_bytes(self, grant_bytes: int, lean: float = 1.0) -> float:
         """The highest projected peak that the pool and this grant can absorb.
@@ -63,6 +64,7 @@ class Admission:
             # Charge all the room that it needs, or the pace would outrun what the other checks let in. The pool also
             # swings by one whole sequence as each ends.
             tokens, final, steps, shared = (column[-1:] for column in case.outlook)
+            steps = np.minimum(steps, self._most_steps)
             margin = self._headroom_tokens + self.footprint.block_size // 2
             cost = memory_time(self.footprint, Outlook(tokens + margin, final + margin, steps, shared))[0]
             self._debt += float(cost / (1 - self.footprint.sequence_bytes(int(final[0])) / self.capacity_bytes / 2))
@@ -79,6 +81,7 @@ class Admission:
             return
         costs: Ints = memory_time(self.footprint, sample)
         lifetime = float(np.mean(sample.steps)) + 1
+        self._most_steps = int(2 * lifetime)
         # Admitted together, requests like these would grow to the limit, having held this much on average.
         peak_each = peak_bytes(self.footprint, sample) / len(costs)
         cohort = self.limit_bytes(grant_bytes) / peak_each

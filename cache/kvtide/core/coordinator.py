@@ -19,10 +19,12 @@ from kvtide.core.forecast import Forecast
 from kvtide.core.memo import Memos
 from kvtide.core.messages import (
     NO_MEMO,
+    TRIAL_TOKENS,
     Accepted,
     Cancel,
     Declined,
     Event,
+    Failed,
     Finished,
     HostReport,
     HostState,
@@ -31,6 +33,7 @@ from kvtide.core.messages import (
     Pause,
     Portable,
     Prefilled,
+    Progress,
     RankReport,
     Ready,
     Suspended,
@@ -43,17 +46,21 @@ from kvtide.core.placement import NodeView, RankView
 from kvtide.core.prefix import Prefix
 from kvtide.core.queue import Entry, Queue
 from kvtide.core.requests import carried_on, check_fits
+from kvtide.core.shifts import SHIFTED_KV_LOST
 from kvtide.core.staging import Stager
 
 MAX_LEASE_AGE_S = 3600.0
 MAX_LOSSES = 5  # a request that kills ranks must not go round them for ever
+RANKS_DIED = "one rank after another died while running this request. See the service's log."
+MAX_UNFIT_S = 600.0  # for how long a request waits for a rank that is large enough: time for one to restart
+FIT_CHECK_S = 10.0
 ONE_TENANT = {"": 1.0}
 
-EndReason = Literal["length", "stop", "cancelled", "deadline", "failed"]
+EndReason = Literal["length", "stop", "cancelled", "deadline", "failed", "no_rank"]
 
 
 class Refusal(NamedTuple):
-    kind: Literal["too_large", "queue_full", "no_ranks", "no_lease", "beyond_lease"]
+    kind: Literal["too_large", "queue_full", "no_ranks", "no_lease", "beyond_lease", "kv_lost"]
     message: str
 
 
@@ -67,6 +74,7 @@ class Started(NamedTuple):
 class Ended(NamedTuple):
     entry: Entry
     reason: EndReason
+    cause: str = ""  # of a failure
 
 
 class Coordinator:
@@ -96,8 +104,9 @@ class Coordinator:
         self.memos, self._stager = Memos(self.epochs, self.nodes, incarnation), Stager(footprint, self.nodes)
         self.control = Control(footprint, self.shares, self.epochs, self.memos, self.ranks, self.entries, self.handles)
         self._dispatcher = Dispatcher(
-            footprint, self.ranks, self.queue, self.forecast, self.epochs, self._stager, incarnation
+            footprint, self.ranks, self.queue, self.forecast, self.epochs, self._stager, self.entries, incarnation
         )
+        self._turns, self._check_fit_at_s = self._dispatcher.turns, 0.0
         self._redeeming: list[Entry] = []
         self._deadlines: list[tuple[float, int]] = []  # a heap, with stale items
 
@@ -127,7 +136,9 @@ class Coordinator:
     def submit(self, entry: Entry) -> Refusal | None:
         if not self.ranks:
             return Refusal("no_ranks", "no rank is running")
-        largest = max(self.ranks.values(), key=lambda rank: rank.max_tokens)
+        if entry.request.discarded:
+            return Refusal("kv_lost", SHIFTED_KV_LOST)
+        largest = max(self.ranks.values(), key=lambda rank: (not rank.node.draining, rank.max_tokens))
         if entry.lease is not None:
             lease = self.entries.get(entry.lease)
             if lease is None or not lease.lease_s or lease.state != "running" or lease.rank is None:
@@ -141,7 +152,7 @@ class Coordinator:
             self.counters["refused"] += 1
             return Refusal("too_large", problem)
         if entry.lease is not None:
-            del self.entries[entry.lease]
+            entry.paid_tokens = self.entries.pop(entry.lease).paid_tokens
             self._redeeming.append(entry)
         elif not entry.request.generated and self.queue.is_full(entry, self.max_queue):  # one that is resent goes on
             self.counters["refused"] += 1
@@ -149,6 +160,7 @@ class Coordinator:
                 "queue_full", f"{len(self.queue):,} requests are waiting, which is --max-queue. Try again later."
             )
         self.entries[entry.handle], entry.waiting_since_s = entry, entry.arrival_s
+        entry.generated = entry.request.generated
         self.queue.add(entry)
         self._set_deadline(entry, entry.deadline_s)
         return None
@@ -193,6 +205,10 @@ class Coordinator:
                 rank.refusal = None
             elif isinstance(event, Outcome):
                 self.control.answered(index, event)
+            elif isinstance(event, Progress):
+                for handle, generated in zip(event.handles.tolist(), event.generated.tolist(), strict=True):
+                    if entry := self.entries.get(handle):
+                        self._progressed(entry, generated)
             elif entry := self.entries.get(event.handle):
                 self._on_event(rank, entry, event, now_s)
 
@@ -221,19 +237,20 @@ class Coordinator:
             if entry.rank == index and entry.state == "offered":
                 entry.losses += 1
                 if entry.losses >= MAX_LOSSES:
-                    self._end(entry, "failed")
+                    self._end(entry, "failed", cause=RANKS_DIED)
                     continue
                 self._dispatcher.answered(entry, rank)
             elif entry.rank == index:
                 tokens = generated(entry.handle)
-                entry.losses = 1 + entry.losses * (len(tokens) == entry.request.generated)
+                self._progressed(entry, len(tokens))
+                entry.losses += 1
                 entry.request = carried_on(entry.request, tokens, self.footprint.layout)
                 entry.waiting_since_s = now_s
                 if entry.request.stopped or not entry.request.left:
                     self._end(entry, "stop" if entry.request.stopped else "length")
                     continue
-                if entry.lease_s or entry.losses >= MAX_LOSSES:
-                    self._end(entry, "failed")
+                if entry.lease_s or entry.losses >= MAX_LOSSES or entry.request.discarded:
+                    self._end(entry, "failed", cause=SHIFTED_KV_LOST if entry.request.discarded else RANKS_DIED)
                     continue
             if entry.rank in (index, None):
                 self._wait(entry)
@@ -246,6 +263,8 @@ class Coordinator:
             deadline_s, handle = heapq.heappop(self._deadlines)
             if (entry := self.entries.get(handle)) and entry.deadline_s == deadline_s:
                 self.cancel(handle, "deadline")
+        if now_s >= self._check_fit_at_s:
+            self._check_fit(now_s)
         if self.queue:
             self.forecast.resize(cache_blocks(self.footprint.layout, self.ranks.values(), self.nodes.values()))
             self._dispatcher.run(now_s)
@@ -273,10 +292,43 @@ class Coordinator:
                 yield entry, entry.wait or Wait("rank")
             elif entry.state == "paused":
                 yield entry, Wait("paused")
+        largest_tokens = self._largest_tokens()
         for ahead, (order, entry) in enumerate(self.queue):
+            if wait := self._unfit(entry, largest_tokens):
+                yield entry, wait
+                continue
             # A rank keeps the numbers for the earliest request that it has declined up to date.
             fresh = (r.state.wait for r in self.ranks.values() if r.refusal and r.refusal.order == order)
             yield entry, next(filter(None, fresh), None) or entry.wait or Wait("queue" if ahead else "rank", ahead)
+
+    def blocked(self) -> list[Entry]:
+        """The requests that have been first in line and found no room."""
+        return [*self._turns.passed, *(rank.reserved_for for rank in self.ranks.values() if rank.reserved_for)]
+
+    def _largest_tokens(self) -> int:
+        return max((rank.max_tokens for rank in self.ranks.values() if not rank.node.draining), default=0)
+
+    def _unfit(self, entry: Entry, largest_tokens: int) -> Wait | None:
+        """What a request waits for, if every rank that could hold it has been lost or drained."""
+        tokens = entry.request.peak_tokens(self.footprint.layout)
+        unfit = tokens > largest_tokens and entry.home is None and entry.pinned is None
+        return Wait("rank", tokens, largest_tokens) if unfit else None
+
+    def _check_fit(self, now_s: float) -> None:
+        self._check_fit_at_s, largest_tokens = now_s + FIT_CHECK_S, self._largest_tokens()
+        for entry in list(self.entries.values()):
+            if entry.state != "waiting" or not (wait := self._unfit(entry, largest_tokens)):
+                entry.unfit_s = None
+            elif entry.unfit_s is None:
+                entry.unfit_s = now_s
+            elif now_s - entry.unfit_s >= MAX_UNFIT_S:
+                self._end(entry, "no_rank", cause=f"the request has waited for {MAX_UNFIT_S:.0f} s: {wait.explain()}.")
+
+    def _progressed(self, entry: Entry, generated: int) -> None:
+        if generated >= entry.request.generated + TRIAL_TOKENS:
+            entry.losses = 0
+        entry.generated = max(entry.generated, generated)
+        self.queue.charge(entry)
 
     def _on_event(self, rank: RankView, entry: Entry, event: Event, now_s: float) -> None:
         match event:
@@ -284,7 +336,9 @@ class Coordinator:
                 self._accepted(rank, entry, event, now_s)
             case Declined(wait=wait):
                 self._dispatcher.answered(entry, rank)
-                if wait.cause != "paused":
+                if stall := self._turns.passed.get(entry):
+                    entry.wait, stall.declined_s[rank.index] = wait, now_s
+                elif wait.cause != "paused":
                     entry.wait = wait
                     rank.declined(entry.order, entry.request.demand, wait)
                     self._prefetch(rank, entry)
@@ -292,7 +346,9 @@ class Coordinator:
             case Prefilled():
                 self.payoff.prefilled(entry)
                 self._dispatcher.unlead(entry)
-            case Suspended(request, wait, load_failed):
+            case Suspended(request, wait, load_failed, preempted):
+                self._progressed(entry, request.generated)
+                entry.requeued_s = now_s if preempted else None
                 entry.request, entry.skip_host, entry.waiting_since_s = request, load_failed, now_s
                 entry.home, entry.portable, entry.flushing = rank.index, False, False
                 entry.suspensions += not load_failed
@@ -305,7 +361,11 @@ class Coordinator:
             case Portable() if entry.home == rank.index:
                 entry.portable = True
             case Finished(reason=reason, generated=generated):
+                entry.generated = generated
                 self._end(entry, reason, generated)
+            case Failed(cause=cause, generated=generated):
+                entry.generated = generated
+                self._end(entry, "failed", cause=cause)
 
     def _accepted(self, rank: RankView, entry: Entry, event: Accepted, now_s: float) -> None:
         self._dispatcher.answered(entry, rank)
@@ -320,9 +380,8 @@ class Coordinator:
             entry.queued_s += now_s - entry.waiting_since_s
             if not entry.request.generated:
                 entry.found(rank.node.name, event.device_tokens, event.host_tokens)
-        if not entry.started and entry.lease is None:
-            self.queue.charge(entry)
-        entry.state, entry.started = "running", True
+        self.queue.charge(entry)
+        entry.state, entry.started, entry.requeued_s = "running", True, None
         entry.home = entry.lease = entry.pinned = entry.wait = None
         if entry.lease_s:
             self.renew(entry.handle, now_s)
@@ -350,7 +409,7 @@ class Coordinator:
     def _tell(self, entry: Entry, message: Cancel | Pause) -> None:
         self._dispatcher.outbox += [(index, message) for index in {entry.rank, entry.home} if index is not None]
 
-    def _end(self, entry: Entry, reason: EndReason, generated: int = SHORT_ANSWER) -> None:
+    def _end(self, entry: Entry, reason: EndReason, generated: int = SHORT_ANSWER, cause: str = "") -> None:
         if entry.state == "waiting":
             self.queue.remove(entry)
         elif entry.state == "offered" and entry.rank is not None:
@@ -358,11 +417,13 @@ class Coordinator:
         self._dispatcher.unlead(entry)
         self._dispatcher.unreserve(entry)
         del self.entries[entry.handle]
+        entry.losses = 0  # its rank may take the next suspect
+        self.queue.settle(entry)
         self.control.retention.released(entry)
         if entry.visit:
             self.forecast.end(entry.visit, generated)
         self.counters[f"ended_{reason}"] += 1
-        self.notices.append(Ended(entry, reason))
+        self.notices.append(Ended(entry, reason, cause))
 
     def _set_deadline(self, entry: Entry, deadline_s: float) -> None:
         entry.deadline_s = deadline_s

@@ -17,6 +17,9 @@ class Declines(Generic[T]):
         self._watched: list[tuple[Offer, T]] = []
 
     def add(self, offer: Offer, subject: T, wait: Wait) -> None:
+        if offer.passed:
+            self.ready()  # its earlier refusal must not hold up those that pass it
+            return
         watched = [*self._watched, (offer, subject)]
         earliest = min(watched, key=lambda one: one[0].ticket)
         smallest = min(watched, key=lambda one: one[0].request.demand)

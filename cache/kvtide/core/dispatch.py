@@ -10,15 +10,17 @@ from kvtide.core.footprint import Footprint
 from kvtide.core.forecast import Forecast
 from kvtide.core.keys import Key
 from kvtide.core.messages import Backlog, Flush, Offer, ToRank, Wait
-from kvtide.core.placement import Choice, RankView, choose
+from kvtide.core.placement import Choice, RankView, choose, is_suspect
 from kvtide.core.queue import Entry, Queue
 from kvtide.core.staging import Stager
+from kvtide.core.turns import Turns
 
 SCAN_DEPTH = 64  # how many unplaced requests a smaller one may pass
 PATIENCE_S = 2.0  # for how long the first in line may be passed, before a rank is kept for it
 LOYALTY_S = 2.0  # for how long a request may wait for the rank that has its prefix, while another is free
 SILENT_S = 2.0  # a rank that leaves an offer unanswered for this long gets no more
 TIDY_S = 0.5
+NO_ROOM = "batch", "device", "projection"
 BACKLOG_SAMPLE = 32
 STAGE_AHEAD = 8  # requests at the head of the queue whose prefixes are staged before a rank has room
 
@@ -32,51 +34,83 @@ class Dispatcher:
         forecast: Forecast,
         epochs: Epochs,
         stager: Stager,
+        entries: dict[int, Entry],
         incarnation: int,
     ) -> None:
         self.outbox: list[tuple[int, ToRank]] = []
         self._footprint, self._ranks, self._queue = footprint, ranks, queue
         self._forecast, self._epochs, self._stager = forecast, epochs, stager
+        self._entries, self.turns = entries, Turns(queue, entries)
         self._tickets = count(incarnation)
         self._tidy_at_s = 0.0
         self._leaders: dict[Key, Entry] = {}
 
     def run(self, now_s: float) -> None:
         ranks = [rank for rank in self._ranks.values() if now_s - next(iter(rank.offers.values()), now_s) < SILENT_S]
-        self._forget_stale(ranks, now_s)
+        if tidy := now_s >= self._tidy_at_s:
+            self._tidy_at_s = now_s + TIDY_S
+            self._forget_stale(ranks)
         offers: list[tuple[Entry, RankView, Offer]] = []
+        kept_for: dict[RankView, Entry] = {}  # the suspended sequence that each rank waits to resume
         passed, first, unplaced = 0, True, math.inf  # the least demand that has found no rank open to it
-        staging = self._stager.has_sources
+        smaller_tokens = 0  # what the largest rank holds that is too small for all of those
+        staging, turns, layout = self._stager.has_sources, self.turns, self._footprint.layout
+        largest_tokens = max((rank.max_tokens for rank in ranks), default=0)
         for order, entry in self._queue:
             if entry.follows in self._leaders or (entry.staged and self._stager.waits(entry, now_s)):
                 continue
-            if passed >= SCAN_DEPTH or not ranks:
+            if passed >= SCAN_DEPTH:
+                ranks = [rank for rank in ranks if rank.max_tokens <= smaller_tokens]
+                passed, unplaced, largest_tokens, smaller_tokens = 0, math.inf, smaller_tokens, 0
+            if not ranks:
                 break
-            if (demand := entry.request.demand) >= unplaced:
+            demand, peak = entry.request.demand, entry.request.peak_tokens(layout)
+            if peak > largest_tokens or (turns.passed and turns.is_like_passed(entry)):
+                continue
+            if demand >= unplaced and peak > smaller_tokens and entry not in turns.passed:
                 passed += 1
                 continue
             if entry.stale:
                 self._epochs.catch_up(entry)
-            able = [rank for rank in ranks if rank.might_take(order, demand) and self._may_go(entry, rank)]
+            fitting = [rank for rank in ranks if self._may_go(entry, rank)]
+            if entry in turns.passed:
+                able = [rank for rank in fitting if turns.is_due(entry, rank, now_s)]
+            else:
+                able = [rank for rank in fitting if rank.might_take(order, demand)]
+            if entry.requeued_s is not None:  # it must not take back the room that it gave up
+                able = [rank for rank in able if rank.reserved_for in (None, entry)]
             if any(self._is_open(rank, entry) for rank in able):
-                busy = [rank for rank in ranks if rank not in able and not entry.started and self._may_go(entry, rank)]
+                busy = [rank for rank in fitting if rank not in able and not entry.started]
                 choice = self._choose(entry, able, busy)
                 open_to_it = self._is_open(choice.rank, entry)
                 if open_to_it and not self._holds_out(entry, choice, now_s) and not self._follows(entry, choice):
                     if staging and self._stager.begin(entry, choice.rank, now_s):
                         passed += 1
                     else:
+                        # Ranks with slow steps may decline it one after another, so that it always has one to try.
+                        if (
+                            first
+                            and not offers
+                            and entry.wait
+                            and entry.wait.cause in NO_ROOM
+                            and not entry.resumes_first
+                        ):
+                            entry.blocked_s = entry.blocked_s or now_s
                         offers.append((entry, choice.rank, self._offer(entry, choice, now_s)))
                     continue
-            elif not entry.started and entry.pinned is None:
-                unplaced = demand
-            passed += not entry.started and entry.follows not in self._leaders
-            if entry.home is not None:
-                self._free_to_move(entry, ranks)
+            elif entry in turns.passed or (not fitting and not entry.resumes_first):
+                continue
+            elif not entry.started and entry.pinned is None and not is_suspect(entry):
+                unplaced = min(unplaced, demand)
+                smaller_tokens = max((rank.max_tokens for rank in ranks if rank.max_tokens < peak), default=0)
+            passed += not entry.resumes_first and entry.follows not in self._leaders
+            self._free_to_move(entry, ranks)
+            if entry.home is not None and entry.resumes_first:
+                kept_for.setdefault(self._ranks[entry.home], entry)
                 ranks = [rank for rank in ranks if rank.index != entry.home]
-            elif not able:
+            elif fitting and not able:
                 if first:
-                    self._reserve(entry, ranks, now_s)
+                    self._reserve(entry, fitting, now_s)
                 first = False
                 # Whatever follows is later still, so only a small request could have a rank that has declined.
                 ranks = [
@@ -92,6 +126,9 @@ class Dispatcher:
             self.outbox.append((rank.index, offer))
         if staging:
             self._stage_ahead(now_s)
+        if tidy:
+            reserved = {rank: rank.reserved_for for rank in self._ranks.values() if rank.reserved_for}
+            self.outbox += turns.check(reserved | kept_for, now_s)
 
     def answered(self, entry: Entry, rank: RankView) -> None:
         del rank.offers[entry.handle]
@@ -103,6 +140,7 @@ class Dispatcher:
             entry.leads = None
 
     def unreserve(self, entry: Entry) -> None:
+        self.turns.forget(entry)
         if entry.blocked_s is not None:
             entry.blocked_s = None
             for rank in self._ranks.values():
@@ -129,6 +167,8 @@ class Dispatcher:
         return len(rank.offers) < rank.window and needed <= rank.state.room_bytes
 
     def _may_go(self, entry: Entry, rank: RankView) -> bool:
+        if entry.losses and is_suspect(entry) and rank.has_suspect:
+            return False
         if entry.home is not None:
             return rank.index == entry.home or (entry.portable and self._is_refuge(entry, rank))
         allowed = not rank.node.draining if entry.pinned is None else entry.pinned == rank.index
@@ -167,21 +207,23 @@ class Dispatcher:
         size = self._footprint.block_size
         return entry.request.keys[choice.cached_tokens // size : (len(entry.request.tokens) - 1) // size]
 
-    def _forget_stale(self, responsive: list[RankView], now_s: float) -> None:
+    def _forget_stale(self, responsive: list[RankView]) -> None:
         """Wait no longer on a leader whose rank is silent, or on a refusal of a request that has left the queue."""
-        if now_s < self._tidy_at_s:
-            return
-        self._tidy_at_s = now_s + TIDY_S
         for leader in [entry for entry in self._leaders.values() if all(entry.rank != r.index for r in responsive)]:
             self.unlead(leader)
+        offered = {self._entries[handle].order for rank in responsive for handle in rank.offers}
         for rank in responsive:
-            if rank.refusal and rank.refusal.demand and not rank.offers and rank.refusal.order not in self._queue:
-                rank.refusal = None
+            if (refusal := rank.refusal) and refusal.demand and not rank.offers:
+                rank.refusal = refusal if refusal.order in self._queue or refusal.order in offered else None
 
     def _offer(self, entry: Entry, choice: Choice, now_s: float) -> Offer:
         request, rank = entry.request, choice.rank
+        if not entry.resumes_first:
+            entry.ticket = next(self._tickets)
+        if suspect := is_suspect(entry):
+            rank.suspect, entry.rank = entry, rank.index
         if not entry.started:
-            entry.ticket, entry.best_tokens = next(self._tickets), choice.best_tokens
+            entry.best_tokens = choice.best_tokens
             if entry.visit is None and not entry.lease_s:
                 entry.visit = self._epochs.explain(entry, self._forecast.begin(request), now_s)
                 entry.request = request = request._replace(stay=entry.visit.stay)
@@ -192,17 +234,22 @@ class Dispatcher:
         rank.offers[entry.handle] = now_s
         rank.offered_tokens += len(request.tokens)
         expected = 0 if entry.skip_host or entry.lease_s else choice.cached_tokens
-        return Offer(request, entry.ticket, expected, entry.started, entry.handle if entry.lease_s else entry.lease)
+        lease = entry.handle if entry.lease_s else entry.lease
+        return Offer(request, entry.ticket, expected, entry.resumes_first, lease, entry in self.turns.passed, suspect)
 
     def _reserve(self, entry: Entry, ranks: list[RankView], now_s: float) -> None:
-        """Keep a rank for it. One with leases may not empty for a long time, so it is the last choice."""
+        """Keep one of these ranks for it. One with leases or endless streams may not empty, so it is a last choice."""
         if entry.blocked_s is None:
             entry.blocked_s = now_s
-        if now_s - entry.blocked_s < PATIENCE_S or not (ranks := [rank for rank in ranks if self._may_go(entry, rank)]):
+        if now_s - entry.blocked_s < PATIENCE_S:
             return
-        best = min(
-            ranks, key=lambda r: (r.state.leases and 1 + (not r.state.running), r.reserved_for is not entry, r.load)
-        )
+
+        def cost(rank: RankView) -> tuple[bool, int, bool, bool, int]:
+            state = rank.state
+            endless, leased = state.endless > 0, state.leases and 1 + (not state.running)
+            return endless and not state.preempts, leased, rank.reserved_for is not entry, endless, rank.load
+
+        best = min(ranks, key=cost)
         for rank in self._ranks.values():
             if rank is best or rank.reserved_for is entry:
                 rank.reserved_for = entry if rank is best else None

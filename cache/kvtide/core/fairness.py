@@ -8,18 +8,20 @@ from itertools import chain, islice
 
 from kvtide.core.queue import Entry, Order, Queue
 
+ADVANCE_TOKENS = 256  # the most of an answer that is charged before it has been generated
+
 
 @dataclass
 class Line:
     """One tenant's new requests, by aged priority."""
 
     share: float
-    served: float = 0.0  # the tokens that it has started, over its share
+    served: float = 0.0  # the tokens that it has been charged for, over its share
     items: list[tuple[float, int, Entry]] = field(default_factory=list)
 
 
 class FairQueue(Queue):
-    """Priorities order a tenant's own line. The lines take turns, so that each starts its share of the tokens.
+    """Priorities order a tenant's own line. The lines take turns, so that each gets its share of the tokens.
 
     Ahead of all the lines are the requests that have started, have a lease, or have been first and found no room.
     """
@@ -29,7 +31,7 @@ class FairQueue(Queue):
         self._lines = {tenant: Line(share) for tenant, share in shares.items()}
         self._waiting: dict[str, Line] = {}  # those with items
         self._lined = 0
-        self._turn = 0.0  # how far the least served line had come, at the latest start
+        self._turn = 0.0  # how far the least served line had come, at the latest charge
 
     def __len__(self) -> int:
         return len(self._items) + self._lined
@@ -42,7 +44,7 @@ class FairQueue(Queue):
         return chain(self._items, heapq.merge(*map(self._turns, self._waiting.values())))
 
     def add(self, entry: Entry) -> None:
-        if entry.started or entry.lease or entry.blocked_s is not None:
+        if entry.resumes_first or entry.lease or entry.blocked_s is not None:
             super().add(entry)
             return
         entry.state, entry.rank = "waiting", None
@@ -64,9 +66,16 @@ class FairQueue(Queue):
             del self._waiting[entry.scope.tenant]
 
     def charge(self, entry: Entry) -> None:
-        line = self._lines[entry.scope.tenant]
-        self._turn = max(self._turn, min(other.served for other in (line, *self._waiting.values())))
-        line.served += self._cost(entry, line)
+        if entry.paid_tokens is None:
+            entry.paid_tokens = entry.generated + min(entry.request.left, ADVANCE_TOKENS)
+            self._pay(entry, _first_charge(entry))
+        elif entry.generated > entry.paid_tokens:
+            self.settle(entry)
+
+    def settle(self, entry: Entry) -> None:
+        if entry.paid_tokens is not None:
+            self._pay(entry, entry.generated - entry.paid_tokens)
+            entry.paid_tokens = entry.generated
 
     def is_full(self, entry: Entry, limit: int) -> bool:
         """A tenant can always have its share of the limit, whatever the others have taken."""
@@ -77,14 +86,22 @@ class FairQueue(Queue):
         return bool(self._lined) or super().has_new_entries()
 
     def new_entries(self, count: int) -> list[Entry]:
-        return list(islice((entry for _, entry in self if not entry.started), count))
+        return list(islice((entry for _, entry in self if not entry.resumes_first), count))
 
     def _turns(self, line: Line) -> Iterator[tuple[Order, Entry]]:
         turn = line.served
         for _, _, entry in line.items:
             entry.turn = turn
             yield entry.order, entry
-            turn += self._cost(entry, line)
+            if entry.paid_tokens is None:
+                turn += _first_charge(entry) / line.share
 
-    def _cost(self, entry: Entry, line: Line) -> float:
-        return (len(entry.request.tokens) + entry.request.left) / line.share
+    def _pay(self, entry: Entry, tokens: int) -> None:
+        line = self._lines[entry.scope.tenant]
+        if tokens > 0:  # so a tenant runs up no debt while nobody else waits
+            self._turn = max(self._turn, min(other.served for other in (line, *self._waiting.values())))
+        line.served += tokens / line.share
+
+
+def _first_charge(entry: Entry) -> int:
+    return len(entry.request.tokens) + min(entry.request.left, ADVANCE_TOKENS)

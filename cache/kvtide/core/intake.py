@@ -56,7 +56,7 @@ class Intake:
         self._steps = self._recheck_at = self._refit_at = 0
 
     def offer(self, offer: Offer) -> None:
-        if parked := self._offloader.parked.get(offer.request.handle):
+        if offer.started and (parked := self._offloader.parked.get(offer.request.handle)):
             self._offloader.pause(parked, paused=False)
         self.pending.append(
             Candidate(offer, Onboarding(offer.request, offer.expected_tokens, self._sequences, self._transfers))

@@ -256,7 +256,11 @@ class Ledger:
 
     def purge(self, mask: int, bits: int) -> int:
         """Mark the pages whose labels have these bits as dead. Returns the bytes that this frees at once."""
-        pages, used_bytes = np.flatnonzero((self.labels & mask == bits) & (self.sizes > 0)), self.used_bytes
+        return self.mark_dead(np.flatnonzero((self.labels & mask == bits) & (self.sizes > 0)))
+
+    def mark_dead(self, pages: Ints) -> int:
+        """Free these pages, each once nobody holds it. Returns the bytes that this frees at once."""
+        used_bytes = self.used_bytes
         self.hold(pages)
         self.labels[pages] = DEAD
         self.count_tenants(len(self.tenant_bytes))

@@ -16,6 +16,7 @@ from kvtide.core.ledger import Change, Usage
 from kvtide.layout.groups import Layout
 
 MAX_STOP_TOKENS = 16
+TRIAL_TOKENS = 4  # that a suspected request must generate, to show that it is not what makes ranks fail
 
 Cause = Literal["batch", "device", "projection", "pace", "suspended", "prefix", "staging", "queue", "paused", "rank"]
 FinishReason = Literal["length", "stop"]
@@ -52,6 +53,10 @@ class Request(NamedTuple):
         tokens = len(self.tokens) + self.left
         return tokens if self.keep is None else min(tokens, layout.max_seq_len)
 
+    def is_endless(self, layout: Layout) -> bool:
+        """Whether it may run on past the context, which bounds every other request's length."""
+        return self.keep is not None and self.discarded + len(self.tokens) + self.left > layout.max_seq_len
+
 
 class Wait(NamedTuple):
     """Why a request cannot start. The numbers' unit depends on the cause."""
@@ -72,7 +77,9 @@ class Wait(NamedTuple):
             "staging": "its prefix is on its way from disk or from another node",
             "queue": f"{needed} requests are ahead of it",
             "paused": "it was suspended on request, until Resume",
-            "rank": "no rank has answered",
+            "rank": f"it needs a rank that holds {needed} tokens, and the largest that takes requests holds {available}"
+            if self.needed
+            else "no rank has answered",
         }[self.cause]
 
 
@@ -83,8 +90,10 @@ class Offer(NamedTuple):
     request: Request
     ticket: int
     expected_tokens: int = 0  # cached on the rank or its node, as far as the coordinator knows; 0 skips the host tier
-    started: bool = False  # it has been admitted before
+    started: bool = False  # it has been admitted before, and has kept its ticket
     lease: int | None = None  # the lease whose room it takes; its own handle if it only asks for that lease
+    passed: bool = False  # others may pass it. If it is declined, it is offered again without a Ready
+    suspect: bool = False  # ranks have died under it, so report its Progress as soon as it has TRIAL_TOKENS more
 
 
 class Backlog(NamedTuple):
@@ -104,6 +113,10 @@ class Pause(NamedTuple):
     """Suspend a sequence and move it to the host tier, and let others pass it."""
 
     handle: int
+
+
+class Preempt(NamedTuple):
+    """Suspend one endless stream that has had its turn, and let others pass it."""
 
 
 class Flush(NamedTuple):
@@ -149,7 +162,7 @@ class Terms(NamedTuple):
 
 
 Errand = Prefetch | Offload | Purge  # each is answered by one Outcome
-ToRank = Offer | Backlog | Cancel | Pause | Flush | Errand | Terms
+ToRank = Offer | Backlog | Cancel | Pause | Preempt | Flush | Errand | Terms
 
 
 # From a rank to the coordinator.
@@ -188,6 +201,7 @@ class Suspended(NamedTuple):
     request: Request
     wait: Wait | None = None  # if it was for want of room: the rank will say Ready
     load_failed: bool = False
+    preempted: bool = False  # its turn is over, and it goes to the back of the queue
 
     @property
     def handle(self) -> int:
@@ -206,6 +220,21 @@ class Finished(NamedTuple):
     generated: int = 0
 
 
+class Failed(NamedTuple):
+    """The rank has ended a request that it cannot carry on exactly."""
+
+    handle: int
+    cause: str
+    generated: int = 0
+
+
+class Progress(NamedTuple):
+    """How many tokens each of these running requests has generated."""
+
+    handles: Ints
+    generated: Ints
+
+
 class Outcome(NamedTuple):
     handle: int
     device_bytes: int = 0  # that came, left or were freed
@@ -215,7 +244,7 @@ class Outcome(NamedTuple):
     recorded: bool = False  # from a host tier: it has the latest Memo, on its disk if it has one
 
 
-Event = Accepted | Declined | Ready | Prefilled | Suspended | Portable | Finished | Outcome
+Event = Accepted | Declined | Ready | Prefilled | Suspended | Portable | Finished | Failed | Progress | Outcome
 
 
 class RankState(NamedTuple):
@@ -232,6 +261,8 @@ class RankState(NamedTuple):
     clock: int = 0  # by which its pages are kept
     stuck_s: float = 0  # for how long its oldest copy has been overdue
     quota_tokens: tuple[int, ...] = ()  # what each tenant has left of its share of the pool, if that matters
+    endless: int = 0  # running sequences that may go on past the context
+    preempts: bool = False  # whether its policy lets it suspend those
 
 
 class RankReport(NamedTuple):

@@ -21,6 +21,7 @@ LOAD_TOLERANCE = 1.1  # ranks within this of the least loaded are level
 HIGH = 1.04  # of the mean load
 LOAD_COST = 0.5  # prefill tokens that one token of context beyond that is worth
 QUOTA_COST = 1.0  # the same of a new token beyond its tenant's share of the pool, which evicts one of its own
+SUSPECT_LOSSES = 2  # a rank runs one request at a time under which so many have died, so that the cause is found
 WORTH_WAITING = 0.25  # of its prompt, that a busy rank must have beyond the others for a request to wait for it
 
 
@@ -61,6 +62,7 @@ class RankView:
     refusal: Refusal | None = None
     ran_short_s: float = -math.inf  # when it last suspended a sequence for want of room
     reserved_for: Entry | None = None  # nothing later than this entry is offered here
+    suspect: Entry | None = None  # the last one that it was offered
 
     @property
     def load(self) -> int:
@@ -69,6 +71,10 @@ class RankView:
     @property
     def tiers(self) -> list[Directory]:
         return [self.directory, self.node.directory, self.node.disk]
+
+    @property
+    def has_suspect(self) -> bool:
+        return self.suspect is not None and self.suspect.rank == self.index and is_suspect(self.suspect)
 
     def might_take(self, order: Order, demand: int) -> bool:
         if self.reserved_for and order > self.reserved_for.order:
@@ -84,6 +90,10 @@ class RankView:
 
     def accepted(self) -> None:
         self.window = min(MAX_WINDOW, self.window + 1)
+
+
+def is_suspect(entry: Entry) -> bool:
+    return entry.losses >= SUSPECT_LOSSES and not entry.lease_s
 
 
 class Choice(NamedTuple):

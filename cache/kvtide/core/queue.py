@@ -52,6 +52,7 @@ class Entry:
     state: Literal["waiting", "offered", "running", "paused"] = "waiting"
     ticket: int = 0
     started: bool = False  # its ticket is fixed
+    requeued_s: float | None = None  # if set, it has given up its ticket, and waits like a request that came then
     rank: int | None = None  # where it is offered or running
     home: int | None = None  # where it is suspended
     portable: bool = False
@@ -66,7 +67,10 @@ class Entry:
     queued_s: float = 0.0
     suspended_s: float = 0.0
     suspensions: int = 0
-    losses: int = 0  # ranks that have died under it since its last token
+    losses: int = 0  # ranks that have died under it since it last made headway
+    unfit_s: float | None = None  # since when no rank that takes requests has been large enough for it
+    generated: int = 0  # as last reported
+    paid_tokens: int | None = None  # of its answer, that its tenant has been charged for. None until it starts
     device_tokens: int = 0
     host_tokens: int = 0
     disk_tokens: int = 0
@@ -101,12 +105,16 @@ class Entry:
 
     @property
     def aged_s(self) -> float:
-        return self.arrival_s - self.priority * AGING_S
+        return self.arrival_s - self.priority * AGING_S if self.requeued_s is None else self.requeued_s
+
+    @property
+    def resumes_first(self) -> bool:
+        return self.started and self.requeued_s is None
 
     @property
     def order(self) -> Order:
         """Suspended sequences by ticket, then requests with a lease, then the rest by turn or aged priority."""
-        if self.started:
+        if self.resumes_first:
             return 0, 0, self.ticket
         return 1 if self.lease else 2, self.aged_s if self.turn is None else self.turn, self.handle
 
@@ -135,15 +143,18 @@ class Queue:
         del self._items[bisect_left(self._items, (entry.order,))]
 
     def charge(self, entry: Entry) -> None:
-        """It has been admitted for the first time."""
+        """Charge its tenant for a request that has started or generated more."""
+
+    def settle(self, entry: Entry) -> None:
+        """Charge or refund a request that has ended, so that its tenant has paid for what it used."""
 
     def is_full(self, entry: Entry, limit: int) -> bool:
         return len(self) >= limit
 
     def has_new_entries(self) -> bool:
-        return bool(self._items) and not self._items[-1][1].started
+        return bool(self._items) and not self._items[-1][1].resumes_first
 
     def new_entries(self, count: int) -> list[Entry]:
-        """The first few that have never started."""
+        """The first few that have no ticket to resume by."""
         at = bisect_left(self._items, ((1,),))
         return [entry for _, entry in self._items[at : at + count]]

@@ -6,18 +6,20 @@ import numpy as np
 
 from kvtide.core import edits
 from kvtide.core.admission import Admission
-from kvtide.core.arrays import NO_INTS, Ints, total
+from kvtide.core.arrays import NO_INTS, Ints, nonzero, total
 from kvtide.core.batch import Batch, Sampled
 from kvtide.core.config import RankConfig
 from kvtide.core.errands import Errands
 from kvtide.core.intake import Candidate, Intake
 from kvtide.core.keys import page_keys
 from kvtide.core.messages import (
+    TRIAL_TOKENS,
     Accepted,
     Backlog,
     Cancel,
     Declined,
     Event,
+    Failed,
     Finished,
     Flush,
     Offer,
@@ -26,8 +28,10 @@ from kvtide.core.messages import (
     Output,
     Pause,
     Portable,
+    Preempt,
     Prefetch,
     Prefilled,
+    Progress,
     Purge,
     RankReport,
     RankState,
@@ -38,21 +42,24 @@ from kvtide.core.messages import (
     Wait,
 )
 from kvtide.core.offload import Offloader
+from kvtide.core.prefix import Prefix
 from kvtide.core.roster import Roster
 from kvtide.core.sequences import Sequence, Sequences
 from kvtide.core.shelves import Shelves
-from kvtide.core.shifts import shift_range
+from kvtide.core.shifts import SHIFTED_KV_LOST, shift_range
 from kvtide.core.steps import Steps
 from kvtide.core.transfers import Transfers
 
 REPORT_STEPS = 16  # between reports, when nothing happens but decoding
+PROGRESS_STEPS = 64  # between reports of the tokens generated, for which tenants are charged
+TURN_TOKENS = 16  # that an endless stream generates, at least, before it is preempted again
 
 
 class Rank:
     """The shell feeds it messages, then calls `schedule`, runs the batch, and calls `commit`, with nothing between.
 
     The earliest ticket is never suspended for want of room, and all that is not running can be reclaimed, so it
-    always runs to its end.
+    always runs to its end, or to the end of its turn if it is an endless stream.
     """
 
     def __init__(self, config: RankConfig, incarnation: int, admission: Admission | None = None) -> None:
@@ -71,6 +78,7 @@ class Rank:
         self._errands = Errands(config, *parts, self.intake, self.transfers, self._events)
         self._shelves = Shelves(self.ledger, len(config.layout.groups))
         self._steps = Steps(config, *parts)
+        self.suspects: dict[int, int] = {}  # by handle: it is run apart from others until it has generated this many
         self._pausing: set[int] = set()  # rows to pause once they have loaded
         self._prefilling: set[int] = set()  # rows that have yet to yield their first token
         self._full: set[int] = set()  # rows whose context must shift before they go on
@@ -91,6 +99,8 @@ class Rank:
                 self._cancel(handle)
             case Pause(handle):
                 self._pause(handle)
+            case Preempt():
+                self._preempt()
             case Flush(handle) if parked := self.offloader.parked.get(handle):
                 self.offloader.flush(parked)
             case Prefetch() | Offload() | Purge():
@@ -151,7 +161,30 @@ class Rank:
             self._close(sequence)
         if self.roster.may_shift:
             self._note_full(self.roster.running)
+        if self.suspects or (not self.counters["steps"] % PROGRESS_STEPS and len(self.ledger.tenant_bytes)):
+            self._report_progress()
         return output
+
+    def fail(self, row: int, cause: str, *, bad_kv: bool = False) -> None:
+        """End a request with an error. With `bad_kv`, nothing that it has read or written stays cached."""
+        sequence = self.sequences.by_row[row]
+        if bad_kv:
+            prefix = Prefix.whole(sequence.keys, self.config.footprint)
+            self.ledger.mark_dead(nonzero(prefix.find(self.ledger).ravel()))
+            self.offloader.forget(sequence.request.handle, prefix.keys_from(0))
+        self.counters["failed_requests"] += 1
+        self._events.append(Failed(sequence.request.handle, cause, self.roster.generated(row)))
+        self._pausing.discard(row)
+        self._close(sequence)
+        self.intake.declines.ready()
+
+    def recompute(self, row: int) -> None:
+        """Send a sequence back to the queue, as a suspect. A step that failed may have overwritten its state."""
+        sequence, generated = self.sequences.by_row[row], self.roster.generated(row)
+        request = self.sequences.snapshot(sequence)
+        self._send_back(sequence, request._replace(left=int(self.roster.left[row]), generated=generated, computed=0))
+        self.offloader.forget(request.handle, [])
+        self.suspects[request.handle] = generated + TRIAL_TOKENS
 
     def report(self, *, idle: bool = False) -> RankReport | None:
         """What the coordinator has to know, if anything. The shell sets `idle` when it is about to sleep."""
@@ -187,7 +220,18 @@ class Rank:
             clock=sequences.clock,
             stuck_s=self.transfers.stuck_s,
             quota_tokens=self._quota_tokens(rows),
+            endless=len(self.roster.endless),
+            preempts=self.config.policy == "max_utilization",
         )
+
+    def _report_progress(self) -> None:
+        roster, rows = self.roster, self.roster.running
+        running = (one for handle in self.suspects if (one := roster.by_handle.get(handle)))
+        cleared = [one for one in running if roster.generated(one.row) >= self.suspects[one.request.handle]]
+        for sequence in cleared:
+            del self.suspects[sequence.request.handle]
+        if cleared or not self.counters["steps"] % PROGRESS_STEPS:
+            self._events.append(Progress(roster.handle[rows], roster.cap[rows] - roster.left[rows]))
 
     def _quota_tokens(self, rows: Ints) -> tuple[int, ...]:
         """With a grant as large as the pool, blocks pass between ranks, and it matters little where they begin."""
@@ -204,6 +248,8 @@ class Rank:
         self.offloader.unpark(request.handle)
         if not request.generated:
             self._prefilling.add(sequence.row)
+        if candidate.offer.suspect:
+            self.suspects[request.handle] = request.generated + TRIAL_TOKENS
         tokens = onboarding.tokens
         if onboarding.state == "done":
             tokens += edits.reuse_part_of_block(self.sequences, sequence, evict=self.offloader.evicts)
@@ -213,17 +259,15 @@ class Rank:
         """Move the loading sequences on. Returns the bytes that they still wait for."""
         wanted_bytes = 0
         for row, onboarding in list(self.roster.loading.items()):
-            onboarding.load(evict=self.offloader.evicts)
-            wanted_bytes += onboarding.missing_bytes
             sequence = self.sequences.by_row[row]
             request = sequence.request
+            if request.discarded and onboarding.tokens < request.computed:
+                self.fail(row, SHIFTED_KV_LOST)
+                continue
+            onboarding.load(evict=self.offloader.evicts)
+            wanted_bytes += onboarding.missing_bytes
             if onboarding.state == "failed":
-                ticket = int(self.roster.ticket[row])
-                self._strike(sequence)
-                self.sequences.close(sequence)
-                self.offloader.remember(request.handle, ticket, NO_INTS, NO_INTS > 0, [])
-                self._events.append(Suspended(request, load_failed=True))
-                self.intake.declines.ready()
+                self._send_back(sequence, request)
             elif onboarding.state == "done":
                 self.roster.start(row)
                 self._note_full(np.array([row]))
@@ -235,6 +279,26 @@ class Rank:
                 self._pausing.remove(row)
                 self._pause(request.handle)
         return wanted_bytes
+
+    def _send_back(self, sequence: Sequence, request: Request) -> None:
+        """Suspend a sequence, and keep none of its pages."""
+        ticket = int(self.roster.ticket[sequence.row])
+        self._strike(sequence)
+        self.sequences.close(sequence)
+        self.offloader.remember(request.handle, ticket, NO_INTS, NO_INTS > 0, [])
+        self._events.append(Suspended(request, load_failed=True))
+        self.intake.declines.ready()
+
+    def _preempt(self) -> None:
+        """Suspend the endless stream that has run for longest. Its pages leave only as their room is needed."""
+        roster, by_row = self.roster, self.sequences.by_row
+        rows = [row for row in roster.endless if roster.generated(row) >= by_row[row].request.generated + TURN_TOKENS]
+        if rows:
+            request = self._suspend(by_row[min(rows, key=roster.ticket.item)])
+            self.offloader.pause(self.offloader.parked[request.handle], paused=True)
+            self.counters["preemptions"] += 1
+            self._events.append(Suspended(request, preempted=True))
+            self.intake.declines.ready()
 
     def _relieve(self) -> None:
         """Suspend the latest tickets until the rest fit: a few steps early, if their pages can be written out."""
@@ -280,15 +344,15 @@ class Rank:
                 self._pausing.add(sequence.row)
                 return
             self._events.append(Suspended(self._suspend(sequence)))
-            self.intake.declines.ready()
         if parked := self.offloader.parked.get(handle):
             self.offloader.pause(parked, paused=True)
             self.offloader.flush(parked)
-            self.intake.changed()
+            self.intake.declines.ready()
 
     def _cancel(self, handle: int) -> None:
         self.intake.withdraw(handle)
         self.intake.leases.pop(handle, None)
+        self.suspects.pop(handle, None)
         if sequence := self.roster.by_handle.get(handle):
             self._pausing.discard(sequence.row)
             self._close(sequence)
@@ -301,6 +365,7 @@ class Rank:
             self.offloader.write_out(sequence.keys[: self.sequences.private_from[sequence.row]], "backup")
 
     def _close(self, sequence: Sequence) -> None:
+        self.suspects.pop(sequence.request.handle, None)
         if sequence.request.computed:
             private = sequence.keys[self.sequences.private_from[sequence.row] :]
             groups = range(len(self.config.layout.groups))

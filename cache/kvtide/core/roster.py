@@ -29,6 +29,7 @@ class Roster:
         self.worst_bytes = 0  # if they all reached that at once, and shared nothing
         self.stop_width = 0  # the most stop tokens that any sequence has had
         self.may_shift = False  # whether any sequence has asked to
+        self.endless: set[int] = set()  # rows that may go on past the context
         self._config, self._sequences = config, sequences
 
     def final_tokens(self, request: Request) -> int:
@@ -50,6 +51,8 @@ class Roster:
         self.stops[row] = stops + (NO_STOP,) * (MAX_STOP_TOKENS - len(stops))
         self.stop_width = max(self.stop_width, len(stops))
         self.may_shift |= request.keep is not None
+        if request.is_endless(self._config.layout):
+            self.endless.add(row)
         self.loading[row] = onboarding
         self.admitted = self._insert(self.admitted, row)
         return sequence
@@ -63,9 +66,13 @@ class Roster:
         row = sequence.row
         del self.by_handle[sequence.request.handle]
         self.worst_bytes -= self._config.footprint.sequence_bytes(self.final.item(row))
+        self.endless.discard(row)
         if onboarding := self.loading.pop(row, None):
             onboarding.abandon()
         self.admitted, self.running = self.admitted[self.admitted != row], self.running[self.running != row]
+
+    def generated(self, row: int) -> int:
+        return int(self.cap[row] - self.left[row])
 
     def demand_bytes(self, ahead: int) -> int:
         """What the admitted sequences must be promised for their next step, and for so many tokens more."""

@@ -3,6 +3,11 @@
 from kvtide.errors import InputError
 from kvtide.layout.groups import Layout
 
+SHIFTED_KV_LOST = (
+    "the KV of this request's shifted context was lost, and the tokens that remain would give another answer. "
+    "Send what you have as a new request, or raise --host-size if it was lost for want of room."
+)
+
 
 def shift_range(layout: Layout, keep: int) -> tuple[int, int]:
     """The tokens to discard from a full context. Raises InputError if this layout allows no shift."""

@@ -9,4 +9,7 @@ class Engine(Protocol):
     """Runs batches over the pool that it was given."""
 
     def forward(self, batch: Batch) -> Sampled:
-        """Write the KV of the batch's new tokens, and pick the next tokens."""
+        """Write the KV of the batch's new tokens, and pick the next tokens.
+
+        If it raises, it is called again with parts of the batch, and only a request that raises alone fails.
+        """

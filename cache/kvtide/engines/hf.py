@@ -61,16 +61,16 @@ class TransformersEngine:
         drafted, drafts = propose(batch.history, batch.rows, batch.starts + batch.counts, batch.drafts * batch.samples)
         tokens = np.insert(batch.input_ids(), batch.counts.cumsum().repeat(drafted), drafts)
         step = replace(batch, counts=batch.counts + drafted)
-        # A sequence that samples picks a token after its last one, and after each draft.
-        picked = (drafted + 1) * batch.samples
+        # A sequence picks a token after its last one, and after each draft. In mid-prompt the pick is not used: it is
+        # made so that KV that is not finite fails the step, before it is cached.
+        picked = drafted + 1
         wanted = spans(step.counts.cumsum() - picked, picked)
         logits = self._run(self.model, self.kv, step, tokens, wanted)
         rows = batch.rows.repeat(picked)
         # A shift brings positions round again, and the random numbers must not come round with them.
         counted = step.positions()[wanted] + 1 + (0 if batch.discarded is None else batch.discarded[rows])
         picks = sample(logits[:, : batch.layout.vocab_size], [batch.sampling[row] for row in rows.tolist()], counted)
-        counts = np.zeros_like(picked)
-        counts[batch.samples] = accept(drafted[batch.samples], drafts, picks)
+        counts = accept(drafted, drafts, picks) * batch.samples
         return Sampled(counts, picks[spans(picked.cumsum() - picked, counts)])
 
     @torch.inference_mode()

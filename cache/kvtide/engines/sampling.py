@@ -13,19 +13,26 @@ from torch import Tensor
 
 from kvtide.core.arrays import Ints, Tokens
 from kvtide.core.batch import Sampling
+from kvtide.errors import NotFiniteError
 
 SCORES_AT_ONCE = 1 << 22
 
 
 def sample(logits: Tensor, settings: Sequence[Sampling], positions: Ints) -> Tokens:
-    """One token for each row of logits [n, vocab]. `positions` are those of the tokens being picked."""
-    tokens = logits.argmax(-1)
+    """One token for each row of logits [n, vocab]. `positions` are those of the tokens being picked.
+
+    Raises NotFiniteError if a row has a NaN or no finite best score. Beside finite ones, -inf rules a token out.
+    """
+    best, tokens = logits.max(-1)
     drawn = [row for row, setting in enumerate(settings) if setting.temperature > 0]
     size = max(1, SCORES_AT_ONCE // logits.shape[1])
     for start in range(0, len(drawn), size):
         rows = drawn[start : start + size]
         tokens[rows] = _draw(logits[rows].float(), [settings[row] for row in rows], positions[rows])
-    return tokens.cpu().numpy().astype(np.uint32)
+    picks = tokens.where(best.isfinite(), -1).cpu().numpy()
+    if (picks < 0).any():
+        raise NotFiniteError("the model's logits are not finite (NaN or inf). If --dtype is fp16, use bf16 or fp32.")
+    return picks.astype(np.uint32)
 
 
 def _draw(logits: Tensor, settings: Sequence[Sampling], positions: Ints) -> Tensor:

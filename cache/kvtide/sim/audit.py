@@ -59,6 +59,12 @@ def audit_rank(rank: Rank) -> None:
         ).all(),
         "progress: a sequence is promised its whole prompt at once",
     )
+    running = rank.roster.running
+    shifted = running[sequences.discarded[running] > 0]
+    require(
+        (sequences.computed[shifted] == sequences.length[shifted] - 1).all(),
+        "faults: a shifted context is not recomputed from the tokens that remain",
+    )
     counted = sequences.tables[:, rows[~sequences.sharing.exempt[rows]]]
     lasting = np.delete(counted, footprint.sliding, axis=0)
     pages, users = np.unique(lasting[lasting != ABSENT], return_counts=True)

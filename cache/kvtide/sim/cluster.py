@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 from typing import cast
@@ -33,7 +33,7 @@ from kvtide.core.messages import (
 from kvtide.core.rank import Rank
 from kvtide.sim.clock import Link
 from kvtide.sim.disk import CLIENT, SimDisk
-from kvtide.sim.world import World
+from kvtide.sim.world import CrashError, World
 
 NODE = "node"
 RETRY_S = 0.05  # a rank that has work but no batch looks again after this long
@@ -49,6 +49,7 @@ class ClusterConfig:
     eviction: EvictionPolicy = "learned"
     weights: tuple[tuple[str, float], ...] = tuple(ONE_TENANT.items())  # by tenant
     disk_bytes: int = 0  # only for a world with real bytes
+    small_pool_bytes: int = 0  # if set, the pool of every rank but the first
 
 
 class SimRank:
@@ -85,6 +86,7 @@ class Cluster:
         self.on_notice: Callable[[Started | Ended], None] = lambda notice: None
         self.on_output: Callable[[Output], None] | None = None
         self.on_step: Callable[[SimRank], None] = lambda rank: None
+        self.on_crash: Callable[[int], None] = lambda index: None  # it must kill that rank
         self.on_host: Callable[[], None] = lambda: None
         self.ranks: dict[int, SimRank] = {}
         self.last_output_s = 0.0
@@ -120,7 +122,10 @@ class Cluster:
         return self.coordinator.begin()
 
     def start_rank(self, index: int) -> None:
-        core = self._make_rank(self.config.rank, next(self._incarnations))
+        config = self.config.rank
+        if index and self.config.small_pool_bytes:
+            config = replace(config, pool_bytes=self.config.small_pool_bytes)
+        core = self._make_rank(config, next(self._incarnations))
         rank = self.ranks[index] = self._teams[index].ranks[index] = SimRank(index, core, self.world)
         self._greet(rank)
         self._connect(rank)
@@ -205,7 +210,7 @@ class Cluster:
         if team.next_turn_s != time_s:
             return
         team.next_turn_s, duration_s = math.inf, 0.0
-        for rank in team.ranks.values():
+        for rank in list(team.ranks.values()):
             self._step(rank)
             if rank.batch:
                 duration_s = max(duration_s, self.world.cost.duration_s(rank.batch))
@@ -217,9 +222,15 @@ class Cluster:
         """End the rank's step, if it is in one, and begin the next."""
         core = rank.core
         if rank.batch:
-            output, self.last_output_s = core.commit(rank.batch, rank.engine.forward(rank.batch)), self.clock.now_s
+            try:
+                outputs = rank.runner.run(rank.batch, rank.engine.forward)
+            except CrashError:
+                self.on_crash(rank.index)
+                return
+            self.last_output_s = self.clock.now_s
             if self.on_output:
-                rank.up.send(partial(self.on_output, output))
+                for output in outputs:
+                    rank.up.send(partial(self.on_output, output))
         for message in rank.inbox:
             if message is None:
                 core.start_over()

@@ -1,4 +1,4 @@
-"""A world with real bytes, in which copies and messages go wrong."""
+"""A world with real bytes, in which copies, messages and steps go wrong."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvtide.core.arrays import Flags, Ints
+from kvtide.core.batch import Batch, Sampled
 from kvtide.core.copies import Copy, Part, Report
 from kvtide.core.ledger import Effect, Freed
 from kvtide.core.packing import Packing
@@ -13,15 +14,17 @@ from kvtide.core.rank import Rank
 from kvtide.core.transfers import HOST_TIMEOUT_S
 from kvtide.engines.checking import POISON, RECORD, CheckingEngine
 from kvtide.engines.runner import Runner
+from kvtide.errors import NotFiniteError
 from kvtide.memory.moves import apply_moves
-from kvtide.sim.world import Bytes, CostModel, TimedMover, World
+from kvtide.sim.world import Bytes, CostModel, CrashError, TimedMover, World
 
 UNPACKABLE = 0.25  # the share of pages that travel raw although they would pack
+RAISES, NOT_FINITE, CRASHES = BAD_TOKENS = 1 << 20, 1 << 21, 1 << 22  # what each does to an engine that runs it
 
 
 @dataclass(frozen=True)
 class Faults:
-    """The chance of each fault, for each copy or message."""
+    """The chance of each fault, for each copy, message or step."""
 
     copy_slow: float = 0
     copy_fails: float = 0
@@ -29,6 +32,7 @@ class Faults:
     report_doubled: float = 0
     message_slow: float = 0
     message_stalls: float = 0
+    shared_step_raises: float = 0  # as for want of memory, which no single request is to blame for
 
 
 class FaultyWorld(World):
@@ -62,15 +66,32 @@ class FaultyWorld(World):
 
     def equip(self, rank: Rank) -> tuple[Runner, CheckingEngine]:
         pool = self.pools[rank.incarnation] = np.empty(rank.config.geometry.size_bytes, np.uint8)
-        engine = CheckingEngine(
-            rank.config.layout, pool, self.cost.draft_acceptance, int(self.random.integers(1 << 32))
-        )
+        engine = FaultyEngine(self, rank, pool)
         return Runner(rank, engine.apply, None), engine
 
     def mover(self, runner: Runner, arena: Bytes, wake: Callable[[], None]) -> "FaultyMover":
         if isinstance(runner.mover, FaultyMover):
             runner.mover.moving.clear()  # closing a mover ends its copies
         return FaultyMover(self, runner.rank, arena, wake)
+
+
+class FaultyEngine(CheckingEngine):
+    """Raises only after it has written the step's KV, which is the harder case to recover from."""
+
+    def __init__(self, world: FaultyWorld, rank: Rank, pool: Bytes) -> None:
+        super().__init__(rank.config.layout, pool, world.cost.draft_acceptance, int(world.random.integers(1 << 32)))
+        self._world, self._crashed = world, False
+
+    def forward(self, batch: Batch) -> Sampled:
+        sampled, worst = super().forward(batch), batch.input_ids().max()
+        self._crashed |= worst == CRASHES
+        if self._crashed:
+            raise CrashError
+        if worst == NOT_FINITE:
+            raise NotFiniteError("the logits are not finite")
+        if worst == RAISES or (len(batch.rows) > 1 and self._world.chance(self._world.faults.shared_step_raises)):
+            raise MemoryError("out of memory")
+        return sampled
 
 
 class FaultyMover(TimedMover):

@@ -61,7 +61,9 @@ def random_cluster(random: Generator) -> ClusterConfig:
     host_bytes, max_queue = int(ranks * pool_bytes * pick(random, 0, 0.5, 1, 2, 4, 8)), pick(random, 4, 1000, 1000)
     weights = (("", 1.0), ("second", 1.0), ("third", 3.0))[: pick(random, 1, 2, 3)]
     eviction: EvictionPolicy = pick(random, "learned", "lru")
-    return ClusterConfig(rank, ranks, host_bytes, max_queue, eviction, weights, host_bytes * pick(random, 0, 0, 1, 8))
+    disk_bytes = host_bytes * pick(random, 0, 0, 1, 8)
+    small_pool_bytes = pick(random, 0, 0, max(3 * layout.block_bytes, pool_bytes // 2))
+    return ClusterConfig(rank, ranks, host_bytes, max_queue, eviction, weights, disk_bytes, small_pool_bytes)
 
 
 def random_cost(random: Generator) -> CostModel:
@@ -76,4 +78,4 @@ def random_cost(random: Generator) -> CostModel:
 
 def random_faults(random: Generator) -> Faults:
     rates = (random.random(5) < 0.5) * random.random(5) * 0.3
-    return Faults(*[*rates.tolist(), pick(random, 0, 0, 0.003)])
+    return Faults(*[*rates.tolist(), pick(random, 0, 0, 0.003), pick(random, 0, 0, 0.1)])

@@ -3,6 +3,7 @@
 `python -m kvtide.sim.seeded FIRST COUNT` runs a range of seeds.
 """
 
+import logging
 import sys
 from collections import Counter
 from dataclasses import dataclass, field
@@ -11,20 +12,21 @@ from functools import partial
 import numpy as np
 
 from kvtide.core.arrays import Tokens
-from kvtide.core.coordinator import Coordinator, Ended, Started
+from kvtide.core.coordinator import MAX_LOSSES, RANKS_DIED, Coordinator, Ended, Started
 from kvtide.core.epochs import BY_MODEL
 from kvtide.core.forecast import KINDS
 from kvtide.core.ledger import Ledger
 from kvtide.core.messages import Output, Request
 from kvtide.core.queue import PLAIN, Entry, Scope
 from kvtide.core.requests import carried_on, new_request
-from kvtide.core.shifts import shift_range
+from kvtide.core.shifts import SHIFTED_KV_LOST, shift_range
 from kvtide.engines.checking import expected_tokens
 from kvtide.errors import InputError
 from kvtide.sim.audit import BrokenPromiseError, audit_host, audit_rank, require
 from kvtide.sim.cluster import Cluster, ClusterConfig, SimRank
 from kvtide.sim.controls import Controls
-from kvtide.sim.faults import Faults, FaultyMover, FaultyWorld
+from kvtide.sim.faults import BAD_TOKENS, CRASHES, NOT_FINITE, RAISES, Faults, FaultyMover, FaultyWorld
+from kvtide.sim.obstacles import Obstacles
 from kvtide.sim.scenarios import pick, random_cluster, random_cost, random_faults
 
 REQUESTS = 10
@@ -48,6 +50,7 @@ class Run:
         self.cluster = Cluster(config, world)
         self.cluster.on_notice, self.cluster.on_output, self.cluster.on_step = self._notice, self._output, self._audit
         self.cluster.on_host = lambda: audit_host(self.cluster.host, config.host_bytes)
+        self.cluster.on_crash = self._restart_rank
         self.controls = Controls(self.cluster, self.random)
         self.clients: dict[int, Client] = {}
         self.counters: Counter[str] = Counter()
@@ -80,10 +83,9 @@ class Run:
         refusal = self.coordinator.submit(entry)
         self.controls.submitted(entry)
         self.cluster.poke()
-        fits = (
-            request.peak_tokens(self.layout) <= self.cluster.config.rank.max_tokens
-            and len(prompt) < self.layout.max_seq_len
-        )
+        ranks = (rank for rank in self.coordinator.ranks.values() if entry.pinned in (None, rank.index))
+        largest = max((rank.max_tokens for rank in ranks), default=0)
+        fits = request.peak_tokens(self.layout) <= largest and len(prompt) < self.layout.max_seq_len
         if refusal is None or refusal.kind == "too_large":
             require(fits == (refusal is None), "progress: a request is refused if, and only if, it can never fit")
         return None if refusal else self.clients.setdefault(request.handle, Client(request, "deadline_s" in options))
@@ -99,6 +101,12 @@ class Run:
             self.clock.at(time_s, self.controls.call)
         while self.clock.now_s < STORM_S and self.clock.advance():
             pass
+
+    def kill_rank(self, index: int) -> None:
+        if isinstance(mover := self.cluster.ranks[index].runner.mover, FaultyMover):
+            mover.moving.clear()
+        self.counters["lost_ranks"] += 1
+        self.cluster.kill_rank(index, lambda handle: np.array(self.clients[handle].tokens, np.uint32))
 
     def kill_coordinator(self) -> bool:
         """Its clients send their open requests again. Returns whether the cache is still warm."""
@@ -159,6 +167,8 @@ class Run:
             earlier = ended[random.integers(len(ended))]
             prompt = np.append(earlier.request.tokens, np.array([*earlier.tokens, 0], np.uint32))[: longest - 1]
             count = min(count, longest - len(prompt))
+        if random.random() < 0.08:
+            prompt[random.integers(len(prompt))] = pick(random, RAISES, RAISES, NOT_FINITE, NOT_FINITE, CRASHES)
         extras = {"priority": int(random.integers(3))}
         if random.random() < 0.1:
             extras["deadline_s"] = int(self.clock.now_s) + 1
@@ -170,11 +180,11 @@ class Run:
         # A stop token that never comes makes a cap look loose, so that more is admitted than fits.
         vocab_size = self.layout.vocab_size
         stops = pick(random, (), (vocab_size,), (vocab_size,), tuple(random.integers(vocab_size, size=2).tolist()))
-        keep = self._shift_keep() if random.random() < 0.3 else None
+        keep = self.shift_keep() if random.random() < 0.3 else None
         count += 0 if keep is None else int(random.integers(24))
         self.submit(prompt, count, keep, stops, self.controls.random_scope(), **extras)
 
-    def _shift_keep(self) -> int | None:
+    def shift_keep(self) -> int | None:
         try:
             shift_range(self.layout, keep := int(self.random.integers(8)))
         except InputError:
@@ -189,11 +199,7 @@ class Run:
         elif act == "kill host":
             self.cluster.start_host()
         elif act == "kill rank" and self.cluster.ranks:
-            index = int(random.choice(list(self.cluster.ranks)))
-            if isinstance(mover := self.cluster.ranks[index].runner.mover, FaultyMover):
-                mover.moving.clear()
-            self.cluster.kill_rank(index, lambda handle: np.array(self.clients[handle].tokens, np.uint32))
-            self.clock.after(random.random() / 2, partial(self.cluster.start_rank, index))
+            self._restart_rank(int(random.choice(list(self.cluster.ranks))))
         elif handles and act == "cancel":
             self.clients[handle := handles[random.integers(len(handles))]].may_be_cut_short = True
             self.coordinator.cancel(handle)
@@ -202,6 +208,10 @@ class Run:
             self.coordinator.pause(handle)
             self.clock.after(random.random(), partial(self._resume, handle))
         self.cluster.poke()
+
+    def _restart_rank(self, index: int) -> None:
+        self.kill_rank(index)
+        self.clock.after(self.random.random() / 2, partial(self.cluster.start_rank, index))
 
     def _resend(self, lost: Entry) -> None:
         client = self.clients[lost.handle]
@@ -212,7 +222,9 @@ class Run:
         entry = Entry(request, self.clock.now_s, lost.priority, lost.deadline_s, scope=lost.scope)
         if request.stopped or not request.left:
             self._notice(Ended(lost, "length"))
-        elif self.coordinator.submit(entry):
+        elif (refusal := self.coordinator.submit(entry)) and refusal.kind == "kv_lost":
+            self._notice(Ended(lost, "failed", refusal.message))
+        elif refusal:
             self.clock.after(RESEND_S, partial(self._resend, lost))
         else:
             self.clients[entry.handle] = self.clients.pop(lost.handle)
@@ -238,13 +250,23 @@ class Run:
         elif isinstance(notice, Ended):
             require(client.end is None, "faults: a request ends once")
             client.end, whole = notice, notice.reason in ("length", "stop")
-            require(whole or client.may_be_cut_short, "faults: no request is lost")
-            expected = self._expected(client.request)
-            require(
-                client.tokens == (expected if whole else expected[: len(client.tokens)]), "faults: the answer is right"
+            require(whole or client.may_be_cut_short or self._had_to_fail(client, notice), "faults: no request is lost")
+            request = client.request._replace(
+                left=min(client.request.left, len(client.tokens) + 1) if whole else len(client.tokens)
             )
+            require(client.tokens == self.expected(request), "faults: the answer is right")
+            require(not client.tokens or request.tokens.max() not in BAD_TOKENS, "faults: a bad step yields no token")
 
-    def _expected(self, request: Request) -> list[int]:
+    def _had_to_fail(self, client: Client, ended: Ended) -> bool:
+        if ended.cause == SHIFTED_KV_LOST:
+            self.counters["shifted_kv_lost"] += 1
+            return len(client.request.tokens) + len(client.tokens) >= self.layout.max_seq_len
+        if ended.cause == RANKS_DIED:
+            self.counters["killed_ranks"] += 1
+            return bool(client.request.tokens.max() == CRASHES) and self.counters["lost_ranks"] >= MAX_LOSSES
+        return client.request.tokens.max() in (RAISES, NOT_FINITE)
+
+    def expected(self, request: Request) -> list[int]:
         context, tokens, longest = request.tokens, list[int](), self.layout.max_seq_len
         while len(tokens) < request.left:
             if len(context) == longest:
@@ -276,6 +298,8 @@ def run_seed(seed: int) -> Counter[str]:
         run.storm()
         run.calm()
         run.check_reuse()
+        if random.random() < 0.5:
+            Obstacles(run).check()
         run.check_purge()
     except Exception as error:
         error.add_note(
@@ -287,5 +311,6 @@ def run_seed(seed: int) -> Counter[str]:
 
 
 if __name__ == "__main__":
+    logging.disable()  # the errors that it logs are made on purpose
     first, count = map(int, sys.argv[1:])
     print(dict(sum(map(run_seed, range(first, first + count)), Counter[str]())))

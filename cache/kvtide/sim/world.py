@@ -22,6 +22,10 @@ from kvtide.transfer.mover import Mover
 Bytes = NDArray[np.uint8]
 
 
+class CrashError(Exception):
+    """What a simulated engine raises, at every call, once a request has broken it for good."""
+
+
 @dataclass(frozen=True)
 class CostModel:
     """A step takes `step_s`, plus its prompt tokens at the prefill rate. Copies queue on each rank's link."""

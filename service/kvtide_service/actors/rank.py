@@ -17,7 +17,8 @@ from kvtide.core.keys import model_key
 from kvtide.core.messages import FromHost, Grant, Output, ToRank
 from kvtide.core.rank import Rank
 from kvtide.core.slabs import Geometry
-from kvtide.engines.runner import Runner
+from kvtide.engines.runner import Runner, describe
+from kvtide.errors import InputError
 from kvtide.layout.groups import Dtype
 from kvtide.memory.arena import Arena
 from kvtide.memory.pool import Pool, free_device_bytes
@@ -72,6 +73,10 @@ class RankServer:
     def __init__(self, core: Rank, pool: Pool, hosted: Hosted) -> None:
         self._core, self._pool = core, pool
         self._runner, self._engine = Runner(core, hosted.apply, None), hosted.engine
+        try:
+            self._runner.probe(self._engine.forward)
+        except Exception as error:
+            raise InputError(f"the engine cannot run one token: it raised {describe(error)}") from error
         key = model_key(core.config.layout, hosted.identity)
         weights = model_key(replace(core.config.layout, block_size=1), hosted.identity)
         self._hello = RankHello(
@@ -92,9 +97,9 @@ class RankServer:
         while True:
             self._woken.clear()
             batch = self._runner.plan(time.monotonic())
-            self._send(None, idle=batch is None)
+            self._send([], idle=batch is None)
             if batch:
-                self._send(core.commit(batch, self._forward(batch)), idle=False)
+                self._send(self._runner.run(batch, self._forward), idle=False)
                 # The loop polls its sockets on the first pass, and runs what it found only after this task.
                 await asyncio.sleep(0)
                 await asyncio.sleep(0)
@@ -111,14 +116,14 @@ class RankServer:
             self._core.counters.update(prefill_tokens=tokens, prefill_ns=time.perf_counter_ns() - began_ns)
         return sampled
 
-    def _send(self, output: Output | None, *, idle: bool) -> None:
+    def _send(self, outputs: list[Output], *, idle: bool) -> None:
         transfers = self._core.transfers
         if self._host and transfers.to_host:
             self._host.send(transfers.to_host)
             transfers.to_host = []
         report = self._core.report(idle=idle)
         if self._coordinator:
-            self._coordinator.send([message for message in (output, report) if message is not None])
+            self._coordinator.send([*outputs, report] if report else outputs)
 
     async def _serve_coordinator(self, sock: socket) -> None:
         if self._coordinator:

@@ -42,11 +42,11 @@ REFUSALS = {
     "no_ranks": StatusCode.UNAVAILABLE,
     "beyond_lease": StatusCode.INVALID_ARGUMENT,
     "no_lease": StatusCode.NOT_FOUND,
+    "kv_lost": StatusCode.INTERNAL,
 }
 FAILURES = {
     "cancelled": (StatusCode.CANCELLED, "the request was cancelled"),
     "deadline": (StatusCode.DEADLINE_EXCEEDED, "the request ran out of time"),
-    "failed": (StatusCode.INTERNAL, "one rank after another died while running this request. See the service's log."),
 }
 
 
@@ -311,6 +311,8 @@ def cached_of(entry: Entry) -> pb.CachedTokens:
 
 
 def _end_of(call: Call, ended: Ended) -> pb.Summary | KVTideError:
+    if ended.cause:
+        return error_for(StatusCode.UNAVAILABLE if ended.reason == "no_rank" else StatusCode.INTERNAL, ended.cause)
     if ended.reason in FAILURES:
         return error_for(*FAILURES[ended.reason])
     entry = ended.entry

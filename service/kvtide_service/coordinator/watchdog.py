@@ -1,4 +1,4 @@
-"""Says so, with numbers, when there is work and nothing moves."""
+"""Says so, with numbers, when there is work and nothing moves, or a request stays first in line."""
 
 import logging
 import time
@@ -10,6 +10,7 @@ from kvtide_service.coordinator.calls import Call
 log = logging.getLogger(__name__)
 
 STALL_S = 15.0
+BLOCKED_S = 20.0
 SILENT_S = 30.0  # far longer than any step
 
 
@@ -62,6 +63,17 @@ class Watchdog:
                 for entry, wait in islice(core.waits(), 3)
             )
             log.warning("nothing has moved for %.0f s: %s", self.stalled_s(now_s), "; ".join([*waits, *ranks]))
+        elif now_s - self._warned_s >= STALL_S:
+            self._warn_of_blocked(now_s)
+
+    def _warn_of_blocked(self, now_s: float) -> None:
+        """Others may run or pass meanwhile, so nothing else would show it."""
+        for entry in self._core.blocked():
+            if entry.blocked_s is not None and entry.wait and now_s - entry.blocked_s >= BLOCKED_S:
+                self._warned_s = now_s
+                facts = self._calls[entry.handle].request_id, now_s - entry.blocked_s, entry.wait.explain()
+                log.warning("request %r has been first in line for %.0f s: %s", *facts)
+                return
 
     def _stuck_s(self, index: int, now_s: float) -> float:
         rank = self._core.ranks[index]
