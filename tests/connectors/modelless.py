@@ -207,7 +207,7 @@ class Engine(core.EngineCore):
         configure(config)
         block_size, hash_size = resolve_kv_cache_block_sizes(cache, config)
         self.shards = [Shard(config, cache, layout, rank) for rank in range(shards)]
-        self.model_executor, self.mm_receiver_cache = Executor(self.shards), None
+        self.vllm_config, self.model_executor, self.mm_receiver_cache = config, Executor(self.shards), None
         if hasattr(core, "CheckpointState"):
             self._checkpoint_state, self._set_kv_cache_reclaimable = core.CheckpointState.RUNNING, lambda _: None
         kind = AsyncScheduler if overlapped else Scheduler
