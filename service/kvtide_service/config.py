@@ -153,6 +153,15 @@ class Settings(Sizing):
             raise ValueError(f"--model is missing. {Sizing.model_fields['model'].description}")
         return self
 
+    @model_validator(mode="after")
+    def _can_turn_reuse_off(self) -> Self:
+        if self.engine == "none" and not self.prefix_reuse:
+            raise ValueError(
+                "--no-prefix-reuse cannot apply under --engine none, where each engine decides what it reuses. "
+                "Leave it out. To keep prompts apart, give them different salts."
+            )
+        return self
+
     @field_validator("listen", "metrics_listen", "events_listen", "events_replay_listen")
     @classmethod
     def _host_and_port(cls, address: str | None) -> str | None:

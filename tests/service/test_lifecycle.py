@@ -134,6 +134,7 @@ def test_a_listener_on_an_ipv6_socket_takes_ipv4_too():
         (["--ranks", "two"], "--ranks cannot be 'two'"),
         (["--host-size", "40 gigs"], "--host-size cannot be '40 gigs': it should be a size"),
         (["--listen", "0.0.0.0:50051"], "loopback"),
+        (["--engine", "none", "--no-prefix-reuse"], "each engine decides"),
         (["--listen", "50051"], "HOST:PORT"),
         (["--model", "./no/such/model"], "no/such/model"),
         (["--device-tokens", "3"], "cannot hold one block"),
