@@ -7,6 +7,8 @@ import pytest
 from kvtide_service import Client, InvalidRequest, Range
 from serving import answer, free_port, kvtide, save_tokenizer, serve, until
 
+pytestmark = pytest.mark.recovery
+
 
 def test_after_a_change_of_model_no_answer_goes_on_and_no_old_prompt_is_read(tmp_path, monkeypatch):
     address = f"127.0.0.1:{free_port()}"

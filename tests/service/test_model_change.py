@@ -23,13 +23,14 @@ def test_a_tokenizers_digest_follows_its_vocabulary_and_not_its_place_or_its_set
     assert tokenizer_digest(str(tmp_path))
 
 
-def test_a_plain_client_carries_an_answer_on_only_under_the_weights_that_began_it(secrets, channel):
+def test_a_plain_client_carries_an_answer_on_only_under_the_weights_that_began_it(secured, secrets, channel):
     def generate(request_id, **fields):
         request = pb.GenerateRequest(prompt={"token_ids": [5]}, max_new_tokens=6, request_id=request_id, **fields)
         return list(CoordinatorStub(channel).Generate(request, metadata=secrets.header("ann")))
 
     expected = answer([5], 6)
     weights = generate("here")[0].weights
+    assert {rank.weights for rank in secured.client.status().ranks} == {weights}
     events = generate("from elsewhere", resend=True, received=expected[:2], weights=weights)
     assert [token for event in events for token in event.token_ids] == expected[2:]
     for request_id, named, cause in ("here", "00" * 8, "other weights"), ("unknown", "", "Set `weights`"):

@@ -34,6 +34,9 @@ class HostedHub(Hub):
         self.check_serving()
         return self._hosted_rules or super().rules
 
+    def weights_of(self, rank: int) -> str:
+        return self._hosted_rules.weights_identity if self._hosted_rules else ""
+
     def _greet(self, index: int, node: str, hello: RankHello) -> None:
         super()._greet(index, node, hello)
         if index not in self.core.ranks:
