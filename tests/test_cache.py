@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from kvtide import InputError, KVCache, Shortfall
+from kvtide import InputError, KVCache, KVLostError, Shortfall
 from kvtide.layout.groups import Group, Layout, State
 from kvtide.memory.arena import Arena
 from kvtide.ops.rope import Rope
@@ -184,8 +184,21 @@ def test_an_edited_window_resumes_whole_or_from_before_its_edit(make):
     cache.remove(sequence, 2, 6)  # the sinks' page now holds tokens 2 and 3, which the sequence no longer has
     cache.suspend(sequence)
     flush(cache, blocks=5)
-    cache.resume(sequence)
+    cache.resume(sequence, recompute_edited=True)
     assert sequence.computed == 0
+
+
+@pytest.mark.parametrize("edit", ["shift", "remove"])
+def test_an_edited_sequence_whose_kv_was_dropped_is_recomputed_only_on_request(make, edit):
+    cache = make(blocks=6)
+    sequence = filled(cache, list(range(24)))
+    getattr(cache, edit)(sequence, 2, 6)
+    cache.suspend(sequence)
+    flush(cache, blocks=5)
+    with pytest.raises(KVLostError, match="recompute_edited"):
+        cache.resume(sequence)
+    assert (sequence.state, cache.resume(sequence, recompute_edited=True)) == ("suspended", None)
+    assert sequence.computed < 20
 
 
 def test_tokens_computed_again_after_an_edit_do_not_get_their_old_pages(make):

@@ -148,7 +148,7 @@ class Trial:
         if not (handle := self.pick("suspended")):
             return None
         dense, had = self.dense[handle], handle.computed
-        if shortfall := self.cache.resume(handle):
+        if shortfall := self.cache.resume(handle, recompute_edited=True):
             return shortfall
         if self.host_bytes > 50 * self.layout.block_bytes:
             assert handle.computed >= had

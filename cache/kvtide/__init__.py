@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from kvtide.cache import KVCache
     from kvtide.core.ledger import Shortfall
-    from kvtide.errors import InputError
+    from kvtide.errors import InputError, KVLostError
     from kvtide.handles import Handle, Step
 
-__all__ = ["Handle", "InputError", "KVCache", "Shortfall", "Step"]
+__all__ = ["Handle", "InputError", "KVCache", "KVLostError", "Shortfall", "Step"]
 
 
 def __getattr__(name: str) -> object:

@@ -22,7 +22,7 @@ from kvtide.core.keys import model_key, root_key
 from kvtide.core.ledger import Shortfall
 from kvtide.core.requests import new_request
 from kvtide.core.sequences import Sequence
-from kvtide.errors import InputError
+from kvtide.errors import InputError, KVLostError
 from kvtide.handles import Cached, Handle, Step
 from kvtide.layout.groups import KVDtype, Layout
 from kvtide.ops.paged import PagedKV, Scales
@@ -32,7 +32,7 @@ from kvtide.tiers import Tiers, TierUsage
 if TYPE_CHECKING:
     from transformers import PretrainedConfig
 
-__all__ = ["Handle", "InputError", "KVCache", "Shortfall", "Step"]
+__all__ = ["Handle", "InputError", "KVCache", "KVLostError", "Shortfall", "Step"]
 
 
 class KVCache:
@@ -214,11 +214,14 @@ class KVCache:
         sequence.state, sequence.sequence = "suspended", None
         self._tiers.settle()
 
-    def resume(self, sequence: Handle) -> Shortfall | None:
-        """Bring a sequence back. If some of its KV had to be dropped, `computed` is lower than it was."""
+    def resume(self, sequence: Handle, *, recompute_edited: bool = False) -> Shortfall | None:
+        """Bring a sequence back. If some of its KV had to be dropped, `computed` is lower than it was.
+
+        Edited KV cannot be computed again, so then this raises `KVLostError`, unless `recompute_edited` is set.
+        """
         self._check_idle(new_row=True)
         self._check_state(sequence, "suspended")
-        return self._onboard(sequence)
+        return self._onboard(sequence, whole=sequence.request.discarded > 0 and not recompute_edited)
 
     def compact(self) -> int:
         """Move the pool's pages to its bottom, evicting none. Returns the bytes in which they then lie."""
@@ -270,8 +273,8 @@ class KVCache:
         self._check_open()
         return self._tiers.kv
 
-    def _onboard(self, handle: Handle) -> Shortfall | None:
-        if isinstance(found := self._tiers.onboard(handle.request), Shortfall):
+    def _onboard(self, handle: Handle, *, whole: bool = False) -> Shortfall | None:
+        if isinstance(found := self._tiers.onboard(handle.request, whole=whole), Shortfall):
             return found
         handle.state, (handle.sequence, host_tokens) = "running", found
         handle.cached = Cached(handle.computed - host_tokens, host_tokens)

@@ -11,3 +11,7 @@ class BadMessage(ValueError):
 
 class NotFiniteError(ArithmeticError):
     """A model's logits are NaN or infinite, so no token can be picked from them."""
+
+
+class KVLostError(RuntimeError):
+    """An edited sequence's KV was dropped, and its tokens alone would not give the same KV again."""

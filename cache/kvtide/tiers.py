@@ -15,6 +15,7 @@ from kvtide.core.onboard import Onboarding
 from kvtide.core.rank import Rank
 from kvtide.core.sequences import Sequence
 from kvtide.engines.runner import Runner
+from kvtide.errors import KVLostError
 from kvtide.local import LocalHost
 from kvtide.memory.pool import Pool
 from kvtide.ops.effects import apply_effect
@@ -22,6 +23,11 @@ from kvtide.ops.paged import PagedKV, Scales
 from kvtide.ops.rope import Rope
 
 Result = TypeVar("Result")
+
+EDITED_KV_LOST = (
+    "some of this edited sequence's KV was dropped, and running its tokens again would give other KV. "
+    "Close it, or resume it with recompute_edited=True. More host_bytes would have kept it."
+)
 
 
 class TierUsage(NamedTuple):
@@ -61,12 +67,19 @@ class Tiers:
         self.settle()
         return result
 
-    def onboard(self, request: Request) -> tuple[Sequence, int] | Shortfall:
-        """Give a new or suspended sequence a row, and what the tiers have of its KV. Also returns the host's tokens."""
+    def onboard(self, request: Request, *, whole: bool = False) -> tuple[Sequence, int] | Shortfall:
+        """Give a new or suspended sequence a row, and what the tiers have of its KV. Also returns the host's tokens.
+
+        With `whole`, it stays suspended unless all of its KV comes back, and this raises.
+        """
         book, offloader = self.rank.sequences, self.rank.offloader
         onboarding = Onboarding(request, len(request.tokens), book, self.rank.transfers)
         if not onboarding.search():
             self.host.wait(onboarding.search)
+        if whole and onboarding.tokens < request.computed:
+            onboarding.abandon()
+            self.settle()
+            raise KVLostError(EDITED_KV_LOST)
         live = book.footprint.live(onboarding.tokens)
         if shortfall := self._shortfall(int(live.sum(axis=1) @ book.footprint.sizes), onboarding.device_pages()[live]):
             onboarding.abandon()
@@ -86,6 +99,10 @@ class Tiers:
         host_tokens = onboarding.host_tokens
         if onboarding.state == "failed":  # which costs a recompute
             book.close(sequence)
+            if whole and parked:
+                offloader.remember(parked.handle, parked.ticket, NO_INTS, NO_INTS > 0, parked.private_keys)
+                self.settle()
+                raise KVLostError(EDITED_KV_LOST)
             sequence, host_tokens = book.open(request, len(request.tokens)), 0
         else:
             edits.reuse_part_of_block(book, sequence, evict=offloader.evicts)
