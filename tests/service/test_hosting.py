@@ -1,8 +1,15 @@
+from types import SimpleNamespace
+
 import pytest
 
+from kvtide.core.config import RankConfig
+from kvtide.core.rank import Rank
 from kvtide.errors import InputError
-from kvtide_service.actors.hosting import load_engine
+from kvtide.memory.pool import Pool
+from kvtide_service.actors.hosting import Hosted, load_engine
+from kvtide_service.actors.rank import RankServer
 from kvtide_service.config import Settings
+from simulated import LAYOUT
 
 
 @pytest.mark.parametrize("engine", ["vllm", "my.module", "my module:load", ":load", "my:load:again"])
@@ -17,3 +24,10 @@ def test_an_engine_that_is_neither_ours_nor_a_factory_is_refused(engine):
 def test_a_factory_that_cannot_be_imported_is_named_with_the_cause(engine, cause):
     with pytest.raises(InputError, match=f"cannot load --engine {engine}: .*{cause}"):
         load_engine(engine, "any", "fp32", "cpu")
+
+
+def test_an_engine_that_raises_for_every_request_is_refused_at_start_up_with_the_cause():
+    config = RankConfig(LAYOUT, 64 * LAYOUT.bytes_per_token)
+    hosted = Hosted(SimpleNamespace(forward=lambda batch: 1 / 0), lambda effect: None, b"")
+    with pytest.raises(InputError, match="cannot run one token: it raised ZeroDivisionError: division by zero"):
+        RankServer(Rank(config, 1), Pool(LAYOUT, config.geometry.size_bytes, "cpu"), hosted)

@@ -3,10 +3,11 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from kvtide.core import transfers
+from kvtide.core import fairness, rank, transfers, turns
 from kvtide.core.ledger import Ledger
 from kvtide.core.roster import Roster
 from kvtide.core.sequences import Sequences
+from kvtide.engines.runner import Runner
 from kvtide.sim import seeded
 from kvtide.sim.faults import FaultyMover
 from kvtide.sim.seeded import run_seed
@@ -71,3 +72,29 @@ def test_publishing_a_block_before_its_last_token_has_run_is_caught_as_wrong_byt
     advance = Sequences.advance
     monkeypatch.setattr(Sequences, "advance", early)
     assert "was written" in first_failure()
+
+
+def test_never_preempting_an_endless_stream_is_caught(monkeypatch):
+    monkeypatch.setattr(rank, "TURN_TOKENS", 1 << 40)
+    assert "endless stream" in first_failure()
+
+
+def test_keeping_a_rank_for_a_request_that_cannot_start_beside_a_lease_is_caught(monkeypatch):
+    monkeypatch.setattr(turns, "PASSABLE", ())
+    assert "fits beside a lease" in first_failure()
+
+
+def test_charging_a_tenant_its_whole_cap_is_caught(monkeypatch):
+    monkeypatch.setattr(fairness, "ADVANCE_TOKENS", 1 << 40)
+    monkeypatch.setattr(fairness.FairQueue, "settle", lambda self, entry: None)
+    assert "pays only for what it has used" in first_failure()
+
+
+def test_failing_a_whole_batch_for_one_request_is_caught(monkeypatch):
+    def fail_all(self, batch, error):
+        for row in batch.rows.tolist():
+            self.rank.fail(row, str(error))
+        return []
+
+    monkeypatch.setattr(Runner, "_after_error", fail_all)
+    assert "no request is lost" in first_failure()

@@ -9,6 +9,7 @@ from kvtide.core.queue import Entry, Queue
 
 STALL_S = 3.0  # for how long a rank is kept while nothing on it ends. It doubles each time for the same request
 RETRY_S = 0.5  # between offers to one rank of a request that others may pass
+PASSABLE = "device", "projection"  # the causes of a wait beside which a smaller request may fit
 IDLE_SHARE = 8  # a suspended sequence keeps new requests out unless this part of the pool is unused
 
 
@@ -54,7 +55,7 @@ class Turns:
                     entry.requeued_s = entry.arrival_s
                     self._queue.add(entry)
                     messages.append((rank.index, Pause(entry.handle)))
-            elif rank.refusal.wait.cause in ("device", "projection"):
+            elif rank.refusal.wait.cause in PASSABLE:
                 running = (other for other in self._entries.values() if other.state == "running")
                 stall.blockers = [other for other in running if other.rank == rank.index]
                 if stall.blockers:
