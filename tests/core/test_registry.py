@@ -201,3 +201,10 @@ def test_an_engine_whose_pages_the_tier_is_not_cut_for_is_told_so():
     relay.handle(0, Attach((2 * PAGE,)))
     ((_, answer),) = relay.take()[0]
     assert isinstance(answer, Refused) and "2,048 bytes" in answer.why
+
+
+def test_a_lease_is_charged_for_what_its_engine_reports_to_have_generated():
+    fleet = Fleet()
+    used, unused = fleet.admit(100, 600), fleet.admit(101, 600)
+    fleet.report(0, [(100, 300, 300), (55, 400, 1)], steps=400)
+    assert (used.generated, unused.generated) == (300, 0)

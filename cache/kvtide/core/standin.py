@@ -1,6 +1,6 @@
 """Answers the coordinator in place of an engine that owns its pool: it grants leases by what the engine reports."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 import numpy as np
 
@@ -11,8 +11,9 @@ from kvtide.core.connected import Load
 from kvtide.core.declines import Declines
 from kvtide.core.ledger import Usage
 from kvtide.core.lengths import Lengths
-from kvtide.core.messages import Accepted, Backlog, Declined, Event, Offer, RankState, Request, Wait
+from kvtide.core.messages import Accepted, Backlog, Declined, Event, Offer, Progress, RankState, Request, Wait
 from kvtide.core.projection import Outlook
+from kvtide.core.rank import PROGRESS_STEPS
 
 SILENT_S = 30.0  # an engine that has work and reports no step for this long gets no more
 
@@ -53,6 +54,8 @@ class StandIn:
 
     def heard(self, load: Load, now_s: float) -> None:
         self._admission.stepped(load.steps - self._load.steps)
+        if self.leases and load.steps // PROGRESS_STEPS != self._load.steps // PROGRESS_STEPS:
+            self._report_progress(load)
         self._load, self._heard_s = load, now_s
         loose = load.exact == 0
         self.lengths.refit(load.generated[loose], (load.generated + load.left)[loose])
@@ -79,6 +82,18 @@ class StandIn:
     def _lease_is_exact(self) -> bool:
         """A lease does not say whether a token may stop its request. It is taken to be like those that run."""
         return bool(self._load.exact.all())
+
+    def _report_progress(self, load: Load) -> None:
+        """Tell the coordinator what the leases' requests have generated, for which it charges their tenants."""
+        by_prompt = defaultdict[int, list[int]](list)
+        for prompt, generated in sorted(zip(load.prompts.tolist(), load.generated.tolist(), strict=True)):
+            by_prompt[prompt].append(generated)
+        used = {
+            handle: min(request.left, counts.pop())  # the oldest lease has the request that is furthest on
+            for handle, request in self.leases.items()
+            if (counts := by_prompt[len(request.tokens)])
+        }
+        self.events.append(Progress(np.array(list(used), np.int64), np.array(list(used.values()), np.int64)))
 
     def _unused(self) -> list[Request]:
         arrived, unused = Counter(self._load.prompts.tolist()), []
