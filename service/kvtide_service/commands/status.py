@@ -41,6 +41,8 @@ def status(client: Client, *, as_json: bool) -> None:
         out.print(plain(f"node {name[:8]}: {'drained' if name in answer.drained_nodes else 'draining'}"))
     if unsalted := answer.counters["requests_without_lease_salt"]:
         out.print(f"{unsalted:,} requests reached an engine without a tenant's cache_salt, and count as the operator's")
+    if failed := answer.counters["ended_failed"]:
+        out.print(f"{failed:,} requests have failed on a rank. The log has their causes.")
     cache = answer.cache
     hits = ", ".join(f"{cache.hit_tokens[tier]:,} from the {tier}" for tier in TIERS)
     out.print(plain(f"hit rate {cache.hit_rate:.1%} with {cache.eviction} eviction; tokens: {hits}"))
