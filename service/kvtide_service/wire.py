@@ -139,6 +139,7 @@ MESSAGES: dict[int, type] = {
     105: connected.Again,
     106: Expel,
     107: connected.Claim,
+    108: connected.Clear,
 }
 VERSION = 1  # raise it when a field changes its meaning or its place while the types stay as they are
 MAX_LIST_ITEMS = 1 << 28  # msgpack sets room aside for as many as a list announces

@@ -98,6 +98,10 @@ class Claim(NamedTuple):
     model_key: Key
 
 
+class Clear(NamedTuple):
+    """Invalidate the whole model. The next Memo has its new epoch."""
+
+
 class EngineHello(NamedTuple):
     """Register as a rank, or start over as one."""
 
@@ -156,7 +160,7 @@ class Relayed(NamedTuple):
     """From a host tier to the coordinator: what one of its engines has said, or None once it has gone."""
 
     engine: int
-    message: Claim | EngineHello | EngineReport | None
+    message: Claim | Clear | EngineHello | EngineReport | None
     clock: int  # the tier's
 
 

@@ -2,7 +2,18 @@
 
 import numpy as np
 
-from kvtide.core.connected import Again, Attach, Attached, Claim, EngineHello, EngineReport, Keep, Refused, Relayed
+from kvtide.core.connected import (
+    Again,
+    Attach,
+    Attached,
+    Claim,
+    Clear,
+    EngineHello,
+    EngineReport,
+    Keep,
+    Refused,
+    Relayed,
+)
 from kvtide.core.eviction import DEPTH_BITS
 from kvtide.core.host import HostTier
 from kvtide.core.keys import page_keys
@@ -10,7 +21,7 @@ from kvtide.core.ledger import ABSENT
 from kvtide.core.messages import NO_MEMO, Acquire, Done, Memo, Reserve, Terms
 from kvtide.errors import BadMessage
 
-FromConnector = Reserve | Acquire | Done | Attach | Keep | Claim | EngineHello | EngineReport
+FromConnector = Reserve | Acquire | Done | Attach | Keep | Claim | Clear | EngineHello | EngineReport
 ToEngine = Attached | Refused | Again | Memo
 
 
@@ -43,7 +54,7 @@ class Relay:
             case EngineHello() | EngineReport():
                 self._registered.add(client)
                 self._to_coordinator.append(Relayed(client, message, self._clock))
-            case Claim():
+            case Claim() | Clear():
                 self._to_coordinator.append(Relayed(client, message, self._clock))
             case Keep():
                 self._keep(message)

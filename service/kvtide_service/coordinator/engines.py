@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 
 from grpc import StatusCode
 
-from kvtide.core.connected import Began, Claim, EngineHello, EngineReport, Paging, Relayed, Served
+from kvtide.core.connected import Began, Claim, Clear, EngineHello, EngineReport, Paging, Relayed, Served
 from kvtide.core.control import Target
-from kvtide.core.epochs import Epochs
+from kvtide.core.epochs import BY_MODEL, Epochs
 from kvtide.core.footprint import Footprint
 from kvtide.core.memo import Memos
 from kvtide.core.queue import Scope
@@ -109,6 +109,9 @@ class EngineHub(Hub):
             self._reported(node, relayed, message, now_s)
         elif isinstance(message, Claim):
             registry.claim(message)
+        elif isinstance(message, Clear):
+            log.info("an engine of node %s has invalidated the whole cache", node[:8])
+            self.core.control.invalidate(Scope(OPERATOR), BY_MODEL, now_s)
         else:
             if gone := registry.remove(node, relayed.engine, now_s):
                 log.info("rank %d has gone", gone.index)
