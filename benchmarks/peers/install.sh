@@ -21,10 +21,12 @@ install --no-deps "$peer==$version"
 install --no-deps --upgrade --target ".venv-$peer/newest" "${newest[@]}"
 
 if [ "$peer" = sglang ]; then
-    # What its cache code imports. The wheel's own list is mostly kernels.
+    # What its cache code and its server import. The wheel's own list is mostly kernels.
     install transformers==5.19.0 compressed-tensors==0.18.0 openai==2.8.0 apache-tvm-ffi==0.1.11 aiohttp dill einops \
         fastapi gguf IPython msgspec ninja numpy orjson packaging partial_json_parser pillow prometheus-client psutil \
-        pybase64 pydantic pyzmq requests sentencepiece setproctitle tiktoken triton uvicorn uvloop xxhash
+        pybase64 pydantic pyzmq requests sentencepiece setproctitle tiktoken triton uvicorn uvloop xxhash \
+        blake3 jsonschema python-multipart openai-harmony
+    install --no-deps xgrammar
 else
     declared=$(sed -n '/extra ==/d; s/^Requires-Dist: //p' .venv-vllm/lib/*/site-packages/vllm-*.dist-info/METADATA)
     kernels='torch|pynvvideo|flashinfer|tilelang|nvidia|nvtx|fastsafetensors|instanttensor|quack|tokenspeed|humming|triton|cuda'
