@@ -8,14 +8,15 @@ from numpy.random import default_rng
 
 from kvtide.core.batch import Sampled
 from kvtide.core.config import RankConfig
-from kvtide.core.directory import Directory
-from kvtide.core.host import HostTier
-from kvtide.core.messages import Done, Offer, Reserve
+from kvtide.core.coordinator.prefix_directory import Directory
+from kvtide.core.host.tier import HostTier
 from kvtide.core.packing import default_packing
-from kvtide.core.rank import Rank
-from kvtide.core.requests import new_request
+from kvtide.core.protocol.host import Complete, PrepareStore
+from kvtide.core.protocol.rank import Offer
+from kvtide.core.protocol.request import new_request
+from kvtide.core.rank.scheduler import Rank
 from kvtide.layout.groups import Group, Layout
-from kvtide_service import wire
+from kvtide_service.net import wire
 
 LAYOUT = Layout((Group("full", tuple(range(32)), 8, 128),), 32, "bf16", 2048, 128_000)
 PROMPT_BLOCKS = 32
@@ -44,8 +45,8 @@ def _host(blocks):
     tier.committed(tier.geometry.slabs)
 
     def store(request):
-        tier.handle(0, Reserve(request.handle, request.keys, np.full(PROMPT_BLOCKS, LAYOUT.block_bytes), None))
-        tier.handle(0, Done(request.handle, written=True))
+        tier.handle(0, PrepareStore(request.handle, request.keys, np.full(PROMPT_BLOCKS, LAYOUT.block_bytes), None))
+        tier.handle(0, Complete(request.handle, written=True))
         tier.outbox.clear()
         return tier.report()
 
@@ -63,9 +64,9 @@ def _weigh(make, blocks):
     for handle in range(1, 3 * blocks // PROMPT_BLOCKS):
         decoder.feed(wire.encode(store(_request(handle))))  # as in the service, so the two ends share no key
         directory.apply(next(decoder).changes)
-        core.ledger.take_effects()
+        core.pool.take_effects()
     del decoder
-    cached, with_table = core.ledger.cached_bytes // LAYOUT.block_bytes, _traced_bytes()
+    cached, with_table = core.pool.cached_bytes // LAYOUT.block_bytes, _traced_bytes()
     if isinstance(core, Rank):
         del core.sequences.successors
     both = _traced_bytes()

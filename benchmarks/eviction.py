@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from kvtide.core.config import RankConfig
-from kvtide.core.directory import cached_tokens
-from kvtide.core.forecast import Forecast
-from kvtide.core.prefix import Prefix
+from kvtide.core.coordinator.prefix_directory import cached_tokens
+from kvtide.core.policy.learned_eviction import LearnedEviction
+from kvtide.core.protocol.prefix import Prefix
 from kvtide.layout.groups import Group, Layout
 from kvtide.sim.cluster import Cluster, ClusterConfig
 from kvtide.sim.replay import Replay
@@ -125,8 +125,10 @@ def sizes(arguments):
         total, half = sum(request.prompt_tokens for request in requests), len(requests) // 2
         for size in (0.5, 1, 2, 4, 10, 20):
             blocks = int(size * MILLION) // BLOCK
-            forecast = Forecast("learned", BLOCK, blocks)
-            lru, learned = (hit_tokens(requests, f, BLOCK, blocks) for f in (Forecast("lru", BLOCK, blocks), forecast))
+            forecast = LearnedEviction("learned", BLOCK, blocks)
+            lru, learned = (
+                hit_tokens(requests, f, BLOCK, blocks) for f in (LearnedEviction("lru", BLOCK, blocks), forecast)
+            )
             parts = slice(None), slice(half), slice(half, None)
             ratios = [learned[part].sum() / lru[part].sum() if lru[part].any() else "-" for part in parts]
             imagined = forecast.estimates()

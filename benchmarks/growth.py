@@ -18,7 +18,7 @@ from tables import arguments_for, print_table
 
 from kvtide import KVCache, Shortfall
 from kvtide.core.config import RankConfig
-from kvtide.core.footprint import Footprint
+from kvtide.core.pages.footprint import Footprint
 from kvtide.layout.groups import Group, Layout, State
 from kvtide.ops.rope import Rope
 from kvtide.sim.cluster import Cluster, ClusterConfig

@@ -24,8 +24,8 @@ def tokens_held(kv: Tensor, budget_bytes: int, packs: bool) -> tuple[int, float]
     with closing(Tiers(pool, budget_bytes, packing if packs else RAW, open_mover)) as tiers:
         tiers.grow()
         written = tiers.churn(lambda: [random.permutation(len(pool))[: random.integers(least, 2 * least)]], random)
-        ledger = tiers.host.ledger
-        keys = ledger.keys_of(np.flatnonzero(ledger.keyed))
+        page_pool = tiers.host.pool
+        keys = page_pool.keys_of(np.flatnonzero(page_pool.keyed))
         for first in range(0, len(keys), len(pool)):
             some = keys[first : first + len(pool)]
             tiers.run([tiers.load(np.arange(len(some)), some)])

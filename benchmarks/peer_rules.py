@@ -1,8 +1,8 @@
 """Other systems' admission rules, put into kvtide's own ranks, so that only the rule differs."""
 
-from kvtide.core.admission import Admission
-from kvtide.core.messages import Wait
-from kvtide.core.rank import Rank
+from kvtide.core.policy.admission import Admission
+from kvtide.core.protocol.request import WaitReason
+from kvtide.core.rank.scheduler import Rank
 
 
 class Greedy(Admission):
@@ -19,15 +19,15 @@ class WorstCase(Greedy):
     """Reserves every request's full length, as TensorRT-LLM's GUARANTEED_NO_EVICT does."""
 
     def check(self, case):
-        reserved = int(self.footprint.bytes_for(self.footprint.blocks(case.outlook.final_tokens)).sum())
-        return Wait("projection", reserved, self.capacity_bytes) if reserved > self.capacity_bytes else None
+        reserved = int(self.footprint.bytes_for(self.footprint.blocks(case.growth_plan.final_tokens)).sum())
+        return WaitReason("projection", reserved, self.capacity_bytes) if reserved > self.capacity_bytes else None
 
 
 def rank_with(rule, *, recomputes=True):
     def make_rank(config, incarnation):
         rank = Rank(config, incarnation, rule(config))
         if not recomputes:
-            rank.offloader.drop = lambda parked, wanted_bytes: None
+            rank.offloader.drop = lambda suspended, wanted_bytes: None
         return rank
 
     return make_rank

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer
 
-from kvtide.core.arrays import Tokens
 from kvtide.core.batch import Batch, Sampling
+from kvtide.core.pages.arrays import Tokens
 from kvtide.engines.hf import TransformersEngine, load_model
 from kvtide.layout.resolve import resolve_layout
 from kvtide.memory.pool import Pool

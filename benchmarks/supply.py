@@ -42,10 +42,10 @@ async def compare(arguments, plain, server, keys, peer=None):
     for _ in range(arguments.rounds):
         empty(server)
         plain_s, began_s = plain(), time.perf_counter()
-        await server.supply.stage(keys, 0, peer)
+        await server.fetcher.stage(keys, 0, peer)
         times.append((plain_s, time.perf_counter() - began_s))
-        size = server.tier.ledger.used_bytes
-        assert server.tier.ledger.find(keys).all()
+        size = server.tier.pool.used_bytes
+        assert server.tier.pool.find(keys).all()
     rates = (f"{size / statistics.median(column) / 1e9:.2f}" for column in zip(*times, strict=True))
     return *rates, f"{statistics.median(plain_s / ours_s for plain_s, ours_s in times):.0%}"
 

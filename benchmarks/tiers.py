@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 from torch import Tensor
 
-from kvtide.core.arrays import Ints
-from kvtide.core.host import HostTier
-from kvtide.core.keys import Key
-from kvtide.core.ledger import Ledger
-from kvtide.core.messages import Grant
+from kvtide.core.host.tier import HostTier
 from kvtide.core.packing import Packing
-from kvtide.core.transfers import Transfers
+from kvtide.core.pages.arrays import Ints
+from kvtide.core.pages.keys import Key
+from kvtide.core.pages.pool import PagePool
+from kvtide.core.protocol.host import Grant
+from kvtide.core.rank.host_client import HostClient
 from kvtide.memory.arena import Arena
 from kvtide.memory.moves import apply_moves
 from kvtide.transfer.background import BackgroundMover
@@ -29,11 +29,11 @@ class Tiers:
         self.host = HostTier(1, packing.geometry([size], budget_bytes), [size], 1, packing)
         self.arena, self._woken = Arena.create(*self.host.geometry), threading.Event()
         self.mover = open_mover([pool], self.arena, self._woken.set)
-        self._device = Ledger(size)
+        self._device = PagePool(size)
         self._device.grow(len(pool), len(pool) * size)
         ids = self._device.claim({size: len(pool)}, evict=False)[size]
         self._ids = ids[self._device.offsets[ids].argsort()]  # by page number
-        self._transfers, self._random = Transfers(self._device, (size,), 0, Counter()), np.random.default_rng(0)
+        self._host_client, self._random = HostClient(self._device, (size,), 0, Counter()), np.random.default_rng(0)
         self.host.join(0)
 
     def grow(self) -> None:
@@ -48,40 +48,40 @@ class Tiers:
         """Offload these page numbers under new keys, which take the place of `keys`."""
         keys[:], ids = np.frombuffer(self._random.bytes(32 * len(pages)), "V32").tolist(), self._ids[pages]
         self._device.publish(keys, ids)
-        self._transfers.offload(ids, None, (ended := []).append)
+        self._host_client.offload(ids, None, (ended := []).append)
         yield from _until(ended)
         self._device.unpublish(ids)
 
     def load(self, pages: Ints, keys: list[Key]) -> Job:
-        ask = self._transfers.look_up(keys)
+        ask = self._host_client.look_up(keys)
         self._exchange()
         _require(len(ask.answer.offsets) == len(keys))
-        self._transfers.onboard(ask, 0 * pages, self._ids[pages], ask.answer.offsets, (ended := []).append)
+        self._host_client.onboard(ask, 0 * pages, self._ids[pages], ask.answer.offsets, (ended := []).append)
         yield from _until(ended)
 
     def run(self, jobs: Iterable[Job]) -> None:
         """All at once, until the host tier has heard of the last one's end."""
         while jobs := [job for job in jobs if self._advance(job)]:
-            _require(self._transfers.busy)
+            _require(self._host_client.busy)
             self._woken.wait()
             self._woken.clear()
             for report in self.mover.poll():
-                self._transfers.copy_done(*report)
+                self._host_client.copy_done(*report)
 
     def churn(self, next_stores: Callable[[], Iterable[Ints]], random: np.random.Generator) -> dict[Key, int]:
         """Store twice the budget, and use the cached pages in random order, so that eviction frees scattered slots.
 
         `next_stores` gives the pages of stores that run at once. Returns the page that was stored under each key.
         """
-        ledger, written = self.host.ledger, {}
-        while len(written) * self.page_bytes < 2 * ledger.total_bytes:
+        page_pool, written = self.host.pool, {}
+        while len(written) * self.page_bytes < 2 * page_pool.total_bytes:
             stores = [(pages, []) for pages in next_stores()]
             self.run([self.store(*store) for store in stores])
             for pages, keys in stores:
                 written.update(zip(keys, pages.tolist(), strict=True))
-            cached = random.permutation(np.flatnonzero(ledger.keyed))
-            ledger.hold(cached)
-            ledger.release(cached)
+            cached = random.permutation(np.flatnonzero(page_pool.keyed))
+            page_pool.hold(cached)
+            page_pool.release(cached)
         return written
 
     def close(self) -> None:
@@ -89,22 +89,22 @@ class Tiers:
         self.arena.close()
 
     def _exchange(self) -> None:
-        host, transfers = self.host, self._transfers
-        while transfers.to_host:
-            host.handle(0, transfers.to_host.pop(0))
-        apply_moves(self.arena.bytes, host.ledger.take_effects())
+        host, host_client = self.host, self._host_client
+        while host_client.to_host:
+            host.handle(0, host_client.to_host.pop(0))
+        apply_moves(self.arena.bytes, host.pool.take_effects())
         while host.outbox:
             _, message = host.outbox.pop(0)
             if isinstance(message, Grant):
                 self.mover.grow(message.slabs)
-            transfers.handle(message)
+            host_client.handle(message)
 
     def _advance(self, job: Job) -> bool:
         """Returns whether it is still under way."""
         waits = next(job, True) is None
         self._exchange()
-        while self._transfers.copies:
-            self.mover.submit(self._transfers.copies.pop())
+        while self._host_client.copies:
+            self.mover.submit(self._host_client.copies.pop())
         return waits
 
 

@@ -5,10 +5,10 @@ import secrets
 from contextlib import asynccontextmanager
 
 from kvtide.core.packing import RAW
-from kvtide.core.slabs import arena_geometry
-from kvtide_service.actors.host import HostPlan, HostServer
-from kvtide_service.link import Endpoint
-from kvtide_service.listeners import listen
+from kvtide.core.pages.slabs import arena_geometry
+from kvtide_service.actors.host.server import HostPlan, HostServer
+from kvtide_service.net.listeners import listen
+from kvtide_service.net.stream import Endpoint
 
 
 def listener():
@@ -23,8 +23,8 @@ async def host_tier(page_bytes, size_bytes, disk=None):
     server, peers = HostServer(HostPlan(geometry, (page_bytes,), 1, RAW, for_ranks), geometry.slabs, disk), listener()
     for slab in range(geometry.slabs):
         server.arena.commit(slab)
-    server._keeper.awaited, server.for_peers = 0, peers[1]
-    server._keeper.set_budget(geometry.slabs)
+    server._resizer.awaited, server.for_peers = 0, peers[1]
+    server._resizer.set_budget(geometry.slabs)
     server.tier.committed(geometry.slabs)
     running = asyncio.create_task(server.run(listener(), peers))
     await asyncio.sleep(0)
@@ -48,19 +48,19 @@ async def put(server, pages):
         return [True] * len(slots)
 
     contents = list(pages.values())
-    return await server.porter.fill(list(pages), list(map(len, contents)), [0] * len(pages), read, 60)
+    return await server.local_client.fill(list(pages), list(map(len, contents)), [0] * len(pages), read, 60)
 
 
 def held(server, keys):
-    with server.porter.reading(keys) as pages:
+    with server.local_client.reading(keys) as pages:
         return {key: bytes(page.data) for key, page in pages.items()}
 
 
 def empty(server):
-    server.tier.ledger.evict(server.tier.ledger.cached_bytes)
+    server.tier.pool.evict(server.tier.pool.cached_bytes)
 
 
 async def settled(server):
     async with asyncio.timeout(120):
-        while server.tier.ledger.in_flight_bytes:
+        while server.tier.pool.in_flight_bytes:
             await asyncio.sleep(0.005)

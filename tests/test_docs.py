@@ -12,11 +12,11 @@ import torch
 import typer
 from typer.testing import CliRunner
 
-from kvtide.core.copies import Copy, Part
+from kvtide.core.protocol.copy import Copy, Part
 from kvtide.memory.arena import Arena
 from kvtide.sim.traces import read_trace
 from kvtide_service.cli import app
-from kvtide_service.config import Settings
+from kvtide_service.settings.config import Settings
 from manual import NEED_A_SERVICE, PAGES, samples
 from serving import small_model
 

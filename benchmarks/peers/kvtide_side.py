@@ -5,15 +5,15 @@ from time import thread_time_ns
 import numpy as np
 from side import MAX_NEW_TOKENS, MAX_SEQ_LEN, SAMPLED_TOKEN, STOP_TOKEN, VOCAB, obey, prompts
 
-from kvtide.core import edits
 from kvtide.core.batch import Sampled
 from kvtide.core.config import RankConfig
-from kvtide.core.coordinator import Coordinator
-from kvtide.core.keys import model_key, root_key
-from kvtide.core.onboard import Onboarding
-from kvtide.core.queue import Entry
-from kvtide.core.rank import Rank
-from kvtide.core.requests import new_request
+from kvtide.core.coordinator.coordinator import Coordinator
+from kvtide.core.coordinator.queue import RequestState
+from kvtide.core.pages.keys import model_key, root_key
+from kvtide.core.protocol.request import new_request
+from kvtide.core.rank import edits
+from kvtide.core.rank.onboard import Onboarding
+from kvtide.core.rank.scheduler import Rank
 from kvtide.layout.groups import Group, Layout
 from kvtide_service.client.requests import packed
 
@@ -37,15 +37,15 @@ class Kvtide:
         return new_request(handle, tokens, self._max_new_tokens, root, self._layout.block_size, reuse=True)
 
     def submit(self, prompt):
-        entry = Entry(self.request(prompt)._replace(stop_tokens=(STOP_TOKEN,)), 0.0)
+        entry = RequestState(self.request(prompt)._replace(stop_tokens=(STOP_TOKEN,)), 0.0)
         if refusal := self.coordinator.submit(entry):
             raise RuntimeError(refusal.message)
         return entry
 
     def cache(self, prompt):
         """The calls that a rank makes for one request, without those that decide whether and when it runs."""
-        request, sequences, ledger = self.request(prompt), self.rank.sequences, self.rank.ledger
-        onboarding = Onboarding(request, 0, sequences, self.rank.transfers)
+        request, sequences, pool = self.request(prompt), self.rank.sequences, self.rank.pool
+        onboarding = Onboarding(request, 0, sequences, self.rank.host_client)
         onboarding.search()
         sequence = sequences.open(request, len(prompt))
         onboarding.attach(sequence)
@@ -55,8 +55,8 @@ class Kvtide:
             raise RuntimeError("the pool is too small")
         sequences.advance(rows, sequences.length[rows])
         sequences.close(sequence)
-        ledger.take_effects()
-        ledger.changes.clear()
+        pool.take_effects()
+        pool.changes.clear()
         return onboarding.tokens
 
     def whole(self, prompt):
@@ -72,7 +72,7 @@ class Kvtide:
             self._report()
             self.rank.commit(batch, _forward(batch))
         self._report()
-        self.rank.ledger.take_effects()
+        self.rank.pool.take_effects()
         self.coordinator.notices.clear()
 
     def step(self):

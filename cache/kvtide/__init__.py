@@ -4,10 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from kvtide.cache import KVCache
-    from kvtide.core.ledger import Shortfall
+    from kvtide.core.pages.pool import Shortfall
     from kvtide.errors import InputError, KVLostError
-    from kvtide.handles import Handle, Step
+    from kvtide.library.cache import KVCache
+    from kvtide.library.handles import Handle, Step
 
 __all__ = ["Handle", "InputError", "KVCache", "KVLostError", "Shortfall", "Step"]
 
@@ -16,4 +16,4 @@ def __getattr__(name: str) -> object:
     """These load torch, which most importers of the package do without."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module("kvtide.cache"), name)
+    return getattr(import_module("kvtide.library.cache"), name)

@@ -11,10 +11,10 @@ from kvtide_service.client.errors import KVTideError
 from kvtide_service.client.sync import Client
 from kvtide_service.commands.remote import with_client
 from kvtide_service.commands.show import plain
-from kvtide_service.config import Settings, parse_size
-from kvtide_service.flags import JsonFlag, with_settings
 from kvtide_service.logs import configure_logs
-from kvtide_service.workloads import Planning, Simulation
+from kvtide_service.settings.config import Settings, parse_size
+from kvtide_service.settings.flags import JsonFlag, with_settings
+from kvtide_service.settings.workloads import Planning, Simulation
 
 app = typer.Typer(help="A distributed KV cache for LLM serving.", add_completion=False, pretty_exceptions_enable=False)
 bench = typer.Typer(help="Measure this machine.")

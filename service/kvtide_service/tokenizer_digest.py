@@ -5,7 +5,7 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download, try_to_load_from_cache
 
-from kvtide.core.keys import digest
+from kvtide.core.pages.keys import digest
 
 FAST_TOKENIZER = "tokenizer.json"
 OTHER_VOCABULARIES = ("*.model", "tokenizer.model.*", "*.tiktoken", "tekken.json", "vocab.*", "added_tokens.json")

@@ -5,9 +5,9 @@ import os
 import numpy as np
 import torch
 
-from kvtide.core.connected import Attach, EngineHello, EngineReport, Load, Paging, Served
-from kvtide.core.keys import chain
-from kvtide.core.queue import Scope
+from kvtide.core.coordinator.queue import Scope
+from kvtide.core.pages.keys import chain
+from kvtide.core.protocol.connector import Attach, EngineHello, EngineReport, Load, ModelInfo, Paging
 from kvtide_service.connectors.client import Client
 from kvtide_service.connectors.copier import fence
 from kvtide_service.connectors.options import Options
@@ -18,7 +18,7 @@ from serving import until
 BLOCK, LAYERS, PAGES, VALUES = 16, 4, 64, 32_768
 PAGE_BYTES = LAYERS * VALUES * 2
 # An engine on a GPU has the tier pack its pages, which a client on a CPU can do too.
-SERVED = Served("a model", b"weights", Paging((("full", None, PAGE_BYTES),), BLOCK, "bf16", 4096, 1000), "cuda")
+SERVED = ModelInfo("a model", b"weights", Paging((("full", None, PAGE_BYTES),), BLOCK, "bf16", 4096, 1000), "cuda")
 
 
 class Engine:
@@ -35,7 +35,7 @@ class Engine:
         return future.result()
 
     def pages(self, tokens):
-        root = until(lambda: self.client.session).lineage.epochs.root(Scope(model=SERVED.model_key))
+        root = until(lambda: self.client.session).key_context.epochs.root(Scope(model=SERVED.model_key))
         numbers = np.arange(len(tokens) // BLOCK)
         return Pages(chain(root, np.array(tokens, np.uint32), BLOCK), 0 * numbers, numbers, numbers, 0 * numbers)
 

@@ -1,5 +1,6 @@
 """The code that both connectors share, against the real service, with neither engine installed."""
 
+import math
 import os
 import signal
 import subprocess
@@ -12,10 +13,11 @@ import torch
 from connectors.least import BLOCK, PAGE_BYTES, PAGES, Engine
 from connectors.service import host_pid, serve_engines, settled, socket_name, stopped
 from kvtide.errors import InputError
-from kvtide_service import KVTideError, Unavailable, wire
-from kvtide_service.connectors.identity import weights_digest
+from kvtide_service import KVTideError, Unavailable
+from kvtide_service.connectors.files import weights_digest
 from kvtide_service.connectors.options import Options
 from kvtide_service.connectors.views import as_pool
+from kvtide_service.net import wire
 from serving import until
 
 
@@ -126,11 +128,11 @@ def test_weights_are_named_by_their_content_or_else_not_shared(tmp_path):
     def named(folder, content):
         (tmp_path / folder).mkdir(exist_ok=True)
         (tmp_path / folder / "model.safetensors").write_text(content)
-        return weights_digest(str(tmp_path / folder), None, "")
+        return weights_digest(str(tmp_path / folder), None, "", math.inf)
 
     assert named("a", "one") == named("b", "one") != named("a", "two")
-    assert weights_digest("s3://bucket/model", None, "") != weights_digest("s3://bucket/model", None, "")
-    assert weights_digest("s3://bucket/model", None, "v1") == weights_digest("elsewhere", None, "v1")
+    assert weights_digest("s3://bucket/model", None, "", 0) is None
+    assert weights_digest("s3://bucket/model", None, "v1", 0) == weights_digest("elsewhere", None, "v1", 0)
 
 
 def test_the_client_loads_none_of_the_services_dependencies():

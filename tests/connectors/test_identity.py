@@ -8,11 +8,11 @@ import pytest
 import torch
 from torch import nn
 
-from kvtide.core.epochs import Epochs
-from kvtide.core.memo import MAX_MODEL_KEYS, Memos
+from kvtide.core.coordinator.epochs import Epochs
+from kvtide.core.coordinator.key_state import MAX_MODEL_KEYS, KeyStates
 from kvtide_service.connectors.files import weights_digest
 from kvtide_service.connectors.identity import Identity
-from kvtide_service.connectors.lineage import Lineage
+from kvtide_service.connectors.key_context import KeyContext
 from kvtide_service.connectors.parameters import ROW_WORDS, parameters_digest
 
 
@@ -68,11 +68,11 @@ def test_the_digest_is_the_same_on_a_gpu():
 
 class Service:
     def __init__(self):
-        self.memos = Memos(Epochs([""], 1, 16), {}, 1)
+        self.key_states = KeyStates(Epochs([""], 1, 16), {}, 1)
 
     def key(self, identity):
-        self.memos.claim(*identity.claim(Lineage.of(self.memos.next())))
-        return identity.key(Lineage.of(self.memos.next()))
+        self.key_states.claim(*identity.claim(KeyContext.of(self.key_states.next())))
+        return identity.key(KeyContext.of(self.key_states.next()))
 
 
 @pytest.mark.parametrize("restarted_first", [False, True])
@@ -88,16 +88,16 @@ def test_an_engine_that_is_updated_in_place_shares_with_one_that_starts_from_the
 
 
 def test_an_engine_whose_parameters_are_unknown_stops_sharing_at_each_sign_of_a_change():
-    identity, lineage = Identity(b"settings", b"files", None), Lineage.of(Service().memos.next())
-    keys = [identity.key(lineage)] + [identity.update(None) and identity.key(lineage) for _ in range(2)]
-    assert keys[0] == b"files" and len(set(keys)) == 3 and identity.claim(lineage) is None
+    identity, key_context = Identity(b"settings", b"files", None), KeyContext.of(Service().key_states.next())
+    keys = [identity.key(key_context)] + [identity.update(None) and identity.key(key_context) for _ in range(2)]
+    assert keys[0] == b"files" and len(set(keys)) == 3 and identity.claim(key_context) is None
 
 
 def test_the_list_of_model_keys_is_bounded():
-    memos = Service().memos
+    key_states = Service().key_states
     for number in range(2 * MAX_MODEL_KEYS):
-        memos.claim(b"%d" % number, b"key")
-    assert len(memos.next().model_keys) == MAX_MODEL_KEYS
+        key_states.claim(b"%d" % number, b"key")
+    assert len(key_states.next().model_keys) == MAX_MODEL_KEYS
 
 
 @pytest.mark.parametrize("change", ["write", "link"])

@@ -10,7 +10,7 @@ import torch
 from connectors.least import BLOCK, PAGE_BYTES, Engine
 from connectors.service import host_pid, serve_engines, settled, socket_name
 from kvtide.errors import InputError
-from kvtide_service.actors.engines import first_engine
+from kvtide_service.actors.host.connectors import first_engine
 from serving import free_port, until
 from two_nodes import two_nodes
 

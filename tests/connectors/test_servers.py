@@ -16,7 +16,7 @@ from benchmarks.peers.vllm_server import SMOLLM2, Server, free_port
 
 from connectors.service import ROOT, host_pid, serve_engines, settled, socket_name, stopped
 from kvtide.memory.arena import Arena
-from kvtide_service.link import dial, engine_endpoint
+from kvtide_service.net.stream import dial, engine_endpoint
 from serving import alive, kill_all, until
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(900), pytest.mark.filterwarnings("ignore:deprecated")]

@@ -7,8 +7,8 @@ import pytest
 from deploy.charts import CHART, EXAMPLES, render, run
 from deploy.containers import prepare
 from kvtide.memory.budget import GIB, Limit, NodeMemory, resolve_budget
-from kvtide_service.config import Settings, parse_size
 from kvtide_service.connectors.options import Options
+from kvtide_service.settings.config import Settings, parse_size
 
 pytestmark = pytest.mark.deploy
 

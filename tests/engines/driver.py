@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from kvtide.core.batch import Batch, Sampling
-from kvtide.core.footprint import Footprint
+from kvtide.core.pages.footprint import Footprint
 from kvtide.engines.hf import TransformersEngine
 from kvtide.layout.resolve import resolve_layout
 from kvtide.memory.pool import Pool

@@ -7,14 +7,14 @@ from functools import partial
 import numpy as np
 
 from kvtide.core.config import RankConfig
-from kvtide.core.coordinator import Coordinator
-from kvtide.core.keys import root_key
-from kvtide.core.queue import Entry
-from kvtide.core.rank import Rank
-from kvtide.core.requests import new_request
+from kvtide.core.coordinator.coordinator import Coordinator
+from kvtide.core.coordinator.queue import RequestState
+from kvtide.core.pages.keys import root_key
+from kvtide.core.protocol.request import new_request
+from kvtide.core.rank.scheduler import Rank
 from kvtide.engines.hf import TransformersEngine
 from kvtide.engines.runner import Runner
-from kvtide.local import LocalHost
+from kvtide.library.local import LocalHost
 from kvtide.memory.pool import Pool
 from kvtide.ops.effects import apply_effect
 from kvtide.sim.audit import audit_host, audit_rank
@@ -82,7 +82,7 @@ class Hosted:
         for prompt in prompts:
             tokens = np.array(prompt, np.uint32)
             request = new_request(next(coordinator.handles), tokens, new, root_key(b""), size, reuse=True)
-            self.entries.append(Entry(request._replace(**fields), 0.0))
+            self.entries.append(RequestState(request._replace(**fields), 0.0))
             assert coordinator.submit(self.entries[-1]) is None
         outputs, idle = {entry.handle: [] for entry in self.entries}, 0
         turns = itertools.cycle(range(17))

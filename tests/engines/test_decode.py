@@ -11,7 +11,7 @@ from triton.runtime.interpreter import InterpretedFunction
 
 from engines.driver import Driver, random_prompts
 from kvtide.core.batch import Batch
-from kvtide.core.footprint import visible
+from kvtide.core.pages.footprint import visible
 from kvtide.engines import decode, decode_kernel
 from kvtide.engines.attention import Attention
 from kvtide.engines.decode import DecodeAttention, plan_attention

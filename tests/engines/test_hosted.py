@@ -8,8 +8,8 @@ from transformers import DynamicCache
 from engines.driver import on_each_device, random_prompts
 from engines.hosted import Hosted
 from kvtide.core.batch import Sampling
-from kvtide.core.footprint import Footprint
-from kvtide.core.shifts import shift_range
+from kvtide.core.pages.footprint import Footprint
+from kvtide.core.protocol.shifts import shift_range
 from kvtide.engines import hf
 from kvtide.engines.hf import LoadedModel
 from kvtide.layout.resolve import resolve_layout
@@ -76,7 +76,7 @@ def test_a_pool_holds_the_bytes_that_the_layout_says(name, token_bytes):
     assert layout.bytes_per_token == sum(token_bytes)
     with Hosted(model, layout, 512 * layout.bytes_per_token) as hosted:
         held = []
-        hosted.on_step = lambda: held.append(hosted.rank.ledger.usage().held)
+        hosted.on_step = lambda: held.append(hosted.rank.pool.usage().held)
         hosted.generate([[5] * 64], 2)
         # No page is wider than its tokens: exactly the bytes of the 65 that were run have been written.
         assert int((hosted.pool.bytes.view(torch.int32) != -1).sum()) * 4 == 65 * sum(token_bytes)

@@ -5,7 +5,7 @@ import torch
 
 from engines.hosted import Hosted
 from kvtide.core.batch import Sampling
-from kvtide.core.coordinator import Ended
+from kvtide.core.coordinator.coordinator import Ended
 from kvtide.engines.hf import LoadedModel
 from kvtide.engines.sampling import sample
 from kvtide.errors import NotFiniteError
@@ -32,7 +32,7 @@ def test_a_nan_in_any_chunk_fails_its_request_caches_nothing_and_changes_no_othe
     with Hosted(model, layout, 512 * layout.bytes_per_token, max_prefill_tokens=16, draft_tokens=drafts) as hosted:
         model.module.get_input_embeddings().weight[BAD, 0] = torch.nan
         bad = [BAD if position == at else 10 + position for position in range(60)]
-        assert hosted.generate([bad], 4) == [[]] and hosted.rank.ledger.used_bytes == 0
+        assert hosted.generate([bad], 4) == [[]] and hosted.rank.pool.used_bytes == 0
         together = hosted.generate([*good, bad], 12)
         assert together == [*hosted.generate(good, 12), []]
     causes = [notice.cause for notice in hosted.coordinator.notices if isinstance(notice, Ended) and notice.cause]

@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kvtide.core.directory import Directory
-from kvtide.core.labels import SALT
-from kvtide.core.messages import NO_MEMO, Memo, Purge
+from kvtide.core.coordinator.prefix_directory import Directory
+from kvtide.core.pages.labels import SALT
+from kvtide.core.protocol.host import NO_KEY_STATE, KeyState
+from kvtide.core.protocol.rank import Purge
 from kvtide.errors import InputError
 from kvtide.memory import folder
 from kvtide.memory.disk import Disk, Page, runs
@@ -67,8 +68,8 @@ def test_ten_times_the_quota_never_exceeds_it_and_the_newest_pages_stay(tmp_path
         disk.write(pages := [page(int(seed), int(random.integers(*sizes))) for seed in seeds])
         room += 4096 + sum(len(one.data) + ROW_BYTES for one in pages)
         assert all(hits(disk, pages))
-        for came, keys in disk.take_changes():
-            (mirror.update if came else mirror.difference_update)(keys)
+        for stored, keys in disk.take_changes():
+            (mirror.update if stored else mirror.difference_update)(keys)
     assert disk.usage().cached > QUOTA // 2
     assert mirror == set(reopened(disk).take_changes(all_over=True)[0].keys)
 
@@ -168,15 +169,15 @@ def test_a_purge_outlasts_a_restart_and_deletes_what_it_leaves_empty(tmp_path):
 
 def test_the_memo_and_the_folders_name_come_back_unless_they_are_damaged(tmp_path):
     disk = Disk(tmp_path, QUOTA)
-    disk.remember(Memo(7, ("a",), ("ann",), np.array([0, 0, 5])))
+    disk.remember(KeyState(7, ("a",), ("ann",), np.array([0, 0, 5])))
     name, disk = disk.folder.name, reopened(disk)
-    assert (disk.folder.name, disk.folder.memo[:3], disk.folder.memo.epochs.tolist()) == (
+    assert (disk.folder.name, disk.folder.key_state[:3], disk.folder.key_state.epochs.tolist()) == (
         name,
         (7, ("a",), ("ann",)),
         [0, 0, 5],
     )
     flip(disk.folder.path / "memo", -1)
-    assert reopened(disk).folder.memo is NO_MEMO
+    assert reopened(disk).folder.key_state is NO_KEY_STATE
 
 
 def test_only_the_owner_can_read_it_whatever_the_umask_and_other_files_are_left_alone(tmp_path):
@@ -185,7 +186,7 @@ def test_only_the_owner_can_read_it_whatever_the_umask_and_other_files_are_left_
     try:
         disk = Disk(tmp_path, QUOTA)
         disk.write([page(0)])
-        disk.remember(NO_MEMO)
+        disk.remember(NO_KEY_STATE)
     finally:
         os.umask(umask)
     ours = [disk.folder.path, *disk.folder.path.iterdir()]
@@ -212,13 +213,17 @@ def test_a_folder_in_format_1_opens_whole(tmp_path):
         (tmp_path / "kvtide-1" / file.name).write_bytes(file.read_bytes())
     disk, pages = Disk(tmp_path, QUOTA), [Page(bytes([n]) * (31 + n), n, memoryview(bytes([n]) * 100)) for n in (1, 2)]
     assert hits(disk, pages) == [True, True] and [disk.find(one.key).row.label for one in pages] == [1, 2]
-    assert disk.folder.memo[:3] == (7, (disk.folder.name,), ("ann",)) and disk.folder.memo.epochs.tolist() == [0, 0, 5]
+    assert disk.folder.key_state[:3] == (
+        7,
+        (disk.folder.name,),
+        ("ann",),
+    ) and disk.folder.key_state.epochs.tolist() == [0, 0, 5]
 
 
 @pytest.mark.parametrize("deleted", [".", "kvtide-1", "kvtide-1/*", "*/*.pages", "*/*.keys", "*/memo", "*/lock"])
 def test_after_a_deletion_it_has_only_what_is_left_and_its_memo_and_goes_on(tmp_path, deleted):
     disk, old, new = Disk(tmp_path, QUOTA), [page(seed) for seed in range(30)], [page(seed) for seed in range(30, 60)]
-    disk.remember(Memo(7, ("holder",), ("ann",)))
+    disk.remember(KeyState(7, ("holder",), ("ann",)))
     disk.write(old)
     for path in [tmp_path] if deleted == "." else list(tmp_path.glob(deleted)):
         shutil.rmtree(path) if path.is_dir() else path.unlink()
@@ -230,7 +235,7 @@ def test_after_a_deletion_it_has_only_what_is_left_and_its_memo_and_goes_on(tmp_
     assert [one.key in listed.keys for one in old + new] == hits(disk, old + new) == expected
     again = reopened(disk)
     assert hits(again, old + new) == expected and again.usage() == disk.usage()
-    assert (again.folder.name, again.folder.memo.version) == (disk.folder.name, 7)
+    assert (again.folder.name, again.folder.key_state.version) == (disk.folder.name, 7)
 
 
 @pytest.mark.parametrize("trouble", ["another kvtide", "no longer mounted", "read-only"])
@@ -245,7 +250,7 @@ def test_a_folder_that_cannot_be_used_is_left_alone_and_gets_the_latest_memo_onc
             shutil.rmtree(disk.folder.path)
             patch.setattr(os.path, "ismount", lambda path: trouble != "no longer mounted")
         other = folder.Folder(tmp_path) if trouble == "another kvtide" else None
-        for attempt in lambda: disk.remember(Memo(7)), lambda: disk.write([page(0)]):
+        for attempt in lambda: disk.remember(KeyState(7)), lambda: disk.write([page(0)]):
             with pytest.raises(OSError, match=trouble):
                 attempt()
         assert trouble in disk.folder_failure
@@ -253,7 +258,7 @@ def test_a_folder_that_cannot_be_used_is_left_alone_and_gets_the_latest_memo_onc
     if other:
         other.close()
     disk.repair()
-    assert not disk.folder_failure and reopened(disk).folder.memo.version == 7
+    assert not disk.folder_failure and reopened(disk).folder.key_state.version == 7
 
 
 def test_a_folder_that_is_opened_later_still_has_its_pages(tmp_path):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from kvtide.core.ledger import Freed, Moved
+from kvtide.core.pages.pool import Freed, Moved
 from kvtide.memory.moves import apply_moves
 
 

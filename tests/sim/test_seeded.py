@@ -3,10 +3,11 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from kvtide.core import fairness, rank, transfers, turns
-from kvtide.core.ledger import Ledger
-from kvtide.core.roster import Roster
-from kvtide.core.sequences import Sequences
+from kvtide.core.coordinator import fair_queue, stalls
+from kvtide.core.pages.pool import PagePool
+from kvtide.core.rank import host_client, scheduler
+from kvtide.core.rank.active import ActiveSequences
+from kvtide.core.rank.block_tables import BlockTables
 from kvtide.engines.runner import Runner
 from kvtide.sim import seeded
 from kvtide.sim.faults import FaultyMover
@@ -44,19 +45,19 @@ def unaudited(monkeypatch):
 
 
 def test_claiming_a_prompt_piece_by_piece_is_caught(monkeypatch):
-    monkeypatch.setattr(Roster, "next_tokens", lambda self, request: 1)
+    monkeypatch.setattr(ActiveSequences, "next_tokens", lambda self, request: 1)
     assert "promised its whole prompt" in first_failure()
 
 
 def test_not_holding_a_page_in_flight_is_caught(monkeypatch):
-    monkeypatch.setattr(Ledger, "begin_copy", lambda self, pages: None)
-    monkeypatch.setattr(Ledger, "end_copy", lambda self, pages, keep=True: None)
+    monkeypatch.setattr(PagePool, "begin_copy", lambda self, pages: None)
+    monkeypatch.setattr(PagePool, "end_copy", lambda self, pages, keep=True: None)
     assert "ledger" in first_failure()
 
 
 def test_ending_a_copy_on_a_timer_is_caught_as_wrong_bytes(monkeypatch, unaudited):
     monkeypatch.setattr(FaultyMover, "busy", lambda self, copy_id: False)
-    monkeypatch.setattr(transfers, "COPY_CHECK_S", 0)
+    monkeypatch.setattr(host_client, "COPY_CHECK_S", 0)
     assert "was written" in first_failure()
 
 
@@ -69,24 +70,24 @@ def test_publishing_a_block_before_its_last_token_has_run_is_caught_as_wrong_byt
         if due.any() and not self.footprint.sliding:
             self._publish_up_to(rows[due], public[due])
 
-    advance = Sequences.advance
-    monkeypatch.setattr(Sequences, "advance", early)
+    advance = BlockTables.advance
+    monkeypatch.setattr(BlockTables, "advance", early)
     assert "was written" in first_failure()
 
 
 def test_never_preempting_an_endless_stream_is_caught(monkeypatch):
-    monkeypatch.setattr(rank, "TURN_TOKENS", 1 << 40)
+    monkeypatch.setattr(scheduler, "TURN_TOKENS", 1 << 40)
     assert "endless stream" in first_failure()
 
 
 def test_keeping_a_rank_for_a_request_that_cannot_start_beside_a_lease_is_caught(monkeypatch):
-    monkeypatch.setattr(turns, "PASSABLE", ())
+    monkeypatch.setattr(stalls, "PASSABLE", ())
     assert "fits beside a lease" in first_failure()
 
 
 def test_charging_a_tenant_its_whole_cap_is_caught(monkeypatch):
-    monkeypatch.setattr(fairness, "ADVANCE_TOKENS", 1 << 40)
-    monkeypatch.setattr(fairness.FairQueue, "settle", lambda self, entry: None)
+    monkeypatch.setattr(fair_queue, "ADVANCE_TOKENS", 1 << 40)
+    monkeypatch.setattr(fair_queue.FairQueue, "settle", lambda self, entry: None)
     assert "pays only for what it has used" in first_failure()
 
 

@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 
-from kvtide.core.keys import chain
+from kvtide.core.pages.keys import chain
 from kvtide.sim.workload import conversations, documents
 from serving import SMALL_CONFIG
 

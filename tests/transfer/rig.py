@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from kvtide.core.copies import Copy, Part
+from kvtide.core.protocol.copy import Copy, Part
 from kvtide.memory.arena import Arena
 from kvtide.transfer.cuda import CudaDevice
 from kvtide.transfer.device import Staging

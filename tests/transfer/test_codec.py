@@ -6,8 +6,8 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from kvtide.core.copies import Copy, Part
 from kvtide.core.packing import TILE, PackedFormat
+from kvtide.core.protocol.copy import Copy, Part
 from kvtide.transfer.codec import pack, unpack
 from kvtide.transfer.codec_kernels import CodecKernel
 from kvtide.transfer.device import Staging

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from kvtide.core.copies import Copy, Part, Report
+from kvtide.core.protocol.copy import Copy, Part, Report
 from kvtide.errors import InputError
 from kvtide.memory.arena import Arena
 from kvtide.transfer import cpu

@@ -5,7 +5,7 @@ import threading
 import pytest
 import torch
 
-from kvtide.core.copies import Copy
+from kvtide.core.protocol.copy import Copy
 from kvtide.memory.pinning import PinnedArena
 from kvtide.transfer import staged
 from transfer.lazy_device import LazyEvent, LazyStream

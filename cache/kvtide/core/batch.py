@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvtide.core.arrays import Flags, Ints, Tokens, spans
-from kvtide.core.ledger import ABSENT
+from kvtide.core.pages.arrays import Flags, Ints, Tokens, spans
+from kvtide.core.pages.pool import ABSENT
 from kvtide.layout.groups import Layout
 
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from kvtide.core.footprint import Footprint
-from kvtide.core.ledger import Ledger
-from kvtide.core.slabs import Geometry, pool_geometry
+from kvtide.core.pages.footprint import Footprint
+from kvtide.core.pages.pool import PagePool
+from kvtide.core.pages.slabs import Geometry, pool_geometry
 from kvtide.errors import InputError
 from kvtide.layout.groups import Layout
 
@@ -77,7 +77,7 @@ class RankConfig:
         """How far ahead all must fit for another to start: further, so that it is not let in only to be turned out."""
         return self.lookahead_tokens + OFFLOAD_STEPS * (self.draft_tokens + 1)
 
-    def ledger(self) -> Ledger:
-        ledger = Ledger(self.geometry.slab_bytes)
-        ledger.grow(self.geometry.slabs, self.capacity_bytes)
-        return ledger
+    def pool(self) -> PagePool:
+        pool = PagePool(self.geometry.slab_bytes)
+        pool.grow(self.geometry.slabs, self.capacity_bytes)
+        return pool

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvtide.core.arrays import Ints
-from kvtide.core.slabs import Geometry, arena_geometry
+from kvtide.core.pages.arrays import Ints
+from kvtide.core.pages.slabs import Geometry, arena_geometry
 from kvtide.layout.groups import Layout
 
 TILE = 2048  # values that share one window of exponents

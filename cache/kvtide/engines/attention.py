@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from kvtide.core.arrays import Ints, spans
 from kvtide.core.batch import Batch
-from kvtide.core.footprint import first_visible
+from kvtide.core.pages.arrays import Ints, spans
+from kvtide.core.pages.footprint import first_visible
 from kvtide.ops.paged import PagedKV
 
 TILE_QUERIES = 512  # tokens times the heads that share a KV head

@@ -3,10 +3,10 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from kvtide.core.arrays import Ints, Tokens, spans
 from kvtide.core.batch import Batch, Sampled
-from kvtide.core.footprint import visible
-from kvtide.core.ledger import Effect, Freed, Moved, Spliced
+from kvtide.core.pages.arrays import Ints, Tokens, spans
+from kvtide.core.pages.footprint import visible
+from kvtide.core.pages.pool import Effect, Freed, Moved, Spliced
 from kvtide.errors import InputError
 from kvtide.layout.groups import Layout
 from kvtide.memory.moves import apply_moves

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kvtide.core.batch import Batch
-from kvtide.core.footprint import first_visible
+from kvtide.core.pages.footprint import first_visible
 from kvtide.engines.attention import Attention
 from kvtide.layout.groups import Layout
 from kvtide.ops.formats import FORMATS

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kvtide.core.arrays import Ints, Tokens, spans
+from kvtide.core.pages.arrays import Ints, Tokens, spans
 
 SHORTEST_MATCH = 2  # one token matches by chance, and a wrong draft costs its compute
 LONGEST_MATCH = 4

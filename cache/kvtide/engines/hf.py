@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvtide.core.arrays import spans
 from kvtide.core.batch import Batch, Sampled
+from kvtide.core.pages.arrays import spans
 from kvtide.engines.drafts import accept, propose
 from kvtide.engines.limits import check_layout, check_own_windows
 from kvtide.engines.model import LoadedModel, load_model

@@ -22,7 +22,7 @@ from transformers import (
 )
 from transformers.utils import logging
 
-from kvtide.core.arrays import Ints, Tokens
+from kvtide.core.pages.arrays import Ints, Tokens
 from kvtide.engines.eos import read_eos_tokens
 from kvtide.engines.linear import prepack_linears
 from kvtide.engines.rope_check import check_rope

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, Cache
 
-from kvtide.core.arrays import Ints, Tokens
 from kvtide.core.batch import Batch
+from kvtide.core.pages.arrays import Ints, Tokens
 from kvtide.engines.decode import Attend, plan_attention
 from kvtide.engines.model import LoadedModel
 from kvtide.ops.paged import PagedKV

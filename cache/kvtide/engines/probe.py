@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvtide.core.arrays import Ints, Tokens
 from kvtide.core.batch import Batch, Sampling
+from kvtide.core.pages.arrays import Ints, Tokens
 from kvtide.engines.model import LoadedModel, first_line
 from kvtide.layout.resolve import resolve_layout
 from kvtide.memory.pool import Pool

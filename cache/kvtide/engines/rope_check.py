@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
-from kvtide.core.arrays import NO_INTS, Ints, Tokens
+from kvtide.core.pages.arrays import NO_INTS, Ints, Tokens
 from kvtide.errors import InputError
 from kvtide.ops.rope import Rope
 

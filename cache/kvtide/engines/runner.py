@@ -8,9 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 from kvtide.core.batch import Batch, Sampled
-from kvtide.core.ledger import Effect
-from kvtide.core.messages import Output, Request
-from kvtide.core.rank import Rank
+from kvtide.core.pages.pool import Effect
+from kvtide.core.protocol.rank import Output
+from kvtide.core.protocol.request import Request
+from kvtide.core.rank.scheduler import Rank
 from kvtide.engines.checking import WrongBytesError
 from kvtide.errors import NotFiniteError
 from kvtide.transfer.mover import Mover
@@ -32,18 +33,18 @@ class Runner:
 
     def plan(self, now_s: float) -> Batch | None:
         """Take in finished copies, decide the next step, and start what goes with it."""
-        transfers = self.rank.transfers
-        overdue = transfers.tick(now_s)
+        host_client = self.rank.host_client
+        overdue = host_client.tick(now_s)
         if self.mover:
             for report in self.mover.poll():
-                transfers.copy_done(*report)
+                host_client.copy_done(*report)
         for copy_id in overdue:
             if not (self.mover and self.mover.busy(copy_id)):
-                transfers.copy_done(copy_id, ok=False)
+                host_client.copy_done(copy_id, ok=False)
         batch = self.rank.schedule()
         self._apply_effects()
-        while self.mover and transfers.copies:
-            self.mover.submit(transfers.copies.pop(0))
+        while self.mover and host_client.copies:
+            self.mover.submit(host_client.copies.pop(0))
         return batch
 
     def run(self, batch: Batch, forward: Forward) -> list[Output]:
@@ -79,7 +80,7 @@ class Runner:
         sequences.close(sequence)
 
     def _apart_from_suspects(self, batch: Batch) -> list[Batch]:
-        suspected = np.isin(self.rank.roster.handle[batch.rows], list(self.rank.suspects))
+        suspected = np.isin(self.rank.active.handle[batch.rows], list(self.rank.suspects))
         parts = [batch.select(batch.rows == row) for row in batch.rows[suspected]]
         return parts if suspected.all() else [*parts, batch.select(~suspected)]
 
@@ -105,7 +106,7 @@ class Runner:
         return [batch.select(~first_half), batch.select(first_half)]
 
     def _apply_effects(self) -> None:
-        for effect in self.rank.ledger.take_effects():
+        for effect in self.rank.pool.take_effects():
             self._apply(effect)
 
 

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvtide.core.arrays import Ints, Tokens
 from kvtide.core.batch import Sampling
+from kvtide.core.pages.arrays import Ints, Tokens
 from kvtide.errors import NotFiniteError
 
 SCORES_AT_ONCE = 1 << 22

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
-from kvtide.core.arrays import Ints, Tokens
 from kvtide.core.batch import Batch
-from kvtide.core.footprint import first_visible
+from kvtide.core.pages.arrays import Ints, Tokens
+from kvtide.core.pages.footprint import first_visible
 from kvtide.engines.model import LoadedModel
 from kvtide.ops.paged import PagedKV
 

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kvtide.core.keys import Key
-from kvtide.core.labels import DEAD
-from kvtide.core.ledger import Change, Usage
-from kvtide.core.messages import Memo, Purge
+from kvtide.core.pages.keys import Key
+from kvtide.core.pages.labels import DEAD
+from kvtide.core.pages.pool import Change, Usage
+from kvtide.core.protocol.host import KeyState
+from kvtide.core.protocol.rank import Purge
 from kvtide.errors import InputError
 from kvtide.memory.folder import Folder, memo_files
 from kvtide.memory.segments import ALIGN, ROW_BYTES, Row, Segment, aligned
@@ -52,7 +53,7 @@ class Disk:
         self.folder, self.quota_bytes = Folder(parent, later=later), quota_bytes
         self.folder_failure = ""  # why the last repair failed
         self.write_failure = ""  # why the last write of pages failed
-        self._memo = self.folder.memo  # the latest, which a repair writes again
+        self._key_state = self.folder.key_state  # the latest, which a repair writes again
         self._memo_is_written = True
         self.counters = Counter(dict.fromkeys(("disk_written_bytes", "disk_read_bytes", "disk_bad_pages"), 0))
         self._segments: dict[int, Segment] = {}  # oldest first
@@ -74,7 +75,7 @@ class Disk:
         return self._index.get(key, 0) >> ROW_BITS >= max(1, self._fresh_from)
 
     def usage(self) -> Usage:
-        used = self._segment_bytes + 2 * self.folder.memo_bytes + 4 * ALIGN
+        used = self._segment_bytes + 2 * self.folder.key_state_bytes + 4 * ALIGN
         return Usage(max(0, self.quota_bytes - used), min(used, self.quota_bytes), total=self.quota_bytes)
 
     def take_changes(self, *, all_over: bool = False) -> list[Change]:
@@ -138,9 +139,9 @@ class Disk:
                 self._drop(segment)
         return size_bytes
 
-    def remember(self, memo: Memo) -> None:
+    def remember(self, key_state: KeyState) -> None:
         """Raises OSError."""
-        self._memo = memo
+        self._key_state = key_state
         self._memo_is_written = False
         self.repair()
 
@@ -171,14 +172,14 @@ class Disk:
             raise OSError(errno.EROFS, "it is read-only")
         for number in _numbers(names) - self._segments.keys():
             Segment(path, number).delete()
-        if not self._memo_is_written or (self._memo.version and not memo_files(self._memo) <= names):
+        if not self._memo_is_written or (self._key_state.version and not memo_files(self._key_state) <= names):
             self._write_memo()
 
     def _open_again(self) -> None:
         """Whatever is at the folder's path now may be another folder, so nothing that was known of it is kept."""
         if sum(map(self._abandon, list(self._segments.values()))):
             log.warning("%s has been emptied or replaced, so the disk tier starts again", self.folder.path)
-        self._memo_is_written &= not self._memo.version
+        self._memo_is_written &= not self._key_state.version
         self.folder.take_again()
         try:
             self._load_all()
@@ -187,16 +188,16 @@ class Disk:
                 self._changes.append(Change(True, list(self._index)))
 
     def _write_memo(self) -> None:
-        encoded = self.folder.encode(self._memo)
-        size_bytes = max(sum(aligned(len(content)) for content in encoded.values()), self.folder.memo_bytes)
-        if not self._make_room(2 * (size_bytes - self.folder.memo_bytes)):
+        encoded = self.folder.encode(self._key_state)
+        size_bytes = max(sum(aligned(len(content)) for content in encoded.values()), self.folder.key_state_bytes)
+        if not self._make_room(2 * (size_bytes - self.folder.key_state_bytes)):
             raise OSError(errno.EDQUOT, "--disk-size has no room for the list of invalidations")
-        self.folder.memo_bytes = size_bytes
+        self.folder.key_state_bytes = size_bytes
         try:
-            self.folder.replace_memo(encoded)
+            self.folder.replace_key_state(encoded)
         except OSError as error:
             self._give_way(error)
-            self.folder.replace_memo(encoded)
+            self.folder.replace_key_state(encoded)
         self._memo_is_written = True
 
     def _load_all(self) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from kvtide.core.messages import NO_MEMO, Memo
+from kvtide.core.protocol.host import NO_KEY_STATE, KeyState
 from kvtide.errors import InputError
 from kvtide.memory.segments import aligned, opened, write_at
 from kvtide.memory.vectors import CHECKSUM_BYTES, checksum
@@ -22,8 +22,8 @@ FORMAT = 1
 LOCK_S = 5.0  # a host tier that was killed just now may still have the lock
 
 
-def memo_files(memo: Memo) -> set[str]:
-    return {"memo", "engines"} if memo.secret else {"memo"}
+def memo_files(key_state: KeyState) -> set[str]:
+    return {"memo", "engines"} if key_state.secret else {"memo"}
 
 
 class Folder:
@@ -38,7 +38,7 @@ class Folder:
         real_path = Path(os.path.realpath(self.path))
         self._mount_point = next(path for path in real_path.parents if os.path.ismount(path))
         self._lock: int | None = None
-        self.name, self.memo, self.memo_bytes = secrets.token_hex(8), NO_MEMO, 0
+        self.name, self.key_state, self.key_state_bytes = secrets.token_hex(8), NO_KEY_STATE, 0
         if later:
             return
         try:
@@ -47,7 +47,7 @@ class Folder:
             raise InputError(f"cannot use --disk-path {parent}: {error.strerror}.") from None
         if stored := self._read("memo"):
             self.name, version, holders, tenants, epochs = stored
-            self.memo = Memo(version, holders, tenants, np.frombuffer(epochs, "<i8"), *self._read("engines"))
+            self.key_state = KeyState(version, holders, tenants, np.frombuffer(epochs, "<i8"), *self._read("engines"))
 
     def close(self) -> None:
         if self._lock is not None:
@@ -70,14 +70,20 @@ class Folder:
         except InputError as error:
             raise OSError(errno.EACCES, str(error).rstrip(".")) from None
 
-    def encode(self, memo: Memo) -> dict[str, bytes]:
+    def encode(self, key_state: KeyState) -> dict[str, bytes]:
         """The contents of its files, by name. What only engines behind a connector need is in one of its own."""
-        files: dict[str, object] = {"engines": [memo.secret, memo.model_keys]} if memo.secret else {}
-        files["memo"] = [self.name, memo.version, memo.holders, memo.tenants, memo.epochs.astype("<i8").tobytes()]
+        files: dict[str, object] = {"engines": [key_state.secret, key_state.model_keys]} if key_state.secret else {}
+        files["memo"] = [
+            self.name,
+            key_state.version,
+            key_state.holders,
+            key_state.tenants,
+            key_state.epochs.astype("<i8").tobytes(),
+        ]
         bodies = {name: msgpack.packb(fields) for name, fields in files.items()}
         return {name: checksum(name.encode(), memoryview(body)) + body for name, body in bodies.items()}
 
-    def replace_memo(self, encoded: dict[str, bytes]) -> None:
+    def replace_key_state(self, encoded: dict[str, bytes]) -> None:
         """When this returns, it outlasts a loss of power."""
         for name, content in encoded.items():
             with opened(self.path / "memo.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as fd:
@@ -91,7 +97,7 @@ class Folder:
         """The fields of one of the Memo's files, or none if it is missing or damaged."""
         with suppress(OSError), opened(self.path / name, os.O_RDONLY) as fd:
             stored = memoryview(os.read(fd, os.fstat(fd).st_size))
-            self.memo_bytes += aligned(len(stored))
+            self.key_state_bytes += aligned(len(stored))
             if checksum(name.encode(), stored[CHECKSUM_BYTES:]) == stored[:CHECKSUM_BYTES]:
                 return tuple(msgpack.unpackb(stored[CHECKSUM_BYTES:], use_list=False))
         return ()

@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from kvtide.core.arrays import Ints
-from kvtide.core.ledger import Effect, Moved
+from kvtide.core.pages.arrays import Ints
+from kvtide.core.pages.pool import Effect, Moved
 
 # A store waits for the moves that make its room, and one core copies several times more slowly than the link.
 _SHARED_BYTES = 16 << 20

@@ -8,7 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
-from kvtide.core.slabs import HOST_SLAB_BYTES
+from kvtide.core.pages.slabs import HOST_SLAB_BYTES
 from kvtide.memory.arena import Arena
 
 log = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from zlib import crc32
 import numpy as np
 from numpy.typing import NDArray
 
-from kvtide.core.keys import Key
+from kvtide.core.pages.keys import Key
 from kvtide.memory.vectors import checksum, exhaust
 
 ALIGN = 4096

@@ -2,7 +2,7 @@
 
 import torch
 
-from kvtide.core.ledger import Effect, Moved, Spliced
+from kvtide.core.pages.pool import Effect, Moved, Spliced
 from kvtide.ops.paged import PagedKV
 
 MOVE_BYTES = 64 << 20  # the most that a move holds outside the pool

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvtide.core.arrays import Ints
+from kvtide.core.pages.arrays import Ints
 from kvtide.errors import InputError
 from kvtide.layout.groups import vector_bytes
 from kvtide.memory.pool import Pool

@@ -7,30 +7,16 @@ from functools import partial
 from itertools import count
 from typing import cast
 
-from kvtide.core.arrays import Tokens
 from kvtide.core.batch import Batch
 from kvtide.core.config import RankConfig
-from kvtide.core.coordinator import ONE_TENANT, Coordinator, Ended, Started
-from kvtide.core.eviction import EvictionPolicy
-from kvtide.core.host import HostTier
-from kvtide.core.ledger import Change
-from kvtide.core.messages import (
-    NO_MEMO,
-    FromHost,
-    Grant,
-    HostReport,
-    Memo,
-    Outcome,
-    Output,
-    Purge,
-    RankReport,
-    Slots,
-    Stage,
-    ToHost,
-    ToNode,
-    ToRank,
-)
-from kvtide.core.rank import Rank
+from kvtide.core.coordinator.coordinator import ONE_TENANT, Coordinator, Ended, Started
+from kvtide.core.host.tier import HostTier
+from kvtide.core.pages.arrays import Tokens
+from kvtide.core.pages.eviction import EvictionPolicy
+from kvtide.core.pages.pool import Change
+from kvtide.core.protocol.host import NO_KEY_STATE, FromHost, Grant, HostReport, KeyState, Slots, Stage, ToHost, ToNode
+from kvtide.core.protocol.rank import Outcome, Output, Purge, RankReport, ToRank
+from kvtide.core.rank.scheduler import Rank
 from kvtide.sim.clock import Link
 from kvtide.sim.disk import CLIENT, SimDisk
 from kvtide.sim.world import CrashError, World
@@ -81,7 +67,7 @@ class Cluster:
         self._make_rank = make_rank
         self.coordinator = self._new_coordinator()
         self.disk = SimDisk(world, config.disk_bytes, self._flush_host) if config.disk_bytes else None
-        self._memo, self._outcomes = NO_MEMO, self.disk.outcomes if self.disk else []
+        self._key_state, self._outcomes = NO_KEY_STATE, self.disk.outcomes if self.disk else []
         self._host_up, self._host_down = (Link(self.clock, world.message_s) for _ in range(2))
         self.on_notice: Callable[[Started | Ended], None] = lambda notice: None
         self.on_output: Callable[[Output], None] | None = None
@@ -107,7 +93,7 @@ class Cluster:
         if self.disk:
             self.disk.attach(self.host, self.arena)
         else:
-            self._memo = NO_MEMO
+            self._key_state = NO_KEY_STATE
         self._greet_host()
         for rank in self.ranks.values():
             self._connect(rank)
@@ -160,8 +146,8 @@ class Cluster:
         self._host_up.open = self._host_down.open = False
         self._host_up, self._host_down = (Link(self.clock, self.world.message_s) for _ in range(2))
         holder = "disk" if self.disk else str(self.host.incarnation)
-        self.coordinator.add_host(NODE, self.host.incarnation, holder, self._memo)
-        self.host.ledger.repeat_changes()
+        self.coordinator.add_host(NODE, self.host.incarnation, holder, self._key_state)
+        self.host.pool.repeat_changes()
         if self.disk:
             self.disk.changes = [Change(True, list(self.disk.pages))]
         self._flush_host()
@@ -170,7 +156,7 @@ class Cluster:
     def _connect(self, rank: SimRank) -> None:
         rank.to_host.open = rank.from_host.open = False
         rank.to_host, rank.from_host = (Link(self.clock, self.world.message_s) for _ in range(2))
-        rank.core.transfers.host_lost()
+        rank.core.host_client.host_lost()
         rank.runner.mover = self.world.mover(rank.runner, self.arena, partial(self._wake, rank))
         self.host.join(rank.core.incarnation)
         self._flush_host()
@@ -236,14 +222,14 @@ class Cluster:
                 core.start_over()
                 self._greet(rank)
             elif isinstance(message, Grant | Slots):
-                core.transfers.handle(message)
+                core.host_client.handle(message)
             else:
                 core.handle(message)
         rank.inbox.clear()
         rank.batch = rank.runner.plan(self.clock.now_s)
-        if core.transfers.to_host:
-            rank.to_host.send(partial(self._host_receives, core.incarnation, core.transfers.to_host))
-            core.transfers.to_host = []
+        if core.host_client.to_host:
+            rank.to_host.send(partial(self._host_receives, core.incarnation, core.host_client.to_host))
+            core.host_client.to_host = []
         if report := core.report(idle=rank.batch is None):
             rank.up.send(partial(self._rank_reports, rank.index, report))
         self.on_step(rank)
@@ -263,8 +249,8 @@ class Cluster:
         self._flush_host()
 
     def _host_obeys(self, message: ToNode) -> None:
-        if isinstance(message, Memo):
-            self._memo = message
+        if isinstance(message, KeyState):
+            self._key_state = message
         elif self.disk and isinstance(message, Stage):
             self.disk.stage(message)
         else:
@@ -278,7 +264,7 @@ class Cluster:
 
     def _flush_host(self) -> None:
         host = self.host
-        self.world.apply_to_arena(self.arena, host.ledger.take_effects())
+        self.world.apply_to_arena(self.arena, host.pool.take_effects())
         by_incarnation = {rank.core.incarnation: rank for rank in self.ranks.values()}
         for incarnation, message in host.outbox:
             if rank := by_incarnation.get(incarnation):
@@ -294,9 +280,9 @@ class Cluster:
             report = report._replace(state=report.state._replace(disk=disk.usage()), disk_changes=disk.changes)
             disk.changes = []
         self._host_up.send(partial(self._host_reports, report))
-        if not self._committing and (slabs := host.wanted_slabs()) > host.ledger.slabs.count:
+        if not self._committing and (slabs := host.wanted_slabs()) > host.pool.slabs.count:
             self._committing = True
-            size_bytes = (slabs - host.ledger.slabs.count) * host.geometry.slab_bytes
+            size_bytes = (slabs - host.pool.slabs.count) * host.geometry.slab_bytes
             self.clock.after(size_bytes / self.world.cost.commit_bytes_per_s, partial(self._committed, host, slabs))
 
     def _committed(self, host: HostTier, slabs: int) -> None:

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.random import Generator
 
-from kvtide.core.control import Control, Task
-from kvtide.core.epochs import BY_ADAPTER, BY_MODEL, BY_SALT
-from kvtide.core.queue import Entry, Scope
-from kvtide.core.retention import Range
+from kvtide.core.coordinator.cache_ops import CacheOpTracker, Task
+from kvtide.core.coordinator.epochs import BY_ADAPTER, BY_MODEL, BY_SALT
+from kvtide.core.coordinator.queue import RequestState, Scope
+from kvtide.core.coordinator.retention import Range
 from kvtide.sim.audit import require
 from kvtide.sim.cluster import Cluster
 from kvtide.sim.scenarios import pick
@@ -17,14 +17,14 @@ from kvtide.sim.scenarios import pick
 
 class Controls:
     def __init__(self, cluster: Cluster, random: Generator) -> None:
-        self.entries: list[Entry] = []  # all that were ever submitted
+        self.entries: list[RequestState] = []  # all that were ever submitted
         self._cluster, self._random = cluster, random
         self._prompts: dict[int, list[int]] = {}
         self._started_s: dict[int, float] = {}
         self._invalidated: list[tuple[float, Scope, int, Task]] = []
 
     @property
-    def _control(self) -> Control:
+    def _control(self) -> CacheOpTracker:
         return self._cluster.coordinator.control
 
     def coordinator_lost(self) -> None:
@@ -36,7 +36,7 @@ class Controls:
         tenants = [Scope(tenant) for tenant in self._cluster.coordinator.shares]
         return pick(self._random, *[tenants[0]] * 5, *tenants, tenants[0]._replace(salt="s", adapter="a"))
 
-    def submitted(self, entry: Entry) -> None:
+    def submitted(self, entry: RequestState) -> None:
         self.entries.append(entry)
         self._prompts[entry.handle] = entry.request.tokens.tolist()
 
@@ -63,7 +63,7 @@ class Controls:
         self._invalidated.append((now_s, scope, mask, self._control.invalidate(scope, mask, now_s)))
         self._cluster.poke()
 
-    def started(self, entry: Entry) -> None:
+    def started(self, entry: RequestState) -> None:
         """Its hit must be the work of its own scope, and of a request that had not begun at the last invalidation."""
         if entry.handle in self._started_s:
             return
@@ -79,7 +79,7 @@ class Controls:
         hit = entry.hit_tokens
         require(not hit or hit <= max(reaches, default=0), "bytes: nothing invalidated, or of another scope, is hit")
 
-    def _fetch_back(self, entry: Entry) -> None:
+    def _fetch_back(self, entry: RequestState) -> None:
         self._control.prefetch(entry.scope, entry.request.keys)
         self._cluster.poke()
 

@@ -6,11 +6,12 @@ from itertools import count
 
 import numpy as np
 
-from kvtide.core.host import HostTier
-from kvtide.core.keys import Key
-from kvtide.core.labels import DEAD
-from kvtide.core.ledger import ABSENT, Change, Usage
-from kvtide.core.messages import Done, Outcome, Purge, Reserve, Slots, Stage
+from kvtide.core.host.tier import HostTier
+from kvtide.core.pages.keys import Key
+from kvtide.core.pages.labels import DEAD
+from kvtide.core.pages.pool import ABSENT, Change, Usage
+from kvtide.core.protocol.host import Complete, PrepareStore, Slots, Stage
+from kvtide.core.protocol.rank import Outcome, Purge
 from kvtide.sim.world import Bytes, World
 
 CLIENT = -1  # its name at the host tier
@@ -23,7 +24,7 @@ class SimDisk:
         self.changes: list[Change] = []
         self.outcomes: list[Outcome] = []
         self._world, self._size_bytes, self._flush = world, size_bytes, flush
-        self._asks = count()
+        self._ops = count()
 
     def attach(self, host: HostTier, arena: Bytes) -> None:
         self._host, self._arena, host.on_disk = host, arena, self.pages
@@ -35,10 +36,10 @@ class SimDisk:
         return Usage(self._size_bytes - used, used, total=self._size_bytes)
 
     def store(self) -> None:
-        ledger, keys, self._host.for_disk = self._host.ledger, self._host.for_disk, []
-        for key, slot in zip(keys, ledger.find(keys).tolist(), strict=True):
-            if slot != ABSENT and (label := int(ledger.labels[slot])) != DEAD:
-                self.pages[key] = self._arena[ledger.offsets[slot] :][: ledger.sizes[slot]].copy(), label
+        pool, keys, self._host.for_disk = self._host.pool, self._host.for_disk, []
+        for key, slot in zip(keys, pool.find(keys).tolist(), strict=True):
+            if slot != ABSENT and (label := int(pool.labels[slot])) != DEAD:
+                self.pages[key] = self._arena[pool.offsets[slot] :][: pool.sizes[slot]].copy(), label
                 self.changes.append(Change(True, [key]))
         while self.usage().free < 0:
             self._drop(next(iter(self.pages)))
@@ -48,20 +49,20 @@ class SimDisk:
             self._drop(key)
 
     def stage(self, stage: Stage) -> None:
-        keys, ask = [key for key in stage.keys if key in self.pages], next(self._asks)
+        keys, op = [key for key in stage.keys if key in self.pages], next(self._ops)
         pages = [self.pages[key][0] for key in keys]
-        self._staging[ask], sizes = (stage.handle, keys, pages), np.array(list(map(len, pages)), np.int64)
+        self._staging[op], sizes = (stage.handle, keys, pages), np.array(list(map(len, pages)), np.int64)
         labels = np.full(len(keys), stage.label)
-        self._host.handle(CLIENT, Reserve(ask, keys, sizes, None, labels=labels, as_they_are=True))
+        self._host.handle(CLIENT, PrepareStore(op, keys, sizes, None, labels=labels, as_they_are=True))
 
     def answered(self, slots: Slots) -> None:
-        if slots.ask in self._staging:
+        if slots.op in self._staging:
             self._world.clock.after(10 * self._world.message_s(), partial(self._read, self._host, slots))
 
     def _read(self, host: HostTier, slots: Slots) -> None:
         if host is not self._host:
             return
-        (handle, keys, pages), spoiled = self._staging.pop(slots.ask), []
+        (handle, keys, pages), spoiled = self._staging.pop(slots.op), []
         for index, offset in zip(slots.indices.tolist(), slots.offsets.tolist(), strict=True):
             if self._world.random.random() < SPOILS:
                 spoiled.append(offset)
@@ -69,7 +70,7 @@ class SimDisk:
             else:
                 self._arena[offset : offset + len(pages[index])] = pages[index]
                 host.counters["disk_read_bytes"] += len(pages[index])
-        host.handle(CLIENT, Done(slots.ask, True, spoiled=tuple(spoiled)))
+        host.handle(CLIENT, Complete(slots.op, True, spoiled=tuple(spoiled)))
         self.outcomes.append(Outcome(handle))
         self._flush()
 

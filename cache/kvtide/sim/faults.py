@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvtide.core.arrays import Flags, Ints
 from kvtide.core.batch import Batch, Sampled
-from kvtide.core.copies import Copy, Part, Report
-from kvtide.core.ledger import Effect, Freed
 from kvtide.core.packing import Packing
-from kvtide.core.rank import Rank
-from kvtide.core.transfers import HOST_TIMEOUT_S
+from kvtide.core.pages.arrays import Flags, Ints
+from kvtide.core.pages.pool import Effect, Freed
+from kvtide.core.protocol.copy import Copy, Part, Report
+from kvtide.core.rank.host_client import HOST_TIMEOUT_S
+from kvtide.core.rank.scheduler import Rank
 from kvtide.engines.checking import POISON, RECORD, CheckingEngine
 from kvtide.engines.runner import Runner
 from kvtide.errors import NotFiniteError

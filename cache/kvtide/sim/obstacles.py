@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from kvtide.core.arrays import Tokens
-from kvtide.core.queue import PLAIN, Scope
+from kvtide.core.coordinator.queue import PLAIN, Scope
+from kvtide.core.pages.arrays import Tokens
 from kvtide.sim.audit import require
 from kvtide.sim.scenarios import pick
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvtide.core.coordinator import Ended, Started
-from kvtide.core.keys import root_key
-from kvtide.core.payoff import MISSES
-from kvtide.core.queue import Entry
-from kvtide.core.requests import new_request
+from kvtide.core.coordinator.coordinator import Ended, Started
+from kvtide.core.coordinator.hit_stats import MISSES
+from kvtide.core.coordinator.queue import RequestState
+from kvtide.core.pages.keys import root_key
+from kvtide.core.protocol.request import new_request
 from kvtide.sim.cluster import Cluster, SimRank
 from kvtide.sim.traces import TraceRequest
 from kvtide.sim.workload import Workload, byte_steps
@@ -115,7 +115,9 @@ class Replay:
             request = new_request(
                 handle, prompt, cap or output, root_key(b""), layout.block_size, reuse=self._workload.reuse
             )
-            if refusal := coordinator.submit(Entry(request._replace(stop_tokens=(output,) if cap else ()), arrival_s)):
+            if refusal := coordinator.submit(
+                RequestState(request._replace(stop_tokens=(output,) if cap else ()), arrival_s)
+            ):
                 self._first_refusal = self._first_refusal or refusal.message
                 self._ended()
                 continue
@@ -146,7 +148,7 @@ class Replay:
             self._clock.after(0, self._send_next)
 
     def _step(self, rank: SimRank) -> None:
-        host = self._cluster.host.ledger
+        host = self._cluster.host.pool
         self._host_peak = max(self._host_peak, host.used_bytes)
         self._host_peak_held = max(self._host_peak_held, host.used_bytes - host.cached_bytes)
         if rank.batch:
@@ -176,7 +178,7 @@ class Replay:
         self._sample_at_s = self._clock.now_s + self._sample_every_s
 
     def _outcome(self, seconds: float) -> Outcome:
-        cluster, totals, payoff = self._cluster, self._totals, self._cluster.coordinator.payoff
+        cluster, totals, hit_stats = self._cluster, self._totals, self._cluster.coordinator.hit_stats
         counters = [rank.core.counters for rank in cluster.ranks.values()]
         ranks = sum(counters, Counter[str]())
         # With drafts a step yields several tokens, and the bound falls in proportion.
@@ -197,8 +199,8 @@ class Replay:
             host_peak_held_bytes=self._host_peak_held,
             hit_rate=(totals["device"] + totals["host"]) / max(1, totals["prompt"]),
             cached_tokens={"device": totals["device"], "host": totals["host"]},
-            missed_tokens={reason: payoff.tokens[reason] for reason in MISSES},
-            estimated_hit_rates=payoff.estimates(),
+            missed_tokens={reason: hit_stats.tokens[reason] for reason in MISSES},
+            estimated_hit_rates=hit_stats.estimates(),
             seconds=max(0.0, seconds),
             tokens_per_s=totals["output"] / seconds if seconds > 0 else 0.0,
             queue_wait_s=Spread.of(self._queue_waits_s),

@@ -5,8 +5,8 @@ from typing import TypeVar
 from numpy.random import Generator
 
 from kvtide.core.config import RankConfig
-from kvtide.core.eviction import EvictionPolicy
-from kvtide.core.footprint import Footprint
+from kvtide.core.pages.eviction import EvictionPolicy
+from kvtide.core.pages.footprint import Footprint
 from kvtide.layout.groups import Group, Kind, Layout, State
 from kvtide.sim.cluster import ClusterConfig
 from kvtide.sim.faults import Faults

@@ -11,15 +11,15 @@ from functools import partial
 
 import numpy as np
 
-from kvtide.core.arrays import Tokens
-from kvtide.core.coordinator import MAX_LOSSES, RANKS_DIED, Coordinator, Ended, Started
-from kvtide.core.epochs import BY_MODEL
-from kvtide.core.forecast import KINDS
-from kvtide.core.ledger import Ledger
-from kvtide.core.messages import Output, Request
-from kvtide.core.queue import PLAIN, Entry, Scope
-from kvtide.core.requests import carried_on, new_request
-from kvtide.core.shifts import SHIFTED_KV_LOST, shift_range
+from kvtide.core.coordinator.coordinator import MAX_LOSSES, RANKS_DIED, Coordinator, Ended, Started
+from kvtide.core.coordinator.epochs import BY_MODEL
+from kvtide.core.coordinator.queue import PLAIN, RequestState, Scope
+from kvtide.core.pages.arrays import Tokens
+from kvtide.core.pages.pool import PagePool
+from kvtide.core.policy.learned_eviction import KINDS
+from kvtide.core.protocol.rank import Output
+from kvtide.core.protocol.request import Request, carried_on, new_request
+from kvtide.core.protocol.shifts import SHIFTED_KV_LOST, shift_range
 from kvtide.engines.checking import expected_tokens
 from kvtide.errors import InputError
 from kvtide.sim.audit import BrokenPromiseError, audit_host, audit_rank, require
@@ -61,8 +61,8 @@ class Run:
         return self.cluster.coordinator
 
     @property
-    def ledgers(self) -> list[Ledger]:
-        return [self.cluster.host.ledger, *(rank.core.ledger for rank in self.cluster.ranks.values())]
+    def pools(self) -> list[PagePool]:
+        return [self.cluster.host.pool, *(rank.core.pool for rank in self.cluster.ranks.values())]
 
     def request(self, prompt: Tokens, count: int, scope: Scope) -> Request:
         handle, epochs = next(self.coordinator.handles), self.coordinator.epochs
@@ -79,7 +79,7 @@ class Run:
         **options: int,
     ) -> Client | None:
         request = self.request(prompt, count, scope)._replace(stop_tokens=stops, keep=keep)
-        entry = Entry(request, self.clock.now_s, scope=scope, **options)  # type: ignore[arg-type]
+        entry = RequestState(request, self.clock.now_s, scope=scope, **options)  # type: ignore[arg-type]
         refusal = self.coordinator.submit(entry)
         self.controls.submitted(entry)
         self.cluster.poke()
@@ -132,11 +132,11 @@ class Run:
                 waits = [wait.explain() for _, wait in self.coordinator.waits()][:3]
                 raise BrokenPromiseError(f"progress: not finished after {STUCK_S:.0f} s; waiting: {waits}")
         require(all(client.end for client in self.clients.values()), "faults: no request is lost")
-        require(
-            all(tier.used_bytes == tier.cached_bytes for tier in self.ledgers), "ledger: in the end nothing is held"
-        )
+        require(all(tier.used_bytes == tier.cached_bytes for tier in self.pools), "ledger: in the end nothing is held")
         require(not self.coordinator.control.tasks, "progress: every call is answered")
-        require(not any(rank.core.intake.leases for rank in self.cluster.ranks.values()), "progress: every lease ends")
+        require(
+            not any(rank.core.admitter.leases for rank in self.cluster.ranks.values()), "progress: every lease ends"
+        )
 
     def check_reuse(self) -> None:
         config, size = self.cluster.config.rank, self.layout.block_size
@@ -153,7 +153,7 @@ class Run:
     def check_purge(self) -> None:
         self.controls.invalidate(PLAIN, BY_MODEL)
         self.calm()
-        require(not any(ledger.used_bytes for ledger in self.ledgers), "ledger: what is invalidated is freed")
+        require(not any(pool.used_bytes for pool in self.pools), "ledger: what is invalidated is freed")
 
     def _arrive(self, stems: np.ndarray[tuple[int, ...], np.dtype[np.uint32]]) -> None:
         random, longest = self.random, stems.shape[1] - 1
@@ -213,13 +213,13 @@ class Run:
         self.kill_rank(index)
         self.clock.after(self.random.random() / 2, partial(self.cluster.start_rank, index))
 
-    def _resend(self, lost: Entry) -> None:
+    def _resend(self, lost: RequestState) -> None:
         client = self.clients[lost.handle]
         first = client.request
         request = self.request(first.tokens, first.left, lost.scope)
         request = request._replace(stop_tokens=first.stop_tokens, keep=first.keep)
         request = carried_on(request, np.array(client.tokens, np.uint32), self.layout)
-        entry = Entry(request, self.clock.now_s, lost.priority, lost.deadline_s, scope=lost.scope)
+        entry = RequestState(request, self.clock.now_s, lost.priority, lost.deadline_s, scope=lost.scope)
         if request.stopped or not request.left:
             self._notice(Ended(lost, "length"))
         elif (refusal := self.coordinator.submit(entry)) and refusal.kind == "kv_lost":

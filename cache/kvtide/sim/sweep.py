@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvtide.core.arrays import NO_INTS, Ints
-from kvtide.core.eviction import EvictionPolicy
-from kvtide.core.forecast import Forecast
-from kvtide.core.keys import Key, root_key
-from kvtide.core.ledger import ABSENT, Ledger, Shortfall
-from kvtide.core.messages import Request
+from kvtide.core.pages.arrays import NO_INTS, Ints
+from kvtide.core.pages.eviction import EvictionPolicy
+from kvtide.core.pages.keys import Key, root_key
+from kvtide.core.pages.pool import ABSENT, PagePool, Shortfall
+from kvtide.core.policy.learned_eviction import LearnedEviction
+from kvtide.core.protocol.request import Request
 from kvtide.sim.traces import TraceRequest
 
 POINTS = 9
@@ -38,24 +38,24 @@ def keyed(requests: Sequence[TraceRequest], block_size: int) -> list[Keyed]:
     ]
 
 
-def hit_tokens(requests: Sequence[Keyed], forecast: Forecast, block_size: int, cache_blocks: int) -> Ints:
+def hit_tokens(requests: Sequence[Keyed], forecast: LearnedEviction, block_size: int, cache_blocks: int) -> Ints:
     """What each request finds cached. Running takes no time here, so all of the memory is cache."""
-    ledger, hits, root = Ledger(1), [], root_key(b"")
-    ledger.grow(cache_blocks, cache_blocks)
+    pool, hits, root = PagePool(1), [], root_key(b"")
+    pool.grow(cache_blocks, cache_blocks)
     for keys, _, output_tokens in requests:
-        visit = forecast.begin(Request(0, NO_INTS.astype(np.uint32), output_tokens, root, keys))
-        pages = ledger.find(keys := keys[:cache_blocks])
+        access = forecast.begin(Request(0, NO_INTS.astype(np.uint32), output_tokens, root, keys))
+        pages = pool.find(keys := keys[:cache_blocks])
         lacking = np.flatnonzero(pages == ABSENT)
         hits.append(block_size * (int(lacking[0]) if len(lacking) else len(keys)))
-        forecast.found(visit, hits[-1])
-        ledger.hold(pages[pages != ABSENT])
-        if len(lacking) and not isinstance(claimed := ledger.claim({1: len(lacking)}, evict=True), Shortfall):
-            pages[lacking] = ledger.publish([keys[block] for block in lacking.tolist()], claimed[1])
-        ledger.keep(pages, visit.stay.until(visit.stay.clock, 0, len(pages), output_tokens))
-        ledger.release(pages)
-        forecast.end(visit, output_tokens)
-        ledger.changes.clear()
-        ledger.effects.clear()
+        forecast.found(access, hits[-1])
+        pool.hold(pages[pages != ABSENT])
+        if len(lacking) and not isinstance(claimed := pool.claim({1: len(lacking)}, evict=True), Shortfall):
+            pages[lacking] = pool.publish([keys[block] for block in lacking.tolist()], claimed[1])
+        pool.keep(pages, access.eviction_bonus.until(access.eviction_bonus.clock, 0, len(pages), output_tokens))
+        pool.release(pages)
+        forecast.end(access, output_tokens)
+        pool.changes.clear()
+        pool.effects.clear()
     return np.array(hits)
 
 
@@ -70,6 +70,8 @@ def sweep_point(requests: Sequence[Keyed], block_size: int, cache_tokens: int) -
     blocks, total = max(1, cache_tokens // block_size), sum(request.prompt_tokens for request in requests)
 
     def rate(eviction: EvictionPolicy) -> float:
-        return int(hit_tokens(requests, Forecast(eviction, block_size, blocks), block_size, blocks).sum()) / total
+        return (
+            int(hit_tokens(requests, LearnedEviction(eviction, block_size, blocks), block_size, blocks).sum()) / total
+        )
 
     return Point(cache_tokens, rate("learned"), rate("lru"))

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvtide.core.arrays import Ints
-from kvtide.core.footprint import Footprint
+from kvtide.core.pages.arrays import Ints
+from kvtide.core.pages.footprint import Footprint
 from kvtide.sim.traces import Prefix, TraceRequest
 
 

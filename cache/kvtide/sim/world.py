@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from kvtide.core.arrays import spans
 from kvtide.core.batch import Batch, Sampled
-from kvtide.core.copies import Copy, Report
-from kvtide.core.ledger import Effect
 from kvtide.core.packing import Packing
-from kvtide.core.rank import Rank
+from kvtide.core.pages.arrays import spans
+from kvtide.core.pages.pool import Effect
+from kvtide.core.protocol.copy import Copy, Report
+from kvtide.core.rank.scheduler import Rank
 from kvtide.engines.engine import Engine
 from kvtide.engines.runner import Runner
 from kvtide.sim.clock import Clock
@@ -73,11 +73,11 @@ class CountingEngine:
     """Yields 1, 2, 3 and so on, so a request whose stop token is n ends after n tokens."""
 
     def __init__(self, rank: Rank, world: World) -> None:
-        self._roster, self._drafts, self._world = rank.roster, rank.config.draft_tokens, world
+        self._active, self._drafts, self._world = rank.active, rank.config.draft_tokens, world
 
     def forward(self, batch: Batch) -> Sampled:
         counts = batch.samples.astype(np.int64)
-        generated = self._roster.cap[batch.rows] - self._roster.left[batch.rows]
+        generated = self._active.cap[batch.rows] - self._active.left[batch.rows]
         if not self._drafts:
             return Sampled(counts, (generated[batch.samples] + 1).astype(np.uint32))
         lucky = self._world.random.random((self._drafts, len(counts))) < self._world.cost.draft_acceptance

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 from torch import Tensor
 
-from kvtide.core.arrays import Ints
-from kvtide.core.copies import Copy, Report
+from kvtide.core.pages.arrays import Ints
+from kvtide.core.protocol.copy import Copy, Report
 from kvtide.memory.pinning import PinnedArena
 from kvtide.transfer.checks import checked
 from kvtide.transfer.device import Event

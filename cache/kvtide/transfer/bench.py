@@ -13,7 +13,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from kvtide.core.copies import Copy, Direction, Part, Report
+from kvtide.core.protocol.copy import Copy, Direction, Part, Report
 from kvtide.errors import InputError
 from kvtide.memory.arena import Arena
 from kvtide.memory.pool import free_device_bytes

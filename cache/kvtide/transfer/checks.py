@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvtide.core.copies import Copy, Part
 from kvtide.core.packing import PackedFormat
+from kvtide.core.protocol.copy import Copy, Part
 from kvtide.memory.pinning import PinnedArena
 
 

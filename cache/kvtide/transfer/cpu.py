@@ -9,8 +9,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
-from kvtide.core.copies import Copy, Part
 from kvtide.core.packing import PackedFormat
+from kvtide.core.protocol.copy import Copy, Part
 from kvtide.memory.pinning import PinnedArena
 from kvtide.transfer.background import Started
 from kvtide.transfer.codec import pack, unpack

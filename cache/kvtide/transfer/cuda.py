@@ -7,7 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from kvtide.core.arrays import Ints
+from kvtide.core.pages.arrays import Ints
 from kvtide.transfer.device import Event, Kernel, Launch
 from kvtide.transfer.driver import Driver
 

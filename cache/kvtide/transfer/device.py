@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from kvtide.core.arrays import Ints
 from kvtide.core.packing import PIECE_BYTES
+from kvtide.core.pages.arrays import Ints
 from kvtide.memory.pinning import Registry
 
 

@@ -5,7 +5,7 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 
 import numpy as np
 
-from kvtide.core.arrays import Ints
+from kvtide.core.pages.arrays import Ints
 
 _REGISTER_PORTABLE_AND_MAPPED = 0x1 | 0x2
 # CUmemcpyAttributes: read sources in stream order (1), two location hints of two ints each, and flags.

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from kvtide.core.copies import Copy, Report
+from kvtide.core.protocol.copy import Copy, Report
 
 
 class Mover(Protocol):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvtide.core.arrays import Ints
+from kvtide.core.pages.arrays import Ints
 
 _LONG_BYTES = 512 << 10  # copies of this size fill the link as they are
 

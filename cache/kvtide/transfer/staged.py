@@ -16,9 +16,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvtide.core.arrays import Ints
-from kvtide.core.copies import Copy, Part
 from kvtide.core.packing import PackedFormat
+from kvtide.core.pages.arrays import Ints
+from kvtide.core.protocol.copy import Copy, Part
 from kvtide.memory.pinning import PinnedArena
 from kvtide.transfer.background import Started
 from kvtide.transfer.codec_kernels import CodecKernel

@@ -5,7 +5,7 @@ from functools import partial
 from pkgutil import resolve_name
 from typing import NamedTuple
 
-from kvtide.core.ledger import Effect
+from kvtide.core.pages.pool import Effect
 from kvtide.engines.checking import CheckingEngine
 from kvtide.engines.engine import Engine
 from kvtide.errors import InputError

@@ -12,8 +12,8 @@ from typing import Any, NoReturn
 
 import ray
 
-from kvtide_service.link import SECRET_BYTES, Endpoint
-from kvtide_service.listeners import listen
+from kvtide_service.net.listeners import listen
+from kvtide_service.net.stream import SECRET_BYTES, Endpoint
 
 log = logging.getLogger(__name__)
 

@@ -10,13 +10,14 @@ from socket import socket
 
 import torch
 
-from kvtide.core.arrays import total
 from kvtide.core.batch import Batch, Sampled
 from kvtide.core.config import RankConfig
-from kvtide.core.keys import model_key
-from kvtide.core.messages import FromHost, Grant, Output, ToRank
-from kvtide.core.rank import Rank
-from kvtide.core.slabs import Geometry
+from kvtide.core.pages.arrays import total
+from kvtide.core.pages.keys import model_key
+from kvtide.core.pages.slabs import Geometry
+from kvtide.core.protocol.host import FromHost, Grant
+from kvtide.core.protocol.rank import Output, ToRank
+from kvtide.core.rank.scheduler import Rank
 from kvtide.engines.runner import Runner, describe
 from kvtide.errors import InputError
 from kvtide.layout.groups import Dtype
@@ -27,9 +28,9 @@ from kvtide.transfer.device import Staging
 from kvtide.transfer.open import open_mover
 from kvtide_service.actors.hosting import Build, Hosted, load_engine
 from kvtide_service.actors.process import node_listener, run_or_die
-from kvtide_service.link import Endpoint, Link, accept, dial
 from kvtide_service.logs import LogFormat, configure_logs
-from kvtide_service.wire import RankHello, Unpin
+from kvtide_service.net.stream import Endpoint, Link, accept, dial
+from kvtide_service.net.wire import RankHello, Unpin
 
 RETRY_S = 0.005  # a rank that has work but no batch looks again after this long, if nothing wakes it sooner
 REDIAL_S = 0.1
@@ -117,10 +118,10 @@ class RankServer:
         return sampled
 
     def _send(self, outputs: list[Output], *, idle: bool) -> None:
-        transfers = self._core.transfers
-        if self._host and transfers.to_host:
-            self._host.send(transfers.to_host)
-            transfers.to_host = []
+        host_client = self._core.host_client
+        if self._host and host_client.to_host:
+            self._host.send(host_client.to_host)
+            host_client.to_host = []
         report = self._core.report(idle=idle)
         if self._coordinator:
             self._coordinator.send([*outputs, report] if report else outputs)
@@ -165,7 +166,7 @@ class RankServer:
             self._mover.close()
             arena.close()
             self._runner.mover = self._mover = self._host = None
-            self._core.transfers.host_lost()
+            self._core.host_client.host_lost()
             gc.collect()  # the next host tier takes a rank's coming to mean that it has let go of this arena
             self._woken.set()
 
@@ -178,5 +179,5 @@ class RankServer:
                 continue
             if isinstance(message, Grant) and self._mover:
                 self._mover.grow(message.slabs)
-            self._core.transfers.handle(message)
+            self._core.host_client.handle(message)
         self._woken.set()

@@ -6,9 +6,9 @@ from typing import Any, TypedDict, Unpack
 import grpc
 
 from kvtide.errors import InputError
-from kvtide_service.addresses import is_loopback
-from kvtide_service.credentials import check_token, read_ca, read_key_pair
 from kvtide_service.limits import MAX_MESSAGE_BYTES
+from kvtide_service.net.addresses import is_loopback
+from kvtide_service.net.credentials import check_token, read_ca, read_key_pair
 
 RECONNECT_S = 60.0
 OPTIONS = [

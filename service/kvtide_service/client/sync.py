@@ -11,7 +11,6 @@ import grpc
 
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_proto.v1.coordinator_pb2_grpc import CoordinatorStub
-from kvtide_service.addresses import DEFAULT_ADDRESS
 from kvtide_service.client import requests
 from kvtide_service.client.calls import CLOSED, HUNG_UP, REDIAL_S, Calls, Deadline, travels_alone, unwrap
 from kvtide_service.client.channel import Access, Target
@@ -20,6 +19,7 @@ from kvtide_service.client.readiness import POLL_S, Readiness
 from kvtide_service.client.requests import Options, Range, TokenIds
 from kvtide_service.client.results import Event, Hit, Lease, Result, hits_of
 from kvtide_service.client.tokenizer import KnownTokenizer
+from kvtide_service.net.addresses import DEFAULT_ADDRESS
 
 
 class Inbox(SimpleQueue[Event | KVTideError]):

@@ -16,8 +16,8 @@ from kvtide_service.client.aio import AsyncClient
 from kvtide_service.client.results import Result
 from kvtide_service.commands.serve import with_service
 from kvtide_service.commands.show import out, plain, print_json, progress, table
-from kvtide_service.config import Settings
 from kvtide_service.coordinator.server import Service
+from kvtide_service.settings.config import Settings
 
 log = logging.getLogger(__name__)
 

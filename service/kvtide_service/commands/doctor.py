@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from kvtide.core.slabs import HOST_SLAB_BYTES
+from kvtide.core.pages.slabs import HOST_SLAB_BYTES
 from kvtide.errors import InputError
 from kvtide.memory.arena import Arena
 from kvtide.memory.budget import SMALL_TIER_BYTES, NodeMemory, read_memory, resolve_budget

@@ -3,18 +3,18 @@
 from dataclasses import asdict
 from typing import Any
 
-from kvtide.core.admission import Admission
 from kvtide.core.config import RankConfig
-from kvtide.core.footprint import Footprint
-from kvtide.core.host import HostTier
+from kvtide.core.host.tier import HostTier
 from kvtide.core.packing import Packing, default_packing
+from kvtide.core.pages.footprint import Footprint
+from kvtide.core.policy.admission import Admission
 from kvtide.errors import InputError
 from kvtide.layout.groups import Layout
 from kvtide.memory.budget import Budget, read_memory, resolve_budget
 from kvtide.sim.workload import byte_steps
 from kvtide_service.commands.show import out, print_json, size, table
-from kvtide_service.sizing import rank_config, resolve_model, stated_pool_bytes
-from kvtide_service.workloads import Planning
+from kvtide_service.settings.sizing import rank_config, resolve_model, stated_pool_bytes
+from kvtide_service.settings.workloads import Planning
 
 
 def planned_budget(settings: Planning, layout: Layout, packing: Packing) -> Budget:

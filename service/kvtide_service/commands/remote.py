@@ -9,11 +9,11 @@ from typing import Annotated, Any
 
 import typer
 
-from kvtide_service.addresses import DEFAULT_ADDRESS
 from kvtide_service.client.errors import Denied, Unavailable, error_for
 from kvtide_service.client.sync import Client
-from kvtide_service.files import read_file
-from kvtide_service.flags import signed
+from kvtide_service.net.addresses import DEFAULT_ADDRESS
+from kvtide_service.settings.files import read_file
+from kvtide_service.settings.flags import signed
 
 
 @contextmanager

@@ -10,9 +10,9 @@ from typing import TypeVar
 
 from kvtide_service.cluster import RayFailed
 from kvtide_service.commands.show import plain
-from kvtide_service.config import Settings
 from kvtide_service.coordinator.server import Service, running_service
 from kvtide_service.logs import configure_logs
+from kvtide_service.settings.config import Settings
 
 log = logging.getLogger(__name__)
 

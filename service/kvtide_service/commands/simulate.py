@@ -12,8 +12,8 @@ from kvtide.sim.workload import Workload, synthetic
 from kvtide.sim.world import CostModel, World
 from kvtide_service.commands.plan import planned_budget, planned_host_bytes
 from kvtide_service.commands.show import estimates, misses, out, print_json, progress, size, table
-from kvtide_service.sizing import rank_config, resolve_model, stated_pool_bytes
-from kvtide_service.workloads import Simulation
+from kvtide_service.settings.sizing import rank_config, resolve_model, stated_pool_bytes
+from kvtide_service.settings.workloads import Simulation
 
 DEFAULT_REQUESTS = 1000
 SWEEP_BLOCK_SIZE = 512  # for a trace of large blocks, where smaller ones take longer and change little

@@ -7,7 +7,7 @@ from google.protobuf.message import Message
 from rich.console import Group
 from rich.text import Text
 
-from kvtide.core.payoff import TIERS
+from kvtide.core.coordinator.hit_stats import TIERS
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.sync import Client
 from kvtide_service.commands.show import estimates, misses, out, plain, print_json, size, table

@@ -14,13 +14,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from kvtide.core.connected import Attach, Claim
+from kvtide.core.protocol.connector import Attach, Claim
 from kvtide.memory.arena import Arena
 from kvtide_service.connectors.copier import Copier
-from kvtide_service.connectors.lineage import Lineage
+from kvtide_service.connectors.key_context import KeyContext
 from kvtide_service.connectors.options import Options
 from kvtide_service.connectors.session import Session
-from kvtide_service.link import Link, dial, engine_endpoint
+from kvtide_service.net.stream import Link, dial, engine_endpoint
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class Client:
         self.counters: Counter[str] = Counter()  # of its copies
         self._options, self._attach, self._pools = options, attach, pools
         self._session: Session | None = None
-        self._ended: deque[Lineage] = deque(maxlen=MAX_UNREAD)
+        self._ended: deque[KeyContext] = deque(maxlen=MAX_UNREAD)
         self._claim: Claim | None = None
         self._settled = threading.Event()
         self._trouble = ""  # the last that was logged
@@ -61,10 +61,10 @@ class Client:
         session = self._session
         return session if session and not session.silent else None
 
-    def lineages(self) -> list[Lineage]:
+    def key_contexts(self) -> list[KeyContext]:
         """The last word of each session that has ended since the last call, and the latest of the one that is open."""
         session = self._session
-        return [self._ended.popleft() for _ in range(len(self._ended))] + ([session.lineage] if session else [])
+        return [self._ended.popleft() for _ in range(len(self._ended))] + ([session.key_context] if session else [])
 
     def claim(self, claim: Claim | None) -> None:
         """Propose a model key for the engine's weights, to every coordinator whose Memo has none for them."""
@@ -107,7 +107,7 @@ class Client:
 
     def _send_claim(self) -> None:
         session, claim = self._session, self._claim
-        if session and claim and claim.weights not in session.lineage.model_keys:
+        if session and claim and claim.weights not in session.key_context.model_keys:
             session.send(claim)
 
     def _run(self) -> None:
@@ -146,8 +146,8 @@ class Client:
             if fds:  # a tier that has started speaks first
                 await session.until(lambda: session.grant.incarnation)
             session.send(self._attach)
-            await session.until(lambda: session.lineage.memo.version or session.refusal)
-            if session.geometry is None or not session.lineage.memo.version:
+            await session.until(lambda: session.key_context.key_state.version or session.refusal)
+            if session.geometry is None or not session.key_context.key_state.version:
                 return session.refusal or STARTING
             if self._pools:
                 arena = arenas.enter_context(closing(Arena(os.dup(fds[0]), *session.geometry)))
@@ -155,7 +155,7 @@ class Client:
                 session.copier.mover.grow(session.grant.slabs)
             self._session = session
             stack.callback(setattr, self, "_session", None)
-            stack.callback(lambda: self._ended.append(session.lineage))
+            stack.callback(lambda: self._ended.append(session.key_context))
             self._settled.set()
             level, self._trouble = logging.WARNING if self._trouble else logging.INFO, ""
             log.log(level, "connected to kvtide at socket %r", self._options.socket)

@@ -9,9 +9,9 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor
 
-from kvtide.core.arrays import Ints
-from kvtide.core.copies import Copy, Direction, Report, parts_of
-from kvtide.core.messages import Slots
+from kvtide.core.pages.arrays import Ints
+from kvtide.core.protocol.copy import Copy, Direction, Report, parts_of
+from kvtide.core.protocol.host import Slots
 from kvtide.memory.arena import Arena
 from kvtide.transfer.open import open_mover
 
@@ -38,13 +38,13 @@ class Copier:
 
     async def copy(self, direction: Direction, pools: Ints, pages: Ints, slots: Slots, after: Fence) -> Report:
         """Move page `pages[n]` of pool `pools[n]` to or from the nth of these slots."""
-        report = self._reports[slots.ask] = asyncio.Future[Report]()
+        report = self._reports[slots.op] = asyncio.Future[Report]()
         began_ns = time.monotonic_ns()
         with ExitStack() as stack:
             if self._stream and after:  # a mover waits for the stream that is current when it is called
                 self._stream.wait_event(after)
                 stack.enter_context(torch.cuda.stream(self._stream))
-            self.mover.submit(Copy(slots.ask, direction, parts_of(pools, pages, slots, self.page_bytes)))
+            self.mover.submit(Copy(slots.op, direction, parts_of(pools, pages, slots, self.page_bytes)))
         if (await report).ok:
             self._counters[f"{direction}_bytes"] += sum(map(self.page_bytes.__getitem__, pools.tolist()))
             self._counters[f"{direction}_ns"] += time.monotonic_ns() - began_ns

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from huggingface_hub import try_to_load_from_cache
 
-from kvtide.core.keys import Key, digest
+from kvtide.core.pages.keys import Key, digest
 
 WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 CONFIGS = ("config.json", "adapter_config.json", "preprocessor_config.json", "hf_quant_config.json", "params.json")

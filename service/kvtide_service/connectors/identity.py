@@ -3,9 +3,9 @@
 import json
 import os
 
-from kvtide.core.connected import Claim
-from kvtide.core.keys import Key, digest
-from kvtide_service.connectors.lineage import Lineage
+from kvtide.core.pages.keys import Key, digest
+from kvtide.core.protocol.connector import Claim
+from kvtide_service.connectors.key_context import KeyContext
 
 
 class Identity:
@@ -27,14 +27,14 @@ class Identity:
         self._private = private_key()
         return changed
 
-    def key(self, lineage: Lineage) -> Key:
+    def key(self, key_context: KeyContext) -> Key:
         if self._parameters is None:
             return self._private
         weights, (first, files_key) = self._weights(self._parameters), self._first
-        return lineage.model_keys.get(weights) or (self._parameters == first and files_key) or weights
+        return key_context.model_keys.get(weights) or (self._parameters == first and files_key) or weights
 
-    def claim(self, lineage: Lineage) -> Claim | None:
-        return None if self._parameters is None else Claim(self._weights(self._parameters), self.key(lineage))
+    def claim(self, key_context: KeyContext) -> Claim | None:
+        return None if self._parameters is None else Claim(self._weights(self._parameters), self.key(key_context))
 
     def _weights(self, parameters: Key) -> Key:
         return digest(b"loaded", self._settings, parameters)

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvtide.core.arrays import Flags, Ints
-from kvtide.core.eviction import Stay
-from kvtide.core.keys import Key
-from kvtide.core.messages import Acquire, Done, Reserve
+from kvtide.core.pages.arrays import Flags, Ints
+from kvtide.core.pages.eviction import EvictionBonus
+from kvtide.core.pages.keys import Key
+from kvtide.core.protocol.host import Complete, PrepareLoad, PrepareStore
 from kvtide_service.connectors.copier import Fence
 from kvtide_service.connectors.session import Session
 
@@ -29,14 +29,14 @@ class Pages(NamedTuple):
 
 def times(depths: Ints) -> Ints:
     """For blocks that are let go now, counted from now: a block goes before those that lead up to it."""
-    until: Ints = Stay().until(0, 0, 1, 0) - depths
+    until: Ints = EvictionBonus().until(0, 0, 1, 0) - depths
     return until
 
 
 async def load(session: Session, pages: Pages, after: Fence) -> Flags:
     """Returns which pages have arrived. The others may hold anything."""
     arrived = np.zeros(len(pages.keys), np.bool_)
-    if (slots := await session.ask(Acquire(0, pages.keys))) is None:
+    if (slots := await session.request(PrepareLoad(0, pages.keys))) is None:
         return arrived
     try:
         if session.copier:
@@ -44,7 +44,7 @@ async def load(session: Session, pages: Pages, after: Fence) -> Flags:
             report = await session.copier.copy("onboard", pages.pools[at], pages.numbers[at], slots, after)
             arrived[at] = report.ok and not session.link.closed.is_set()
     finally:
-        session.send(Done(slots.ask))
+        session.send(Complete(slots.op))
     return arrived
 
 
@@ -59,10 +59,12 @@ async def store(session: Session, pages: Pages, after: Fence, intact: Callable[[
         sizes = np.array(copier.page_bytes)[pages.pools[left]]
         count = max(1, int(sizes.cumsum().searchsorted(min(PIECE_BYTES, session.grant.bytes // PIECES), "right")))
         piece = pages.select(left[:count])
-        slots = await session.ask(Reserve(0, piece.keys, sizes[:count], None, times(piece.depths), piece.labels))
+        slots = await session.request(
+            PrepareStore(0, piece.keys, sizes[:count], None, times(piece.depths), piece.labels)
+        )
         if slots is None or session.copier is None:
             return False
-        done, at = Done(slots.ask), slots.indices
+        done, at = Complete(slots.op), slots.indices
         try:
             if len(at):
                 report = await copier.copy("offload", piece.pools[at], piece.numbers[at], slots, after)
@@ -70,7 +72,7 @@ async def store(session: Session, pages: Pages, after: Fence, intact: Callable[[
                     return False
                 if not intact(left[at]).all():
                     continue
-                done = Done(slots.ask, True, report.unpacked)
+                done = Complete(slots.op, True, report.unpacked)
         finally:
             session.send(done)
         left = left[count:]

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from kvtide.core.keys import Key
+from kvtide.core.pages.keys import Key
 
 log = logging.getLogger(__name__)
 

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from itertools import count
 
-from kvtide.core.connected import Again, Attached, Refused
-from kvtide.core.keys import Key
-from kvtide.core.messages import NO_MEMO, Acquire, Done, Grant, Memo, Reserve, Slots
+from kvtide.core.pages.keys import Key
+from kvtide.core.protocol.connector import Attached, Refused, Reregister
+from kvtide.core.protocol.host import NO_KEY_STATE, Complete, Grant, KeyState, PrepareLoad, PrepareStore, Slots
 from kvtide_service.connectors.copier import Copier
-from kvtide_service.connectors.lineage import Lineage
-from kvtide_service.link import Link
-from kvtide_service.wire import Unpin
+from kvtide_service.connectors.key_context import KeyContext
+from kvtide_service.net.stream import Link
+from kvtide_service.net.wire import Unpin
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ class Session:
     def __init__(self, wait_s: float) -> None:
         self.link: Link
         self.copier: Copier | None = None
-        self.lineage = Lineage.of(NO_MEMO)
+        self.key_context = KeyContext.of(NO_KEY_STATE)
         self.geometry: Attached | None = None
         self.refusal = ""
         self.grant = Grant(0, 0, 0)
@@ -35,7 +35,7 @@ class Session:
         self.greeted = False  # the coordinator has had this engine's hello
         self._wait_s, self._heard_s = wait_s, 0.0
         self._ids = count(time.time_ns())
-        self._asks: dict[int, asyncio.Future[Slots | None]] = {}
+        self._ops: dict[int, asyncio.Future[Slots | None]] = {}
         self._outbox: list[object] = []
 
     def send(self, message: object) -> None:
@@ -48,41 +48,41 @@ class Session:
         while not (heard() or self.link.closed.is_set()):
             await asyncio.sleep(POLL_S)
 
-    async def ask(self, message: Reserve | Acquire) -> Slots | None:
+    async def request(self, message: PrepareStore | PrepareLoad) -> Slots | None:
         """The slots, which `Done` gives back. None if the tier refuses, is too slow, or is lost."""
         if self.link.closed.is_set():
             return None
-        ask, asked_s = next(self._ids), time.monotonic()
-        answer = self._asks[ask] = asyncio.Future[Slots | None]()
-        self.send(message._replace(ask=ask))
+        op, asked_s = next(self._ids), time.monotonic()
+        answer = self._ops[op] = asyncio.Future[Slots | None]()
+        self.send(message._replace(op=op))
         try:
             async with asyncio.timeout(self._wait_s):
                 return await answer
         except TimeoutError:
-            self.send(Done(ask))  # which a tier that is alive answers at once
+            self.send(Complete(op))  # which a tier that is alive answers at once
             if self._heard_s < asked_s and not self.silent:
                 log.warning("kvtide has not answered for %g s. The engine goes on without it.", self._wait_s)
                 self.silent = True
             return None
         finally:
-            del self._asks[ask]
+            del self._ops[op]
 
     async def peek(self, keys: list[Key]) -> Slots | None:
         """Which of these pages the tier has."""
-        if slots := await self.ask(Acquire(0, keys)):
-            self.send(Done(slots.ask))
+        if slots := await self.request(PrepareLoad(0, keys)):
+            self.send(Complete(slots.op))
         return slots
 
     async def hold(self, keys: list[Key]) -> Slots | None:
         """Keep those of these pages that the tier has in its memory, for another process to load."""
-        if slots := await self.ask(Acquire(0, keys)):
-            asyncio.get_running_loop().call_later(HOLD_S * bool(len(slots.indices)), self.send, Done(slots.ask))
+        if slots := await self.request(PrepareLoad(0, keys)):
+            asyncio.get_running_loop().call_later(HOLD_S * bool(len(slots.indices)), self.send, Complete(slots.op))
         return slots if slots and len(slots.indices) else None
 
     async def release(self, hold: Future[Slots | None]) -> None:
         """Sooner than it would be by itself. The second Done does no harm."""
         if slots := await asyncio.wrap_future(hold):
-            self.send(Done(slots.ask))
+            self.send(Complete(slots.op))
 
     def end(self) -> None:
         """The tier reuses our slots once the link closes, so the copies end first."""
@@ -90,7 +90,7 @@ class Session:
             self.copier.close()
         self.copier = None
         self.link.close()
-        for answer in self._asks.values():
+        for answer in self._ops.values():
             if not answer.done():
                 answer.set_result(None)
 
@@ -98,16 +98,16 @@ class Session:
         self._heard_s, self.silent = time.monotonic(), False
         for message in messages:
             match message:
-                case Slots() if (answer := self._asks.get(message.ask)) and not answer.done():
+                case Slots() if (answer := self._ops.get(message.op)) and not answer.done():
                     answer.set_result(message if message.granted else None)
                 case Attached():
                     self.geometry = message
                 case Refused():
                     self.refusal = message.why
                     self.end()
-                case Memo():
-                    self.lineage = Lineage.of(message)
-                case Again():
+                case KeyState():
+                    self.key_context = KeyContext.of(message)
+                case Reregister():
                     self.greeted = False
                 case Grant():
                     self.grant = message

@@ -11,23 +11,32 @@ from typing import Any, NoReturn
 
 from grpc import StatusCode
 
-from kvtide.core.connected import Began, Claim, Clear, EngineHello, EngineReport, Paging, Relayed, Served
-from kvtide.core.control import Target
-from kvtide.core.epochs import BY_MODEL, Epochs
-from kvtide.core.footprint import Footprint
-from kvtide.core.memo import Memos
-from kvtide.core.queue import Scope
-from kvtide.core.registry import Registry
+from kvtide.core.coordinator.cache_ops import Target
+from kvtide.core.coordinator.epochs import BY_MODEL, Epochs
+from kvtide.core.coordinator.key_state import KeyStates
+from kvtide.core.coordinator.queue import Scope
+from kvtide.core.coordinator.registry import Registry
+from kvtide.core.pages.footprint import Footprint
+from kvtide.core.protocol.connector import (
+    Claim,
+    Clear,
+    EngineHello,
+    EngineReport,
+    ModelInfo,
+    Paging,
+    Relayed,
+    RequestStarted,
+)
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.errors import error_for
-from kvtide_service.config import Settings
-from kvtide_service.coordinator.gate import Caller
-from kvtide_service.coordinator.hub import Hub
-from kvtide_service.coordinator.servicer import Servicer
-from kvtide_service.coordinator.tenants import OPERATOR
-from kvtide_service.coordinator.validation import Rules
-from kvtide_service.sizing import Model
-from kvtide_service.wire import Expel, HostHello
+from kvtide_service.coordinator.api.auth import Caller
+from kvtide_service.coordinator.api.servicer import Servicer
+from kvtide_service.coordinator.api.tenants import OPERATOR
+from kvtide_service.coordinator.api.validation import Rules
+from kvtide_service.coordinator.runtime import Runtime
+from kvtide_service.net.wire import Expel, HostHello
+from kvtide_service.settings.config import Settings
+from kvtide_service.settings.sizing import Model
 
 log = logging.getLogger(__name__)
 
@@ -39,29 +48,29 @@ WAITING = "waiting for its first engine"
 @dataclass(frozen=True)
 class EngineRules(Rules):
     registry: Registry
-    memos: Memos
+    key_states: KeyStates
 
     def scope(self, tenant: str, names: pb.Prompt | pb.InvalidateRequest) -> Scope:
         """The salt is the one that the engine is to be given, since its connector makes the keys from that."""
         scope = super().scope(tenant, names)
-        salt = scope.salt if tenant == OPERATOR else self.memos.cache_salt(tenant, scope.salt)
+        salt = scope.salt if tenant == OPERATOR else self.key_states.cache_salt(tenant, scope.salt)
         return scope._replace(salt=salt, adapter_digest=self.registry.adapters.get(scope.adapter, b""))
 
 
-class EngineHub(Hub):
+class EngineRuntime(Runtime):
     def __init__(self, settings: Settings, weights: Mapping[str, float]) -> None:
         super().__init__(settings, Footprint(NO_MODEL.layout), weights)
         self.state, self._weights = WAITING, weights
         self._registry = Registry(self.core, settings.policy)
 
-    def adopt(self, served: Served) -> None:
+    def adopt(self, served: ModelInfo) -> None:
         """Nothing has been served yet, so nothing is lost with the first core."""
         layout = served.paging.layout()
         sizes = f"{layout.bytes_per_token:,}", layout.block_size
         log.info("the first engine runs %r: %s bytes a token, blocks of %d", served.name, *sizes)
         epochs = Epochs(self._weights, self.incarnation, layout.block_size, unnamed_first=True)
         self._make_core(Footprint(layout), self._weights, epochs)
-        self.core.memos.secret = secrets.token_bytes(32)
+        self.core.key_states.secret = secrets.token_bytes(32)
         self.state = "starting" if self.state == WAITING else self.state
         self._registry = Registry(self.core, self.settings.policy)
         self._follow(served)
@@ -75,10 +84,10 @@ class EngineHub(Hub):
         while not all(node in self.core.nodes and self.core.nodes[node].incarnation for node in self.budgets):
             await asyncio.sleep(0.01)
 
-    def _follow(self, served: Served) -> None:
+    def _follow(self, served: ModelInfo) -> None:
         core, self.model = self.core, served.name
         common = core.footprint.layout, served.model_key, (), "", True, core.epochs
-        self._rules = EngineRules(*common, self._registry, core.memos, tokenizer=served.tokenizer)
+        self._rules = EngineRules(*common, self._registry, core.key_states, tokenizer=served.tokenizer)
 
     def _from_host(self, node: str, messages: list[Any]) -> None:
         for message in messages:
@@ -143,7 +152,7 @@ class EngineHub(Hub):
             if rules and all(rank.model != rules.model_key for rank in ranks.values()):  # prompts are hashed under it
                 self._rules = replace(rules, model_key=ranks[engine.index].model or b"")
             if self.events:
-                for began in (event for event in report.events if isinstance(event, Began)):
+                for began in (event for event in report.events if isinstance(event, RequestStarted)):
                     self.events.learn(self._registry.scope_of(engine, began), began.request)
                 self.events.changed((engine.index, "GPU"), report.changes)
 
@@ -175,12 +184,12 @@ class EngineServicer(Servicer):
         )
 
     async def Describe(self, request: pb.Empty, caller: Caller) -> pb.Description:
-        if self._hub.state == WAITING:
-            self._hub.check_serving()
+        if self._runtime.state == WAITING:
+            self._runtime.check_serving()
         return await super().Describe(request, caller)
 
     async def Watch(self, request: pb.Empty, caller: Caller) -> None:
-        self._hub.check_serving()  # the events are those of the core that the first engine brings
+        self._runtime.check_serving()  # the events are those of the core that the first engine brings
         await super().Watch(request, caller)
 
     Generate = Multiplex = Prefetch = Offload = Export = Import = _refuse

@@ -4,15 +4,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from kvtide.core.footprint import Footprint
+from kvtide.core.pages.footprint import Footprint
 from kvtide_proto.v1 import coordinator_pb2 as pb
-from kvtide_service.config import Settings
-from kvtide_service.coordinator.gate import Caller
-from kvtide_service.coordinator.hub import Hub
-from kvtide_service.coordinator.servicer import Servicer
-from kvtide_service.coordinator.validation import Rules
+from kvtide_service.coordinator.api.auth import Caller
+from kvtide_service.coordinator.api.servicer import Servicer
+from kvtide_service.coordinator.api.validation import Rules
+from kvtide_service.coordinator.runtime import Runtime
+from kvtide_service.net.wire import RankHello
+from kvtide_service.settings.config import Settings
 from kvtide_service.tokenizer_digest import tokenizer_digest
-from kvtide_service.wire import RankHello
 
 
 def absolute_model(name: str) -> str:
@@ -21,7 +21,7 @@ def absolute_model(name: str) -> str:
     return str(path.absolute()) if path.exists() else name
 
 
-class HostedHub(Hub):
+class HostedRuntime(Runtime):
     """Adds to the rules the model's weights and tokenizer, and that a hosted engine applies no adapter."""
 
     def __init__(self, settings: Settings, footprint: Footprint, weights: Mapping[str, float]) -> None:
@@ -48,9 +48,9 @@ class HostedHub(Hub):
 
 
 class HostedServicer(Servicer):
-    def __init__(self, hub: Hub) -> None:
-        super().__init__(hub)
-        self._absolute_model = absolute_model(hub.model)
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__(runtime)
+        self._absolute_model = absolute_model(runtime.model)
 
     async def Describe(self, request: pb.Empty, caller: Caller) -> pb.Description:
         description = await super().Describe(request, caller)
@@ -59,5 +59,5 @@ class HostedServicer(Servicer):
 
     async def Invalidate(self, request: pb.InvalidateRequest, caller: Caller) -> pb.InvalidateResponse:
         if request.model == self._absolute_model:
-            request.model = self._hub.model
+            request.model = self._runtime.model
         return await super().Invalidate(request, caller)

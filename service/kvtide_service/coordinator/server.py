@@ -14,24 +14,24 @@ import grpc
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from kvtide.core.footprint import Footprint
+from kvtide.core.pages.footprint import Footprint
 from kvtide.errors import InputError
 from kvtide_proto.v1 import coordinator_pb2 as pb
-from kvtide_service.addresses import is_loopback, split_address
 from kvtide_service.cluster import ray_session
-from kvtide_service.config import Settings
-from kvtide_service.coordinator.engines import EngineHub, EngineServicer
-from kvtide_service.coordinator.feeds import publishing
-from kvtide_service.coordinator.gate import Gate
-from kvtide_service.coordinator.hosted import HostedHub, HostedServicer, absolute_model
-from kvtide_service.coordinator.hub import Hub
-from kvtide_service.coordinator.probes import Health, HttpProbes
-from kvtide_service.coordinator.servicer import Servicer
-from kvtide_service.coordinator.tenants import Tenants
-from kvtide_service.credentials import read_ca, read_key_pair
+from kvtide_service.coordinator.api.auth import Authorizer
+from kvtide_service.coordinator.api.servicer import Servicer
+from kvtide_service.coordinator.api.tenants import Tenants
+from kvtide_service.coordinator.engines import EngineRuntime, EngineServicer
+from kvtide_service.coordinator.hosted import HostedRuntime, HostedServicer, absolute_model
+from kvtide_service.coordinator.observe.health import Health, HttpProbes
+from kvtide_service.coordinator.observe.publishers import publishing
+from kvtide_service.coordinator.runtime import Runtime
 from kvtide_service.limits import DEFAULT_LEASE_S, MAX_CALLS_PER_TENANT, MAX_CONNECTIONS, message_bytes
-from kvtide_service.listeners import listen
-from kvtide_service.sizing import Model, rank_config, resolve_model, stated_pool_bytes
+from kvtide_service.net.addresses import is_loopback, split_address
+from kvtide_service.net.credentials import read_ca, read_key_pair
+from kvtide_service.net.listeners import listen
+from kvtide_service.settings.config import Settings
+from kvtide_service.settings.sizing import Model, rank_config, resolve_model, stated_pool_bytes
 
 log = logging.getLogger(__name__)
 
@@ -57,19 +57,19 @@ DRAIN_POLL_S = 0.1
 
 class Service(NamedTuple):
     address: str
-    hub: Hub
+    runtime: Runtime
     failed: "asyncio.Future[None]"  # ends only if the service cannot go on
 
     async def drain(self, timeout_s: float) -> None:
         """Take no more requests, and give the open ones this long, and the disks what they have left behind."""
-        self.hub.state, deadline = "draining", time.monotonic() + timeout_s
+        self.runtime.state, deadline = "draining", time.monotonic() + timeout_s
         while time.monotonic() < deadline and self._has_work() and not self.failed.done():
             await asyncio.sleep(DRAIN_POLL_S)
 
     def _has_work(self) -> bool:
-        core = self.hub.core
+        core = self.runtime.core
         tiers = [rank.state.device for rank in core.ranks.values()] + [node.state.host for node in core.nodes.values()]
-        writing = self.hub.settings.disk_path and any(tier.in_flight for tier in tiers)
+        writing = self.runtime.settings.disk_path and any(tier.in_flight for tier in tiers)
         return bool(writing) or any(not (entry.lease_s or entry.pause) for entry in core.entries.values())
 
 
@@ -80,24 +80,24 @@ async def running_service(settings: Settings) -> AsyncIterator[Service]:
     _listen("--listen", settings.listen).close()  # gRPC would find out too, but later, and would not say why
     model = None if settings.engine == "none" else _hosted_model(settings)
     if model:
-        hub: Hub = HostedHub(settings, Footprint(model.layout, settings.draft_tokens), tenants.weights)
+        runtime: Runtime = HostedRuntime(settings, Footprint(model.layout, settings.draft_tokens), tenants.weights)
         settings = settings.model_copy(update={"model": absolute_model(settings.model)})
     else:
-        hub = engine_hub = EngineHub(settings, tenants.weights)
+        runtime = engine_runtime = EngineRuntime(settings, tenants.weights)
     with ExitStack() as stack:
         if settings.metrics_listen:
             listener = _listen("--metrics-listen", settings.metrics_listen)
             log.info("metrics on http://%s/metrics", _with_port(settings.metrics_listen, listener.getsockname()[1]))
-            stack.enter_context(HttpProbes(hub).serving(listener))
+            stack.enter_context(HttpProbes(runtime).serving(listener))
 
         def publish() -> None:
-            if hub.events and settings.events_listen:
-                stack.enter_context(publishing(settings, hub.events, hub.faults))
+            if runtime.events and settings.events_listen:
+                stack.enter_context(publishing(settings, runtime.events, runtime.faults))
 
         async def start() -> None:
             await fleet.start()
             gc.freeze()  # or each full collection would walk torch and transformers, and hold up every stream
-            hub.state = "serving" if hub.state == "starting" else hub.state
+            runtime.state = "serving" if runtime.state == "starting" else runtime.state
 
         async def run() -> None:
             """Engines may come much later, and the first one decides what there is to start."""
@@ -110,21 +110,24 @@ async def running_service(settings: Settings) -> AsyncIterator[Service]:
         if model:
             publish()
         session = stack.enter_context(ray_session(settings.ray_address))
-        from kvtide_service.coordinator.fleet import EngineFleet, Fleet  # imports Ray, which must be confined first
+        from kvtide_service.coordinator.cluster.fleet import (  # imports Ray, which must be confined first
+            EngineFleet,
+            Fleet,
+        )
 
-        servicer = HostedServicer(hub) if model else EngineServicer(hub)
-        async with _grpc_server(hub, servicer, Gate(tenants, hub.journal), tls) as address:
+        servicer = HostedServicer(runtime) if model else EngineServicer(runtime)
+        async with _grpc_server(runtime, servicer, Authorizer(tenants, runtime.request_log), tls) as address:
             name = f"{socket.gethostname()}:{split_address(address)[1]}"
-            fleet = Fleet(settings, model, hub, name) if model else EngineFleet(settings, engine_hub, name)
+            fleet = Fleet(settings, model, runtime, name) if model else EngineFleet(settings, engine_runtime, name)
             watching = None
             try:
                 if model:
                     await session.guard(start())
-                yield Service(address, hub, watching := asyncio.ensure_future(session.guard(run())))
+                yield Service(address, runtime, watching := asyncio.ensure_future(session.guard(run())))
             finally:
                 gc.unfreeze()  # Triton reports whatever of its own is never collected as a leak
-                hub.state = "stopping"
-                hub.turn_away(hub.calls.by_handle.values(), "the service has stopped")
+                runtime.state = "stopping"
+                runtime.turn_away(runtime.calls.by_handle.values(), "the service has stopped")
                 if watching:
                     watching.cancel()
                 await (fleet.abandon() if session.failed else fleet.stop())
@@ -132,14 +135,14 @@ async def running_service(settings: Settings) -> AsyncIterator[Service]:
 
 @asynccontextmanager
 async def _grpc_server(
-    hub: Hub, servicer: Servicer, gate: Gate, tls: grpc.ServerCredentials | None
+    runtime: Runtime, servicer: Servicer, gate: Authorizer, tls: grpc.ServerCredentials | None
 ) -> AsyncIterator[str]:
     services = [module.DESCRIPTOR.services_by_name.values()[0] for module in (pb, health_pb2, reflection_pb2)]
     names = [service.full_name for service in services]
-    servicers = servicer, Health(hub), reflection.aio.ReflectionServicer(names)
-    options = OPTIONS | {"grpc.max_receive_message_length": message_bytes(hub.core.footprint.layout.max_seq_len)}
+    servicers = servicer, Health(runtime), reflection.aio.ReflectionServicer(names)
+    options = OPTIONS | {"grpc.max_receive_message_length": message_bytes(runtime.core.footprint.layout.max_seq_len)}
     server = grpc.aio.server(handlers=list(map(gate.guard, services, servicers)), options=list(options.items()))
-    address = hub.settings.listen
+    address = runtime.settings.listen
     port = server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
     await server.start()
     try:

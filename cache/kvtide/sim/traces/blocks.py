@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from kvtide.core.arrays import Ints
+from kvtide.core.pages.arrays import Ints
 from kvtide.errors import InputError
 from kvtide.sim.traces.rows import Row
 

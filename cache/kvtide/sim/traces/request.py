@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvtide.core.arrays import NO_INTS, Ints, Tokens, spans
-from kvtide.core.keys import Key
+from kvtide.core.pages.arrays import NO_INTS, Ints, Tokens, spans
+from kvtide.core.pages.keys import Key
 
 _ZERO = np.zeros(1, np.int64)
 

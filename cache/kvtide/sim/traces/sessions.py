@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from kvtide.core.arrays import spans
+from kvtide.core.pages.arrays import spans
 from kvtide.sim.traces.request import Prefix
 from kvtide.sim.traces.rows import Row
 

@@ -10,7 +10,7 @@ import psutil
 from sglang.srt.runtime_context import get_lora, get_model, get_serving, get_spec
 from torch import Tensor
 
-from kvtide.core.keys import Key, digest
+from kvtide.core.pages.keys import Key, digest
 from kvtide_service.connectors.files import weights_digest
 from kvtide_service.connectors.identity import Identity, private_key, settings_digest
 from kvtide_service.connectors.sglang.internals import given_settings

@@ -12,13 +12,13 @@ from sglang.srt.mem_cache.hicache_storage import HiCacheStorage
 from sglang.srt.runtime_context import get_model
 from torch import Tensor
 
-from kvtide.core.connected import Attach, Clear, Keep, Paging, Served
-from kvtide.core.keys import Key, digest
-from kvtide.core.messages import NO_MEMO
-from kvtide.core.queue import Scope
+from kvtide.core.coordinator.queue import Scope
+from kvtide.core.pages.keys import Key, digest
+from kvtide.core.protocol.connector import Attach, Clear, ModelInfo, Paging, Touch
+from kvtide.core.protocol.host import NO_KEY_STATE
 from kvtide.errors import InputError
 from kvtide_service.connectors.client import Client
-from kvtide_service.connectors.lineage import Lineage
+from kvtide_service.connectors.key_context import KeyContext
 from kvtide_service.connectors.options import Options
 from kvtide_service.connectors.pages import Pages, load, store, times
 from kvtide_service.connectors.session import Session
@@ -43,7 +43,7 @@ class KVTideStorage(HiCacheStorage):  # type: ignore[misc]
         self._options = Options.of(storage_config.extra_config.get("kvtide", {}))
         self._client: Client | None = None
         self._clearing = False
-        self._cleared_from: Lineage | None = None  # what the coordinator had last said when it was asked to clear
+        self._cleared_from: KeyContext | None = None  # what the coordinator had last said when it was asked to clear
         storage_config.extra_config["interface_v1"] = 1  # so that pages come as places in its pool, and not as copies
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
@@ -59,12 +59,12 @@ class KVTideStorage(HiCacheStorage):  # type: ignore[misc]
         self._digest = self._watch.latest  # the one that the identity has
         files_key = parts.files_key(self._options.weights, scheduler is None or scheduler.starting)
         self._identity = parts.identity(self._watch.configs, files_key, self._digest.result())
-        unconnected = Lineage.of(NO_MEMO)
+        unconnected = KeyContext.of(NO_KEY_STATE)
         page_bytes = pool[0].numel()
         paging = Paging(
             (("full", None, page_bytes),), size, "bf16" if first.dtype == torch.bfloat16 else "fp16", UNKNOWN, UNKNOWN
         )
-        served = Served(get_model().model_path, self._identity.key(unconnected), paging, "cpu")
+        served = ModelInfo(get_model().model_path, self._identity.key(unconnected), paging, "cpu")
         self._client = Client(self._options, Attach((page_bytes,), served), [pool])
         self._client.claim(self._identity.claim(unconnected))
         self._client.settle()
@@ -93,7 +93,7 @@ class KVTideStorage(HiCacheStorage):  # type: ignore[misc]
         async def get(session: Session, root: Key) -> list[bool]:
             pages = self._pages(root, keys, host_indices, extra_info)
             arrived: list[bool] = (await load(session, pages, None)).tolist()
-            session.send(Keep(pages.keys, times(pages.depths), len(keys)))
+            session.send(Touch(pages.keys, times(pages.depths), len(keys)))
             return arrived
 
         return self._with_root(get) or [False] * len(keys)
@@ -111,14 +111,14 @@ class KVTideStorage(HiCacheStorage):  # type: ignore[misc]
         If the coordinator cannot be reached, this process does without kvtide until it has been.
         """
 
-        async def ask(session: Session) -> None:
+        async def op(session: Session) -> None:
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._options.wait_s):
                     await session.until(lambda: self._is_cleared(session))
 
         self._cleared_from = None
         self._clearing = True
-        self._call(ask)
+        self._call(op)
 
     def close(self) -> None:
         if self._client:
@@ -131,7 +131,7 @@ class KVTideStorage(HiCacheStorage):  # type: ignore[misc]
 
     def _is_cleared(self, session: Session) -> bool:
         """Whether the last `clear` has taken effect. It asks again after each other Memo, as of a new coordinator."""
-        now, before = session.lineage, self._cleared_from
+        now, before = session.key_context, self._cleared_from
         if self._clearing and now is not before:
             if before and now.epochs.root(Scope()) != before.epochs.root(Scope()):
                 self._clearing = False
@@ -156,10 +156,12 @@ class KVTideStorage(HiCacheStorage):  # type: ignore[misc]
             if latest is not self._digest:
                 self._digest = latest
                 self._identity.update(latest.result())
-                client.claim(self._identity.claim(session.lineage))
+                client.claim(self._identity.claim(session.key_context))
             if not self._is_cleared(session):
                 return None
-            return await work(session, session.lineage.epochs.root(Scope(model=self._identity.key(session.lineage))))
+            return await work(
+                session, session.key_context.epochs.root(Scope(model=self._identity.key(session.key_context)))
+            )
 
         return self._call(run)
 

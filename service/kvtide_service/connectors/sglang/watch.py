@@ -8,7 +8,7 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_model, get_serving
 
-from kvtide.core.keys import Key
+from kvtide.core.pages.keys import Key
 from kvtide_service.connectors.parameters import parameters_digest
 from kvtide_service.connectors.sglang.internals import CONTINUE, LOAD, SIGN, Scheduler, after
 from kvtide_service.connectors.sglang.workers import Workers

@@ -7,7 +7,7 @@ from itertools import count
 
 from torch import distributed
 
-from kvtide.core.keys import Key, digest
+from kvtide.core.pages.keys import Key, digest
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from kvtide.core.keys import Key
+from kvtide.core.pages.keys import Key
 from kvtide_service.connectors.files import Stamp, content_digest, stamp_of
 
 

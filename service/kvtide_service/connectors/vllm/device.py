@@ -5,8 +5,8 @@ from collections.abc import Callable
 from itertools import groupby
 from typing import Any
 
-from kvtide.core.keys import Key, page_keys
-from kvtide.core.ledger import Change
+from kvtide.core.pages.keys import Key, page_keys
+from kvtide.core.pages.pool import Change
 from kvtide_service.connectors.vllm.layout import Plan
 from kvtide_service.connectors.vllm.messages import Block
 
@@ -48,13 +48,13 @@ class Device:
     def take_changes(self) -> list[Change]:
         changes = [self._changes.popleft() for _ in range(len(self._changes))]
         runs = groupby(changes, lambda change: change[:2])
-        return [self._change(came, track, [key for *_, key in run]) for (came, track), run in runs]
+        return [self._change(stored, track, [key for *_, key in run]) for (stored, track), run in runs]
 
     def all_keys(self) -> list[Change]:
         return [self._change(True, track, list(keys)) for track, keys in enumerate(self.keys)]
 
-    def _change(self, came: bool, track: int, keys: list[Key]) -> Change:
-        return Change(came, [key for group in self._groups[track] for key in page_keys(keys, group)])
+    def _change(self, stored: bool, track: int, keys: list[Key]) -> Change:
+        return Change(stored, [key for group in self._groups[track] for key in page_keys(keys, group)])
 
     def _hand_out(self, *args: Any, **options: Any) -> Any:
         blocks = self._get_new_blocks(*args, **options)

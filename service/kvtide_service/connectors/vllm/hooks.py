@@ -18,7 +18,7 @@ from packaging.specifiers import SpecifierSet
 from torch import nn
 from torch._C._distributed_c10d import HashStore
 
-from kvtide.core.keys import Key, digest
+from kvtide.core.pages.keys import Key, digest
 from kvtide.transfer.device import Staging
 from kvtide_service.connectors.vllm.weights import PENDING, UNKNOWN, WorkerWeights
 

@@ -4,12 +4,12 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from kvtide.core.keys import Key
-from kvtide.core.labels import ADAPTER, label_of
-from kvtide.core.messages import NO_MEMO
+from kvtide.core.pages.keys import Key
+from kvtide.core.pages.labels import ADAPTER, label_of
+from kvtide.core.protocol.host import NO_KEY_STATE
 from kvtide_service.connectors.client import Client
 from kvtide_service.connectors.identity import Identity, private_key
-from kvtide_service.connectors.lineage import Lineage
+from kvtide_service.connectors.key_context import KeyContext
 from kvtide_service.connectors.vllm.adapters import Adapter, Adapters, known_digest
 from kvtide_service.connectors.vllm.device import Device
 from kvtide_service.connectors.vllm.hooks import EngineHooks
@@ -33,7 +33,7 @@ class RequestKeys:
         self.adapters = Adapters()
         self._identity, self._sequences, self._manager = identity, sequences, manager
         self._device, self._hooks, self._client = device, hooks, client
-        self._lineage = Lineage.of(NO_MEMO)
+        self._key_context = KeyContext.of(NO_KEY_STATE)
         self._old_encodings = False  # vLLM's cache of encoded media may have some from earlier weights
         self._root_all()
 
@@ -50,13 +50,13 @@ class RequestKeys:
 
     def root(self, sequence: Sequence) -> None:
         """Bring its keys up to date."""
-        lineage, root = self._lineage, None
-        sequence.scope = sequence.scope._replace(tenant=lineage.tenant_of(sequence.scope.salt))
-        sequence.label = lineage.epochs.label(sequence.scope)
+        key_context, root = self._key_context, None
+        sequence.scope = sequence.scope._replace(tenant=key_context.tenant_of(sequence.scope.salt))
+        sequence.label = key_context.epochs.label(sequence.scope)
         content = known_digest(adapter) if (adapter := self.adapter(sequence)) else b""
         hashed_media = self._manager.enable_caching and not self._old_encodings
-        if lineage.memo.version and content is not None and has_keys(sequence.request, hashed_media):
-            root = lineage.epochs.root(sequence.scope._replace(model=self.model_key, adapter_digest=content))
+        if key_context.key_state.version and content is not None and has_keys(sequence.request, hashed_media):
+            root = key_context.epochs.root(sequence.scope._replace(model=self.model_key, adapter_digest=content))
         if root == sequence.root or (root is None and sequence.root and not sequence.shared):
             return
         sequence.release(self._client)
@@ -67,15 +67,15 @@ class RequestKeys:
 
     def follow_epochs(self) -> bool:
         """Returns whether the coordinator has sent a new Memo."""
-        first = self._lineage
-        for lineage in self._client.lineages():
-            if lineage.memo.version != (known := self._lineage).memo.version:
-                self._lineage = lineage
-                if covers := lineage.invalidated_since(known.memo):
+        first = self._key_context
+        for key_context in self._client.key_contexts():
+            if key_context.key_state.version != (known := self._key_context).key_state.version:
+                self._key_context = key_context
+                if covers := key_context.invalidated_since(known.key_state):
                     self._purge(covers)
-        if self._lineage is not first:
+        if self._key_context is not first:
             self._root_all()
-        return self._lineage is not first
+        return self._key_context is not first
 
     def follow_weights(self, parameters: Key | None) -> bool:
         """Take a new digest of the parameters. Returns whether they have changed."""
@@ -104,8 +104,8 @@ class RequestKeys:
             self._old_encodings = False
 
     def _root_all(self) -> None:
-        self.model_key = self._identity.key(self._lineage)
-        self._client.claim(self._identity.claim(self._lineage))
+        self.model_key = self._identity.key(self._key_context)
+        self._client.claim(self._identity.claim(self._key_context))
         for sequence in self._sequences.values():
             self.root(sequence)
 

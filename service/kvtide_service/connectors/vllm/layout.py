@@ -4,15 +4,15 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from kvtide.core.connected import MAX_GROUPS, Paging, Served
-from kvtide.core.footprint import UNBOUNDED
-from kvtide.core.keys import Key, digest
+from kvtide.core.pages.footprint import UNBOUNDED
+from kvtide.core.pages.keys import Key, digest
+from kvtide.core.protocol.connector import MAX_GROUPS, ModelInfo, Paging
 from kvtide.errors import InputError
 from kvtide.layout.groups import Kind
 from kvtide_service.connectors.identity import Identity, settings_digest
 from kvtide_service.connectors.vllm.messages import Lane, Shard
 from kvtide_service.connectors.vllm.settings import Described
-from kvtide_service.link import network_namespace
+from kvtide_service.net.stream import network_namespace
 from kvtide_service.tokenizer_digest import tokenizer_digest
 
 # By the exact type of a group's manager: their subclasses keep or rewrite pages by rules of their own.
@@ -38,7 +38,7 @@ class Track(NamedTuple):
 
 
 class Plan(NamedTuple):
-    served: Served  # with no model key, since that can change
+    served: ModelInfo  # with no model key, since that can change
     tracks: list[Track]
     lanes: tuple[Lane, ...]
     pool_bytes: int
@@ -82,7 +82,7 @@ def plan_of(config: Any, cache: Any, managers: Sequence[Any], shards: list[Shard
     # Any block of the pool can serve any group. One of them is vLLM's stand-in for no block.
     block_bytes = max(sum(stack.page_bytes for stack in every if stack.group == track.group) for track in tracks)
     tokenizer = b"" if model.skip_tokenizer_init else tokenizer_digest(model.tokenizer, model.tokenizer_revision)
-    served = Served(model.served_model_name, b"", paging, shards[0].device, tokenizer)
+    served = ModelInfo(model.served_model_name, b"", paging, shards[0].device, tokenizer)
     form = settings_digest(paging, list(stacks.items()))
     return Plan(served, tracks, lanes, (cache.num_blocks - 1) * block_bytes, form)
 

@@ -10,7 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorWorkerMetadata,
 )
 
-from kvtide.core.keys import Key
+from kvtide.core.pages.keys import Key
 
 
 class Stack(NamedTuple):

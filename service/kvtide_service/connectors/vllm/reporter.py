@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from kvtide.core.connected import Began, EngineHello, EngineReport, Left, Load
+from kvtide.core.protocol.connector import EngineHello, EngineReport, Load, RequestFinished, RequestStarted
 from kvtide_service.connectors.client import Client
 from kvtide_service.connectors.session import Session
 from kvtide_service.connectors.vllm.adapters import known_digest
@@ -22,8 +22,8 @@ LINGER_S = 0.25  # a request's end sets its blocks' times, so it is told only on
 class Reporter:
     def __init__(self, hello: EngineHello, sequences: dict[str, Sequence], device: Device, keys: RequestKeys) -> None:
         self.counters: Counter[str] = Counter()
-        self.began: deque[Began] = deque()
-        self.left: deque[tuple[float, Left]] = deque()  # with when
+        self.began: deque[RequestStarted] = deque()
+        self.left: deque[tuple[float, RequestFinished]] = deque()  # with when
         self._hello, self._sequences, self._device, self._keys = hello, sequences, device, keys
         self._told: object = None
         self._told_adapters: dict[str, bytes] = {}
@@ -33,7 +33,7 @@ class Reporter:
         while True:
             session, changes = client.session, self._device.take_changes()
             model_key = self._keys.model_key
-            events: list[Began | Left] = [self.began.popleft() for _ in range(len(self.began))]
+            events: list[RequestStarted | RequestFinished] = [self.began.popleft() for _ in range(len(self.began))]
             while self.left and self.left[0][0] < time.monotonic() - LINGER_S:
                 events.append(self.left.popleft()[1])
             if session and not (session.greeted and session is last):
@@ -41,7 +41,7 @@ class Reporter:
                 session.send(self._hello._replace(served=self._hello.served._replace(model_key=model_key)))
                 changes = self._device.all_keys()
             if session:
-                self._hello = self._hello._replace(secret=session.lineage.memo.secret)
+                self._hello = self._hello._replace(secret=session.key_context.key_state.secret)
             last = session
             now = dict(self.counters), len(self._sequences), model_key
             if session and (events or changes or now != self._told):

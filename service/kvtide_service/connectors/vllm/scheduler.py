@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 import psutil
 
-from kvtide.core.connected import Attach, Began, EngineHello, Left
-from kvtide.core.footprint import Footprint
-from kvtide.core.keys import Key
-from kvtide.core.messages import Request
-from kvtide.core.prefix import Prefix
-from kvtide.core.queue import Scope
+from kvtide.core.coordinator.queue import Scope
+from kvtide.core.pages.footprint import Footprint
+from kvtide.core.pages.keys import Key
+from kvtide.core.protocol.connector import Attach, EngineHello, RequestFinished, RequestStarted
+from kvtide.core.protocol.prefix import Prefix
+from kvtide.core.protocol.request import Request
 from kvtide_service.connectors.client import Client
 from kvtide_service.connectors.options import Options
 from kvtide_service.connectors.session import HOLD_S
@@ -192,7 +192,7 @@ class SchedulerSide:
             _, generated, _, exact, _ = sequence.load()
             loose = not exact and request.status.name in ("FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED")
             keys = sequence.keys[request.num_prompt_tokens // self._size :] if sequence.shared else []
-            self._reporter.left.append((time.monotonic(), Left(sequence.handle, generated, loose, keys)))
+            self._reporter.left.append((time.monotonic(), RequestFinished(sequence.handle, generated, loose, keys)))
 
     def _follow_weights(self, parameters: Key | None) -> None:
         if self._keys.follow_weights(parameters):
@@ -262,4 +262,4 @@ class SchedulerSide:
             keys = sequence.keys[:blocks] if sequence.shared else []
             asked = Request(sequence.handle, tokens, request.max_tokens, sequence.root, keys, label=sequence.label)
             hits = sequence.device_tokens, sequence.host_tokens, sequence.failed_tokens
-            self._reporter.began.append(Began(asked, sequence.scope.salt, sequence.scope.adapter, *hits))
+            self._reporter.began.append(RequestStarted(asked, sequence.scope.salt, sequence.scope.adapter, *hits))

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kvtide.core.arrays import as_blocks
-from kvtide.core.keys import Key, digest, link
-from kvtide.core.messages import Slots
-from kvtide.core.queue import Scope
+from kvtide.core.coordinator.queue import Scope
+from kvtide.core.pages.arrays import as_blocks
+from kvtide.core.pages.keys import Key, digest, link
+from kvtide.core.protocol.host import Slots
 from kvtide_service.connectors.client import Client
 from kvtide_service.connectors.session import Session
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from vllm import envs
 
-from kvtide.core.keys import Key, digest
+from kvtide.core.pages.keys import Key, digest
 from kvtide_service.connectors.files import configs_digest, weights_digest
 from kvtide_service.connectors.identity import settings_digest
 

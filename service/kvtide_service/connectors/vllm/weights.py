@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import nn
 from torch._C._distributed_c10d import Store
 
-from kvtide.core.keys import Key, digest
+from kvtide.core.pages.keys import Key, digest
 from kvtide_service.connectors.parameters import parameters_digest
 
 PENDING = b"pending"  # a worker's weights have been touched, and it has yet to take their digest

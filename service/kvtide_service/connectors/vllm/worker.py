@@ -11,9 +11,9 @@ from torch import Tensor
 from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
 from vllm.v1.kv_cache_interface import group_kernel_blocks
 
-from kvtide.core.arrays import Ints
-from kvtide.core.connected import Attach
-from kvtide.core.keys import page_keys
+from kvtide.core.pages.arrays import Ints
+from kvtide.core.pages.keys import page_keys
+from kvtide.core.protocol.connector import Attach
 from kvtide_service.connectors.client import REDIAL_S, Client
 from kvtide_service.connectors.copier import Fence, fence
 from kvtide_service.connectors.options import Options
@@ -22,7 +22,7 @@ from kvtide_service.connectors.session import Session
 from kvtide_service.connectors.vllm.hooks import hook_worker
 from kvtide_service.connectors.vllm.messages import Block, Lane, Orders, Progress, Shard
 from kvtide_service.connectors.vllm.stacks import stacks_of
-from kvtide_service.link import network_namespace
+from kvtide_service.net.stream import network_namespace
 
 
 class WorkerSide:

@@ -1,0 +1,1 @@
+"""The state machine of the coordinator: the queue, placement, leases and operations on the cache."""

@@ -1,0 +1,146 @@
+"""Invalidation by construction: every key descends from an epoch, and to invalidate is to begin a new one."""
+
+import math
+from array import array
+from collections.abc import Iterable
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+
+from kvtide.core.coordinator.queue import RequestState, Scope
+from kvtide.core.pages.arrays import Ints
+from kvtide.core.pages.keys import Key, chain, digest, root_key
+from kvtide.core.pages.labels import ADAPTER, DEAD, SALT, TENANT, TENANT_SHIFT, label_of
+from kvtide.core.policy.learned_eviction import PromptAccess
+from kvtide.core.protocol.host import KeyState
+from kvtide.core.protocol.request import Request
+
+BY_SALT, BY_ADAPTER, BY_MODEL = TENANT | SALT, TENANT | ADAPTER, 0
+MASKS = BY_SALT, BY_ADAPTER, TENANT, BY_MODEL
+VACANT = "*"  # stands for the tenant of a number that is not in use
+EXPLAIN_S = 600.0  # for how long misses are traced to an invalidation, which takes a second hash of the prompt
+
+
+class Epoch(NamedTuple):
+    serial: int = 0
+    previous: int = 0
+    began_s: float = -math.inf
+    row: int = 0  # in the table
+
+
+class Epochs:
+    """An epoch belongs to a part of a label, so a tenant has at most 2 x 65,536 of them.
+
+    They count up from the coordinator's incarnation. So a successor that cannot `restore` them revives nothing.
+
+    A label has its tenant's number, and so do the rows of a disk. A tenant therefore keeps its number across restarts,
+    wherever the tokens file lists it. With `unnamed_first`, the first tenant's name is left out of its keys: behind
+    a connector, that tenant has whatever is stored without a lease's salt.
+    """
+
+    def __init__(
+        self, tenants: Iterable[str], incarnation: int, block_size: int, *, unnamed_first: bool = False
+    ) -> None:
+        first, *others = tenants
+        self._names = {first: "" if unnamed_first else first} | {name: name for name in others}  # as keys have them
+        self._number([self._names[first], *others])
+        self._block_size, self._serials = block_size, count(incarnation)
+        self._epochs: dict[tuple[int, int], Epoch] = {}  # by a mask, and a label's bits under it
+        self._table = array("q")  # the same, as a Memo has it
+        self.begin(0, BY_MODEL, -math.inf)
+
+    def number_of(self, tenant: str) -> int:
+        return self._numbers[tenant]
+
+    def tenant_of(self, label: int) -> str:
+        """The first, for a number that is no longer in use."""
+        return self._by_number.get(label >> TENANT_SHIFT) or next(iter(self._names))
+
+    def table(self) -> Ints:
+        return np.array(self._table, np.int64)
+
+    def restore(self, key_state: KeyState) -> None:
+        """Go on from an earlier coordinator's epochs. A new tenant begins one, in case its name was used before."""
+        rows = key_state.epochs.reshape(-1, 3).tolist()
+        self._serials = count(max(next(self._serials), *(serial + 1 for _, _, serial in rows)))
+        self._epochs, self._table = {}, array("q")
+        present = set(self.tenants)
+        kept = [name if name in present else VACANT for name in key_state.tenants]
+        for mask, bits, serial in rows:
+            if mask in (BY_MODEL, DEAD) or kept[bits >> TENANT_SHIFT] != VACANT:
+                self._set(mask, bits, serial, -math.inf)
+        self.begin(DEAD, DEAD, -math.inf)  # it covers nobody, and keeps a departed tenant's serials from coming again
+        added = present - {*key_state.tenants, VACANT}
+        unnumbered = iter([name for name in self.tenants if name in added])
+        self._number([*(next(unnumbered, VACANT) if name == VACANT else name for name in kept), *unnumbered])
+        for number, name in enumerate(self.tenants):
+            if name in added:
+                self.begin(number << TENANT_SHIFT, TENANT, -math.inf)
+
+    def label(self, scope: Scope) -> int:
+        return label_of(self._numbers[scope.tenant], scope.salt, scope.adapter)
+
+    def root(self, scope: Scope) -> Key:
+        return self._root(scope, max(self._of(self.label(scope))).serial)
+
+    def begin(self, label: int, mask: int, now_s: float) -> None:
+        """Give new keys to every scope whose label agrees with this one under the mask."""
+        self._set(mask, label & mask, next(self._serials), now_s)
+
+    def under(self, entry: RequestState, model: Key | None) -> Request:
+        """A request with the keys that it has on a rank with these weights. They are hashed once for each."""
+        if model is None or model == entry.scope.model:
+            return entry.request
+        root = self.root(entry.scope._replace(model=model))
+        known = entry.other_keys = entry.other_keys or {entry.request.root: entry.request.keys}
+        if root not in known:
+            known[root] = self._keys(entry, root)
+        return entry.request._replace(root=root, keys=known[root])
+
+    def bind(self, entry: RequestState, model: Key | None) -> None:
+        """Give a request the keys of the rank that it is about to be offered to."""
+        if model is not None:
+            entry.request, entry.scope = self.under(entry, model), entry.scope._replace(model=model)
+
+    def catch_up(self, entry: RequestState) -> None:
+        """Before an invalidated request is offered: one that has started keeps its own KV, and leaves none behind."""
+        if entry.started:
+            entry.request = entry.request._replace(label=DEAD)
+        else:
+            root = self.root(entry.scope)
+            entry.request, entry.stale = entry.request._replace(root=root, keys=self._keys(entry, root)), False
+
+    def explain(self, entry: RequestState, access: PromptAccess, now_s: float) -> PromptAccess:
+        """The history knows a prompt from before an invalidation only by the keys that it had then."""
+        if now_s > self._latest_s + EXPLAIN_S or not entry.request.keys:
+            return access
+        *others, current = sorted(self._of(entry.request.label))
+        if now_s > current.began_s + EXPLAIN_S:
+            return access
+        former = self._root(entry.scope, max([current.previous, *(epoch.serial for epoch in others)]))
+        seen_tokens = access.history.seen_blocks(self._keys(entry, former)) * self._block_size
+        return (
+            access._replace(seen_tokens=seen_tokens, invalidated=True) if seen_tokens > access.seen_tokens else access
+        )
+
+    def _number(self, names: list[str]) -> None:
+        self.tenants, numbers = tuple(names), {name: number for number, name in enumerate(names)}
+        self._numbers = {tenant: numbers[name] for tenant, name in self._names.items()}
+        self._by_number = {number: tenant for tenant, number in self._numbers.items()}
+
+    def _set(self, mask: int, bits: int, serial: int, now_s: float) -> None:
+        was = self._epochs.get((mask, bits), Epoch(row=len(self._table)))
+        self._epochs[mask, bits], self._latest_s = Epoch(serial, was.serial, now_s, was.row), now_s
+        self._table[was.row : was.row + 3] = array("q", (mask, bits, serial))
+
+    def _of(self, label: int) -> list[Epoch]:
+        return [epoch for mask in MASKS if (epoch := self._epochs.get((mask, label & mask)))]
+
+    def _keys(self, entry: RequestState, root: Key) -> list[Key]:
+        return chain(root, entry.request.tokens[: len(entry.request.keys) * self._block_size], self._block_size)
+
+    def _root(self, scope: Scope, epoch: int) -> Key:
+        model = digest(scope.model, scope.adapter_digest) if scope.adapter_digest else scope.model
+        tenant = self._names[scope.tenant].encode()
+        return root_key(digest(model, tenant, b"%d" % epoch), scope.salt, scope.adapter.encode())

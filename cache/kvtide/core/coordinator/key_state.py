@@ -1,0 +1,64 @@
+"""What the next coordinator needs in order to trust and to find what the tiers still hold."""
+
+from kvtide.core.coordinator.epochs import Epochs
+from kvtide.core.coordinator.placement import NodeView
+from kvtide.core.pages.keys import Key
+from kvtide.core.protocol.host import NO_KEY_STATE, KeyState
+from kvtide.core.protocol.salts import cache_salt
+
+MAX_MODEL_KEYS = 256  # the oldest is dropped. An engine that still has those weights claims its key again
+
+
+class KeyStates:
+    """Every host tier keeps the latest Memo, on its disk if it has one, and an Invalidate succeeds once all have it.
+
+    So a new coordinator has heard of every invalidation if all the holders that the newest Memo names are present.
+    If one is missing it begins a new epoch, and the cache is cold.
+    """
+
+    def __init__(self, epochs: Epochs, nodes: dict[str, NodeView], incarnation: int) -> None:
+        self.begun = False
+        self.secret = b""  # signs the leases' salts. Only a service whose engines have connectors sets one
+        self._secret_is_new = True  # no salt has been signed with it yet
+        self._epochs, self._nodes, self._version = epochs, nodes, incarnation
+        self._model_keys: dict[Key, Key] = {}  # by the digest of loaded weights
+
+    @property
+    def holders(self) -> list[NodeView]:
+        return [node for node in self._nodes.values() if node.incarnation]
+
+    def begin(self) -> bool:
+        """Call it once the host tiers are there, before the first request. Returns whether the cache is warm."""
+        newest = max(
+            (node.key_state for node in self.holders), key=lambda key_state: key_state.version, default=NO_KEY_STATE
+        )
+        self.begun, self._version = True, max(self._version, newest.version)
+        self._model_keys = dict(newest.model_keys)
+        self.adopt_secret(newest.secret)
+        if warm := bool(newest.version) and {*newest.holders} <= {node.holder for node in self.holders}:
+            self._epochs.restore(newest)
+        return warm
+
+    def adopt_secret(self, earlier: bytes) -> bool:
+        """Go on with an earlier coordinator's secret, so that the tenants keep their salts. Returns whether it does."""
+        if adopted := bool(earlier) and self._secret_is_new:
+            self.secret, self._secret_is_new = earlier, False
+        return adopted
+
+    def cache_salt(self, tenant: str, salt: str) -> str:
+        self._secret_is_new = False
+        return cache_salt(self.secret, tenant, salt)
+
+    def claim(self, weights: Key, model_key: Key) -> bool:
+        """The first key that is claimed for some weights is the one that all engines use. Returns whether it is new."""
+        if weights in self._model_keys:
+            return False
+        self._model_keys[weights] = model_key
+        if len(self._model_keys) > MAX_MODEL_KEYS:
+            del self._model_keys[next(iter(self._model_keys))]
+        return True
+
+    def next(self) -> KeyState:
+        self._version += 1
+        holders, model_keys = tuple(node.holder for node in self.holders), tuple(self._model_keys.items())
+        return KeyState(self._version, holders, self._epochs.tenants, self._epochs.table(), self.secret, model_keys)

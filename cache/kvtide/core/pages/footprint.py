@@ -1,0 +1,102 @@
+"""Which blocks each group keeps, and so how many bytes a sequence takes."""
+
+from bisect import bisect_right
+
+import numpy as np
+
+from kvtide.core.pages.arrays import Count, Flags, Ints
+from kvtide.layout.groups import Group, Layout
+
+UNBOUNDED = 1 << 40
+
+
+def _reach(group: Group) -> int | None:
+    """How many tokens a token may look at, itself included. Recurrent state needs only what the token before left."""
+    return 2 if group.kind == "state" else group.window
+
+
+def first_visible(group: Group, positions: Count) -> Count:
+    """The earliest position, sinks aside, that a token at each of these attends to."""
+    reach = _reach(group)
+    if reach is None:
+        return positions * 0
+    if group.kind == "chunked":
+        return positions - positions % reach
+    return (positions - (reach - 1)) * (positions >= reach)
+
+
+def visible(group: Group, positions: Ints, queries: Count) -> Flags:
+    """Whether the token at each query position attends to the earlier position beside it."""
+    return (positions >= first_visible(group, queries)) | (positions < group.sinks)
+
+
+def in_view(group: Group, query: int, end: int) -> Ints:
+    """The positions that the token at `query` attends to, and then all up to `end`."""
+    first = first_visible(group, query)
+    return np.concatenate([np.arange(min(group.sinks, first)), np.arange(first, end)])
+
+
+class Footprint:
+    """A group keeps its sink blocks, and the blocks from `first_live` on. For full attention that is all of them."""
+
+    def __init__(self, layout: Layout, draft_tokens: int = 0) -> None:
+        self.layout = layout
+        self.block_size = layout.block_size
+        self.page_bytes = layout.page_bytes
+        self.sizes: Ints = np.array(layout.page_bytes)
+        self.sink_blocks = [self.blocks(group.sinks) for group in layout.groups]
+        # A step's tokens and the window behind them need not start at a block's edge, hence one more block.
+        self.max_pages = [
+            UNBOUNDED if (reach := _reach(group)) is None else sinks + self.blocks(reach + draft_tokens - 1) + 1
+            for group, sinks in zip(layout.groups, self.sink_blocks, strict=True)
+        ]
+        self.sliding = [group for group, most in enumerate(self.max_pages) if most < UNBOUNDED]
+        self.sliding_bytes = sum(self.page_bytes[group] for group in self.sliding)
+        self.lasting_bytes = layout.block_bytes - self.sliding_bytes
+
+    def blocks(self, tokens: Count) -> Count:
+        return (tokens + (self.block_size - 1)) // self.block_size
+
+    def bytes_for(self, blocks: Count) -> Count:
+        """The most that sequences need on their way to this many blocks."""
+        total = blocks * self.lasting_bytes
+        for group in self.sliding:
+            total += np.minimum(blocks, self.max_pages[group]) * self.page_bytes[group]
+        return total
+
+    def sequence_bytes(self, tokens: int) -> int:
+        return int(self.bytes_for(self.blocks(tokens)))
+
+    def longest_sequence(self, capacity_bytes: int) -> int:
+        """The most tokens that one sequence can reach in a pool of this size."""
+        return bisect_right(range(1, self.layout.max_seq_len + 1), capacity_bytes, key=self.sequence_bytes)
+
+    def first_live(self, group: int, computed: Ints) -> Ints:
+        """The first block after the sinks that the token at position `computed` can see."""
+        first = first_visible(self.layout.groups[group], computed)
+        return np.maximum(first // self.block_size, self.sink_blocks[group])
+
+    def live(self, computed: int) -> Flags:
+        """[groups, blocks] the pages that a sequence needs in order to go on from `computed` tokens."""
+        live = ~np.zeros((len(self.page_bytes), self.blocks(computed)), np.bool_)
+        for group in self.sliding:
+            live[group, self.sink_blocks[group] : self.first_live(group, np.array([computed]))[0]] = False
+        return live
+
+    def longest_hit(self, present: Flags, tokens: int) -> int:
+        """The furthest point from which a sequence can go on: a block's edge, or `tokens`.
+
+        `present` is [groups, blocks of `tokens`], and says which pages can be had.
+        """
+        groups, blocks = present.shape
+        if not self.sliding:
+            gap = present.T.tobytes().find(0)
+            return tokens if gap < 0 else gap // groups * self.block_size
+        counts = np.arange(blocks + 1)
+        ends = np.minimum(counts * self.block_size, tokens)
+        usable = np.ones(blocks + 1, np.bool_)
+        for group, row in enumerate(present):
+            gaps = np.append(0, (~row).cumsum())  # gaps[n]: absent pages among the first n
+            usable &= gaps[np.minimum(counts, self.sink_blocks[group])] == 0
+            usable &= gaps == gaps[np.minimum(counts, self.first_live(group, ends))]
+        return int(ends[usable][-1])

@@ -1,0 +1,83 @@
+"""Keys: a chained SHA-256 over everything that decides a block's bytes."""
+
+from collections.abc import Collection, Sequence
+from hashlib import sha256
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvtide.core.pages.arrays import Ints, Tokens, as_blocks
+from kvtide.layout.groups import Layout
+
+Key = bytes
+
+PADDED = np.dtype("S40")  # a page's key in an array: its block's, its group even if that is the first, and zeros
+_PARTS = np.dtype([("block", "V32"), ("group", np.int64)])
+_WORDS, _ONES = np.dtype((np.int64, 5)), np.ones(5, np.int64)
+_EMPTY_HASH = sha256()
+
+
+def digest(*fields: bytes) -> Key:
+    """Hash the fields with their lengths, so that no two lists of fields run together."""
+    return sha256(b"".join([len(field).to_bytes(8, "little") + field for field in fields])).digest()
+
+
+def model_key(layout: Layout, engine_identity: bytes) -> Key:
+    """Names one way of turning tokens into KV. The engine's identity covers its weights, dtype and RoPE settings."""
+    return digest(b"kvtide", engine_identity, repr((layout.groups, layout.block_size, layout.kv_dtype)).encode())
+
+
+def root_key(model: Key, salt: str = "", adapter_digest: bytes = b"", media_digests: Sequence[bytes] = ()) -> Key:
+    """The parent of a sequence's first block."""
+    return digest(model, salt.encode(), adapter_digest, *media_digests)
+
+
+def private_key(parent: Key, tokens: Tokens, owner: int, discarded: int) -> Key:
+    """A key that no look-up arrives at: for a block that is not full, that was edited, or that must not be reused."""
+    return sha256(b"private %d %d %b%b" % (owner, discarded, parent, tokens.tobytes())).digest()
+
+
+def chain(parent: Key, tokens: Tokens, block_size: int) -> list[Key]:
+    """The keys of the full blocks in `tokens`, which start at a block's edge."""
+    full = tokens[: len(tokens) - len(tokens) % block_size].ravel()
+    return link(parent, as_blocks(full, block_size).tolist())
+
+
+def link(parent: Key, blocks: list[bytes]) -> list[Key]:
+    """The same, from each block's bytes."""
+    keys = []
+    for block in blocks:
+        hasher = _EMPTY_HASH.copy()  # quicker than making one
+        hasher.update(parent + block)
+        keys.append(parent := hasher.digest())
+    return keys
+
+
+def page_keys(block_keys: list[Key], group: int) -> list[Key]:
+    """The keys of one group's pages. The first group uses the block's own, so most models pay nothing here."""
+    if group == 0:
+        return block_keys
+    suffix = bytes([group])
+    return [key + suffix for key in block_keys]
+
+
+def group_of(page_key: Key) -> int:
+    return page_key[32] if len(page_key) > 32 else 0
+
+
+def padded(keys: Collection[Key]) -> NDArray[np.bytes_]:
+    return np.fromiter(keys, PADDED, len(keys))
+
+
+def unpadded(keys: NDArray[np.bytes_]) -> list[Key]:
+    parts = keys.view(_PARTS)
+    if np.count_nonzero(parts["group"]):
+        return [key[: 33 if key[32] else 32] for key in keys.view("V40").tolist()]
+    block_keys: list[Key] = parts["block"].tolist()
+    return block_keys
+
+
+def fingerprints(keys: NDArray[Any]) -> Ints:
+    """The sum of each padded key's words. Of fingerprints, themselves."""
+    return keys if keys.itemsize == 8 else keys.view(_WORDS).dot(_ONES)

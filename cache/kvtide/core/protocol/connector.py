@@ -1,0 +1,168 @@
+"""What is said about an engine that owns its pool, and that reaches kvtide through a connector.
+
+Such an engine talks only to its node's host tier, which passes on what is meant for the coordinator.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from kvtide.core.pages.arrays import NO_INTS, Ints
+from kvtide.core.pages.keys import Key
+from kvtide.core.pages.pool import Change
+from kvtide.core.protocol.request import Request
+from kvtide.layout.groups import Group, Kind, KVDtype, Layout
+
+MAX_GROUPS = 256  # a page's key names its group in one byte
+
+
+@dataclass(frozen=True)
+class OpaqueLayout(Layout):
+    """Of pages whose insides only the engine knows."""
+
+    sizes: tuple[int, ...] = ()
+
+    @cached_property
+    def page_bytes(self) -> tuple[int, ...]:
+        return self.sizes
+
+    @cached_property
+    def bytes_per_token(self) -> int:
+        sizes = (size for group, size in zip(self.groups, self.sizes, strict=True) if group.kind != "state")
+        return sum(sizes) // self.block_size
+
+
+class Paging(NamedTuple):
+    """How an engine cuts its KV up. Each shard's pages are groups of their own, so a hit needs every shard."""
+
+    groups: tuple[tuple[Kind, int | None, int], ...]  # kind, window and page bytes
+    block_size: int
+    kv_dtype: KVDtype  # it only decides whether pages are packed
+    max_seq_len: int
+    vocab_size: int
+
+    def layout(self) -> Layout:
+        groups = tuple(Group(kind, (), 0, 0, window) for kind, window, _ in self.groups)
+        sizes = tuple(size for _, _, size in self.groups)
+        return OpaqueLayout(groups, self.block_size, self.kv_dtype, self.max_seq_len, self.vocab_size, sizes=sizes)
+
+
+class ModelInfo(NamedTuple):
+    """What an engine runs. The first that a service hears of decides its layout."""
+
+    name: str
+    model_key: Key
+    paging: Paging
+    device: str  # of its pool
+    tokenizer: bytes = b""  # a digest of its vocabulary
+
+
+# From a connector to its host tier, beside Reserve, Acquire and Done. The times of a Reserve count from now.
+
+
+class Attach(NamedTuple):
+    """The first message."""
+
+    page_bytes: tuple[int, ...]
+    served: ModelInfo | None = None  # a process that has one shard may not know it
+
+
+class Touch(NamedTuple):
+    """Set the times of those of these blocks that the tier has. From a connector, or from the coordinator."""
+
+    keys: list[Key]
+    until: Ints  # counted from now
+    known_blocks: int  # the first so many are others' too, so their times only rise
+    clock: int = 0
+
+
+# From a host tier to a connector.
+
+
+class Attached(NamedTuple):
+    slab_bytes: int
+    slabs: int
+
+
+class Refused(NamedTuple):
+    why: str
+
+
+# From an engine to the coordinator.
+
+
+class Claim(NamedTuple):
+    """Propose a model key for the weights that an engine has loaded. The next Memo has the key that was agreed."""
+
+    weights: Key  # a digest of the parameters and the settings
+    model_key: Key
+
+
+class Clear(NamedTuple):
+    """Invalidate the whole model. The next Memo has its new epoch."""
+
+
+class EngineHello(NamedTuple):
+    """Register as a rank, or start over as one."""
+
+    pid: int
+    served: ModelInfo
+    address: str  # where a frontend calls it, if it has been told
+    dp_rank: int
+    pool_bytes: int
+    max_batch_size: int
+    secret: bytes = b""  # of the last coordinator that it was a rank of
+
+
+class Load(NamedTuple):
+    """The requests that an engine has, running or waiting, in order of arrival."""
+
+    prompts: Ints = NO_INTS  # their lengths
+    generated: Ints = NO_INTS
+    left: Ints = NO_INTS  # at most
+    exact: Ints = NO_INTS  # 1 where no token can stop it sooner
+    computed: Ints = NO_INTS  # tokens that have KV
+    held_bytes: int = 0
+    cached_bytes: int = 0
+    steps: int = 0
+
+
+class RequestStarted(NamedTuple):
+    """A request has been given its first step."""
+
+    request: Request
+    salt: str
+    adapter: str
+    device_tokens: int
+    host_tokens: int
+    failed_tokens: int  # the hit that a failed load cost it
+
+
+class RequestFinished(NamedTuple):
+    """A request that began has ended."""
+
+    handle: int
+    generated: int
+    loose: bool  # a token could have stopped it, and nobody cancelled it
+    keys: list[Key]  # of the blocks beyond its prompt's
+
+
+class EngineReport(NamedTuple):
+    load: Load
+    events: list[RequestStarted | RequestFinished]
+    changes: list[Change]
+    adapters: dict[str, bytes]  # the digests that are new, by name
+    counters: dict[str, int]
+    model_key: Key = b""  # of the weights that it has now, if it has changed since its hello
+
+
+class Relayed(NamedTuple):
+    """From a host tier to the coordinator: what one of its engines has said, or None once it has gone."""
+
+    engine: int
+    message: Claim | Clear | EngineHello | EngineReport | None
+    clock: int  # the tier's
+
+
+class Reregister(NamedTuple):
+    """From a host tier to an engine: the coordinator is new, and needs its hello."""

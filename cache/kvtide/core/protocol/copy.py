@@ -1,0 +1,57 @@
+"""What the core asks of a mover."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from kvtide.core.pages.arrays import NO_INTS, Flags, Ints
+from kvtide.core.protocol.host import Slots
+
+Direction = Literal["offload", "onboard"]
+
+
+class Part(NamedTuple):
+    """The pages of one group in a copy, and their slots."""
+
+    group: int
+    pages: Ints  # numbers in the group's view of the pool
+    offsets: Ints  # in bytes from the start of the arena; a slot never spans two slabs
+    packed_bytes: int = 0  # the size of those slots, if they are packed ones
+    fallbacks: Ints = NO_INTS  # in an offload to packed slots, a raw one for each page, in case it does not pack
+
+    def select(self, at: Ints | Flags | slice) -> "Part":
+        fallbacks = self.fallbacks[at] if len(self.fallbacks) else NO_INTS
+        return Part(self.group, self.pages[at], self.offsets[at], self.packed_bytes, fallbacks)
+
+    def raw(self) -> "Part":
+        """The same pages, bound for their fallbacks."""
+        return Part(self.group, self.pages, self.fallbacks)
+
+
+def parts_of(groups: Ints, pages: Ints, slots: Slots, page_bytes: Sequence[int]) -> tuple[Part, ...]:
+    """Page `pages[n]` of group `groups[n]` goes to, or comes from, the nth of the slots."""
+    parts = []
+    for group, raw_bytes in enumerate(page_bytes):
+        in_group = groups == group
+        for size in set(slots.sizes[in_group].tolist()):
+            part = Part(group, pages, slots.offsets)
+            if size < raw_bytes:
+                part = part._replace(packed_bytes=size, fallbacks=slots.fallbacks)
+            parts.append(part.select(in_group & (slots.sizes == size)))
+    return tuple(parts)
+
+
+class Copy(NamedTuple):
+    """Pages to move. Both ends stay held until the mover reports the copy, and it succeeds or fails as a whole."""
+
+    id: int
+    direction: Direction
+    parts: tuple[Part, ...]
+    background: bool = False  # no sequence waits for it, so other copies go first
+
+
+class Report(NamedTuple):
+    """A copy has ended, and its bytes are at rest."""
+
+    id: int
+    ok: bool
+    unpacked: tuple[int, ...] = ()  # the offsets of the packed slots whose pages went to their fallbacks instead

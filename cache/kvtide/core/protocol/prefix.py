@@ -1,0 +1,89 @@
+"""Finding the cached start of a request."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from kvtide.core.pages.arrays import Blocks, Flags, Ints, Tokens, as_blocks
+from kvtide.core.pages.footprint import UNBOUNDED, Footprint
+from kvtide.core.pages.keys import Key, fingerprints, padded, page_keys, private_key
+from kvtide.core.pages.pool import PagePool
+from kvtide.core.protocol.request import Request
+
+SUCCESSOR_BYTES = 12  # of the table, for each block of the pool
+MIN_SUCCESSORS = 1024
+
+
+@dataclass
+class Prefix:
+    """The keys under which the KV of a request's first `tokens` tokens may be found."""
+
+    tokens: int
+    keys: list[list[Key]]  # [groups][blocks]
+    edited_from: int = UNBOUNDED  # the first block that an edit has touched
+
+    @classmethod
+    def of(cls, request: Request, footprint: Footprint) -> "Prefix":
+        """A suspended request's is all that it had computed. A new one's stops short of its last token, which is run
+        for its logits."""
+        size = footprint.block_size
+        tokens = request.computed or size * min(len(request.keys), max(0, len(request.tokens) - 1) // size)
+        keys = request.keys[: tokens // size]
+        if tokens % size:
+            parent, tail = keys[-1] if keys else request.root, request.tokens[len(keys) * size : tokens]
+            keys.append(private_key(parent, tail, request.handle, request.discarded))
+        edited_from = request.private_from if request.discarded else UNBOUNDED
+        return cls(tokens, [page_keys(keys, group) for group in range(len(footprint.sizes))], edited_from)
+
+    @classmethod
+    def whole(cls, keys: list[Key], footprint: Footprint) -> "Prefix":
+        """All of these blocks."""
+        return cls(len(keys) * footprint.block_size, [page_keys(keys, group) for group in range(len(footprint.sizes))])
+
+    @cached_property
+    def prints(self) -> Ints:
+        """[groups, blocks] the keys' fingerprints, for all the directories that are asked."""
+        return np.array([fingerprints(padded(keys)) for keys in self.keys])
+
+    def longest_hit(self, present: Flags, footprint: Footprint) -> int:
+        """An edit moves only the KV that a window still sees, so edited blocks serve no earlier point than the end."""
+        hit, unedited = footprint.longest_hit(present, self.tokens), self.edited_from * footprint.block_size
+        if footprint.sliding and unedited < hit < self.tokens:
+            return footprint.longest_hit(present[:, : self.edited_from], unedited)
+        return hit
+
+    def find(self, pool: PagePool) -> Ints:
+        """[groups, blocks] page ids."""
+        return pool.find(self.keys_from(0)).reshape(len(self.keys), len(self.keys[0]))
+
+    def select(self, chosen: Flags) -> list[Key]:
+        """The keys where `chosen` [groups, blocks] is set, block after block."""
+        blocks, groups = np.nonzero(chosen.T)
+        return [self.keys[group][block] for block, group in zip(blocks.tolist(), groups.tolist(), strict=True)]
+
+    def keys_from(self, block: int) -> list[Key]:
+        rest: list[Key] = []
+        for keys in self.keys:
+            rest += keys[block:]
+        return rest
+
+
+class Successors:
+    """The tokens of the block that last followed each key, so that a block that matches in part can be found.
+
+    The table is small, and an entry may be another key's. That is safe: a guess is only a way to derive a key.
+    """
+
+    def __init__(self, block_size: int, blocks: int) -> None:
+        self._tokens = np.zeros(
+            (max(MIN_SUCCESSORS, SUCCESSOR_BYTES * blocks // (4 * block_size)), block_size), np.uint32
+        )
+        self._blocks = as_blocks(self._tokens.ravel(), block_size)
+
+    def record(self, parents: list[Key], blocks: Blocks) -> None:
+        self._blocks[np.frombuffer(b"".join(parents), "<u4")[::8] % len(self._blocks)] = blocks
+
+    def guess(self, parent: Key) -> Tokens:
+        tokens: Tokens = self._tokens[int.from_bytes(parent[:4], "little") % len(self._tokens)]
+        return tokens

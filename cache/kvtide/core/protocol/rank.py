@@ -1,0 +1,198 @@
+"""The messages between the coordinator and a rank."""
+
+from typing import NamedTuple
+
+from kvtide.core.pages.arrays import Ints, Tokens
+from kvtide.core.pages.keys import Key
+from kvtide.core.pages.pool import Change, Usage
+from kvtide.core.protocol.request import FinishReason, Request, WaitReason
+
+PROGRESS_STEPS = 64  # between reports of the tokens generated, for which tenants are charged
+
+# From the coordinator to a rank.
+
+
+class Offer(NamedTuple):
+    request: Request
+    ticket: int
+    expected_tokens: int = 0  # cached on the rank or its node, as far as the coordinator knows; 0 skips the host tier
+    started: bool = False  # it has been admitted before, and has kept its ticket
+    lease: int | None = None  # the lease whose room it takes; its own handle if it only asks for that lease
+    passed: bool = False  # others may pass it. If it is declined, it is offered again without a Ready
+    suspect: bool = False  # ranks have died under it, so report its Progress as soon as it has TRIAL_TOKENS more
+
+
+class Backlog(NamedTuple):
+    """The queue, for pacing: this rank's share of it, and the lengths of the first few requests."""
+
+    requests: float
+    lengths: Ints
+    left: Ints
+    exact: Ints
+
+
+class Cancel(NamedTuple):
+    handle: int
+
+
+class Pause(NamedTuple):
+    """Suspend a sequence and move it to the host tier, and let others pass it."""
+
+    handle: int
+
+
+class Preempt(NamedTuple):
+    """Suspend one endless stream that has had its turn, and let others pass it."""
+
+
+class Flush(NamedTuple):
+    """Move what is left of a suspended sequence to the host tier, so that another rank can resume it."""
+
+    handle: int
+
+
+class Prefetch(NamedTuple):
+    """Bring these blocks from the host tier, as far as there is room that nobody is promised."""
+
+    handle: int
+    keys: list[Key]
+    label: int
+
+
+class Offload(NamedTuple):
+    """Move those of these blocks that nobody holds to the host tier."""
+
+    handle: int
+    keys: list[Key]
+    copy: bool = False  # copy all of them, and leave them on the device
+
+
+class Purge(NamedTuple):
+    """Free the pages whose labels have these bits, and any that are held as they are let go. A rank passes it on to its
+    host tier, behind its own stores, and the answer's `sizes` add up to what was freed there."""
+
+    handle: int
+    mask: int
+    bits: int
+
+    def covers(self, label: int) -> bool:
+        return label & self.mask == self.bits
+
+
+class EvictionConfig(NamedTuple):
+    """How a tier chooses its victims. A rank passes it on to its host tier."""
+
+    priorities: dict[Key, int]  # by block
+    shares: tuple[float, ...] = ()  # by tenant. With these it replaces all earlier terms
+    handle: int = 0  # if set, a rank answers with an Outcome
+
+
+CacheOp = Prefetch | Offload | Purge  # each is answered by one Outcome
+ToRank = Offer | Backlog | Cancel | Pause | Preempt | Flush | CacheOp | EvictionConfig
+
+
+# From a rank to the coordinator.
+
+
+class Output(NamedTuple):
+    """One step's tokens."""
+
+    handles: Ints
+    counts: Ints
+    tokens: Tokens
+
+
+class Accepted(NamedTuple):
+    handle: int
+    device_tokens: int = 0
+    host_tokens: int = 0
+
+
+class Declined(NamedTuple):
+    handle: int
+    wait: WaitReason
+
+
+class Ready(NamedTuple):
+    """Something that was declined might start now."""
+
+
+class Prefilled(NamedTuple):
+    """A new request's prompt is computed, and its blocks can be hit."""
+
+    handle: int
+
+
+class Suspended(NamedTuple):
+    request: Request
+    wait: WaitReason | None = None  # if it was for want of room: the rank will say Ready
+    load_failed: bool = False
+    preempted: bool = False  # its turn is over, and it goes to the back of the queue
+
+    @property
+    def handle(self) -> int:
+        return self.request.handle
+
+
+class Portable(NamedTuple):
+    """A suspended sequence has no page left on the device."""
+
+    handle: int
+
+
+class Finished(NamedTuple):
+    handle: int
+    reason: FinishReason
+    generated: int = 0
+
+
+class Failed(NamedTuple):
+    """The rank has ended a request that it cannot carry on exactly."""
+
+    handle: int
+    cause: str
+    generated: int = 0
+
+
+class Progress(NamedTuple):
+    """How many tokens each of these running requests has generated."""
+
+    handles: Ints
+    generated: Ints
+
+
+class Outcome(NamedTuple):
+    handle: int
+    device_bytes: int = 0  # that came, left or were freed
+    host_bytes: int = 0  # that were freed
+    tokens: int = 0  # of a prefetched prompt, that the device now has
+    disk_bytes: int = 0  # that were freed
+    recorded: bool = False  # from a host tier: it has the latest Memo, on its disk if it has one
+
+
+Event = Accepted | Declined | Ready | Prefilled | Suspended | Portable | Finished | Failed | Progress | Outcome
+
+
+class RankState(NamedTuple):
+    device: Usage = Usage()
+    running: int = 0
+    suspended: int = 0
+    leases: int = 0
+    context_tokens: int = 0  # of the running sequences: what a decode step reads
+    prefill_tokens: int = 0
+    room_bytes: int = 0  # neither promised nor leased
+    grant_bytes: int = 0
+    counters: dict[str, int] | None = None
+    wait: WaitReason | None = None  # of the earliest declined request, when last checked
+    clock: int = 0  # by which its pages are kept
+    stuck_s: float = 0  # for how long its oldest copy has been overdue
+    quota_tokens: tuple[int, ...] = ()  # what each tenant has left of its share of the pool, if that matters
+    endless: int = 0  # running sequences that may go on past the context
+    preempts: bool = False  # whether its policy lets it suspend those
+
+
+class RankReport(NamedTuple):
+    incarnation: int
+    events: list[Event]
+    state: RankState
+    changes: list[Change]

@@ -1,0 +1,150 @@
+"""Sequence edits. None of them changes a page that anyone else holds."""
+
+import numpy as np
+
+from kvtide.core.pages.arrays import Flags, Ints
+from kvtide.core.pages.footprint import in_view, visible
+from kvtide.core.pages.keys import chain, page_keys
+from kvtide.core.pages.pool import ABSENT, Moved, Shortfall, Spliced
+from kvtide.core.rank.block_tables import BlockTables, Sequence
+from kvtide.errors import InputError
+from kvtide.layout.groups import Group
+
+
+def fork(sequences: BlockTables, parent: Sequence, handle: int, *, evict: bool) -> Sequence | Shortfall:
+    """A new sequence that shares the parent's full blocks, and has a copy of its last, partial one."""
+    request = sequences.snapshot(parent)._replace(handle=handle)
+    child = sequences.open(request, len(request.tokens))
+    table = sequences.tables[:, parent.row, : sequences.allocated[parent.row]].copy()
+    full, partial = divmod(request.computed, sequences.footprint.block_size)
+    sources = table[:, full].copy() if partial else None
+    table[:, full:] = ABSENT
+    sequences.attach(child.row, table, request.computed)
+    if sources is not None:
+        holes = np.zeros((len(table), full + 1), np.bool_)
+        holes[:, full] = sources != ABSENT
+        if shortfall := sequences.fill(child.row, holes, evict=evict):
+            sequences.close(child)
+            return shortfall
+        _copy_pages(sequences, sources, sequences.tables[:, child.row, full])
+    return child
+
+
+def reuse_part_of_block(sequences: BlockTables, sequence: Sequence, *, evict: bool) -> int:
+    """Carry a hit on into a cached block that starts with the same tokens, by copying it. Returns the tokens gained."""
+    row, pool, footprint = sequence.row, sequences.pool, sequences.footprint
+    computed = sequences.computed.item(row)
+    block, partial = divmod(computed, footprint.block_size)
+    most = min(sequences.length.item(row) - computed, footprint.block_size) - 1
+    if partial or most < 1 or block >= sequences.private_from.item(row):
+        return 0
+    parent = sequence.keys[block - 1] if block else sequence.request.root
+    guess, mine = sequences.successors.guess(parent), sequences.history[row, computed : computed + most]
+    if mine.item(0) != guess.item(0) or any(group.state for group in footprint.layout.groups):
+        return 0
+    gained = int(np.append(mine == guess[:most], False).argmin())
+    key = chain(parent, guess, footprint.block_size)
+    sources = pool.find([page_keys(key, group)[0] for group in range(len(footprint.sizes))])
+    if ABSENT in sources:
+        return 0
+    pool.hold(sources)
+    rows = np.array([row])
+    if sequences.grow(rows, np.array([1]), evict=evict):
+        gained = 0
+    else:
+        _copy_pages(sequences, sources, sequences.tables[:, row, block])
+        sequences.advance(rows, np.array([computed + gained]))
+    pool.release(sources)
+    return gained
+
+
+def reject(sequences: BlockTables, sequence: Sequence, end: int) -> None:
+    """Cut a sequence off within the step that is being committed."""
+    sequences.trim(sequence.row, sequences.footprint.blocks(end))
+    del sequence.keys[end // sequences.footprint.block_size :]
+    sequences.length[sequence.row] = end
+
+
+def cut(
+    sequences: BlockTables, sequence: Sequence, start: int, end: int, shift: int, *, evict: bool
+) -> Shortfall | None:
+    """Remove the computed tokens `start .. end`, and close the hole: later ones move down, with K rotated by `shift`.
+
+    Cutting off the last tokens is a plain roll-back. After any other cut, the KV from `start` on is not what the
+    remaining tokens would give, so it gets private keys. Pages that only it holds are rewritten in place.
+    """
+    row, pool, footprint = sequence.row, sequences.pool, sequences.footprint
+    size, removed = footprint.block_size, end - start
+    computed = int(sequences.computed[row]) - removed
+    old = sequences.tables[:, row, : sequences.allocated[row]].copy()
+    moving = [_tokens_to_move(group, start, removed, computed) for group in footprint.layout.groups]
+
+    # Each new block takes over the page where its first token lies now, so tokens only ever move down within a page.
+    first, blocks = start // size, footprint.blocks(computed)
+    rewritten: Flags = footprint.live(computed)
+    rewritten[:, :first] = False
+    origins = np.tile(np.arange(blocks) + removed // size, (len(old), 1))
+    split = np.zeros(len(old), np.bool_)  # whether the first block keeps tokens from before the cut
+    if start % size:
+        split = rewritten[:, first] & (old[:, first] != ABSENT)
+        origins[split, first] = first
+    pages = np.take_along_axis(old, origins, axis=1)
+    inherited = rewritten & (pool.ref_counts[pages] == 1)
+    blanks = sequences.blank(row, (rewritten & ~inherited).sum(axis=1).tolist(), evict=evict)
+    if isinstance(blanks, Shortfall):
+        return blanks
+    new = np.where(inherited, pages, ABSENT)
+    new[rewritten & ~inherited] = np.concatenate(blanks)
+    pool.unpublish(new[inherited])
+
+    if split.any():
+        _copy_pages(sequences, np.where(split & ~inherited[:, first], old[:, first], ABSENT), new[:, first])
+    for group, targets in enumerate(moving):
+        if len(targets):
+            source, target = (
+                ((pool.offsets[table[group]] // footprint.page_bytes[group])[at // size], at % size)
+                for table, at in ((old, targets + removed), (new, targets))
+            )
+            pool.effects.append(Spliced(group, source, target, shift))
+
+    table = sequences.tables[:, row]
+    table[np.nonzero(inherited)[0], origins[inherited]] = ABSENT
+    sequences.trim(row, first)
+    table[:, first:blocks] = new[:, first:]
+    sequences.allocated[row], sequences.computed[row] = blocks, computed
+    sequences.published[row] = min(sequences.published[row], first)
+    for group in footprint.sliding:
+        live_from = footprint.first_live(group, np.array([computed]))[0]
+        sequences.first_live[group, row] = live_from
+    del sequence.keys[first:]
+    if start < computed or (not shift and end < sequences.length[row]):
+        sequences.private_from[row] = min(sequences.private_from[row], first)
+        sequences.discarded[row] += removed
+    length = sequences.length[row] = sequences.length[row] - removed
+    sequences.history[row, start:length] = sequences.history[row, end : length + removed]
+    return None
+
+
+def _tokens_to_move(group: Group, start: int, removed: int, computed: int) -> Ints:
+    """The new positions of the tokens that move and that the group can still see. Refuses if any KV may be gone."""
+    if group.kind == "state" or (group.kind == "chunked" and start < computed):
+        raise InputError(f"cannot remove tokens from a model with {group.kind} layers. Open a new sequence instead.")
+    if group.window is None:
+        return np.arange(start, computed)
+    positions = in_view(group, computed, computed)
+    sources = positions + removed * (positions >= start)
+    # A token that is out of view may still have its page, but an earlier cut did not move its KV there.
+    if len(gone := sources[~visible(group, sources, computed + removed)]):
+        raise InputError(
+            f"this edit would bring token {gone[0]:,} back into view, and it has left the window of "
+            f"{group.window:,}. Remove only tokens that have left it too, or open a new sequence."
+        )
+    return positions[positions >= start]
+
+
+def _copy_pages(sequences: BlockTables, sources: Ints, targets: Ints) -> None:
+    """One page of each group, except where the source is ABSENT."""
+    offsets = sequences.pool.offsets
+    for group in np.flatnonzero(sources != ABSENT).tolist():
+        pair = offsets[sources[group : group + 1]], offsets[targets[group : group + 1]]
+        sequences.pool.effects.append(Moved(sequences.footprint.page_bytes[group], *pair))

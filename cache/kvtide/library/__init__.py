@@ -1,0 +1,1 @@
+"""`KVCache`: the cache for people who write an engine, in one process."""

@@ -1,0 +1,1 @@
+"""The host tier's process."""

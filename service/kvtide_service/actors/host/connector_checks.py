@@ -1,0 +1,98 @@
+"""What a connector may send. A host tier checks each message before it acts on it or passes it to the coordinator."""
+
+from operator import itemgetter
+
+from kvtide.core.host.connectors import FromConnector
+from kvtide.core.pages.footprint import UNBOUNDED
+from kvtide.core.pages.keys import Key
+from kvtide.core.pages.labels import DEAD
+from kvtide.core.protocol.connector import (
+    MAX_GROUPS,
+    Attach,
+    EngineHello,
+    Load,
+    Paging,
+    RequestFinished,
+    RequestStarted,
+    Touch,
+)
+from kvtide.core.protocol.host import PrepareStore
+from kvtide.core.protocol.request import Request
+from kvtide.errors import BadMessage
+from kvtide_service.net.schema import Check, Schema
+from kvtide_service.net.wire import Unpin
+
+BLOCK_KEY_BYTES = 32
+SIZES = range(1, 1 << 32)
+TOKENS = range(1 << 28)
+TOKENS_LEFT = range(1, UNBOUNDED + 1)
+POOL_BYTES = range(1 << 48)
+LABELS = range(DEAD, 1 << 63)
+TIMES = range(-1 << 48, 1 << 48)
+SMALL = range(1 << 32)
+
+# An integer in a field that is not here may be anything from 0 to 2^63 - 1.
+RANGES: dict[type, dict[str, range]] = {
+    Attach: {"page_bytes": SIZES},
+    Paging: {"groups": SIZES, "block_size": TOKENS[1:], "max_seq_len": SIZES, "vocab_size": SIZES},
+    PrepareStore: {"sizes": SIZES, "until": TIMES, "labels": LABELS, "tenant_bytes": POOL_BYTES},
+    Touch: {"until": TIMES, "clock": range(1)},  # only the coordinator sets the clock
+    EngineHello: {"pid": SMALL, "dp_rank": SMALL, "pool_bytes": POOL_BYTES, "max_batch_size": SIZES},
+    Load: {
+        "prompts": TOKENS,
+        "generated": TOKENS,
+        "left": TOKENS_LEFT,
+        "exact": range(2),
+        "computed": TOKENS,
+        "held_bytes": POOL_BYTES,
+        "cached_bytes": POOL_BYTES,
+    },
+    Request: {"left": TOKENS_LEFT, "label": LABELS},
+    RequestStarted: {"device_tokens": TOKENS, "host_tokens": TOKENS, "failed_tokens": TOKENS},
+    RequestFinished: {"generated": TOKENS},
+}
+
+
+def check_keys(keys: list[Key]) -> None:
+    """A page's key is its block's, followed by one byte for any group but the first."""
+    lengths = set(map(len, keys))
+    if lengths <= {BLOCK_KEY_BYTES}:
+        return
+    if lengths - {BLOCK_KEY_BYTES, BLOCK_KEY_BYTES + 1} or b"\0" in map(itemgetter(slice(BLOCK_KEY_BYTES, None)), keys):
+        raise BadMessage(f"a key has {BLOCK_KEY_BYTES} bytes, and at most one more that is not 0")
+
+
+def _paging(paging: Paging) -> None:
+    if not 0 < len(paging.groups) <= MAX_GROUPS:
+        raise BadMessage(f"Paging has {len(paging.groups):,} groups, and must have from 1 to {MAX_GROUPS}")
+    if any(kind in ("window", "chunked") and window is None for kind, window, _ in paging.groups):
+        raise BadMessage("Paging has a group with a window of no size")
+
+
+def _reserve(reserve: PrepareStore) -> None:
+    pages = len(reserve.keys)
+    if len(reserve.sizes) != pages or {len(reserve.until), len(reserve.labels)} - {0, pages}:
+        raise BadMessage("Reserve must have a size for each key, and a time and a label for each or for none")
+    if reserve.owner is not None:
+        raise BadMessage("Reserve names an owner, but a connector has no suspended sequences")
+
+
+def _keep(keep: Touch) -> None:
+    if len(keep.until) != len(keep.keys):
+        raise BadMessage("Keep must have a time for each key")
+
+
+def _load(load: Load) -> None:
+    if len({len(load.prompts), len(load.generated), len(load.left), len(load.exact), len(load.computed)}) > 1:
+        raise BadMessage("the arrays of a Load differ in length")
+
+
+RELATIONS: dict[object, Check] = {
+    list[Key]: check_keys,
+    Paging: _paging,
+    PrepareStore: _reserve,
+    Touch: _keep,
+    Load: _load,
+}
+
+check_from_connector = Schema(RANGES, RELATIONS).check_of(FromConnector | Unpin)

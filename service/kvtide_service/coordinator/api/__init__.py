@@ -1,0 +1,1 @@
+"""The gRPC methods, with their authorization and validation."""

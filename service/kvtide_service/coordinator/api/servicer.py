@@ -1,0 +1,284 @@
+"""The gRPC methods. gate.py says who may call each."""
+
+import asyncio
+import logging
+import math
+import secrets
+import time
+from array import array
+from collections.abc import AsyncIterator, Collection, Iterable
+from contextlib import aclosing, suppress
+
+from google.protobuf.message import Message
+from grpc import StatusCode
+
+from kvtide.core.coordinator.queue import RequestState
+from kvtide_proto.v1 import coordinator_pb2 as pb
+from kvtide_service.client.errors import KVTideError, Unavailable, error_for, invalid
+from kvtide_service.coordinator.api.auth import Caller
+from kvtide_service.coordinator.api.export import HandoverMethods
+from kvtide_service.coordinator.api.resends import Resends
+from kvtide_service.coordinator.api.status import status_of
+from kvtide_service.coordinator.api.streams import Call, ResponseStream
+from kvtide_service.coordinator.api.validation import check_name, within
+from kvtide_service.coordinator.observe.publishers import watch
+from kvtide_service.coordinator.runtime import Runtime, cached_of
+from kvtide_service.limits import (
+    DEFAULT_LEASE_S,
+    MAX_CALLS_PER_STREAM,
+    MAX_LEASE_ID,
+    MAX_LEASE_S,
+    MAX_PRIORITY,
+    STALLED_READER_S,
+)
+
+log = logging.getLogger(__name__)
+
+OPENS_PER_TURN = 64
+NOT_READ = f"the stream has not been read for {STALLED_READER_S:g} s"
+NO_LEASE = "the lease has expired, or has been released or used"
+
+
+class Servicer(HandoverMethods):
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__(runtime)
+        self._resends = Resends()
+
+    async def Generate(self, request: pb.GenerateRequest, caller: Caller) -> None:
+        call = Call(ResponseStream(), caller.tenant)
+        self._open(call, request)
+        weights = self._runtime.rules.weights_identity if call.entry else ""
+        del request  # it may be far larger than the prompt, which is all that is counted
+        try:
+            while True:
+                await call.outlet.take()
+                end, tokens = call.end, call.unsent()
+                if tokens or isinstance(end, pb.Summary):
+                    event = pb.GenerateEvent(token_ids=tokens, summary=end if isinstance(end, pb.Summary) else None)
+                    event.weights = weights
+                    weights = ""
+                    await self._write(caller, event, [call])
+                if isinstance(end, KVTideError):
+                    raise end
+                if end:
+                    return
+        finally:
+            self._runtime.cancel(call)
+
+    async def Multiplex(self, requests: AsyncIterator[pb.MultiplexRequest], caller: Caller) -> None:
+        rules = self._runtime.rules
+        if not self._runtime.core.ranks:
+            raise error_for(StatusCode.UNAVAILABLE, "no rank is running")
+        await caller.write(pb.MultiplexResponse(weights=rules.weights_identity, tokenizer=rules.tokenizer_identity))
+        outlet, calls, writing = ResponseStream(), dict[int, Call](), asyncio.Lock()
+        reader = asyncio.create_task(self._read(requests, caller.tenant, outlet, calls, writing))
+        reader.add_done_callback(lambda _: outlet.woken.set())
+        try:
+            while not reader.done() or (reader.result() is None and calls):
+                if due := await outlet.take():
+                    response = _response(due, calls)
+                    async with writing:
+                        await self._write(caller, response, calls.values())
+                if outlet.broken and not outlet.due:
+                    raise outlet.broken
+        finally:
+            reader.cancel()
+            for call in calls.values():
+                self._runtime.cancel(call)
+
+    async def Admit(self, request: pb.AdmitRequest, caller: Caller) -> pb.Lease:
+        runtime, call = (
+            self._runtime,
+            Call(ResponseStream(), caller.tenant, lease_id=1 + secrets.randbelow(MAX_LEASE_ID)),
+        )
+        within("ttl_s", request.ttl_s, 0, MAX_LEASE_S)
+        within("priority", request.priority, -MAX_PRIORITY, MAX_PRIORITY)
+        scope = runtime.rules.scope(caller.tenant, request.prompt)
+        asked = runtime.rules.request(next(runtime.core.handles), scope, request.prompt, request.max_new_tokens)
+        entry = RequestState(
+            asked, call.arrival_s, request.priority, lease_s=request.ttl_s or DEFAULT_LEASE_S, scope=scope
+        )
+        runtime.submit(call, entry)
+        tokenizer = runtime.rules.tokenizer_identity
+        del request
+        try:
+            await call.outlet.take()
+        except asyncio.CancelledError:
+            runtime.cancel(call)
+            raise
+        if isinstance(call.end, KVTideError):
+            raise call.end
+        lease = self._lease(call.lease_id, entry)
+        lease.tokenizer = tokenizer
+        return lease
+
+    async def Renew(self, request: pb.LeaseId, caller: Caller) -> pb.Lease:
+        entry = self._entry(caller.tenant, request.lease_id)
+        if self._runtime.core.renew(entry.handle, time.monotonic()) is None:
+            raise error_for(StatusCode.NOT_FOUND, NO_LEASE)
+        return self._lease(request.lease_id, entry)
+
+    async def Release(self, request: pb.LeaseId, caller: Caller) -> pb.Empty:
+        if call := self._runtime.calls.by_name.get((caller.tenant, request.lease_id)):
+            self._runtime.cancel(call)
+        return pb.Empty()
+
+    async def Suspend(self, request: pb.RequestId, caller: Caller) -> pb.Empty:
+        self._runtime.core.pause(self._entry(caller.tenant, request.request_id).handle)
+        self._runtime.poke()
+        return pb.Empty()
+
+    async def Resume(self, request: pb.RequestId, caller: Caller) -> pb.Empty:
+        self._runtime.core.resume(self._entry(caller.tenant, request.request_id).handle)
+        self._runtime.poke()
+        return pb.Empty()
+
+    async def Describe(self, request: pb.Empty, caller: Caller) -> pb.Description:
+        layout = self._runtime.core.footprint.layout
+        description = pb.Description(
+            model=self._runtime.model,
+            vocab_size=layout.vocab_size,
+            max_seq_len=layout.max_seq_len,
+            block_size=layout.block_size,
+        )
+        with suppress(Unavailable):  # there are no rules while the service starts or drains
+            description.tokenizer = self._runtime.rules.tokenizer_identity
+        return description
+
+    async def Status(self, request: pb.Empty, caller: Caller) -> pb.StatusResponse:
+        return status_of(self._runtime)
+
+    async def SetBudget(self, request: pb.SetBudgetRequest, caller: Caller) -> pb.StatusResponse:
+        if not request.HasField("bytes"):
+            raise invalid("bytes is not set. To empty the host tier, set it to 0.")
+        self._runtime.check_serving()
+        budgets = self._runtime.budgets
+        if not request.node:
+            self._runtime.host_size = request.bytes
+        for name in [_node_named(request.node, budgets)] if request.node else budgets:
+            (node := budgets[name]).set(request.bytes)
+            log.info("node %s, as the operator has set it: %s", name[:8], node.budget.explain())
+        return status_of(self._runtime)
+
+    async def Drain(self, request: pb.DrainRequest, caller: Caller) -> pb.StatusResponse:
+        runtime = self._runtime
+        runtime.check_serving()
+        node = _node_named(request.node, {*runtime.budgets, *runtime.drains})
+        if not (request.undo or {rank.node.name for rank in runtime.core.ranks.values()} - {node, *runtime.drains}):
+            raise error_for(StatusCode.FAILED_PRECONDITION, "no other node has a rank. Add one, or stop the service.")
+        log.info("the operator %s node %s", "has called back" if request.undo else "drains", node[:8])
+        runtime.drain(node, undo=request.undo)
+        return status_of(runtime)
+
+    async def Watch(self, request: pb.Empty, caller: Caller) -> None:
+        if self._runtime.events is None:
+            raise error_for(StatusCode.FAILED_PRECONDITION, "KV events are off. Start the service with --events.")
+        async with aclosing(watch(self._runtime.events)) as batches:
+            async for batch in batches:
+                await caller.write(batch)
+
+    async def _write(self, caller: Caller, message: Message, calls: Iterable[Call]) -> None:
+        timer = asyncio.get_running_loop().call_later(STALLED_READER_S, self._runtime.turn_away, calls, NOT_READ)
+        try:
+            await caller.write(message)
+        finally:
+            timer.cancel()
+
+    def _lease(self, lease_id: int, entry: RequestState) -> pb.Lease:
+        lease = pb.Lease(lease_id=lease_id, rank=entry.rank, cached=cached_of(entry))
+        lease.expires_in_s = entry.deadline_s - time.monotonic()
+        lease.address, lease.dp_rank = self._runtime.address_of(lease.rank)
+        lease.cache_salt = entry.scope.salt if self._runtime.core.key_states.secret else ""
+        return lease
+
+    def _entry(self, tenant: str, name: str | int) -> RequestState:
+        """By its request id or lease id. Another tenant's gets the same answer as one that does not exist."""
+        if (call := self._runtime.calls.by_name.get((tenant, name))) and call.entry:
+            return call.entry
+        raise error_for(StatusCode.NOT_FOUND, NO_LEASE if isinstance(name, int) else "no open request has this id")
+
+    def _open(self, call: Call, message: pb.GenerateRequest) -> None:
+        try:
+            self._submit(call, message)
+        except KVTideError as error:
+            self._runtime.finish(call, error.with_traceback(None))
+
+    def _submit(self, call: Call, message: pb.GenerateRequest) -> None:
+        runtime = self._runtime
+        check_name("request_id", message.request_id)
+        call.request_id = message.request_id or secrets.token_hex(12)
+        within("priority", message.priority, -MAX_PRIORITY, MAX_PRIORITY)
+        scope = runtime.rules.scope(call.tenant, message.prompt)
+        self._resends.check(call.tenant, message, runtime.rules.weights_identity)
+        request = runtime.rules.generation(next(runtime.core.handles), scope, message, call.request_id)
+        if earlier := runtime.calls.by_name.get(call.name):
+            if not message.resend:
+                raise error_for(StatusCode.ALREADY_EXISTS, "an open request has this id. Use another, or set resend.")
+            runtime.cancel(earlier, error_for(StatusCode.CANCELLED, "the request was sent again"))
+        if request.stopped or not request.left:
+            reason = pb.FINISH_REASON_STOP if request.stopped else pb.FINISH_REASON_LENGTH
+            runtime.finish(call, pb.Summary(request_id=call.request_id, finish_reason=reason))
+            return
+        lease = self._entry(call.tenant, message.lease_id).handle if message.lease_id else None
+        deadline_s = call.arrival_s + (message.timeout_s or math.inf)
+        runtime.submit(
+            call, RequestState(request, call.arrival_s, message.priority, deadline_s, lease=lease, scope=scope)
+        )
+        self._resends.remember(call.tenant, call.request_id)
+        call.tokens, call.sent = array("I", message.received), len(message.received)
+
+    async def _read(
+        self,
+        requests: AsyncIterator[pb.MultiplexRequest],
+        tenant: str,
+        outlet: ResponseStream,
+        calls: dict[int, Call],
+        writing: asyncio.Lock,
+    ) -> None:
+        opened = 0
+        async for message in requests:
+            if max(len(message.open), len(message.cancel)) > MAX_CALLS_PER_STREAM:
+                raise invalid(f"a message opens and cancels at most {MAX_CALLS_PER_STREAM:,} calls.")
+            for opening in message.open:
+                if opening.call in calls:
+                    raise invalid(f"call {opening.call} is open already")
+                if len(calls) >= MAX_CALLS_PER_STREAM:
+                    raise error_for(
+                        StatusCode.RESOURCE_EXHAUSTED, f"a stream carries at most {MAX_CALLS_PER_STREAM:,} calls"
+                    )
+                calls[opening.call] = Call(outlet, tenant, opening.call)
+                self._open(calls[opening.call], opening.request)
+                if (opened := opened + 1) % OPENS_PER_TURN == 0:
+                    # Other streams get a turn, and a client that does not read its answers is not read either.
+                    async with writing:
+                        await asyncio.sleep(0)
+            for number in message.cancel:
+                if cancelled := calls.pop(number, None):
+                    self._runtime.cancel(cancelled)
+                    outlet.due.pop(cancelled, None)
+
+
+def _response(due: dict[Call, None], calls: dict[int, Call]) -> pb.MultiplexResponse:
+    numbers, counts, tokens, ends = [], [], list[int](), []
+    for call in due:
+        if new := call.unsent():
+            numbers.append(call.number)
+            counts.append(len(new))
+            tokens += new
+        if call.end is call.outlet.broken:
+            continue
+        if isinstance(call.end, KVTideError):
+            ends.append(pb.MultiplexResponse.End(call=call.number, code=call.end.code.value[0], message=str(call.end)))
+        elif call.end:
+            ends.append(pb.MultiplexResponse.End(call=call.number, summary=call.end))
+    for end in ends:
+        del calls[end.call]
+    return pb.MultiplexResponse(calls=numbers, counts=counts, token_ids=tokens, ends=ends)
+
+
+def _node_named(start: str, nodes: Collection[str]) -> str:
+    if len(named := [node for node in nodes if start and node.startswith(start)]) != 1:
+        which = "several nodes' ids begin" if named else "no node's id begins"
+        known = ", ".join(sorted(node[:8] for node in nodes))
+        raise error_for(StatusCode.NOT_FOUND, f"{which} with {start[:64]!r}. The nodes are {known}.")
+    return named[0]

@@ -1,0 +1,143 @@
+"""The edge: a client's message becomes a request, or INVALID_ARGUMENT. Nothing unchecked reaches a rank."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from hashlib import sha256
+
+import numpy as np
+
+from kvtide.core.batch import Sampling
+from kvtide.core.coordinator.epochs import Epochs
+from kvtide.core.coordinator.queue import Scope
+from kvtide.core.pages.arrays import Tokens
+from kvtide.core.pages.keys import Key, digest
+from kvtide.core.protocol.request import MAX_STOP_TOKENS, Request, carried_on, new_request
+from kvtide.core.protocol.shifts import shift_range
+from kvtide.errors import InputError
+from kvtide.layout.groups import Layout
+from kvtide_proto.v1 import coordinator_pb2 as pb
+from kvtide_service.client.errors import invalid
+from kvtide_service.limits import MAX_NAME_BYTES, MAX_NEW_TOKENS
+
+
+def short_identity(key: Key) -> str:
+    """Return the form in which callers see a key of weights or of a tokenizer."""
+    return key[:8].hex()
+
+
+def within(name: str, value: float, least: float, most: float) -> None:
+    if not least <= value <= most:  # also refuses NaN
+        raise invalid(f"{name} is {value:,}, and must be from {least:,} to {most:,}.")
+
+
+def check_name(name: str, value: str) -> None:
+    if (size := len(value.encode())) > MAX_NAME_BYTES:
+        raise invalid(f"{name} has {size:,} bytes, and the limit is {MAX_NAME_BYTES}.")
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What the service's model allows."""
+
+    layout: Layout
+    model_key: Key
+    eos_tokens: tuple[int, ...]
+    cannot_shift: str
+    reuse: bool
+    epochs: Epochs
+    tokenizer: bytes = field(default=b"", kw_only=True)  # from `tokenizer_digest`
+    weights: bytes = field(default=b"", kw_only=True)  # as in a RankHello
+    applies_adapters: bool = field(default=True, kw_only=True)
+
+    @cached_property
+    def weights_identity(self) -> str:
+        return short_identity(self.weights or self.model_key)
+
+    @cached_property
+    def tokenizer_identity(self) -> str:
+        """A model that comes with no tokenizer is known by the size of its vocabulary."""
+        return short_identity(self.tokenizer or digest(b"%d" % self.layout.vocab_size))
+
+    def scope(self, tenant: str, names: pb.Prompt | pb.InvalidateRequest) -> Scope:
+        """Every key descends from the tenant's name, so no prompt or salt arrives at another tenant's."""
+        check_name("salt", names.salt)
+        check_name("adapter", names.adapter)
+        if names.adapter and isinstance(names, pb.Prompt) and not self.applies_adapters:
+            raise invalid(
+                "adapter is set, but a hosted engine applies no adapters, so the answer would be the base model's. "
+                "To keep prompts' KV apart, set salt."
+            )
+        return Scope(tenant, names.salt, names.adapter, self.model_key)
+
+    def request(self, handle: int, scope: Scope, prompt: pb.Prompt, max_new_tokens: int) -> Request:
+        self._check_tokenizer(prompt)
+        within("max_new_tokens", max_new_tokens, 1, MAX_NEW_TOKENS)
+        tokens, root = self._prompt_tokens(prompt), self.epochs.root(scope)
+        request = new_request(handle, tokens, max_new_tokens, root, self.layout.block_size, reuse=self.reuse)
+        return request._replace(label=self.epochs.label(scope))
+
+    def generation(self, handle: int, scope: Scope, message: pb.GenerateRequest, request_id: str) -> Request:
+        self._check_tokenizer(message.prompt)
+        within("top_k", message.top_k, -1, math.inf)
+        top_k = min(max(message.top_k, 0), self.layout.vocab_size)
+        within("timeout_s", message.timeout_s, 0, math.inf)
+        within("temperature", message.temperature, 0, 1e6)
+        within("top_p", top_p := message.top_p if message.HasField("top_p") else 1.0, 1e-9, 1)
+        most = min(
+            message.max_new_tokens, MAX_NEW_TOKENS if message.HasField("shift_keep") else self.layout.max_seq_len
+        )
+        within("the number of tokens received", len(message.received), 0, most * message.resend)
+        eos = () if message.ignore_eos else self.eos_tokens
+        within("the number of stop tokens", len(message.stop_tokens), 0, MAX_STOP_TOKENS - len(eos))
+        self._tokens("stop_tokens", message.stop_tokens)
+        seed = message.seed if message.HasField("seed") else int.from_bytes(sha256(request_id.encode()).digest()[:8])
+        request = self.request(handle, scope, message.prompt, message.max_new_tokens)._replace(
+            stop_tokens=(*eos, *message.stop_tokens),
+            sampling=Sampling(message.temperature, top_k, top_p, seed),
+            keep=self._keep(message.shift_keep) if message.HasField("shift_keep") else None,
+        )
+        return (
+            carried_on(request, self._tokens("received", message.received), self.layout)
+            if message.received
+            else request
+        )
+
+    def _check_tokenizer(self, prompt: pb.Prompt) -> None:
+        if prompt.tokenizer and prompt.tokenizer != self.tokenizer_identity:
+            raise invalid(
+                "the service now runs a model with another tokenizer, and would misread this prompt. "
+                "Call Describe again, and load the tokenizer of the model that it names."
+            )
+
+    def _prompt_tokens(self, prompt: pb.Prompt) -> Tokens:
+        packed = prompt.packed_tokens
+        if packed and prompt.token_ids:
+            raise invalid("the prompt has both token_ids and packed_tokens. Set one.")
+        if len(packed) % 4:
+            raise invalid(f"packed_tokens has {len(packed):,} bytes, which is not four for each token.")
+        if not (length := len(packed) // 4 + len(prompt.token_ids)):
+            raise invalid("the prompt's length is 0. Send at least one token.")
+        if length > self.layout.max_seq_len:
+            raise invalid(
+                f"the prompt's {length:,} tokens do not fit the context of {self.layout.max_seq_len:,}. "
+                "Shorten it or raise --max-seq-len."
+            )
+        return self._tokens("the prompt", np.frombuffer(packed, "<u4") if packed else prompt.token_ids)
+
+    def _tokens(self, name: str, values: Sequence[int] | Tokens) -> Tokens:
+        tokens = np.asarray(values, np.uint32)
+        if len(tokens) and tokens.max() >= self.layout.vocab_size:
+            at = int((tokens >= self.layout.vocab_size).argmax())
+            raise invalid(f"token {at:,} of {name} is outside the vocabulary of {self.layout.vocab_size:,}.")
+        return tokens
+
+    def _keep(self, keep: int) -> int:
+        if self.cannot_shift:
+            raise invalid(self.cannot_shift)
+        try:
+            shift_range(self.layout, keep)
+        except InputError as error:
+            raise invalid(str(error)) from None
+        return keep

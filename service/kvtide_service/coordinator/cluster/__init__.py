@@ -1,0 +1,1 @@
+"""Starting the actors on Ray's nodes, and keeping them running."""

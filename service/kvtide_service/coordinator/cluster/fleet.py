@@ -1,0 +1,207 @@
+"""The nodes that the service runs on, as they join, drain and leave."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import ray
+from ray.exceptions import RayActorError, RayError, RayTaskError
+from ray.util.placement_group import get_placement_group, placement_group_table, remove_placement_group
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from kvtide.core.protocol.connector import ModelInfo
+from kvtide.errors import InputError
+from kvtide_service.actors.host.connectors import first_engine
+from kvtide_service.cluster import first_line
+from kvtide_service.coordinator.cluster.node import NodeActors, NodePlan, settings_of
+from kvtide_service.coordinator.cluster.topology import (
+    Node,
+    engine_nodes,
+    live_nodes,
+    newcomer,
+    place_ranks,
+    wait_for_nodes,
+)
+from kvtide_service.coordinator.engines import NO_MODEL, EngineRuntime
+from kvtide_service.coordinator.runtime import Runtime
+from kvtide_service.settings.config import Settings
+from kvtide_service.settings.sizing import Model
+
+log = logging.getLogger(__name__)
+
+WATCH_S = 0.5
+REJOIN_S = 30.0  # after a node has failed to start
+LISTEN_S = 1.0  # at a time, for a first engine on any node
+ADOPT_S = 10.0  # for how long a new coordinator waits for the actors that it takes over
+
+
+class Fleet:
+    def __init__(self, settings: Settings, model: Model, runtime: Runtime, name: str) -> None:
+        self._settings, self._model, self._runtime, self._name = settings, model, runtime, name
+        self._sites: dict[str, NodeActors] = {}
+        self._joining: dict[str, asyncio.Task[None]] = {}
+        self._largest: Node  # of those that it starts with: a newcomer gets as many ranks
+
+    async def start(self) -> None:
+        """Returns once every rank can take requests. Raises InputError for whatever a rank refuses."""
+        settings, runtime = self._settings, self._runtime
+        await self._take_over()
+        if self._sites:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(runtime.all_connected(self._ranks()), ADOPT_S)
+        else:
+            if settings.ray_address:
+                await wait_for_nodes(settings.nodes)
+            try:
+                await asyncio.gather(*[self._add(node).start(runtime.host_size) for node in await self._place()])
+            except RayTaskError as error:
+                if isinstance(error.cause, InputError):
+                    raise error.cause from None
+                log.error("%s", error)  # it has the traceback, for whoever wrote the engine
+                raise InputError(f"a rank or a host tier has failed to start: {first_line(error.cause)}.") from None
+            except RayActorError:
+                raise InputError("a rank or a host tier has died while starting. Check its node's memory.") from None
+            await runtime.all_connected(self._ranks())
+        runtime.expected_ranks = self._ranks()
+        self._largest = max((site.node for site in self._sites.values()), key=lambda node: len(node.ranks))
+        runtime.begin()
+
+    async def watch(self) -> None:
+        """Raises if the fleet cannot go on. Ray restarts an actor only on its own node, so the rest is done here."""
+        runtime = self._runtime
+        while True:
+            started = {name: site.actor_names for name, site in self._sites.items()}
+            actors, found = (
+                set(await asyncio.to_thread(ray.util.list_named_actors)),
+                await asyncio.to_thread(live_nodes),
+            )
+            for name, site in list(self._sites.items()):
+                site.check()
+                if name not in found:
+                    log.warning("lost node %s; its requests go on elsewhere", name[:8])
+                    if site.node.ranks:
+                        runtime.faults["node", name] = "Ray has lost it, and no other node has taken its ranks"
+                    await self._remove(name)
+                elif started.get(name, set()) - actors:
+                    log.error("Ray has given up on an actor of node %s, so all of them start anew", name[:8])
+                    await self._remove(name)
+                elif name in runtime.drains and (time.monotonic() > runtime.drains[name] or runtime.core.is_idle(name)):
+                    log.info("node %s is drained", name[:8])
+                    runtime.expected_ranks -= len(site.node.ranks)
+                    await self._remove(name)
+            runtime.drains = {name: deadline_s for name, deadline_s in runtime.drains.items() if name in found}
+            for name in found.keys() - self._sites.keys() - runtime.drains.keys():
+                if node := self._newcomer(name, found[name]):
+                    self._joining[name] = asyncio.create_task(self._join(self._add(node)))
+            is_whole = self._ranks() >= runtime.expected_ranks
+            for part, name in list(runtime.faults):
+                if part == "node" and (name in runtime.drains or (name not in found and is_whole)):
+                    del runtime.faults[part, name]
+            await asyncio.sleep(WATCH_S)
+
+    async def abandon(self) -> None:
+        """Stop without a call to Ray, which has failed. Actors that live on are left for the next coordinator."""
+        for joining in self._joining.values():
+            joining.cancel()
+        await asyncio.gather(*(site.disconnect() for site in self._sites.values()))
+
+    async def stop(self) -> None:
+        await asyncio.gather(*map(self._remove, list(self._sites)))
+
+    async def _place(self) -> list[Node]:
+        return place_ranks(self._settings.ranks, self._settings.device, embedded=self._settings.ray_address is None)
+
+    def _newcomer(self, name: str, resources: dict[str, float]) -> Node | None:
+        in_use = [site.node for site in self._sites.values()]
+        return newcomer(name, resources, in_use, self._largest, self._settings.ranks)
+
+    def _runs(self, model: Model) -> bool:
+        return model == self._model
+
+    def _ranks(self) -> int:
+        return sum(len(site.node.ranks) for site in self._sites.values())
+
+    def _add(self, node: Node) -> NodeActors:
+        site = self._sites[node.id] = NodeActors(node, self._settings, self._model, self._runtime, self._name)
+        return site
+
+    async def _remove(self, name: str) -> None:
+        if joining := self._joining.pop(name, None):
+            joining.cancel()
+        if site := self._sites.pop(name, None):
+            await site.stop()
+
+    async def _join(self, site: NodeActors) -> None:
+        log.info("node %s has joined", site.node.id[:8])
+        try:
+            await site.start(self._runtime.host_size)
+            self._runtime.expected_ranks = max(self._runtime.expected_ranks, self._ranks())
+            self._runtime.faults.pop(("node", site.node.id), None)
+        except (RayError, InputError) as error:
+            cause = getattr(error, "cause", None) or error
+            log.error("cannot start ranks on node %s: %s", site.node.id[:8], cause)
+            self._runtime.faults["node", site.node.id] = f"it cannot start: {first_line(cause)}"
+            await site.stop()
+            await asyncio.sleep(REJOIN_S)
+            del self._sites[site.node.id]
+        del self._joining[site.node.id]
+
+    async def _take_over(self) -> None:
+        """Adopt what a coordinator with these settings has left running, and clear away the rest."""
+        actors = [name for name in ray.util.list_named_actors() if name.startswith(f"{self._name}/")]
+        settings = settings_of(self._settings)
+        notes = [asyncio.wait_for(_note(name), ADOPT_S) for name in actors if name.endswith("/host")]
+        for node_plan in await asyncio.gather(*notes, return_exceptions=True):
+            if isinstance(node_plan, NodePlan) and node_plan.settings == settings and self._runs(node_plan.model):
+                try:
+                    self._add(node_plan.node).adopt(node_plan)
+                    log.info("node %s is taken over from the last coordinator", node_plan.node.id[:8])
+                except ValueError:
+                    del self._sites[node_plan.node.id]
+        kept = tuple(site.name for site in self._sites.values())
+        for name in actors:
+            if not name.startswith(kept):
+                with suppress(ValueError):
+                    ray.kill(ray.get_actor(name))
+        for group in placement_group_table().values():
+            if group["name"].startswith(f"{self._name}/") and group["name"] not in kept:
+                with suppress(ValueError):
+                    remove_placement_group(get_placement_group(group["name"]))
+
+
+class EngineFleet(Fleet):
+    """A host tier on every node. Its model is the first engine's, or that of the host tiers that it takes over."""
+
+    def __init__(self, settings: Settings, runtime: EngineRuntime, name: str) -> None:
+        super().__init__(settings, NO_MODEL, runtime, name)
+        self._adopt, self._nodes = runtime.adopt, partial(engine_nodes, embedded=settings.ray_address is None)
+
+    async def _place(self) -> list[Node]:
+        listen: Any = ray.remote(num_cpus=0)(first_engine)
+        while True:
+            nodes = self._nodes(await asyncio.to_thread(live_nodes))
+            if self._model is not NO_MODEL:
+                return list(nodes.values())
+            places = (NodeAffinitySchedulingStrategy(name, soft=False) for name in nodes)
+            calls = (listen.options(scheduling_strategy=at).remote(self._settings.socket, LISTEN_S) for at in places)
+            for heard in await asyncio.gather(asyncio.sleep(WATCH_S * (not nodes)), *calls, return_exceptions=True):
+                if isinstance(heard, RayTaskError):
+                    raise heard
+                if isinstance(heard, ModelInfo):  # and any other error is a node that has gone
+                    self._runs(Model(heard.paging.layout(), NO_MODEL.dtype, heard))
+
+    def _newcomer(self, name: str, resources: dict[str, float]) -> Node | None:
+        return self._nodes({name: resources}).get(name)
+
+    def _runs(self, model: Model) -> bool:
+        if self._model is NO_MODEL and model.served:
+            self._model = model
+            self._adopt(model.served)
+        return super()._runs(model)
+
+
+async def _note(name: str) -> object:
+    return await ray.get_actor(name).note.options(max_task_retries=-1).remote()

@@ -1,0 +1,205 @@
+"""Starting one node's actors, and keeping the coordinator connected to them through their restarts."""
+
+import asyncio
+import logging
+import secrets
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ray
+from ray.util.placement_group import PlacementGroup, get_placement_group, placement_group, remove_placement_group
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+
+from kvtide.core.config import RankConfig
+from kvtide.core.packing import default_packing
+from kvtide.errors import InputError
+from kvtide.memory.budget import NodeMemory, read_memory
+from kvtide.memory.folder import Folder
+from kvtide_service.actors.host.server import HostActor, HostPlan
+from kvtide_service.coordinator.cluster.budget import NodeBudget
+from kvtide_service.coordinator.cluster.supervisor import Supervisor
+from kvtide_service.coordinator.cluster.topology import Node
+from kvtide_service.coordinator.runtime import Runtime
+from kvtide_service.net import wire
+from kvtide_service.net.stream import SECRET_BYTES, Endpoint, engine_endpoint
+from kvtide_service.settings.config import Settings
+from kvtide_service.settings.sizing import Model, rank_config, stated_pool_bytes
+
+log = logging.getLogger(__name__)
+
+CPU_POOL_BYTES = 1 << 30
+RESERVE_S = 60.0
+LEAST_START_S = 60.0
+FROZEN_S = 30.0  # a process that answers no ping for so long is not merely busy
+
+
+class NodePlan(NamedTuple):
+    """All that was decided for a node. Its host actor keeps it, so that a new coordinator can take the node over."""
+
+    settings: object  # it is of use only under the same ones
+    model: Model
+    node: Node
+    memory: NodeMemory
+    host_size: int | None
+    configs: dict[int, RankConfig]
+    for_ranks: Endpoint
+    load_s: float  # that the ranks took to load the model
+
+
+def settings_of(settings: Settings) -> object:
+    return settings.model_dump(mode="json"), wire.SHAPE
+
+
+class NodeActors:
+    """Actors are named after the service's address, and outlive a coordinator that is killed."""
+
+    def __init__(self, node: Node, settings: Settings, model: Model, runtime: Runtime, service: str) -> None:
+        self.node, self.name = node, f"{service}/{node.id}"
+        self._settings, self._model, self._runtime = settings, model, runtime
+        self._device = "cuda" if node.gpus else "cpu"
+        self._packing = default_packing(model.layout, model.served.device if model.served else self._device)
+        threads = max(1, node.cpus // max(1, len(node.ranks)))
+        self._load = settings.engine, settings.model, model.dtype, self._device, threads
+        self._group: PlacementGroup | None = None
+        self._actors: dict[str, Any] = {}
+        self._keepers: list[asyncio.Task[None]] = []
+
+    def check(self) -> None:
+        """Raises whatever has ended a keeper."""
+        for keeper in self._keepers:
+            if keeper.done():
+                keeper.result()
+
+    @property
+    def actor_names(self) -> set[str]:
+        """Once it has started."""
+        return {f"{self.name}/{name}" for name in self._actors} if self._keepers else set()
+
+    async def disconnect(self) -> None:
+        for keeper in self._keepers:
+            keeper.cancel()
+        await asyncio.gather(*self._keepers, return_exceptions=True)
+
+    async def stop(self) -> None:
+        await self.disconnect()
+        for actor in self._actors.values():
+            ray.kill(actor)
+        if self._group:
+            remove_placement_group(self._group)
+        self._runtime.forget_node(self.node.id)
+
+    async def start(self, host_size: int | None) -> None:
+        """Whatever fails here is raised, and not retried for ever."""
+        node, settings, layout = self.node, self._settings, self._model.layout
+        here = NodeAffinitySchedulingStrategy(node.id, soft=False)
+        memory = await ray.remote(_inspect).options(num_cpus=0, scheduling_strategy=here).remote(settings.disk_path)
+        budget = self._budget(memory, host_size)
+
+        group, began_s = await self._reserve(), time.monotonic()
+        gpus = 10_000 // node.ranks_per_gpu / 10_000 if node.gpus else 0  # Ray counts in ten-thousandths
+        places = (PlacementGroupSchedulingStrategy(group, at % group.bundle_count) for at in range(len(node.ranks)))
+        ranks = [self._rank_actor(index, place, gpus) for index, place in zip(node.ranks, places, strict=True)]
+        await asyncio.gather(*(actor.load.remote(*self._load) for actor in ranks))
+        load_s = time.monotonic() - began_s
+        # All are measured before any takes its pool, so the result does not depend on their order.
+        pools = await asyncio.gather(*map(self._pool_bytes, ranks))
+        configs = {index: rank_config(settings, layout, size) for index, size in zip(node.ranks, pools, strict=True)}
+        for_ranks = Endpoint(f"\0kvtide-{secrets.token_hex(8)}", secrets.token_bytes(SECRET_BYTES))
+        for_ranks = for_ranks if node.ranks else engine_endpoint(settings.socket)
+        node_plan = NodePlan(settings_of(settings), self._model, node, memory, host_size, configs, for_ranks, load_s)
+        self._actor(HostActor, "host", here, 0, node_plan)
+        starts = [partial(self._start_rank, node_plan, budget, index) for index in node.ranks]
+        await asyncio.gather(self._start_host(node_plan, budget), *(start() for start in starts))
+        self._keep_all(node_plan, budget)
+
+    def adopt(self, node_plan: NodePlan) -> None:
+        """Take over the actors that an earlier coordinator started. Raises ValueError if one is gone for good."""
+        names = "host", *(f"rank/{index}" for index in self.node.ranks)
+        self._actors = {name: ray.get_actor(f"{self.name}/{name}") for name in names}
+        self._group = get_placement_group(self.name)
+        self._keep_all(node_plan, self._budget(node_plan.memory, node_plan.host_size))
+
+    async def _reserve(self) -> PlacementGroup:
+        """A bundle for each GPU, which keeps it while its ranks restart. A bundle must ask for something."""
+        bundles = [{"GPU": 1.0}] * self.node.gpus or [{"memory": 1.0}]
+        here = [{"ray.io/node-id": self.node.id}] * len(bundles)
+        group: PlacementGroup = placement_group(bundles, "PACK", self.name, "detached", bundle_label_selector=here)
+        self._group = group
+        try:
+            await asyncio.wait_for(group.ready(), RESERVE_S)
+        except TimeoutError:
+            lacks = f"node {self.node.id[:8]} has not had {self.node.gpus} GPUs free for {RESERVE_S:g} s"
+            raise InputError(f"{lacks}. Stop the Ray job, or the other kvtide, that holds them.") from None
+        return group
+
+    def _budget(self, memory: NodeMemory, host_size: int | None) -> NodeBudget:
+        cut = partial(self._packing.geometry, self._model.layout.page_bytes)
+        budget = self._runtime.budgets[self.node.id] = NodeBudget(memory, len(self.node.ranks), host_size, cut)
+        log.info("node %s: %s", self.node.id[:8], budget.budget.explain())
+        return budget
+
+    async def _pool_bytes(self, rank: Any) -> int:
+        if (stated := stated_pool_bytes(self._settings, self._model.layout)) is not None:
+            return stated
+        if not self.node.gpus:
+            return CPU_POOL_BYTES
+        free_bytes = await rank.free_bytes.remote(self.node.ranks_per_gpu)
+        return int(free_bytes * self._settings.device_fraction / self.node.ranks_per_gpu)
+
+    def _rank_actor(self, index: int, strategy: object, gpus: float) -> Any:
+        from kvtide_service.actors.rank import RankActor  # loads torch
+
+        return self._actor(RankActor, f"rank/{index}", strategy, gpus)
+
+    def _actor(self, kind: type, name: str, strategy: object, gpus: float, *arguments: object) -> Any:
+        options = {"lifetime": "detached", "max_restarts": -1, "num_cpus": 0, "num_gpus": gpus}
+        options["enable_task_events"] = False  # or the pings would crowd others' events out of Ray's store
+        made: Any = ray.remote(kind).options(name=f"{self.name}/{name}", scheduling_strategy=strategy, **options)
+        self._actors[name] = made.remote(self._settings.log_format, *arguments)
+        return self._actors[name]
+
+    async def _start_host(self, node_plan: NodePlan, budget: NodeBudget) -> Endpoint:
+        settings, page_bytes, ranks = self._settings, self._model.layout.page_bytes, len(self.node.ranks)
+        disk = settings.disk_path, int(settings.disk_size or 0)
+        plan = HostPlan(budget.arena, page_bytes, ranks, self._packing, node_plan.for_ranks, *disk)
+        endpoint: Endpoint = await self._actors["host"].start.remote(plan, budget.slabs)
+        return endpoint
+
+    async def _start_rank(self, node_plan: NodePlan, budget: NodeBudget, index: int) -> Endpoint:
+        actor = self._actors[f"rank/{index}"]
+        await actor.load.remote(*self._load)
+        endpoint: Endpoint = await actor.start.remote(node_plan.configs[index], budget.arena, node_plan.for_ranks)
+        return endpoint
+
+    def _keep_all(self, node_plan: NodePlan, budget: NodeBudget) -> None:
+        runtime, node, hung_s = self._runtime, self.node.id, self._settings.hung_s
+        patience = max(hung_s, LEAST_START_S) + 3 * node_plan.load_s, min(hung_s, FROZEN_S)
+        start, serve = partial(self._start_host, node_plan, budget), partial(runtime.serve_host, node)
+        show = partial(self._show_fault, "host_tier", node)
+        kept = [Supervisor(f"the host tier of node {node[:8]}", self._actors["host"], start, serve, show, *patience)]
+        for index, config in node_plan.configs.items():
+            tokens = config.layout.tokens_in(config.capacity_bytes)
+            sizes = f"{tokens:,}", f"{config.capacity_bytes:,}"
+            log.info("rank %d: a pool of %s tokens (%s bytes) on %s", index, *sizes, self._device)
+            start, serve = partial(self._start_rank, node_plan, budget, index), partial(runtime.serve_rank, index, node)
+            is_hung = partial(runtime.watchdog.is_hung, index, hung_s)
+            show = partial(self._show_fault, "rank", str(index))
+            kept.append(
+                Supervisor(f"rank {index}", self._actors[f"rank/{index}"], start, serve, show, *patience, is_hung)
+            )
+        self._keepers = [asyncio.create_task(one.keep()) for one in kept]
+
+    def _show_fault(self, part: str, name: str, cause: str) -> None:
+        if cause:
+            self._runtime.faults[part, name] = cause
+        else:
+            self._runtime.faults.pop((part, name), None)
+
+
+def _inspect(disk_path: Path | None) -> NodeMemory:
+    """On the node, before anything slow starts there."""
+    if disk_path:
+        Folder(disk_path).close()
+    return read_memory()

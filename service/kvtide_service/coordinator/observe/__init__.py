@@ -1,0 +1,1 @@
+"""What an operator or a router can watch: metrics, logs, health and KV events."""

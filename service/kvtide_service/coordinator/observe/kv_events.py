@@ -1,0 +1,198 @@
+"""KV events: the tiers' changes as a router needs them, with each block's tokens. See docs/events.md."""
+
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import compress
+from typing import Any, Literal
+
+import numpy as np
+
+from kvtide.core.coordinator.coordinator import Coordinator
+from kvtide.core.coordinator.queue import Scope
+from kvtide.core.pages.arrays import as_blocks
+from kvtide.core.pages.keys import Key, group_of, link
+from kvtide.core.pages.pool import Change
+from kvtide.core.protocol.prefix import Prefix
+from kvtide.core.protocol.rank import Output
+from kvtide.core.protocol.request import Request
+
+Medium = Literal["GPU", "CPU", "STORAGE"]
+Tier = tuple[int | str, Medium]  # of a rank or of a node
+KVEvent = dict[str, Any]  # as vLLM sends it
+Listener = Callable[[int, int, list[KVEvent]], None]  # takes a rank, a batch's sequence number and its events
+
+CLEARED = {"type": "AllBlocksCleared"}
+KNOWN_S = 120.0  # for how long a block that no tier has is remembered, in case it is on its way to one
+LINGER_S = 5.0  # for how long a rank may go on with a request that has ended
+
+
+@dataclass(slots=True)
+class Block:
+    parent: Key | None
+    tokens: bytes
+    depth: int
+    scope: Scope
+    touched_s: float
+
+
+@dataclass(slots=True)
+class Answer:
+    """A running request's tokens since its last full block."""
+
+    scope: Scope
+    key: Key  # of that block, or the root
+    depth: int
+    tail: list[int]
+
+
+class Events:
+    """Tiers know only keys. So a block is announced once a tier has it and a request has shown its tokens."""
+
+    def __init__(self, core: Coordinator) -> None:
+        self.listeners: list[Listener] = []
+        self.numbers: dict[int, int] = defaultdict(int)  # by rank: how many batches it has had
+        self._core = core
+        self._blocks: dict[Key, Block] = {}
+        self._announced: dict[Tier, set[Key]] = defaultdict(set)  # the keys of pages
+        self._answers: dict[int, Answer] = {}  # by handle
+        self._ended: deque[tuple[float, int]] = deque()
+        self._sweep_at = 0
+
+    def learn(self, scope: Scope, request: Request) -> None:
+        size, keys, now_s = self._core.footprint.block_size, request.keys[: request.private_from], time.monotonic()
+        contents = as_blocks(request.tokens[: len(keys) * size], size).tolist()
+        new = [key for key in keys if key not in self._blocks]
+        for depth, (key, tokens) in enumerate(zip(keys, contents, strict=True)):
+            self._blocks[key] = Block(keys[depth - 1] if depth else None, tokens, depth, scope, now_s)
+        prefix = Prefix.whole(new, self._core.footprint)
+        pages, prints = [page for some in prefix.keys for page in some], prefix.prints.ravel()
+        tiers: list[tuple[Tier, Any]] = [((index, "GPU"), rank.directory) for index, rank in self._core.ranks.items()]
+        for name, node in self._core.nodes.items():
+            tiers += [((name, "CPU"), node.directory), ((name, "STORAGE"), node.disk)]
+        for tier, directory in tiers:
+            if new and (there := directory.keys.has(prints)).any():
+                self.changed(tier, [Change(True, list(compress(pages, there.tolist())))])
+        self._tidy(now_s)
+
+    def started(self, scope: Scope, request: Request) -> None:
+        self.learn(scope, request)
+        if (depth := len(request.keys)) < request.private_from:
+            tail = request.tokens[depth * self._core.footprint.block_size :].tolist()
+            self._answers[request.handle] = Answer(scope, request.keys[-1] if depth else request.root, depth, tail)
+
+    def ended(self, handle: int) -> None:
+        self._ended.append((time.monotonic(), handle))
+
+    def generated(self, output: Output) -> None:
+        size, now_s = self._core.footprint.block_size, time.monotonic()
+        for handle, token in zip(output.handles.repeat(output.counts).tolist(), output.tokens.tolist(), strict=True):
+            if answer := self._answers.get(handle):
+                answer.tail.append(token)
+                while len(answer.tail) >= size:
+                    tokens, parent = np.array(answer.tail[:size], np.uint32).tobytes(), answer.key
+                    block = Block(parent if answer.depth else None, tokens, answer.depth, answer.scope, now_s)
+                    (answer.key,), answer.depth, answer.tail = (
+                        link(parent, [tokens]),
+                        block.depth + 1,
+                        answer.tail[size:],
+                    )
+                    self._blocks[answer.key] = block
+
+    def changed(self, tier: Tier, changes: Iterable[Change]) -> None:
+        announced, events, now_s = self._announced[tier], list[KVEvent](), time.monotonic()
+        for stored, keys in changes:
+            pages = [key for key in dict.fromkeys(keys) if key[:32] in self._blocks and (key in announced) != stored]
+            (announced.update if stored else announced.difference_update)(pages)
+            for key in pages:
+                self._blocks[key[:32]].touched_s = now_s
+            events += self._stored(pages, tier[1]) if stored else self._removed(pages, tier[1])
+        for index, rank in self._core.ranks.items():
+            if events and tier[0] in (index, rank.node.name):
+                self._publish(index, events)
+
+    def host_changed(self, node: str) -> None:
+        """Its host tier has gone, or is new."""
+        for tier in (node, "CPU"), (node, "STORAGE"):
+            self.changed(tier, [Change(False, list(self._announced[tier]))])
+            del self._announced[tier]
+
+    def rank_changed(self, index: int) -> None:
+        """It has gone, or is new."""
+        self._announced.pop((index, "GPU"), None)
+        self._publish(index, self.snapshot(index))
+
+    def snapshot(self, index: int) -> list[KVEvent]:
+        """Events that bring any index of this rank up to date."""
+        events: list[KVEvent] = [CLEARED]
+        if rank := self._core.ranks.get(index):
+            tiers: list[Tier] = [(index, "GPU"), (rank.node.name, "CPU"), (rank.node.name, "STORAGE")]
+            events += _parents_first(
+                [event for tier in tiers for event in self._stored(self._announced[tier], tier[1])]
+            )
+        return events
+
+    def _publish(self, index: int, events: list[KVEvent]) -> None:
+        for listener in self.listeners:
+            listener(index, self.numbers[index], events)
+        self.numbers[index] += 1
+
+    def _stored(self, pages: Iterable[Key], medium: Medium) -> Iterator[KVEvent]:
+        """One event for each run of blocks that follow each other, and a run after the one that it branches from."""
+        runs: list[list[Key]] = []
+        by_last: dict[Key, list[Key]] = {}
+        for page in sorted(pages, key=lambda page: self._blocks[page[:32]].depth):
+            if (run := by_last.pop((self._blocks[page[:32]].parent or b"") + page[32:], None)) is None:
+                runs.append(run := [])
+            run.append(page)
+            by_last[page] = run
+        for run in runs:
+            blocks = [self._blocks[page[:32]] for page in run]
+            scope, parent = blocks[0].scope, blocks[0].parent
+            event = {
+                "type": "BlockStored",
+                "block_hashes": list(map(_hash, run)),
+                "parent_block_hash": parent and _hash(parent),
+                "token_ids": np.frombuffer(b"".join(block.tokens for block in blocks), np.uint32).tolist(),
+                "block_size": self._core.footprint.block_size,
+                "lora_id": None,
+                "medium": medium,
+                "lora_name": scope.adapter or None,
+            }
+            if scope.salt and parent is None:
+                event["extra_keys"] = [[*filter(None, [scope.adapter]), scope.salt], *[None] * (len(run) - 1)]
+            yield event | self._group(group_of(run[0]))
+
+    def _removed(self, pages: list[Key], medium: Medium) -> Iterator[KVEvent]:
+        for group in sorted(set(map(group_of, pages))):
+            hashes = [_hash(page) for page in pages if group_of(page) == group]
+            yield {"type": "BlockRemoved", "block_hashes": hashes, "medium": medium} | self._group(group)
+
+    def _group(self, group: int) -> KVEvent:
+        return {"group_idx": group} if len(self._core.footprint.sizes) > 1 else {}
+
+    def _tidy(self, now_s: float) -> None:
+        while self._ended and self._ended[0][0] < now_s - LINGER_S:
+            self._answers.pop(self._ended.popleft()[1], None)
+        if len(self._blocks) > self._sweep_at:
+            kept = {page[:32] for pages in self._announced.values() for page in pages}
+            recent_s = now_s - KNOWN_S
+            self._blocks = {key: one for key, one in self._blocks.items() if one.touched_s > recent_s or key in kept}
+            self._sweep_at = 2 * len(self._blocks) + 1024
+
+
+def _hash(key: Key) -> int:
+    return int.from_bytes(key[:8])
+
+
+def _parents_first(events: list[KVEvent]) -> list[KVEvent]:
+    """Across tiers, where a run in one may follow a block that only another has."""
+    known = {block for event in events for block in event["block_hashes"]}
+    children: dict[int | None, list[KVEvent]] = defaultdict(list)
+    for event in events:
+        children[event["parent_block_hash"] if event["parent_block_hash"] in known else None].append(event)
+    ordered = children.pop(None, [])
+    for event in ordered:  # which grows meanwhile
+        ordered += [child for block in event["block_hashes"] for child in children.pop(block, [])]
+    return ordered

@@ -1,0 +1,134 @@
+"""The metrics that are read off the coordinator's state at each scrape. Those of events are in journal.py."""
+
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from typing import get_args
+
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
+
+from kvtide.core.coordinator.hit_stats import MISSES
+from kvtide.core.protocol.request import Cause
+from kvtide_service.coordinator.observe.faults import PARTS, faults_of
+from kvtide_service.coordinator.runtime import Runtime
+
+Series = Iterable[tuple[Mapping[str, object], float]]
+
+STATES = ("free", "cached", "held", "in_flight")
+RANK_COUNTERS = {
+    "steps": "Engine steps.",
+    "generated_tokens": "Tokens generated.",
+    "suspensions": "Sequences suspended.",
+    "preemptions": "Endless streams that were suspended to give another request a turn.",
+    "engine_errors": "Calls of the engine that raised.",
+    "failed_requests": "Requests that made the engine raise, or whose shifted KV was lost.",
+    "recomputed_tokens": "Tokens of suspended sequences whose KV was lost.",
+    "failed_copies": "Copies that the mover reported as failed.",
+    "host_timeouts": "Asks that the host tier left unanswered.",
+}
+HOST_COUNTERS = {
+    "refusals": "Offloads for which the host tier, or their tenant, had no room.",
+    "reclaims": "Suspended sequences that lost borrowed room.",
+    "disk_written_bytes": "Bytes of pages written to the disk.",
+    "disk_read_bytes": "Bytes of pages read from the disk.",
+    "disk_bad_pages": "Pages on the disk that were damaged, and became misses.",
+    "disk_skipped_pages": "Pages left out because the disk was behind.",
+    "disk_errors": "Writes to the disk that failed, and reads or writes that ran past their deadline.",
+    "rejected_connectors": "Links of connectors that were closed because of a bad message.",
+    "fetched_bytes": "Bytes fetched from other nodes.",
+    "failed_fetches": "Fetches from other nodes, and imports, that broke off.",
+}
+
+
+class StateCollector(Collector):
+    """Call it on the coordinator's own thread."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._service()
+        yield from self._cache()
+        yield from self._ranks()
+        yield from self._nodes()
+
+    def _service(self) -> Iterator[Metric]:
+        runtime, core, now_s = self._runtime, self._runtime.core, time.monotonic()
+        loads = [rank.state.context_tokens for rank in core.ranks.values()]
+        balance = sum(loads) / len(loads) / max(loads) if any(loads) else 1
+        for name, text, value in (
+            ("ready", "1 while a request can make progress.", runtime.ready),
+            ("ranks_up", "Ranks that are connected and not silent.", len(runtime.watchdog.ranks_up(now_s))),
+            ("ranks_expected", "Ranks that the service started, and did not drain.", runtime.expected_ranks),
+            ("stalled_seconds", "For how long work has waited with nothing moving.", runtime.watchdog.stalled_s(now_s)),
+            ("balance_ratio", "Mean over max of the ranks' context tokens.", balance),
+            ("queue_limit", "Waiting requests beyond which new ones are refused.", core.max_queue),
+            ("request_memory_bytes", "The coordinator's memory for open requests.", runtime.calls.used_bytes.total()),
+            ("retained_blocks", "Blocks that Retain has set a priority for.", core.control.retention.blocks.total()),
+            (
+                "requests_without_lease_salt_total",
+                "Requests that reached an engine without a tenant's cache_salt, where there are tenants.",
+                core.counters["requests_without_lease_salt"],
+            ),
+            ("migrations_total", "Sequences resumed on another rank.", core.counters["migrations"]),
+        ):
+            yield _metric(name, text, [({}, value)])
+        failed = Counter(fault.part for fault in faults_of(runtime))
+        yield _metric("faults", "Parts that do not work now.", (({"part": part}, failed[part]) for part in PARTS))
+        causes = Counter(wait.cause for _, wait in core.waits())
+        waits = (({"cause": cause}, causes[cause]) for cause in get_args(Cause))
+        yield _metric("waiting_requests", "Requests that are not running, by what they wait for.", waits)
+        tiers = [("device", rank.node.name, str(rank.index), rank.state.device) for rank in core.ranks.values()]
+        tiers += [("host", node.name, "", node.state.host) for node in core.nodes.values()]
+        tiers += [("disk", node.name, "", node.state.disk) for node in core.nodes.values() if node.state.disk.total]
+        occupancy = (
+            ({"tier": tier, "state": state, "node": node, "rank": rank}, getattr(usage, state))
+            for tier, node, rank, usage in tiers
+            for state in STATES
+        )
+        yield _metric("tier_bytes", "The bytes of each tier, by state.", occupancy)
+
+    def _cache(self) -> Iterator[Metric]:
+        hit_stats = self._runtime.core.hit_stats
+        missed = (({"reason": reason}, hit_stats.tokens[reason]) for reason in MISSES)
+        yield _metric("missed_tokens_total", "Prompt tokens that had to be computed, by reason.", missed)
+        rates = (({"size": f"{size:g}"}, rate) for size, rate in hit_stats.estimates().items())
+        yield _metric("estimated_hit_ratio", "The hit rate so far, had the tiers been so many times their size.", rates)
+
+    def _ranks(self) -> Iterator[Metric]:
+        ranks = [({"rank": index}, rank.state) for index, rank in self._runtime.core.ranks.items()]
+        sequences = (
+            ({**at, "state": name}, count)
+            for at, state in ranks
+            for name, count in (("running", state.running), ("suspended", state.suspended), ("leased", state.leases))
+        )
+        yield _metric("sequences", "A rank's sequences, by state.", sequences)
+        yield _metric("context_tokens", "What a decode step reads.", ((at, s.context_tokens) for at, s in ranks))
+        yield _metric("grant_bytes", "A rank's share of the budget.", ((at, s.grant_bytes) for at, s in ranks))
+        counted = [(at, Counter(state.counters)) for at, state in ranks]
+        for name, text in RANK_COUNTERS.items():
+            yield _metric(f"{name}_total", text, ((at, counts[name]) for at, counts in counted))
+        moved = (
+            ({**at, "direction": way}, counts[f"{way}_bytes"])
+            for at, counts in counted
+            for way in ("offload", "onboard")
+        )
+        yield _metric("transfer_bytes_total", "Bytes copied between a pool and the host tier.", moved)
+
+    def _nodes(self) -> Iterator[Metric]:
+        nodes = [({"node": name}, node) for name, node in self._runtime.core.nodes.items()]
+        budgets = (({"node": name}, node.budget.bytes) for name, node in self._runtime.budgets.items())
+        yield _metric("host_budget_bytes", "The host bytes that a node may pin.", budgets)
+        yield _metric("host_tier_up", "1 while the tier is connected.", ((at, n.incarnation > 0) for at, n in nodes))
+        for name, text in (("committed_bytes", "Memory behind the arena."), ("borrowed_bytes", "Held beyond grants.")):
+            yield _metric(f"host_{name}", text, ((at, getattr(node.state, name)) for at, node in nodes))
+        for name, text in HOST_COUNTERS.items():
+            yield _metric(f"host_{name}_total", text, ((at, Counter(node.state.counters)[name]) for at, node in nodes))
+
+
+def _metric(name: str, text: str, series: Series) -> Metric:
+    metric = Metric(f"kvtide_{name.removesuffix('_total')}", text, "counter" if name.endswith("_total") else "gauge")
+    for labels, value in series:
+        metric.add_sample(f"kvtide_{name}", {label: str(part) for label, part in labels.items()}, value)
+    return metric

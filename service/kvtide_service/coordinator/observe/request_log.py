@@ -1,0 +1,102 @@
+"""What happens to requests, counted and logged: once for each event, and never with a token of a prompt."""
+
+import logging
+import time
+
+from grpc import StatusCode
+from prometheus_client import CollectorRegistry, Counter, Histogram
+
+from kvtide.core.coordinator.hit_stats import TIERS
+from kvtide.core.coordinator.queue import RequestState
+from kvtide_proto.v1 import coordinator_pb2 as pb
+from kvtide_service.client.errors import KVTideError
+from kvtide_service.coordinator.api.streams import Call
+from kvtide_service.logs import fields
+
+log = logging.getLogger(__name__)
+
+WAIT_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+WARNINGS_PER_S = 10
+DENIALS = ("unauthenticated", "permission_denied", "resource_exhausted")
+CONTROLS = ("invalidate", "prefetch", "offload", "export", "import", "retain")
+OUTCOMES = (
+    *("ok", "cancelled", "deadline_exceeded", "invalid_argument", "resource_exhausted"),
+    *("unavailable", "internal", "not_found", "already_exists"),
+)
+
+
+class RequestLog:
+    def __init__(self, *, every_request: bool) -> None:
+        self.registry = CollectorRegistry()
+        self._every_request = every_request
+        self._second = self._warnings = self._skipped = 0
+
+        def counters(name: str, text: str, label: str, values: tuple[str, ...]) -> dict[str, Counter]:
+            """Each series exists from the start, or its first increase would be lost to a rate."""
+            family = Counter(f"kvtide_{name}", text, [label], registry=self.registry)
+            return {value: family.labels(value) for value in values}
+
+        def waits(name: str, text: str) -> Histogram:
+            return Histogram(f"kvtide_{name}_seconds", text, buckets=WAIT_BUCKETS_S, registry=self.registry)
+
+        self._controls = counters("control_calls", "Calls that have acted on the cache.", "method", CONTROLS)
+        self._controlled = counters("control_bytes", "Bytes that they moved or freed.", "method", CONTROLS[:-1])
+        self._outcomes = counters("requests", "Requests that have ended or were refused.", "outcome", OUTCOMES)
+        self._denials = counters("denied_calls", "Calls that were stopped before their method.", "reason", DENIALS)
+        self._hits = counters("hit_tokens", "Prompt tokens that a tier had.", "tier", TIERS)
+        self._prompts = Counter("kvtide_prompt_tokens", "Prompt tokens of started requests.", registry=self.registry)
+        self._queue_wait = waits("queue_wait", "From a request's arrival to its first start.")
+        self._first_token = waits("time_to_first_token", "From a request's arrival to its first token.")
+
+    def started(self, entry: RequestState) -> None:
+        self._queue_wait.observe(entry.queued_s)
+        self._prompts.inc(0 if entry.request.generated else len(entry.request.tokens))
+        self._hits["device"].inc(entry.device_tokens)
+        self._hits["host"].inc(entry.host_tokens)
+        self._hits["disk"].inc(entry.disk_tokens)
+
+    def first_token(self, call: Call) -> None:
+        self._first_token.observe(time.monotonic() - call.arrival_s)
+
+    def ended(self, call: Call, end: pb.Summary | KVTideError) -> None:
+        code = end.code if isinstance(end, KVTideError) else StatusCode.OK
+        self._outcomes[code.name.lower()].inc()
+        usual = code in (StatusCode.OK, StatusCode.CANCELLED)
+        if usual and not self._every_request:
+            return
+        facts = {
+            "request_id": call.request_id,
+            "tenant": call.tenant,
+            "outcome": code.name.lower(),
+            "generated_tokens": len(call.tokens),
+            "elapsed_s": round(time.monotonic() - call.arrival_s, 4),
+        }
+        if isinstance(end, KVTideError):
+            facts["cause"] = str(end)
+        else:
+            cached = end.cached.device + end.cached.host + end.cached.disk
+            facts |= {"rank": end.rank, "cached_tokens": cached, "suspensions": end.suspensions}
+        if usual:
+            log.info("request ended", extra=fields(**facts))
+        else:
+            self._warn("request failed", **facts)
+
+    def controlled(self, method: str, size_bytes: int = 0) -> None:
+        self._controls[method].inc()
+        if size_bytes:
+            self._controlled[method].inc(size_bytes)
+
+    def denied(self, method: str, tenant: str | None, peer: str, error: KVTideError) -> None:
+        self._denials[error.code.name.lower()].inc()
+        self._warn("call denied", method=method, tenant=tenant, peer=peer, cause=str(error))
+
+    def _warn(self, message: str, **facts: object) -> None:
+        """Clients decide how many of these there are, so a flood is counted and not written."""
+        if (second := int(time.monotonic())) != self._second:
+            self._second, self._warnings = second, 0
+        self._warnings += 1
+        if self._warnings > WARNINGS_PER_S:
+            self._skipped += 1
+        else:
+            log.warning(message, extra=fields(**facts, **({"skipped": self._skipped} if self._skipped else {})))
+            self._skipped = 0

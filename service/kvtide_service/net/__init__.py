@@ -1,0 +1,1 @@
+"""Sockets and messages between kvtide's own processes."""

@@ -1,0 +1,35 @@
+"""What clients and the service both know about tokens and certificates."""
+
+import re
+import ssl
+from pathlib import Path
+
+from kvtide.errors import InputError
+from kvtide_service.settings.files import read_file
+
+MAX_TOKEN_CHARS = 1024
+
+
+def check_token(token: str, whose: str) -> None:
+    if not re.fullmatch(rf"[!-~]{{1,{MAX_TOKEN_CHARS}}}", token):
+        raise InputError(f"{whose} should be one word of up to {MAX_TOKEN_CHARS:,} printable ASCII characters.")
+
+
+def read_ca(file: Path | str) -> bytes:
+    """gRPC would take a faulty file, and then fail every handshake without saying why."""
+    pem = read_file(file)
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(Path(file).expanduser())
+    except ssl.SSLError:
+        raise InputError(f"{file} has no PEM certificate.") from None
+    return pem
+
+
+def read_key_pair(key: Path | str, cert: Path | str) -> tuple[bytes, bytes]:
+    pair = read_file(key), read_ca(cert)
+    try:
+        # Without a password OpenSSL would ask the terminal for one.
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(Path(cert).expanduser(), Path(key).expanduser(), "")
+    except ssl.SSLError:
+        raise InputError(f"{key} is not the private key of {cert}, as PEM with no passphrase.") from None
+    return pair

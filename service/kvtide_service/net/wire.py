@@ -1,0 +1,199 @@
+"""The messages between kvtide's own processes, as msgpack. Nothing here can name code to run."""
+
+from collections.abc import Mapping
+from hashlib import sha256
+from typing import Any, NamedTuple, get_type_hints
+
+import msgpack
+import numpy as np
+
+from kvtide.core.batch import Sampling
+from kvtide.core.pages.eviction import EvictionBonus
+from kvtide.core.pages.pool import Change, Usage
+from kvtide.core.protocol import connector, host, rank, request
+from kvtide_service.net.schema import describe
+
+
+class RankHello(NamedTuple):
+    incarnation: int
+    pid: int
+    max_tokens: int
+    model_key: bytes
+    eos_tokens: tuple[int, ...]
+    cannot_shift: str  # why not, if its engine cannot shift a context
+    weights: bytes = b""  # the digest of all that decides its answers. Unlike `model_key` it leaves out the block size
+
+
+class HostHello(NamedTuple):
+    incarnation: int
+    pid: int
+    holder: str
+    key_state: host.KeyState
+    for_peers: tuple[tuple[str, int] | str, bytes] | None  # an Endpoint
+
+
+class SetSlabs(NamedTuple):
+    """From the coordinator to a host tier: its budget."""
+
+    slabs: int
+
+
+class Unpin(NamedTuple):
+    """From a host tier: let go of the slabs from this one on. The rank sends it back once it has."""
+
+    serial: int
+    slabs: int
+
+
+class Fetch(NamedTuple):
+    """To a host tier, which answers with Found and then those pages that it has."""
+
+    keys: list[bytes]
+
+
+class Found(NamedTuple):
+    sizes: list[int]  # 0 for a page that it lacks
+
+
+class Put(NamedTuple):
+    """To a host tier, followed by these pages. It answers with how many of them it now has."""
+
+    keys: list[bytes]
+    sizes: list[int]
+    label: int
+
+
+class Expel(NamedTuple):
+    """From the coordinator to a host tier: end this engine's link, because of what it has sent."""
+
+    engine: int
+    why: str
+
+
+# Every message, by its tag. A new one takes a free tag below 126, and no tag changes its meaning.
+MESSAGES: dict[int, type] = {
+    # Parts of other messages.
+    1: request.Request,
+    2: request.WaitReason,
+    3: Sampling,
+    4: EvictionBonus,
+    5: Usage,
+    6: Change,
+    7: connector.Paging,
+    8: connector.ModelInfo,
+    9: connector.Load,
+    # From the coordinator to a rank.
+    16: rank.Offer,
+    17: rank.Backlog,
+    18: rank.Cancel,
+    19: rank.Pause,
+    20: rank.Flush,
+    21: rank.Prefetch,
+    22: rank.Offload,
+    23: rank.Purge,
+    24: rank.EvictionConfig,
+    25: rank.Preempt,
+    # From a rank to the coordinator.
+    32: RankHello,
+    33: rank.Output,
+    34: rank.Accepted,
+    35: rank.Declined,
+    36: rank.Ready,
+    37: rank.Prefilled,
+    38: rank.Suspended,
+    39: rank.Portable,
+    40: rank.Finished,
+    41: rank.Outcome,
+    42: rank.RankState,
+    43: rank.RankReport,
+    44: rank.Failed,
+    45: rank.Progress,
+    # Between a host tier and a rank or a connector.
+    56: host.PrepareStore,
+    57: host.PrepareLoad,
+    58: host.Complete,
+    59: host.ReleaseSuspended,
+    60: host.Grant,
+    61: host.Slots,
+    62: Unpin,
+    # Between a host tier and the coordinator or another host tier.
+    72: HostHello,
+    73: host.HostState,
+    74: host.HostReport,
+    75: SetSlabs,
+    76: host.KeyState,
+    77: host.Stage,
+    78: Fetch,
+    79: Found,
+    80: Put,
+    # Of engines behind a connector.
+    96: connector.Attach,
+    97: connector.Attached,
+    98: connector.Refused,
+    99: connector.Touch,
+    100: connector.EngineHello,
+    101: connector.EngineReport,
+    102: connector.RequestStarted,
+    103: connector.RequestFinished,
+    104: connector.Relayed,
+    105: connector.Reregister,
+    106: Expel,
+    107: connector.Claim,
+    108: connector.Clear,
+}
+VERSION = 1  # raise it when a field changes its meaning or its place while the types stay as they are
+MAX_LIST_ITEMS = 1 << 28  # msgpack sets room aside for as many as a list announces
+_PLAIN_TUPLE = 0
+_INTS = 126
+_TOKENS = 127
+
+_KINDS = {_PLAIN_TUPLE: tuple, **MESSAGES}
+# A tuple travels as a list that starts with the tag of its type.
+_HEADS = {kind: msgpack.ExtType(tag, b"") for tag, kind in _KINDS.items()}
+
+
+def shape_of(kinds: Mapping[int, type]) -> bytes:
+    """Return the digest of the messages' tags and of their fields' types. No name is part of it."""
+    tags = {kind: tag for tag, kind in kinds.items()}
+    fields = {tag: [describe(hint, tags) for hint in get_type_hints(kinds[tag]).values()] for tag in sorted(kinds)}
+    return sha256(repr((VERSION, fields)).encode()).digest()
+
+
+SHAPE = shape_of(MESSAGES)  # processes understand each other only if this is the same
+
+
+def encode(value: object) -> bytes:
+    data: bytes = msgpack.packb(value, default=_to_extension, strict_types=True)
+    return data
+
+
+def decoder() -> Any:
+    """Feed it bytes, and iterate over it for the messages that are complete."""
+    return msgpack.Unpacker(
+        ext_hook=_from_extension, list_hook=_from_list, max_buffer_size=0, max_array_len=MAX_LIST_ITEMS
+    )
+
+
+def _to_extension(value: object) -> object:
+    if isinstance(value, tuple) and type(value) in _HEADS:
+        return [_HEADS[type(value)], *value]
+    if isinstance(value, np.ndarray):
+        tokens = value.dtype == np.uint32
+        return msgpack.ExtType(
+            _TOKENS if tokens else _INTS, (value if tokens else value.astype(np.int64, copy=False)).tobytes()
+        )
+    if isinstance(value, np.generic):
+        return value.item()
+    raise TypeError(f"cannot send a {type(value).__name__}: it has no tag in wire.MESSAGES")
+
+
+def _from_extension(code: int, data: bytes) -> object:
+    if code in (_INTS, _TOKENS):
+        return np.frombuffer(data, np.int64 if code == _INTS else np.uint32)
+    return _KINDS[code]
+
+
+def _from_list(items: list[Any]) -> object:
+    if not items or not isinstance(kind := items[0], type):
+        return items
+    return tuple(items[1:]) if kind is tuple else kind(*items[1:])

@@ -1,0 +1,66 @@
+"""The settings of `plan` and `simulate`."""
+
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from kvtide_service.settings.config import Sizing
+from kvtide_service.settings.quantities import Size
+
+
+class Planning(Sizing):
+    host_tokens: int | None = Field(None, ge=0, description="The node's host tier in tokens, in place of --host-size.")
+    isl: int | None = Field(None, ge=1, le=1 << 24, description="Tokens in each prompt.")
+    osl: int | None = Field(None, ge=1, le=1 << 24, description="Tokens in each answer.")
+
+    @model_validator(mode="after")
+    def _one_host_size(self) -> Self:
+        if self.host_tokens is not None and self.host_size is not None:
+            raise ValueError("--host-tokens and --host-size say the same thing. Set one.")
+        if self.host_tokens and self.host_tokens < self.block_size:
+            raise ValueError(
+                f"--host-tokens is {self.host_tokens}, less than one block of {self.block_size}. "
+                "Raise it, or set --host-size for a size in bytes."
+            )
+        return self
+
+
+class Simulation(Planning):
+    trace: Path | None = Field(None, description="A trace of requests, in place of --isl and --osl.")
+    trace_time_unit: Literal["s", "ms", "us", "ns"] | None = Field(
+        None, description="The unit of a trace's times: s, ms, us or ns. By default what its format and values suggest."
+    )
+    trace_block_size: int | None = Field(
+        None, ge=1, le=1 << 20, description="The tokens that each of a trace's ids stands for. By default what matches."
+    )
+    requests: int | None = Field(
+        None, ge=1, le=10_000_000, description="How many. By default all of a trace, or 1,000."
+    )
+    concurrency: int | None = Field(
+        None,
+        ge=1,
+        description="Clients that each send a request when their last has ended. "
+        "By default a trace keeps its times, and other requests all come at once.",
+    )
+    ramp_s: float = Field(0, ge=0, description="Seconds over which the clients start.")
+    speedup: float = Field(1, gt=0, description="How much faster than recorded a trace arrives.")
+    spread: float = Field(0, ge=0, le=4, description="Vary lengths around --isl and --osl: the sigma of a log-normal.")
+    max_new_tokens: int | None = Field(
+        None,
+        ge=1,
+        le=1 << 24,
+        description="A loose cap that requests declare. By default each declares its real length.",
+    )
+    draft_acceptance: float = Field(0.7, ge=0, le=1, description="The chance that a draft token is accepted.")
+    step_ms: float = Field(30, gt=0, description="Cost model: a decode step.")
+    prefill_rate: float = Field(30_000, gt=0, description="Cost model: prompt tokens a second, on top of the steps.")
+    link_rate: Size = Field(
+        Size(50 * 10**9), gt=0, description="Cost model: bytes a second between a rank and the host, each way."
+    )
+    lockstep: bool = Field(False, description="Cost model: ranks step together, at the pace of the slowest.")
+    seed: int = Field(0, ge=0, description="For lengths and draft acceptance.")
+    sweep: bool = Field(False, description="Show a trace's hit rate against memory, for both kinds of eviction.")
+    plot: Path | None = Field(
+        None, description="Draw occupancy and the queue over time, or the sweep, into this image file."
+    )

@@ -1,0 +1,192 @@
+"""Stays, from the forecast that gives them to the tiers that keep pages by them."""
+
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+from kvtide import InputError, KVCache
+from kvtide.core.pages.eviction import Eviction, EvictionBonus
+from kvtide.core.pages.keys import root_key
+from kvtide.core.policy import reuse_history
+from kvtide.core.policy.learned_eviction import LearnedEviction
+from kvtide.core.policy.reuse_history import ReuseHistory
+from kvtide.core.protocol.request import new_request
+from kvtide.sim.faults import Faults
+from kvtide.sim.sweep import hit_tokens, keyed
+from kvtide.sim.workload import conversations, documents
+from simulated import BLOCK, LAYOUT, Sim, tokens
+
+AT = np.arange(1200)
+
+
+def popular(seed):
+    weights = 1 / np.arange(1, 301) ** 0.9
+    return np.random.default_rng(seed).choice(len(weights), len(AT), p=weights / weights.sum())
+
+
+def replay(ids, eviction, blocks):
+    requests, forecast = keyed(documents(ids, 4, 100), 512), LearnedEviction(eviction, 512, blocks)
+    total = sum(request.prompt_tokens for request in requests)
+    hits = hit_tokens(requests, forecast, 512, blocks).sum()
+    return hits / total, {size: imagined / total for size, imagined in forecast.estimates().items()}
+
+
+def test_the_earliest_time_goes_first_and_a_prefix_after_what_follows_it():
+    order = Eviction()
+    order.add(np.array([1, 2, 3]), EvictionBonus(known_blocks=1, known=(9, 9), new=(2, 2)).until(0, 0, 3, 100))
+    order.add(np.array([4, 5]), EvictionBonus().until(5, 0, 2, 100))
+    order.add(np.array([6]), EvictionBonus(new=(50, -50)).until(6, 0, 1, 1))
+    order.remove(np.array([5]))
+    assert [order.pop(1).item() for _ in range(5)] == [6, 3, 2, 4, 1]
+    assert not len(order.pop(1))
+
+
+def test_blocks_that_come_back_outlast_a_stream_of_blocks_that_never_do():
+    ids = np.where(AT % 3, 1000 + AT, AT // 3 % 40)
+    assert replay(ids, "lru", 300)[0] == 0
+    assert replay(ids, "learned", 300)[0] > 0.2  # of a third
+
+
+@pytest.mark.parametrize("ids", [popular(0) + AT // 400 * 300, AT // 4 + popular(1) % 50], ids=["shifting", "drifting"])
+def test_it_stays_close_to_lru_where_recency_is_all_that_counts(ids):
+    assert replay(ids, "learned", 200)[0] >= 0.97 * replay(ids, "lru", 200)[0]
+
+
+@pytest.mark.parametrize("eviction", ["lru", "learned"])
+@pytest.mark.parametrize("sampled", [False, True])
+def test_the_estimate_at_twice_the_size_is_within_three_points(eviction, sampled, monkeypatch):
+    if sampled:
+        monkeypatch.setattr(reuse_history, "MAX_BLOCKS", 299)
+    rate, imagined = replay(popular(2), eviction, 300)
+    twice = replay(popular(2), eviction, 600)[0]
+    assert twice > rate + 0.1
+    assert rate + imagined[2] - imagined[1] == pytest.approx(twice, abs=0.03)
+
+
+def test_a_loop_hits_in_proportion_to_the_cache_and_the_estimate_follows():
+    runs = [replay(AT % 100, "learned", blocks) for blocks in (110, 220, 440)]  # the last holds the whole loop
+    assert runs[1][0] > 0.35  # of 0.48, had it kept the same 220 blocks from the start
+    for (rate, imagined), (twice, _) in pairwise(runs):
+        assert rate + imagined[2] - imagined[1] == pytest.approx(twice, abs=0.03)
+
+
+def test_old_stays_do_not_keep_new_blocks_out_once_the_traffic_has_changed():
+    ids = np.where(AT < 800, AT % 160, 1000 + AT // 2 - AT % 2 * 10)  # a loop, and then each document twice
+    requests = keyed(documents(ids, 4, 100), 512)
+    lru, learned = (hit_tokens(requests, LearnedEviction(name, 512, 100), 512, 100) for name in ("lru", "learned"))
+    assert learned[:800].sum() > lru[:800].sum()
+    assert learned[900:].sum() >= 0.97 * lru[900:].sum() > 0
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_an_abrupt_change_of_traffic_costs_fewer_hits_than_the_cache_has_blocks(seed):
+    ids = np.concatenate([popular(seed), 1000 + AT[:400] // 2 - AT[:400] % 2 * 15])  # then each document twice
+    requests, blocks = keyed(documents(ids, 4, 100), 512), 160
+    lru, learned = (
+        hit_tokens(requests, LearnedEviction(name, 512, blocks), 512, blocks) for name in ("lru", "learned")
+    )
+    assert learned[:1200].sum() > lru[:1200].sum()
+    assert (lru - learned)[1200:].sum() <= 0.85 * blocks * 512
+
+
+@pytest.mark.parametrize("blocks", [1000, 50_000_000])
+def test_the_history_takes_at_most_200_bytes_a_block_also_as_the_cache_shrinks(blocks):
+    forecast = LearnedEviction("learned", 32, blocks)
+    for size in (blocks, blocks * 9 // 10, blocks // 2):
+        forecast.resize(size)
+        arrays = [value for value in vars(forecast.history).values() if isinstance(value, np.ndarray)]
+        assert 0 < sum(array.nbytes for array in arrays) <= 200 * size
+
+
+def test_the_history_forgets_the_oldest_keys_first():
+    known = ReuseHistory(16)
+    prompts = [request.keys for request in keyed(documents(np.arange(100), 4, 0), 512)]
+    for keys in prompts:
+        known.open(known.recall(keys), slice(None), len(keys), 0, 0, 0)
+    assert [known.seen_blocks(prompts[at]) for at in (0, -1)] == [0, 4]
+
+
+def test_the_library_learns_too():
+    def hits(eviction):
+        with KVCache(LAYOUT, device_tokens=48 * BLOCK, eviction=eviction) as cache:
+            for at in range(400):
+                sequence = cache.open(tokens(1000 + at if at % 3 else at // 3 % 10, 2 * BLOCK + 1))
+                yield sequence.cached.device
+                cache.commit(cache.extend([sequence]))
+                cache.close(sequence)
+
+    assert sum(hits("learned")) > 400 // 3 * BLOCK > 5 * sum(hits("lru"))  # half of the blocks that repeat
+    with pytest.raises(InputError, match="eviction is 'fifo'"):
+        next(hits("fifo"))
+
+
+def cached_keys(sim):
+    pools = [sim.cluster.host.pool, *(rank.core.pool for rank in sim.cluster.ranks.values())]
+    return [set(pool.keys_of(np.flatnonzero(pool.keyed))) for pool in pools]
+
+
+def test_no_tier_keeps_a_block_whose_prefix_is_gone_whatever_the_stays():
+    sim, random, chains = Sim(16 * BLOCK, 32 * BLOCK, ranks=2), np.random.default_rng(0), []
+    begin = sim.coordinator.forecast.begin
+
+    def any_stay(request):
+        access, (new, known) = begin(request), sorted(random.integers(-20, 20, 2).tolist())
+        return access._replace(eviction_bonus=access.eviction_bonus._replace(known=(known, known), new=(new, new)))
+
+    sim.coordinator.forecast.begin = any_stay
+    for request in conversations(20, 3):
+        prompt = np.append(tokens(request.prefix.scope % 3, 2 * BLOCK), request.prompt(1000)[::64])
+        chains.append(sim.run(prompt).request.keys)
+        everywhere = set.union(*cached_keys(sim))
+        for keys in chains:
+            present = [key in everywhere for key in keys]
+            assert present == sorted(present, reverse=True)
+    assert sim.total("onboard_bytes") and sim.coordinator.hit_stats.tokens["evicted"]
+
+
+def test_a_stay_goes_with_a_page_to_the_host_tier_and_back():
+    sim, kept = Sim(8 * BLOCK, 16 * BLOCK), tokens(0, 4 * BLOCK + 1)
+    keys = sim.run(kept).request.keys
+    until = sim.rank.pool.until[sim.rank.pool.find(keys)] + (1 << 40)
+    sim.rank.pool.hold(pages := sim.rank.pool.find(keys))
+    sim.rank.pool.keep(pages, until)
+    sim.rank.pool.release(pages)
+    for seed in range(1, 9):
+        sim.run(tokens(seed, 8 * BLOCK - 1))
+    assert sim.run(kept).host_tokens == 4 * BLOCK
+    assert (sim.rank.pool.until[sim.rank.pool.find(keys)] == until).all()
+
+
+def test_the_host_tiers_copy_of_what_is_on_a_device_gives_way_first():
+    sim, older, loaded = Sim(8 * BLOCK, 32 * BLOCK), tokens(0, 3 * BLOCK + 1), tokens(1, 3 * BLOCK + 1)
+    sim.push_to_host(older, loaded)
+    keys, host = sim.run(loaded).request.keys, sim.cluster.host.pool
+    assert set(host.keys_of(host.hold_coldest(host.bytes_of(host.find(keys))))) == set(keys)
+
+
+def test_every_prompt_token_is_a_hit_or_has_the_reason_for_its_miss():
+    sim, prompt = Sim(8 * BLOCK), tokens(0, 4 * BLOCK + 1)
+    sim.run(prompt)
+    sim.push_to_host(prompt)  # there is none
+    sim.run(prompt)
+    counts = {"device": 4 * BLOCK, "evicted": 4 * BLOCK, "never_seen": 4 * BLOCK + 3 + 8 * BLOCK - 1}
+    assert +sim.coordinator.hit_stats.tokens == counts
+
+
+def test_a_failed_load_is_a_miss_and_no_hit():
+    sim, prompt = Sim(8 * BLOCK, 32 * BLOCK), tokens(0, 4 * BLOCK + 1)
+    sim.push_to_host(prompt)
+    sim.world.faults = Faults(copy_fails=1)
+    client = sim.submit(prompt, 1)
+    sim.until(lambda: client.end)
+    counts = sim.coordinator.hit_stats.tokens
+    assert (counts["load_failed"], counts["host"], counts["evicted"]) == (4 * BLOCK, 0, 0)
+
+
+def test_a_new_coordinator_carries_on_from_the_tiers_time():
+    forecast = LearnedEviction("learned", BLOCK)
+    forecast.catch_up(5000)
+    assert (
+        forecast.begin(new_request(1, tokens(0, 20), 1, root_key(b""), BLOCK, reuse=True)).eviction_bonus.clock == 5001
+    )

@@ -1,0 +1,154 @@
+"""`kvtide plan` and `kvtide simulate`."""
+
+import json
+import subprocess
+import sys
+from contextlib import redirect_stdout
+from io import StringIO
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from kvtide.core.packing import Packing
+from kvtide.errors import InputError
+from kvtide.layout.architectures import KNOWN
+from kvtide.layout.resolve import load_config, resolve_layout
+from kvtide_service.cli import app
+from serving import TOKEN_BYTES, kvtide, small_model
+
+MODELS = Path(__file__).parents[4] / "shared/data/models"
+
+
+def run(command, model, flags=""):
+    return CliRunner().invoke(app, [command, "--model", str(model), *flags.split()], catch_exceptions=False).stdout
+
+
+@pytest.fixture
+def model(tmp_path):
+    return small_model(tmp_path)
+
+
+def test_plan_gives_tokens_per_tier_the_budget_and_the_concurrency(model):
+    flags = "--ranks 2 --device-tokens 10240 --host-size 1MiB --isl 64 --osl 960"
+    plan = json.loads(run("plan", model, f"{flags} --json"))
+    assert (plan["bytes_per_token"], plan["device"]["tokens"], plan["host"]["tokens"]) == (TOKEN_BYTES, 10240, 16384)
+    budget = plan["host_budget"]
+    assert budget["bytes"] == budget["terms"][budget["bound_by"]] == min(budget["terms"].values()) == 1 << 20
+    assert plan["concurrency"] == {"at_full_length": 20, "started_together": 42, "ages_spread": 36}
+    assert "36 running" in run("plan", model, flags)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "glm_moe_dsa", "qwen3_next", "mamba2"])
+def test_a_count_of_tokens_is_what_fits_with_indexers_and_state(model_type, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    plan = json.loads(run("plan", tmp_path, "--ranks 3 --device-tokens 3200 --host-tokens 64000 --json"))
+    for tier, asked in ("device", 3200), ("host", 64000):
+        blocks = plan[tier]["bytes"] // plan["block_bytes"]
+        assert asked <= plan[tier]["tokens"] == 32 * blocks <= 1.1 * asked
+
+
+def test_a_hybrid_model_hits_all_the_tokens_that_its_host_tier_was_sized_for(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_next"}))
+    rows = [(at, 512, [at]) for at in range(8)] + [(8 + at, 513, [at, 100 + at]) for at in range(8)]
+    records = ({"timestamp": 5000 * at, "input_length": n, "output_length": 1, "hash_ids": ids} for at, n, ids in rows)
+    (tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, records)))
+    flags = f"--trace {tmp_path}/trace.jsonl --json"
+    outcome = json.loads(run("simulate", tmp_path, f"--device-tokens 1024 --host-tokens 4608 {flags}"))
+    assert sum(outcome["cached_tokens"].values()) == 8 * 512
+    block_bytes = json.loads(run("plan", tmp_path, "--json"))["block_bytes"]
+    for point in json.loads(run("simulate", tmp_path, f"--sweep {flags}"))["sweep"]:
+        assert point["cache_bytes"] == point["cache_tokens"] // 32 * block_bytes
+
+
+def test_plan_cuts_the_host_tier_up_as_a_gpu_node_does(model):
+    plan = json.loads(run("plan", model, "--kv-dtype bf16 --block-size 512 --host-size 100MB --json"))
+    layout = resolve_layout(load_config(str(model)), block_size=512, kv_dtype="bf16")
+    packing = Packing.of(layout)
+    (packed,) = packing.slot_bytes.values()
+    geometry = packing.geometry(layout.page_bytes, 10**8)
+    assert plan["host"]["bytes"] == geometry.capacity_bytes([*layout.page_bytes, packed])
+
+
+def test_the_budget_does_not_depend_on_the_pool(model):
+    plans = (json.loads(run("plan", model, f"--device-tokens {tokens} --json")) for tokens in (64, 10**9))
+    small, large = (plan["host_budget"]["bytes"] for plan in plans)
+    assert large == pytest.approx(small, rel=0.2)  # the machine's free memory moves between the two
+
+
+@pytest.mark.skipif(not MODELS.is_dir(), reason="needs the published model configs")
+def test_plan_agrees_with_the_published_layouts():
+    for name, expected in json.loads((MODELS / "expected.json").read_text()).items():
+        plan = json.loads(run("plan", MODELS / name, "--kv-dtype bf16 --device-size 40GiB --isl 100 --osl 100 --json"))
+        assert (plan["bytes_per_token"], plan["groups"]) == (expected["bytes_per_token_bf16"], expected["groups"]), name
+
+
+def test_plan_as_a_command_prints_only_its_json(model):
+    ran = kvtide("plan", "--model", model, "--device-tokens", 4096, "--json")
+    assert (json.loads(ran.stdout)["device"]["bytes"], ran.stderr) == (4096 * TOKEN_BYTES, "")
+
+
+def test_every_architecture_is_sized_the_same_without_torch(tmp_path):
+    for name in KNOWN:
+        (tmp_path / f"{name}.json").write_text(json.dumps({"model_type": name, "dtype": "float16"}))
+    (tmp_path / "kimi.json").write_text('{"model_type": "kimi_k2", "architectures": ["DeepseekV3ForCausalLM"]}')
+    script = f"""
+from pathlib import Path
+from kvtide.errors import InputError
+from kvtide.layout.resolve import load_config, resolve_layout
+def sized(path):
+    try:
+        return resolve_layout(load_config(str(path)), kv_dtype="fp8")
+    except InputError as error:
+        return error
+print(*map(sized, sorted(Path({str(tmp_path)!r}).iterdir())), sep="\\n")
+"""
+    hidden = "from kvtide_service.cli import hide_torch; hide_torch()"
+    without = subprocess.run([sys.executable, "-c", hidden + script], capture_output=True, text=True, check=True)
+    with redirect_stdout(here := StringIO()):
+        exec(script, {})
+    assert without.stdout == here.getvalue() and without.stdout.count("Layout(") > 0.9 * len(KNOWN)
+
+
+def test_simulate_reports_the_run_and_draws_it(model, tmp_path):
+    flags = "--ranks 2 --device-tokens 2048 --host-tokens 4096 --isl 32 --osl 224 --requests 80 --concurrency 40"
+    outcome = json.loads(run("simulate", model, f"{flags} --json --plot {tmp_path}/run.png"))
+    assert (outcome["finished"], outcome["refused"], outcome["recomputed_tokens"]) == (80, 0, 0)
+    assert outcome["bound_steps"] == pytest.approx(80 * 224 * (32 + 223 / 2) / 4096)
+    assert outcome["bound_steps"] < outcome["steps"] and outcome["suspensions"] > 0
+    assert 0 < outcome["host_peak_bytes"] <= 4096 * TOKEN_BYTES
+    assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_simulate_counts_a_traces_hits_and_says_why_it_refused(model, tmp_path):
+    lines = [(0, 1024, [1, 2]), (9000, 1536, [1, 2, 3]), (9500, 4096, list(range(10, 18)))]
+    records = ({"timestamp": t, "input_length": n, "output_length": 2, "hash_ids": ids} for t, n, ids in lines)
+    (tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, records)))
+    flags = f"--device-tokens 2048 --host-size 0 --trace {tmp_path}/trace.jsonl"
+    outcome = json.loads(run("simulate", model, f"{flags} --json"))
+    assert (outcome["finished"], outcome["refused"], outcome["hit_rate"]) == (2, 1, 1024 / 2560)
+    assert "4,098 tokens" in " ".join(run("simulate", model, flags).split())
+
+
+def test_simulate_shows_how_it_read_a_trace_and_can_be_told(model, tmp_path):
+    rows = ({"timestamp": at, "input_length": 100, "output_length": 1, "hash_ids": [1, at]} for at in (0, 9))
+    (tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    flags = f"--device-tokens 2048 --host-size 0 --trace {tmp_path}/trace.jsonl"
+    assert "times in ms and blocks of 64 tokens" in " ".join(run("simulate", model, flags).split())
+    told = json.loads(run("simulate", model, f"{flags} --trace-time-unit s --trace-block-size 96 --json"))
+    assert (told["trace"]["seconds"], told["trace"]["block_size"], told["hit_rate"]) == (9, 96, 96 / 200)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--isl 8 --osl 8", "--device-tokens"),
+        ("--device-tokens 64 --isl 8", "both --isl and --osl"),
+        ("--device-tokens 64 --isl 8 --osl 8 --plot run.txt", "what kind of image"),
+        ("--device-tokens 64 --isl 8 --osl 8 --host-size 1MiB --host-tokens 64", "Set one"),
+        ("--device-tokens 64 --isl 8 --osl 8 --host-tokens 16", "less than one block"),
+    ],
+)
+def test_simulate_names_what_is_missing(model, flags, cause):
+    with pytest.raises(InputError, match=cause):
+        run("simulate", model, flags)
