@@ -61,6 +61,19 @@ def test_the_digest_ignores_scratch_space_and_is_unknown_without_data():
     assert parameters_digest([copy.deepcopy(layers).to("meta")]) is parameters_digest([nn.ReLU()]) is None
 
 
+class LinearBase(nn.Linear):
+    """Named as the engines name theirs."""
+
+
+@pytest.mark.parametrize("left", [None, nn.Parameter(torch.empty(0))])
+def test_the_digest_is_unknown_if_a_kernel_keeps_a_layers_weights_to_itself(left):
+    layers = nn.ModuleDict({"kv_b_proj": LinearBase(2, 2), "o_proj": LinearBase(2, 2)})
+    layers.kv_b_proj.weight = left
+    assert parameters_digest([layers])
+    layers.o_proj.weight = left
+    assert parameters_digest([layers]) is None
+
+
 @pytest.mark.gpu
 def test_the_digest_is_the_same_on_a_gpu():
     assert parameters_digest([model().cuda()]) == parameters_digest([model()])

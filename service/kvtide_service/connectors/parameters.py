@@ -20,6 +20,10 @@ DEVICE_CHUNK_BYTES = 16 << 20  # its products take twice as much, in an engine t
 # What engines derive from the parameters as they load them, and then compute with: KV scales, and MLA's projections.
 # Other buffers are left out, since tables of rotations and scratch space change while the weights do not.
 DERIVED = re.compile(r"_?[kvq]_scale(_float)?|W_(U?[KV])\w*|w_([kv]c|scale(_[kv])?)")
+# Layers of these classes, in vLLM and in SGLang, compute with a matrix that has such a name. Some kernels move it out
+# of the parameters, as oneDNN and Triton's MXFP4 do. A digest without it would be the same for different models.
+MATRIX_LAYERS = {"LinearBase", "RoutedExperts", "FusedMoE"}
+MATRIX = re.compile(r"weight(_packed)?(\.|$)")
 
 
 def parameters_digest(models: Iterable[nn.Module]) -> Key | None:
@@ -49,6 +53,10 @@ def parameters_digest(models: Iterable[nn.Module]) -> Key | None:
 def _weights(model: nn.Module) -> Iterator[tuple[str, Tensor | float]]:
     seen = set[int]()
     for prefix, module in model.named_modules():
+        if _lacks_its_matrix(module) and not prefix.endswith(
+            "kv_b_proj"
+        ):  # MLA may keep only what it derives from that
+            raise ValueError(f"the kernel of {prefix} keeps its weights outside the parameters")
         others = (*module.named_buffers(recurse=False), *vars(module).items())
         derived = [(name, value) for name, value in others if DERIVED.fullmatch(name)]
         for name, value in sorted([*module.named_parameters(recurse=False), *derived], key=lambda item: item[0]):
@@ -57,6 +65,13 @@ def _weights(model: nn.Module) -> Iterator[tuple[str, Tensor | float]]:
             elif isinstance(value, Tensor) and id(value) not in seen:
                 seen.add(id(value))
                 yield from _plain(f"{prefix}.{name}", value)
+
+
+def _lacks_its_matrix(module: nn.Module) -> bool:
+    if MATRIX_LAYERS.isdisjoint(kind.__name__ for kind in type(module).__mro__):
+        return False
+    tensors = (item for name, parameter in module.named_parameters() for item in _plain(name, parameter))
+    return not any(MATRIX.search(name) and tensor.numel() for name, tensor in tensors)
 
 
 def _plain(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
@@ -80,7 +95,7 @@ def _row_sums(tensor: Tensor) -> Iterator[Tensor]:
         chunk = data[start : start + size]
         if (missing := -len(chunk) % (4 * ROW_WORDS)) or chunk.storage_offset() % 4:
             chunk = torch.cat([chunk, chunk.new_zeros(missing)])
-        yield chunk.view(torch.int32).view(-1, ROW_WORDS).long().mul_(multipliers).sum(1)
+        yield (chunk.view(torch.int32).view(-1, ROW_WORDS) * multipliers).sum(1)
 
 
 @cache
