@@ -123,6 +123,9 @@ class Shard(WorkerBase):
     def synchronize_device(self):
         pass
 
+    def execute_dummy_batch(self):
+        pass
+
     def step(self, step, work, groups):
         orders = pickle.loads(pickle.dumps(step.kv_connector_metadata))
         self.connector.handle_preemptions(orders)
@@ -165,7 +168,10 @@ class Executor:
     def add_lora(self, lora):
         return True
 
-    reset_mm_cache = reset_encoder_cache = execute_dummy_batch = lambda self: None
+    def execute_dummy_batch(self):
+        self.collective_rpc("execute_dummy_batch")
+
+    reset_mm_cache = reset_encoder_cache = lambda self: None
 
 
 class Engine(core.EngineCore):

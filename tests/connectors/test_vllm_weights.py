@@ -1,11 +1,13 @@
 """Keys follow the weights that vLLM has loaded, and whatever else decides its KV."""
 
 import dataclasses
+import math
 import os
 from contextlib import ExitStack
 from functools import partial
 from unittest.mock import patch
 
+import psutil
 import pytest
 import vllm
 from torch.distributed import HashStore
@@ -13,9 +15,10 @@ from vllm.config import CacheConfig
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
-from connectors.modelless import BLOCK, FULL, STATE, model_folder
+from connectors.modelless import BLOCK, FULL, STATE, WINDOW, model_folder
+from connectors.service import socket_name
 from connectors.vllm_rig import fresh, landed, stored
-from kvtide_service.connectors.vllm import hooks
+from kvtide_service.connectors.vllm import hooks, settings
 from serving import until
 
 ALL = 10 * BLOCK
@@ -166,6 +169,13 @@ def test_dp_ranks_that_share_experts_follow_each_others_updates(served, start):
     landed(served, first)
     assert second.run(tokens) == ALL
 
+    with patch.object(hooks.WorkerWeights, "loads_in_this_process", hooks.WorkerWeights.loads_in_this_process):
+        second.shards[0].model.load_weights(b"experts that its scheduler has not heard of")
+    first.reset_prefix_cache(), second.execute_dummy_batch()
+    request = first.add(tokens)
+    until(lambda: first.step() or request.is_finished())
+    first.finish()
+
     second.update(b"yet other experts")
     assert stored(served, first, fresh()) == 0  # it has had no sign of its own
 
@@ -205,6 +215,23 @@ def test_an_adapter_is_what_its_files_were_when_vllm_loaded_it(served, start, tm
     engine.add_lora(LoRARequest("early", 1, str(tmp_path), load_inplace=True))
     assert stored(served, engine, tokens, lora_request=lora, meaning="replaced") == 10
     assert start().run(tokens, lora_request=lora, meaning="replaced") == ALL
+
+
+@pytest.mark.parametrize(
+    ("specs", "shards", "key"),
+    [((FULL,), 1, "de9540d23aacfe9a2b898bf8fa2fe105"), ((FULL, WINDOW, STATE), 2, "e905fcaf3bc9943be8554b6adea1e559")],
+)
+def test_the_model_key_is_the_one_that_released_versions_have_written_to_disk(
+    start, tmp_path, monkeypatch, specs, shards, key
+):
+    def configure(config):
+        config.model_config.hf_config.to_dict = lambda: {"model_type": "llama"}  # it varies with Transformers
+
+    monkeypatch.setattr("vllm.config.VllmConfig.use_v2_model_runner", False, raising=False)
+    monkeypatch.setattr(settings, "version", lambda _: "0.33.0")
+    monkeypatch.setattr(psutil.Process, "create_time", lambda _: math.inf)  # as if the files were older than it
+    engine = start(*specs, shards=shards, folder=model_folder(tmp_path), socket=socket_name(), configure=configure)
+    assert engine.scheduler.connector._scheduler._keys.model_key.hex()[:32] == key
 
 
 @dataclasses.dataclass(init=False)

@@ -22,7 +22,7 @@ from kvtide.core.pages.keys import Key, digest
 from kvtide.transfer.device import Staging
 from kvtide_service.connectors.vllm.weights import PENDING, UNKNOWN, WorkerWeights
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("vllm.kvtide")  # vLLM shows only its own loggers' messages below a warning
 
 TESTED = SpecifierSet(">=0.33,<0.37")
 POLL_S = 0.05
@@ -129,6 +129,7 @@ def hook_worker(config: Any, hello: Callable[[], object]) -> WorkerWeights | Non
         weights = WorkerWeights(models, HashStore(), 0, 1)
     calls = {"hello": hello, "touch": weights.touch, "digest": weights.digest}
     worker.kvtide_call = lambda what: calls[what]()
+    _wrap(worker, "execute_dummy_batch", weights.publish)  # other DP ranks wait for it, also if its scheduler is idle
     for model in models() or [worker.get_model()]:
         _wrap(model, "load_weights", lambda *_, **__: weights.loading())
     return weights

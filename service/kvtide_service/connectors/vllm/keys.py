@@ -15,7 +15,7 @@ from kvtide_service.connectors.vllm.device import Device
 from kvtide_service.connectors.vllm.hooks import EngineHooks
 from kvtide_service.connectors.vllm.sequence import Sequence, has_keys
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("vllm.kvtide")  # vLLM shows only its own loggers' messages below a warning
 
 
 class RequestKeys:

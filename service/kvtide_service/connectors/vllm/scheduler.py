@@ -1,6 +1,5 @@
 """The half of the connector in vLLM's scheduler: it finds hits, and says what the workers are to copy."""
 
-import logging
 import math
 import os
 import time
@@ -31,8 +30,6 @@ from kvtide_service.connectors.vllm.messages import Block, Orders, Progress, Sha
 from kvtide_service.connectors.vllm.reporter import Reporter
 from kvtide_service.connectors.vllm.sequence import Lookup, Sequence
 from kvtide_service.connectors.vllm.settings import describe
-
-log = logging.getLogger(__name__)
 
 GRACE_S = 0.001  # a tier that is well answers within this, so a miss need not cost its request a step
 IDLE_GRACE_S = 0.02  # with nothing else to run, empty steps would only keep the answer from being read

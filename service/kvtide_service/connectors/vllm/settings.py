@@ -14,7 +14,7 @@ from kvtide.core.pages.keys import Key, digest
 from kvtide_service.connectors.files import configs_digest, weights_digest
 from kvtide_service.connectors.identity import settings_digest
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("vllm.kvtide")  # vLLM shows only its own loggers' messages below a warning
 
 # Any setting that is not at its default goes into the key, unless it is listed here. These leave the meaning of KV
 # alone, or are covered already. So a setting that a later vLLM adds can cost sharing, but never a right answer.
@@ -39,7 +39,7 @@ IGNORED = {
         mamba_block_size mamba_cache_mode enable_mamba_shared_prefix_checkpoint num_gpu_blocks num_cpu_blocks
         simple_cpu_offload_num_blocks effective_attention_block_size kv_cache_size_tokens kv_cache_max_concurrency
         hash_block_size cache_hit_alignment_tokens kv_sharing_fast_prefill kv_cache_memory_bytes
-        kv_offloading_size kv_offloading_backend enable_extensible_kv_cache""",
+        kv_offloading_size kv_offloading_backend enable_extensible_kv_cache sibling_page_size_padded""",
     "load_config": """load_format download_dir safetensors_load_strategy safetensors_prefetch_num_threads
         safetensors_prefetch_block_size device use_tqdm_on_load pt_load_map_location release_weight_page_cache
         shuffle_safetensors_files peer_group_fetch peer_group_rdma_inflight peer_group_size peer_group_store
@@ -48,7 +48,7 @@ IGNORED = {
         tokenspeed_mla_min_split_kv tq_max_kv_splits_for_cuda_graph use_trtllm_attention mla_prefill_backend
         trtllm_ragged_backend sparse_mla_prefill_workspace_factor flex_attn_block_m flex_attn_block_n
         flex_attn_q_block_size flex_attn_kv_block_size""",
-    "mamba_config": "backend ssu_algorithm",
+    "mamba_config": "backend prefill_backend ssu_algorithm",
     "lora_config": """max_lora_rank max_loras fully_sharded_loras max_cpu_loras lora_dtype specialize_active_lora
         max_expert_lora_rank""",
     "multimodal_config": """language_model_only limit_per_prompt enable_mm_embeds mm_processor_kwargs video_pruning_rate

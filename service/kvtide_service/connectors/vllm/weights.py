@@ -35,6 +35,7 @@ class WorkerWeights:
         return self._store.add(TOUCHES, 0) == self._known_at
 
     def touch(self) -> None:
+        self.pending = True
         self._store.set(self._slot, PENDING)  # type: ignore[arg-type]
         self._store.add(TOUCHES, 1)
 
@@ -42,10 +43,15 @@ class WorkerWeights:
         WorkerWeights.loads_in_this_process += 1
         self.touch()
 
+    def publish(self) -> None:
+        """Take this worker's digest, if it has been touched since the last."""
+        if self.pending:
+            self.pending = False
+            self._store.set(self._slot, parameters_digest(self._models()) or UNKNOWN)  # type: ignore[arg-type]
+
     def digest(self) -> Key:
         """Of all the workers in the store, or PENDING, or UNKNOWN."""
-        if self._store.get(self._slot) == PENDING:
-            self._store.set(self._slot, parameters_digest(self._models()) or UNKNOWN)  # type: ignore[arg-type]
+        self.publish()
         touches = self._store.add(TOUCHES, 0)
         parts = [self._store.get(slot) for slot in self._slots]
         if PENDING in parts:

@@ -69,10 +69,11 @@ class WorkerSide:
 
     def after_step(self, orders: Orders) -> None:
         self._loads |= dict.fromkeys(orders.loads)
-        if not (orders.lanes and (client := self._client)):
-            return
-        if self.weights and not self.weights.current:
+        # `current` may call another process, so it is asked only when there is something to copy.
+        if self.weights and (self.weights.pending or (orders.lanes and not self.weights.current)):
             self._weights_touched = True
+            return
+        if not (orders.lanes and (client := self._client)):
             return
         after = fence(self._device)
         if session := client.session:
