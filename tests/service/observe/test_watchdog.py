@@ -1,7 +1,7 @@
 import time
 
 from kvtide_service.coordinator.api.streams import Call, ResponseStream
-from kvtide_service.coordinator.observe.watchdog import SILENT_S, STALL_S, Watchdog
+from kvtide_service.coordinator.observe.watchdog import BLOCKED_S, SILENT_S, STALL_S, Watchdog
 from simulated import Sim, tokens
 
 
@@ -39,3 +39,17 @@ def test_a_rank_whose_copy_never_ends_is_down_and_then_hung_though_it_goes_on_st
         watchdog.heard(0, now_s := time.monotonic())
         assert watchdog.ranks_up(now_s) == up
     assert watchdog.is_hung(0, SILENT_S) and not watchdog.is_hung(0, 2 * SILENT_S)
+
+
+def test_it_names_a_request_that_stays_first_in_line_while_others_move(caplog):
+    sim, calls = Sim(64), {}
+    watchdog = Watchdog(sim.coordinator, calls)
+    sim.submit(tokens(0, 1), 7, lease_s=100)
+    large = sim.submit(tokens(1, 60), 2)
+    calls[large.request.handle] = Call(ResponseStream(), "tenant", request_id="large")
+    sim.until(lambda: sim.clock.now_s > BLOCKED_S + 1)
+    for _ in range(2):
+        watchdog.moved(sim.clock.now_s)
+        watchdog.check(sim.clock.now_s)
+    (record,) = caplog.records
+    assert "'large' has been first in line for 21 s: it needs 32,768 bytes" in record.getMessage()

@@ -21,7 +21,6 @@ PATIENCE_S = 2.0  # for how long the first in line may be passed, before a rank 
 LOYALTY_S = 2.0  # for how long a request may wait for the rank that has its prefix, while another is free
 SILENT_S = 2.0  # a rank that leaves an offer unanswered for this long gets no more
 TIDY_S = 0.5
-NO_ROOM = "batch", "device", "projection"
 BACKLOG_SAMPLE = 32
 STAGE_AHEAD = 8  # requests at the head of the queue whose prefixes are staged before a rank has room
 
@@ -41,7 +40,7 @@ class Dispatcher:
         self.outbox: list[tuple[int, ToRank]] = []
         self._footprint, self._ranks, self._queue = footprint, ranks, queue
         self._forecast, self._epochs, self._fetcher = forecast, epochs, fetcher
-        self._entries, self.turns = entries, StallBreaker(queue, entries)
+        self._entries, self.turns = entries, StallBreaker(footprint, queue, entries)
         self._tickets = count(incarnation)
         self._tidy_at_s = 0.0
         self._leaders: dict[Key, RequestState] = {}
@@ -89,13 +88,7 @@ class Dispatcher:
                         passed += 1
                     else:
                         # Ranks with slow steps may decline it one after another, so that it always has one to try.
-                        if (
-                            first
-                            and not offers
-                            and entry.wait
-                            and entry.wait.cause in NO_ROOM
-                            and not entry.resumes_first
-                        ):
+                        if first and not offers and len(able) < len(fitting) and _was_declined(entry):
                             entry.blocked_s = entry.blocked_s or now_s
                         offers.append((entry, choice.rank, self._offer(entry, choice, now_s)))
                     continue
@@ -219,7 +212,8 @@ class Dispatcher:
 
     def _offer(self, entry: RequestState, choice: Choice, now_s: float) -> Offer:
         request, rank = entry.request, choice.rank
-        if not entry.resumes_first:
+        # A rank guesses an answer's length from its ticket, so repeated offers must not each draw a new one.
+        if not (entry.resumes_first or (entry.ticket and entry in self.turns.passed)):
             entry.ticket = next(self._tickets)
         if suspect := is_suspect(entry):
             rank.suspect, entry.rank = entry, rank.index
@@ -271,3 +265,7 @@ class Dispatcher:
         sample = [entry.request for entry in self._queue.new_entries(BACKLOG_SAMPLE)]
         columns = np.array([(len(request.tokens), request.left, not request.stop_tokens) for request in sample]).T
         return Backlog(len(self._queue) / len(self._ranks), *columns)
+
+
+def _was_declined(entry: RequestState) -> bool:
+    return not entry.resumes_first and entry.wait is not None and entry.wait.cause in ("batch", "device", "projection")

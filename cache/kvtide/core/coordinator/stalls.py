@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 
 from kvtide.core.coordinator.placement import RankView
 from kvtide.core.coordinator.queue import Queue, RequestState
+from kvtide.core.pages.footprint import Footprint
 from kvtide.core.protocol.rank import Pause, Preempt, ToRank
 
 STALL_S = 3.0  # for how long a rank is kept while nothing on it ends. It doubles each time for the same request
 RETRY_S = 0.5  # between offers to one rank of a request that others may pass
 PASSABLE = "device", "projection"  # the causes of a wait beside which a smaller request may fit
-IDLE_SHARE = 8  # a suspended sequence keeps new requests out unless this part of the pool is unused
+IDLE_SHARE = 8  # a rank that cannot find this part of its pool for a request is full, and not idle
 
 
 @dataclass
@@ -28,9 +29,9 @@ class Stall:
 class StallBreaker:
     """When a kept rank stops emptying, its endless streams are preempted. If it has none, other requests may pass."""
 
-    def __init__(self, queue: Queue, entries: dict[int, RequestState]) -> None:
+    def __init__(self, footprint: Footprint, queue: Queue, entries: dict[int, RequestState]) -> None:
         self.passed: dict[RequestState, Stall] = {}  # the requests that hold up no other for now
-        self._queue, self._entries = queue, entries
+        self._footprint, self._queue, self._entries = footprint, queue, entries
         self._stalls: dict[RequestState, Stall] = {}
 
     def check(self, kept_for: dict[RankView, RequestState], now_s: float) -> list[tuple[int, ToRank]]:
@@ -55,7 +56,7 @@ class StallBreaker:
                     entry.requeued_s = entry.arrival_s
                     self._queue.add(entry)
                     messages.append((rank.index, Pause(entry.handle)))
-            elif rank.refusal.wait.cause in PASSABLE:
+            elif rank.refusal.wait.cause in PASSABLE and (state.leases or self._is_large(entry, rank)):
                 running = (other for other in self._entries.values() if other.state == "running")
                 stall.blockers = [other for other in running if other.rank == rank.index]
                 if stall.blockers:
@@ -81,3 +82,7 @@ class StallBreaker:
     def forget(self, entry: RequestState) -> None:
         if self._stalls.pop(entry, None):
             self.passed.pop(entry, None)
+
+    def _is_large(self, entry: RequestState, rank: RankView) -> bool:
+        peak_bytes = self._footprint.sequence_bytes(entry.request.peak_tokens(self._footprint.layout))
+        return peak_bytes * IDLE_SHARE >= rank.state.device.total
