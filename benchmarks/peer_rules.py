@@ -11,15 +11,15 @@ class Greedy(Admission):
     def observe(self, *backlog):
         pass
 
-    def check(self, case):
+    def check_peak(self, projection):
         return None
 
 
 class WorstCase(Greedy):
     """Reserves every request's full length, as TensorRT-LLM's GUARANTEED_NO_EVICT does."""
 
-    def check(self, case):
-        reserved = int(self.footprint.bytes_for(self.footprint.blocks(case.growth_plan.final_tokens)).sum())
+    def check_peak(self, projection):
+        reserved = int(self.footprint.bytes_for(self.footprint.blocks(projection.growth_plan.final_tokens)).sum())
         return WaitReason("projection", reserved, self.capacity_bytes) if reserved > self.capacity_bytes else None
 
 

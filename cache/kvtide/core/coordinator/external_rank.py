@@ -7,9 +7,8 @@ import numpy as np
 from kvtide.core.config import RankConfig
 from kvtide.core.pages.arrays import Ints, total
 from kvtide.core.pages.pool import Usage
-from kvtide.core.policy.admission import Admission, AdmissionQuery
+from kvtide.core.policy.admission import Admission, Approval, Demand, Occupancy, Projection
 from kvtide.core.policy.declines import Declines
-from kvtide.core.policy.output_lengths import OutputLengths
 from kvtide.core.policy.peak import GrowthPlan
 from kvtide.core.protocol.connector import Load
 from kvtide.core.protocol.rank import PROGRESS_STEPS, Accepted, Backlog, Declined, Event, Offer, Progress, RankState
@@ -27,8 +26,8 @@ class ExternalRank:
     def __init__(self, config: RankConfig) -> None:
         self.events: list[Event] = []  # the caller empties it
         self.leases: dict[int, Request] = {}
-        self.lengths = OutputLengths()
         self._config, self._admission = config, Admission(config)
+        self.lengths = self._admission.lengths
         self._load, self._heard_s = Load(), 0.0
         self._declines = Declines[Request](self.events)
 
@@ -43,10 +42,11 @@ class ExternalRank:
         self.events.append(Accepted(offer.request.handle, device_tokens, cached_tokens - device_tokens))
 
     def backlog(self, backlog: Backlog) -> None:
-        none = 0 * backlog.left
-        steps = self._steps_left(none, backlog.left, none + self._lease_is_exact)
-        sample = GrowthPlan(backlog.lengths, backlog.lengths + steps, steps, none)
-        self._admission.observe(backlog.requests, sample, len(self._load.prompts) + len(self._unused()), 0)
+        self._admission.observe(
+            backlog._replace(exact=np.full_like(backlog.left, self._lease_is_exact)),
+            len(self._load.prompts) + len(self._unused()),
+            0,
+        )
 
     def cancel(self, handle: int, now_s: float) -> None:
         self.leases.pop(handle, None)
@@ -106,29 +106,40 @@ class ExternalRank:
     def _recheck(self, now_s: float) -> None:
         self._declines.recheck(lambda request: self._judge(request, now_s))
 
-    def _judge(self, request: Request, now_s: float) -> AdmissionQuery | WaitReason:
-        config, load, footprint = self._config, self._load, self._config.footprint
-        if len(load.prompts) and now_s - self._heard_s > SILENT_S:
+    def _judge(self, request: Request, now_s: float) -> Approval | WaitReason:
+        if len(self._load.prompts) and now_s - self._heard_s > SILENT_S:
             return WaitReason("rank")
-        coming = [(len(one.tokens), 0, one.left, self._lease_is_exact, 0) for one in (*self._unused(), request)]
-        prompts, generated, left, exact, computed = np.hstack([np.array(load[:5]), np.array(coming).T])
-        if len(prompts) > config.max_batch_size:
-            return WaitReason("batch", 1, config.max_batch_size)
-        if len(prompts) > 1 and (wait := self._admission.pace_wait()):
-            return wait
+        return self._admission.decide(self, request)
 
-        steps, tokens = self._steps_left(generated, left, exact), prompts + generated
-        # The engine does not say who shares pages, so what sharing saves is spread over all that hold any.
-        holding = footprint.bytes_for(footprint.blocks(computed))
-        shared = (holding * max(0, 1 - load.held_bytes / max(1, total(holding)))).astype(np.int64)
-        needs = footprint.bytes_for(footprint.blocks(tokens)) - shared
-        if total(needs) > config.capacity_bytes:
-            return WaitReason("device", int(needs[-1]), max(0, config.capacity_bytes - total(needs[:-1])))
-        # An engine recomputes what overflows its pool, so no grant is counted.
-        case = AdmissionQuery(GrowthPlan(tokens, tokens + steps, steps, shared), 0, int(needs[-1]), 0, paced=True)
-        return (self._admission.check(case) if len(prompts) > 1 else None) or case
+    def occupancy(self, candidate: Request) -> Occupancy:
+        requests = len(self._load.prompts) + len(self._unused())
+        return Occupancy(requests, requests, 0, paced=True)
 
-    def _steps_left(self, generated: Ints, left: Ints, exact: Ints) -> Ints:
-        if self._config.policy == "max_utilization" and not exact.all():
-            left = np.where(exact, left, self.lengths.predict(generated, left, np.arange(len(left))))
-        return left - 1
+    def demand(self, candidate: Request) -> Demand:
+        load, size = self._load, self._config.footprint.sequence_bytes
+        worst = sum(size(len(one.tokens) + one.left - 1) for one in (*self._unused(), candidate))
+        return Demand(size(len(candidate.tokens)), worst + self._bytes(load.prompts + load.generated + load.left - 1))
+
+    def room_bytes(self) -> int:
+        load, size = self._load, self._config.footprint.sequence_bytes
+        used = self._bytes(load.prompts + load.generated) - total(self._shared_bytes())
+        return self._config.capacity_bytes - used - sum(size(len(one.tokens)) for one in self._unused())
+
+    def projection(self, candidate: Request) -> Projection:
+        """An engine recomputes what overflows its pool, so no grant is counted."""
+        load, coming = self._load, [*self._unused(), candidate]
+        zeros = np.zeros(len(coming), np.int64)
+        tokens = np.append(load.prompts + load.generated, [len(one.tokens) for one in coming])
+        left = np.append(load.left, [one.left for one in coming])
+        may_stop = np.append(load.exact, zeros + self._lease_is_exact) == 0
+        steps = self._admission.steps_left(np.append(load.generated, zeros), left, np.arange(len(left)), may_stop)
+        return Projection(GrowthPlan(tokens, tokens + steps, steps, np.append(self._shared_bytes(), zeros)), 0, 0)
+
+    def _bytes(self, tokens: Ints) -> int:
+        return total(self._config.footprint.bytes_for(self._config.footprint.blocks(tokens)))
+
+    def _shared_bytes(self) -> Ints:
+        """The engine does not say who shares pages, so what sharing saves is spread over all that hold any."""
+        holding = self._config.footprint.bytes_for(self._config.footprint.blocks(self._load.computed))
+        shared: Ints = (holding * max(0, 1 - self._load.held_bytes / max(1, total(holding)))).astype(np.int64)
+        return shared

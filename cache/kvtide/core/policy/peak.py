@@ -1,23 +1,20 @@
-"""Looking ahead: the most that some sequences will hold at once, and whether they can all still finish."""
+"""Projecting the most memory that some sequences will hold at once, and whether they can all still finish."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from kvtide.core.pages.arrays import NO_INTS, Flags, Ints
+from kvtide.core.pages.arrays import Flags, Ints
 from kvtide.core.pages.footprint import Footprint
 
 
 class GrowthPlan(NamedTuple):
-    """Where each of some sequences is, in ticket order, and where it is going at one token a step."""
+    """The lengths of some sequences, in ticket order: now, and at their ends, if each grows by one token a step."""
 
     tokens: Ints  # that its next step needs pages for
     final_tokens: Ints  # the most that it will need pages for
     steps: Ints  # after the next one, until it ends
     shared_bytes: Ints  # the part of its pages that is counted elsewhere
-
-
-NOBODY = GrowthPlan(NO_INTS, NO_INTS, NO_INTS, NO_INTS)
 
 
 def peak_bytes(footprint: Footprint, growth_plan: GrowthPlan) -> int:
@@ -42,7 +39,7 @@ def peak_bytes(footprint: Footprint, growth_plan: GrowthPlan) -> int:
     return int((totals - (last.cumsum() - last)).max() + 0.5)
 
 
-def lean(footprint: Footprint, growth_plan: GrowthPlan, kept_share: float) -> float:
+def size_skew(footprint: Footprint, growth_plan: GrowthPlan, kept_share: float) -> float:
     """How many more sequences run on than their share of the bytes suggests, when the last ones are suspended.
 
     At least `kept_share` of the bytes stay. The result is 1 if the last are no larger than the rest, now or at the end.

@@ -2,18 +2,16 @@
 
 from collections import deque
 from collections.abc import Iterator
-from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from kvtide.core.config import RankConfig
-from kvtide.core.pages.arrays import Flags, Ints, appended, total
-from kvtide.core.policy.admission import Admission, AdmissionQuery
+from kvtide.core.pages.arrays import Ints, appended, total
+from kvtide.core.policy.admission import Admission, Approval, Demand, Occupancy, Projection
 from kvtide.core.policy.declines import Declines
-from kvtide.core.policy.output_lengths import OutputLengths
-from kvtide.core.policy.peak import NOBODY, GrowthPlan
+from kvtide.core.policy.peak import GrowthPlan
 from kvtide.core.protocol.rank import Accepted, Backlog, Declined, Event, Offer
 from kvtide.core.protocol.request import Request, WaitReason
 from kvtide.core.rank.active import NO_STOP, ActiveSequences
@@ -50,7 +48,7 @@ class Admitter:
     ) -> None:
         self.leases: dict[int, int] = {}  # bytes that are set aside, by handle
         self.pending: deque[Candidate] = deque()
-        self.lengths = OutputLengths()
+        self.lengths = admission.lengths
         self.declines = Declines[Candidate](events)
         self._config, self._admission, self._sequences, self._active = config, admission, sequences, active
         self._offloader, self._host_client, self._events = offloader, host_client, events
@@ -74,13 +72,7 @@ class Admitter:
         return False
 
     def backlog(self, backlog: Backlog) -> None:
-        sample = NOBODY
-        if backlog.requests > 1:
-            tickets = np.arange(len(backlog.left))
-            steps = self._steps_left(0 * tickets, backlog.left, tickets, backlog.exact == 0)
-            final = np.minimum(backlog.lengths + steps, self._config.layout.max_seq_len)
-            sample = GrowthPlan(backlog.lengths, final, steps, 0 * steps)
-        self._admission.observe(backlog.requests, sample, len(self._active.admitted), self._host_client.grant_bytes)
+        self._admission.observe(backlog, len(self._active.admitted), self._host_client.grant_bytes)
 
     def stepped(self, tokens_each: float) -> None:
         self._steps += 1
@@ -99,7 +91,7 @@ class Admitter:
             candidate = self.pending.popleft()
             # Even if it is declined: nothing may hold room while it waits for more.
             self.leases.pop(candidate.offer.lease or 0, None)
-            offer, verdict = candidate.offer, self._judge(candidate)
+            offer, verdict = candidate.offer, self._admission.decide(self, candidate)
             if isinstance(verdict, WaitReason):
                 candidate.onboarding.abandon()
                 self._events.append(Declined(offer.request.handle, verdict))
@@ -113,7 +105,7 @@ class Admitter:
             else:
                 yield candidate
         if self.declines.wait and (self._steps >= self._recheck_at or not len(self._active.running)):
-            self.declines.recheck(partial(self._judge, stale=True))
+            self.declines.recheck(self._decide_again)
             self._put_off_recheck()
 
     def turned_out(self, request: Request, ticket: int) -> WaitReason:
@@ -142,40 +134,47 @@ class Admitter:
             case WaitReason(cause):
                 self._recheck_at = self._steps + RECHECK_STEPS * (1 if cause == "projection" else 8)
 
-    def _judge(self, candidate: Candidate, *, stale: bool = False) -> AdmissionQuery | WaitReason:
-        config, active, offer = self._config, self._active, candidate.offer
-        leases, suspended = self.leases, self._offloader.suspended.values()
-        if len(active.admitted) + len(leases) >= config.max_batch_size:
-            return WaitReason("batch", 1, config.max_batch_size)
-        if earlier := sum(other.ticket < offer.ticket and not other.paused for other in suspended):
-            return WaitReason("suspended", earlier)
-        paced = not offer.started and offer.lease is None
-        if paced and len(active.admitted) and (wait := self._admission.pace_wait()):
-            return wait
+    def occupancy(self, candidate: Candidate) -> Occupancy:
+        offer, running = candidate.offer, len(self._active.admitted)
+        ahead = sum(other.ticket < offer.ticket and not other.paused for other in self._offloader.suspended.values())
+        return Occupancy(running + len(self.leases), running, ahead, paced=not offer.started and offer.lease is None)
 
-        request, sharing = offer.request, self._sequences.sharing
-        if stale:
-            candidate.onboarding.refresh()
-        shared_bytes, gains = 0, np.zeros(len(sharing.by_row), np.int64)
-        if candidate.onboarding.tokens and request.keep is None and not candidate.is_lease:
-            shared_bytes, gains = sharing.preview(candidate.onboarding.device_pages())
-        ahead, final = self._config.headroom_tokens, active.final_tokens(request)
-        tokens = final if candidate.is_lease else active.next_tokens(request)
-        needed = config.footprint.sequence_bytes(min(tokens + ahead, final)) - shared_bytes
-        leased = sum(leases.values())
-        roomy = self._admission.has_room_for(active.worst_bytes + config.footprint.sequence_bytes(final) + leased)
-        if not roomy and needed > (room := config.capacity_bytes - active.demand_bytes(ahead) - leased):
-            return WaitReason("device", needed, max(0, room))
-        if active.stop_width:
+    def demand(self, candidate: Candidate) -> Demand:
+        if self._active.stop_width:
             self._refit()
-        if roomy:
-            return AdmissionQuery(NOBODY, 0, needed, 0, paced=False)
-        grant = max(0, self._host_client.grant_bytes - sum(other.size_bytes for other in suspended if other.paused))
-        grant *= not candidate.is_lease  # its room must be on the device when it is used
-        fixed = sharing.shared_bytes + total(gains) + leased
-        shared = appended((sharing.by_row + gains)[active.admitted], shared_bytes)
-        case = AdmissionQuery(self._growth_plan(candidate, tokens, shared), fixed, needed, grant, paced)
-        return self._admission.check(case) or case
+        sequence_bytes = self._config.footprint.sequence_bytes
+        final = self._active.final_tokens(candidate.offer.request)
+        tokens = min(self._first_tokens(candidate) + self._config.headroom_tokens, final)
+        worst_bytes = self._active.worst_bytes + sequence_bytes(final) + sum(self.leases.values())
+        return Demand(sequence_bytes(tokens) - self._shared(candidate)[0], worst_bytes)
+
+    def room_bytes(self) -> int:
+        config = self._config
+        return config.capacity_bytes - self._active.demand_bytes(config.headroom_tokens) - sum(self.leases.values())
+
+    def projection(self, candidate: Candidate) -> Projection:
+        sharing = self._sequences.sharing
+        shared_bytes, gains = self._shared(candidate)
+        shared = appended((sharing.by_row + gains)[self._active.admitted], shared_bytes)
+        plan = self._growth_plan(candidate, self._first_tokens(candidate), shared)
+        paused_bytes = sum(other.size_bytes for other in self._offloader.suspended.values() if other.paused)
+        # A lease's room must be on the device when it is used.
+        grant_bytes = 0 if candidate.is_lease else max(0, self._host_client.grant_bytes - paused_bytes)
+        return Projection(plan, sharing.shared_bytes + total(gains) + sum(self.leases.values()), grant_bytes)
+
+    def _decide_again(self, candidate: Candidate) -> Approval | WaitReason:
+        candidate.onboarding.refresh()
+        return self._admission.decide(self, candidate)
+
+    def _first_tokens(self, candidate: Candidate) -> int:
+        request = candidate.offer.request
+        return self._active.final_tokens(request) if candidate.is_lease else self._active.next_tokens(request)
+
+    def _shared(self, candidate: Candidate) -> tuple[int, Ints]:
+        sharing = self._sequences.sharing
+        if candidate.onboarding.tokens and candidate.offer.request.keep is None and not candidate.is_lease:
+            return sharing.preview(candidate.onboarding.device_pages())
+        return 0, np.zeros(len(sharing.by_row), np.int64)
 
     def _refit(self) -> None:
         active, rows = self._active, self._active.admitted
@@ -189,7 +188,9 @@ class Admitter:
         left = appended(active.left[rows], request.left)
         generated = appended(active.cap[rows] - active.left[rows], request.generated)
         loose = appended(active.stops[rows, 0] != NO_STOP, bool(request.stop_tokens))
-        steps = self._steps_left(generated, left, appended(active.ticket[rows], candidate.offer.ticket), loose)
+        steps = self._admission.steps_left(
+            generated, left, appended(active.ticket[rows], candidate.offer.ticket), loose
+        )
         reserved = (sequences.reserved[rows] - 1) * config.layout.block_size + 1
         now = appended(np.maximum(sequences.length[rows] + config.draft_tokens, reserved), tokens)
         final = np.minimum(appended(active.final[rows], active.final_tokens(request)), now + steps)
@@ -199,9 +200,3 @@ class Admitter:
             backlog[:-1] += rows == row
         steps = steps + (backlog > 0) * (backlog.cumsum() // config.max_prefill_tokens + 1)
         return GrowthPlan(now, final, steps, shared_bytes)
-
-    def _steps_left(self, generated: Ints, left: Ints, tickets: Ints, loose: Flags) -> Ints:
-        """Under `guaranteed_no_evict` a cap must be believed."""
-        if self._config.policy == "max_utilization" and np.count_nonzero(loose):
-            left = np.where(loose, self.lengths.predict(generated, left, tickets), left)
-        return left - 1
