@@ -56,7 +56,7 @@ class Kvtide:
         sequences.advance(rows, sequences.length[rows])
         sequences.close(sequence)
         pool.take_effects()
-        pool.changes.clear()
+        pool.take_changes()
         return onboarding.tokens
 
     def whole(self, prompt):

@@ -149,7 +149,7 @@ class KVCache:
         counts = np.minimum(lengths - starts, limit or longest)
         if not counts.all():
             raise InputError(f"sequence {counts.argmin()} of the step has nothing to run. Give it a token.")
-        book.make_room_for(longest)
+        book.ensure_width(longest)
         growth = book.footprint.blocks(starts + counts) - book.allocated[rows]
         if shortfall := self._tiers.claim(lambda evict: book.grow(rows, growth, evict=evict)):
             return shortfall

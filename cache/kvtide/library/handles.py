@@ -53,7 +53,7 @@ class Handle:
     def _tokens(self) -> Tokens:
         if self.sequence is None:
             return self.request.tokens
-        return self.sequences.history[self.sequence.row, : self.sequences.length[self.sequence.row]]
+        return self.sequences.token_ids[self.sequence.row, : self.sequences.length[self.sequence.row]]
 
     def positions(self, indices: Ints) -> Ints:
         """The position of the token at each index. The two differ only after a `remove`."""

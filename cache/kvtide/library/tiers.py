@@ -53,8 +53,9 @@ class Tiers:
         """Carry out what the core has decided. Copies to the host tier go on in the background."""
         self.host.plan()
         # No coordinator collects these.
-        for news in self.rank.pool.changes, self.host.tier.pool.changes, self.rank.offloader.touched:
-            news.clear()
+        self.rank.pool.take_changes()
+        self.host.tier.pool.take_changes()
+        self.rank.offloader.touched.clear()
 
     def claim(self, attempt: Callable[[bool], Result | Shortfall]) -> Result | Shortfall:
         """`attempt(evict)`, after making room for it if need be. No room is made for what cannot fit."""

@@ -147,7 +147,7 @@ class Cluster:
         self._host_up, self._host_down = (Link(self.clock, self.world.message_s) for _ in range(2))
         holder = "disk" if self.disk else str(self.host.incarnation)
         self.coordinator.add_host(NODE, self.host.incarnation, holder, self._key_state)
-        self.host.pool.repeat_changes()
+        self.host.pool.report_all_keys()
         if self.disk:
             self.disk.changes = [Change(True, list(self.disk.pages))]
         self._flush_host()

@@ -51,10 +51,12 @@ def hit_tokens(requests: Sequence[Keyed], forecast: LearnedEviction, block_size:
         pool.hold(pages[pages != ABSENT])
         if len(lacking) and not isinstance(claimed := pool.claim({1: len(lacking)}, evict=True), Shortfall):
             pages[lacking] = pool.publish([keys[block] for block in lacking.tolist()], claimed[1])
-        pool.keep(pages, access.eviction_bonus.until(access.eviction_bonus.clock, 0, len(pages), output_tokens))
+        pool.raise_evict_order(
+            pages, access.eviction_bonus.evict_order(access.eviction_bonus.clock, 0, len(pages), output_tokens)
+        )
         pool.release(pages)
         forecast.end(access, output_tokens)
-        pool.changes.clear()
+        pool.take_changes()
         pool.effects.clear()
     return np.array(hits)
 

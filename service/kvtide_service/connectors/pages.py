@@ -29,8 +29,8 @@ class Pages(NamedTuple):
 
 def times(depths: Ints) -> Ints:
     """For blocks that are let go now, counted from now: a block goes before those that lead up to it."""
-    until: Ints = EvictionBonus().until(0, 0, 1, 0) - depths
-    return until
+    order: Ints = EvictionBonus().evict_order(0, 0, 1, 0) - depths
+    return order
 
 
 async def load(session: Session, pages: Pages, after: Fence) -> Flags:

@@ -188,14 +188,14 @@ def test_a_request_is_counted_and_learned_from_and_its_end_sets_its_blocks_times
 @pytest.mark.parametrize(("bonus", "survivor"), [(0, b"b"), (100, b"a"), (-100, b"b")])
 def test_a_stay_decides_which_of_an_engines_blocks_the_host_tier_gives_up(bonus, survivor):
     tier = HostTier(1, Geometry(PAGE, 2), [PAGE], 1)
-    relay, usual = Relay(tier, (PAGE,)), EvictionBonus().until(0, 0, 1, 0)
+    relay, usual = Relay(tier, (PAGE,)), EvictionBonus().evict_order(0, 0, 1, 0)
     tier.committed(2)
     tier.join(0)
     for ask, key in enumerate([b"b", b"a", b"c"] if bonus < 0 else [b"a", b"b", b"c"]):
         relay.handle(0, PrepareStore(ask, [key * 32], np.array([PAGE]), None, usual))
         relay.handle(0, Complete(ask, written=True))
         if key == b"a":
-            relay.handle(0, Touch([key * 32], EvictionBonus(new=(bonus, bonus)).until(0, 0, 1, 0), 0))
+            relay.handle(0, Touch([key * 32], EvictionBonus(new=(bonus, bonus)).evict_order(0, 0, 1, 0), 0))
     assert tier.pool.find([survivor * 32, b"c" * 32]).all()
 
 

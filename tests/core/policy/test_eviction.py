@@ -34,9 +34,9 @@ def replay(ids, eviction, blocks):
 
 def test_the_earliest_time_goes_first_and_a_prefix_after_what_follows_it():
     order = Eviction()
-    order.add(np.array([1, 2, 3]), EvictionBonus(known_blocks=1, known=(9, 9), new=(2, 2)).until(0, 0, 3, 100))
-    order.add(np.array([4, 5]), EvictionBonus().until(5, 0, 2, 100))
-    order.add(np.array([6]), EvictionBonus(new=(50, -50)).until(6, 0, 1, 1))
+    order.add(np.array([1, 2, 3]), EvictionBonus(known_blocks=1, known=(9, 9), new=(2, 2)).evict_order(0, 0, 3, 100))
+    order.add(np.array([4, 5]), EvictionBonus().evict_order(5, 0, 2, 100))
+    order.add(np.array([6]), EvictionBonus(new=(50, -50)).evict_order(6, 0, 1, 1))
     order.remove(np.array([5]))
     assert [order.pop(1).item() for _ in range(5)] == [6, 3, 2, 4, 1]
     assert not len(order.pop(1))
@@ -148,14 +148,14 @@ def test_no_tier_keeps_a_block_whose_prefix_is_gone_whatever_the_stays():
 def test_a_stay_goes_with_a_page_to_the_host_tier_and_back():
     sim, kept = Sim(8 * BLOCK, 16 * BLOCK), tokens(0, 4 * BLOCK + 1)
     keys = sim.run(kept).request.keys
-    until = sim.rank.pool.until[sim.rank.pool.find(keys)] + (1 << 40)
+    until = sim.rank.pool.evict_order[sim.rank.pool.find(keys)] + (1 << 40)
     sim.rank.pool.hold(pages := sim.rank.pool.find(keys))
-    sim.rank.pool.keep(pages, until)
+    sim.rank.pool.raise_evict_order(pages, until)
     sim.rank.pool.release(pages)
     for seed in range(1, 9):
         sim.run(tokens(seed, 8 * BLOCK - 1))
     assert sim.run(kept).host_tokens == 4 * BLOCK
-    assert (sim.rank.pool.until[sim.rank.pool.find(keys)] == until).all()
+    assert (sim.rank.pool.evict_order[sim.rank.pool.find(keys)] == until).all()
 
 
 def test_the_host_tiers_copy_of_what_is_on_a_device_gives_way_first():

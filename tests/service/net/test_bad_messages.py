@@ -176,7 +176,7 @@ async def service(disk=None):
         (PrepareLoad(1, KEYS), "open already"),
         (PrepareLoad("2", KEYS), "PrepareLoad.op: expected int"),
         (STORE._replace(op=2, sizes=pair(PAGE + 1)), "not cut for"),
-        (STORE._replace(op=2, until=pair(1)[1:]), "a time and a label for each"),
+        (STORE._replace(op=2, evict_order=pair(1)[1:]), "a time and a label for each"),
         (EngineReport(LOAD._replace(left=pair(-1)), [], [], {}, {}), "EngineReport.load: Load.left: -1 is not from"),
     ],
 )

@@ -172,7 +172,7 @@ class Registry:
                     engine.node,
                     Touch(
                         keys,
-                        eviction_bonus.until(0, 0, len(keys), left.generated),
+                        eviction_bonus.evict_order(0, 0, len(keys), left.generated),
                         eviction_bonus.known_blocks,
                         eviction_bonus.clock,
                     ),

@@ -61,7 +61,9 @@ class Relay:
                 self._keep(message)
             case PrepareStore():
                 self._clock += not self._registered
-                self._tier.handle(client, message._replace(until=message.until + (self._clock << DEPTH_BITS)))
+                self._tier.handle(
+                    client, message._replace(evict_order=message.evict_order + (self._clock << DEPTH_BITS))
+                )
             case _:
                 self._tier.handle(client, message)
 
@@ -87,7 +89,7 @@ class Relay:
 
     def _keep(self, keep: Touch) -> None:
         self._clock, pool = max(self._clock, keep.clock), self._tier.pool
-        until = keep.until + (self._clock << DEPTH_BITS)
+        until = keep.evict_order + (self._clock << DEPTH_BITS)
         if len(set(keep.keys)) < len(keep.keys):  # the coordinator passes on whatever keys an engine has reported
             return
         for group in range(len(self._page_bytes)):
@@ -95,8 +97,8 @@ class Relay:
             blocks = np.flatnonzero(pages != ABSENT)
             pool.hold(pages := pages[blocks])
             new = blocks >= keep.known_blocks  # these were stored before their stay was known, and it may be short
-            pool.until[pages[new]] = until[blocks[new]]
-            pool.keep(pages, until[blocks])
+            pool.set_evict_order(pages[new], until[blocks[new]])
+            pool.raise_evict_order(pages, until[blocks])
             pool.release(pages)
 
     def _attach(self, client: int, attach: Attach) -> None:

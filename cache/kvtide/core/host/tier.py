@@ -100,13 +100,13 @@ class HostTier:
         for owner in list(client.suspended):
             self._release_suspended(client, owner)
         del self.clients[rank]
-        self._quotas.pools.pop(rank, None)
+        self._quotas.forget_rank(rank)
         self._serve_waiting()
 
     def handle(self, rank: int, message: ToHost) -> None:
         match message:
             case PrepareStore():
-                self._quotas.count_pool(rank, message)
+                self._quotas.count_rank(rank, message)
                 if not self._reserve(rank, message):
                     self._waiting.append((rank, message))
                 return
@@ -166,8 +166,7 @@ class HostTier:
         return HostState(usage, self.pool.total_bytes, self.grant_bytes, borrowed, dict(self.counters))
 
     def report(self) -> HostReport:
-        changes, self.pool.changes = self.pool.changes, []
-        return HostReport(self.incarnation, self.state(), changes)
+        return HostReport(self.incarnation, self.state(), self.pool.take_changes())
 
     def _announce(self) -> None:
         self.grant_bytes = (
@@ -177,7 +176,7 @@ class HostTier:
         self.outbox += [(rank, grant) for rank in self.clients]
 
     def _answer(self, rank: int, op: int, indices: Ints, slots: Ints, fallbacks: Ints = NO_INTS) -> None:
-        offsets, sizes, until = self.pool.offsets, self.pool.sizes[slots], self.pool.until[slots]
+        offsets, sizes, until = self.pool.offsets, self.pool.sizes[slots], self.pool.evict_order[slots]
         answer = Slots(self.incarnation, op, True, indices, offsets[slots], sizes, offsets[fallbacks], until)
         self.outbox.append((rank, answer))
 
@@ -195,7 +194,7 @@ class HostTier:
         """Answer the ask, unless room for it is on its way. Returns whether it was answered."""
         pool, client = self.pool, self.clients[rank]
         growing = pool.slabs.count < self.limit_slabs
-        welcome = self._quotas.welcome(reserve) | growing
+        welcome = self._quotas.within_quota(reserve) | growing
         if len(welcome) and not welcome.any():
             return self._turn_down(rank, reserve)
         found = pool.find(reserve.keys)
@@ -205,11 +204,11 @@ class HostTier:
         present, sizes = found[there], reserve.sizes[lacking]
         entitled = reserve.owner is not None and client.suspended_bytes + total(reserve.sizes) <= self.grant_bytes
 
-        until = reserve.until if len(reserve.until) else np.zeros_like(found)
+        until = reserve.evict_order if len(reserve.evict_order) else np.zeros_like(found)
         if reserve.backup:
             until = np.full_like(found, EVICT_FIRST)
         pool.hold(present)
-        pool.keep(present, until[there])
+        pool.raise_evict_order(present, until[there])
         both = self._claim(sizes, pack=not reserve.as_they_are, growing=growing, entitled=entitled)
         if isinstance(both, Shortfall):
             pool.release(present)
@@ -219,8 +218,8 @@ class HostTier:
 
         slots, packed = both
         targets = np.where(packed == ABSENT, slots, packed)
-        pool.keep(both, until[lacking])
-        pool.label(both, reserve.labels[lacking] if len(reserve.labels) else 0)
+        pool.raise_evict_order(both, until[lacking])
+        pool.set_labels(both, reserve.labels[lacking] if len(reserve.labels) else 0)
         cache = reserve.owner is None and not reserve.orphaned
         opened = OpenOp(slots, list(compress(reserve.keys, lacking.tolist())), reserve.owner, targets, cache)
         client.ops[reserve.op] = opened
@@ -294,7 +293,7 @@ class HostTier:
             named = pool.publish(keys, written)
             if len(beaten := np.flatnonzero(named != written)):
                 pool.hold(named[beaten])
-                pool.keep(named[beaten], pool.until[written[beaten]])
+                pool.raise_evict_order(named[beaten], pool.evict_order[written[beaten]])
                 pool.release(named[beaten])
             self.counters["stored_bytes"] += pool.bytes_of(named[named == written])
             if opened.cache:
@@ -304,7 +303,7 @@ class HostTier:
                 client.suspended[opened.owner].append(named)
                 client.suspended_bytes += pool.bytes_of(named)
         if len(done.read):  # the device has these now, and their times: the second copy gives way to anything
-            pool.until[opened.slots[np.isin(pool.offsets[opened.slots], done.read)]] = EVICT_FIRST
+            pool.set_evict_order(opened.slots[np.isin(pool.offsets[opened.slots], done.read)], EVICT_FIRST)
         pool.end_copy(opened.in_flight())
 
     def _pass_down(self, keys: Iterable[Key]) -> None:

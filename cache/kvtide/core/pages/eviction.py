@@ -23,7 +23,7 @@ class EvictionBonus(NamedTuple):
     known: tuple[int, int] = (0, 0)  # never less than `new`, so that no block outlasts its prefix
     new: tuple[int, int] = (0, 0)
 
-    def until(self, now: int, start: int, end: int, generated: int) -> Ints:
+    def evict_order(self, now: int, start: int, end: int, generated: int) -> Ints:
         """The times of these blocks, if they are released now."""
         short = generated < SHORT_ANSWER
         last = ((now + self.new[short] + 1) << DEPTH_BITS) - 1

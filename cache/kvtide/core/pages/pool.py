@@ -80,16 +80,16 @@ class PagePool:
         self.cached_bytes = 0
         self.in_flight_bytes = 0
         self.tenant_bytes = NO_INTS  # of the pages in use, once there are several tenants to count
-        self.latest = 0  # of all the times until which pages have been kept
+        self.max_evict_order = 0  # of all the times until which pages have been kept
         self.effects: list[Effect] = []  # for the shell to carry out, in order
-        self.changes: list[Change] = []  # since the shell last looked, in order
+        self._changes: list[Change] = []  # since the shell last looked, in order
         # By page id.
         self.offsets = np.zeros(1, np.int64)
         self.sizes = np.zeros(1, np.int64)
         self.ref_counts = np.zeros(1, np.int32)
         self.copies = np.zeros(1, np.int32)
         self.keyed = np.zeros(1, np.bool_)
-        self.until = np.zeros(1, np.int64)  # once cached, the page with the earliest time goes first
+        self.evict_order = np.zeros(1, np.int64)  # once cached, the page with the earliest time goes first
         self.labels = np.zeros(1, np.int64)  # whoever claims a page sets its label, with `label`
         self._spare_ids = Stack()
         self._index = Index(PADDED)
@@ -107,9 +107,18 @@ class PagePool:
         effects, self.effects = self.effects, []
         return effects
 
-    def repeat_changes(self) -> None:
+    @property
+    def has_changes(self) -> bool:
+        return bool(self._changes)
+
+    def take_changes(self) -> list[Change]:
+        """Return the keys that were stored and removed since the last call, in order."""
+        changes, self._changes = self._changes, []
+        return changes
+
+    def report_all_keys(self) -> None:
         """List every key as new, for a listener that knows of none."""
-        self.changes = [Change(True, self.keys_of(np.flatnonzero(self.keyed)))]
+        self._changes = [Change(True, self.keys_of(np.flatnonzero(self.keyed)))]
 
     def usage(self) -> Usage:
         held = self.used_bytes - self.cached_bytes - self.in_flight_bytes
@@ -172,7 +181,7 @@ class PagePool:
             self.evict(self.slabs.slab_bytes)
         return {size: self._allocate(size, count) for size, count in wants.items()}
 
-    def label(self, pages: Ints, labels: Ints | int) -> None:
+    def set_labels(self, pages: Ints, labels: Ints | int) -> None:
         """Say whose the pages are that have just been claimed."""
         self.labels[pages] = labels
         if len(self.tenant_bytes):
@@ -199,16 +208,20 @@ class PagePool:
             keyed = self.keyed[idle] & (self.labels[idle] != DEAD)
             cached, idle = idle[keyed], idle[~keyed]
             if len(cached):
-                self._eviction.add(cached, self.until[cached])
+                self._eviction.add(cached, self.evict_order[cached])
                 self.cached_bytes += self.bytes_of(cached)
         if len(idle):
             self._free(idle)
 
-    def keep(self, pages: Ints, until: Ints) -> None:
+    def raise_evict_order(self, pages: Ints, until: Ints) -> None:
         """Keep held pages until these times at least. They never fall, so a prefix outlasts all that follows it."""
-        self.until[pages] = np.maximum(self.until[pages], until)
+        self.evict_order[pages] = np.maximum(self.evict_order[pages], until)
         if len(until):
-            self.latest = max(self.latest, until.item(until.argmax()))
+            self.max_evict_order = max(self.max_evict_order, until.item(until.argmax()))
+
+    def set_evict_order(self, pages: Ints, order: Ints | int) -> None:
+        """Set the eviction order of held pages, even if that lowers it."""
+        self.evict_order[pages] = order
 
     def begin_copy(self, pages: Ints) -> None:
         """Hold the pages for a copy, and keep them where they are."""
@@ -230,14 +243,14 @@ class PagePool:
         """
         named = self._index.add(padded(keys), pages)
         self.keyed[named] = True
-        self.changes.append(Change(True, keys))
+        self._changes.append(Change(True, keys))
         return named
 
     def unpublish(self, pages: Ints) -> None:
         """Take the keys from held pages, which are about to change or to go."""
         if not len(pages := pages[self.keyed[pages]]):
             return
-        self.changes.append(Change(False, self.keys_of(pages)))
+        self._changes.append(Change(False, self.keys_of(pages)))
         self._index.remove(pages)
         self.keyed[pages] = False
 
@@ -250,7 +263,7 @@ class PagePool:
     def evict(self, size_bytes: int) -> None:
         self._free(self._take_coldest(size_bytes))
 
-    def evict_by(self, eviction: Eviction) -> None:
+    def set_eviction(self, eviction: Eviction) -> None:
         """Another order can take over only while no page is cached."""
         self._eviction = eviction
 
@@ -289,7 +302,7 @@ class PagePool:
         pages = self._spare_ids.pop(count)
         self.offsets[pages] = self.slabs.take(size, count)
         self.sizes[pages] = size
-        self.until[pages] = EVICT_FIRST
+        self.evict_order[pages] = EVICT_FIRST
         self.ref_counts[pages] = 1
         self.used_bytes += size * count
         return pages
@@ -301,7 +314,7 @@ class PagePool:
         self.offsets, self.sizes = widen(self.offsets, new), widen(self.sizes, new)
         self.ref_counts, self.copies = widen(self.ref_counts, new), widen(self.copies, new)
         self.keyed = widen(self.keyed, new)
-        self.until, self.labels = widen(self.until, new), widen(self.labels, new)
+        self.evict_order, self.labels = widen(self.evict_order, new), widen(self.labels, new)
         self._index.cover(new)
         self._spare_ids.push(np.arange(new - 1, old - 1, -1))
 

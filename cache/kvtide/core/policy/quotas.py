@@ -56,22 +56,25 @@ class QuotaEviction(Eviction):
             self._priorities[key] = priority
             if priority == USUAL_PRIORITY:
                 del self._priorities[key]
-        pool.evict_by(self)
+        pool.set_eviction(self)
         self._in_use = True
         pool.release(pages)
 
-    def left_of_shares(self, labels: Ints, reserved_bytes: Ints) -> Floats:
+    def quota_left_bytes(self, labels: Ints, reserved_bytes: Ints) -> Floats:
         """For a pool with these sequences: the bytes that each tenant can add before its own pages give way."""
         used = self._bytes.reshape(-1, LEVELS).sum(axis=1) + bytes_by_tenant(labels, reserved_bytes, len(self._shares))
         left: Floats = np.maximum(self._shares * self._pool.total_bytes - used, 0)
         return left
 
-    def count_pool(self, rank: int, reserve: PrepareStore) -> None:
+    def count_rank(self, rank: int, reserve: PrepareStore) -> None:
         """A quota is of the whole node. So a tenant whose sequences fill the devices keeps less in the host tier."""
         if len(reserve.tenant_bytes) == len(self._shares):
             self.pools[rank] = reserve.tenant_bytes
 
-    def welcome(self, reserve: PrepareStore) -> Flags:
+    def forget_rank(self, rank: int) -> None:
+        self.pools.pop(rank, None)
+
+    def within_quota(self, reserve: PrepareStore) -> Flags:
         """Which of a store's pages a host tier should take.
 
         Slots cannot be evicted while they are copied. So a tenant may hold only what its quota allows, or what the

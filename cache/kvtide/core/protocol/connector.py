@@ -71,7 +71,7 @@ class Touch(NamedTuple):
     """Set the times of those of these blocks that the tier has. From a connector, or from the coordinator."""
 
     keys: list[Key]
-    until: Ints  # counted from now
+    evict_order: Ints  # counted from now
     known_blocks: int  # the first so many are others' too, so their times only rise
     clock: int = 0
 

@@ -18,7 +18,7 @@ class PrepareStore(NamedTuple):
     keys: list[Key]
     sizes: Ints
     owner: int | None  # the suspended sequence for which to hold the pages, if any
-    until: Ints = NO_INTS  # each page's time, if they have any
+    evict_order: Ints = NO_INTS  # each page's time, if they have any
     labels: Ints = NO_INTS  # likewise
     tenant_bytes: Ints = NO_INTS  # what each tenant will have of the rank's pool, if there are several
     as_they_are: bool = False  # the pages come from another tier, where some may be packed already
@@ -102,7 +102,7 @@ class Slots(NamedTuple):
     offsets: Ints = NO_INTS
     sizes: Ints = NO_INTS  # a slot that is smaller than its page is a packed one
     fallbacks: Ints = NO_INTS  # for writing: the offset of each page's raw slot, whether or not it has a packed one
-    until: Ints = NO_INTS  # each slot's time
+    evict_order: Ints = NO_INTS  # each slot's time
 
 
 FromHost = Grant | Slots

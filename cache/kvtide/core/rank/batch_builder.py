@@ -147,7 +147,7 @@ class BatchBuilder:
         blocks = np.maximum(blocks, reserved)
         wanted = bytes_for(blocks) - bytes_for(reserved)
         if not np.count_nonzero(wanted):  # as for a prompt, which is promised whole when it is admitted
-            sequences.reserved[rows] = blocks  # a window's bytes stop growing before its blocks do
+            sequences.reserve(rows, blocks)  # a window's bytes stop growing before its blocks do
             return np.ones(len(rows), np.bool_)
         room = self._config.capacity_bytes - sequences.reserved_bytes
         allowed: Flags = (wanted.cumsum() <= room) | (wanted == 0)

@@ -9,6 +9,7 @@ from kvtide.core.pages.arrays import Flags, Ints, Tokens, as_blocks, cells, join
 from kvtide.core.pages.eviction import EvictionBonus
 from kvtide.core.pages.footprint import Footprint
 from kvtide.core.pages.keys import Key, chain, link, page_keys, private_key
+from kvtide.core.pages.labels import DEAD
 from kvtide.core.pages.pool import ABSENT, PagePool, Shortfall
 from kvtide.core.protocol.prefix import Prefix, Successors
 from kvtide.core.protocol.request import Request
@@ -43,7 +44,7 @@ class BlockTables:
         self.private_from = np.zeros(rows, np.int64)  # blocks
         self.labels = np.zeros(rows, np.int64)
         self.first_live = np.zeros((len(footprint.sizes), rows), np.int64)
-        self.history = np.zeros((rows, 0), np.uint32)
+        self.token_ids = np.zeros((rows, 0), np.uint32)
         self.tables = np.zeros((len(footprint.sizes), rows, 0), np.int64)
         self.sampling = [Sampling()] * rows
         self.clock = 0  # the latest that a request has brought
@@ -58,9 +59,9 @@ class BlockTables:
     def open(self, request: Request, max_tokens: int) -> Sequence:
         """Give the request a row, with no pages yet. A row must be free."""
         row = self._free_rows.pop()
-        self.make_room_for(max_tokens)
+        self.ensure_width(max_tokens)
         self.clock = max(self.clock, request.eviction_bonus.clock)
-        self.history[row, : len(request.tokens)] = request.tokens
+        self.token_ids[row, : len(request.tokens)] = request.tokens
         self.length[row], self.discarded[row] = len(request.tokens), request.discarded
         self.computed[row] = self.allocated[row] = self.reserved[row] = self.published[row] = 0
         for group in self.footprint.sliding:
@@ -78,16 +79,16 @@ class BlockTables:
             max(self.clock, eviction_bonus.clock),
         )
 
-    def make_room_for(self, tokens: int) -> None:
-        if tokens > self.history.shape[1]:
+    def ensure_width(self, tokens: int) -> None:
+        if tokens > self.token_ids.shape[1]:
             # Zeros cost no memory until they are written, so copy only what is in use.
             blocks, (groups, rows, _) = self.footprint.blocks(2 * tokens), self.tables.shape
             tables = untouched((groups, rows, blocks), np.int64)
             history = untouched((rows, blocks * self.footprint.block_size), np.uint32)
             for row in self.by_row:
                 tables[:, row, : self.allocated[row]] = self.tables[:, row, : self.allocated[row]]
-                history[row, : self.length[row]] = self.history[row, : self.length[row]]
-            self.tables, self.history = tables, history
+                history[row, : self.length[row]] = self.token_ids[row, : self.length[row]]
+            self.tables, self.token_ids = tables, history
 
     def close(self, sequence: Sequence) -> None:
         row = sequence.row
@@ -95,6 +96,11 @@ class BlockTables:
         self.reserve_row(row, 0)
         del self.by_row[row]
         self._free_rows.append(row)
+
+    def purge(self, mask: int, bits: int) -> int:
+        """Invalidate the pages and the rows whose labels have these bits. Returns the bytes that this frees at once."""
+        self.labels[self.labels & mask == bits] = DEAD
+        return self.pool.purge(mask, bits)
 
     def reserve(self, rows: Ints, blocks: Ints) -> None:
         bytes_for = self.footprint.bytes_for
@@ -106,7 +112,7 @@ class BlockTables:
         self._reserved_bytes += int(bytes_for(blocks) - bytes_for(self.reserved.item(row)))
         self.reserved[row] = blocks
 
-    def unfilled(self) -> tuple[Ints, Ints]:
+    def unfilled_reservations(self) -> tuple[Ints, Ints]:
         """Each row's label, and the bytes of its promise that no page fills yet."""
         rows, footprint = np.fromiter(self.by_row, np.int64), self.footprint
         pages = np.count_nonzero(self.tables[:, rows, : self.allocated[rows].max(initial=0)], axis=2)
@@ -133,13 +139,13 @@ class BlockTables:
         if private < end:
             self._detach(row, private, end, keep=False)
         if blocks < private:
-            until = self._until(row, 0, end)
+            until = self._evict_order(row, 0, end)
             for group in self._groups:
-                self.pool.keep(self.tables[group, row, :end], until)
+                self.pool.raise_evict_order(self.tables[group, row, :end], until)
             self._detach(row, blocks, private, keep=True)
         self.allocated[row] = min(end, blocks)
 
-    def blank(self, rows: Ints | int, counts: list[int], *, evict: bool) -> list[Ints] | Shortfall:
+    def allocate(self, rows: Ints | int, counts: list[int], *, evict: bool) -> list[Ints] | Shortfall:
         """So many blank pages of each group: all for one row, or each for the row beside it. Takes all or none."""
         sizes = self.footprint.page_bytes
         wants = dict.fromkeys(sizes, 0)
@@ -153,13 +159,13 @@ class BlockTables:
             size, count = sizes[group], counts[group]
             some, claimed[size] = claimed[size][:count], claimed[size][count:]
             self.sharing.own(rows, group, some)
-            self.pool.label(some, self.labels[rows])
+            self.pool.set_labels(some, self.labels[rows])
             pages.append(some)
         return pages
 
     def fill(self, row: int, holes: Flags, *, evict: bool) -> Shortfall | None:
         """Put blank pages where `holes` [groups, blocks] is set."""
-        pages = self.blank(row, holes.sum(axis=1).tolist(), evict=evict)
+        pages = self.allocate(row, holes.sum(axis=1).tolist(), evict=evict)
         if isinstance(pages, Shortfall):
             return pages
         self.tables[:, row, : holes.shape[1]][holes] = joined(pages)
@@ -169,7 +175,7 @@ class BlockTables:
         """Add `counts` blocks to the ends of these rows."""
         allocated = self.allocated[rows]
         each, blocks = cells(rows, allocated, counts)
-        pages = self.blank(each, [total(counts)] * len(self._groups), evict=evict)
+        pages = self.allocate(each, [total(counts)] * len(self._groups), evict=evict)
         if isinstance(pages, Shortfall):
             return pages
         for group in self._groups:
@@ -179,7 +185,7 @@ class BlockTables:
 
     def append(self, rows: Ints, counts: Ints, tokens: Tokens) -> None:
         length = self.length[rows]
-        self.history[cells(rows, length, counts)] = tokens
+        self.token_ids[cells(rows, length, counts)] = tokens
         self.length[rows] = length + counts
 
     def advance(self, rows: Ints, computed: Ints) -> None:
@@ -193,7 +199,7 @@ class BlockTables:
             for at in np.flatnonzero(first > was).tolist():
                 row = rows[at]
                 table = self.tables[group, row, was[at] : first[at]]
-                self.pool.keep(table, self._until(row, int(was[at]), int(first[at])))
+                self.pool.raise_evict_order(table, self._evict_order(row, int(was[at]), int(first[at])))
                 self.pool.release(table[::-1].copy(), keep=bool(was[at] < self.private_from[row]))
                 table[:] = ABSENT
             self.first_live[group, rows] = first
@@ -217,21 +223,23 @@ class BlockTables:
             blocks = np.flatnonzero(chosen[group])
             self.publish(group, row, blocks, [keys[block] for block in blocks.tolist()])
 
-    def hash(self, sequence: Sequence, blocks: int) -> None:
+    def _extend_keys(self, sequence: Sequence, blocks: int) -> None:
         """Extend the sequence's keys to this many blocks."""
         keys, row, request, size = sequence.keys, sequence.row, sequence.request, self.footprint.block_size
         if len(keys) < (public := min(blocks, int(self.private_from[row]))):
-            keys += chain(keys[-1] if keys else request.root, self.history[row, len(keys) * size : public * size], size)
+            keys += chain(
+                keys[-1] if keys else request.root, self.token_ids[row, len(keys) * size : public * size], size
+            )
         parent, discarded = keys[-1] if keys else request.root, int(self.discarded[row])
-        for tokens in self.history[row, len(keys) * size : blocks * size].reshape(-1, size):
+        for tokens in self.token_ids[row, len(keys) * size : blocks * size].reshape(-1, size):
             keys.append(parent := private_key(parent, tokens, request.handle, discarded))
 
     def snapshot(self, sequence: Sequence) -> Request:
         """The request as it stands, with keys for all that is computed."""
         row = sequence.row
-        self.hash(sequence, self.computed[row] // self.footprint.block_size)
+        self._extend_keys(sequence, self.computed[row] // self.footprint.block_size)
         return sequence.request._replace(
-            tokens=self.history[row, : self.length[row]].copy(),
+            tokens=self.token_ids[row, : self.length[row]].copy(),
             keys=list(sequence.keys),
             private_from=int(self.private_from[row]),
             computed=int(self.computed[row]),
@@ -239,14 +247,14 @@ class BlockTables:
         )
 
     def batch(self, rows: Ints, starts: Ints, counts: Ints, samples: Flags, drafts: Ints) -> Batch:
-        state = self.history, self.sampling, self.tables, self.pool.offsets, self.discarded
+        state = self.token_ids, self.sampling, self.tables, self.pool.offsets, self.discarded
         return Batch(rows, starts, counts, samples, drafts, self.footprint.layout, *state)
 
-    def _until(self, row: int, start: int, end: int) -> Ints:
+    def _evict_order(self, row: int, start: int, end: int) -> Ints:
         """The times that the row's stay, from now, gives these blocks."""
         request = self.by_row[row].request
         generated = request.generated + self.length.item(row) - len(request.tokens)
-        return request.eviction_bonus.until(self.clock, start, end, generated)
+        return request.eviction_bonus.evict_order(self.clock, start, end, generated)
 
     def _detach(self, row: int, start: int, end: int, *, keep: bool) -> None:
         """Release these blocks of a row's table, and clear them."""
@@ -260,7 +268,7 @@ class BlockTables:
     def _publish_up_to(self, rows: Ints, ends: Ints) -> None:
         starts = self.published[rows]
         each, blocks = cells(rows, starts, ends - starts)
-        tokens = as_blocks(self.history, self.footprint.block_size)[each, blocks]
+        tokens = as_blocks(self.token_ids, self.footprint.block_size)[each, blocks]
         keys: list[Key] = []
         parents: list[Key] = []
         contents: list[bytes] = []

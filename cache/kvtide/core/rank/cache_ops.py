@@ -8,7 +8,6 @@ import numpy as np
 from kvtide.core.config import RankConfig
 from kvtide.core.pages.arrays import NO_INTS, Flags, Ints
 from kvtide.core.pages.eviction import DEPTH_BITS, EvictionBonus
-from kvtide.core.pages.labels import DEAD
 from kvtide.core.pages.pool import ABSENT, Shortfall
 from kvtide.core.protocol.prefix import Prefix
 from kvtide.core.protocol.rank import CacheOp, Declined, Event, Offload, Outcome, Prefetch, Purge
@@ -64,10 +63,7 @@ class CacheOps:
             if purge.covers(request.label):
                 self._admitter.withdraw(request.handle)
                 self._events.append(Declined(request.handle, WaitReason("paused")))  # which is offered again at once
-        for row, sequence in self._sequences.by_row.items():
-            if purge.covers(sequence.request.label):
-                self._sequences.labels[row] = DEAD
-        return self._pool.purge(purge.mask, purge.bits)
+        return self._sequences.purge(purge.mask, purge.bits)
 
     def _purged(self, purge: Purge, device_bytes: int, op: PendingOp) -> Work:
         while op.answer is None:
@@ -136,8 +132,7 @@ class CacheOps:
             return 0
         for size, some in claimed.items():
             pages[sizes[groups] == size] = some
-        pool.label(pages, label)
-        self._sequences.sharing.cover_ids()
+        pool.set_labels(pages, label)
         keys = [prefix.keys[group][block] for group, block in zip(groups.tolist(), blocks.tolist(), strict=True)]
 
         def then(ok: bool) -> None:
@@ -161,8 +156,8 @@ class CacheOps:
         """[groups, blocks] Hold the prefix's pages on the device, and keep them as long as any that it has."""
         pages = prefix.find(self._pool)
         self._pool.hold(pages[pages != ABSENT])
-        latest = max(self._sequences.clock + 1, self._pool.latest >> DEPTH_BITS)
-        self._pool.keep(pages, EvictionBonus().until(latest, 0, pages.shape[1], 0))
+        latest = max(self._sequences.clock + 1, self._pool.max_evict_order >> DEPTH_BITS)
+        self._pool.raise_evict_order(pages, EvictionBonus().evict_order(latest, 0, pages.shape[1], 0))
         return pages
 
     def _room_bytes(self, own_bytes: int = 0) -> int:

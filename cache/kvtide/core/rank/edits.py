@@ -39,7 +39,7 @@ def reuse_part_of_block(sequences: BlockTables, sequence: Sequence, *, evict: bo
     if partial or most < 1 or block >= sequences.private_from.item(row):
         return 0
     parent = sequence.keys[block - 1] if block else sequence.request.root
-    guess, mine = sequences.successors.guess(parent), sequences.history[row, computed : computed + most]
+    guess, mine = sequences.successors.guess(parent), sequences.token_ids[row, computed : computed + most]
     if mine.item(0) != guess.item(0) or any(group.state for group in footprint.layout.groups):
         return 0
     gained = int(np.append(mine == guess[:most], False).argmin())
@@ -90,7 +90,7 @@ def cut(
         origins[split, first] = first
     pages = np.take_along_axis(old, origins, axis=1)
     inherited = rewritten & (pool.ref_counts[pages] == 1)
-    blanks = sequences.blank(row, (rewritten & ~inherited).sum(axis=1).tolist(), evict=evict)
+    blanks = sequences.allocate(row, (rewritten & ~inherited).sum(axis=1).tolist(), evict=evict)
     if isinstance(blanks, Shortfall):
         return blanks
     new = np.where(inherited, pages, ABSENT)
@@ -121,7 +121,7 @@ def cut(
         sequences.private_from[row] = min(sequences.private_from[row], first)
         sequences.discarded[row] += removed
     length = sequences.length[row] = sequences.length[row] - removed
-    sequences.history[row, start:length] = sequences.history[row, end : length + removed]
+    sequences.token_ids[row, start:length] = sequences.token_ids[row, end : length + removed]
     return None
 
 

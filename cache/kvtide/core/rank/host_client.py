@@ -89,7 +89,7 @@ class HostClient:
         op.background, op.stays = owner is None, how != "move"
         self.leaving_bytes += 0 if op.stays else self._pool.bytes_of(pages)
         pool, tenants = self._pool, len(self._pool.tenant_bytes)
-        reserve = PrepareStore(op.id, op.keys, pool.sizes[pages], owner, pool.until[pages], pool.labels[pages])
+        reserve = PrepareStore(op.id, op.keys, pool.sizes[pages], owner, pool.evict_order[pages], pool.labels[pages])
         if how == "backup":
             reserve = reserve._replace(backup=True)
         elif tenants and op.background:
@@ -120,7 +120,7 @@ class HostClient:
         op.pages, op.then, op.read, op.stays = pages, then, offsets, True
         order = op.answer.offsets.argsort()
         at = order[op.answer.offsets.searchsorted(offsets, sorter=order)]
-        self._pool.keep(pages, op.answer.until[at])
+        self._pool.raise_evict_order(pages, op.answer.evict_order[at])
         self._copy(op, "onboard", groups, pages, op.answer._replace(offsets=offsets, sizes=op.answer.sizes[at]))
 
     def drop(self, op: PendingOp) -> None:

@@ -66,7 +66,7 @@ class Rank:
         self.pool = config.pool()
         self.sequences = BlockTables(config.footprint, self.pool, config.max_batch_size)
         self.host_client = HostClient(
-            self.pool, config.layout.page_bytes, incarnation, self.counters, self.sequences.unfilled
+            self.pool, config.layout.page_bytes, incarnation, self.counters, self.sequences.unfilled_reservations
         )
         self.offloader = Offloader(self.sequences, self.host_client)
         self.active = ActiveSequences(config, self.sequences)
@@ -117,7 +117,7 @@ class Rank:
             self._cancel(handle)
         self.admitter.declines.ready()
         self._events.clear()
-        self.pool.repeat_changes()
+        self.pool.report_all_keys()
         self._reported = 0, RankState()
 
     def schedule(self) -> Batch | None:
@@ -191,14 +191,14 @@ class Rank:
                 self._events.append(Portable(handle))
         self.offloader.touched.clear()
         steps, (reported_steps, reported) = self.counters["steps"], self._reported
-        news = bool(self._events or self.pool.changes)
+        news = bool(self._events or self.pool.has_changes)
         if not (self._events or idle or steps >= reported_steps + REPORT_STEPS):
             return None
         if (state := self.state()) == reported and not news:
             return None
-        report = RankReport(self.incarnation, self._events.copy(), state, self.pool.changes)
+        report = RankReport(self.incarnation, self._events.copy(), state, self.pool.take_changes())
         self._events.clear()
-        self.pool.changes, self._reported = [], (steps, state)
+        self._reported = steps, state
         return report
 
     def state(self) -> RankState:
@@ -236,7 +236,7 @@ class Rank:
         if not len(self.pool.tenant_bytes) or self.host_client.grant_bytes >= self.pool.total_bytes:
             return ()
         sequences, layout, bytes_for = self.sequences, self.config.layout, self.config.footprint.bytes_for
-        left = self._quotas.left_of_shares(sequences.labels[rows], bytes_for(sequences.reserved[rows]))
+        left = self._quotas.quota_left_bytes(sequences.labels[rows], bytes_for(sequences.reserved[rows]))
         return tuple((left * (layout.block_size / layout.block_bytes)).astype(np.int64).tolist())
 
     def _admit(self, candidate: Candidate) -> None:

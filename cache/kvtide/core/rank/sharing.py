@@ -30,18 +30,18 @@ class Sharing:
     def open(self, row: int, *, exempt: bool) -> None:
         self._marks[row] = 0 if exempt else USER + row
 
-    def cover_ids(self) -> None:
-        """After any claim, since it may have added page ids."""
+    def _cover_ids(self) -> None:
         if (ids := len(self._pool.sizes)) > len(self._users):
             self._users = widen(self._users, ids)
 
     def own(self, rows: Ints | int, group: int, pages: Ints) -> None:
         """Each of these rows has been given the blank page beside it, or one row all of them."""
-        self.cover_ids()
+        self._cover_ids()
         if group not in self._footprint.sliding:
             self._users[pages] = self._marks[rows]
 
     def add(self, row: int, group: int, pages: Ints) -> None:
+        self._cover_ids()
         if group not in self._footprint.sliding and (mark := self._marks[row]):
             others = self._users[pages]
             self._users[pages] = others + mark
@@ -54,9 +54,10 @@ class Sharing:
 
     def preview(self, table: Ints) -> tuple[int, Ints]:
         """If a new row used these pages, [groups, blocks]: the bytes it would share, and what `by_row` would gain."""
+        self._cover_ids()
         shared, gains = 0, np.zeros(len(self.by_row), np.int64)
         for group, size in enumerate(self._footprint.page_bytes):
-            counted = group not in self._footprint.sliding and len(self._users)
+            counted = group not in self._footprint.sliding
             if counted and len(others := nonzero(self._users[table[group]])):
                 shared += size * len(others)
                 np.add.at(gains, _sole_rows(others), size)

@@ -71,14 +71,14 @@ def _paging(paging: Paging) -> None:
 
 def _reserve(reserve: PrepareStore) -> None:
     pages = len(reserve.keys)
-    if len(reserve.sizes) != pages or {len(reserve.until), len(reserve.labels)} - {0, pages}:
+    if len(reserve.sizes) != pages or {len(reserve.evict_order), len(reserve.labels)} - {0, pages}:
         raise BadMessage("Reserve must have a size for each key, and a time and a label for each or for none")
     if reserve.owner is not None:
         raise BadMessage("Reserve names an owner, but a connector has no suspended sequences")
 
 
 def _keep(keep: Touch) -> None:
-    if len(keep.until) != len(keep.keys):
+    if len(keep.evict_order) != len(keep.keys):
         raise BadMessage("Keep must have a time for each key")
 
 

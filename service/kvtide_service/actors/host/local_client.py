@@ -66,7 +66,7 @@ class LocalClient:
         if max(sizes, default=0) > self.tier.geometry.slab_bytes:  # a node with a small budget has small slabs
             return 0
         piece_bytes, stored = min(PIECE_BYTES, self.tier.state().host.total // PIECES), 0
-        until = EvictionBonus().until(self.tier.pool.latest >> DEPTH_BITS, first, first + len(keys), 0)
+        until = EvictionBonus().evict_order(self.tier.pool.max_evict_order >> DEPTH_BITS, first, first + len(keys), 0)
         with ExitStack() as earlier:  # or a prefix that is larger than the tier would push out its own start
             for piece in batches(sizes, piece_bytes, PIECE_PAGES):
                 op = next(self._ops)

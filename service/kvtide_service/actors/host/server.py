@@ -114,7 +114,7 @@ class HostServer:
     async def _serve_coordinator(self, sock: socket) -> None:
         link = await Link.over(sock, self._from_coordinator)
         self._coordinator, self._told = link, None
-        self.tier.pool.repeat_changes()
+        self.tier.pool.report_all_keys()
         on_disk = self._disk.disk.take_changes(all_over=True) if self._disk else []
         link.send([self._hello._replace(key_state=self.key_state), self._report()._replace(disk_changes=on_disk)])
         if self._engines:
