@@ -12,7 +12,8 @@ from kvtide.core.coordinator.hit_stats import MISSES
 from kvtide.core.coordinator.queue import RequestState
 from kvtide.core.pages.keys import root_key
 from kvtide.core.protocol.request import new_request
-from kvtide.sim.cluster import Cluster, SimRank
+from kvtide.sim.cluster import Cluster
+from kvtide.sim.ranks import SimRank
 from kvtide.sim.traces import TraceRequest
 from kvtide.sim.workload import Workload, byte_steps
 

@@ -23,10 +23,11 @@ from kvtide.core.protocol.shifts import SHIFTED_KV_LOST, shift_range
 from kvtide.engines.checking import expected_tokens
 from kvtide.errors import InputError
 from kvtide.sim.audit import BrokenPromiseError, audit_host, audit_rank, require
-from kvtide.sim.cluster import Cluster, ClusterConfig, SimRank
+from kvtide.sim.cluster import Cluster, ClusterConfig
 from kvtide.sim.controls import Controls
 from kvtide.sim.faults import BAD_TOKENS, CRASHES, NOT_FINITE, RAISES, Faults, FaultyMover, FaultyWorld
 from kvtide.sim.obstacles import Obstacles
+from kvtide.sim.ranks import SimRank
 from kvtide.sim.scenarios import pick, random_cluster, random_cost, random_faults
 
 REQUESTS = 10
@@ -49,7 +50,8 @@ class Run:
         self.world, self.random, self.clock, self.layout = world, world.random, world.clock, config.rank.layout
         self.cluster = Cluster(config, world)
         self.cluster.on_notice, self.cluster.on_output, self.cluster.on_step = self._notice, self._output, self._audit
-        self.cluster.on_host = lambda: audit_host(self.cluster.host, config.host_bytes)
+        for node in self.cluster.nodes:
+            node.on_change = lambda host: audit_host(host, config.host_bytes)
         self.cluster.on_crash = self._restart_rank
         self.controls = Controls(self.cluster, self.random)
         self.clients: dict[int, Client] = {}

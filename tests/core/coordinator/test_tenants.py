@@ -18,7 +18,7 @@ def tenants(*sizes, ann=1, eviction="learned", max_queue=1000, **rank):
     sim = Sim(
         *sizes, cluster={"weights": (("ann", ann), ("bob", 1)), "eviction": eviction, "max_queue": max_queue}, **rank
     )
-    sim.cluster.on_step, sim.cluster.on_host = lambda rank: None, lambda: None
+    sim.cluster.on_step, sim.cluster.nodes[0].on_change = lambda rank: None, lambda host: None
     return sim
 
 

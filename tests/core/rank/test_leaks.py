@@ -74,14 +74,14 @@ def test_slots_that_a_stalled_rank_reads_are_not_reused_when_its_request_has_lon
     reader = sim.submit(prompt, 1, deadline_s=int(sim.clock.now_s) + 2)
     sim.until(lambda: reader.end)
     (offsets,) = (part.offsets for part in stalled[0].parts)
-    before = sim.cluster.arena[offsets[:, None] + np.arange(64)]
+    before = sim.cluster.nodes[0].arena[offsets[:, None] + np.arange(64)]
 
     end_s, seed = sim.clock.now_s + 2 * HOST_TIMEOUT_S, 10
     while sim.clock.now_s < end_s:
         churn, seed = sim.submit(tokens(seed, 17), 14), seed + 1
         sim.until(lambda churn=churn: churn.end)
     assert sim.cluster.host.counters["stored_bytes"] > 2 * sim.cluster.host.pool.total_bytes
-    assert (sim.cluster.arena[offsets[:, None] + np.arange(64)] == before).all()
+    assert (sim.cluster.nodes[0].arena[offsets[:, None] + np.arange(64)] == before).all()
     submit(stalled[0])
     sim.calm()
 
@@ -101,7 +101,7 @@ def test_a_block_has_no_key_until_its_last_token_has_been_run(drafts, total, see
 
 def test_a_silent_host_tier_costs_a_recompute_and_not_a_hang():
     sim = Sim(128, 4096)
-    sim.cluster.ranks[0].from_host.open = False
+    sim.cluster.ranks[0].host.from_host.open = False
     clients = [sim.submit(tokens(seed, 8), 100) for seed in range(3)]
     sim.until(lambda: all(client.end for client in clients))
     assert sim.total("host_timeouts") and sim.total("recomputed_tokens")
