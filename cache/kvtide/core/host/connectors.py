@@ -35,6 +35,7 @@ class Relay:
         self._tier, self._page_bytes = tier, page_bytes
         self._registered: set[int] = set()
         self._attached: set[int] = set()
+        self.cache_only: set[int] = set()
         self._clock, self._key_state = 0, NO_KEY_STATE
 
     def check_op(self, client: int, op: PrepareStore | PrepareLoad) -> None:
@@ -79,6 +80,7 @@ class Relay:
 
     def leave(self, client: int) -> None:
         self._attached.discard(client)
+        self.cache_only.discard(client)
         if client in self._registered:
             self._registered.remove(client)
             self._to_coordinator.append(Relayed(client, None, self._clock))
@@ -104,6 +106,8 @@ class Relay:
     def _attach(self, client: int, attach: Attach) -> None:
         if set(attach.page_bytes) <= set(self._page_bytes):
             self._attached.add(client)
+            if attach.served and not attach.is_rank:
+                self.cache_only.add(client)
             self._to_engines.append((client, Attached(*self._tier.geometry)))
             self._to_engines += [(client, self._key_state)] if self._key_state.version else []
             return

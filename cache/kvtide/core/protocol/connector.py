@@ -65,6 +65,7 @@ class Attach(NamedTuple):
 
     page_bytes: tuple[int, ...]
     served: ModelInfo | None = None  # a process that has one shard may not know it
+    is_rank: bool = False  # whether an EngineHello will follow
 
 
 class Touch(NamedTuple):

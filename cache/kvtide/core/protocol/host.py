@@ -117,6 +117,7 @@ class HostState(NamedTuple):
     disk: Usage = Usage()
     awaiting_ranks: bool = False  # it has no memory until they have all come
     disk_failure: str = ""  # why its disk tier does not work, while it does not
+    cache_only_engines: int = 0  # attached connectors that have a model and will not register as ranks
 
 
 class HostReport(NamedTuple):

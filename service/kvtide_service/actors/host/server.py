@@ -223,6 +223,8 @@ class HostServer:
         report, outcomes, self._outcomes = self.tier.report(), self._outcomes, []
         committed_bytes = self._resizer.backed_slabs * self.arena.slab_bytes
         state = report.state._replace(committed_bytes=committed_bytes, awaiting_ranks=self._resizer.awaited > 0)
+        if self._engines:
+            state = state._replace(cache_only_engines=len(self._engines.relay.cache_only))
         if self._disk:
             disk = self._disk.disk
             counters = {**self.tier.counters, **disk.counters}

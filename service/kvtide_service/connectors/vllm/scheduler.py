@@ -57,7 +57,7 @@ class SchedulerSide:
         started_s = psutil.Process().create_time() if hooks.found else math.inf
         has_state = any(track.kind == "state" for track in plan.tracks)
         identity = plan.identity(describe(config, options.weights, started_s, has_state), hooks.first_digest())
-        self._client = Client(options, Attach(self._footprint.page_bytes, plan.served))
+        self._client = Client(options, Attach(self._footprint.page_bytes, plan.served, is_rank=True))
         self._keys = RequestKeys(identity, self._sequences, manager, self._device, hooks, self._client)
         hooks.install(self._follow_weights, self._keys.check_adapter)
         self._client.settle()
