@@ -12,7 +12,7 @@ import numpy as np
 
 from kvtide.core.config import RankConfig
 from kvtide.core.coordinator.prefix_directory import cached_tokens
-from kvtide.core.policy.learned_eviction import LearnedEviction
+from kvtide.core.policy.eviction_policies import new_eviction_policy
 from kvtide.core.protocol.prefix import Prefix
 from kvtide.layout.groups import Group, Layout
 from kvtide.sim.cluster import Cluster, ClusterConfig
@@ -125,9 +125,9 @@ def sizes(arguments):
         total, half = sum(request.prompt_tokens for request in requests), len(requests) // 2
         for size in (0.5, 1, 2, 4, 10, 20):
             blocks = int(size * MILLION) // BLOCK
-            forecast = LearnedEviction("learned", BLOCK, blocks)
+            forecast = new_eviction_policy("learned", BLOCK, blocks)
             lru, learned = (
-                hit_tokens(requests, f, BLOCK, blocks) for f in (LearnedEviction("lru", BLOCK, blocks), forecast)
+                hit_tokens(requests, f, BLOCK, blocks) for f in (new_eviction_policy("lru", BLOCK, blocks), forecast)
             )
             parts = slice(None), slice(half), slice(half, None)
             ratios = [learned[part].sum() / lru[part].sum() if lru[part].any() else "-" for part in parts]

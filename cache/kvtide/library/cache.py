@@ -13,11 +13,10 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from kvtide.core.config import RankConfig, pool_bytes_for
-from kvtide.core.pages.eviction import EvictionPolicy
 from kvtide.core.pages.footprint import in_view
 from kvtide.core.pages.keys import model_key, root_key
 from kvtide.core.pages.pool import Shortfall
-from kvtide.core.policy.learned_eviction import LearnedEviction
+from kvtide.core.policy.eviction_policies import new_eviction_policy
 from kvtide.core.protocol.request import new_request
 from kvtide.core.rank import edits
 from kvtide.core.rank.block_tables import Sequence
@@ -26,7 +25,6 @@ from kvtide.layout.groups import KVDtype, Layout
 from kvtide.library.arguments import (
     accepted_counts,
     check_at_least,
-    check_choice,
     check_length,
     packed_tokens,
     resolve_model,
@@ -61,7 +59,7 @@ class KVCache:
         kv_dtype: KVDtype | None = None,
         max_seq_len: int | None = None,
         max_sequences: int = 256,
-        eviction: EvictionPolicy = "learned",
+        eviction: str = "learned",
         identity: bytes = b"",
         rope: Rope | None = None,
         scales: Scales | None = None,
@@ -70,8 +68,8 @@ class KVCache:
             raise InputError("the pool needs one size. Give either device_tokens or device_bytes.")
         check_at_least(1, device_tokens=device_tokens, device_bytes=device_bytes, max_sequences=max_sequences)
         check_at_least(0, host_bytes=host_bytes)
-        check_choice("eviction", eviction, EvictionPolicy)
         self.layout, rope, self._no_rope = resolve_model(model, block_size, kv_dtype, max_seq_len, rope)
+        self._forecast = new_eviction_policy(eviction, self.layout.block_size)
         # Without RoPE a position may index a table, so those that `remove` leaves unused count against the context.
         self._absolute_positions = rope is None and not isinstance(model, Layout)
         pool_bytes = device_bytes or pool_bytes_for(self.layout, device_tokens or 0)
@@ -79,7 +77,6 @@ class KVCache:
         self._tiers = Tiers(rank_config, device, host_bytes, scales, rope)
         self._rank, self._sequences = self._tiers.rank, self._tiers.rank.sequences
         self._model_key, self._owners = model_key(self.layout, identity), count(1)
-        self._forecast = LearnedEviction(eviction, self.layout.block_size)
         self._step: Step | None = None
         self._shut_down = False
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvtide.core.batch import Batch
 from kvtide.core.pages.arrays import NO_INTS, Ints, Tokens
-from kvtide.core.policy.learned_eviction import PromptAccess
+from kvtide.core.policy.eviction import PromptAccess
 from kvtide.core.protocol.request import Request
 from kvtide.core.rank.block_tables import BlockTables, Sequence
 

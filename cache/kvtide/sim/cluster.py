@@ -10,7 +10,6 @@ from kvtide.core.config import RankConfig
 from kvtide.core.coordinator.coordinator import ONE_TENANT, Coordinator, Ended, Started
 from kvtide.core.host.tier import HostTier
 from kvtide.core.pages.arrays import Tokens
-from kvtide.core.pages.eviction import EvictionPolicy
 from kvtide.core.protocol.host import HostReport, ToNode
 from kvtide.core.protocol.rank import Output, RankReport, ToRank
 from kvtide.core.rank.scheduler import Rank
@@ -28,7 +27,7 @@ class ClusterConfig:
     ranks: int
     host_bytes: int
     max_queue: int = 1 << 30
-    eviction: EvictionPolicy = "learned"
+    eviction: str = "learned"
     weights: tuple[tuple[str, float], ...] = tuple(ONE_TENANT.items())  # by tenant
     disk_bytes: int = 0  # only for a world with real bytes
     small_pool_bytes: int = 0  # if set, the pool of every rank but the first

@@ -5,7 +5,6 @@ from typing import TypeVar
 from numpy.random import Generator
 
 from kvtide.core.config import RankConfig
-from kvtide.core.pages.eviction import EvictionPolicy
 from kvtide.core.pages.footprint import Footprint
 from kvtide.layout.groups import Group, Kind, Layout, State
 from kvtide.sim.cluster import ClusterConfig
@@ -60,7 +59,7 @@ def random_cluster(random: Generator) -> ClusterConfig:
     ranks = pick(random, 1, 1, 2, 2, 3)
     host_bytes, max_queue = int(ranks * pool_bytes * pick(random, 0, 0.5, 1, 2, 4, 8)), pick(random, 4, 1000, 1000)
     weights = (("", 1.0), ("second", 1.0), ("third", 3.0))[: pick(random, 1, 2, 3)]
-    eviction: EvictionPolicy = pick(random, "learned", "lru")
+    eviction = pick(random, "learned", "lru")
     disk_bytes = host_bytes * pick(random, 0, 0, 1, 8)
     small_pool_bytes = pick(random, 0, 0, max(3 * layout.block_bytes, pool_bytes // 2))
     return ClusterConfig(rank, ranks, host_bytes, max_queue, eviction, weights, disk_bytes, small_pool_bytes)

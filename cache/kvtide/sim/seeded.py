@@ -16,7 +16,7 @@ from kvtide.core.coordinator.epochs import BY_MODEL
 from kvtide.core.coordinator.queue import PLAIN, RequestState, Scope
 from kvtide.core.pages.arrays import Tokens
 from kvtide.core.pages.pool import PagePool
-from kvtide.core.policy.learned_eviction import KINDS
+from kvtide.core.policy.learned_eviction import CLASSES, LearnedEviction
 from kvtide.core.protocol.rank import Output
 from kvtide.core.protocol.request import Request, carried_on, new_request
 from kvtide.core.protocol.shifts import SHIFTED_KV_LOST, shift_range
@@ -294,8 +294,8 @@ def run_seed(seed: int) -> Counter[str]:
         FaultyWorld(random_cost(random), seed, random_faults(random)),
         reuse=random.random() < 0.8,
     )
-    if run.cluster.config.eviction == "learned":  # a run is too short to learn in, and any stays must be safe
-        run.coordinator.forecast.bonus = random.integers(-8, 8, (2, KINDS)).tolist()
+    if isinstance(run.coordinator.forecast, LearnedEviction):  # a run is too short to learn in; any bonus must be safe
+        run.coordinator.forecast.bonus = random.integers(-8, 8, (2, CLASSES)).tolist()
     try:
         run.storm()
         run.calm()

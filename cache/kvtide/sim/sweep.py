@@ -1,4 +1,4 @@
-"""Hit rate against memory, quickly: a trace through the real forecast and one real ledger, a request at a time."""
+"""Hit rate against memory, quickly: a trace through the real eviction policy and one page pool, a request at a time."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from kvtide.core.pages.arrays import NO_INTS, Ints
-from kvtide.core.pages.eviction import EvictionPolicy
 from kvtide.core.pages.keys import Key, root_key
 from kvtide.core.pages.pool import ABSENT, PagePool, Shortfall
-from kvtide.core.policy.learned_eviction import LearnedEviction
+from kvtide.core.policy.eviction import EvictionPolicy
+from kvtide.core.policy.eviction_policies import new_eviction_policy
 from kvtide.core.protocol.request import Request
 from kvtide.sim.traces import TraceRequest
 
@@ -38,16 +38,16 @@ def keyed(requests: Sequence[TraceRequest], block_size: int) -> list[Keyed]:
     ]
 
 
-def hit_tokens(requests: Sequence[Keyed], forecast: LearnedEviction, block_size: int, cache_blocks: int) -> Ints:
+def hit_tokens(requests: Sequence[Keyed], policy: EvictionPolicy, block_size: int, cache_blocks: int) -> Ints:
     """What each request finds cached. Running takes no time here, so all of the memory is cache."""
     pool, hits, root = PagePool(1), [], root_key(b"")
     pool.grow(cache_blocks, cache_blocks)
     for keys, _, output_tokens in requests:
-        access = forecast.begin(Request(0, NO_INTS.astype(np.uint32), output_tokens, root, keys))
+        access = policy.begin(Request(0, NO_INTS.astype(np.uint32), output_tokens, root, keys))
         pages = pool.find(keys := keys[:cache_blocks])
         lacking = np.flatnonzero(pages == ABSENT)
         hits.append(block_size * (int(lacking[0]) if len(lacking) else len(keys)))
-        forecast.found(access, hits[-1])
+        policy.found(access, hits[-1])
         pool.hold(pages[pages != ABSENT])
         if len(lacking) and not isinstance(claimed := pool.claim({1: len(lacking)}, evict=True), Shortfall):
             pages[lacking] = pool.publish([keys[block] for block in lacking.tolist()], claimed[1])
@@ -55,7 +55,7 @@ def hit_tokens(requests: Sequence[Keyed], forecast: LearnedEviction, block_size:
             pages, access.eviction_bonus.evict_order(access.eviction_bonus.clock, 0, len(pages), output_tokens)
         )
         pool.release(pages)
-        forecast.end(access, output_tokens)
+        policy.end(access, output_tokens)
         pool.take_changes()
         pool.effects.clear()
     return np.array(hits)
@@ -71,9 +71,8 @@ def sweep_sizes(requests: Sequence[Keyed], block_size: int) -> list[int]:
 def sweep_point(requests: Sequence[Keyed], block_size: int, cache_tokens: int) -> Point:
     blocks, total = max(1, cache_tokens // block_size), sum(request.prompt_tokens for request in requests)
 
-    def rate(eviction: EvictionPolicy) -> float:
-        return (
-            int(hit_tokens(requests, LearnedEviction(eviction, block_size, blocks), block_size, blocks).sum()) / total
-        )
+    def rate(eviction: str) -> float:
+        policy = new_eviction_policy(eviction, block_size, blocks)
+        return int(hit_tokens(requests, policy, block_size, blocks).sum()) / total
 
     return Point(cache_tokens, rate("learned"), rate("lru"))

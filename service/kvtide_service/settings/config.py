@@ -44,7 +44,16 @@ class Sizing(BaseSettings):
     sink_tokens: int = Field(0, ge=0, description="Leading tokens that a window never drops.")
     draft_tokens: int = Field(0, ge=0, le=16, description="Speculative tokens for each sequence and step.")
     prefix_reuse: bool = Field(True, description="Let requests reuse each other's blocks.")
-    eviction: Literal["learned", "lru"] = Field("learned", description="Which cached block goes first. Or lru.")
+    eviction: str = Field("learned", description="Which cached block goes first. Or lru.")
+
+    @field_validator("eviction")
+    @classmethod
+    def _is_a_policy(cls, name: str) -> str:
+        from kvtide.core.policy.eviction_policies import EVICTION_POLICIES  # loads numpy, which --help does without
+
+        if name not in EVICTION_POLICIES:
+            raise ValueError(f"use one of {', '.join(EVICTION_POLICIES)}")
+        return name
 
     @classmethod
     def load(cls, flags: dict[str, Any], file: Path | None = None) -> Self:

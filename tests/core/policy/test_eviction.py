@@ -1,4 +1,4 @@
-"""Stays, from the forecast that gives them to the tiers that keep pages by them."""
+"""Eviction bonuses, from the policy that gives them to the tiers that evict by them."""
 
 from itertools import pairwise
 
@@ -9,7 +9,8 @@ from kvtide import InputError, KVCache
 from kvtide.core.pages.eviction import Eviction, EvictionBonus
 from kvtide.core.pages.keys import root_key
 from kvtide.core.policy import reuse_history
-from kvtide.core.policy.learned_eviction import LearnedEviction
+from kvtide.core.policy.eviction import EvictionPolicy
+from kvtide.core.policy.eviction_policies import EVICTION_POLICIES, new_eviction_policy
 from kvtide.core.policy.reuse_history import ReuseHistory
 from kvtide.core.protocol.request import new_request
 from kvtide.sim.faults import Faults
@@ -26,10 +27,10 @@ def popular(seed):
 
 
 def replay(ids, eviction, blocks):
-    requests, forecast = keyed(documents(ids, 4, 100), 512), LearnedEviction(eviction, 512, blocks)
+    requests, policy = keyed(documents(ids, 4, 100), 512), new_eviction_policy(eviction, 512, blocks)
     total = sum(request.prompt_tokens for request in requests)
-    hits = hit_tokens(requests, forecast, 512, blocks).sum()
-    return hits / total, {size: imagined / total for size, imagined in forecast.estimates().items()}
+    hits = hit_tokens(requests, policy, 512, blocks).sum()
+    return hits / total, {size: shadow / total for size, shadow in policy.estimates().items()}
 
 
 def test_the_earliest_time_goes_first_and_a_prefix_after_what_follows_it():
@@ -58,23 +59,23 @@ def test_it_stays_close_to_lru_where_recency_is_all_that_counts(ids):
 def test_the_estimate_at_twice_the_size_is_within_three_points(eviction, sampled, monkeypatch):
     if sampled:
         monkeypatch.setattr(reuse_history, "MAX_BLOCKS", 299)
-    rate, imagined = replay(popular(2), eviction, 300)
+    rate, shadow = replay(popular(2), eviction, 300)
     twice = replay(popular(2), eviction, 600)[0]
     assert twice > rate + 0.1
-    assert rate + imagined[2] - imagined[1] == pytest.approx(twice, abs=0.03)
+    assert rate + shadow[2] - shadow[1] == pytest.approx(twice, abs=0.03)
 
 
 def test_a_loop_hits_in_proportion_to_the_cache_and_the_estimate_follows():
     runs = [replay(AT % 100, "learned", blocks) for blocks in (110, 220, 440)]  # the last holds the whole loop
     assert runs[1][0] > 0.35  # of 0.48, had it kept the same 220 blocks from the start
-    for (rate, imagined), (twice, _) in pairwise(runs):
-        assert rate + imagined[2] - imagined[1] == pytest.approx(twice, abs=0.03)
+    for (rate, shadow), (twice, _) in pairwise(runs):
+        assert rate + shadow[2] - shadow[1] == pytest.approx(twice, abs=0.03)
 
 
-def test_old_stays_do_not_keep_new_blocks_out_once_the_traffic_has_changed():
+def test_old_bonuses_do_not_keep_new_blocks_out_once_the_traffic_has_changed():
     ids = np.where(AT < 800, AT % 160, 1000 + AT // 2 - AT % 2 * 10)  # a loop, and then each document twice
     requests = keyed(documents(ids, 4, 100), 512)
-    lru, learned = (hit_tokens(requests, LearnedEviction(name, 512, 100), 512, 100) for name in ("lru", "learned"))
+    lru, learned = (hit_tokens(requests, new_eviction_policy(name, 512, 100), 512, 100) for name in ("lru", "learned"))
     assert learned[:800].sum() > lru[:800].sum()
     assert learned[900:].sum() >= 0.97 * lru[900:].sum() > 0
 
@@ -84,7 +85,7 @@ def test_an_abrupt_change_of_traffic_costs_fewer_hits_than_the_cache_has_blocks(
     ids = np.concatenate([popular(seed), 1000 + AT[:400] // 2 - AT[:400] % 2 * 15])  # then each document twice
     requests, blocks = keyed(documents(ids, 4, 100), 512), 160
     lru, learned = (
-        hit_tokens(requests, LearnedEviction(name, 512, blocks), 512, blocks) for name in ("lru", "learned")
+        hit_tokens(requests, new_eviction_policy(name, 512, blocks), 512, blocks) for name in ("lru", "learned")
     )
     assert learned[:1200].sum() > lru[:1200].sum()
     assert (lru - learned)[1200:].sum() <= 0.85 * blocks * 512
@@ -92,10 +93,10 @@ def test_an_abrupt_change_of_traffic_costs_fewer_hits_than_the_cache_has_blocks(
 
 @pytest.mark.parametrize("blocks", [1000, 50_000_000])
 def test_the_history_takes_at_most_200_bytes_a_block_also_as_the_cache_shrinks(blocks):
-    forecast = LearnedEviction("learned", 32, blocks)
+    policy = new_eviction_policy("learned", 32, blocks)
     for size in (blocks, blocks * 9 // 10, blocks // 2):
-        forecast.resize(size)
-        arrays = [value for value in vars(forecast.history).values() if isinstance(value, np.ndarray)]
+        policy.resize(size)
+        arrays = [value for value in vars(policy.history).values() if isinstance(value, np.ndarray)]
         assert 0 < sum(array.nbytes for array in arrays) <= 200 * size
 
 
@@ -103,7 +104,7 @@ def test_the_history_forgets_the_oldest_keys_first():
     known = ReuseHistory(16)
     prompts = [request.keys for request in keyed(documents(np.arange(100), 4, 0), 512)]
     for keys in prompts:
-        known.open(known.recall(keys), slice(None), len(keys), 0, 0, 0)
+        known.add(known.look_up(keys), slice(None), len(keys), 0, 0, 0)
     assert [known.seen_blocks(prompts[at]) for at in (0, -1)] == [0, 4]
 
 
@@ -126,15 +127,15 @@ def cached_keys(sim):
     return [set(pool.keys_of(np.flatnonzero(pool.keyed))) for pool in pools]
 
 
-def test_no_tier_keeps_a_block_whose_prefix_is_gone_whatever_the_stays():
+def test_no_tier_keeps_a_block_whose_prefix_is_gone_whatever_the_bonuses():
     sim, random, chains = Sim(16 * BLOCK, 32 * BLOCK, ranks=2), np.random.default_rng(0), []
     begin = sim.coordinator.forecast.begin
 
-    def any_stay(request):
+    def any_bonus(request):
         access, (new, known) = begin(request), sorted(random.integers(-20, 20, 2).tolist())
         return access._replace(eviction_bonus=access.eviction_bonus._replace(known=(known, known), new=(new, new)))
 
-    sim.coordinator.forecast.begin = any_stay
+    sim.coordinator.forecast.begin = any_bonus
     for request in conversations(20, 3):
         prompt = np.append(tokens(request.prefix.scope % 3, 2 * BLOCK), request.prompt(1000)[::64])
         chains.append(sim.run(prompt).request.keys)
@@ -145,7 +146,7 @@ def test_no_tier_keeps_a_block_whose_prefix_is_gone_whatever_the_stays():
     assert sim.total("onboard_bytes") and sim.coordinator.hit_stats.tokens["evicted"]
 
 
-def test_a_stay_goes_with_a_page_to_the_host_tier_and_back():
+def test_a_bonus_goes_with_a_page_to_the_host_tier_and_back():
     sim, kept = Sim(8 * BLOCK, 16 * BLOCK), tokens(0, 4 * BLOCK + 1)
     keys = sim.run(kept).request.keys
     until = sim.rank.pool.evict_order[sim.rank.pool.find(keys)] + (1 << 40)
@@ -185,8 +186,16 @@ def test_a_failed_load_is_a_miss_and_no_hit():
 
 
 def test_a_new_coordinator_carries_on_from_the_tiers_time():
-    forecast = LearnedEviction("learned", BLOCK)
-    forecast.catch_up(5000)
-    assert (
-        forecast.begin(new_request(1, tokens(0, 20), 1, root_key(b""), BLOCK, reuse=True)).eviction_bonus.clock == 5001
-    )
+    policy = new_eviction_policy("learned", BLOCK)
+    policy.catch_up(5000)
+    assert policy.begin(new_request(1, tokens(0, 20), 1, root_key(b""), BLOCK, reuse=True)).eviction_bonus.clock == 5001
+
+
+def test_a_new_policy_takes_one_method_and_one_registration(monkeypatch):
+    class EvictNewBlocksFirst(EvictionPolicy):
+        def _bonuses(self, features, blocks, seen_blocks):
+            return (1000, 1000), (0, 0)
+
+    monkeypatch.setitem(EVICTION_POLICIES, "new_first", EvictNewBlocksFirst)
+    rate, estimates = replay(np.where(AT % 3, 1000 + AT, AT // 3 % 40), "new_first", 300)
+    assert rate > 0.25 and estimates[4] > 0  # LRU hits nothing here

@@ -18,9 +18,9 @@ from kvtide.core.coordinator.prefix_directory import Directory, cached_tokens
 from kvtide.core.coordinator.queue import Queue, RequestState
 from kvtide.core.coordinator.remote_fetch import RemoteFetcher
 from kvtide.core.pages.arrays import Tokens
-from kvtide.core.pages.eviction import SHORT_ANSWER, EvictionPolicy
+from kvtide.core.pages.eviction import SHORT_ANSWER
 from kvtide.core.pages.footprint import Footprint
-from kvtide.core.policy.learned_eviction import LearnedEviction
+from kvtide.core.policy.eviction_policies import new_eviction_policy
 from kvtide.core.protocol.host import NO_KEY_STATE, HostReport, HostState, KeyState, ToNode
 from kvtide.core.protocol.prefix import Prefix
 from kvtide.core.protocol.rank import (
@@ -79,7 +79,7 @@ class Coordinator:
         footprint: Footprint,
         incarnation: int,
         max_queue: int,
-        eviction: EvictionPolicy = "learned",
+        eviction: str = "learned",
         weights: Mapping[str, float] = ONE_TENANT,
         epochs: Epochs | None = None,
     ) -> None:
@@ -92,7 +92,7 @@ class Coordinator:
         self.notices: list[Started | Ended] = []
         self.counters: Counter[str] = Counter()
         self.handles = count(incarnation)
-        self.forecast = LearnedEviction(eviction, footprint.block_size)
+        self.forecast = new_eviction_policy(eviction, footprint.block_size)
         self.hit_stats = HitStats(self.forecast, footprint.block_size)
         self.epochs = epochs or Epochs(weights, incarnation, footprint.block_size)
         self.key_states, self._fetcher = (

@@ -12,7 +12,7 @@ from kvtide.core.coordinator.remote_fetch import RemoteFetcher
 from kvtide.core.coordinator.stalls import StallBreaker
 from kvtide.core.pages.footprint import Footprint
 from kvtide.core.pages.keys import Key
-from kvtide.core.policy.learned_eviction import LearnedEviction
+from kvtide.core.policy.eviction import EvictionPolicy
 from kvtide.core.protocol.rank import Backlog, Flush, Offer, ToRank
 from kvtide.core.protocol.request import WaitReason
 
@@ -31,7 +31,7 @@ class Dispatcher:
         footprint: Footprint,
         ranks: dict[int, RankView],
         queue: Queue,
-        forecast: LearnedEviction,
+        forecast: EvictionPolicy,
         epochs: Epochs,
         fetcher: RemoteFetcher,
         entries: dict[int, RequestState],

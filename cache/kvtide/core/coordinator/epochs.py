@@ -12,7 +12,7 @@ from kvtide.core.coordinator.queue import RequestState, Scope
 from kvtide.core.pages.arrays import Ints
 from kvtide.core.pages.keys import Key, chain, digest, root_key
 from kvtide.core.pages.labels import ADAPTER, DEAD, SALT, TENANT, TENANT_SHIFT, label_of
-from kvtide.core.policy.learned_eviction import PromptAccess
+from kvtide.core.policy.eviction import PromptAccess
 from kvtide.core.protocol.host import KeyState
 from kvtide.core.protocol.request import Request
 

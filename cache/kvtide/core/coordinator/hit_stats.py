@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from kvtide.core.coordinator.placement import NodeView, RankView
 from kvtide.core.coordinator.queue import RequestState
-from kvtide.core.policy.learned_eviction import LearnedEviction
+from kvtide.core.policy.eviction import EvictionPolicy
 from kvtide.layout.groups import Layout
 
 TIERS = ("device", "host", "disk")
@@ -24,7 +24,7 @@ def cache_blocks(layout: Layout, ranks: Iterable[RankView], nodes: Iterable[Node
 class HitStats:
     """Each prompt token that has been prefilled is counted once: under the tier that had it, or why none did."""
 
-    def __init__(self, forecast: LearnedEviction, block_size: int) -> None:
+    def __init__(self, forecast: EvictionPolicy, block_size: int) -> None:
         self.tokens: Counter[str] = Counter()
         self._forecast, self._block_size = forecast, block_size
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from kvtide.core.pages.keys import Key
-from kvtide.core.policy.learned_eviction import PromptAccess
+from kvtide.core.policy.eviction import PromptAccess
 from kvtide.core.protocol.request import Request, WaitReason
 
 AGING_S = 1.0  # one point of priority is worth this much waiting, so nothing waits for ever

@@ -14,7 +14,7 @@ from kvtide.core.coordinator.queue import RequestState, Scope
 from kvtide.core.pages.keys import Key
 from kvtide.core.pages.labels import TENANT_SHIFT
 from kvtide.core.pages.pool import Change
-from kvtide.core.policy.learned_eviction import PromptAccess
+from kvtide.core.policy.eviction import PromptAccess
 from kvtide.core.protocol.connector import (
     Claim,
     EngineHello,

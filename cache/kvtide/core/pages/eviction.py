@@ -2,13 +2,11 @@
 
 import heapq
 from itertools import pairwise
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from kvtide.core.pages.arrays import NO_INTS, Ints, joined, widen
-
-EvictionPolicy = Literal["learned", "lru"]
 
 SHORT_ANSWER = 32  # tokens
 DEPTH_BITS = 24  # the low bits of a page's time, by which a block goes before those that lead up to it

@@ -1,236 +1,169 @@
-"""Learning which blocks come back, from every request's keys. docs/caching.md has the reasoning."""
+"""The default eviction policy, which learns which blocks are reused. docs/caching.md has the reasoning."""
 
 import math
 from bisect import bisect
-from typing import NamedTuple
 
 import numpy as np
 
 from kvtide.core.pages.arrays import Floats
-from kvtide.core.pages.eviction import SHORT_ANSWER, EvictionBonus, EvictionPolicy
 from kvtide.core.policy import reuse_model
-from kvtide.core.policy.reuse_history import MAX_SERIAL, ReuseHistory
-from kvtide.core.protocol.request import Request
+from kvtide.core.policy.eviction import REAL_SIZE, SIZES, Bonus, EvictionPolicy, PromptFeatures
 
-SIZES = (0.25, 0.5, 1.0, 2.0, 4.0)  # of the cache, at which the hit rate is estimated
-ACTUAL = SIZES.index(1)
 TURNS = (1, 2, 3, 6)
 NEW_TOKENS = (2560,)
-LONG_GAP = 0.75  # lifetimes under LRU, since the turn before
-# Known or new part, turn, gap, new tokens, long or short answer.
-TRAITS = (2, len(TURNS) + 1, 2, len(NEW_TOKENS) + 1, 2)
-KINDS = math.prod(TRAITS)
-MIN_BLOCKS = 8
-FIT_EVERY = (16, 1024)  # requests: half a lifetime under LRU, within these
-# Lifetimes under LRU, and at least so many requests, over which evidence fades, and the score against LRU.
+LONG_GAP = 0.75  # LRU lifetimes since the previous turn
+# A class is one combination of: known or new blocks, turn, long gap or not, new tokens, long or short answer.
+FEATURES = (2, len(TURNS) + 1, 2, len(NEW_TOKENS) + 1, 2)
+CLASSES = math.prod(FEATURES)
+# Time constants of decay, in LRU lifetimes but at least so many requests: of the reuse counts, and of the recent hits.
 MEMORY, MIN_MEMORY = 16, 4000
 RECENT, MIN_RECENT = 8, 200
-WARM_UP = 3  # lifetimes under LRU. Sooner than that, nothing is known of the blocks that come back late
-LONGEST_STAY = 12  # lifetimes under LRU, which is as far as the history reaches
-UNSEEN_AGES = 2  # buckets, by which a stay may pass the greatest age that its kind has been seen at
-FILL = 0.9  # of the cache that stays are planned for: to plan for too much is to evict blocks just before they return
-# By how much the imagined cache must beat LRU for stays to begin, and to go on. It changes its mind for free, and the
-# real one pays for every change.
-MARGINS = (1.08, 1.0)
-# The traffic has changed if, between two fits, LRU would have hit so many returns and the real cache under this share.
-COLLAPSE_SHARE, COLLAPSE_RETURNS = 0.5, 8
-SCATTER = 159  # 256 over the golden ratio, which spreads successive lots evenly
+WARM_UP = 3  # LRU lifetimes. Before that, nothing is known of the blocks that are reused late
+LONGEST_KEEP = 12  # LRU lifetimes, which is as far as the history reaches
+UNSEEN_AGES = 2  # age buckets by which a class may be kept beyond the greatest age at which it has been seen
+FILL = 0.9  # share of the cache that is planned for: planning for too much evicts blocks just before their reuse
+# The shadow cache's hits over LRU's that turn bonuses on, and that keep them on. The real cache pays for each switch.
+ON_MARGIN, OFF_MARGIN = 1.08, 1.0
+COLLAPSE_SHARE, COLLAPSE_REUSES = 0.5, 8
+SCATTER = 159  # 256 over the golden ratio, which spreads successive conversations evenly over the sample buckets
 
 
-class PromptAccess(NamedTuple):
-    """One request, as the history saw it."""
+class LearnedEviction(EvictionPolicy):
+    """Learns at which ages each class of block is reused, and keeps the classes with the most hits for their memory.
 
-    eviction_bonus: EvictionBonus
-    prompt_tokens: int
-    seen_tokens: int  # how far any earlier request went with it
-    history: ReuseHistory
-    runs: list[tuple[int, int]]  # serial and kind
-    invalidated: bool = False  # since it was seen
-
-
-class LearnedEviction:
-    """Sorts each prompt's known part and its new part into kinds, and learns at what ages each kind comes back.
-
-    Time is counted in requests. Beside the cache it follows two imagined ones, learned and LRU, at several sizes. They
-    give the estimates. Unless the learned one is ahead at the real size, every block gets the same stay, which is LRU.
+    A second shadow cache follows this policy. While it does not beat the shadow LRU cache, every bonus is zero.
     """
 
-    def __init__(self, eviction: EvictionPolicy, block_size: int, cache_blocks: int = 0) -> None:
-        self.epoch = 0  # how far the tiers' clocks are ahead of this one
-        self.bonus = [[0] * KINDS] * 2  # each kind's stay: for those that lose the draw, and those that win
-        self._eviction, self._block_size = eviction, block_size
-        self._now, self._fitted, self._fit_at = 0, 0, FIT_EVERY[0]
-        self._cache_blocks = max(MIN_BLOCKS, cache_blocks)
-        self.history = ReuseHistory(self._cache_blocks)
-        self._fresh = np.zeros((KINDS, reuse_model.AGES))  # blocks that have come back since the last fit
-        self._returns, self._exposure = np.zeros_like(self._fresh), np.zeros_like(self._fresh)
-        self._returning = 0.0  # blocks for each request, lately
-        self._squares = 0.0  # of the returns' sizes, by which to tell the size of a typical one
-        self._fresh_squares = 0.0  # the same since the last fit
-        self._kept = np.ones((2, len(SIZES), KINDS, reuse_model.AGES))  # by the LRU cache, and the learned one
-        self._recent = np.zeros((2, len(SIZES)))  # their hits, lately
-        self._lifetime = 1.0  # for how long LRU keeps a block, at the real size
-        self._found = 0.0  # blocks that the real cache has had, since the last fit
-        self._record = np.zeros(2)  # the real cache's hits and the learned one's, while stays were given
-        self._learning = np.zeros(len(SIZES), np.bool_)  # whether a cache of each size would give stays
-        self._hits = np.zeros((2, len(SIZES)))  # so far: under LRU, and what stays have added to that
-        self._real_lead = 0.0  # what they have added in the real cache
-        self._stays_end = 0  # when the last of those that have been given runs out
-        self._share = 0.0  # of the kind that fits only in part, for which conversations draw lots
+    classes = CLASSES
 
-    def resize(self, cache_blocks: int) -> None:
-        """The history starts again if it would be over its allowance, has become much too small, or is used up."""
-        self._cache_blocks = max(MIN_BLOCKS, cache_blocks)
-        if not 0.9 <= self._cache_blocks / self.history.cache_blocks <= 1.5 or self.history.opened > MAX_SERIAL:
-            self.history = ReuseHistory(self._cache_blocks)
+    def __init__(self, block_size: int, cache_blocks: int = 0) -> None:
+        super().__init__(block_size, cache_blocks)
+        self.bonus = [[0] * CLASSES] * 2  # by class: for conversations outside the sample, and for those in it
+        self._sample_share = 0.0  # of the conversations, which get to keep the classes that fit only in part
+        self._bonuses_expire = 0  # when the longest bonus given so far runs out
+        self._enabled = np.zeros(len(SIZES), np.bool_)  # whether a cache of each size would give bonuses
+        self._shadow_learned = np.ones_like(self._shadow_lru)
+        # Decaying sums, from which the reuse rates are fitted.
+        self._reuses = np.zeros_like(self._reused)
+        self._exposure = np.zeros_like(self._reused)  # blocks times the requests for which they waited
+        self._squares = 0.0
+        # Decaying sums of hits: of LRU's and the learned shadow cache, and of the real and the latter with bonuses on.
+        self._recent_hits = np.zeros((2, len(SIZES)))
+        self._enabled_hits = np.zeros(2)
+        # Hits over LRU's while bonuses were on, up to the last refit.
+        self._shadow_gain = np.zeros(len(SIZES))
+        self._real_gain = 0.0
 
-    def catch_up(self, clock: int) -> None:
-        """A tier may have been told the time by an earlier coordinator."""
-        self.epoch = max(self.epoch, clock - self._now)
+    def _classify(self, blocks: int, seen_blocks: int, previous: int | None) -> PromptFeatures:
+        history = self.history
+        turn = long_gap = 0
+        bucket = self._now * SCATTER % 256
+        # A prompt continues a conversation if it repeats most of an earlier one. A shared system prompt is not enough.
+        if previous is not None and 2 * seen_blocks > history.prompt_blocks.item(previous):
+            turn = history.turns.item(previous) + 1
+            bucket = history.sample_buckets.item(previous)
+            long_gap = int(self._now - history.ended.item(previous) > LONG_GAP * self._lifetime)
+        growth = bisect(NEW_TOKENS, (blocks - seen_blocks) * self._block_size)
+        known_class = 2 * ((bisect(TURNS, turn) * FEATURES[2] + long_gap) * FEATURES[3] + growth)
+        return PromptFeatures(turn, bucket, known_class, known_class + CLASSES // 2)
 
-    def estimates(self) -> dict[float, float]:
-        """The tokens that a cache of each size would have hit so far.
+    def _bonuses(self, features: PromptFeatures, blocks: int, seen_blocks: int) -> tuple[Bonus, Bonus]:
+        bonus = self.bonus[1 if features.sample_bucket < 256 * self._sample_share else 0]
+        known_long, known_short = bonus[features.known_class : features.known_class + 2]
+        new_long, new_short = bonus[features.new_class : features.new_class + 2]
+        if seen_blocks == blocks:
+            new_long = min(new_long, known_long)
+            new_short = min(new_short, known_short)
+        return (max(known_long, new_long), max(known_short, new_short)), (new_long, new_short)
 
-        An imagined cache changes its mind for free, so its lead over LRU is discounted as the real one's was.
-        """
-        (lru, lead), real_lead = self._totals(self._fresh_hits())
-        came_true = np.clip((real_lead + self._cache_blocks) / (max(0, lead[ACTUAL]) + self._cache_blocks), 0, 1)
-        gains = came_true * lead
-        gains[ACTUAL] = min(gains[ACTUAL], max(0, real_lead))
-        return dict(zip(SIZES, ((lru + gains) * self._block_size).tolist(), strict=True))
+    def _gain_over_lru(self) -> Floats:
+        """The shadow cache switches policy for free, so its gain is scaled by the share that the real cache got."""
+        shadow_gain, real_gain = self._gains()
+        achieved = (real_gain + self._cache_blocks) / (max(0, shadow_gain[REAL_SIZE]) + self._cache_blocks)
+        gains: Floats = np.clip(achieved, 0, 1) * shadow_gain
+        gains[REAL_SIZE] = min(gains[REAL_SIZE], max(0, real_gain))
+        return gains
 
-    def begin(self, request: Request) -> PromptAccess:
-        """Learn from a request that is about to start. Follow with `end`."""
-        self._now += 1
-        if self._now >= self._fit_at:
-            self._fit()
-        history, keys = self.history, request.keys
-        if not keys:
-            return PromptAccess(EvictionBonus(self.epoch + self._now), len(request.tokens), 0, history, [])
-        recall = history.recall(keys)
-        known = seen = turn = gap = 0
-        lot = self._now * SCATTER % 256
-        for start, known, last in history.stretches(recall):
-            self._came_back(last, known - start)
-        if known:
-            seen = recall.blocks.item(known - 1) + 1
-            # To share a system prompt is not to carry a conversation on.
-            if 2 * seen > history.prompt_blocks.item(last):
-                turn, lot = history.turns.item(last) + 1, history.lots.item(last)
-                gap = self._now - history.ended.item(last) > LONG_GAP * self._lifetime
-        new_tokens = (len(keys) - seen) * self._block_size
-        head = 2 * ((bisect(TURNS, turn) * TRAITS[2] + gap) * TRAITS[3] + bisect(NEW_TOKENS, new_tokens))
-        tail = head + KINDS // 2
-        runs = [
-            (history.open(recall, part, len(keys), turn, lot, kind), kind)
-            for part, kind in ((slice(known), head), (slice(known, len(recall.blocks)), tail))
-            if part.stop > (part.start or 0)
-        ]
-        bonus = self.bonus[lot < 256 * self._share]
-        tails = bonus[tail], bonus[tail + 1]
-        if seen == len(keys):
-            tails = min(tails[0], bonus[head]), min(tails[1], bonus[head + 1])
-        heads = max(bonus[head], tails[0]), max(bonus[head + 1], tails[1])
-        eviction_bonus = EvictionBonus(self.epoch + self._now, seen, heads, tails)
-        return PromptAccess(eviction_bonus, len(request.tokens), seen * self._block_size, history, runs)
+    def _gains(self) -> tuple[Floats, float]:
+        """`_shadow_gain` and `_real_gain`, including the hits since the last refit."""
+        lru = self._hits_since_refit(self._shadow_lru)
+        shadow_gain = np.where(self._enabled, self._hits_since_refit(self._shadow_learned) - lru, 0)
+        real_gain = self._found - lru[REAL_SIZE] if self._enabled[REAL_SIZE] else 0
+        return self._shadow_gain + shadow_gain, self._real_gain + real_gain
 
-    def found(self, access: PromptAccess, cached_tokens: int) -> None:
-        """What the real cache had of a prompt, on any rank."""
-        self._found += min(cached_tokens, access.seen_tokens) / self._block_size
-
-    def end(self, access: PromptAccess, generated: int) -> None:
-        for serial, kind in access.runs:
-            access.history.close(serial, self._now, kind + (generated < SHORT_ANSWER))
-
-    def _came_back(self, run: int, sampled: int) -> None:
-        history, blocks = self.history, sampled * self.history.one_in
-        history.waiting[run] -= sampled
-        self._fresh[history.kinds.item(run), bisect(reuse_model.LIMITS, self._now - history.ended.item(run))] += blocks
-        self._fresh_squares += blocks * blocks
-
-    def _fresh_hits(self) -> Floats:
-        return self._kept.reshape(2, len(SIZES), -1) @ self._fresh.ravel()
-
-    def _totals(self, hits: Floats) -> tuple[Floats, float]:
-        """`_hits` and `_real_lead`, with these hits since the last fit."""
-        lru, learned = hits
-        real_lead = (self._found - lru[ACTUAL]) * self._learning[ACTUAL]
-        return self._hits + np.stack([lru, (learned - lru) * self._learning]), self._real_lead + real_lead
-
-    def _fit(self) -> None:
-        history, elapsed = self.history, self._now - self._fitted
-        used = slice(history.opened + 1)
-        cells = np.searchsorted(reuse_model.LIMITS, self._now - history.ended[used], "right")
-        cells += history.kinds[used] * reuse_model.AGES
-        waiting = np.bincount(cells, history.waiting[used], self._fresh.size).reshape(KINDS, -1).astype(np.float64)
-        waiting *= history.one_in
-
-        sizes = np.array(SIZES) * self._cache_blocks
-        by_age = reuse_model.kept(-np.arange(reuse_model.AGES, dtype=float)[None], waiting.sum(axis=0), sizes)
-        lifetimes = np.where(waiting.sum() > sizes, by_age[:, 0] @ np.diff(reuse_model.EDGES), self._now)
-        self._lifetime = lifetime = lifetimes.item(ACTUAL)
-        self._score(lifetimes)
-        self._stays_end = max(self._stays_end, self._now + max(self.bonus[1]))
-        if not self._learning[ACTUAL]:
-            # A page's time cannot be taken back, so the clock jumps. Or old stays would keep new blocks out for long.
-            self.epoch, self._stays_end = self.epoch + max(0, self._stays_end - self._now), 0
-        self._returning = self._fresh.sum() / elapsed
-        self._returns += self._fresh
-        self._squares, self._fresh_squares = self._squares + self._fresh_squares, 0
+    def _refit(self, waiting: Floats, lifetimes: Floats, next_shadow_lru: Floats) -> None:
+        elapsed = self._now - self._last_refit
+        self._compare_with_lru(lifetimes)
+        self._bonuses_expire = max(self._bonuses_expire, self._now + max(self.bonus[1]))
+        if not self._enabled[REAL_SIZE]:
+            # Timestamps cannot be lowered, so the clock jumps past them. Otherwise old blocks would keep new ones out.
+            self._clock_offset += max(0, self._bonuses_expire - self._now)
+            self._bonuses_expire = 0
+        self._reuses += self._reused
+        self._squares += self._reused_squares
         self._exposure += waiting * elapsed
-        self._fresh[:], self._kept[:], self.bonus = 0, by_age, [[0] * KINDS] * 2
-        if self._eviction == "learned" and self._returns.any():
-            self._learn(waiting, sizes, lifetime)
+        self._shadow_learned[:] = next_shadow_lru
+        self.bonus = [[0] * CLASSES] * 2
+        if self._reuses.any():
+            self._learn(waiting)
 
-        fading = math.exp(-elapsed / max(MIN_MEMORY, MEMORY * lifetime))
-        for evidence in self._returns, self._exposure, self._record:
-            evidence *= fading
-        self._squares *= fading
-        self._recent *= np.exp(-elapsed / np.maximum(MIN_RECENT, RECENT * lifetimes))
-        interval = max(int(np.clip(lifetime / 2, *FIT_EVERY)), len(cells) // 256)
-        self._fitted, self._fit_at = self._now, self._now + interval
+        decay = math.exp(-elapsed / max(MIN_MEMORY, MEMORY * self._lifetime))
+        for counts in self._reuses, self._exposure, self._enabled_hits:
+            counts *= decay
+        self._squares *= decay
+        self._recent_hits *= np.exp(-elapsed / np.maximum(MIN_RECENT, RECENT * lifetimes))
 
-    def _score(self, lifetimes: Floats) -> None:
-        """Credit the imagined caches with what has come back, and decide whether to give stays."""
-        hits = self._fresh_hits()
-        self._hits, self._real_lead = self._totals(hits)
-        self._recent += hits
-        if self._learning[ACTUAL]:
-            self._record += self._found, hits[1, ACTUAL]
-            if self._collapsed(hits.item(0, ACTUAL)):
-                self._recent[:, ACTUAL] = hits.item(0, ACTUAL), self._found
-        real, imagined = self._record + self._cache_blocks  # so that a short record says little
-        lru, learned = self._recent.copy()
-        learned[ACTUAL] *= min(1, real / imagined)
-        ahead = learned > np.take(MARGINS, self._learning) * lru
-        self._learning, self._found = ahead & (self._now > WARM_UP * lifetimes), 0
+    def _compare_with_lru(self, lifetimes: Floats) -> None:
+        """Decide for each size whether bonuses are on until the next refit."""
+        lru = self._hits_since_refit(self._shadow_lru)
+        learned = self._hits_since_refit(self._shadow_learned)
+        self._shadow_gain, self._real_gain = self._gains()
+        self._recent_hits += lru, learned
+        if self._enabled[REAL_SIZE]:
+            self._enabled_hits += self._found, learned[REAL_SIZE]
+            if self._has_collapsed(lru.item(REAL_SIZE)):
+                self._recent_hits[:, REAL_SIZE] = lru[REAL_SIZE], self._found
+        real, shadow = self._enabled_hits + self._cache_blocks  # a prior, so that a few hits change little
+        lru, learned = self._recent_hits.copy()
+        learned[REAL_SIZE] *= min(1, real / shadow)
+        ahead = learned > np.where(self._enabled, OFF_MARGIN, ON_MARGIN) * lru
+        self._enabled = ahead & (self._now > WARM_UP * lifetimes)
 
-    def _collapsed(self, lru_blocks: float) -> bool:
-        """Then the lead that stays have built up says nothing, and to wait until it fades would cost turnovers."""
-        typical_blocks = self._fresh_squares / max(1.0, float(self._fresh.sum()))
-        return self._found < COLLAPSE_SHARE * lru_blocks and lru_blocks >= COLLAPSE_RETURNS * typical_blocks
+    def _has_collapsed(self, lru_hits: float) -> bool:
+        """True if the real hits since the last refit fell far below LRU's, over enough reuses to rule out chance.
 
-    def _learn(self, waiting: Floats, sizes: Floats, lifetime: float) -> None:
-        ages = int(np.flatnonzero((self._exposure + self._returns).any(axis=0))[-1]) + 1
-        returns, exposure = (values[:, :ages].reshape(*TRAITS, ages) for values in (self._returns, self._exposure))
-        rates = reuse_model.hazards(returns, exposure, max(1, self._squares / self._returns.sum())).reshape(KINDS, ages)
-        worths = reuse_model.worth(rates)
-        # A later turn's new part cannot be kept, or come back, without its known part.
-        known, new = worths.reshape(*TRAITS, ages)[:, 1:]
+        Then the workload has changed, and the policy falls back to LRU without waiting for its past gain to decay.
+        """
+        typical_blocks = self._reused_squares / max(1.0, float(self._reused.sum()))
+        return self._found < COLLAPSE_SHARE * lru_hits and lru_hits >= COLLAPSE_REUSES * typical_blocks
+
+    def _learn(self, waiting: Floats) -> None:
+        """Fit the reuse rates, and from them fill the shadow cache and set the bonuses."""
+        ages = int(np.flatnonzero((self._exposure + self._reuses).any(axis=0))[-1]) + 1
+        reuses, exposure = (values[:, :ages].reshape(*FEATURES, ages) for values in (self._reuses, self._exposure))
+        rates = reuse_model.reuse_rates(reuses, exposure, max(1, self._squares / self._reuses.sum()))
+        density = reuse_model.hit_density(rates.reshape(CLASSES, ages))
+        # The new blocks of a later turn cannot be kept, or reused, without its known blocks.
+        known, new = density.reshape(*FEATURES, ages)[:, 1:]
         np.minimum(new, known, out=new)
-        self._kept[1, :, :, :ages] = reuse_model.kept(worths, waiting[:, :ages], sizes)
-        if self._learning[ACTUAL]:
-            self._give_stays(reuse_model.plan(worths, waiting[:, :ages], FILL * self._cache_blocks), lifetime)
+        sizes = np.array(SIZES) * self._cache_blocks
+        self._shadow_learned[:, :, :ages] = reuse_model.kept(density, waiting[:, :ages], sizes)
+        if self._enabled[REAL_SIZE]:
+            self._set_bonuses(reuse_model.plan(density, waiting[:, :ages], FILL * self._cache_blocks))
 
-    def _give_stays(self, shares: Floats, lifetime: float) -> None:
-        """`shares` is [kinds, ages]: how much of each the plan keeps."""
-        ages, self._share = shares.shape[1], float(shares[shares < 1].max(initial=0))
-        whole, partly = (shares == 1).sum(axis=1), (shares > 0).sum(axis=1)  # in buckets of age
-        if self._share:
-            # A kind that has never been seen so old has taken too little room in the plan. It draws lots as well,
-            # unless it would fit even if all the blocks that come back were of that kind.
-            oldest = ((self._exposure[:, :ages] > 0) * np.arange(ages)).max(axis=1)
-            fits = self._returning * reuse_model.EDGES[whole] < FILL * self._cache_blocks
-            whole *= fits | (whole <= oldest + UNSEEN_AGES)
-        stays = np.minimum(reuse_model.EDGES.take([whole, partly]), LONGEST_STAY * lifetime)
-        self.bonus = (stays - lifetime).astype(np.int64).tolist()
+    def _set_bonuses(self, shares: Floats) -> None:
+        """Turn a plan into bonuses. `shares` is [classes, ages]: the share of those blocks that the plan keeps."""
+        self._sample_share = float(shares[shares < 1].max(initial=0))
+        # The age buckets for which each class is kept: for all conversations, and for those in the sample.
+        for_all = np.count_nonzero(shares == 1, axis=1)
+        for_sample = np.count_nonzero(shares > 0, axis=1)
+        if self._sample_share:
+            # The plan underestimates the memory of a class that has never been seen so old. So only the sample keeps
+            # it, unless it would fit even if all reused blocks were of that class.
+            ages = shares.shape[1]
+            oldest = np.where(self._exposure[:, :ages] > 0, np.arange(ages), 0).max(axis=1)
+            reused_per_request = self._reused.sum() / (self._now - self._last_refit)
+            fits = reused_per_request * reuse_model.EDGES[for_all] < FILL * self._cache_blocks
+            for_all = np.where(fits | (for_all <= oldest + UNSEEN_AGES), for_all, 0)
+        keep_for = np.minimum(reuse_model.EDGES.take([for_all, for_sample]), LONGEST_KEEP * self._lifetime)
+        self.bonus = (keep_for - self._lifetime).astype(np.int64).tolist()

@@ -1,4 +1,4 @@
-"""Which blocks have been asked for, and by which request last. It outlives the blocks themselves."""
+"""Records which request last used each block. Like ARC's ghost lists, it remembers blocks that have been evicted."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -9,77 +9,88 @@ import numpy as np
 from kvtide.core.pages.arrays import Ints, Tokens
 from kvtide.core.pages.keys import Key
 
-# For each block of the cache: 12 x 8 bytes of table and 4 x 20 bytes of runs, 176 in all.
-SETS, WAYS, RUNS = 3, 4, 4
-MAX_BLOCKS = 1 << 18  # a larger cache is known by a sample of its keys
-MAX_SERIAL = (1 << 32) - (1 << 24)  # of a run; a history that comes to it must be replaced
-OPEN = 1 << 62  # when a run ended, while its request is still running
+# For each block of the cache: 12 x 8 bytes of table and 4 x 20 bytes of spans, 176 in all.
+SETS, WAYS, SPANS = 3, 4, 4
+MAX_BLOCKS = 1 << 18  # for a larger cache, only a sample of the keys is recorded
+MAX_SERIAL = (1 << 32) - (1 << 24)  # of a span; a history that reaches it must be replaced
+RUNNING = 1 << 62  # the end time of a span whose request has not finished
 
 
-class Recall(NamedTuple):
-    """What is known of a prompt's sampled blocks, and where each is to be noted."""
+class HistoryLookup(NamedTuple):
+    """What the history has for each sampled block of a prompt."""
 
-    blocks: Ints
-    serials: Tokens  # of the run that last had each, or 0
-    slots: Ints
+    blocks: Ints  # its position in the prompt
+    serials: Tokens  # of the span that last had each, or 0
+    slots: Ints  # where in the table to record it
     tags: Tokens
 
 
 class ReuseHistory:
-    """A ring of runs, which are stretches of one request's blocks, and a table from each key to its latest run.
+    """A ring buffer of spans, and a set-associative table from each key to the latest span that had it.
 
-    Both forget the oldest first. The table has only 32 bits of a key, so it guides and counts, and never finds KV.
+    A span is a range of one request's blocks. Both structures drop their oldest entries first. The table keeps only 32
+    bits of a key, so it is used for statistics and never to find KV.
     """
 
     def __init__(self, cache_blocks: int) -> None:
         self.cache_blocks = cache_blocks
         self.one_in = -(-cache_blocks // MAX_BLOCKS)
         blocks = cache_blocks // self.one_in
-        self.opened = 0  # the latest run's serial
+        self.last_serial = 0  # the latest span's serial
         self._tags = np.zeros((SETS * blocks, WAYS), np.uint32)
         self._serials = np.zeros_like(self._tags)
-        # By run.
-        self.ended = np.zeros(RUNS * blocks, np.int64)
-        self.waiting = np.zeros(RUNS * blocks, np.int32)  # its sampled blocks that have not come back
-        self.prompt_blocks = np.zeros(RUNS * blocks, np.int32)
-        self.turns = np.zeros(RUNS * blocks, np.uint8)
-        self.lots = np.zeros(RUNS * blocks, np.uint8)
-        self.kinds = np.zeros(RUNS * blocks, np.int16)
+        # By span.
+        self.ended = np.zeros(SPANS * blocks, np.int64)
+        self.waiting = np.zeros(SPANS * blocks, np.int32)  # its sampled blocks that have not been reused
+        self.prompt_blocks = np.zeros(SPANS * blocks, np.int32)
+        self.turns = np.zeros(SPANS * blocks, np.uint8)
+        self.sample_buckets = np.zeros(SPANS * blocks, np.uint8)
+        self.classes = np.zeros(SPANS * blocks, np.int16)
 
-    def recall(self, keys: list[Key]) -> Recall:
-        words, blocks = np.frombuffer(b"".join(keys), np.uint32).reshape(-1, 8), np.arange(len(keys))
+    def look_up(self, keys: list[Key]) -> HistoryLookup:
+        words = np.frombuffer(b"".join(keys), np.uint32).reshape(-1, 8)
+        blocks = np.arange(len(keys))
         if self.one_in > 1:
             blocks = blocks[words[:, 2] % self.one_in == 0]
             words = words[blocks]
-        sets, tags = (words[:, 0] % len(self._tags)).astype(np.int64), words[:, 1]
+        sets = (words[:, 0] % len(self._tags)).astype(np.int64)
+        tags = words[:, 1]
         others = self._tags.take(sets, axis=0) != words[:, 1:2]
         slots = sets * WAYS + (self._serials.take(sets, axis=0) * others).argmin(axis=1)  # its own, or else the oldest
-        return Recall(blocks, self._serials.take(slots) * (self._tags.take(slots) == tags), slots, tags)
+        return HistoryLookup(blocks, self._serials.take(slots) * (self._tags.take(slots) == tags), slots, tags)
 
-    def stretches(self, recall: Recall) -> Iterator[tuple[int, int, int]]:
-        """The known stretches of the sampled blocks, in order: where each starts and ends, and the run that had it."""
-        serials, forgotten = recall.serials, max(0, self.opened - len(self.ended))
+    def matches(self, lookup: HistoryLookup) -> Iterator[tuple[int, int, int]]:
+        """The ranges of sampled blocks that the history has, in order: start, end, and the span that last had them."""
+        serials = lookup.serials
+        forgotten = max(0, self.last_serial - len(self.ended))
         if len(serials):
             for start, end in pairwise([-1, *(serials[1:] != serials[:-1]).nonzero()[0].tolist(), len(serials) - 1]):
                 if (serial := serials.item(end)) > forgotten:
                     yield start + 1, end + 1, serial % len(self.ended)
 
     def seen_blocks(self, keys: list[Key]) -> int:
-        """How far any earlier request went with this prompt."""
-        recall = self.recall(keys)
-        return max((recall.blocks.item(end - 1) + 1 for _, end, _ in self.stretches(recall)), default=0)
+        """The length of the longest prefix that an earlier prompt had."""
+        lookup = self.look_up(keys)
+        return max((lookup.blocks.item(end - 1) + 1 for _, end, _ in self.matches(lookup)), default=0)
 
-    def open(self, recall: Recall, part: slice, prompt_blocks: int, turn: int, lot: int, kind: int) -> int:
-        """Note a part of a prompt as a new run. Returns its serial."""
-        self.opened += 1
-        slots, run = recall.slots[part], self.opened % len(self.ended)
-        self._tags.put(slots, recall.tags[part])
-        self._serials.put(slots, self.opened)
-        self.ended[run], self.waiting[run], self.prompt_blocks[run] = OPEN, len(slots), prompt_blocks
-        self.turns[run], self.lots[run], self.kinds[run] = min(turn, 255), lot, kind
-        return self.opened
+    def add(self, lookup: HistoryLookup, part: slice, prompt_blocks: int, turn: int, bucket: int, class_: int) -> int:
+        """Record a part of a prompt as a new span, and return its serial."""
+        self.last_serial += 1
+        slots = lookup.slots[part]
+        span = self.last_serial % len(self.ended)
+        self._tags.put(slots, lookup.tags[part])
+        self._serials.put(slots, self.last_serial)
+        self.ended[span] = RUNNING
+        self.waiting[span] = len(slots)
+        self.prompt_blocks[span] = prompt_blocks
+        self.turns[span] = min(turn, 255)
+        self.sample_buckets[span] = bucket
+        self.classes[span] = class_
+        return self.last_serial
 
-    def close(self, serial: int, now: int, kind: int) -> None:
-        if self.opened - serial < len(self.ended):
-            run = serial % len(self.ended)
-            self.ended[run], self.kinds[run] = now, kind
+    def finish(self, serial: int, now: int, class_: int) -> None:
+        """Set a span's end time and final class, unless the ring has dropped it."""
+        if self.last_serial - serial < len(self.ended):
+            span = serial % len(self.ended)
+            self.ended[span] = now
+            self.classes[span] = class_

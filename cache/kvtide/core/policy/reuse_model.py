@@ -1,4 +1,4 @@
-"""How soon each kind of block comes back, and so what a cache of a given size should keep."""
+"""Estimates how soon each class of block is reused, and from that what a cache of a given size should keep."""
 
 import numpy as np
 
@@ -8,25 +8,26 @@ from kvtide.core.pages.arrays import Floats, Ints
 EDGES: Ints = np.unique(np.append(0, 1.25 ** np.arange(80)).astype(np.int64))
 AGES = len(EDGES) - 1
 LIMITS: list[int] = EDGES[1:-1].tolist()  # an age's bucket is how many of these it has reached
-TRAIT_DOUBT = 8.0  # how many returns it takes to half believe that a trait matters
-AGE_DOUBT = 8.0  # and that a kind has its own pattern over the ages
-TIE = 1.3  # worths within this factor of a plan's cut are taken for equal
+FEATURE_PRIOR = 8.0  # reuses at which a feature's measured effect gets half of the weight
+AGE_PRIOR = 8.0  # the same for a class's own pattern over the ages
+TIE = 1.3  # hit densities within this factor of a plan's threshold count as equal
 
 
-def hazards(returns: Floats, exposure: Floats, blocks_a_return: float) -> Floats:
-    """The rate at which blocks come back, by their traits and age: [*traits, ages], as are the first two.
+def reuse_rates(reuses: Floats, exposure: Floats, blocks_per_reuse: float) -> Floats:
+    """The hazard rate of reuse, by features and age. It is [*features, ages], like `reuses` and `exposure`.
 
-    Blocks return together, so evidence counts in returns. With little of it a kind is like the kinds that share its
-    traits, and with none all are alike.
+    A prompt reuses many blocks at once, so the priors are scaled by `blocks_per_reuse`. A class with little data gets
+    the rate of the classes that share its features.
     """
-    traits = tuple(range(returns.ndim - 1))
-    rate: Floats = returns.sum(axis=traits) / (exposure.sum(axis=traits) + 1e-9) * np.ones_like(returns)
-    for trait in 2 * traits:
-        others, doubt = tuple(set(range(returns.ndim)) - {trait}), TRAIT_DOUBT * blocks_a_return
+    features = tuple(range(reuses.ndim - 1))
+    rate: Floats = reuses.sum(axis=features) / (exposure.sum(axis=features) + 1e-9) * np.ones_like(reuses)
+    prior = FEATURE_PRIOR * blocks_per_reuse
+    for feature in 2 * features:  # two passes of iterative proportional fitting
+        others = tuple(set(range(reuses.ndim)) - {feature})
         expected = (rate * exposure).sum(axis=others, keepdims=True)
-        rate *= (returns.sum(axis=others, keepdims=True) + doubt) / (expected + doubt)
-    doubt = AGE_DOUBT * blocks_a_return
-    rate *= (_blur(returns) + doubt) / (_blur(rate * exposure) + doubt)
+        rate *= (reuses.sum(axis=others, keepdims=True) + prior) / (expected + prior)
+    prior = AGE_PRIOR * blocks_per_reuse
+    rate *= (_blur(reuses) + prior) / (_blur(rate * exposure) + prior)
     return rate
 
 
@@ -36,8 +37,8 @@ def _blur(values: Floats) -> Floats:
     return blurred
 
 
-def worth(rates: Floats) -> Floats:
-    """[kinds, ages] hits for each unit of memory-time, if a block is kept for as long as pays best.
+def hit_density(rates: Floats) -> Floats:
+    """[classes, ages] expected hits for each unit of memory-time, if a block is kept for the best length of time.
 
     It never rises with age, since a block cannot be kept later without being kept now.
     """
@@ -53,20 +54,20 @@ def worth(rates: Floats) -> Floats:
     return np.minimum.accumulate(best, axis=1)
 
 
-def kept(worths: Floats, waiting: Floats, sizes: Floats) -> Floats:
-    """[sizes, kinds, ages] the share of the waiting blocks that a cache of each size keeps, the worthiest first."""
-    _, level = np.unique(-worths.ravel(), return_inverse=True)
+def kept(density: Floats, waiting: Floats, sizes: Floats) -> Floats:
+    """[sizes, classes, ages] the share of the waiting blocks that a cache of each size keeps, densest in hits first."""
+    _, level = np.unique(-density.ravel(), return_inverse=True)
     blocks = np.bincount(level, waiting.ravel())
     shares: Floats = np.clip((sizes[:, None] - blocks.cumsum() + blocks) / (blocks + 1e-9), 0, 1)
-    return shares.take(level, axis=1).reshape(len(sizes), *worths.shape)
+    return shares.take(level, axis=1).reshape(len(sizes), *density.shape)
 
 
-def plan(worths: Floats, waiting: Floats, size: float) -> Floats:
-    """[kinds, ages] like `kept`, but all that lies near the cut has the same share.
+def plan(density: Floats, waiting: Floats, size: float) -> Floats:
+    """[classes, ages] like `kept`, but all blocks whose hit density is near the threshold get the same share.
 
-    Otherwise noise would rank kinds that are alike, and a real cache loses what it has invested when the order changes.
+    Otherwise noise would reorder classes that are alike, and at each change a real cache evicts blocks that it kept.
     """
     sizes = np.array([size])
-    cut = worths[kept(worths, waiting, sizes)[0] < 1].max(initial=0)
-    shares: Floats = kept(np.where((worths > cut / TIE) & (worths < cut * TIE), cut, worths), waiting, sizes)[0]
+    cut = density[kept(density, waiting, sizes)[0] < 1].max(initial=0)
+    shares: Floats = kept(np.where((density > cut / TIE) & (density < cut * TIE), cut, density), waiting, sizes)[0]
     return shares

@@ -1,0 +1,175 @@
+"""The interface of an eviction policy, and LRU. `eviction_policies.py` lists the policies by name.
+
+Every tier evicts by LRU timestamp, counted in requests. A policy changes that order in one way: it gives each request
+an eviction bonus, which is added to the timestamps of the request's blocks.
+"""
+
+from abc import ABC, abstractmethod
+from bisect import bisect
+from typing import NamedTuple
+
+import numpy as np
+
+from kvtide.core.pages.arrays import Floats
+from kvtide.core.pages.eviction import SHORT_ANSWER, EvictionBonus
+from kvtide.core.policy import reuse_model
+from kvtide.core.policy.reuse_history import MAX_SERIAL, ReuseHistory
+from kvtide.core.protocol.request import Request
+
+SIZES = (0.25, 0.5, 1.0, 2.0, 4.0)  # multiples of the cache's size, at which the hit rate is estimated
+REAL_SIZE = SIZES.index(1)
+MIN_BLOCKS = 8
+REFIT_EVERY = (16, 1024)  # requests between refits: half an LRU lifetime, within these bounds
+
+Bonus = tuple[int, int]  # in requests: after a long answer, and after a short one
+
+
+class PromptFeatures(NamedTuple):
+    """What a policy stores in the history with a prompt. Reuse is counted for each class of block."""
+
+    turn: int = 0  # of the conversation
+    sample_bucket: int = 0  # 0 to 255, the same for all turns of a conversation
+    known_class: int = 0  # of the blocks that an earlier prompt had. Even: a short answer moves them to the next class
+    new_class: int = 0  # of the other blocks, likewise
+
+
+class PromptAccess(NamedTuple):
+    """The result of `EvictionPolicy.begin`, to be passed to `found` and `end`."""
+
+    eviction_bonus: EvictionBonus
+    prompt_tokens: int
+    seen_tokens: int  # the longest prefix that an earlier prompt had, cached or not
+    history: ReuseHistory
+    spans: list[tuple[int, int]]  # the serial and the class of each span that was added to the history
+    invalidated: bool = False  # whether the seen prefix has been invalidated since
+
+
+class EvictionPolicy(ABC):
+    """Gives each request its eviction bonus, and estimates the hits of caches of other sizes.
+
+    A new policy implements `_bonuses`. One that learns also overrides `_classify` and `_refit`. The estimates come from
+    a shadow LRU cache, which holds no keys: it is the share of the blocks of each age that LRU keeps at each size.
+    """
+
+    classes = 2
+
+    def __init__(self, block_size: int, cache_blocks: int = 0) -> None:
+        self._block_size = block_size
+        self._cache_blocks = max(MIN_BLOCKS, cache_blocks)
+        self.history = ReuseHistory(self._cache_blocks)
+        self._now = 0  # requests so far
+        self._clock_offset = 0  # how far the tiers' clock is ahead of `_now`
+        self._last_refit = 0
+        self._next_refit = REFIT_EVERY[0]
+        self._lifetime = 1.0  # for how many requests LRU keeps a block, at the real size
+        self._reused = np.zeros((self.classes, reuse_model.AGES))  # blocks, since the last refit
+        self._reused_squares = 0.0  # the sum of the squared sizes of those reuses, which gives their typical size
+        self._found = 0.0  # how many of those blocks the real cache had
+        self._shadow_lru = np.ones((len(SIZES), *self._reused.shape))
+        self._lru_hits = np.zeros(len(SIZES))  # the shadow LRU cache's, in blocks, up to the last refit
+
+    def begin(self, request: Request) -> PromptAccess:
+        """Record a request that is about to start, and choose its eviction bonus."""
+        self._now += 1
+        if self._now >= self._next_refit:
+            self._update_shadow_caches()
+        history = self.history
+        clock = self._clock_offset + self._now
+        blocks = len(request.keys)
+        if not blocks:
+            return PromptAccess(EvictionBonus(clock), len(request.tokens), 0, history, [])
+        lookup = history.look_up(request.keys)
+        known = 0  # counts sampled blocks, unlike `seen`
+        previous = None
+        for start, known, previous in history.matches(lookup):
+            self._count_reuse(previous, known - start)
+        seen = lookup.blocks.item(known - 1) + 1 if known else 0
+        features = self._classify(blocks, seen, previous)
+        parts = (0, known, features.known_class), (known, len(lookup.blocks), features.new_class)
+        spans = [
+            (history.add(lookup, slice(start, end), blocks, features.turn, features.sample_bucket, class_), class_)
+            for start, end, class_ in parts
+            if end > start
+        ]
+        bonus = EvictionBonus(clock, seen, *self._bonuses(features, blocks, seen))
+        return PromptAccess(bonus, len(request.tokens), seen * self._block_size, history, spans)
+
+    def found(self, access: PromptAccess, cached_tokens: int) -> None:
+        """Record how much of the prompt the real cache had, on any rank."""
+        self._found += min(cached_tokens, access.seen_tokens) / self._block_size
+
+    def end(self, access: PromptAccess, generated: int) -> None:
+        """Record that the request has finished. Its blocks age from now on."""
+        for serial, class_ in access.spans:
+            access.history.finish(serial, self._now, class_ + 1 if generated < SHORT_ANSWER else class_)
+
+    def resize(self, cache_blocks: int) -> None:
+        """Set the size of all tiers together. A history that is too large, too small or out of serials starts again."""
+        self._cache_blocks = max(MIN_BLOCKS, cache_blocks)
+        if not 0.9 <= self._cache_blocks / self.history.cache_blocks <= 1.5 or self.history.last_serial > MAX_SERIAL:
+            self.history = ReuseHistory(self._cache_blocks)
+
+    def catch_up(self, clock: int) -> None:
+        """Advance the clock to a tier's, which may hold timestamps from an earlier coordinator."""
+        self._clock_offset = max(self._clock_offset, clock - self._now)
+
+    def estimates(self) -> dict[float, float]:
+        """The tokens that a cache of each of `SIZES` would have hit so far."""
+        hits = self._lru_hits + self._hits_since_refit(self._shadow_lru) + self._gain_over_lru()
+        return dict(zip(SIZES, (hits * self._block_size).tolist(), strict=True))
+
+    @abstractmethod
+    def _bonuses(self, features: PromptFeatures, blocks: int, seen_blocks: int) -> tuple[Bonus, Bonus]:
+        """The bonus of a prompt's first `seen_blocks`, and that of the rest, which must not be greater."""
+
+    def _classify(self, blocks: int, seen_blocks: int, previous: int | None) -> PromptFeatures:
+        """The features of a prompt. `previous` is the history's span that last had the end of its seen prefix."""
+        return PromptFeatures()
+
+    def _refit(self, waiting: Floats, lifetimes: Floats, next_shadow_lru: Floats) -> None:  # noqa: B027
+        """Learn from the reuse since the last refit. `waiting` is [classes, ages]: the blocks not yet reused."""
+
+    def _gain_over_lru(self) -> Floats:
+        """How many more blocks than LRU this policy would have hit so far, at each of `SIZES`."""
+        return np.zeros(len(SIZES))
+
+    def _count_reuse(self, span: int, sampled_blocks: int) -> None:
+        history = self.history
+        history.waiting[span] -= sampled_blocks
+        blocks = sampled_blocks * history.one_in
+        age = bisect(reuse_model.LIMITS, self._now - history.ended.item(span))
+        self._reused[history.classes.item(span), age] += blocks
+        self._reused_squares += blocks * blocks
+
+    def _hits_since_refit(self, shadow_cache: Floats) -> Floats:
+        return shadow_cache.reshape(len(SIZES), -1) @ self._reused.ravel()
+
+    def _update_shadow_caches(self) -> None:
+        """Credit the shadow caches with the latest reuse, and work out what they keep until the next refit."""
+        history = self.history
+        used = slice(history.last_serial + 1)
+        cells = np.searchsorted(reuse_model.LIMITS, self._now - history.ended[used], "right")
+        cells += history.classes[used] * reuse_model.AGES
+        waiting = np.bincount(cells, history.waiting[used], self._reused.size).astype(np.float64)
+        waiting = waiting.reshape(self._reused.shape) * history.one_in
+
+        sizes = np.array(SIZES) * self._cache_blocks
+        youngest_first = -np.arange(reuse_model.AGES, dtype=float)[None]
+        by_age = reuse_model.kept(youngest_first, waiting.sum(axis=0), sizes)
+        lifetimes = np.where(waiting.sum() > sizes, by_age[:, 0] @ np.diff(reuse_model.EDGES), self._now)
+        self._lifetime = lifetimes.item(REAL_SIZE)
+        self._refit(waiting, lifetimes, by_age)
+
+        self._lru_hits += self._hits_since_refit(self._shadow_lru)
+        self._shadow_lru[:] = by_age
+        self._reused[:] = 0
+        self._reused_squares = self._found = 0
+        self._last_refit = self._now
+        self._next_refit = self._now + max(int(np.clip(self._lifetime / 2, *REFIT_EVERY)), len(cells) // 256)
+
+
+class LruEviction(EvictionPolicy):
+    """Evicts the blocks that were released longest ago."""
+
+    def _bonuses(self, features: PromptFeatures, blocks: int, seen_blocks: int) -> tuple[Bonus, Bonus]:
+        return (0, 0), (0, 0)
