@@ -8,9 +8,10 @@ from unittest.mock import MagicMock
 import torch
 from sglang_stand_ins import stand_in
 
+# SGLang counts what other processes allocate while it starts as its weights. --max-total-tokens keeps its pool small.
 ON_A_CPU = (
     "--device cpu --attention-backend torch_native --dtype float32 --disable-overlap-schedule --grammar-backend none "
-    "--skip-server-warmup --mem-fraction-static .1 --hicache-io-backend direct --hicache-mem-layout layer_first"
+    "--skip-server-warmup --mem-fraction-static .9 --hicache-io-backend direct --hicache-mem-layout layer_first"
 )
 
 
@@ -26,7 +27,8 @@ def nothing(*_, **__):
 def main():
     os.environ.update(SGLANG_USE_CPU_ENGINE="1", SGLANG_HOST_IP="127.0.0.1", TORCHDYNAMO_DISABLE="1")
     stand_in()
-    sys.modules.setdefault("soundfile", MagicMock())  # for its audio endpoints
+    for module in ("soundfile", "sglang.srt.multimodal.exact_gpu_image_preprocess"):  # for audio and images
+        sys.modules.setdefault(module, MagicMock())
 
     from sglang.launch_server import run_server
     from sglang.srt.distributed import bootstrap, parallel_state

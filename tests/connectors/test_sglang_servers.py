@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import pickle
 from contextlib import ExitStack
 from itertools import count
@@ -23,19 +24,29 @@ seeds = count()
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    """Two replicas that start with different weights, and a server with two shards."""
+    """Two replicas that start with different weights, servers with two shards and two stages, and a later SGLang."""
     folder = tmp_path_factory.mktemp("models")
     shard = random_weights(0)
     shard[OUTPUT][:, HIDDEN // 2 :] *= -1  # the second worker's half
     weights = {"old": random_weights(0), "new": random_weights(1), "shard": shard}
     models = SimpleNamespace(**{name: save_model(folder / name, tensors) for name, tensors in weights.items()})
     with serve_engines(socket_name()) as served, ExitStack() as stack:
-        in_two = "--tp-size", 2, "--page-size", 2 * PAGE  # the host tier takes pages of one size
-        arguments = (models.old,), (models.new, "--served-model-name", "another"), (models.old, *in_two)
-        servers = [stack.enter_context(sglang_server(model, served.socket, *flags)) for model, *flags in arguments]
-        one, other, sharded = (server.wait_ready() for server in servers)
+
+        def start(model, *flags, **options):
+            return stack.enter_context(sglang_server(model, served.socket, *flags, **options))
+
+        halves = "--page-size", 2 * PAGE  # the host tier takes pages of one size
+        servers = {
+            "one": start(models.old),
+            "other": start(models.new, "--served-model-name", "another"),
+            "sharded": start(models.old, "--tp-size", 2, *halves),
+            "pipelined": start(models.old, "--pp-size", 2, *halves),
+            "untested": start(models.old, env=with_version(folder, "99.0.0")),
+        }
+        for server in servers.values():
+            server.wait_ready()
         host_pid(served)
-        yield SimpleNamespace(served=served, models=models, weights=weights, one=one, other=other, sharded=sharded)
+        yield SimpleNamespace(served=served, models=models, weights=weights, **servers)
 
 
 @pytest.fixture
@@ -48,6 +59,14 @@ def replicas(site):
 @pytest.fixture
 def tokens():
     return prompt(next(seeds), TOKENS)
+
+
+def with_version(folder, version):
+    """An environment in which the installed SGLang has this version number."""
+    metadata = folder / f"sglang-{version}.dist-info" / "METADATA"
+    metadata.parent.mkdir()
+    metadata.write_text(f"Metadata-Version: 2.1\nName: sglang\nVersion: {version}\n")
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.getenv("PYTHONPATH")]))}
 
 
 def update(server, model, **options):
@@ -124,7 +143,7 @@ def test_an_update_with_no_flush_leaves_no_old_kv_in_the_engine(site, replicas, 
 def test_a_request_that_runs_across_an_update_with_no_flush_stores_no_old_kv(site, replicas, tokens, mode):
     one, other = replicas
     update(other, site.models.new)
-    finish = running(one, tokens, 300)
+    finish = running(one, tokens, 500)
     one.post("/pause_generation", mode=mode)
     one.post("/update_weights_from_disk", model_path=str(site.models.new), flush_cache=False, weight_version=mode)
     one.post("/continue_generation")
@@ -161,6 +180,24 @@ def test_an_update_of_one_shard_changes_the_keys_of_all(site, tokens):
     finish()
     sharded.flush()
     assert stored(sharded, tokens) == HIT
+
+
+def test_an_update_of_one_stage_changes_the_keys_of_all(site, tokens):
+    pipelined = site.pipelined
+    assert (stored(pipelined, tokens), stored(pipelined, tokens)) == (0, HIT)
+    update(pipelined, site.models.shard)
+    assert (stored(pipelined, tokens), cached(pipelined, tokens)) == (0, HIT)
+    pipelined.post("/update_weights_from_disk", model_path=str(site.models.old), flush_cache=False)
+    assert (stored(pipelined, tokens), stored(pipelined, tokens)) == (0, HIT)
+
+
+def test_an_untested_version_shares_until_the_first_sign_of_a_change(site, tokens):
+    untested, before = site.untested, settled(site.served)
+    assert cached(untested, tokens) == 0
+    until(lambda: settled(site.served) > before)
+    untested.post("/update_weights_from_disk", model_path=str(site.models.new), flush_cache=False)
+    untested.flush()
+    assert (stored(untested, tokens), stored(untested, tokens)) == (0, 0)
 
 
 def test_a_backend_that_is_attached_later_shares_by_the_weights_that_are_loaded(site, replicas, tokens):
