@@ -100,7 +100,7 @@ class Scheduler:
 
         def wrap() -> None:
             if dispatch := getattr(scheduler, "_request_dispatcher", None):
-                scheduler._request_dispatcher = lambda sent: handle(type(sent).__name__, lambda: dispatch(sent))
+                scheduler._request_dispatcher = lambda sent: handle(_name_of(sent), lambda: dispatch(sent))
 
         if not self.starting:
             wrap()
@@ -188,3 +188,8 @@ class Scheduler:
     def _runners(self) -> list[Any]:
         workers = filter(None, (self._scheduler.tp_worker, self._scheduler.draft_worker))
         return [runner for worker in workers for _, runner in worker.weight_update_runners()]
+
+
+def _name_of(message: object) -> str:
+    """Empty for a probe, which only the later stages of a pipeline are sent. All workers must see the same signs."""
+    return "" if getattr(message, "pp_probe", False) else type(message).__name__
