@@ -35,8 +35,8 @@ SMALL = range(1 << 32)
 RANGES: dict[type, dict[str, range]] = {
     Attach: {"page_bytes": SIZES},
     Paging: {"groups": SIZES, "block_size": TOKENS[1:], "max_seq_len": SIZES, "vocab_size": SIZES},
-    PrepareStore: {"sizes": SIZES, "until": TIMES, "labels": LABELS, "tenant_bytes": POOL_BYTES},
-    Touch: {"until": TIMES, "clock": range(1)},  # only the coordinator sets the clock
+    PrepareStore: {"sizes": SIZES, "evict_order": TIMES, "labels": LABELS, "tenant_bytes": POOL_BYTES},
+    Touch: {"evict_order": TIMES, "clock": range(1)},  # only the coordinator sets the clock
     EngineHello: {"pid": SMALL, "dp_rank": SMALL, "pool_bytes": POOL_BYTES, "max_batch_size": SIZES},
     Load: {
         "prompts": TOKENS,
