@@ -15,7 +15,7 @@ from kvtide.core.config import RankConfig
 from kvtide.core.pages.arrays import total
 from kvtide.core.pages.keys import model_key
 from kvtide.core.pages.slabs import Geometry
-from kvtide.core.protocol.host import FromHost, Grant
+from kvtide.core.protocol.host import FromHost, Grant, Unpin
 from kvtide.core.protocol.rank import Output, ToRank
 from kvtide.core.rank.scheduler import Rank
 from kvtide.engines.runner import Runner, describe
@@ -30,7 +30,7 @@ from kvtide_service.actors.hosting import Build, Hosted, load_engine
 from kvtide_service.actors.process import node_listener, run_or_die
 from kvtide_service.logs import LogFormat, configure_logs
 from kvtide_service.net.stream import Endpoint, Link, accept, dial
-from kvtide_service.net.wire import RankHello, Unpin
+from kvtide_service.net.wire import RankHello
 
 RETRY_S = 0.005  # a rank that has work but no batch looks again after this long, if nothing wakes it sooner
 REDIAL_S = 0.1

@@ -9,11 +9,10 @@ from itertools import count
 
 from kvtide.core.pages.keys import Key
 from kvtide.core.protocol.connector import Attached, Refused, Reregister
-from kvtide.core.protocol.host import NO_KEY_STATE, Complete, Grant, KeyState, PrepareLoad, PrepareStore, Slots
+from kvtide.core.protocol.host import NO_KEY_STATE, Complete, Grant, KeyState, PrepareLoad, PrepareStore, Slots, Unpin
 from kvtide_service.connectors.copier import Copier
 from kvtide_service.connectors.key_context import KeyContext
 from kvtide_service.net.stream import Link
-from kvtide_service.net.wire import Unpin
 
 log = logging.getLogger(__name__)
 

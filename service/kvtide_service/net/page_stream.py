@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from kvtide.core.pages.keys import Key
+from kvtide.core.protocol.host import Fetch, Found, Put
 from kvtide.errors import BadMessage
 from kvtide.memory.vectors import CHECKSUM_BYTES, batches, checksum, exhaust
 from kvtide_service.actors.host.connector_checks import LABELS, SIZES, SMALL, check_keys
 from kvtide_service.net import wire
 from kvtide_service.net.schema import Check, Schema
 from kvtide_service.net.stream import Endpoint, dial
-from kvtide_service.net.wire import Fetch, Found, Put
 
 BATCH_BYTES = 4 << 20  # for one system call
 MAX_NOTE_BYTES = 1 << 30
@@ -54,7 +54,7 @@ def found_check(keys: list[Key]) -> Check:
     return check
 
 
-class Pages:
+class PageStream:
     """Raises OSError if the other end goes away, or is silent for `timeout_s`."""
 
     def __init__(self, sock: socket.socket, timeout_s: float) -> None:
@@ -67,7 +67,7 @@ class Pages:
 
     @classmethod
     @contextmanager
-    def to(cls, peer: Endpoint, timeout_s: float) -> Iterator["Pages"]:
+    def to(cls, peer: Endpoint, timeout_s: float) -> Iterator["PageStream"]:
         with dial(peer, timeout_s)[0] as sock:
             yield cls(sock, timeout_s)
 

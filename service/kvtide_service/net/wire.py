@@ -32,37 +32,6 @@ class HostHello(NamedTuple):
     for_peers: tuple[tuple[str, int] | str, bytes] | None  # an Endpoint
 
 
-class SetSlabs(NamedTuple):
-    """From the coordinator to a host tier: its budget."""
-
-    slabs: int
-
-
-class Unpin(NamedTuple):
-    """From a host tier: let go of the slabs from this one on. The rank sends it back once it has."""
-
-    serial: int
-    slabs: int
-
-
-class Fetch(NamedTuple):
-    """To a host tier, which answers with Found and then those pages that it has."""
-
-    keys: list[bytes]
-
-
-class Found(NamedTuple):
-    sizes: list[int]  # 0 for a page that it lacks
-
-
-class Put(NamedTuple):
-    """To a host tier, followed by these pages. It answers with how many of them it now has."""
-
-    keys: list[bytes]
-    sizes: list[int]
-    label: int
-
-
 class Expel(NamedTuple):
     """From the coordinator to a host tier: end this engine's link, because of what it has sent."""
 
@@ -115,17 +84,17 @@ MESSAGES: dict[int, type] = {
     59: host.ReleaseSuspended,
     60: host.Grant,
     61: host.Slots,
-    62: Unpin,
+    62: host.Unpin,
     # Between a host tier and the coordinator or another host tier.
     72: HostHello,
     73: host.HostState,
     74: host.HostReport,
-    75: SetSlabs,
+    75: host.SetSlabs,
     76: host.KeyState,
     77: host.Stage,
-    78: Fetch,
-    79: Found,
-    80: Put,
+    78: host.Fetch,
+    79: host.Found,
+    80: host.Put,
     # Of engines behind a connector.
     96: connector.Attach,
     97: connector.Attached,

@@ -12,13 +12,12 @@ import numpy as np
 import pytest
 
 from host_tiers import empty, held, host_tier, put, settled
-from kvtide.core.protocol.host import NO_KEY_STATE, KeyState
+from kvtide.core.protocol.host import NO_KEY_STATE, Fetch, KeyState, Put
 from kvtide.memory.disk import Disk
 from kvtide_service.actors.host import disk as disk_tier
 from kvtide_service.actors.host import peers
 from kvtide_service.net import page_stream as wire
 from kvtide_service.net.stream import Endpoint
-from kvtide_service.net.wire import Fetch, Put
 
 PAGE, SIZE = 4096, 1 << 20
 PAGES = {bytes([n]) * 32: np.random.default_rng(n).bytes(PAGE) for n in range(50)}
@@ -99,12 +98,12 @@ async def test_a_page_that_is_damaged_on_its_way_is_a_miss(tmp_path, monkeypatch
         self._sock.sendall(bytes(PAGE) + wire.checksum(keys[5], pages[5]))
         send(self, keys[6:], pages[6:])
 
-    real = wire.Pages.send
+    real = wire.PageStream.send
 
     def send(self, keys, pages):
         real(self, keys[: len(pages)], pages)
 
-    monkeypatch.setattr(wire.Pages, "send", damaged)
+    monkeypatch.setattr(wire.PageStream, "send", damaged)
     async with host_tier(PAGE, SIZE) as near, host_tier(PAGE, SIZE) as far:
         await put(far, PAGES)
         await near.fetcher.stage(KEYS, 0, far.for_peers)
@@ -157,7 +156,7 @@ async def test_a_memo_goes_ahead_of_the_pages_that_wait_for_a_slow_disk(tmp_path
 )
 def test_a_peers_bad_note_ends_its_connection_alone(note):
     def say(endpoint):
-        with wire.Pages.to(endpoint, 60) as pages, pytest.raises(OSError):
+        with wire.PageStream.to(endpoint, 60) as pages, pytest.raises(OSError):
             pages.say(note)
             pages.hear(wire.check_count)
 

@@ -126,3 +126,26 @@ class HostReport(NamedTuple):
     changes: list[Change]
     disk_changes: Sequence[Change] = ()
     outcomes: Sequence[Outcome] = ()
+
+
+class SetSlabs(NamedTuple):
+    slabs: int
+
+
+class Unpin(NamedTuple):
+    serial: int
+    slabs: int
+
+
+class Fetch(NamedTuple):
+    keys: list[Key]
+
+
+class Found(NamedTuple):
+    sizes: list[int]
+
+
+class Put(NamedTuple):
+    keys: list[Key]
+    sizes: list[int]
+    label: int

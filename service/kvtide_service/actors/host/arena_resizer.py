@@ -5,9 +5,9 @@ import logging
 from collections.abc import Callable
 
 from kvtide.core.host.tier import HostTier
+from kvtide.core.protocol.host import Unpin
 from kvtide.memory.arena import Arena
 from kvtide_service.net.stream import Link
-from kvtide_service.net.wire import Unpin
 
 log = logging.getLogger(__name__)
 

@@ -16,11 +16,10 @@ from kvtide.core.protocol.connector import (
     RequestStarted,
     Touch,
 )
-from kvtide.core.protocol.host import PrepareStore
+from kvtide.core.protocol.host import PrepareStore, Unpin
 from kvtide.core.protocol.request import Request
 from kvtide.errors import BadMessage
 from kvtide_service.net.schema import Check, Schema
-from kvtide_service.net.wire import Unpin
 
 BLOCK_KEY_BYTES = 32
 SIZES = range(1, 1 << 32)

@@ -12,11 +12,11 @@ from typing import TypeVar
 
 from kvtide.core.pages.keys import Key
 from kvtide.core.pages.pool import ABSENT
+from kvtide.core.protocol.host import Fetch, Found, Put
 from kvtide_service.actors.host.disk import DiskTier
 from kvtide_service.actors.host.local_client import LocalClient
-from kvtide_service.net.page_stream import Pages, check_request, found_check
+from kvtide_service.net.page_stream import PageStream, check_request, found_check
 from kvtide_service.net.stream import Endpoint
-from kvtide_service.net.wire import Fetch, Found, Put
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ class PageFetcher:
 
     async def serve(self, sock: socket) -> None:
         with suppress(OSError):
-            pages, first = Pages(sock, SERVE_S), 0
+            pages, first = PageStream(sock, SERVE_S), 0
             while True:
                 match await self._run(pages.hear, check_request):
                     case Fetch(keys):
@@ -64,7 +64,7 @@ class PageFetcher:
                         if stored < len(keys):  # some of its pages may be unread
                             return
 
-    async def _give(self, pages: Pages, keys: list[Key]) -> None:
+    async def _give(self, pages: PageStream, keys: list[Key]) -> None:
         if self._disk and (lacking := self._lacking(keys)):
             with self._local_client.holding(keys):
                 await self._disk.load(lacking, None)
@@ -76,7 +76,7 @@ class PageFetcher:
         began_ns = time.perf_counter_ns()
         try:
             with ExitStack() as stack:
-                pages = await self._run(stack.enter_context, Pages.to(peer, FETCH_S))
+                pages = await self._run(stack.enter_context, PageStream.to(peer, FETCH_S))
                 await self._run(pages.say, Fetch(keys))
                 found: Found = await self._run(pages.hear, found_check(keys))
                 keys, sizes = list(compress(keys, found.sizes)), list(filter(None, found.sizes))
@@ -87,7 +87,7 @@ class PageFetcher:
             return
         self._tier.counters.update(fetched_bytes=sum(sizes[:stored]), fetch_ns=time.perf_counter_ns() - began_ns)
 
-    async def _take(self, pages: Pages, keys: list[Key], sizes: Sequence[int], label: int, first: int = 0) -> int:
+    async def _take(self, pages: PageStream, keys: list[Key], sizes: Sequence[int], label: int, first: int = 0) -> int:
         async def read(piece: slice, slots: list[memoryview | None]) -> list[bool]:
             whole = [False] * len(slots)
             with suppress(OSError):

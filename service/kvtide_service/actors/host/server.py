@@ -18,7 +18,7 @@ from kvtide.core.host.tier import HostTier
 from kvtide.core.packing import Packing
 from kvtide.core.pages.slabs import Geometry
 from kvtide.core.protocol.connector import Touch
-from kvtide.core.protocol.host import NO_KEY_STATE, HostReport, HostState, KeyState, Stage, ToNode
+from kvtide.core.protocol.host import NO_KEY_STATE, HostReport, HostState, KeyState, SetSlabs, Stage, ToNode, Unpin
 from kvtide.core.protocol.rank import EvictionConfig, Outcome, Purge
 from kvtide.errors import InputError
 from kvtide.memory.arena import Arena
@@ -33,7 +33,7 @@ from kvtide_service.actors.process import node_listener, run_or_die
 from kvtide_service.logs import LogFormat, configure_logs
 from kvtide_service.net.listeners import listen
 from kvtide_service.net.stream import Endpoint, Link, accept
-from kvtide_service.net.wire import Expel, HostHello, SetSlabs, Unpin
+from kvtide_service.net.wire import Expel, HostHello
 
 log = logging.getLogger(__name__)
 

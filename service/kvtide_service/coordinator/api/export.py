@@ -15,6 +15,7 @@ from kvtide.core.coordinator.placement import NodeView
 from kvtide.core.coordinator.prefix_directory import cached_tokens
 from kvtide.core.packing import PackedFormat
 from kvtide.core.pages.keys import Key, group_of
+from kvtide.core.protocol.host import Fetch, Found, Put
 from kvtide.core.protocol.prefix import Prefix
 from kvtide.core.protocol.request import Request
 from kvtide.memory.vectors import batches
@@ -25,9 +26,8 @@ from kvtide_service.coordinator.api.auth import Caller
 from kvtide_service.coordinator.api.cache import CacheMethods
 from kvtide_service.coordinator.runtime import Runtime
 from kvtide_service.limits import HANDOVER_S, MAX_HANDOVERS, MAX_HANDOVERS_PER_TENANT, PART_BYTES
-from kvtide_service.net.page_stream import Pages, check_count, found_check
+from kvtide_service.net.page_stream import PageStream, check_count, found_check
 from kvtide_service.net.stream import Endpoint
-from kvtide_service.net.wire import Fetch, Found, Put
 
 T = TypeVar("T")
 PIECE_BYTES = 8 << 20
@@ -106,10 +106,10 @@ class HandoverMethods(CacheMethods):
         finally:
             self._handovers[tenant] -= 1
 
-    async def _connect(self, stack: ExitStack, node: NodeView) -> Pages:
+    async def _connect(self, stack: ExitStack, node: NodeView) -> PageStream:
         if node.address is None:
             raise ConnectionRefusedError("it is restarting")
-        return await self._run(stack.enter_context, Pages.to(Endpoint(*node.address), HANDOVER_S))
+        return await self._run(stack.enter_context, PageStream.to(Endpoint(*node.address), HANDOVER_S))
 
     def _needed(self, hashed: Request, tokens: int) -> list[Key]:
         footprint = self._runtime.core.footprint
@@ -118,7 +118,7 @@ class HandoverMethods(CacheMethods):
     def _sizes(self, keys: list[Key]) -> list[int]:
         return [self._runtime.core.footprint.page_bytes[group_of(key)] for key in keys]
 
-    def _fetch_raw(self, pages: Pages, keys: list[Key]) -> bytes:
+    def _fetch_raw(self, pages: PageStream, keys: list[Key]) -> bytes:
         pages.say(Fetch(keys))
         found: Found = pages.hear(found_check(keys))
         slots, raw = [np.empty(size, np.uint8) for size in found.sizes], []
@@ -184,7 +184,7 @@ async def _write(caller: Caller, data: bytes, digest: xxh3_128) -> None:
         await caller.write(pb.KVPart(data=part, checksum=digest.digest()))
 
 
-def _put(pages: Pages, keys: list[Key], contents: list[memoryview], label: int) -> None:
+def _put(pages: PageStream, keys: list[Key], contents: list[memoryview], label: int) -> None:
     pages.say(Put(keys, list(map(len, contents)), label))
     pages.send(keys, contents)
     if pages.hear(check_count) < len(keys):

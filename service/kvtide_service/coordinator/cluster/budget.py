@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from kvtide.core.pages.slabs import Geometry
+from kvtide.core.protocol.host import SetSlabs
 from kvtide.memory.budget import Budget, NodeMemory, resolve_budget
 from kvtide_service.net.stream import Link
-from kvtide_service.net.wire import SetSlabs
 
 MAX_SLABS = 1 << 20  # each rank keeps a table of them
 
