@@ -91,11 +91,14 @@ def _row_sums(tensor: Tensor) -> Iterator[Tensor]:
     data = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).reshape(-1)
     data = data.contiguous().view(torch.uint8)
     multipliers, size = _multipliers(data.device), CPU_CHUNK_BYTES if data.is_cpu else DEVICE_CHUNK_BYTES
+    # One buffer for all chunks: on a CPU, a new one's page faults take longer than the arithmetic.
+    products = multipliers.new_empty(-(-min(size, len(data)) // (4 * ROW_WORDS)), ROW_WORDS)
     for start in range(0, len(data), size):
         chunk = data[start : start + size]
         if (missing := -len(chunk) % (4 * ROW_WORDS)) or chunk.storage_offset() % 4:
             chunk = torch.cat([chunk, chunk.new_zeros(missing)])
-        yield (chunk.view(torch.int32).view(-1, ROW_WORDS) * multipliers).sum(1)
+        words = chunk.view(torch.int32).view(-1, ROW_WORDS)
+        yield products[: len(words)].copy_(words).mul_(multipliers).sum(1)
 
 
 @cache
