@@ -3,7 +3,8 @@
 python benchmarks/connector.py [--small] [--rounds N]
 
 It needs .venv-vllm, which `make test-engines` installs. Both servers are up at once and take turns with the same
-prompts, so that each ratio is of two requests that met the same machine.
+prompts, so that each ratio is of two requests that met the same machine. What a reset adds is left out, and
+benchmarks/weights_digest.py measures that.
 """
 
 import argparse
@@ -12,7 +13,7 @@ import time
 from contextlib import ExitStack
 
 import numpy as np
-from peers.vllm_server import SMOLLM2, Server
+from peers.vllm_server import OWN_PROCESS, SMOLLM2, Server
 from tables import print_table
 
 from kvtide_service import Client
@@ -58,6 +59,8 @@ def measure(kv, plain, connected, lengths, rounds):
             for server in (plain, connected)[:: 1 if turn % 2 else -1]:
                 found[server].append(timed(server, prompt))
             connected.forget()
+            # The step after a reset takes the digest of the weights. A hit after an eviction does not pay for one.
+            connected.generate(prompt[:1], 1)
             found["hit"].append(timed(connected, prompt))
         time.sleep(1)
         assert kv.status().cache.hit_tokens["host"] - hits == (WARM_UP + rounds) * length, "not every hit was one"
@@ -74,8 +77,7 @@ def main():
     with ExitStack() as stack:
         model = small_model(stack.enter_context(tempfile.TemporaryDirectory())) if arguments.small else SMOLLM2
         address = stack.enter_context(serving("--engine", "none", "--socket", socket, "--host-size", "1GiB"))
-        flags = "--distributed-executor-backend", "uni"
-        servers = [stack.enter_context(Server(name, *flags, model=model)) for name in (None, socket)]
+        servers = [stack.enter_context(Server(name, *OWN_PROCESS, model=model)) for name in (None, socket)]
         kv = stack.enter_context(Client(address))
         plain, connected = (server.wait_ready() for server in servers)
         kv.wait_ready()

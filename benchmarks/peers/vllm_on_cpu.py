@@ -1,12 +1,17 @@
 """Lets vLLM's official wheel, which is built for CUDA, generate on a CPU: torch stands in for the missing kernels.
 
 Name `Worker` as the worker's class. The scheduler, the model runner and the connector's calls are vLLM's own. Pages
-have K and V side by side on their last axis, as under the GPU backends. It knows only causal, full attention.
+have K and V side by side on their last axis, as under the GPU backends. It knows only causal attention, full or
+in a sliding window, and greedy sampling.
 """
 
+from itertools import pairwise
+
 import torch
-from torch.nn.functional import scaled_dot_product_attention
+import torch.distributed as dist
+from torch.nn.functional import scaled_dot_product_attention, silu
 from vllm import _custom_ops
+from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.v1.attention.backend import MultipleOf
 from vllm.v1.attention.backends import cpu_attn
 from vllm.v1.kv_cache_interface import KVCacheLayout
@@ -30,19 +35,48 @@ def write(self, layer, keys, values, cache, slots):
 def attend(self, layer, queries, keys, values, cache, batch, output, output_scale=None, output_block_scale=None):
     if batch is None:
         return output
-    assert self.sliding_window == -1 and batch.causal
+    assert batch.causal
     starts = batch.query_start_loc.tolist()
     for row, length in enumerate(batch.seq_lens.tolist()):
         new = slice(starts[row], starts[row + 1])
+        first_new = length - (new.stop - new.start)
+        window = length if self.sliding_window == -1 else self.sliding_window
+        first = max(0, first_new + 1 - window)  # the pages before that may have been freed
         pages = cache[batch.block_table[row, : -(-length // cache.shape[2])].long()]
-        keys, values = pages.transpose(0, 1).flatten(1, 2)[None, :, :length].chunk(2, -1)
-        mask = torch.ones(new.stop - new.start, length, dtype=torch.bool).tril(length - (new.stop - new.start))
+        keys, values = pages.transpose(0, 1).flatten(1, 2)[None, :, first:length].chunk(2, -1)
+        mask = torch.ones(length - first_new, length, dtype=torch.bool).tril(first_new).triu(first_new + 1 - window)
         asked = queries[None, new].transpose(1, 2)
-        found = scaled_dot_product_attention(asked, keys, values, mask, scale=self.scale, enable_gqa=True)
+        found = scaled_dot_product_attention(asked, keys, values, mask[:, first:], scale=self.scale, enable_gqa=True)
         output[new] = found[0].transpose(0, 1)
     return output
 
 
+def accept_drafts(output, ends, drafts, wanted, bonus, is_greedy, max_drafts):
+    """Each request gets the model's own tokens, up to the first that differs from its draft."""
+    for row, (start, end) in enumerate(pairwise([0, *ends.tolist()])):
+        accepted = int((drafts[start:end] == wanted[start:end]).cumprod(0).sum())
+        output[row, : accepted + 1] = torch.cat([wanted[start:end], bonus[row].flatten()])[: accepted + 1]
+
+
+def run_experts(output, hidden, gate_and_up, down, first_bias, second_bias, weights, experts, *_):
+    gate, up = torch.einsum("th,tkih->tki", hidden, gate_and_up[experts]).chunk(2, -1)
+    output.copy_(torch.einsum("tki,tkhi,tk->th", silu(gate) * up, down[experts], weights))
+
+
+def gather_tokens(self, tensors, dim, sizes):
+    gathered = [None] * self.world_size
+    dist.all_gather_object(gathered, tensors, self.cpu_group)
+    return [torch.cat(parts, dim) for parts in zip(*gathered, strict=True)]
+
+
+def scatter_tokens(self, tensor, dim, sizes):
+    return self.all_reduce(tensor).split(sizes, dim)[self.rank_in_group]
+
+
+CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = gather_tokens, scatter_tokens
+torch.ops._C.prepack_moe_weight = lambda weight, packed, isa: packed.copy_(weight)
+torch.ops._C.cpu_fused_moe = run_experts
+torch.ops._C.rejection_greedy_sample_kernel_impl = accept_drafts
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
 torch.ops._C.compute_slot_mapping_kernel_impl = map_slots
 torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1)

@@ -12,6 +12,7 @@ from pathlib import Path
 from urllib.request import ProxyHandler, Request, build_opener
 
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 HERE = Path(__file__).resolve().parent
 VLLM = HERE.parents[1] / ".venv-vllm/bin/vllm"
@@ -19,13 +20,15 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENVIRONMENT = {
     "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # so a single worker runs in the scheduler's process, as on a GPU
     "OMP_NUM_THREADS": "1",
-    "VLLM_SERVER_DEV_MODE": "1",  # for /reset_prefix_cache
+    "VLLM_SERVER_DEV_MODE": "1",  # for /reset_prefix_cache, /pause and /collective_rpc
     "VLLM_NO_USAGE_STATS": "1",
     "HF_HUB_OFFLINE": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
 }
+OWN_PROCESS = "--distributed-executor-backend", "mp"  # for a single worker
 CONNECTOR = {
     "kv_connector": "KVTideConnector",
     "kv_connector_module_path": "kvtide_service.connectors.vllm",
@@ -38,8 +41,9 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def call(url, body=None):
-    request = Request(url, None if body is None else json.dumps(body).encode(), {"Content-Type": "application/json"})
+def call(url, body=None, headers=()):
+    data = None if body is None else json.dumps(body).encode()
+    request = Request(url, data, {"Content-Type": "application/json", **dict(headers)})
     return build_opener(ProxyHandler({})).open(request, timeout=200)
 
 
@@ -48,7 +52,7 @@ class Server:
 
     def __init__(self, kvtide_socket, *flags, model=SMOLLM2):
         port = free_port()
-        self.address, self._log = f"http://127.0.0.1:{port}", tempfile.TemporaryFile("w+")  # noqa: SIM115
+        self.address, self._log = f"http://127.0.0.1:{port}", tempfile.NamedTemporaryFile("w")  # noqa: SIM115
         command = [VLLM, "serve", model, "--host", "127.0.0.1", "--port", port, "--dtype", "float32", "--enforce-eager"]
         command += "--max-model-len", 2048, "--block-size", 16, "--kv-cache-memory-bytes", 256 << 20
         command += "--worker-cls", "vllm_on_cpu.Worker", "--compilation-config", '{"custom_ops": ["none"]}'
@@ -80,25 +84,41 @@ class Server:
             with suppress(OSError), call(f"{self.address}/health"):
                 return self
             time.sleep(0.5)
-        self._log.seek(0)
-        raise RuntimeError(f"vLLM has exited:\n{self._log.read()}")
+        raise RuntimeError(f"vLLM has exited:\n{self.log}")
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text()
+
+    def metric(self, name):
+        """The sum of its series."""
+        with call(f"{self.address}/metrics") as response:
+            families = text_string_to_metric_families(response.read().decode())
+        return sum(sample.value for family in families for sample in family.samples if sample.name == name)
+
+    def post(self, path, **body):
+        with call(self.address + path, body) as response:
+            return json.load(response)
 
     def cpu_s(self):
         """Of all its processes and threads, by the kernel's clock for each process."""
         pids = self._process.pid, *(child.pid for child in psutil.Process(self._process.pid).children(recursive=True))
         return sum(time.clock_gettime(~pid << 3 | 2) for pid in pids)
 
-    def open(self, prompt, new_tokens, **options):
+    def open(self, prompt, new_tokens, dp_rank=None, **options):
         body = {"prompt": prompt, "max_tokens": new_tokens, "temperature": 0, "ignore_eos": True}
-        return call(f"{self.address}/v1/completions", body | {"return_token_ids": True} | options)
+        headers = {} if dp_rank is None else {"X-data-parallel-rank": str(dp_rank)}
+        return call(f"{self.address}/v1/completions", body | {"return_token_ids": True} | options, headers)
 
-    def generate(self, prompt, new_tokens):
+    def generate(self, prompt, new_tokens, **options):
         """Returns the new tokens, and how many of the prompt's were cached."""
-        with self.open(prompt, new_tokens) as response:
+        with self.open(prompt, new_tokens, **options) as response:
             answer = json.load(response)
         return answer["choices"][0]["token_ids"], answer["usage"]["prompt_tokens_details"]["cached_tokens"]
 
     def forget(self):
         """Empty vLLM's own prefix cache."""
-        with call(f"{self.address}/reset_prefix_cache", {}) as response:
-            assert json.load(response)["success"]
+        assert self.post("/reset_prefix_cache")["success"]
+
+    def reload_weights(self, folder):
+        self.post("/collective_rpc", method="reload_weights", kwargs={"weights_path": str(folder)})

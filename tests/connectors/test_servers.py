@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import openai
 import psutil
 import pytest
-from benchmarks.peers.vllm_server import SMOLLM2, Server, free_port
+from benchmarks.peers.vllm_server import OWN_PROCESS, SMOLLM2, Server, free_port
 
 from connectors.service import ROOT, host_pid, serve_engines, settled, socket_name, stopped
 from kvtide.memory.arena import Arena
@@ -22,7 +22,6 @@ from serving import alive, kill_all, until
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(900), pytest.mark.filterwarnings("ignore:deprecated")]
 
 NEW_TOKENS, CACHED = 12, 128
-ONE_PROCESS = "--distributed-executor-backend", "uni"  # the other instance has its worker in a process of its own
 
 
 def question(word):
@@ -35,7 +34,7 @@ def site():
     """The engines start first, so they find kvtide by themselves."""
     with ExitStack() as stack:
         name = socket_name()
-        first, second = (stack.enter_context(Server(name, *flags)) for flags in ((), ONE_PROCESS))
+        first, second = (stack.enter_context(Server(name, *flags)) for flags in (OWN_PROCESS, ()))
         first.wait_ready(), second.wait_ready()
         alone = first.generate(question("tangerine"), NEW_TOKENS)[0]
         site = SimpleNamespace(socket=name, first=first, second=second, alone=alone, stack=stack)
@@ -66,7 +65,7 @@ def test_the_same_tokens_come_cold_after_a_reset_from_a_second_instance_and_afte
 
     site.second.kill()
     until(lambda: len(site.served.client.status().ranks) == 1)
-    site.second = site.stack.enter_context(Server(site.socket, *ONE_PROCESS)).wait_ready()
+    site.second = site.stack.enter_context(Server(site.socket)).wait_ready()
     assert site.second.generate(question("tangerine"), NEW_TOKENS) == (tokens, CACHED)
     until(lambda: site.served.client.status().cache.hit_tokens["host"] == 3 * CACHED)
 
