@@ -312,7 +312,7 @@ class ImportResponse(_message.Message):
     def __init__(self, tokens: _Optional[int] = ..., size_bytes: _Optional[int] = ...) -> None: ...
 
 class KVEvent(_message.Message):
-    __slots__ = ("type", "block_hashes", "parent_block_hash", "token_ids", "block_size", "medium", "lora_name", "salt", "group_idx")
+    __slots__ = ("type", "block_hashes", "parent_block_hash", "token_ids", "block_size", "medium", "lora_name", "salt", "group_idx", "kv_cache_spec_kind", "kv_cache_spec_sliding_window")
     TYPE_FIELD_NUMBER: _ClassVar[int]
     BLOCK_HASHES_FIELD_NUMBER: _ClassVar[int]
     PARENT_BLOCK_HASH_FIELD_NUMBER: _ClassVar[int]
@@ -322,6 +322,8 @@ class KVEvent(_message.Message):
     LORA_NAME_FIELD_NUMBER: _ClassVar[int]
     SALT_FIELD_NUMBER: _ClassVar[int]
     GROUP_IDX_FIELD_NUMBER: _ClassVar[int]
+    KV_CACHE_SPEC_KIND_FIELD_NUMBER: _ClassVar[int]
+    KV_CACHE_SPEC_SLIDING_WINDOW_FIELD_NUMBER: _ClassVar[int]
     type: str
     block_hashes: _containers.RepeatedScalarFieldContainer[int]
     parent_block_hash: int
@@ -331,7 +333,9 @@ class KVEvent(_message.Message):
     lora_name: str
     salt: str
     group_idx: int
-    def __init__(self, type: _Optional[str] = ..., block_hashes: _Optional[_Iterable[int]] = ..., parent_block_hash: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., block_size: _Optional[int] = ..., medium: _Optional[str] = ..., lora_name: _Optional[str] = ..., salt: _Optional[str] = ..., group_idx: _Optional[int] = ...) -> None: ...
+    kv_cache_spec_kind: str
+    kv_cache_spec_sliding_window: int
+    def __init__(self, type: _Optional[str] = ..., block_hashes: _Optional[_Iterable[int]] = ..., parent_block_hash: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., block_size: _Optional[int] = ..., medium: _Optional[str] = ..., lora_name: _Optional[str] = ..., salt: _Optional[str] = ..., group_idx: _Optional[int] = ..., kv_cache_spec_kind: _Optional[str] = ..., kv_cache_spec_sliding_window: _Optional[int] = ...) -> None: ...
 
 class KVEventBatch(_message.Message):
     __slots__ = ("rank", "sequence", "events")

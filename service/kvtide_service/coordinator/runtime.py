@@ -194,7 +194,7 @@ class Runtime:
         settings = self.settings
         self.core = Coordinator(footprint, self.incarnation, settings.max_queue, settings.eviction, weights, epochs)
         self.watchdog = Watchdog(self.core, self.calls.by_handle)
-        self.events = Events(self.core) if settings.events or settings.events_listen else None
+        self.events = Events(self.core) if settings.keeps_events else None
 
     def _send(self, target: Target, messages: list[ToRank | ToNode]) -> None:
         if target in self._links and (isinstance(target, str) or target in self.core.ranks):

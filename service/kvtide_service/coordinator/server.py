@@ -91,8 +91,8 @@ async def running_service(settings: Settings) -> AsyncIterator[Service]:
             stack.enter_context(HttpProbes(runtime).serving(listener))
 
         def publish() -> None:
-            if runtime.events and settings.events_listen:
-                stack.enter_context(publishing(settings, runtime.events, runtime.faults))
+            if runtime.events and (settings.events_listen or settings.events_connect):
+                stack.enter_context(publishing(runtime, runtime.events))
 
         async def start() -> None:
             await fleet.start()

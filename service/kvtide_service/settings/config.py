@@ -125,7 +125,10 @@ class Settings(Sizing):
     events: bool = Field(False, description="Keep KV events for Watch. They carry the prompts' tokens.")
     events_listen: str | None = Field(None, description="HOST:PORT for KV events in vLLM's format, plus each rank.")
     events_replay_listen: str | None = Field(None, description="HOST:PORT for their replay, plus each rank.")
-    events_topic: str = Field("", max_length=256, description="Their topic, such as kv@POD@MODEL for llm-d.")
+    events_connect: str | None = Field(None, description="HOST:PORT of a router's own socket, to send KV events to.")
+    events_topic: str = Field(
+        "kv@{address}@{model}", max_length=256, description="Their topic. {address} is that of each rank's engine."
+    )
     max_queue: int = Field(16384, ge=1, description="Waiting requests beyond which new ones are turned away.")
     max_request_memory: Size = Field(
         Size(1 << 30), gt=0, description="The coordinator's memory for the prompts of open requests."
@@ -141,6 +144,10 @@ class Settings(Sizing):
     metrics_listen: str | None = Field(None, description="HOST:PORT for /metrics, /readyz and /livez, with no token.")
     log_format: LogFormat = Field("text", description="Or json, one object on each line.")
     log_requests: bool = Field(False, description="Log the end of every request, not only of those that fail.")
+
+    @property
+    def keeps_events(self) -> bool:
+        return bool(self.events or self.events_listen or self.events_connect)
 
     @field_validator("engine")
     @classmethod
@@ -171,7 +178,7 @@ class Settings(Sizing):
             )
         return self
 
-    @field_validator("listen", "metrics_listen", "events_listen", "events_replay_listen")
+    @field_validator("listen", "metrics_listen", "events_listen", "events_replay_listen", "events_connect")
     @classmethod
     def _host_and_port(cls, address: str | None) -> str | None:
         if address is not None:
@@ -197,13 +204,13 @@ class Settings(Sizing):
     def _safe_to_publish(self) -> Self:
         if self.events_replay_listen and not self.events_listen:
             raise ValueError("--events-replay-listen needs --events-listen.")
-        for address in filter(None, (self.events_listen, self.events_replay_listen)):
+        for address in filter(None, (self.events_listen, self.events_replay_listen, self.events_connect)):
             if not split_address(address)[1]:
-                raise ValueError(f"KV events cannot use {address}: each rank adds its number to a fixed port.")
+                raise ValueError(f"KV events cannot use {address}: they need a fixed port.")
             if not (is_loopback(address) or self.allow_plaintext):
                 raise ValueError(
-                    f"{address} is beyond loopback, and KV events give every prompt to whoever connects. "
-                    "Set --allow-plaintext if the network lets only the router in."
+                    f"{address} is beyond loopback, and KV events carry every prompt in clear text. "
+                    "Set --allow-plaintext if only the router can read them."
                 )
         return self
 

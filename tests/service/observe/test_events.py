@@ -135,6 +135,7 @@ def test_watch_begins_with_all_that_is_cached_and_follows_an_invalidation(served
     [
         ({"events_listen": "0.0.0.0:5557"}, "every prompt"),
         ({"events_listen": "127.0.0.1:0"}, "fixed port"),
+        ({"events_connect": "router.invalid:5557"}, "every prompt"),
         ({"events_replay_listen": "127.0.0.1:5557"}, "needs --events-listen"),
     ],
 )

@@ -24,6 +24,13 @@ KVEvent = dict[str, Any]  # as vLLM sends it
 Listener = Callable[[int, int, list[KVEvent]], None]  # takes a rank, a batch's sequence number and its events
 
 CLEARED = {"type": "AllBlocksCleared"}
+SPEC_KINDS = {  # vLLM's names for the kinds of group. llm-d ignores a group without one, and indexes only the first two
+    "full": "full_attention",
+    "mla": "mla_attention",
+    "window": "sliding_window",
+    "chunked": "chunked_local_attention",
+    "state": "mamba",
+}
 KNOWN_S = 120.0  # for how long a block that no tier has is remembered, in case it is on its way to one
 LINGER_S = 5.0  # for how long a rank may go on with a request that has ended
 
@@ -48,7 +55,10 @@ class Answer:
 
 
 class Events:
-    """Tiers know only keys. So a block is announced once a tier has it and a request has shown its tokens."""
+    """Turns the tiers' changes into KV events.
+
+    Tiers know only keys, so a block is announced once a tier has it and a request has supplied its tokens.
+    """
 
     def __init__(self, core: Coordinator) -> None:
         self.listeners: list[Listener] = []
@@ -93,11 +103,9 @@ class Events:
                 while len(answer.tail) >= size:
                     tokens, parent = np.array(answer.tail[:size], np.uint32).tobytes(), answer.key
                     block = Block(parent if answer.depth else None, tokens, answer.depth, answer.scope, now_s)
-                    (answer.key,), answer.depth, answer.tail = (
-                        link(parent, [tokens]),
-                        block.depth + 1,
-                        answer.tail[size:],
-                    )
+                    answer.key = link(parent, [tokens])[0]
+                    answer.depth += 1
+                    del answer.tail[:size]
                     self._blocks[answer.key] = block
 
     def changed(self, tier: Tier, changes: Iterable[Change]) -> None:
@@ -113,30 +121,40 @@ class Events:
                 self._publish(index, events)
 
     def host_changed(self, node: str) -> None:
-        """Its host tier has gone, or is new."""
+        """Remove the blocks of a host tier that has gone or restarted."""
         for tier in (node, "CPU"), (node, "STORAGE"):
             self.changed(tier, [Change(False, list(self._announced[tier]))])
             del self._announced[tier]
 
     def rank_changed(self, index: int) -> None:
-        """It has gone, or is new."""
+        """Publish a snapshot of a rank that has gone or joined."""
         self._announced.pop((index, "GPU"), None)
         self._publish(index, self.snapshot(index))
+
+    def restart_numbers(self, index: int) -> None:
+        """Publish a snapshot of a rank as its batch number zero."""
+        self.numbers[index] = 0
+        self._publish(index, self.snapshot(index))
+
+    def has_rank(self, index: int) -> bool:
+        return index in self._core.ranks
 
     def snapshot(self, index: int) -> list[KVEvent]:
         """Events that bring any index of this rank up to date."""
         events: list[KVEvent] = [CLEARED]
         if rank := self._core.ranks.get(index):
             tiers: list[Tier] = [(index, "GPU"), (rank.node.name, "CPU"), (rank.node.name, "STORAGE")]
-            events += _parents_first(
-                [event for tier in tiers for event in self._stored(self._announced[tier], tier[1])]
-            )
+            stored = [event for tier in tiers for event in self._stored(self._announced[tier], tier[1])]
+            groups = self._core.footprint.layout.groups
+            # A window group may lack a block's parent, which the groups that keep every block then have announced.
+            for group in sorted(range(len(groups)), key=lambda group: groups[group].kind not in ("full", "mla")):
+                events += _parents_first([event for event in stored if event.get("group_idx", 0) == group])
         return events
 
     def _publish(self, index: int, events: list[KVEvent]) -> None:
-        for listener in self.listeners:
-            listener(index, self.numbers[index], events)
         self.numbers[index] += 1
+        for listener in self.listeners:
+            listener(index, self.numbers[index] - 1, events)
 
     def _stored(self, pages: Iterable[Key], medium: Medium) -> Iterator[KVEvent]:
         """One event for each run of blocks that follow each other, and a run after the one that it branches from."""
@@ -162,15 +180,23 @@ class Events:
             }
             if scope.salt and parent is None:
                 event["extra_keys"] = [[*filter(None, [scope.adapter]), scope.salt], *[None] * (len(run) - 1)]
-            yield event | self._group(group_of(run[0]))
+            yield event | self._group(group_of(run[0]), with_kind=True)
 
     def _removed(self, pages: list[Key], medium: Medium) -> Iterator[KVEvent]:
         for group in sorted(set(map(group_of, pages))):
             hashes = [_hash(page) for page in pages if group_of(page) == group]
             yield {"type": "BlockRemoved", "block_hashes": hashes, "medium": medium} | self._group(group)
 
-    def _group(self, group: int) -> KVEvent:
-        return {"group_idx": group} if len(self._core.footprint.sizes) > 1 else {}
+    def _group(self, index: int, *, with_kind: bool = False) -> KVEvent:
+        """The fields that name a group. A model with one group has none."""
+        groups = self._core.footprint.layout.groups
+        if len(groups) == 1:
+            return {}
+        fields: KVEvent = {"group_idx": index}
+        if with_kind:
+            fields["kv_cache_spec_kind"] = SPEC_KINDS[groups[index].kind]
+            fields["kv_cache_spec_sliding_window"] = groups[index].window if groups[index].kind == "window" else None
+        return fields
 
     def _tidy(self, now_s: float) -> None:
         while self._ended and self._ended[0][0] < now_s - LINGER_S:
@@ -187,7 +213,7 @@ def _hash(key: Key) -> int:
 
 
 def _parents_first(events: list[KVEvent]) -> list[KVEvent]:
-    """Across tiers, where a run in one may follow a block that only another has."""
+    """Order events so that each comes after the one with its parent block, which may be of another tier."""
     known = {block for event in events for block in event["block_hashes"]}
     children: dict[int | None, list[KVEvent]] = defaultdict(list)
     for event in events:
