@@ -27,7 +27,7 @@ from kvtide.core.protocol.connector import (
     RequestStarted,
     Touch,
 )
-from kvtide.core.protocol.host import Complete, PrepareLoad, PrepareStore, Slots
+from kvtide.core.protocol.host import Complete, PrepareLoad, PrepareStore, Slots, Unpin
 from kvtide.core.protocol.rank import Purge
 from kvtide.core.protocol.request import new_request
 from kvtide.memory.budget import read_memory
@@ -70,7 +70,7 @@ SESSION = [
     ),
     Complete(2),
     EngineReport(LOAD, [RequestFinished(1, 3, True, [b"k" * 32])], [Change(False, KEYS)], {}, {}),
-    wire.Unpin(0, 0),
+    Unpin(0, 0),
 ]
 STRANGE = [None, True, -1, 0, 3, 1 << 27, 1 << 47, (1 << 63) - 1, 1 << 63, 0.5, "", "state", b"", b"k" * 33, [], (), {}]
 
