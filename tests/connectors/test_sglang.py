@@ -120,6 +120,7 @@ def test_pages_of_one_token_are_shared(start, tmp_path):
         until(lambda: all(each.controller.storage_backend._client.session for each in (writer, reader)), 120)
         written = writer.write(tokens)
         assert len(written) == len(tokens)
+        assert torch.equal(writer.read(tokens), written)
         assert torch.equal(reader.read(tokens), written)
         assert served.client.describe().block_size == 1
 
@@ -205,6 +206,7 @@ def test_clearing_the_backend_empties_the_store_and_sharing_goes_on(served, star
     until(lambda: settled(served) == 0)
     assert other.read(tokens) is None
     written = one.write(tokens)
+    assert one.read(tokens) is not None  # so the tier has published them
     assert torch.equal(other.read(tokens), written)
 
 
