@@ -34,11 +34,12 @@ class _Call:
     weights: str = ""  # that generated its first tokens
     opened_s: float = field(default_factory=time.monotonic)
 
-    def again(self) -> pb.GenerateRequest:
-        """The same id gives the same seed, so the answer goes on as it would have. A lease has ended."""
+    def resend_request(self) -> pb.GenerateRequest:
+        """The request to send on a new stream, less its lease. Its id gives the same seed, and so the same answer."""
         request = pb.GenerateRequest()
         request.CopyFrom(self.request)
-        request.resend, request.lease_id = True, 0
+        request.resend = True
+        request.lease_id = 0
         request.received.extend(self.tokens)
         request.weights = self.weights
         if request.timeout_s:
@@ -47,6 +48,8 @@ class _Call:
 
 
 class Calls:
+    """The open requests of one multiplexed stream. They outlive a broken gRPC stream, and are sent again."""
+
     def __init__(self, reconnect_s: float, tokenizer: KnownTokenizer) -> None:
         self.error: KVTideError | None = None  # set once it has ended for good
         self.attempt = 0  # which of its gRPC streams is the current one
@@ -70,7 +73,7 @@ class Calls:
             self._unsent.append((number, None))
 
     def next_message(self) -> pb.MultiplexRequest | None:
-        """All that waits to be sent, up to a size."""
+        """The new requests and cancellations that wait to be sent, up to `BATCH_BYTES`."""
         if not self._unsent or (self.attempt and self._give_up_s is not None):
             return None
         message, size = pb.MultiplexRequest(), 0
@@ -87,10 +90,11 @@ class Calls:
         return message
 
     def receive(self, response: pb.MultiplexResponse) -> bool:
-        """Returns whether it is a stream's first, before which no call is sent again."""
-        first, self._give_up_s = self._give_up_s is not None, None
+        """Deliver a response's tokens and results. True if it is a stream's first, which lets resending begin."""
+        first = self._give_up_s is not None
+        self._give_up_s = None
         if first:
-            self._greeted(response)
+            self._on_first_response(response)
         tokens, at = list(response.token_ids), 0
         for number, size in zip(response.calls, response.counts, strict=True):
             new, at = tokens[at : at + size], at + size
@@ -109,12 +113,12 @@ class Calls:
                 )
         return first
 
-    def broke(self, error: KVTideError) -> bool:
-        """The gRPC stream has ended. Returns whether to open another, on which the open calls then go on."""
+    def should_reconnect(self, error: KVTideError) -> bool:
+        """Record that the gRPC stream has ended. True if another is to be opened, to send the open calls again."""
         self.attempt += 1
         if self._give_up_s is None:
             self._give_up_s = time.monotonic() + self._reconnect_s
-            self._unsent = deque((number, call.again()) for number, call in self._open.items())
+            self._unsent = deque((number, call.resend_request()) for number, call in self._open.items())
         if error.code != StatusCode.UNAVAILABLE or not self._open or time.monotonic() >= self._give_up_s:
             self.fail(error)
         return self.error is None
@@ -124,7 +128,7 @@ class Calls:
         while self._open:
             self._open.popitem()[1].deliver(error_for(self.error.code, str(self.error)))
 
-    def _greeted(self, response: pb.MultiplexResponse) -> None:
+    def _on_first_response(self, response: pb.MultiplexResponse) -> None:
         """Learn the service's model. Calls that were opened before its tokenizer was known name it from now on."""
         self._weights = response.weights
         self._tokenizer.learn(response)
@@ -132,8 +136,8 @@ class Calls:
             self._tokenizer.name_in(call.request)
 
 
-def travels_alone(request: pb.GenerateRequest) -> bool:
-    """A message past the service's limit ends its stream, so one that might be must not share it."""
+def needs_own_stream(request: pb.GenerateRequest) -> bool:
+    """True if a request may exceed the service's message limit, which would end the stream for all its calls."""
     return _size(request) > SAFE_MESSAGE_BYTES
 
 

@@ -15,17 +15,19 @@ POLL_S = 0.1
 
 
 class Readiness:
-    """Both clients drive it: `with readiness.attempt(): readiness.hear(readiness.ask())`, until it is ready."""
+    """The state of one `wait_ready`: whether the service is ready, and when to give up."""
 
     def __init__(self, channel: Any, address: str, timeout_s: float) -> None:
         self.ready = False
-        self._check, self._deadline = HealthStub(channel).Check, time.monotonic() + timeout_s
+        self._channel = channel
+        self._deadline = time.monotonic() + timeout_s
         self._late = f"{address} was not ready within {timeout_s:g} s"
 
-    def ask(self) -> Any:
-        return self._check(HealthCheckRequest(), timeout=max(1, self._deadline - time.monotonic()))
+    def check(self) -> Any:
+        timeout_s = max(1, self._deadline - time.monotonic())
+        return HealthStub(self._channel).Check(HealthCheckRequest(), timeout=timeout_s)
 
-    def hear(self, response: HealthCheckResponse) -> None:
+    def record(self, response: HealthCheckResponse) -> None:
         self.ready = response.status == HealthCheckResponse.SERVING
 
     @contextmanager

@@ -43,7 +43,8 @@ class Options(TypedDict, total=False):
 
 
 @contextmanager
-def _checked() -> Iterator[None]:
+def checked() -> Iterator[None]:
+    """Raise `InvalidRequest` for a value that protobuf refuses."""
     try:
         yield
     except (OverflowError, ValueError) as error:
@@ -72,7 +73,7 @@ def generate_request(token_ids: TokenIds, max_new_tokens: int, **options: Unpack
         raise TypeError(f"unknown option {min(unknown)!r}; the options are {', '.join(Options.__annotations__)}")
     message = prompt(token_ids, options.get("salt"), options.get("adapter"))
     lease, timeout = options.get("lease"), options.get("timeout")
-    with _checked():
+    with checked():
         return pb.GenerateRequest(
             prompt=message,
             max_new_tokens=max_new_tokens,
@@ -103,28 +104,8 @@ def siblings(first: pb.GenerateRequest, n: int) -> list[pb.GenerateRequest]:
     for index, request in enumerate(requests):
         request.CopyFrom(first)
         request.request_id += f"/{index}"
-        request.lease_id *= index == 0
+        if index:
+            request.lease_id = 0
         if first.HasField("seed"):
             request.seed = (first.seed + index) % 2**64
     return requests
-
-
-def budget_request(size_bytes: int, node: str) -> pb.SetBudgetRequest:
-    with _checked():
-        return pb.SetBudgetRequest(bytes=size_bytes, node=node)
-
-
-def retain_request(message: pb.Prompt, ranges: Iterable[Range]) -> pb.RetainRequest:
-    with _checked():
-        return pb.RetainRequest(prompt=message, ranges=[one._asdict() for one in ranges])
-
-
-def invalidate_request(**names: str | None) -> pb.InvalidateRequest:
-    if sum(name is not None for name in names.values()) != 1:
-        raise invalid("give exactly one of salt, adapter and model.")
-    return pb.InvalidateRequest(**names)
-
-
-def admit_request(message: pb.Prompt, max_new_tokens: int, priority: int, ttl: float) -> pb.AdmitRequest:
-    with _checked():
-        return pb.AdmitRequest(prompt=message, max_new_tokens=max_new_tokens, priority=priority, ttl_s=ttl)

@@ -1,0 +1,227 @@
+"""The methods that `Client` and `AsyncClient` share. Each makes a request, and leaves the waiting to the subclass."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, Unpack, overload
+
+from kvtide_proto.v1 import coordinator_pb2 as pb
+from kvtide_proto.v1.coordinator_pb2_grpc import CoordinatorStub
+from kvtide_service.client import requests
+from kvtide_service.client.channel import Access, Target
+from kvtide_service.client.errors import closed, invalid
+from kvtide_service.client.requests import Options, Range, TokenIds
+from kvtide_service.client.results import Event, Hit, Lease, Result, hits_of
+from kvtide_service.client.tokenizer import KnownTokenizer
+from kvtide_service.net.addresses import DEFAULT_ADDRESS
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+UNARY_METHODS: list[Callable[..., Any]] = []  # `AsyncClient` has a coroutine function for each
+
+if TYPE_CHECKING:
+    from kvtide_service.client.aio import AsyncClient
+    from kvtide_service.client.sync import Client
+
+    class unary(Generic[P, R]):
+        """Types a method as returning its result on a `Client`, and a coroutine on an `AsyncClient`."""
+
+        def __init__(self, method: Callable[Concatenate[Any, P], R]) -> None: ...
+        @overload
+        def __get__(self, client: Client, owner: type) -> Callable[P, R]: ...
+        @overload
+        def __get__(self, client: AsyncClient, owner: type) -> Callable[P, Coroutine[Any, Any, R]]: ...
+        def __get__(self, client: object, owner: type) -> Any: ...
+
+    class streaming(Generic[P, R]):
+        """Types a method as returning a generator on a `Client`, and an async generator on an `AsyncClient`."""
+
+        def __init__(self, method: Callable[Concatenate[Any, P], Iterable[R]]) -> None: ...
+        @overload
+        def __get__(self, client: Client, owner: type) -> Callable[P, Generator[R, None, None]]: ...
+        @overload
+        def __get__(self, client: AsyncClient, owner: type) -> Callable[P, AsyncGenerator[R, None]]: ...
+        def __get__(self, client: object, owner: type) -> Any: ...
+
+else:
+
+    def unary(method):
+        UNARY_METHODS.append(method)
+        return method
+
+    def streaming(method):
+        return method
+
+
+def unchanged(response: Any) -> Any:
+    return response
+
+
+class BaseClient(ABC):
+    """In `AsyncClient` the four abstract methods are asynchronous, so a public method only returns their result."""
+
+    _channel: Any
+
+    def __init__(self, address: str = DEFAULT_ADDRESS, **access: Unpack[Access]) -> None:
+        self.address = address
+        self._target = Target(address, **access)
+        self._tokenizer = KnownTokenizer()
+        self._closed = False
+
+    @unary
+    def generate(self, token_ids: TokenIds, max_new_tokens: int = 64, **options: Unpack[Options]) -> Result:
+        """Continue a prompt, and return the whole answer."""
+        return self._generate([requests.generate_request(token_ids, max_new_tokens, **options)], lambda ends: ends[0])
+
+    @unary
+    def generate_n(
+        self, token_ids: TokenIds, n: int, max_new_tokens: int = 64, **options: Unpack[Options]
+    ) -> list[Result]:
+        """Return `n` samples. The prompt is computed once, and they share its pages."""
+        request = requests.generate_request(token_ids, max_new_tokens, **options)
+        return self._generate(requests.siblings(request, n), list)
+
+    @streaming
+    def stream(self, token_ids: TokenIds, max_new_tokens: int = 64, **options: Unpack[Options]) -> Iterable[Event]:
+        """Yield tokens as they come. The request starts with the iteration, and closing the iterator cancels it."""
+        return self._stream_events(partial(requests.generate_request, token_ids, max_new_tokens, **options))
+
+    @unary
+    def admit(
+        self,
+        token_ids: TokenIds,
+        max_new_tokens: int,
+        *,
+        salt: str | None = None,
+        adapter: str | None = None,
+        priority: int = 0,
+        ttl: float = 0,
+        timeout: float | None = None,
+    ) -> Lease:
+        """Wait for room on a rank. The lease ends `ttl` seconds after it was granted or last renewed."""
+        prompt = requests.prompt(token_ids, salt, adapter)
+        with requests.checked():
+            request = pb.AdmitRequest(prompt=prompt, max_new_tokens=max_new_tokens, priority=priority, ttl_s=ttl)
+        return self._call("Admit", request, Lease.of, timeout)
+
+    @unary
+    def renew(self, lease: Lease) -> Lease:
+        """Extend a lease by its `ttl`."""
+        return self._call("Renew", pb.LeaseId(lease_id=lease.id), lease.renewed)
+
+    @unary
+    def release(self, lease: Lease) -> None:
+        """End a lease, and free its room."""
+        return self._call("Release", pb.LeaseId(lease_id=lease.id), lambda _: None)
+
+    @unary
+    def suspend(self, request_id: str) -> None:
+        """Pause a request until `resume`."""
+        return self._call("Suspend", pb.RequestId(request_id=request_id), lambda _: None)
+
+    @unary
+    def resume(self, request_id: str) -> None:
+        """Let a suspended request go on."""
+        return self._call("Resume", pb.RequestId(request_id=request_id), lambda _: None)
+
+    @unary
+    def lookup(self, token_ids: TokenIds, *, salt: str | None = None, adapter: str | None = None) -> list[Hit]:
+        """Return how much of a prompt each rank could take from the cache, the best rank first."""
+        return self._call("Lookup", pb.LookupRequest(prompt=requests.prompt(token_ids, salt, adapter)), hits_of)
+
+    @unary
+    def prefetch(
+        self, token_ids: TokenIds, *, salt: str | None = None, adapter: str | None = None
+    ) -> pb.PrefetchResponse:
+        """Bring a prompt's blocks from the host tier to a device, as far as there is room."""
+        return self._call("Prefetch", pb.PromptRequest(prompt=requests.prompt(token_ids, salt, adapter)))
+
+    @unary
+    def offload(
+        self, token_ids: TokenIds, *, salt: str | None = None, adapter: str | None = None
+    ) -> pb.OffloadResponse:
+        """Move a prompt's blocks to the host tier, except those in use."""
+        return self._call("Offload", pb.PromptRequest(prompt=requests.prompt(token_ids, salt, adapter)))
+
+    @unary
+    def retain(
+        self, token_ids: TokenIds, ranges: Iterable[Range], *, salt: str | None = None, adapter: str | None = None
+    ) -> int:
+        """Have some of a prompt's blocks evicted after, or before, this tenant's others. Returns how many."""
+        prompt = requests.prompt(token_ids, salt, adapter)
+        with requests.checked():
+            request = pb.RetainRequest(prompt=prompt, ranges=[one._asdict() for one in ranges])
+        return self._call("Retain", request, lambda response: int(response.blocks))
+
+    @unary
+    def invalidate(
+        self, *, salt: str | None = None, adapter: str | None = None, model: str | None = None
+    ) -> pb.InvalidateResponse:
+        """Drop the cached blocks of one salt or adapter of this tenant, or, for the operator, of the model."""
+        if [salt, adapter, model].count(None) != 2:
+            raise invalid("give exactly one of salt, adapter and model.")
+        return self._call("Invalidate", pb.InvalidateRequest(salt=salt, adapter=adapter, model=model))
+
+    @streaming
+    def export_kv(
+        self, token_ids: TokenIds, *, salt: str | None = None, adapter: str | None = None
+    ) -> Iterable[pb.KVPart]:
+        """Yield the KV of as much of the prompt as is cached, for `import_kv`."""
+        return self._stream_call("Export", pb.PromptRequest(prompt=requests.prompt(token_ids, salt, adapter)))
+
+    @streaming
+    def watch(self) -> Iterable[pb.KVEventBatch]:
+        """For the operator: yield what each rank has cached, and then every change."""
+        return self._stream_call("Watch", pb.Empty())
+
+    @unary
+    def drain(self, node: str, *, undo: bool = False) -> pb.StatusResponse:
+        """For the operator: have a node give up its requests and its ranks."""
+        return self._call("Drain", pb.DrainRequest(node=node, undo=undo))
+
+    @unary
+    def describe(self) -> pb.Description:
+        """Return the served model and its limits."""
+        return self._call("Describe", pb.Empty())
+
+    @unary
+    def set_budget(self, size_bytes: int, *, node: str = "") -> pb.StatusResponse:
+        """For the operator: change each node's host budget. Memory goes back to the kernel in the background."""
+        with requests.checked():
+            request = pb.SetBudgetRequest(bytes=size_bytes, node=node)
+        return self._call("SetBudget", request)
+
+    @unary
+    def status(self, timeout: float = 30) -> pb.StatusResponse:
+        """For the operator: return the state of the queue, the ranks and the tiers."""
+        return self._call("Status", pb.Empty(), timeout=timeout)
+
+    @abstractmethod
+    def _call(self, rpc: str, request: object, convert: Callable[[Any], R] = ..., timeout: float | None = ...) -> R:
+        """Make a call that has one response, and convert that."""
+
+    @abstractmethod
+    def _stream_call(self, rpc: str, request: object) -> Iterable[Any]:
+        """Make a call that has a stream of responses."""
+
+    @abstractmethod
+    def _generate(self, messages: list[pb.GenerateRequest], convert: Callable[[list[Result]], R]) -> R:
+        """Run requests on the multiplexed stream, and convert their results."""
+
+    @abstractmethod
+    def _stream_events(self, make_request: Callable[[], pb.GenerateRequest]) -> Iterable[Event]:
+        """Run one request on the multiplexed stream, and yield each of its events."""
+
+    @cached_property
+    def _stub(self) -> Any:
+        return CoordinatorStub(self._channel)  # type: ignore[no-untyped-call]
+
+    def _start(self, rpc: str, request: object, timeout: float | None = None) -> Any:
+        self._check_open()
+        self._tokenizer.name_in(request)
+        return getattr(self._stub, rpc)(request, timeout=timeout, metadata=self._target.metadata)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise closed()
