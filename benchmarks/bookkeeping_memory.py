@@ -32,8 +32,10 @@ def _device(blocks):
 
     def store(request):
         rank.handle(Offer(request, request.handle))
-        rank.commit(rank.schedule(), Sampled(np.ones(1, np.int64), np.ones(1, np.uint32)))
-        return rank.report()
+        actions = rank.schedule(0.0)
+        rank.commit(actions.batch, Sampled(np.ones(1, np.int64), np.ones(1, np.uint32)))
+        report = rank.poll().report
+        return report._replace(changes=actions.report.changes + report.changes)
 
     return rank, store
 
@@ -68,7 +70,7 @@ def _weigh(make, blocks):
     del decoder
     cached, with_table = core.pool.cached_bytes // LAYOUT.block_bytes, _traced_bytes()
     if isinstance(core, Rank):
-        del core.sequences.successors
+        del core.cache.tables.successors
     both = _traced_bytes()
     del directory
     own = _traced_bytes()

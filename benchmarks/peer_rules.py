@@ -27,7 +27,7 @@ def rank_with(rule, *, recomputes=True):
     def make_rank(config, incarnation):
         rank = Rank(config, incarnation, rule(config))
         if not recomputes:
-            rank.offloader.drop = lambda suspended, wanted_bytes: None
+            rank.cache.offloader.drop = lambda suspended, wanted_bytes: None
         return rank
 
     return make_rank

@@ -1,4 +1,4 @@
-"""One rank's `Transfers`, a mover and a `HostTier` in one process, over a pool of any strides."""
+"""One rank's `HostClient`, a mover and a `HostTier` in one process, over a pool of any strides."""
 
 import threading
 from collections import Counter
@@ -13,7 +13,7 @@ from kvtide.core.pages.arrays import Ints
 from kvtide.core.pages.keys import Key
 from kvtide.core.pages.pool import PagePool
 from kvtide.core.protocol.host import Grant
-from kvtide.core.rank.host_client import HostClient
+from kvtide.core.rank.host_client import HostClient, PendingOp
 from kvtide.memory.arena import Arena
 from kvtide.memory.moves import apply_moves
 from kvtide.transfer.background import BackgroundMover
@@ -48,16 +48,15 @@ class Tiers:
         """Offload these page numbers under new keys, which take the place of `keys`."""
         keys[:], ids = np.frombuffer(self._random.bytes(32 * len(pages)), "V32").tolist(), self._ids[pages]
         self._device.publish(keys, ids)
-        self._host_client.offload(ids, None, (ended := []).append)
-        yield from _until(ended)
+        yield from self._finish(self._host_client.offload(ids))
         self._device.unpublish(ids)
 
     def load(self, pages: Ints, keys: list[Key]) -> Job:
-        ask = self._host_client.look_up(keys)
+        op = self._host_client.look_up(keys)
         self._exchange()
-        _require(len(ask.answer.offsets) == len(keys))
-        self._host_client.onboard(ask, 0 * pages, self._ids[pages], ask.answer.offsets, (ended := []).append)
-        yield from _until(ended)
+        _require(len(op.answer.offsets) == len(keys))
+        self._host_client.onboard(op, 0 * pages, self._ids[pages], op.answer.offsets)
+        yield from self._finish(op)
 
     def run(self, jobs: Iterable[Job]) -> None:
         """All at once, until the host tier has heard of the last one's end."""
@@ -66,7 +65,7 @@ class Tiers:
             self._woken.wait()
             self._woken.clear()
             for report in self.mover.poll():
-                self._host_client.copy_done(*report)
+                self._host_client.handle(report)
 
     def churn(self, next_stores: Callable[[], Iterable[Ints]], random: np.random.Generator) -> dict[Key, int]:
         """Store twice the budget, and use the cached pages in random order, so that eviction frees scattered slots.
@@ -89,29 +88,34 @@ class Tiers:
         self.arena.close()
 
     def _exchange(self) -> None:
-        host, host_client = self.host, self._host_client
-        while host_client.to_host:
-            host.handle(0, host_client.to_host.pop(0))
-        apply_moves(self.arena.bytes, host.pool.take_effects())
-        while host.outbox:
-            _, message = host.outbox.pop(0)
-            if isinstance(message, Grant):
-                self.mover.grow(message.slabs)
-            host_client.handle(message)
+        """Pass messages and start copies until the host client has no more of either."""
+        host = self.host
+        while True:
+            copies, to_host = self._host_client.take_output()
+            for message in to_host:
+                host.handle(0, message)
+            apply_moves(self.arena.bytes, host.pool.take_effects())
+            for copy in copies:
+                self.mover.submit(copy)
+            if not host.outbox:
+                return
+            while host.outbox:
+                _, message = host.outbox.pop(0)
+                if isinstance(message, Grant):
+                    self.mover.grow(message.slabs)
+                self._host_client.handle(message)
 
     def _advance(self, job: Job) -> bool:
         """Returns whether it is still under way."""
         waits = next(job, True) is None
         self._exchange()
-        while self._host_client.copies:
-            self.mover.submit(self._host_client.copies.pop())
         return waits
 
-
-def _until(ended: list[bool]) -> Job:
-    while not ended:
-        yield
-    _require(ended[0])
+    def _finish(self, op: PendingOp) -> Job:
+        while op.ok is None:
+            yield
+        self._host_client.release(op)
+        _require(op.ok)
 
 
 def _require(ok: bool) -> None:

@@ -11,8 +11,6 @@ from kvtide.core.coordinator.coordinator import Coordinator
 from kvtide.core.coordinator.queue import RequestState
 from kvtide.core.pages.keys import model_key, root_key
 from kvtide.core.protocol.request import new_request
-from kvtide.core.rank import edits
-from kvtide.core.rank.onboard import Onboarding
 from kvtide.core.rank.scheduler import Rank
 from kvtide.layout.groups import Group, Layout
 from kvtide_service.client.requests import packed
@@ -44,12 +42,11 @@ class Kvtide:
 
     def cache(self, prompt):
         """The calls that a rank makes for one request, without those that decide whether and when it runs."""
-        request, sequences, pool = self.request(prompt), self.rank.sequences, self.rank.pool
-        onboarding = Onboarding(request, 0, sequences, self.rank.host_client)
+        request, cache = self.request(prompt), self.rank.cache
+        sequences, pool = cache.tables, cache.pool
+        onboarding = cache.look_up(request, 0)
         onboarding.search()
-        sequence = sequences.open(request, len(prompt))
-        onboarding.attach(sequence)
-        edits.reuse_part_of_block(sequences, sequence, evict=True)
+        sequence = cache.open(request, onboarding, len(prompt))
         rows = np.array([sequence.row])
         if sequences.grow(rows, sequences.footprint.blocks(len(prompt)) - sequences.allocated[rows], evict=True):
             raise RuntimeError("the pool is too small")
@@ -68,23 +65,23 @@ class Kvtide:
         """What the service's shells do for one step, less the sockets."""
         for _, message in self.coordinator.decide(0.0):
             self.rank.handle(message)
-        if batch := self.rank.schedule():
-            self._report()
+        actions = self.rank.schedule(0.0)
+        self._report(actions.report)
+        if batch := actions.batch:
             self.rank.commit(batch, _forward(batch))
-        self._report()
-        self.rank.pool.take_effects()
+            self._report(self.rank.poll().report)
         self.coordinator.notices.clear()
 
     def step(self):
         start = thread_time_ns()
-        batch = self.rank.schedule()
+        batch = self.rank.schedule(0.0).batch
         spent, sampled = thread_time_ns() - start, _forward(batch)
         start = thread_time_ns()
         self.rank.commit(batch, sampled)
         return spent + thread_time_ns() - start
 
-    def _report(self):
-        if report := self.rank.report():
+    def _report(self, report):
+        if report:
             self.coordinator.rank_report(0, report, 0.0)
 
 

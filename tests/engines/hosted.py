@@ -57,7 +57,7 @@ class Hosted:
         self.pool = Pool(layout, self.config.geometry.size_bytes, model.device)
         self.pool.bytes.fill_(0xFF)  # NaN in every format
         self.rank, engine = Rank(self.config, 1), TransformersEngine(model, self.pool)
-        self.runner, self.engine = Runner(self.rank, partial(apply_effect, engine.kv), None), engine
+        self.runner, self.engine = Runner(self.rank, partial(apply_effect, engine.kv)), engine
         self.host = LocalHost(self.runner, self.pool, host_bytes)
         self.host.drain()
         self.host._committer.shutdown()
@@ -93,14 +93,15 @@ class Hosted:
                 rank.handle(message)
             idle += 1
             assert idle < 1000, "nothing moves"
-            if batch := self.host.plan():
+            actions = self.host.plan()
+            if actions.report:
+                coordinator.rank_report(0, actions.report, 0.0)
+            if batch := actions.batch:
                 idle = 0
                 for handles, counts, tokens in self.runner.run(batch, self.engine.forward):
                     for handle, token in zip(handles.repeat(counts), tokens.tolist(), strict=True):
                         outputs[handle].append(token)
                 self.on_step()
-            if report := rank.report(idle=batch is None):
-                coordinator.rank_report(0, report, 0.0)
             coordinator.host_report("node", self.host.tier.report())
             audit_rank(rank)
             audit_host(self.host.tier, self.host_bytes)

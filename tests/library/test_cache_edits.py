@@ -182,10 +182,10 @@ class Trial:
 
     def check(self):
         self.cache.usage()  # waits for the copies, so that a seed repeats
-        rank = self.cache._rank
-        tables = rank.sequences.tables[:, list(rank.sequences.by_row)]
-        suspended = [suspended.pages[suspended.resident] for suspended in rank.offloader.suspended.values()]
-        audit_pool(rank.pool, [tables[tables != ABSENT], *suspended], rank.host_client.pages_in_flight())
+        cache = self.cache._cache
+        tables = cache.tables.tables[:, list(cache.tables.by_row)]
+        suspended = [suspended.pages[suspended.resident] for suspended in cache.offloader.suspended.values()]
+        audit_pool(cache.pool, [tables[tables != ABSENT], *suspended], cache.host_client.pages_in_flight())
         audit_host(self.cache._tiers.host.tier, self.host_bytes)
         for handle, dense in self.dense.items():
             assert handle.tokens == dense.tokens

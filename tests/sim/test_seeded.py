@@ -19,7 +19,7 @@ SEEDS = 300
 def test_every_promise_holds_under_every_kind_of_fault():
     seen = sum(map(run_seed, range(SEEDS)), Counter())
     exercised = {"suspensions", "migrations", "recomputed_tokens", "onboard_bytes", "failed_copies", "host_timeouts"}
-    exercised |= {"warm_restarts", "disk_read_bytes"}
+    exercised |= {"placeholders", "warm_restarts", "disk_read_bytes"}
     exercised |= {"engine_errors", "failed_requests", "killed_ranks", "shifted_kv_lost", "preemptions"}
     exercised |= {"beside_endless_streams", "beside_leases", "beside_a_lost_rank", "after_a_large_cap"}
     assert exercised | {"refusals", "shifts", "ended_cancelled", "ended_deadline", "refused"} <= set(seen)
@@ -94,7 +94,7 @@ def test_charging_a_tenant_its_whole_cap_is_caught(monkeypatch):
 def test_failing_a_whole_batch_for_one_request_is_caught(monkeypatch):
     def fail_all(self, batch, error):
         for row in batch.rows.tolist():
-            self.rank.fail(row, str(error))
+            self.core.fail(row, str(error))
         return []
 
     monkeypatch.setattr(Runner, "_after_error", fail_all)

@@ -1,4 +1,4 @@
-"""What the core asks of an engine, and what it gets back."""
+"""The input and the result of an engine's forward pass."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -38,6 +38,9 @@ class Batch:
     tables: Ints  # [groups, rows, blocks] page ids
     offsets: Ints  # [page ids] where each page lies in the pool
     discarded: Ints | None = None  # [rows] tokens that context shifts have dropped
+    # [rows] With async scheduling: the row's new token is the one that the last step samples, and is not in `history`.
+    placeholders: Flags | None = None
+    number: int = 0  # counts the rank's batches
 
     def positions(self) -> Ints:
         """[sum of counts] the position of each new token, sequence after sequence."""

@@ -1,4 +1,4 @@
-"""What a rank's core needs to know."""
+"""The settings of a rank's scheduler and pool."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,7 +16,7 @@ OFFLOAD_STEPS = 4  # an offload takes a step to get its slots, and one or two to
 
 
 def pool_bytes_for(layout: Layout, tokens: int) -> int:
-    """The size of a pool that holds every whole block of this many tokens, however its slabs are cut."""
+    """Return the size of a pool that holds every whole block of this many tokens, however its slabs are cut."""
     pool_bytes = layout.bytes_for(tokens)
     needed_bytes = tokens // layout.block_size * layout.block_bytes
     while (geometry := pool_geometry(layout.page_bytes, pool_bytes)).capacity_bytes(layout.page_bytes) < needed_bytes:
@@ -32,11 +32,12 @@ class RankConfig:
     max_batch_size: int = 256
     max_prefill_tokens: int = 8192  # in one step
     draft_tokens: int = 0
+    async_scheduling: bool = False  # the shell may schedule a step before it has committed the last
 
     def __post_init__(self) -> None:
         if self.max_tokens < 2:
-            least, slab_bytes = self.footprint.sequence_bytes(2), self.geometry.slab_bytes
-            cut = f", cut into slabs of {slab_bytes:,}," if least <= self.pool_bytes else ""
+            least = self.footprint.sequence_bytes(2)
+            cut = f", cut into slabs of {self.geometry.slab_bytes:,}," if least <= self.pool_bytes else ""
             raise InputError(
                 f"a pool of {self.pool_bytes:,} bytes{cut} cannot hold one block, which takes {least:,}. "
                 "Raise --device-tokens or lower --block-size."
@@ -50,7 +51,7 @@ class RankConfig:
 
     @cached_property
     def capacity_bytes(self) -> int:
-        """The pool, less what no mix of pages could use."""
+        """The bytes of the pool that any mix of page sizes can use."""
         return min(self.pool_bytes, self.geometry.capacity_bytes(self.layout.page_bytes))
 
     @cached_property
@@ -63,18 +64,18 @@ class RankConfig:
         return self.footprint.longest_sequence(self.capacity_bytes)
 
     @cached_property
-    def round_tokens(self) -> int:
-        """How far beyond a step pages are handed out. A window has none to spare."""
+    def preallocated_tokens(self) -> int:
+        """How many tokens beyond a step get pages with it. A sliding window's reservation has no room for any."""
         return 0 if self.footprint.sliding else min(8 * (self.draft_tokens + 1), self.layout.block_size // 2)
 
     @cached_property
     def lookahead_tokens(self) -> int:
-        """How far ahead sequences are suspended: for this round, and for as long as an offload takes."""
-        return self.round_tokens + OFFLOAD_STEPS * (self.draft_tokens + 1)
+        """How many tokens before the pool overflows a sequence is suspended, so that its offload ends in time."""
+        return self.preallocated_tokens + OFFLOAD_STEPS * (self.draft_tokens + 1)
 
     @cached_property
     def headroom_tokens(self) -> int:
-        """How far ahead all must fit for another to start: further, so that it is not let in only to be turned out."""
+        """How many more tokens of each sequence must fit to admit another, so that it is not suspended at once."""
         return self.lookahead_tokens + OFFLOAD_STEPS * (self.draft_tokens + 1)
 
     def pool(self) -> PagePool:

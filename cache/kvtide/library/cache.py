@@ -69,14 +69,16 @@ class KVCache:
         check_at_least(1, device_tokens=device_tokens, device_bytes=device_bytes, max_sequences=max_sequences)
         check_at_least(0, host_bytes=host_bytes)
         self.layout, rope, self._no_rope = resolve_model(model, block_size, kv_dtype, max_seq_len, rope)
-        self._forecast = new_eviction_policy(eviction, self.layout.block_size)
+        self._eviction_policy = new_eviction_policy(eviction, self.layout.block_size)
         # Without RoPE a position may index a table, so those that `remove` leaves unused count against the context.
         self._absolute_positions = rope is None and not isinstance(model, Layout)
         pool_bytes = device_bytes or pool_bytes_for(self.layout, device_tokens or 0)
         rank_config = RankConfig(self.layout, pool_bytes, max_batch_size=max_sequences)
         self._tiers = Tiers(rank_config, device, host_bytes, scales, rope)
-        self._rank, self._sequences = self._tiers.rank, self._tiers.rank.sequences
-        self._model_key, self._owners = model_key(self.layout, identity), count(1)
+        self._cache = self._tiers.cache
+        self._tables = self._cache.tables
+        self._model_key = model_key(self.layout, identity)
+        self._ids = count(1)
         self._step: Step | None = None
         self._shut_down = False
 
@@ -87,13 +89,13 @@ class KVCache:
         self.shutdown()
 
     def shutdown(self) -> None:
-        """Stop the mover's threads, and let go of the pool and the host tier."""
+        """Stop the mover's threads, and free the pool and the host tier."""
         if not self._shut_down:
             self._shut_down = True
             self._tiers.close()
 
     def usage(self) -> TierUsage:
-        """Each tier's bytes, once the copies under way have ended."""
+        """Return each tier's bytes, once the copies under way have ended."""
         self._check_open()
         self._tiers.host.drain()
         return self._tiers.usage()
@@ -106,20 +108,20 @@ class KVCache:
         adapter_digest: bytes = b"",
         media_digests: abc.Sequence[bytes] = (),
     ) -> Handle | Shortfall:
-        """A sequence that starts from as much of the prompt as any tier has, short of its last token."""
+        """Return a sequence that starts from as much of the prompt as any tier has, short of its last token."""
         self._check_idle(new_row=True)
         tokens, _ = packed_tokens([prompt], self.layout)
         check_length(len(tokens), self.layout)
         root = root_key(self._model_key, salt, adapter_digest, media_digests)
-        request = new_request(next(self._owners), tokens, 0, root, self.layout.block_size, reuse=True)
-        handle = Handle(self._sequences, request)
+        request = new_request(next(self._ids), tokens, 0, root, self.layout.block_size, reuse=True)
+        handle = Handle(self._tables, request)
         if shortfall := self._onboard(handle):
             return shortfall
         # Only now, since a call that lacked room will be made again, and that is no reuse.
-        self._forecast.resize(sum(tier.total for tier in self._tiers.usage()) // self.layout.block_bytes)
-        handle.access = self._forecast.begin(request)
-        self._forecast.found(handle.access, handle.computed)
-        self._sequences.set_eviction_bonus(self._running(handle), handle.access.eviction_bonus)
+        self._eviction_policy.resize(sum(tier.total for tier in self._tiers.usage()) // self.layout.block_bytes)
+        handle.access = self._eviction_policy.begin(request)
+        self._eviction_policy.found(handle.access, handle.computed)
+        self._tables.set_eviction_bonus(self._running(handle), handle.access.eviction_bonus)
         return handle
 
     def extend(
@@ -132,66 +134,69 @@ class KVCache:
         """Append `tokens[i]` to each sequence, and give pages to all that lacks KV, or to `limit` tokens of each."""
         self._check_idle()
         check_at_least(1, limit=limit)
-        book, rows = self._sequences, np.array([self._running(handle).row for handle in sequences], np.int64)
+        tables = self._tables
+        rows = np.array([self._running(handle).row for handle in sequences], np.int64)
         new, added = packed_tokens([()] * len(rows) if tokens is None else tokens, self.layout)
         if not 0 < (distinct := len(set(sequences))) == len(rows) == len(added):
             raise InputError(
                 f"got {len(rows)} sequences, {distinct} of them distinct, and {len(added)} lists of tokens. "
                 "Name at least one sequence, each once, with one list each."
             )
-        starts, lengths = book.computed[rows], book.length[rows] + added
+        starts = tables.computed[rows]
+        lengths = tables.length[rows] + added
         check_length(longest := int(lengths.max()), self.layout)
         if self._absolute_positions:
             check_length(int((lengths + [len(handle.gaps) for handle in sequences]).max()), self.layout)
         counts = np.minimum(lengths - starts, limit or longest)
         if not counts.all():
             raise InputError(f"sequence {counts.argmin()} of the step has nothing to run. Give it a token.")
-        book.ensure_width(longest)
-        growth = book.footprint.blocks(starts + counts) - book.allocated[rows]
-        if shortfall := self._tiers.claim(lambda evict: book.grow(rows, growth, evict=evict)):
+        tables.ensure_width(longest)
+        growth = tables.footprint.blocks(starts + counts) - tables.allocated[rows]
+        if shortfall := self._tiers.with_room(lambda evict: tables.grow(rows, growth, evict=evict)):
             return shortfall
-        book.append(rows, added, new)
-        batch = book.batch(rows, starts, counts, starts + counts == lengths, 0 * counts)
+        tables.append(rows, added, new)
+        batch = tables.batch(rows, starts, counts, starts + counts == lengths, 0 * counts)
         self._step = Step.of(tuple(sequences), batch, self._kv.pool.device)
         return self._step
 
     def commit(self, step: Step, accepted: ArrayLike | None = None) -> None:
-        """The step's KV is written. A sequence that accepts fewer than its new tokens is cut off after those."""
+        """Mark the step's KV as written. A sequence that accepts fewer than its new tokens is cut off after those."""
         self._check_step(step)
-        book, kept = self._sequences, step.counts if accepted is None else accepted_counts(accepted, step.counts)
+        kept = step.counts if accepted is None else accepted_counts(accepted, step.counts)
         rows = np.array([handle.sequence.row if handle.sequence else -1 for handle in step.sequences])
-        ends, still_open = step.starts + kept, rows >= 0
+        ends = step.starts + kept
+        still_open = rows >= 0
         short = still_open & (kept < step.counts)
         if (ends[short] % self.layout.block_size).any() and any(group.state for group in self.layout.groups):
             raise InputError("recurrent state can roll back only to a block's edge. Accept all, or close the sequence.")
         for at in np.flatnonzero(short).tolist():
             step.sequences[at].note_roll_back(end := int(ends[at]))
-            edits.reject(book, self._running(step.sequences[at]), end)
-        book.advance(rows[still_open], ends[still_open])
+            edits.reject(self._tables, self._running(step.sequences[at]), end)
+        self._tables.advance(rows[still_open], ends[still_open])
         self._step = None
-        self._tiers.settle()
+        self._tiers.flush()
 
     def close(self, sequence: Handle) -> None:
         """End a sequence, at any time. Its full, unedited blocks stay cached."""
         self._check_state(sequence, "running", "suspended")
         if sequence.access:
-            self._forecast.end(sequence.access, sequence.length - sequence.access.prompt_tokens)
+            self._eviction_policy.end(sequence.access, sequence.length - sequence.access.prompt_tokens)
         if sequence.state == "running":
             self._release(sequence)
         else:
-            self._rank.offloader.discard(sequence.request.handle)
-        sequence.state, sequence.sequence = "closed", None
-        self._tiers.settle()
+            self._cache.offloader.discard(sequence.request.handle)
+        sequence.move_to("closed")
+        self._tiers.flush()
 
     def fork(self, sequence: Handle) -> Handle | Shortfall:
-        """A second sequence with the same tokens. The two share their full blocks until one edits them."""
+        """Return a second sequence with the same tokens. The two share their full blocks until one edits them."""
         self._check_idle(new_row=True)
-        parent, owner = self._running(sequence), next(self._owners)
-        child = self._tiers.claim(lambda evict: edits.fork(self._sequences, parent, owner, evict=evict))
+        parent = self._running(sequence)
+        child = self._tiers.with_room(lambda evict: edits.fork(self._tables, parent, next(self._ids), evict=evict))
         if isinstance(child, Shortfall):
             return child
-        handle = Handle(self._sequences, child.request, sequence.gaps)
-        handle.state, handle.sequence = "running", child
+        handle = Handle(self._tables, child.request, sequence.gaps)
+        handle.move_to("running", child)
         return handle
 
     def remove(self, sequence: Handle, start: int, end: int) -> Shortfall | None:
@@ -209,14 +214,14 @@ class KVCache:
     def suspend(self, sequence: Handle) -> None:
         """Start to move a sequence to the host tier. What the tier cannot take stays until the room is needed."""
         self._check_idle()
-        running, offloader = self._running(sequence), self._rank.offloader
+        running = self._running(sequence)
         if sequence.computed:
-            sequence.request = offloader.suspend(running, ticket=next(self._owners))
-            offloader.flush(offloader.suspended[sequence.request.handle])
+            sequence.request = self._cache.offloader.suspend(running, ticket=next(self._ids))
+            self._cache.offloader.flush(sequence.request.handle)
         else:
             self._release(sequence)
-        sequence.state, sequence.sequence = "suspended", None
-        self._tiers.settle()
+        sequence.move_to("suspended")
+        self._tiers.flush()
 
     def resume(self, sequence: Handle, *, recompute_edited: bool = False) -> Shortfall | None:
         """Bring a sequence back. If some of its KV had to be dropped, `computed` is lower than it was.
@@ -240,7 +245,7 @@ class KVCache:
         return self.usage()
 
     def group_of(self, layer: int) -> int:
-        """Which of a step's block tables and slot mappings is this attention layer's."""
+        """Return the index of this attention layer's block table and slot mapping in a step."""
         if (group := self._kv.group_of.get(layer)) is None:
             raise InputError(f"layer {layer} keeps no keys and values. The layout's groups list those that do.")
         return group
@@ -257,19 +262,21 @@ class KVCache:
     def write(self, step: Step, layer: int, *planes: Tensor) -> None:
         """Store a step's K and V, or MLA's latent, in the cache's format: each [tokens, kv_heads, head_dim]."""
         self._check_step(step)
-        group, size = self.group_of(layer), self.layout.block_size
-        spec, slots = self.layout.groups[group], step.slot_mappings[group]
+        group = self.group_of(layer)
+        spec = self.layout.groups[group]
+        slots = step.slot_mappings[group]
         wanted = [[len(slots), spec.kv_heads, spec.head_dim]] * spec.planes
         if (shapes := [list(plane.shape) for plane in planes]) != wanted:
             raise InputError(f"layer {layer} got tensors of {shapes}. Give it {wanted}.")
-        self._kv.write(layer, slots // size, slots % size, *planes)
+        self._kv.write(layer, slots // self.layout.block_size, slots % self.layout.block_size, *planes)
 
     def read(self, sequence: Handle, layer: int, dtype: torch.dtype = torch.float32) -> tuple[Tensor, ...]:
-        """Decoded copies of what the sequence's next token attends to, and then of its tokens in the open step."""
-        group, row = self.group_of(layer), self._running(sequence).row
+        """Return decoded copies of what the sequence's next token attends to, then of its tokens in the open step."""
+        group = self.group_of(layer)
+        row = self._running(sequence).row
         end = sequence.computed + (self._step.count_of.get(sequence, 0) if self._step else 0)
         blocks, places = np.divmod(in_view(self.layout.groups[group], sequence.computed, end), self.layout.block_size)
-        offsets = self._rank.pool.offsets[self._sequences.tables[group, row, blocks]]
+        offsets = self._cache.pool.offsets[self._tables.tables[group, row, blocks]]
         return self._kv.read(layer, offsets // self.layout.page_bytes[group], places, dtype)
 
     @property
@@ -280,38 +287,40 @@ class KVCache:
     def _onboard(self, handle: Handle, *, whole: bool = False) -> Shortfall | None:
         if isinstance(found := self._tiers.onboard(handle.request, whole=whole), Shortfall):
             return found
-        handle.state, (handle.sequence, host_tokens) = "running", found
+        sequence, host_tokens = found
+        handle.move_to("running", sequence)
         handle.cached = Cached(handle.computed - host_tokens, host_tokens)
-        self._renew(handle.sequence)
+        self._change_private_keys(sequence)
         return None
 
     def _cut(self, handle: Handle, start: int, end: int, *, keep_positions: bool) -> Shortfall | None:
         self._check_idle()
-        sequence, shift = self._running(handle), 0 if keep_positions else start - end
+        sequence = self._running(handle)
+        shift = 0 if keep_positions else start - end
         if not 0 <= start < end <= handle.computed:
             raise InputError(
                 f"cannot drop tokens {start:,} .. {end:,} of a sequence with {handle.computed:,} computed. "
                 "Give a range that is not empty, within those."
             )
-        if short := self._tiers.claim(
-            lambda evict: edits.cut(self._sequences, sequence, start, end, shift, evict=evict)
+        if short := self._tiers.with_room(
+            lambda evict: edits.cut(self._tables, sequence, start, end, shift, evict=evict)
         ):
             return short
-        if start == self._sequences.length[sequence.row]:
+        if start == self._tables.length[sequence.row]:
             handle.note_roll_back(start)
         else:
             handle.note_cut(start, end, keep_positions=keep_positions)
-        self._renew(sequence)
+        self._change_private_keys(sequence)
         return None
 
     def _release(self, handle: Handle) -> None:
         sequence = self._running(handle)
-        handle.request = self._sequences.snapshot(sequence)
-        self._sequences.close(sequence)
+        handle.request = self._tables.snapshot(sequence)
+        self._tables.close(sequence)
 
-    def _renew(self, sequence: Sequence) -> None:
-        """Tokens that are computed again may get other KV than their edited selves, so they need other private keys."""
-        sequence.request = sequence.request._replace(handle=next(self._owners))
+    def _change_private_keys(self, sequence: Sequence) -> None:
+        """Give the sequence a new id, since recomputed tokens must not share private keys with their edited KV."""
+        sequence.request = sequence.request._replace(handle=next(self._ids))
 
     def _running(self, handle: Handle) -> Sequence:
         self._check_state(handle, "running")
@@ -320,7 +329,7 @@ class KVCache:
 
     def _check_state(self, handle: Handle, *states: str) -> None:
         self._check_open()
-        if not isinstance(handle, Handle) or handle.sequences is not self._sequences:
+        if not isinstance(handle, Handle) or handle.tables is not self._tables:
             raise InputError(f"this {type(handle).__name__} is no sequence of this cache. Use what its open returned.")
         if handle.state not in states:
             raise InputError(f"the sequence is {handle.state}. This call needs one that is {' or '.join(states)}.")
@@ -330,11 +339,11 @@ class KVCache:
             raise InputError("the cache has been shut down. Make a new one.")
 
     def _check_idle(self, *, new_row: bool = False) -> None:
-        """A claim may move pages, which would make an open step's tables wrong."""
+        """Raise if a step is open, since an allocation may move pages and so make its block tables wrong."""
         self._check_open()
         if self._step:
             raise InputError("a step is open. Commit it first.")
-        if new_row and (rows := len(self._sequences.by_row)) == self._rank.config.max_batch_size:
+        if new_row and (rows := len(self._tables.by_row)) == len(self._tables.length):
             raise InputError(f"{rows:,} sequences are running. Close or suspend one, or raise max_sequences.")
 
     def _check_step(self, step: Step) -> None:

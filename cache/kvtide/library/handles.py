@@ -14,6 +14,8 @@ from kvtide.core.policy.eviction import PromptAccess
 from kvtide.core.protocol.request import Request
 from kvtide.core.rank.block_tables import BlockTables, Sequence
 
+State = Literal["running", "suspended", "closed"]
+
 
 class Cached(NamedTuple):
     """The tokens that were found when a sequence was last opened or resumed."""
@@ -25,11 +27,11 @@ class Cached(NamedTuple):
 class Handle:
     """One sequence. Its first `computed` tokens have KV, and the next step runs the rest."""
 
-    def __init__(self, sequences: BlockTables, request: Request, gaps: Ints = NO_INTS) -> None:
-        self.state: Literal["running", "suspended", "closed"] = "suspended"
+    def __init__(self, tables: BlockTables, request: Request, gaps: Ints = NO_INTS) -> None:
+        self.state: State = "suspended"
         self.cached = Cached()
-        # The rest is the cache's own.
-        self.sequences = sequences
+        # Only the cache uses the rest.
+        self.tables = tables
         self.request = request  # up to date unless it is running
         self.sequence: Sequence | None = None
         self.access: PromptAccess | None = None
@@ -47,24 +49,28 @@ class Handle:
 
     @property
     def computed(self) -> int:
-        return int(self.sequences.computed[self.sequence.row]) if self.sequence else self.request.computed
+        return int(self.tables.computed[self.sequence.row]) if self.sequence else self.request.computed
 
     @property
     def _tokens(self) -> Tokens:
         if self.sequence is None:
             return self.request.tokens
-        return self.sequences.token_ids[self.sequence.row, : self.sequences.length[self.sequence.row]]
+        return self.tables.token_ids[self.sequence.row, : self.tables.length[self.sequence.row]]
 
     def positions(self, indices: Ints) -> Ints:
         """The position of the token at each index. The two differ only after a `remove`."""
         return indices + self.gaps.searchsorted(indices, "right")
+
+    def move_to(self, state: State, sequence: Sequence | None = None) -> None:
+        self.state = state
+        self.sequence = sequence
 
     def note_roll_back(self, end: int) -> None:
         self.gaps = self.gaps[self.gaps <= end]
 
     def note_cut(self, start: int, end: int, *, keep_positions: bool) -> None:
         moved = np.where(self.gaps > start, np.maximum(self.gaps - (end - start), start), self.gaps)
-        self.gaps = np.sort(np.append(moved, np.full((end - start) * keep_positions, start)))
+        self.gaps = np.sort(np.append(moved, np.full(end - start if keep_positions else 0, start)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,8 +93,10 @@ class Step:
 
     @classmethod
     def of(cls, handles: tuple[Handle, ...], batch: Batch, device: torch.device) -> "Step":
-        size, indices = batch.layout.block_size, batch.positions()
-        edges, lengths = np.append(0, batch.counts.cumsum()), batch.starts + batch.counts
+        size = batch.layout.block_size
+        indices = batch.positions()
+        edges = np.append(0, batch.counts.cumsum())
+        lengths = batch.starts + batch.counts
         positions = indices.copy()
         for at, handle in enumerate(handles):
             if len(handle.gaps):

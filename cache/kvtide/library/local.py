@@ -5,11 +5,11 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from threading import Event
 
-from kvtide.core.batch import Batch
 from kvtide.core.host.tier import HostTier
 from kvtide.core.packing import default_packing
-from kvtide.core.protocol.host import Grant
-from kvtide.engines.runner import Runner
+from kvtide.core.protocol.host import Grant, ToHost
+from kvtide.core.rank.cache_manager import Actions
+from kvtide.engines.runner import CacheDriver
 from kvtide.memory.arena import Arena
 from kvtide.memory.moves import apply_moves
 from kvtide.memory.pool import Pool
@@ -21,16 +21,16 @@ RANK = 0
 
 
 class LocalHost:
-    """Gives a runner a mover, and passes messages between its rank and the tier.
+    """Gives a driver a mover, and passes messages between its rank and the tier.
 
     Only the copies and the committing of slabs go on in the background.
     """
 
-    def __init__(self, runner: Runner, pool: Pool, budget_bytes: int) -> None:
+    def __init__(self, driver: CacheDriver, pool: Pool, budget_bytes: int) -> None:
         page_bytes, packing = pool.layout.page_bytes, default_packing(pool.layout, pool.device.type)
         self.tier = HostTier(1, packing.geometry(page_bytes, budget_bytes), page_bytes, 1, packing)
         self.arena = Arena.create(*self.tier.geometry)
-        self._runner, self._host_client = runner, runner.rank.host_client
+        self._driver = driver
         self._reported = Event()
         self._committer = ThreadPoolExecutor(1, "kvtide-commit")
         self._growing: Future[int] | None = None
@@ -47,36 +47,40 @@ class LocalHost:
 
     def attach(self, pool: Pool) -> None:
         pools = [pool.pages(group) for group in range(len(pool.layout.groups))]
-        self._runner.mover = self._mover = open_mover(pools, self.arena, self._reported.set)
+        self._driver.mover = self._mover = open_mover(pools, self.arena, self._reported.set)
         self._mover.grow(self.tier.pool.slabs.count)
 
     def detach(self) -> None:
         """Let go of the pool, and unpin the arena. `drain` first, so that no report is lost."""
         self._mover.close()
-        self._runner.mover = None
+        self._driver.mover = None
         del self._mover
 
-    def plan(self) -> Batch | None:
-        """`Runner.plan`, until there is a batch or nothing more to say. It waits for no copy."""
-        self._exchange()
-        # Time stands still: a tier in the same process cannot fall silent, so no ask should ever be given up.
-        while (batch := self._runner.plan(0.0)) is None and self._exchange():
-            pass
-        return batch
+    def plan(self) -> Actions:
+        """Exchange messages until there is a batch, a report or nothing more to send. It waits for no copy."""
+        self._exchange([])
+        while True:
+            # Time stands still: a tier in the same process cannot fall silent, so no op should ever time out.
+            actions = self._driver.plan(0.0)
+            if not self._exchange(actions.to_host) or actions.batch or actions.report:
+                return actions
 
     def wait(self, done: Callable[[], bool]) -> None:
-        """For a rank with nothing to run. `done` may itself ask something of the tier."""
+        """Block until `done`, which may itself start a look-up. Only for a core that has no batch to run."""
         while True:
             self._reported.clear()
             self.plan()
             if done():
                 return
-            if not self._host_client.to_host:
+            if self._busy():
                 self._reported.wait()
 
     def drain(self) -> None:
         """Wait until no copy or growth is under way."""
-        self.wait(lambda: not (self._runner.rank.pool.in_flight_bytes or self._growing))
+        self.wait(lambda: not self._busy())
+
+    def _busy(self) -> bool:
+        return bool(self._driver.core.pool.in_flight_bytes or self._growing)
 
     def shrink(self, budget_bytes: int) -> None:
         """Lower the budget, and hand the memory back. `drain` and `detach` first."""
@@ -86,10 +90,9 @@ class LocalHost:
         apply_moves(self.arena.bytes, tier.pool.take_effects())
         self.arena.release(tier.pool.slabs.count)
 
-    def _exchange(self) -> bool:
+    def _exchange(self, ops: list[ToHost]) -> bool:
         """Returns whether the rank has heard anything."""
-        tier, host_client = self.tier, self._host_client
-        ops, host_client.to_host = host_client.to_host, []
+        tier = self.tier
         for op in ops:
             tier.handle(RANK, op)
         if ops or self._growing:
@@ -99,7 +102,7 @@ class LocalHost:
         for _, message in answers:
             if isinstance(message, Grant):
                 self._mover.grow(message.slabs)
-            host_client.handle(message)
+            self._driver.core.handle(message)
         return bool(answers)
 
     def _grow(self) -> None:

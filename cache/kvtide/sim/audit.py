@@ -45,17 +45,17 @@ def audit_pool(pool: PagePool, held: list[Ints], in_flight: list[Ints]) -> None:
 
 
 def audit_rank(rank: Rank) -> None:
-    sequences, footprint, rows = rank.sequences, rank.config.footprint, rank.active.admitted
+    sequences, footprint, rows = rank.cache.tables, rank.config.footprint, rank.active.admitted
     tables = sequences.tables[:, list(sequences.by_row)]
-    suspended = [suspended.pages[suspended.resident] for suspended in rank.offloader.suspended.values()]
-    audit_pool(rank.pool, [tables[tables != ABSENT], *suspended], rank.host_client.pages_in_flight())
+    suspended = [suspended.pages[suspended.resident] for suspended in rank.cache.offloader.suspended.values()]
+    audit_pool(rank.pool, [tables[tables != ABSENT], *suspended], rank.cache.host_client.pages_in_flight())
 
     capacity = rank.config.capacity_bytes
     require(sequences.reserved_bytes <= capacity, "progress: no more is promised than the pool has")
     require(
         (
             sequences.reserved[rows]
-            >= footprint.blocks(np.minimum(sequences.length[rows] - 1, rank.active.final[rows]))
+            >= footprint.blocks(np.minimum(sequences.length[rows] - 1, rank.active.final_length[rows]))
         ).all(),
         "progress: a sequence is promised its whole prompt at once",
     )

@@ -12,7 +12,7 @@ from kvtide.core.host.tier import HostTier
 from kvtide.core.pages.arrays import Tokens
 from kvtide.core.protocol.host import HostReport, ToNode
 from kvtide.core.protocol.rank import Output, RankReport, ToRank
-from kvtide.core.rank.scheduler import Rank
+from kvtide.core.rank.scheduler import CoordinatorChanged, Rank
 from kvtide.sim.clock import Link
 from kvtide.sim.node import SimNode
 from kvtide.sim.ranks import SimRank, Team
@@ -80,7 +80,7 @@ class Cluster:
             self._register_node(node)
         for rank in self.ranks.values():
             rank.up.open = rank.down.open = False
-            rank.deliver(None)
+            rank.deliver(CoordinatorChanged())
         return self.coordinator.begin()
 
     def start_rank(self, index: int) -> None:

@@ -67,12 +67,12 @@ class FaultyWorld(World):
     def equip(self, rank: Rank) -> tuple[Runner, CheckingEngine]:
         pool = self.pools[rank.incarnation] = np.empty(rank.config.geometry.size_bytes, np.uint8)
         engine = FaultyEngine(self, rank, pool)
-        return Runner(rank, engine.apply, None), engine
+        return Runner(rank, engine.apply), engine
 
     def mover(self, runner: Runner, arena: Bytes, wake: Callable[[], None]) -> "FaultyMover":
         if isinstance(runner.mover, FaultyMover):
             runner.mover.moving.clear()  # closing a mover ends its copies
-        return FaultyMover(self, runner.rank, arena, wake)
+        return FaultyMover(self, runner.core, arena, wake)
 
 
 class FaultyEngine(CheckingEngine):

@@ -1,13 +1,16 @@
 """The simulated ranks: the real scheduler and runner, stepped in virtual time."""
 
 import math
+from collections import deque
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from kvtide.core.batch import Batch
-from kvtide.core.protocol.host import FromHost, Grant, Slots
-from kvtide.core.protocol.rank import ToRank
-from kvtide.core.rank.scheduler import Rank
+import numpy as np
+
+from kvtide.core.batch import Batch, Sampled
+from kvtide.core.rank.host_client import HostLost
+from kvtide.core.rank.scheduler import AddCounts, CoordinatorChanged, Rank, RankInput
 from kvtide.sim.clock import Link
 from kvtide.sim.node import SimNode
 from kvtide.sim.world import CrashError
@@ -26,49 +29,72 @@ class SimRank:
         self.team = team
         self._cluster = cluster
         self.runner, self.engine = cluster.world.equip(core)
-        self.inbox: list[ToRank | FromHost | None] = []  # None means that there is a new coordinator
-        self.batch: Batch | None = None
+        self.inbox: list[RankInput] = []
+        self.batch: Batch | None = None  # the last that was scheduled
+        self._launched: deque[list[tuple[Batch, Sampled]]] = deque()  # the results of the steps in flight
+        self._last_tokens = np.zeros(core.config.max_batch_size, np.uint32)  # by row, for async scheduling
         self.up, self.down = (Link(cluster.clock, cluster.world.message_s) for _ in range(2))  # the coordinator's
 
     def connect_to_host(self) -> None:
         """Connect to the node's current host tier, forgetting any earlier one."""
-        self.core.host_client.host_lost()
+        self.core.handle(HostLost())
         self.runner.mover = self._cluster.world.mover(self.runner, self.node.arena, self.team.wake)
         self.host = self.node.connect(self.core.incarnation, self.deliver)
 
-    def deliver(self, message: ToRank | FromHost | None) -> None:
+    def deliver(self, message: RankInput) -> None:
         self.inbox.append(message)
         self.team.wake()
 
     def step(self) -> None:
-        """End the current step, if there is one, and begin the next."""
-        core, cluster = self.core, self._cluster
-        if self.batch:
-            try:
-                outputs = self.runner.run(self.batch, self.engine.forward)
-            except CrashError:
-                cluster.on_crash(self.index)
-                return
-            cluster.last_output_s = cluster.clock.now_s
-            if cluster.on_output:
-                for output in outputs:
-                    self.up.send(partial(cluster.on_output, output))
-        for message in self.inbox:
-            if message is None:
-                core.start_over()
-                cluster.register_rank(self)
-            elif isinstance(message, Grant | Slots):
-                core.host_client.handle(message)
+        """End the oldest step in flight, if it is due, and begin the next."""
+        try:
+            if self.core.config.async_scheduling:
+                if len(self._launched) == 2 or (self._launched and not self.batch):
+                    self._commit(self._launched.popleft())
+                if batch := self._schedule():
+                    self._launched.append(self.runner.launch(batch, self._forward_ahead))
             else:
-                core.handle(message)
+                if self.batch:  # as late as possible, so that copies can overtake it
+                    self._commit(self.runner.launch(self.batch, self.engine.forward))
+                self._schedule()
+        except CrashError:
+            self._cluster.on_crash(self.index)
+        else:
+            self._cluster.on_step(self)
+
+    def _schedule(self) -> Batch | None:
+        for message in self.inbox:
+            self.core.handle(message)
+            if isinstance(message, CoordinatorChanged):
+                self._cluster.register_rank(self)
         self.inbox.clear()
-        self.batch = self.runner.plan(cluster.clock.now_s)
-        if core.host_client.to_host:
-            self.host.send(core.host_client.to_host)
-            core.host_client.to_host = []
-        if report := core.report(idle=self.batch is None):
-            self.up.send(partial(cluster.rank_reports, self.index, report))
-        cluster.on_step(self)
+        actions = self.runner.plan(self._cluster.clock.now_s)
+        if actions.to_host:
+            self.host.send(actions.to_host)
+        if actions.report:
+            self.up.send(partial(self._cluster.rank_reports, self.index, actions.report))
+        self.batch = actions.batch
+        return self.batch
+
+    def _commit(self, results: list[tuple[Batch, Sampled]]) -> None:
+        cluster = self._cluster
+        cluster.last_output_s = cluster.clock.now_s
+        for part, sampled in results:
+            output = self.core.commit(part, sampled)
+            if cluster.on_output:
+                self.up.send(partial(cluster.on_output, output))
+
+    def _forward_ahead(self, batch: Batch) -> Sampled:
+        """Run a batch with its placeholders filled from the last step's tokens, as a device would do."""
+        if batch.placeholders is None:  # the runner's probe
+            return self.engine.forward(batch)
+        ahead = batch.select(batch.placeholders[batch.rows])
+        history = batch.history.copy()
+        history[ahead.rows, ahead.starts] = self._last_tokens[ahead.rows]
+        self.core.handle(AddCounts({"placeholders": len(ahead.rows)}))
+        sampled = self.engine.forward(replace(batch, history=history))
+        self._last_tokens[batch.rows.repeat(sampled.counts)] = sampled.tokens
+        return sampled
 
 
 class Team:

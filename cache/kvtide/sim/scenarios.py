@@ -55,6 +55,7 @@ def random_cluster(random: Generator) -> ClusterConfig:
         max_batch_size=pick(random, 2, 8, 8, 8),
         max_prefill_tokens=pick(random, 7, 32, 512),
         draft_tokens=drafts,
+        async_scheduling=random.spawn(1)[0].random() < 0.3,
     )
     ranks = pick(random, 1, 1, 2, 2, 3)
     host_bytes, max_queue = int(ranks * pool_bytes * pick(random, 0, 0.5, 1, 2, 4, 8)), pick(random, 4, 1000, 1000)

@@ -63,10 +63,10 @@ class World:
         pass
 
     def equip(self, rank: Rank) -> tuple[Runner, Engine]:
-        return Runner(rank, lambda effect: None, None), CountingEngine(rank, self)
+        return Runner(rank, lambda effect: None), CountingEngine(rank, self)
 
     def mover(self, runner: Runner, arena: Bytes, wake: Callable[[], None]) -> Mover:
-        return TimedMover(self, runner.rank.config.layout.page_bytes, wake)
+        return TimedMover(self, runner.core.config.layout.page_bytes, wake)
 
 
 class CountingEngine:
@@ -77,7 +77,7 @@ class CountingEngine:
 
     def forward(self, batch: Batch) -> Sampled:
         counts = batch.samples.astype(np.int64)
-        generated = self._active.cap[batch.rows] - self._active.left[batch.rows]
+        generated = self._active.max_new_tokens[batch.rows] - self._active.remaining[batch.rows]
         if not self._drafts:
             return Sampled(counts, (generated[batch.samples] + 1).astype(np.uint32))
         lucky = self._world.random.random((self._drafts, len(counts))) < self._world.cost.draft_acceptance

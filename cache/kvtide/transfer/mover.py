@@ -12,7 +12,7 @@ class Mover(Protocol):
         """Start a copy and return at once. It touches no page before all compute issued so far has finished."""
 
     def poll(self) -> list[Report]:
-        """The copies that have ended since the last call. Pass each one's fields to `Transfers.copy_done`."""
+        """The copies that have ended since the last call. Pass each to the core's `handle`."""
 
     def busy(self, copy_id: int) -> bool:
         """Whether this copy may still touch its pages or slots, or has a report waiting for `poll`."""

@@ -17,7 +17,9 @@ from kvtide.core.pages.keys import model_key
 from kvtide.core.pages.slabs import Geometry
 from kvtide.core.protocol.host import FromHost, Grant, Unpin
 from kvtide.core.protocol.rank import Output, ToRank
-from kvtide.core.rank.scheduler import Rank
+from kvtide.core.rank.cache_manager import Actions
+from kvtide.core.rank.host_client import HostLost
+from kvtide.core.rank.scheduler import AddCounts, CoordinatorChanged, Rank
 from kvtide.engines.runner import Runner, describe
 from kvtide.errors import InputError
 from kvtide.layout.groups import Dtype
@@ -37,7 +39,7 @@ REDIAL_S = 0.1
 
 
 class RankActor:
-    """Ray calls it only at start-up. Both steps may be repeated, by a coordinator that does not know how far it got."""
+    """Ray calls it only at start-up. `load` and `start` may be repeated by a coordinator that has restarted."""
 
     def __init__(self, log_format: LogFormat) -> None:
         configure_logs(log_format)
@@ -45,7 +47,7 @@ class RankActor:
         self._endpoint: Endpoint | None = None
 
     def ping(self) -> None:
-        """Answered by Ray's thread, so also in the middle of a step."""
+        """Show that the process is alive. Ray's thread answers, so this works in the middle of a step."""
 
     def load(self, engine: str, model: str, dtype: Dtype, device: str, threads: int) -> None:
         if self._build is None:
@@ -54,7 +56,7 @@ class RankActor:
             self._build = load_engine(engine, model, dtype, device)
 
     def free_bytes(self, ranks: int) -> int:
-        """What the pools of the `ranks` ranks on this GPU can share, once each has its mover."""
+        """Return the bytes that the pools of this GPU's `ranks` ranks can share, once each has its mover."""
         return max(0, free_device_bytes(self._device) - ranks * Staging().device_bytes)
 
     def start(self, config: RankConfig, arena: Geometry, host: Endpoint) -> Endpoint:
@@ -69,11 +71,13 @@ class RankActor:
 
 
 class RankServer:
-    """Messages are taken in between steps, on the thread that computes, so the core needs no lock."""
+    """The shell around a `Rank`. Messages are handled between steps, on the compute thread, so there is no lock."""
 
     def __init__(self, core: Rank, pool: Pool, hosted: Hosted) -> None:
-        self._core, self._pool = core, pool
-        self._runner, self._engine = Runner(core, hosted.apply, None), hosted.engine
+        self._core = core
+        self._pool = pool
+        self._runner = Runner(core, hosted.apply)
+        self._engine = hosted.engine
         try:
             self._runner.probe(self._engine.forward)
         except Exception as error:
@@ -94,49 +98,48 @@ class RankServer:
         )
 
     async def _step(self) -> None:
-        core, loop = self._core, asyncio.get_running_loop()
+        loop = asyncio.get_running_loop()
         while True:
             self._woken.clear()
-            batch = self._runner.plan(time.monotonic())
-            self._send([], idle=batch is None)
-            if batch:
-                self._send(self._runner.run(batch, self._forward), idle=False)
+            actions = self._runner.plan(time.monotonic())
+            self._send([], actions)
+            if actions.batch:
+                outputs = self._runner.run(actions.batch, self._forward)
+                self._send(outputs, self._runner.carry_out(self._core.poll()))
                 # The loop polls its sockets on the first pass, and runs what it found only after this task.
                 await asyncio.sleep(0)
                 await asyncio.sleep(0)
             else:
-                retry = loop.call_later(RETRY_S, self._woken.set) if core.busy else None
+                retry = loop.call_later(RETRY_S, self._woken.set) if self._core.busy else None
                 await self._woken.wait()
                 if retry:
                     retry.cancel()
 
     def _forward(self, batch: Batch) -> Sampled:
-        """The rate of prefills tells the coordinator whether to fetch a prefix from another node."""
-        began_ns, sampled = time.perf_counter_ns(), self._engine.forward(batch)
+        """Run the engine, and time prefills. Their rate tells the coordinator whether a remote fetch is faster."""
+        began_ns = time.perf_counter_ns()
+        sampled = self._engine.forward(batch)
         if (tokens := total(batch.counts)) > 2 * len(batch.counts):
-            self._core.counters.update(prefill_tokens=tokens, prefill_ns=time.perf_counter_ns() - began_ns)
+            self._core.handle(AddCounts({"prefill_tokens": tokens, "prefill_ns": time.perf_counter_ns() - began_ns}))
         return sampled
 
-    def _send(self, outputs: list[Output], *, idle: bool) -> None:
-        host_client = self._core.host_client
-        if self._host and host_client.to_host:
-            self._host.send(host_client.to_host)
-            host_client.to_host = []
-        report = self._core.report(idle=idle)
+    def _send(self, outputs: list[Output], actions: Actions) -> None:
+        if self._host and actions.to_host:
+            self._host.send(actions.to_host)
         if self._coordinator:
-            self._coordinator.send([*outputs, report] if report else outputs)
+            self._coordinator.send([*outputs, actions.report] if actions.report else outputs)
 
     async def _serve_coordinator(self, sock: socket) -> None:
         if self._coordinator:
             self._coordinator.close()
         link = self._coordinator = await Link.over(sock, self._from_coordinator)
-        self._core.start_over()
+        self._core.handle(CoordinatorChanged())
         link.send([self._hello])
         self._woken.set()
         await link.closed.wait()
         if self._coordinator is link:
             self._coordinator = None
-            self._core.start_over()
+            self._core.handle(CoordinatorChanged())
             self._woken.set()
 
     def _from_coordinator(self, messages: list[ToRank]) -> None:
@@ -145,7 +148,7 @@ class RankServer:
         self._woken.set()
 
     async def _use_host(self, geometry: Geometry, endpoint: Endpoint) -> None:
-        """Without a host tier the rank goes on, and recomputes what it cannot keep."""
+        """Stay connected to the node's host tier. Without one the rank goes on, and recomputes what it cannot keep."""
         loop = asyncio.get_running_loop()
         pools = [self._pool.pages(group) for group in range(len(self._pool.layout.groups))]
 
@@ -166,8 +169,8 @@ class RankServer:
             self._mover.close()
             arena.close()
             self._runner.mover = self._mover = self._host = None
-            self._core.host_client.host_lost()
-            gc.collect()  # the next host tier takes a rank's coming to mean that it has let go of this arena
+            self._core.handle(HostLost())
+            gc.collect()  # the next host tier assumes that a rank that connects has unmapped the old arena
             self._woken.set()
 
     def _from_host(self, messages: list[FromHost | Unpin]) -> None:
@@ -179,5 +182,5 @@ class RankServer:
                 continue
             if isinstance(message, Grant) and self._mover:
                 self._mover.grow(message.slabs)
-            self._core.host_client.handle(message)
+            self._core.handle(message)
         self._woken.set()

@@ -24,15 +24,22 @@ def test_cancelling_at_any_point_of_a_life_frees_everything(report):
 
     def state_of(sim, client):
         entry, rank = sim.entry(client), sim.rank
-        loading = [onboarding.state for onboarding in rank.active.loading.values()]
-        offloads = [suspended.offloads > 0 for suspended in rank.offloader.suspended.values()]
-        return entry.state, entry.suspensions, len(rank.admitter.pending), *loading, *offloads, rank.host_client.busy
+        loading = ["copying" if onboarding.copying else "allocating" for onboarding in rank.active.loading.values()]
+        offloads = [suspended.offloads > 0 for suspended in rank.cache.offloader.suspended.values()]
+        return (
+            entry.state,
+            entry.suspensions,
+            len(rank.admitter.pending),
+            *loading,
+            *offloads,
+            rank.cache.host_client.busy,
+        )
 
     def live_until(changes):
         sim, prompt = Sim(64, 1024), tokens(1, 17)
         sim.push_to_host(prompt)
         sim.submit(tokens(2, 8), 40)
-        sim.until(lambda: len(sim.rank.active.running) and not sim.rank.host_client.busy)
+        sim.until(lambda: len(sim.rank.active.running) and not sim.rank.cache.host_client.busy)
         sim.world.faults = REPORTS[report]
         client = sim.submit(prompt, 30)
         seen = [state_of(sim, client)]

@@ -4,6 +4,7 @@ import numpy as np
 
 from kvtide.core.config import RankConfig
 from kvtide.core.pages.arrays import NO_INTS, Ints, total
+from kvtide.core.pages.footprint import UNBOUNDED
 from kvtide.core.protocol.request import MAX_STOP_TOKENS, Request
 from kvtide.core.rank.block_tables import BlockTables, Sequence
 from kvtide.core.rank.onboard import Onboarding
@@ -12,74 +13,86 @@ NO_STOP = -1  # no token has this id
 
 
 class ActiveSequences:
-    """A sequence is admitted once it has a promise. It is running once its cached prefix is on the device."""
+    """A sequence is admitted once it has a reservation. It is running once its cached prefix is on the device."""
 
-    def __init__(self, config: RankConfig, sequences: BlockTables) -> None:
+    def __init__(self, config: RankConfig, tables: BlockTables) -> None:
         self.by_handle: dict[int, Sequence] = {}
         self.loading: dict[int, Onboarding] = {}  # by row
         self.admitted = NO_INTS  # rows, in ticket order
-        self.running = NO_INTS
-        rows = config.max_batch_size
+        self.running = NO_INTS  # likewise
+        self.endless: set[int] = set()  # rows that may go on past the context
+        self.worst_bytes = 0  # if all reached their final length at once, and shared nothing
+        self.stop_width = 0  # the most stop tokens that any sequence has had
+        self.may_shift = False  # whether any sequence has asked for context shifts
+        rows = config.max_batch_size  # the arrays below are indexed by row
         self.handle = np.zeros(rows, np.int64)
         self.ticket = np.zeros(rows, np.int64)
-        self.cap = np.zeros(rows, np.int64)  # max_new_tokens
-        self.left = np.zeros(rows, np.int64)
-        self.final = np.zeros(rows, np.int64)  # the most tokens that it will need pages for
-        self.stops = np.full((rows, MAX_STOP_TOKENS), NO_STOP)
-        self.worst_bytes = 0  # if they all reached that at once, and shared nothing
-        self.stop_width = 0  # the most stop tokens that any sequence has had
-        self.may_shift = False  # whether any sequence has asked to
-        self.endless: set[int] = set()  # rows that may go on past the context
-        self._config, self._sequences = config, sequences
+        self.max_new_tokens = np.zeros(rows, np.int64)
+        self.remaining = np.zeros(rows, np.int64)  # tokens still to generate, at most
+        self.final_length = np.zeros(rows, np.int64)  # the most tokens that it will need pages for
+        self.stop_tokens = np.full((rows, MAX_STOP_TOKENS), NO_STOP)
+        self.first_step = np.full(rows, UNBOUNDED)  # a batch with a lower number was for the row's previous sequence
+        self.in_flight = np.zeros(rows, np.int64)  # tokens that are scheduled and not committed
+        self.placeholders = np.zeros(rows, np.int64)  # tokens that those steps will sample
+        self._config = config
+        self._tables = tables
 
     def final_tokens(self, request: Request) -> int:
-        """The last token is sampled and never run, so it needs no page."""
+        """Return the most tokens that a request needs pages for. Its last token is sampled and never run."""
         return request.peak_tokens(self._config.layout) - 1
 
     def next_tokens(self, request: Request) -> int:
-        """The tokens that a request must be promised in order to start: all that it has, and its drafts."""
+        """Return the tokens that a request must reserve in order to start: all that it has, and its drafts."""
         return min(len(request.tokens) + self._config.draft_tokens, self.final_tokens(request))
 
-    def add(self, request: Request, ticket: int, onboarding: Onboarding) -> Sequence:
+    def add(self, sequence: Sequence, ticket: int, onboarding: Onboarding, next_step: int) -> None:
+        row = sequence.row
+        request = sequence.request
         final = self.final_tokens(request)
-        sequence = self.by_handle[request.handle] = self._sequences.open(request, final + 1)
-        row, stops = sequence.row, request.stop_tokens
-        self._sequences.reserve_row(row, self._config.footprint.blocks(self.next_tokens(request)))
-        self.handle[row], self.ticket[row], self.final[row] = request.handle, ticket, final
+        self._tables.reserve_row(row, self._config.footprint.blocks(self.next_tokens(request)))
+        self.by_handle[request.handle] = sequence
+        self.handle[row] = request.handle
+        self.ticket[row] = ticket
+        self.max_new_tokens[row] = request.generated + request.left
+        self.remaining[row] = request.left
+        self.final_length[row] = final
+        self.stop_tokens[row] = request.stop_tokens + (NO_STOP,) * (MAX_STOP_TOKENS - len(request.stop_tokens))
+        self.first_step[row] = next_step
         self.worst_bytes += self._config.footprint.sequence_bytes(final)
-        self.cap[row], self.left[row] = request.generated + request.left, request.left
-        self.stops[row] = stops + (NO_STOP,) * (MAX_STOP_TOKENS - len(stops))
-        self.stop_width = max(self.stop_width, len(stops))
+        self.stop_width = max(self.stop_width, len(request.stop_tokens))
         self.may_shift |= request.keep is not None
         if request.is_endless(self._config.layout):
             self.endless.add(row)
         self.loading[row] = onboarding
         self.admitted = self._insert(self.admitted, row)
-        return sequence
 
     def start(self, row: int) -> None:
         del self.loading[row]
-        self.running = self._insert(self.running, row)
+        self.running = self._insert(self.running, row) if self.loading else self.admitted
 
     def remove(self, sequence: Sequence) -> None:
-        """Strike a sequence off. Its pages are the caller's to release."""
+        """Remove a sequence, and disown its steps in flight. The caller releases its pages."""
         row = sequence.row
         del self.by_handle[sequence.request.handle]
-        self.worst_bytes -= self._config.footprint.sequence_bytes(self.final.item(row))
+        self.worst_bytes -= self._config.footprint.sequence_bytes(self.final_length.item(row))
         self.endless.discard(row)
+        self.first_step[row] = UNBOUNDED
+        self.in_flight[row] = self.placeholders[row] = 0
         if onboarding := self.loading.pop(row, None):
-            onboarding.abandon()
-        self.admitted, self.running = self.admitted[self.admitted != row], self.running[self.running != row]
+            onboarding.close()
+        self.admitted = self.admitted[self.admitted != row]
+        self.running = self.running[self.running != row] if self.loading else self.admitted
 
     def generated(self, row: int) -> int:
-        return int(self.cap[row] - self.left[row])
+        return int(self.max_new_tokens.item(row) - self.remaining.item(row))
 
     def demand_bytes(self, ahead: int) -> int:
-        """What the admitted sequences must be promised for their next step, and for so many tokens more."""
-        rows, sequences, footprint = self.admitted, self._sequences, self._config.footprint
-        tokens = np.minimum(sequences.length[rows] + (self._config.draft_tokens + ahead), self.final[rows])
-        blocks = np.maximum(footprint.blocks(tokens), sequences.reserved[rows])
-        return total(footprint.bytes_for(blocks)) - sequences.sharing.saved_bytes
+        """Return what the admitted sequences must reserve for their next step, and for `ahead` more tokens each."""
+        rows = self.admitted
+        footprint = self._config.footprint
+        tokens = np.minimum(self._tables.length[rows] + (self._config.draft_tokens + ahead), self.final_length[rows])
+        blocks = np.maximum(footprint.blocks(tokens), self._tables.reserved[rows])
+        return total(footprint.bytes_for(blocks)) - self._tables.sharing.saved_bytes
 
     def _insert(self, rows: Ints, row: int) -> Ints:
         at = self.ticket[rows].searchsorted(self.ticket[row])

@@ -1,112 +1,103 @@
-"""Bringing a request's cached prefix together, from the device and the host tier."""
-
-from typing import Literal
+"""Finding a prefix on the device and in the host tier, and copying the host tier's part to the device."""
 
 import numpy as np
 
-from kvtide.core.pages.arrays import Ints
+from kvtide.core.pages.arrays import NO_INTS, Flags, Ints
 from kvtide.core.pages.pool import ABSENT
 from kvtide.core.protocol.prefix import Prefix
-from kvtide.core.protocol.request import Request
-from kvtide.core.rank.block_tables import BlockTables, Sequence
+from kvtide.core.rank.block_tables import BlockTables
 from kvtide.core.rank.host_client import HostClient, PendingOp
 
 MAX_LOOK_UPS = 3
+NO_FLAGS = NO_INTS > 0
 
 
 class Onboarding:
-    """One request's way from `search`, which holds nothing on the device, through `attach` to `load`."""
+    """One prefix's way to the device: `search`, `find_missing`, `copy` if pages are missing, and always `close`.
 
-    def __init__(self, request: Request, expected_tokens: int, sequences: BlockTables, host_client: HostClient) -> None:
-        self.prefix = Prefix.of(request, sequences.footprint)
-        self.state: Literal["searching", "attached", "copying", "done", "failed", "abandoned"] = "searching"
-        self.tokens = 0  # the hit
-        self.host_tokens = 0  # its share that comes from the host tier, by bytes
-        self.missing_bytes = 0  # pages that it needs for that
-        self._sequences, self._host_client = sequences, host_client
-        self._expected_tokens = min(expected_tokens, self.prefix.tokens)
-        shape = len(self.prefix.keys), len(self.prefix.keys[0])  # [groups, blocks]
-        self._pages, self._offsets = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
-        self._asked = self._holes = np.zeros(shape, np.bool_)
+    It holds nothing on the device before `copy`, so a request that is declined after the search takes no room.
+    """
+
+    def __init__(self, prefix: Prefix, expected_tokens: int, tables: BlockTables, host_client: HostClient) -> None:
+        self.prefix = prefix
+        self.tokens = 0  # the length of the hit
+        self.host_tokens = 0  # the host tier's share of the hit, by bytes
+        self.missing: Flags = NO_FLAGS  # [groups, blocks] the pages of the hit that only the host tier has
+        self.missing_bytes = 0  # their size, until their copy starts
+        self.look_ups = 0
+        self.copying: PendingOp | None = None
+        self._pool = tables.pool
+        self._footprint = tables.footprint
+        self._host_client = host_client
+        self._expected_tokens = min(expected_tokens, prefix.tokens)
+        self._pages: Ints = NO_INTS  # [groups, blocks] on the device
+        self._offsets: Ints = NO_INTS  # [groups, blocks] in the host tier
+        self._looked_up: Flags = NO_FLAGS  # [groups, blocks] the pages that `_op` asked for
         self._op: PendingOp | None = None
-        self._look_ups = 0
-        self._row = 0
 
     def search(self) -> bool:
-        """Look on the device, and ask the host tier for the rest. Returns whether the answer is known."""
-        pool, footprint = self._sequences.pool, self._sequences.footprint
+        """Match the prefix on the device, and look the rest up in the host tier. Returns whether `tokens` is final."""
         if self._op and self._op.answer is None:
             return False
-        self._pages = self.prefix.find(pool)
-        if self.prefix.tokens % footprint.block_size and pool.copies[self._pages[:, -1]].any():
-            return False  # the last page is about to be written to again
-        present = self._pages != ABSENT
-        self.tokens = self.prefix.longest_hit(present, footprint)
-        # A page that has left the device since the last ask is in the host tier now.
-        worth_asking = self.tokens < self._expected_tokens and self._look_ups < MAX_LOOK_UPS
-        if worth_asking and self._host_client.grant_bytes and not (present | self._asked).all():
-            self._release()
-            self._asked, self._look_ups = ~present, self._look_ups + 1
-            self._op = self._host_client.look_up(self.prefix.select(self._asked))
-            return False
+        present = self.search_device()
+        if self.prefix.tokens % self._footprint.block_size and self._pool.copies[self._pages[:, -1]].any():
+            return False  # the last page is being copied, and the sequence would write to it
+        if self.tokens < self._expected_tokens and self.look_ups < MAX_LOOK_UPS and self._host_client.grant_bytes:
+            # A page that has left the device since the last look-up is in the host tier now.
+            known = present | self._looked_up if self._op else present
+            if not known.all():
+                self.close()
+                self.look_ups += 1
+                self._looked_up = ~present
+                self._op = self._host_client.look_up(self.prefix.select(self._looked_up))
+                return False
         if self._op and self._op.answer:
-            blocks, groups = (axis[self._op.answer.indices] for axis in np.nonzero(self._asked.T))
-            present[groups, blocks], self._offsets[groups, blocks] = True, self._op.answer.offsets
-            self.tokens = self.prefix.longest_hit(present, footprint)
+            blocks, groups = (axis[self._op.answer.indices] for axis in np.nonzero(self._looked_up.T))
+            present[groups, blocks] = True
+            self._offsets = np.zeros_like(self._pages)
+            self._offsets[groups, blocks] = self._op.answer.offsets
+            self.tokens = self.prefix.longest_hit(present, self._footprint)
         return True
 
+    def search_device(self) -> Flags:
+        """Match the prefix on the device alone. Returns which of its pages are there, as [groups, blocks]."""
+        self._pages = self.prefix.find(self._pool)
+        present: Flags = self._pages != ABSENT
+        self.tokens = self.prefix.longest_hit(present, self._footprint)
+        return present
+
     def device_pages(self) -> Ints:
-        """[groups, blocks] the device pages that the hit would use, as of now."""
-        return self._pages[:, : self._sequences.footprint.blocks(self.tokens)]
+        """Return the hit's pages on the device at the last search, as [groups, blocks]."""
+        return self._pages[:, : self._footprint.blocks(self.tokens)]
 
-    def refresh(self) -> None:
-        """Look on the device alone."""
-        self._pages = self.prefix.find(self._sequences.pool)
-        self.tokens = self.prefix.longest_hit(self._pages != ABSENT, self._sequences.footprint)
-
-    def attach(self, sequence: Sequence) -> None:
-        """Give the sequence its device pages. Call it straight after a `search` that returned True."""
-        sequences, self._row = self._sequences, sequence.row
-        if not self.tokens:
-            self._finish()
-            return
-        live, pages = sequences.footprint.live(self.tokens), self.device_pages()
-        sequences.attach(sequence.row, pages, self.tokens)
-        if self.tokens % sequences.footprint.block_size:
-            sequences.pool.unpublish(pages[:, -1])
-        self._holes, self.state = live & (pages == ABSENT), "attached"
-        if np.count_nonzero(self._holes):
-            self.missing_bytes = int(self._holes.sum(axis=1) @ sequences.footprint.sizes)
-            self.host_tokens = self.tokens * self.missing_bytes // int(live.sum(axis=1) @ sequences.footprint.sizes)
-        else:
-            self._finish()
-
-    def load(self, *, evict: bool) -> None:
-        """Claim pages for the rest and start the copy, if there is room yet."""
-        if self.state != "attached" or not self._op or self._sequences.fill(self._row, self._holes, evict=evict):
-            return
-        groups, blocks = np.nonzero(self._holes)
-        self.state, self.missing_bytes = "copying", 0
-        pages = self._sequences.tables[groups, self._row, blocks]
-        self._host_client.onboard(self._op, groups, pages, self._offsets[groups, blocks], self._loaded)
-
-    def abandon(self) -> None:
-        self._release()
-        self.state = "abandoned"
-
-    def _finish(self) -> None:
-        self._release()
-        self.state = "done"
-
-    def _release(self) -> None:
+    def find_missing(self) -> None:
+        """Set `missing`, `missing_bytes` and `host_tokens`. Call it straight after a `search` that returned True."""
         if self._op:
-            self._host_client.drop(self._op)
-            self._op = None
+            live = self._footprint.live(self.tokens)
+            self.missing = live & (self.device_pages() == ABSENT)
+            self.missing_bytes = int(self.missing.sum(axis=1) @ self._footprint.sizes)
+            live_bytes = int(live.sum(axis=1) @ self._footprint.sizes)
+            self.host_tokens = self.tokens * self.missing_bytes // max(1, live_bytes)
 
-    def _loaded(self, ok: bool) -> None:
-        if self.state != "copying":
-            return
-        self.state = "done" if ok else "failed"
-        if ok:
-            full = self._holes[:, : self.tokens // self._sequences.footprint.block_size]
-            self._sequences.publish_prefix(self._row, self.prefix, full)
+    def shorten(self, room_bytes: int) -> None:
+        """Shorten the hit until its missing pages fit in this room."""
+        fits = (self._footprint.sizes @ self.missing).cumsum() <= room_bytes
+        present = self._pages != ABSENT
+        present[:, : len(fits)] |= self.missing & fits
+        self.tokens = self.prefix.longest_hit(present, self._footprint)
+        self.find_missing()
+
+    def copy(self, table: Ints) -> None:
+        """Start to copy the missing pages into those at the same places of `table`, [groups, blocks]."""
+        assert self._op
+        blocks, groups = np.nonzero(self.missing.T)
+        self._host_client.onboard(self._op, groups, table[groups, blocks], self._offsets[groups, blocks])
+        self.missing_bytes = 0
+        self.copying = self._op
+
+    def close(self) -> None:
+        """Release the host tier's slots, and the copy's hold on its pages."""
+        if self._op:
+            self._host_client.release(self._op)
+        self._op = None
+        self.copying = None

@@ -1,380 +1,437 @@
-"""The core of one rank: continuous batching over one pool."""
+"""The scheduler of one rank: continuous batching over one pool."""
 
-from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 
 from kvtide.core.batch import Batch, Sampled
 from kvtide.core.config import RankConfig
-from kvtide.core.pages.arrays import NO_INTS, Ints, nonzero, total
+from kvtide.core.pages.arrays import Ints, nonzero, total
 from kvtide.core.pages.keys import page_keys
 from kvtide.core.policy.admission import Admission
 from kvtide.core.policy.quotas import QuotaEviction
+from kvtide.core.protocol import rank as messages
 from kvtide.core.protocol.prefix import Prefix
-from kvtide.core.protocol.rank import (
-    PROGRESS_STEPS,
-    Accepted,
-    Backlog,
-    Cancel,
-    Declined,
-    Event,
-    EvictionConfig,
-    Failed,
-    Finished,
-    Flush,
-    Offer,
-    Offload,
-    Outcome,
-    Output,
-    Pause,
-    Portable,
-    Preempt,
-    Prefetch,
-    Prefilled,
-    Progress,
-    Purge,
-    RankReport,
-    RankState,
-    Suspended,
-    ToRank,
-)
-from kvtide.core.protocol.request import TRIAL_TOKENS, Request, WaitReason
+from kvtide.core.protocol.rank import PROGRESS_STEPS, Output, RankReport, RankState, Suspended, ToRank
+from kvtide.core.protocol.request import TRIAL_TOKENS, Request
 from kvtide.core.protocol.shifts import SHIFTED_KV_LOST, shift_range
 from kvtide.core.rank import edits
 from kvtide.core.rank.active import ActiveSequences
 from kvtide.core.rank.admit import Admitter, Candidate
 from kvtide.core.rank.batch_builder import BatchBuilder
-from kvtide.core.rank.block_tables import BlockTables, Sequence
+from kvtide.core.rank.block_tables import Sequence
+from kvtide.core.rank.cache_manager import Actions, CacheManager
 from kvtide.core.rank.cache_ops import CacheOps
-from kvtide.core.rank.host_client import HostClient
-from kvtide.core.rank.offload import Offloader
+from kvtide.core.rank.host_client import HostInput
 
 REPORT_STEPS = 16  # between reports, when nothing happens but decoding
 TURN_TOKENS = 16  # that an endless stream generates, at least, before it is preempted again
+PROBE = Request(0, np.zeros(1, np.uint32), 1, b"", [], private_from=0)
+
+
+class CoordinatorChanged(NamedTuple):
+    """The coordinator has gone, or a new one has connected. Clients will send their requests again."""
+
+
+class AddCounts(NamedTuple):
+    """Add what the shell has measured to the rank's counters."""
+
+    counts: dict[str, int]
+
+
+RankInput = ToRank | HostInput | CoordinatorChanged | AddCounts
 
 
 class Rank:
-    """The shell feeds it messages, then calls `schedule`, runs the batch, and calls `commit`, with nothing between.
+    """The shell passes messages to `handle`, carries out the `Actions` of `schedule`, and `commit`s each batch.
 
-    The earliest ticket is never suspended for want of room, and all that is not running can be reclaimed, so it
-    always runs to its end, or to the end of its turn if it is an endless stream.
+    Nothing may come between `schedule` and `commit`, unless `config.async_scheduling` is set. Then the shell may
+    handle messages and schedule one more step once it has launched the batch. The device must run batches, effects
+    and copies in the order of their launch, as a CUDA stream does: only that makes it safe to free or move a page
+    of a step in flight.
+
+    The earliest ticket is never suspended for lack of room, and all that is not running can be reclaimed. So it
+    always runs to its end, or for `TURN_TOKENS` if it is an endless stream.
     """
 
     def __init__(self, config: RankConfig, incarnation: int, admission: Admission | None = None) -> None:
-        self.config, self.incarnation = config, incarnation
-        self.counters: Counter[str] = Counter()
-        self.pool = config.pool()
-        self.sequences = BlockTables(config.footprint, self.pool, config.max_batch_size)
-        self.host_client = HostClient(
-            self.pool, config.layout.page_bytes, incarnation, self.counters, self.sequences.unfilled_reservations
-        )
-        self.offloader = Offloader(self.sequences, self.host_client)
-        self.active = ActiveSequences(config, self.sequences)
-        self._events: list[Event] = []
-        parts = self.sequences, self.active, self.offloader
-        self.admitter = Admitter(config, admission or Admission(config), *parts, self.host_client, self._events)
-        self._cache_ops = CacheOps(config, *parts, self.admitter, self.host_client, self._events)
+        self.config = config
+        self.incarnation = incarnation
+        self.cache = CacheManager(config, incarnation)
+        self.pool = self.cache.pool
+        self.counters = self.cache.counters
+        self.active = ActiveSequences(config, self.cache.tables)
+        self._events: list[messages.Event] = []
+        self.admitter = Admitter(config, admission or Admission(config), self.cache, self.active, self._events)
+        self._tables = self.cache.tables
+        self._offloader = self.cache.offloader
+        self._cache_ops = CacheOps(self.cache, self.admitter.room_bytes)
         self._quotas = QuotaEviction(self.pool, len(config.layout.groups))
-        self._steps = BatchBuilder(config, *parts)
-        self.suspects: dict[int, int] = {}  # by handle: it is run apart from others until it has generated this many
-        self._pausing: set[int] = set()  # rows to pause once they have loaded
+        self._builder = BatchBuilder(config, self.cache, self.active)
+        self._suspects: dict[int, int] = {}  # by handle: it runs alone until it has generated this many tokens
+        self._suspending: dict[int, messages.Pause | messages.Preempt] = {}  # by handle, once its load or step ends
         self._prefilling: set[int] = set()  # rows that have yet to yield their first token
         self._full: set[int] = set()  # rows whose context must shift before they go on
-        self._reported: tuple[int, RankState] = (0, RankState())
+        self._reported_state = RankState()
+        self._reported_step = 0
 
     @property
     def busy(self) -> bool:
         """Whether `schedule` may find something to do without a further message."""
-        return bool(len(self.active.admitted) or self.admitter.pending or self.host_client.busy or self._cache_ops.open)
+        return bool(self.active.by_handle or self.admitter.pending or self._events or self.cache.host_client.busy)
 
-    def handle(self, message: ToRank) -> None:
+    def handle(self, message: RankInput) -> None:
         match message:
-            case Offer():
+            case messages.Offer():
                 self.admitter.offer(message)
-            case Backlog():
+            case messages.Backlog():
                 self.admitter.backlog(message)
-            case Cancel(handle):
+            case messages.Cancel(handle):
                 self._cancel(handle)
-            case Pause(handle):
-                self._pause(handle)
-            case Preempt():
-                self._preempt()
-            case Flush(handle) if suspended := self.offloader.suspended.get(handle):
-                self.offloader.flush(suspended)
-            case Prefetch() | Offload() | Purge():
+            case messages.Pause(handle):
+                self._suspend_when_idle(handle, message)
+            case messages.Preempt():
+                self._preempt_endless()
+            case messages.Flush(handle):
+                self._offloader.flush(handle)
+            case messages.Purge():
+                self.admitter.decline_pending(lambda request: message.covers(request.label))
                 self._cache_ops.add(message)
-            case EvictionConfig():
+            case messages.Prefetch() | messages.Offload():
+                self._cache_ops.add(message)
+            case messages.EvictionConfig():
                 self._quotas.configure(message)
-                self.host_client.tell(message)
-                self.host_client.eviction_config = self._quotas.eviction_config
+                self.cache.host_client.configure_eviction(message, self._quotas.eviction_config)
                 if message.handle:
-                    self._events.append(Outcome(message.handle))
+                    self._events.append(messages.Outcome(message.handle))
+            case CoordinatorChanged():
+                self._cancel_all()
+            case AddCounts(counts):
+                self.counters.update(counts)
+            case _:
+                self.cache.handle(message)
 
-    def start_over(self) -> None:
-        """The coordinator has changed. Its clients will send their requests again."""
-        offered = [candidate.offer.request.handle for candidate in self.admitter.pending]
-        for handle in {*offered, *self.admitter.leases, *self.active.by_handle, *self.offloader.suspended}:
-            self._cancel(handle)
-        self.admitter.declines.ready()
-        self._events.clear()
-        self.pool.report_all_keys()
-        self._reported = 0, RankState()
-
-    def schedule(self) -> Batch | None:
-        for candidate in self.admitter.answer():
+    def schedule(self, now_s: float) -> Actions:
+        """Admit what fits, and choose the next batch."""
+        self.cache.tick(now_s)
+        while candidate := self.admitter.next_admission():
             self._admit(candidate)
-        if self._cache_ops.open:
-            self._cache_ops.run()
+        if self._cache_ops.queue:
+            self._events += self._cache_ops.poll()
         wanted_bytes = self._load() if self.active.loading else 0
-        if (
-            not (wanted_bytes or self._full)
-            and len(self.active.running)
-            and (batch := self._steps.decode_fast_path(self.active.running))
-        ):
-            return batch
-        if self.config.policy == "max_utilization":
-            self._relieve()
-        rows = self.active.running
-        if self._full:
-            wanted_bytes += self._shift()
-            rows = rows[~np.isin(rows, list(self._full))]
-        return self._steps.plan(rows, wanted_bytes)
+        if self._suspending:
+            for handle in list(self._suspending):
+                self._suspend_when_idle(handle, self._suspending.pop(handle))
+        batch = self._next_batch(wanted_bytes)
+        return self.cache.take_actions(self._report(idle=batch is None), batch)
+
+    def poll(self) -> Actions:
+        """Return what a commit has left to do, for a shell that does not want to wait for the next `schedule`."""
+        return self.cache.take_actions(self._report(idle=False))
 
     def commit(self, batch: Batch, sampled: Sampled) -> Output:
-        output, finished, stopped = self._steps.commit(batch, sampled)
+        """Take in the result of a batch, or of a part of one. Batches are committed in the order of `schedule`."""
+        if self.config.async_scheduling:
+            batch, sampled = self._builder.retire(batch, sampled)
+            if not len(batch.rows):
+                return Output(batch.rows, *sampled)
+        output, finished, stopped = self._builder.commit(batch, sampled)
         self.counters["steps"] += 1
         self.counters["generated_tokens"] += len(output.tokens)
         self.admitter.stepped(max(1.0, len(output.tokens) / len(batch.rows)))
         if self._prefilling:
             for row in self._prefilling.intersection(batch.rows[batch.samples].tolist()):
                 self._prefilling.remove(row)
-                self._events.append(Prefilled(int(self.active.handle[row])))
-        for row, stop in zip(finished.tolist(), stopped.tolist(), strict=True):
-            sequence, cap = self.sequences.by_row[row], int(self.active.cap[row])
-            generated = cap - int(self.active.left[row])
-            if sequence.request.stop_tokens:
-                self.admitter.lengths.record(generated, cap)
-            self._events.append(Finished(sequence.request.handle, "stop" if stop else "length", generated))
-            self._back_up(sequence)
-            self._close(sequence)
+                self._events.append(messages.Prefilled(self.active.handle.item(row)))
+        if len(finished):
+            for row, met_stop_token in zip(finished.tolist(), stopped.tolist(), strict=True):
+                self._finish(self._tables.by_row[row], met_stop_token)
         if self.active.may_shift:
             self._note_full(self.active.running)
-        if self.suspects or (not self.counters["steps"] % PROGRESS_STEPS and len(self.pool.tenant_bytes)):
+        if self._suspects or (not self.counters["steps"] % PROGRESS_STEPS and len(self.pool.tenant_bytes)):
             self._report_progress()
         return output
 
     def fail(self, row: int, cause: str, *, bad_kv: bool = False) -> None:
-        """End a request with an error. With `bad_kv`, nothing that it has read or written stays cached."""
-        sequence = self.sequences.by_row[row]
+        """End a request with an error, in place of a commit. With `bad_kv`, nothing that it has read stays cached."""
+        sequence = self._tables.by_row[row]
         if bad_kv:
             prefix = Prefix.whole(sequence.keys, self.config.footprint)
             self.pool.mark_dead(nonzero(prefix.find(self.pool).ravel()))
-            self.offloader.forget(sequence.request.handle, prefix.keys_from(0))
+            self._offloader.release_slots(sequence.request.handle, prefix.keys_from(0))
         self.counters["failed_requests"] += 1
-        self._events.append(Failed(sequence.request.handle, cause, self.active.generated(row)))
-        self._pausing.discard(row)
+        self._events.append(messages.Failed(sequence.request.handle, cause, self.active.generated(row)))
         self._close(sequence)
         self.admitter.declines.ready()
 
     def recompute(self, row: int) -> None:
-        """Send a sequence back to the queue, as a suspect. A step that failed may have overwritten its state."""
-        sequence, generated = self.sequences.by_row[row], self.active.generated(row)
-        request = self.sequences.snapshot(sequence)
-        self._send_back(sequence, request._replace(left=int(self.active.left[row]), generated=generated, computed=0))
-        self.offloader.forget(request.handle, [])
-        self.suspects[request.handle] = generated + TRIAL_TOKENS
+        """Requeue a request as a suspect, in place of a commit. A failed step may have overwritten recurrent state."""
+        sequence = self._tables.by_row[row]
+        request = self._with_progress(self._tables.snapshot(sequence), row)
+        self._requeue(sequence, request._replace(computed=0))
+        self._offloader.release_slots(request.handle, [])
+        self._suspects[request.handle] = request.generated + TRIAL_TOKENS
 
-    def report(self, *, idle: bool = False) -> RankReport | None:
-        """What the coordinator has to know, if anything. The shell sets `idle` when it is about to sleep."""
-        for handle in self.offloader.touched:
-            if (suspended := self.offloader.suspended.get(handle)) and suspended.portable:
-                self._events.append(Portable(handle))
-        self.offloader.touched.clear()
-        steps, (reported_steps, reported) = self.counters["steps"], self._reported
-        news = bool(self._events or self.pool.has_changes)
-        if not (self._events or idle or steps >= reported_steps + REPORT_STEPS):
-            return None
-        if (state := self.state()) == reported and not news:
-            return None
-        report = RankReport(self.incarnation, self._events.copy(), state, self.pool.take_changes())
-        self._events.clear()
-        self._reported = steps, state
-        return report
+    def isolate_suspects(self, batch: Batch) -> list[Batch]:
+        """Split a batch so that each request that is suspected of making the engine fail runs alone."""
+        if not self._suspects:
+            return [batch]
+        suspected = np.isin(self.active.handle[batch.rows], list(self._suspects))
+        parts = [batch.select(batch.rows == row) for row in batch.rows[suspected]]
+        return parts if suspected.all() else [batch.select(~suspected), *parts]
+
+    @contextmanager
+    def probe(self) -> Iterator[Actions]:
+        """Yield a batch of one token that belongs to no request, to test the engine with. It needs a free row."""
+        sequence = self._tables.open(PROBE, 2)
+        rows = np.array([sequence.row])
+        one = np.ones(1, np.int64)
+        shortfall = self._tables.grow(rows, one, evict=True)
+        batch = None if shortfall else self._tables.batch(rows, 0 * one, one, one > 0, 0 * one)
+        yield Actions(self.pool.take_effects(), [], [], [], batch=batch)
+        self._tables.close(sequence)
 
     def state(self) -> RankState:
-        sequences, rows = self.sequences, self.active.admitted
-        context = total(sequences.length[rows])
+        rows = self.active.admitted
+        context_tokens = total(self._tables.length[rows]) if len(rows) else 0
         return RankState(
             device=self.pool.usage(),
             running=len(rows),
-            suspended=len(self.offloader.suspended),
+            suspended=len(self._offloader.suspended),
             leases=len(self.admitter.leases),
-            context_tokens=context,
-            prefill_tokens=context - total(sequences.computed[rows]) - len(rows),
-            room_bytes=self.config.capacity_bytes - sequences.reserved_bytes - sum(self.admitter.leases.values()),
-            grant_bytes=self.host_client.grant_bytes,
+            context_tokens=context_tokens,
+            prefill_tokens=context_tokens - total(self._tables.computed[rows]) - len(rows) if len(rows) else 0,
+            room_bytes=self.config.capacity_bytes - self._tables.reserved_bytes - sum(self.admitter.leases.values()),
+            grant_bytes=self.cache.host_client.grant_bytes,
             counters=dict(self.counters),
             wait=self.admitter.declines.wait,
-            clock=sequences.clock,
-            stuck_s=self.host_client.stuck_s,
+            clock=self._tables.clock,
+            stuck_s=self.cache.host_client.stuck_s,
             quota_tokens=self._quota_tokens(rows),
             endless=len(self.active.endless),
             preempts=self.config.policy == "max_utilization",
         )
 
+    def _report(self, *, idle: bool) -> RankReport | None:
+        """Return what the coordinator has to know, if anything. Without events, a busy rank reports only rarely."""
+        self._events += map(messages.Portable, self._offloader.take_portable())
+        step = self._builder.next_step
+        if not (self._events or idle or step >= self._reported_step + REPORT_STEPS):
+            return None
+        state = self.state()
+        if not (self._events or self.pool.has_changes) and state == self._reported_state:
+            return None
+        report = RankReport(self.incarnation, self._events.copy(), state, self.pool.take_changes())
+        self._events.clear()
+        self._reported_state = state
+        self._reported_step = step
+        return report
+
     def _report_progress(self) -> None:
-        active, rows = self.active, self.active.running
-        running = (one for handle in self.suspects if (one := active.by_handle.get(handle)))
-        cleared = [one for one in running if active.generated(one.row) >= self.suspects[one.request.handle]]
-        for sequence in cleared:
-            del self.suspects[sequence.request.handle]
+        active = self.active
+        cleared = [
+            handle
+            for handle, tokens in self._suspects.items()
+            if handle in active.by_handle and active.generated(active.by_handle[handle].row) >= tokens
+        ]
+        for handle in cleared:
+            del self._suspects[handle]
         if cleared or not self.counters["steps"] % PROGRESS_STEPS:
-            self._events.append(Progress(active.handle[rows], active.cap[rows] - active.left[rows]))
+            generated = active.max_new_tokens - active.remaining
+            self._events.append(messages.Progress(active.handle[active.running], generated[active.running]))
 
     def _quota_tokens(self, rows: Ints) -> tuple[int, ...]:
-        """With a grant as large as the pool, blocks pass between ranks, and it matters little where they begin."""
-        if not len(self.pool.tenant_bytes) or self.host_client.grant_bytes >= self.pool.total_bytes:
+        """Return what each tenant has left of its share of the pool, for placement.
+
+        With a grant as large as the pool, blocks pass between ranks through the host tier, so it does not matter.
+        """
+        if not len(self.pool.tenant_bytes) or self.cache.host_client.grant_bytes >= self.pool.total_bytes:
             return ()
-        sequences, layout, bytes_for = self.sequences, self.config.layout, self.config.footprint.bytes_for
-        left = self._quotas.quota_left_bytes(sequences.labels[rows], bytes_for(sequences.reserved[rows]))
-        return tuple((left * (layout.block_size / layout.block_bytes)).astype(np.int64).tolist())
+        layout = self.config.layout
+        reserved_bytes = self.config.footprint.bytes_for(self._tables.reserved[rows])
+        left_bytes = self._quotas.quota_left_bytes(self._tables.labels[rows], reserved_bytes)
+        return tuple((left_bytes * (layout.block_size / layout.block_bytes)).astype(np.int64).tolist())
 
     def _admit(self, candidate: Candidate) -> None:
-        request, onboarding = candidate.offer.request, candidate.onboarding
-        sequence = self.active.add(request, candidate.offer.ticket, onboarding)
-        onboarding.attach(sequence)
-        self.offloader.release_suspended(request.handle)
+        offer, onboarding = candidate
+        request = offer.request
+        sequence = self.cache.open(request, onboarding, self.active.final_tokens(request) + 1)
+        self.active.add(sequence, offer.ticket, onboarding, self._builder.next_step)
         if not request.generated:
             self._prefilling.add(sequence.row)
-        if candidate.offer.suspect:
-            self.suspects[request.handle] = request.generated + TRIAL_TOKENS
-        tokens = onboarding.tokens
-        if onboarding.state == "done":
-            tokens += edits.reuse_part_of_block(self.sequences, sequence, evict=self.offloader.evicts)
-        self._events.append(Accepted(request.handle, tokens - onboarding.host_tokens, onboarding.host_tokens))
+        if offer.suspect:
+            self._suspects[request.handle] = request.generated + TRIAL_TOKENS
+        device_tokens = self._tables.computed.item(sequence.row) - onboarding.host_tokens
+        self._events.append(messages.Accepted(request.handle, device_tokens, onboarding.host_tokens))
 
     def _load(self) -> int:
-        """Move the loading sequences on. Returns the bytes that they still wait for."""
+        """Advance the loading sequences, and start those that have loaded. Returns the bytes that the rest wait for."""
         wanted_bytes = 0
         for row, onboarding in list(self.active.loading.items()):
-            sequence = self.sequences.by_row[row]
+            sequence = self._tables.by_row[row]
             request = sequence.request
             if request.discarded and onboarding.tokens < request.computed:
                 self.fail(row, SHIFTED_KV_LOST)
-                continue
-            onboarding.load(evict=self.offloader.evicts)
-            wanted_bytes += onboarding.missing_bytes
-            if onboarding.state == "failed":
-                self._send_back(sequence, request)
-            elif onboarding.state == "done":
+            elif (loaded := self.cache.load(sequence, onboarding)) is None:
+                wanted_bytes += onboarding.missing_bytes
+            elif not loaded:
+                self._requeue(sequence, request)
+            else:
                 self.active.start(row)
-                self._note_full(np.array([row]))
+                if self.active.may_shift:
+                    self._note_full(np.array([row]))
                 if request.computed:
-                    self.counters["recomputed_tokens"] += max(0, request.computed - int(self.sequences.computed[row]))
-                    tail = request.computed // self.config.layout.block_size
-                    self.offloader.forget(request.handle, onboarding.prefix.keys_from(tail))
-            if row in self._pausing and row not in self.active.loading:
-                self._pausing.remove(row)
-                self._pause(request.handle)
+                    self.counters["recomputed_tokens"] += max(0, request.computed - self._tables.computed.item(row))
+                    partial_block = request.computed // self.config.layout.block_size
+                    self._offloader.release_slots(request.handle, onboarding.prefix.keys_from(partial_block))
         return wanted_bytes
 
-    def _send_back(self, sequence: Sequence, request: Request) -> None:
-        """Suspend a sequence, and keep none of its pages."""
-        ticket = int(self.active.ticket[sequence.row])
-        self._strike(sequence)
-        self.sequences.close(sequence)
-        self.offloader.remember(request.handle, ticket, NO_INTS, NO_INTS > 0, [])
+    def _next_batch(self, wanted_bytes: int) -> Batch | None:
+        if not (wanted_bytes or self._full):
+            rows = self._runnable([])
+            if len(rows) and (batch := self._builder.decode_fast_path(rows)):
+                return batch
+        waiting = self._suspend_overflow() if self.config.policy == "max_utilization" else []
+        if self._full:
+            wanted_bytes += self._shift()
+        return self._builder.plan(self._runnable([*waiting, *self._full]), wanted_bytes)
+
+    def _runnable(self, waiting: list[int]) -> Ints:
+        """Return the running rows that may be in the next batch, which those in `waiting` may not."""
+        rows = self.active.running
+        if self.config.async_scheduling:
+            rows = rows[self._builder.can_run_ahead(rows)]
+            waiting = waiting + [self.active.by_handle[handle].row for handle in self._suspending]
+        return rows[~np.isin(rows, waiting)] if waiting else rows
+
+    def _is_idle(self, row: int) -> bool:
+        """Return whether a row can be suspended now: neither a copy nor a step is writing to its pages."""
+        return row not in self.active.loading and not self.active.in_flight[row]
+
+    def _suspend_overflow(self) -> list[int]:
+        """Suspend the latest tickets until the rest fit. Returns the row that has to become idle first, if any.
+
+        With a host tier this happens a few steps early, so that the pages are offloaded before their room is needed.
+        """
+        active = self.active
+        ahead = 0 if self._offloader.evicts else self.config.lookahead_tokens
+        room_bytes = self.config.capacity_bytes - sum(self.admitter.leases.values())
+        while len(active.admitted) > 1 and active.demand_bytes(ahead) > room_bytes:
+            row = active.admitted.item(-1)
+            if not self._is_idle(row):
+                return [row]
+            ticket = active.ticket.item(row)
+            request = self._suspend(self._tables.by_row[row])
+            self._events.append(Suspended(request, self.admitter.on_suspended(request, ticket)))
+        return []
+
+    def _preempt_endless(self) -> None:
+        """Suspend the endless stream with the earliest ticket, of those that have run for `TURN_TOKENS`."""
+        by_row = self._tables.by_row
+        rows = [
+            row
+            for row in self.active.endless
+            if self.active.generated(row) >= by_row[row].request.generated + TURN_TOKENS
+        ]
+        if rows:
+            handle = by_row[min(rows, key=self.active.ticket.item)].request.handle
+            self._suspend_when_idle(handle, self._suspending.get(handle, messages.Preempt()))
+
+    def _suspend_when_idle(self, handle: int, cause: messages.Pause | messages.Preempt) -> None:
+        """Suspend a sequence, and let others pass it. A pause moves its pages to the host tier at once."""
+        preempted = isinstance(cause, messages.Preempt)
+        if sequence := self.active.by_handle.get(handle):
+            if not self._is_idle(sequence.row):
+                self._suspending[handle] = cause
+                return
+            self._events.append(Suspended(self._suspend(sequence), preempted=preempted))
+            if preempted:
+                self.counters["preemptions"] += 1
+        if not preempted:
+            self.admitter.decline_pending(lambda request: request.handle == handle)
+            self._offloader.flush(handle)
+        if handle in self._offloader.suspended:
+            self._offloader.set_paused(handle, True)
+            self.admitter.declines.ready()
+
+    def _suspend(self, sequence: Sequence) -> Request:
+        ticket = self.active.ticket.item(sequence.row)
+        self._remove(sequence)
+        self.counters["suspensions"] += 1
+        return self._with_progress(self._offloader.suspend(sequence, ticket), sequence.row)
+
+    def _with_progress(self, request: Request, row: int) -> Request:
+        return request._replace(left=self.active.remaining.item(row), generated=self.active.generated(row))
+
+    def _requeue(self, sequence: Sequence, request: Request) -> None:
+        """Send a sequence back to the coordinator's queue, and keep none of its pages."""
+        self._remove(sequence)
+        self._offloader.suspend_without_pages(sequence, self.active.ticket.item(sequence.row), [])
         self._events.append(Suspended(request, load_failed=True))
         self.admitter.declines.ready()
 
-    def _preempt(self) -> None:
-        """Suspend the endless stream that has run for longest. Its pages leave only as their room is needed."""
-        active, by_row = self.active, self.sequences.by_row
-        rows = [row for row in active.endless if active.generated(row) >= by_row[row].request.generated + TURN_TOKENS]
-        if rows:
-            request = self._suspend(by_row[min(rows, key=active.ticket.item)])
-            self.offloader.pause(self.offloader.suspended[request.handle], paused=True)
-            self.counters["preemptions"] += 1
-            self._events.append(Suspended(request, preempted=True))
-            self.admitter.declines.ready()
-
-    def _relieve(self) -> None:
-        """Suspend the latest tickets until the rest fit: a few steps early, if their pages can be written out."""
-        config, active = self.config, self.active
-        ahead = 0 if self.offloader.evicts else config.lookahead_tokens
-        room_bytes = config.capacity_bytes - sum(self.admitter.leases.values())
-        while len(active.admitted) > 1 and active.demand_bytes(ahead) > room_bytes:
-            if (row := int(active.admitted[-1])) in active.loading:
-                return
-            ticket, request = int(active.ticket[row]), self._suspend(self.sequences.by_row[row])
-            self._events.append(Suspended(request, self.admitter.turned_out(request, ticket)))
-
-    def _suspend(self, sequence: Sequence) -> Request:
-        row = sequence.row
-        ticket, cap, left = int(self.active.ticket[row]), int(self.active.cap[row]), int(self.active.left[row])
-        self._strike(sequence)
-        self.counters["suspensions"] += 1
-        return self.offloader.suspend(sequence, ticket)._replace(left=left, generated=cap - left)
-
     def _note_full(self, rows: Ints) -> None:
-        self._full.update(rows[self.sequences.length[rows] >= self.config.layout.max_seq_len].tolist())
+        self._full.update(rows[self._tables.length[rows] >= self.config.layout.max_seq_len].tolist())
 
     def _shift(self) -> int:
-        """Shift the full contexts. Returns the bytes that the rest of them wait for."""
+        """Shift the full contexts. Returns the bytes that those which lack room wait for."""
+        tables = self._tables
         wanted_bytes = 0
         for row in list(self._full):
-            sequence = self.sequences.by_row[row]
+            sequence = tables.by_row[row]
             start, end = shift_range(self.config.layout, sequence.request.keep or 0)
-            if self.sequences.computed[row] < self.sequences.length[row] - 1:
+            if tables.computed[row] < tables.length[row] - 1:
                 self._full.remove(row)  # it is recomputing
-            elif shortfall := edits.cut(self.sequences, sequence, start, end, start - end, evict=self.offloader.evicts):
+            elif shortfall := edits.cut(tables, sequence, start, end, start - end, evict=self._offloader.evicts):
                 wanted_bytes += shortfall.needed_bytes
             else:
                 self._full.remove(row)
                 self.counters["shifts"] += 1
         return wanted_bytes
 
-    def _pause(self, handle: int) -> None:
-        if self.admitter.withdraw(handle):
-            self._events.append(Declined(handle, WaitReason("paused")))
-        if sequence := self.active.by_handle.get(handle):
-            if sequence.row in self.active.loading:
-                self._pausing.add(sequence.row)
-                return
-            self._events.append(Suspended(self._suspend(sequence)))
-        if suspended := self.offloader.suspended.get(handle):
-            self.offloader.pause(suspended, paused=True)
-            self.offloader.flush(suspended)
-            self.admitter.declines.ready()
-
     def _cancel(self, handle: int) -> None:
-        self.admitter.withdraw(handle)
-        self.admitter.leases.pop(handle, None)
-        self.suspects.pop(handle, None)
+        self.admitter.cancel(handle)
+        self._suspects.pop(handle, None)
         if sequence := self.active.by_handle.get(handle):
-            self._pausing.discard(sequence.row)
             self._close(sequence)
-        self.offloader.discard(handle)
-        self.admitter.changed()
+        self._offloader.discard(handle)
 
-    def _back_up(self, sequence: Sequence) -> None:
-        """A disk gets what a finished sequence leaves at once, and not only at its eviction, to outlast a crash."""
-        if self.host_client.has_disk:
-            self.offloader.write_out(sequence.keys[: self.sequences.private_from[sequence.row]], "backup")
+    def _cancel_all(self) -> None:
+        offered = [candidate.offer.request.handle for candidate in self.admitter.pending]
+        for handle in {*offered, *self.admitter.leases, *self.active.by_handle, *self._offloader.suspended}:
+            self._cancel(handle)
+        self.admitter.declines.ready()
+        self._events.clear()
+        self.pool.report_all_keys()
+        self._reported_state = RankState()
+
+    def _finish(self, sequence: Sequence, met_stop_token: bool) -> None:
+        generated = self.active.generated(sequence.row)
+        if sequence.request.stop_tokens:
+            self.admitter.lengths.record(generated, self.active.max_new_tokens.item(sequence.row))
+        self._events.append(
+            messages.Finished(sequence.request.handle, "stop" if met_stop_token else "length", generated)
+        )
+        if self.cache.host_client.has_disk:  # store its blocks now, and not at their eviction, to survive a crash
+            public_keys = sequence.keys[: self._tables.private_from[sequence.row]]
+            if op := self._offloader.store_blocks(public_keys, "backup"):
+                self.cache.host_client.release(op)
+        self._close(sequence)
 
     def _close(self, sequence: Sequence) -> None:
-        self.suspects.pop(sequence.request.handle, None)
-        if sequence.request.computed:
-            private = sequence.keys[self.sequences.private_from[sequence.row] :]
+        handle = sequence.request.handle
+        self._suspects.pop(handle, None)
+        if sequence.request.computed:  # it has been suspended, so the host tier may have its private blocks
+            private = sequence.keys[self._tables.private_from[sequence.row] :]
             groups = range(len(self.config.layout.groups))
-            self.offloader.forget(
-                sequence.request.handle, [key for group in groups for key in page_keys(private, group)]
-            )
-        self._strike(sequence)
-        self.sequences.close(sequence)
+            self._offloader.release_slots(handle, [key for group in groups for key in page_keys(private, group)])
+        self._remove(sequence)
+        self._tables.close(sequence)
 
-    def _strike(self, sequence: Sequence) -> None:
+    def _remove(self, sequence: Sequence) -> None:
         self.active.remove(sequence)
         self._full.discard(sequence.row)
         self._prefilling.discard(sequence.row)
-        self.admitter.changed()
+        self.admitter.on_room_freed()
