@@ -2,16 +2,17 @@
 
 from collections.abc import Mapping
 from hashlib import sha256
-from typing import Any, NamedTuple, get_type_hints
+from types import UnionType
+from typing import Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
 
 import msgpack
 import numpy as np
 
 from kvtide.core.batch import Sampling
+from kvtide.core.pages.arrays import Ints, Tokens
 from kvtide.core.pages.eviction import EvictionBonus
 from kvtide.core.pages.pool import Change, Usage
 from kvtide.core.protocol import connector, host, rank, request
-from kvtide_service.net.schema import describe
 
 
 class RankHello(NamedTuple):
@@ -112,6 +113,7 @@ MESSAGES: dict[int, type] = {
 }
 VERSION = 1  # raise it when a field changes its meaning or its place while the types stay as they are
 MAX_LIST_ITEMS = 1 << 28  # msgpack sets room aside for as many as a list announces
+ARRAY_TYPES: dict[object, type] = {Ints: np.int64, Tokens: np.uint32}
 _PLAIN_TUPLE = 0
 _INTS = 126
 _TOKENS = 127
@@ -119,6 +121,24 @@ _TOKENS = 127
 _KINDS = {_PLAIN_TUPLE: tuple, **MESSAGES}
 # A tuple travels as a list that starts with the tag of its type.
 _HEADS = {kind: msgpack.ExtType(tag, b"") for tag, kind in _KINDS.items()}
+
+
+def is_message(hint: object) -> bool:
+    return isinstance(hint, type) and hasattr(hint, "_fields")
+
+
+def describe(hint: Any, tags: Mapping[type, int]) -> object:
+    """Return what an annotation means on the wire. A message appears as its tag, so its name does not matter."""
+    if is_message(hint):
+        return tags[hint]
+    if hint in ARRAY_TYPES:
+        return ARRAY_TYPES[hint].__name__
+    if get_origin(hint) is Literal:
+        return get_args(hint)
+    if get_args(hint):
+        kind = "union" if get_origin(hint) in (Union, UnionType) else get_origin(hint).__name__
+        return kind, [describe(part, tags) for part in get_args(hint)]
+    return getattr(hint, "__name__", repr(hint))
 
 
 def shape_of(kinds: Mapping[int, type]) -> bytes:

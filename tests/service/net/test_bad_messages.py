@@ -170,14 +170,14 @@ async def service(disk=None):
         (Raw(b"\xc1"), "cannot be decoded"),
         (Raw(b"\x91\xc7\x00\x7d"), "cannot be decoded"),
         (Raw(b"\xdd\xff\xff\xff\xff"), "cannot be decoded"),
-        (Purge(1, 0, 0), "got Purge"),
+        (Purge(1, 0, 0), "tag 'Purge'"),
         (PrepareLoad(2, [KEYS[0]] * 2), "names a page twice"),
         (PrepareLoad(2, [KEYS[0], KEYS[0] + b"\0"]), "a key has 32 bytes"),
         (PrepareLoad(1, KEYS), "open already"),
-        (PrepareLoad("2", KEYS), "PrepareLoad.op: expected int"),
+        (PrepareLoad("2", KEYS), "'PrepareLoad.op': Input should be a valid integer"),
         (STORE._replace(op=2, sizes=pair(PAGE + 1)), "not cut for"),
         (STORE._replace(op=2, evict_order=pair(1)[1:]), "a time and a label for each"),
-        (EngineReport(LOAD._replace(left=pair(-1)), [], [], {}, {}), "EngineReport.load: Load.left: -1 is not from"),
+        (EngineReport(LOAD._replace(left=pair(-1)), [], [], {}, {}), "'EngineReport.load.left': -1 is not from"),
     ],
 )
 def test_a_bad_message_ends_its_link_and_its_slots_stay_held_until_the_connector_hangs_up(bad, cause, tmp_path, caplog):

@@ -9,7 +9,7 @@ from kvtide.core.protocol import request as request_module
 from kvtide.core.protocol.rank import Declined, RankReport, RankState, Ready, Suspended
 from kvtide.core.protocol.request import Request, WaitReason
 from kvtide_service.net import wire
-from kvtide_service.net.schema import is_message
+from kvtide_service.net.wire import is_message
 
 
 def test_nested_messages_come_back_with_their_types_however_the_bytes_are_cut():
