@@ -171,7 +171,7 @@ class KVCache:
             raise InputError("recurrent state can roll back only to a block's edge. Accept all, or close the sequence.")
         for at in np.flatnonzero(short).tolist():
             step.sequences[at].note_roll_back(end := int(ends[at]))
-            edits.reject(self._tables, self._running(step.sequences[at]), end)
+            self._tables.truncate(self._running(step.sequences[at]), end)
         self._tables.advance(rows[still_open], ends[still_open])
         self._step = None
         self._tiers.flush()

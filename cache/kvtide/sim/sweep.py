@@ -57,7 +57,7 @@ def hit_tokens(requests: Sequence[Keyed], policy: EvictionPolicy, block_size: in
         pool.release(pages)
         policy.end(access, output_tokens)
         pool.take_changes()
-        pool.effects.clear()
+        pool.take_effects()
     return np.array(hits)
 
 

@@ -109,7 +109,9 @@ def test_a_churned_tier_holds_1_28_times_its_budget_and_seldom_moves_a_page(page
         read = {stored[-at % len(stored)]: None for at in rng.integers(1, 6000, 8)}
         tier.send(Complete(tier.send(PrepareLoad(next(tier.ids), list(read))).op))
     assert np.count_nonzero(tier.pool.keyed) * page >= 1.28 * tier.budget
-    assert sum(len(effect.sources) for effect in tier.pool.effects if isinstance(effect, Moved)) < len(stored) / 50
+    assert (
+        sum(len(effect.sources) for effect in tier.pool.take_effects() if isinstance(effect, Moved)) < len(stored) / 50
+    )
 
 
 def test_only_bf16_kv_on_cuda_is_packed_unasked():

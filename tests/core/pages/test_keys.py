@@ -48,7 +48,7 @@ def test_a_key_covers_all_the_tokens_before_it_and_none_after():
 
 def test_keys_are_the_same_in_every_process():
     script = "import test_keys; print(test_keys.first_key(salt='s').hex())"
-    path = os.pathsep.join(map(str, Path(__file__).parents[:2]))
+    path = os.pathsep.join(map(str, Path(__file__).parents[:3]))
     for seed in ("1", "2"):
         ran = subprocess.run(
             [sys.executable, "-c", script],

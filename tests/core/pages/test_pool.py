@@ -9,7 +9,7 @@ SLAB = 24
 
 
 class Tier:
-    """A ledger over real bytes. Each page is filled with its id, and freed bytes are wiped."""
+    """A pool over real bytes. Each page is filled with its id, and freed bytes are wiped."""
 
     def __init__(self, slabs, reserve_bytes=0):
         self.pool = PagePool(SLAB)
@@ -123,3 +123,29 @@ def test_a_claim_that_only_copies_stand_in_the_way_of_evicts_no_more_than_its_si
     assert pool.free_bytes == 64
     pool.end_copy(one_in_each_slab)
     assert len(pool.claim({16: 4}, evict=True)[16]) == 4
+
+
+def test_a_pool_evicts_the_pages_that_its_evictor_chooses():
+    class NewestFirst:
+        def __init__(self):
+            self.cached = []
+
+        def add(self, pages, order):
+            self.cached += pages.tolist()
+
+        def remove(self, pages):
+            self.cached = [page for page in self.cached if page not in pages]
+
+        def pop(self, count):
+            return np.array([self.cached.pop()])
+
+    tier = Tier(2)
+    tier.pool.set_eviction(NewestFirst())
+    pages = tier.claim(12, 4)
+    for page in pages:
+        tier.release(page, cached=True)
+    tier.pool.hold(np.array(pages[3:]))
+    tier.held.append(pages[3])
+    tier.claim(12, 2)
+    tier.check()
+    assert (tier.pool.find([b"%d" % key for key in range(1, 5)]) != ABSENT).tolist() == [True, False, False, True]

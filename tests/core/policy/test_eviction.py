@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from kvtide import InputError, KVCache
-from kvtide.core.pages.eviction import Eviction, EvictionBonus
+from kvtide.core.pages.eviction import EvictionBonus, HeapEvictor
 from kvtide.core.pages.keys import root_key
 from kvtide.core.policy import reuse_history
 from kvtide.core.policy.eviction import EvictionPolicy
@@ -34,7 +34,7 @@ def replay(ids, eviction, blocks):
 
 
 def test_the_earliest_time_goes_first_and_a_prefix_after_what_follows_it():
-    order = Eviction()
+    order = HeapEvictor()
     order.add(np.array([1, 2, 3]), EvictionBonus(known_blocks=1, known=(9, 9), new=(2, 2)).evict_order(0, 0, 3, 100))
     order.add(np.array([4, 5]), EvictionBonus().evict_order(5, 0, 2, 100))
     order.add(np.array([6]), EvictionBonus(new=(50, -50)).evict_order(6, 0, 1, 1))

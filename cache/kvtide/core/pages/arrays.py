@@ -24,33 +24,24 @@ _MAP_NORESERVE = 0x4000  # or Linux refuses a mapping that is larger than its me
 
 
 def spans(starts: Ints, counts: Ints) -> Ints:
-    """The ranges `start .. start + count`, end to end."""
+    """Return the ranges `start .. start + count`, end to end."""
     shifts = (starts - counts.cumsum() + counts).repeat(counts)
     flat: Ints = np.arange(len(shifts)) + shifts
     return flat
 
 
 def all_ones(counts: Ints) -> bool:
-    """As in most steps. Comparing bytes takes a fraction of the time of any numpy call."""
+    """Return whether every count is 1, as in a decode step. Comparing bytes is faster than any numpy call."""
     return counts.tobytes() == _ONE * len(counts)
 
 
-def cells(rows: Ints, starts: Ints, counts: Ints) -> tuple[int, slice] | tuple[Ints, Ints]:
-    """An index for `counts` columns of each row, from `starts`. One row, or one column of each, costs far less."""
-    if len(rows) == 1:
-        return rows.item(), slice(starts.item(), starts.item() + counts.item())
-    if all_ones(counts):
-        return rows, starts
-    return rows.repeat(counts), spans(starts, counts)
-
-
 def nonzero(values: Ints) -> Ints:
-    """A copy without the zeros: of page ids, those that are not ABSENT."""
+    """Return a copy without the zeros: of page ids, those that are not ABSENT."""
     return values[values.nonzero()]
 
 
 def as_blocks(tokens: Tokens, block_size: int) -> Blocks:
-    """A view whose items are whole blocks, which numpy gathers and turns into bytes far faster than rows."""
+    """Return a view whose items are whole blocks, which numpy gathers and turns into bytes far faster than rows."""
     return tokens.view(_void(block_size * tokens.itemsize))
 
 
@@ -60,12 +51,12 @@ def _void(size_bytes: int) -> np.dtype[np.void]:
 
 
 def total(values: Ints) -> int:
-    """Their sum. On the short arrays of one request, numpy takes longer to set it up than Python to do it."""
+    """Return the sum. In a small batch, numpy takes longer to set it up than Python to do it."""
     return sum(values.tolist()) if len(values) < 32 else int(np.add.reduce(values))
 
 
 def joined(parts: list[Ints]) -> Ints:
-    """End to end. A single part is not copied."""
+    """Concatenate any number of arrays. A single one is not copied."""
     return parts[0] if len(parts) == 1 else np.concatenate([NO_INTS, *parts])
 
 
@@ -77,14 +68,14 @@ def appended(values: AnyArray, last: int) -> AnyArray:
 
 
 def widen(values: AnyArray, width: int) -> AnyArray:
-    """A copy with zeros added along the last axis. They cost no memory until they are written."""
+    """Return a copy with zeros added along the last axis. They cost no memory until they are written."""
     wider: Any = np.zeros((*values.shape[:-1], width), values.dtype)
     wider[..., : values.shape[-1]] = values
     return wider  # type: ignore[no-any-return]
 
 
 def untouched(shape: tuple[int, ...], dtype: type[Scalar]) -> NDArray[Scalar]:
-    """Zeros that are committed a small page at a time. numpy's own would ask for huge pages, one for each row used."""
+    """Return zeros that are committed a small page at a time. numpy's own would take a huge page for each row used."""
     size_bytes = math.prod(shape) * np.dtype(dtype).itemsize
     return np.frombuffer(mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE | _MAP_NORESERVE), dtype).reshape(shape)
 
@@ -102,7 +93,7 @@ class Stack:
         self._items.frombytes(values.tobytes())
 
     def pop(self, count: int) -> Ints:
-        """The top `count` values, topmost first."""
+        """Remove and return the top `count` values, topmost first."""
         rest = len(self._items) - count
         top = self._items[rest:]
         del self._items[rest:]

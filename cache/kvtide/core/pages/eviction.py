@@ -1,90 +1,116 @@
-"""Which cached page goes first: each is kept until some time, and the earliest time goes."""
+"""Which cached page is evicted first.
+
+Each page has an eviction order, an integer, and the lowest goes first. Its high bits are an LRU timestamp, counted in
+requests, plus any bonus. Its low `DEPTH_BITS` fall along a sequence, so that a block goes before its prefix does.
+"""
 
 import heapq
+from collections import defaultdict
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from kvtide.core.pages.arrays import NO_INTS, Ints, joined, widen
 
 SHORT_ANSWER = 32  # tokens
-DEPTH_BITS = 24  # the low bits of a page's time, by which a block goes before those that lead up to it
-EVICT_FIRST = -(1 << 62)  # the time of a page that nobody has asked to keep, or that a faster tier has too
+DEPTH_BITS = 24
+EVICT_FIRST = -(1 << 62)  # the order of a page that was never given one, or that a faster tier also has
 
 
 class EvictionBonus(NamedTuple):
-    """For how much longer than under LRU to keep a request's blocks, after a long answer and after a short one."""
+    """A bonus, in requests, that is added to the LRU timestamp of a request's blocks.
 
-    clock: int = 0  # when it started. Time is counted in requests
-    known_blocks: int = 0
-    known: tuple[int, int] = (0, 0)  # never less than `new`, so that no block outlasts its prefix
-    new: tuple[int, int] = (0, 0)
+    Each pair is (after a long output, after a short output).
+    """
+
+    clock: int = 0  # the count of requests when this one started
+    known_blocks: int = 0  # how many of its leading blocks earlier requests also had
+    known: tuple[int, int] = (0, 0)  # for those blocks. Never less than `new`, so that no block outlasts its prefix
+    new: tuple[int, int] = (0, 0)  # for the other blocks
 
     def evict_order(self, now: int, start: int, end: int, generated: int) -> Ints:
-        """The times of these blocks, if they are released now."""
-        short = generated < SHORT_ANSWER
-        last = ((now + self.new[short] + 1) << DEPTH_BITS) - 1
-        times = np.arange(last - start, last - end, -1)
-        if self.known_blocks > start and self.known[short] != self.new[short]:
-            times[: self.known_blocks - start] += (self.known[short] - self.new[short]) << DEPTH_BITS
-        return times
+        """Return the eviction order of blocks `start .. end`, if they are released when the clock is at `now`."""
+        which = 1 if generated < SHORT_ANSWER else 0
+        first_block = ((now + self.new[which] + 1) << DEPTH_BITS) - 1
+        order = np.arange(first_block - start, first_block - end, -1)
+        if self.known_blocks > start and self.known[which] != self.new[which]:
+            order[: self.known_blocks - start] += (self.known[which] - self.new[which]) << DEPTH_BITS
+        return order
 
 
-class Eviction:
-    """The cached pages of one tier: a heap of runs, each of pages that were added together with much the same time.
+class Evictor(Protocol):
+    """Chooses a pool's victims. To add one, write these methods and pass it to `PagePool.set_eviction`."""
 
-    Of equal times the first added goes first. Removing a page only clears its stamp, and the heap skips it later.
+    def add(self, pages: Ints, order: Ints) -> None:
+        """Note that these pages, at least one, have become cached, each with the eviction order beside it."""
+
+    def remove(self, pages: Ints) -> None:
+        """Note that these cached pages are held again."""
+
+    def pop(self, count: int) -> Ints:
+        """Remove and return up to `count` victims. The pool calls again until it has enough."""
+
+
+class HeapEvictor:
+    """The default `Evictor`: the lowest order goes first, and of equal orders the one that was added first.
+
+    A heap entry is a run of pages that were added together with one timestamp, so a request costs one push. Removing
+    a page only clears its serial, and `pop` skips it later. A caller may keep pages apart in numbered queues.
     """
 
     def __init__(self) -> None:
-        self._stamps = NO_INTS  # by page: the `add` that queued it, or 0
-        self._heap: list[tuple[int, int, Ints, Ints]] = []  # the first time, the stamp, the pages, their times
-        self._clock = 0
-        self._queued = 0
+        # By queue. A run is (its first order, its serial, its pages, their orders).
+        self._heaps: dict[int, list[tuple[int, int, Ints, Ints]]] = defaultdict(list)
+        self._serials = NO_INTS  # by page: the number of the `add` that queued it, or 0
+        self._serial = 0
+        self._queued = 0  # pages in the heaps, removed ones included
 
-    def add(self, pages: Ints, until: Ints) -> None:
-        """These pages have become cached."""
-        if (top := pages.item(pages.argmax())) >= len(self._stamps):
-            self._stamps = widen(self._stamps, top + top // 16 + 1)
-        if self._queued > 2 * len(self._stamps):
-            self._sweep()
-        self._clock += 1
-        self._stamps[pages] = self._clock
-        self._queued += len(pages)
-        order = until.argsort(kind="stable")
-        pages, until = pages[order], until[order]
-        if until.item(0) >> DEPTH_BITS == until.item(-1) >> DEPTH_BITS:
-            self._push(self._clock, pages, until)
+    def add(self, pages: Ints, order: Ints, queue: int = 0) -> None:
+        if (top := pages.item(pages.argmax())) >= len(self._serials):
+            self._serials = widen(self._serials, top + top // 16 + 1)
+        if self._queued > 2 * len(self._serials):
+            self._drop_removed()
+        self._serial += 1
+        self._serials[pages] = self._serial
+        ascending = order.argsort(kind="stable")
+        pages = pages[ascending]
+        order = order[ascending]
+        if order.item(0) >> DEPTH_BITS == order.item(-1) >> DEPTH_BITS:
+            self._push(queue, self._serial, pages, order)
             return
-        for start, end in pairwise([0, *(np.diff(until >> DEPTH_BITS).nonzero()[0] + 1).tolist(), len(pages)]):
-            self._push(self._clock, pages[start:end], until[start:end])
+        for start, end in pairwise([0, *(np.diff(order >> DEPTH_BITS).nonzero()[0] + 1).tolist(), len(pages)]):
+            self._push(queue, self._serial, pages[start:end], order[start:end])
 
     def remove(self, pages: Ints) -> None:
-        """These cached pages are held again, or gone."""
-        self._stamps[pages] = 0
+        self._serials[pages] = 0
 
-    def pop(self, count: int) -> Ints:
-        """Remove and return up to `count` victims, at least one if any page is cached."""
-        victims = []
-        while count and self._heap:
-            _, stamp, pages, until = heapq.heappop(self._heap)
-            if len(pages) > count:
-                self._push(stamp, pages[count:], until[count:])
-                pages = pages[:count]
+    def pop(self, count: int, queue: int = 0) -> Ints:
+        runs = []
+        while count and self._heaps[queue]:
+            _, serial, pages, order = heapq.heappop(self._heaps[queue])
             self._queued -= len(pages)
-            victims.append(pages[self._stamps[pages] == stamp])
-            count -= len(victims[-1])
-        found = joined(victims)
-        self._stamps[found] = 0
-        return found
+            if len(pages) > count:
+                self._push(queue, serial, pages[count:], order[count:])
+                pages = pages[:count]
+            runs.append(pages[self._serials[pages] == serial])
+            count -= len(runs[-1])
+        victims = joined(runs)
+        self._serials[victims] = 0
+        return victims
 
-    def _push(self, stamp: int, pages: Ints, until: Ints) -> None:
-        heapq.heappush(self._heap, (until.item(0), stamp, pages, until))
+    def peek(self, queue: int) -> tuple[int, int]:
+        """Return the order and the serial at the front of a queue that has pages."""
+        return self._heaps[queue][0][:2]
 
-    def _sweep(self) -> None:
-        runs, self._heap, self._queued = self._heap, [], 0
-        for _, stamp, pages, until in runs:
-            if count := int(np.count_nonzero(live := self._stamps[pages] == stamp)):
-                self._push(stamp, pages[live], until[live])
-                self._queued += count
+    def _push(self, queue: int, serial: int, pages: Ints, order: Ints) -> None:
+        heapq.heappush(self._heaps[queue], (order.item(0), serial, pages, order))
+        self._queued += len(pages)
+
+    def _drop_removed(self) -> None:
+        heaps, self._heaps = self._heaps, defaultdict(list)
+        self._queued = 0
+        for queue, runs in heaps.items():
+            for _, serial, pages, order in runs:
+                if np.count_nonzero(cached := self._serials[pages] == serial):
+                    self._push(queue, serial, pages[cached], order[cached])

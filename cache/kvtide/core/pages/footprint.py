@@ -10,28 +10,32 @@ from kvtide.layout.groups import Group, Layout
 UNBOUNDED = 1 << 40
 
 
-def _reach(group: Group) -> int | None:
-    """How many tokens a token may look at, itself included. Recurrent state needs only what the token before left."""
+def _window(group: Group) -> int | None:
+    """Return how many tokens a token attends to, itself included. Recurrent state needs only the previous token's."""
     return 2 if group.kind == "state" else group.window
 
 
+def _at_least(values: Count, floor: int) -> Count:
+    return max(values, floor) if isinstance(values, int) else np.maximum(values, floor)
+
+
 def first_visible(group: Group, positions: Count) -> Count:
-    """The earliest position, sinks aside, that a token at each of these attends to."""
-    reach = _reach(group)
-    if reach is None:
+    """Return the earliest position, sinks aside, that a token at each of these attends to."""
+    window = _window(group)
+    if window is None:
         return positions * 0
     if group.kind == "chunked":
-        return positions - positions % reach
-    return (positions - (reach - 1)) * (positions >= reach)
+        return positions - positions % window
+    return _at_least(positions - (window - 1), 0)
 
 
 def visible(group: Group, positions: Ints, queries: Count) -> Flags:
-    """Whether the token at each query position attends to the earlier position beside it."""
+    """Return whether the token at each query position attends to the earlier position beside it."""
     return (positions >= first_visible(group, queries)) | (positions < group.sinks)
 
 
 def in_view(group: Group, query: int, end: int) -> Ints:
-    """The positions that the token at `query` attends to, and then all up to `end`."""
+    """Return the positions that the token at `query` attends to, and then all up to `end`."""
     first = first_visible(group, query)
     return np.concatenate([np.arange(min(group.sinks, first)), np.arange(first, end)])
 
@@ -47,18 +51,18 @@ class Footprint:
         self.sink_blocks = [self.blocks(group.sinks) for group in layout.groups]
         # A step's tokens and the window behind them need not start at a block's edge, hence one more block.
         self.max_pages = [
-            UNBOUNDED if (reach := _reach(group)) is None else sinks + self.blocks(reach + draft_tokens - 1) + 1
+            UNBOUNDED if (window := _window(group)) is None else sinks + self.blocks(window + draft_tokens - 1) + 1
             for group, sinks in zip(layout.groups, self.sink_blocks, strict=True)
         ]
-        self.sliding = [group for group, most in enumerate(self.max_pages) if most < UNBOUNDED]
+        self.sliding = [group for group, most in enumerate(self.max_pages) if most < UNBOUNDED]  # these drop old blocks
         self.sliding_bytes = sum(self.page_bytes[group] for group in self.sliding)
-        self.lasting_bytes = layout.block_bytes - self.sliding_bytes
+        self.lasting_bytes = layout.block_bytes - self.sliding_bytes  # a block's bytes in the groups that keep all
 
     def blocks(self, tokens: Count) -> Count:
         return (tokens + (self.block_size - 1)) // self.block_size
 
     def bytes_for(self, blocks: Count) -> Count:
-        """The most that sequences need on their way to this many blocks."""
+        """Return the most bytes that a sequence needs while it grows to this many blocks."""
         total = blocks * self.lasting_bytes
         for group in self.sliding:
             total += np.minimum(blocks, self.max_pages[group]) * self.page_bytes[group]
@@ -68,25 +72,25 @@ class Footprint:
         return int(self.bytes_for(self.blocks(tokens)))
 
     def longest_sequence(self, capacity_bytes: int) -> int:
-        """The most tokens that one sequence can reach in a pool of this size."""
+        """Return the most tokens that one sequence can reach in a pool of this size."""
         return bisect_right(range(1, self.layout.max_seq_len + 1), capacity_bytes, key=self.sequence_bytes)
 
-    def first_live(self, group: int, computed: Ints) -> Ints:
-        """The first block after the sinks that the token at position `computed` can see."""
+    def first_live(self, group: int, computed: Count) -> Count:
+        """Return the first block after the sinks that the token at position `computed` can see."""
         first = first_visible(self.layout.groups[group], computed)
-        return np.maximum(first // self.block_size, self.sink_blocks[group])
+        return _at_least(first // self.block_size, self.sink_blocks[group])
 
     def live(self, computed: int) -> Flags:
-        """[groups, blocks] the pages that a sequence needs in order to go on from `computed` tokens."""
+        """Return [groups, blocks]: the pages that a sequence needs in order to go on from `computed` tokens."""
         live = ~np.zeros((len(self.page_bytes), self.blocks(computed)), np.bool_)
         for group in self.sliding:
-            live[group, self.sink_blocks[group] : self.first_live(group, np.array([computed]))[0]] = False
+            live[group, self.sink_blocks[group] : self.first_live(group, computed)] = False
         return live
 
     def longest_hit(self, present: Flags, tokens: int) -> int:
-        """The furthest point from which a sequence can go on: a block's edge, or `tokens`.
+        """Return the most tokens from which a sequence can continue: a multiple of the block size, or `tokens`.
 
-        `present` is [groups, blocks of `tokens`], and says which pages can be had.
+        `present` is [groups, blocks of `tokens`], and says which pages are cached.
         """
         groups, blocks = present.shape
         if not self.sliding:

@@ -24,28 +24,28 @@ def digest(*fields: bytes) -> Key:
 
 
 def model_key(layout: Layout, engine_identity: bytes) -> Key:
-    """Names one way of turning tokens into KV. The engine's identity covers its weights, dtype and RoPE settings."""
+    """Hash what decides how tokens become KV. The engine's identity covers its weights, dtype and RoPE settings."""
     return digest(b"kvtide", engine_identity, repr((layout.groups, layout.block_size, layout.kv_dtype)).encode())
 
 
 def root_key(model: Key, salt: str = "", adapter_digest: bytes = b"", media_digests: Sequence[bytes] = ()) -> Key:
-    """The parent of a sequence's first block."""
+    """Return the parent key of a sequence's first block."""
     return digest(model, salt.encode(), adapter_digest, *media_digests)
 
 
 def private_key(parent: Key, tokens: Tokens, owner: int, discarded: int) -> Key:
-    """A key that no look-up arrives at: for a block that is not full, that was edited, or that must not be reused."""
+    """Return a key that no prompt hashes to, for a block that is not full, was edited, or must not be reused."""
     return sha256(b"private %d %d %b%b" % (owner, discarded, parent, tokens.tobytes())).digest()
 
 
 def chain(parent: Key, tokens: Tokens, block_size: int) -> list[Key]:
-    """The keys of the full blocks in `tokens`, which start at a block's edge."""
+    """Return the keys of the full blocks in `tokens`, which start at a block's edge."""
     full = tokens[: len(tokens) - len(tokens) % block_size].ravel()
     return link(parent, as_blocks(full, block_size).tolist())
 
 
 def link(parent: Key, blocks: list[bytes]) -> list[Key]:
-    """The same, from each block's bytes."""
+    """Return the keys of consecutive blocks, from each block's bytes."""
     keys = []
     for block in blocks:
         hasher = _EMPTY_HASH.copy()  # quicker than making one
@@ -55,7 +55,7 @@ def link(parent: Key, blocks: list[bytes]) -> list[Key]:
 
 
 def page_keys(block_keys: list[Key], group: int) -> list[Key]:
-    """The keys of one group's pages. The first group uses the block's own, so most models pay nothing here."""
+    """Return the keys of one group's pages. The first group uses the block's own, so most models pay nothing here."""
     if group == 0:
         return block_keys
     suffix = bytes([group])

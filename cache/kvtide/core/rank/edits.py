@@ -12,7 +12,7 @@ from kvtide.layout.groups import Group
 
 
 def fork(sequences: BlockTables, parent: Sequence, handle: int, *, evict: bool) -> Sequence | Shortfall:
-    """A new sequence that shares the parent's full blocks, and has a copy of its last, partial one."""
+    """Return a new sequence that shares the parent's full blocks, and has a copy of its last, partial one."""
     request = sequences.snapshot(parent)._replace(handle=handle)
     child = sequences.open(request, len(request.tokens))
     table = sequences.tables[:, parent.row, : sequences.allocated[parent.row]].copy()
@@ -31,15 +31,18 @@ def fork(sequences: BlockTables, parent: Sequence, handle: int, *, evict: bool) 
 
 
 def reuse_part_of_block(sequences: BlockTables, sequence: Sequence, *, evict: bool) -> int:
-    """Carry a hit on into a cached block that starts with the same tokens, by copying it. Returns the tokens gained."""
-    row, pool, footprint = sequence.row, sequences.pool, sequences.footprint
+    """Extend a prefix hit by copying a cached block that starts with the same tokens. Returns the tokens gained."""
+    row = sequence.row
+    pool = sequences.pool
+    footprint = sequences.footprint
     computed = sequences.computed.item(row)
     block, partial = divmod(computed, footprint.block_size)
     most = min(sequences.length.item(row) - computed, footprint.block_size) - 1
     if partial or most < 1 or block >= sequences.private_from.item(row):
         return 0
-    parent = sequence.keys[block - 1] if block else sequence.request.root
-    guess, mine = sequences.successors.guess(parent), sequences.token_ids[row, computed : computed + most]
+    parent = sequence.parent_key(block)
+    guess = sequences.successors.guess(parent)
+    mine = sequences.token_ids[row, computed : computed + most]
     if mine.item(0) != guess.item(0) or any(group.state for group in footprint.layout.groups):
         return 0
     gained = int(np.append(mine == guess[:most], False).argmin())
@@ -48,21 +51,13 @@ def reuse_part_of_block(sequences: BlockTables, sequence: Sequence, *, evict: bo
     if ABSENT in sources:
         return 0
     pool.hold(sources)
-    rows = np.array([row])
-    if sequences.grow(rows, np.array([1]), evict=evict):
+    if sequences.grow(np.array([row]), np.array([1]), evict=evict):
         gained = 0
     else:
         _copy_pages(sequences, sources, sequences.tables[:, row, block])
-        sequences.advance(rows, np.array([computed + gained]))
+        sequences.advance_row(row, computed + gained)
     pool.release(sources)
     return gained
-
-
-def reject(sequences: BlockTables, sequence: Sequence, end: int) -> None:
-    """Cut a sequence off within the step that is being committed."""
-    sequences.trim(sequence.row, sequences.footprint.blocks(end))
-    del sequence.keys[end // sequences.footprint.block_size :]
-    sequences.length[sequence.row] = end
 
 
 def cut(
@@ -73,28 +68,31 @@ def cut(
     Cutting off the last tokens is a plain roll-back. After any other cut, the KV from `start` on is not what the
     remaining tokens would give, so it gets private keys. Pages that only it holds are rewritten in place.
     """
-    row, pool, footprint = sequence.row, sequences.pool, sequences.footprint
-    size, removed = footprint.block_size, end - start
+    row = sequence.row
+    pool = sequences.pool
+    footprint = sequences.footprint
+    size = footprint.block_size
+    removed = end - start
     computed = int(sequences.computed[row]) - removed
     old = sequences.tables[:, row, : sequences.allocated[row]].copy()
     moving = [_tokens_to_move(group, start, removed, computed) for group in footprint.layout.groups]
 
     # Each new block takes over the page where its first token lies now, so tokens only ever move down within a page.
-    first, blocks = start // size, footprint.blocks(computed)
+    first = start // size
     rewritten: Flags = footprint.live(computed)
     rewritten[:, :first] = False
-    origins = np.tile(np.arange(blocks) + removed // size, (len(old), 1))
+    origins = np.tile(np.arange(footprint.blocks(computed)) + removed // size, (len(old), 1))
     split = np.zeros(len(old), np.bool_)  # whether the first block keeps tokens from before the cut
     if start % size:
         split = rewritten[:, first] & (old[:, first] != ABSENT)
         origins[split, first] = first
     pages = np.take_along_axis(old, origins, axis=1)
     inherited = rewritten & (pool.ref_counts[pages] == 1)
-    blanks = sequences.allocate(row, (rewritten & ~inherited).sum(axis=1).tolist(), evict=evict)
-    if isinstance(blanks, Shortfall):
-        return blanks
+    fresh = sequences.allocate(row, (rewritten & ~inherited).sum(axis=1).tolist(), evict=evict)
+    if isinstance(fresh, Shortfall):
+        return fresh
     new = np.where(inherited, pages, ABSENT)
-    new[rewritten & ~inherited] = np.concatenate(blanks)
+    new[rewritten & ~inherited] = np.concatenate(fresh)
     pool.unpublish(new[inherited])
 
     if split.any():
@@ -105,28 +103,15 @@ def cut(
                 ((pool.offsets[table[group]] // footprint.page_bytes[group])[at // size], at % size)
                 for table, at in ((old, targets + removed), (new, targets))
             )
-            pool.effects.append(Spliced(group, source, target, shift))
+            pool.add_effect(Spliced(group, source, target, shift))
 
-    table = sequences.tables[:, row]
-    table[np.nonzero(inherited)[0], origins[inherited]] = ABSENT
-    sequences.trim(row, first)
-    table[:, first:blocks] = new[:, first:]
-    sequences.allocated[row], sequences.computed[row] = blocks, computed
-    sequences.published[row] = min(sequences.published[row], first)
-    for group in footprint.sliding:
-        live_from = footprint.first_live(group, np.array([computed]))[0]
-        sequences.first_live[group, row] = live_from
-    del sequence.keys[first:]
-    if start < computed or (not shift and end < sequences.length[row]):
-        sequences.private_from[row] = min(sequences.private_from[row], first)
-        sequences.discarded[row] += removed
-    length = sequences.length[row] = sequences.length[row] - removed
-    sequences.token_ids[row, start:length] = sequences.token_ids[row, end : length + removed]
+    edited = start < computed or (not shift and end < sequences.length.item(row))
+    sequences.remove_tokens(sequence, start, end, new, edited=edited)
     return None
 
 
 def _tokens_to_move(group: Group, start: int, removed: int, computed: int) -> Ints:
-    """The new positions of the tokens that move and that the group can still see. Refuses if any KV may be gone."""
+    """Return the new positions of the tokens that move and that the group still sees. Raises if any KV may be gone."""
     if group.kind == "state" or (group.kind == "chunked" and start < computed):
         raise InputError(f"cannot remove tokens from a model with {group.kind} layers. Open a new sequence instead.")
     if group.window is None:
@@ -143,8 +128,8 @@ def _tokens_to_move(group: Group, start: int, removed: int, computed: int) -> In
 
 
 def _copy_pages(sequences: BlockTables, sources: Ints, targets: Ints) -> None:
-    """One page of each group, except where the source is ABSENT."""
+    """Copy one page of each group, except where the source is ABSENT."""
     offsets = sequences.pool.offsets
     for group in np.flatnonzero(sources != ABSENT).tolist():
         pair = offsets[sources[group : group + 1]], offsets[targets[group : group + 1]]
-        sequences.pool.effects.append(Moved(sequences.footprint.page_bytes[group], *pair))
+        sequences.pool.add_effect(Moved(sequences.footprint.page_bytes[group], *pair))
