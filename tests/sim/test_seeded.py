@@ -46,7 +46,7 @@ def unaudited(monkeypatch):
 
 def test_claiming_a_prompt_piece_by_piece_is_caught(monkeypatch):
     monkeypatch.setattr(ActiveSequences, "next_tokens", lambda self, request: 1)
-    assert "promised its whole prompt" in first_failure()
+    assert "reserves its whole prompt" in first_failure()
 
 
 def test_not_holding_a_page_in_flight_is_caught(monkeypatch):

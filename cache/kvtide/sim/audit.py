@@ -1,4 +1,4 @@
-"""The promises about the books, checked from first principles."""
+"""Checks the ranks' and the host tier's counts against their pages. A message starts with the promise's name."""
 
 import numpy as np
 
@@ -18,47 +18,44 @@ def require(holds: object, promise: str) -> None:
 
 
 def audit_pool(pool: PagePool, held: list[Ints], in_flight: list[Ints]) -> None:
-    """`held` and `in_flight` list the pages that anyone claims to hold, once for each hold."""
+    """Check a pool against `held` and `in_flight`, which list each page once for each reference to it."""
     ids = len(pool.sizes)
     copies = np.bincount(np.concatenate([NO_INTS, *in_flight]), minlength=ids)
     holders = np.bincount(np.concatenate([NO_INTS, *held]), minlength=ids) + copies
-    require((holders == pool.ref_counts).all(), "ledger: every hold has a holder")
+    require((holders == pool.ref_counts).all(), "ledger: every reference has an owner")
     require((copies == pool.copies).all(), "ledger: a page is in flight for as long as its copy")
     used = pool.sizes > 0
     cached = used & (holders == 0)
     require(not holders[~used].any() and pool.keyed[cached].all(), "ledger: a page is free, cached or held")
-    states = pool.sizes[cached], pool.sizes[(holders > 0) & (copies == 0)], pool.sizes[copies > 0]
+    counted = [pool.sizes[state].sum() for state in (cached, (holders > 0) & (copies == 0), copies > 0)]
     usage = pool.usage()
-    require([int(sizes.sum()) for sizes in states] == list(usage[1:4]), "ledger: the counts match the pages")
-    require(usage.free >= 0 and sum(usage[:4]) == usage.total, "ledger: free + cached + held + in flight = total")
+    require(counted == [usage.cached, usage.held, usage.in_flight], "ledger: the counts match the pages")
+    require(0 <= usage.free == usage.total - sum(counted), "ledger: free + cached + held + in flight = total")
     if len(pool.tenant_bytes):
         require((pool.tenant_bytes == pool.by_tenant(np.arange(ids))).all(), "ledger: each tenant's bytes add up")
 
     order = pool.offsets[used].argsort()
-    starts, sizes, slab_bytes = pool.offsets[used][order], pool.sizes[used][order], pool.slabs.slab_bytes
-    require(((starts + sizes)[:-1] <= starts[1:]).all(), "bytes: no two pages overlap")
-    slabs = starts // slab_bytes
-    within = (slabs == (starts + sizes - 1) // slab_bytes) & (slabs < pool.slabs.count)
+    starts = pool.offsets[used][order]
+    ends = starts + pool.sizes[used][order]
+    require((ends[:-1] <= starts[1:]).all(), "bytes: no two pages overlap")
+    slabs = starts // pool.slabs.slab_bytes
+    within = (slabs == (ends - 1) // pool.slabs.slab_bytes) & (slabs < pool.slabs.count)
     require(within.all(), "budget: a page lies within one committed slab")
     keyed = np.flatnonzero(pool.keyed)
     require((pool.find(pool.keys_of(keyed)) == keyed).all(), "reuse: every stored page is found under its key")
 
 
 def audit_rank(rank: Rank) -> None:
-    sequences, footprint, rows = rank.cache.tables, rank.config.footprint, rank.active.admitted
+    sequences = rank.cache.tables
+    footprint = rank.config.footprint
+    rows = rank.active.admitted
     tables = sequences.tables[:, list(sequences.by_row)]
     suspended = [suspended.pages[suspended.resident] for suspended in rank.cache.offloader.suspended.values()]
     audit_pool(rank.pool, [tables[tables != ABSENT], *suspended], rank.cache.host_client.pages_in_flight())
 
-    capacity = rank.config.capacity_bytes
-    require(sequences.reserved_bytes <= capacity, "progress: no more is promised than the pool has")
-    require(
-        (
-            sequences.reserved[rows]
-            >= footprint.blocks(np.minimum(sequences.length[rows] - 1, rank.active.final_length[rows]))
-        ).all(),
-        "progress: a sequence is promised its whole prompt at once",
-    )
+    require(sequences.reserved_bytes <= rank.config.capacity_bytes, "progress: no more is reserved than the pool has")
+    needed = footprint.blocks(np.minimum(sequences.length[rows] - 1, rank.active.final_length[rows]))
+    require((sequences.reserved[rows] >= needed).all(), "progress: a sequence reserves its whole prompt at once")
     running = rank.active.running
     shifted = running[sequences.discarded[running] > 0]
     require(
@@ -70,7 +67,7 @@ def audit_rank(rank: Rank) -> None:
     pages, users = np.unique(lasting[lasting != ABSENT], return_counts=True)
     saved = int(rank.pool.sizes[pages] @ (users - 1))
     reserved = int(footprint.bytes_for(sequences.reserved[rows]).sum()) - saved
-    require(reserved == sequences.reserved_bytes, "progress: a shared page is promised once")
+    require(reserved == sequences.reserved_bytes, "progress: a shared page is reserved once")
 
 
 def audit_host(host: HostTier, budget_bytes: int) -> None:

@@ -1,7 +1,8 @@
-"""Finding the cached start of a request."""
+"""Looking up the cached prefix of a request."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import iadd
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from kvtide.core.pages.keys import Key, fingerprints, padded, page_keys, private
 from kvtide.core.pages.pool import PagePool
 from kvtide.core.protocol.request import Request
 
-SUCCESSOR_BYTES = 12  # of the table, for each block of the pool
+SUCCESSOR_BYTES = 12  # of the `Successors` table, for each block of the pool
 MIN_SUCCESSORS = 1024
 
 
@@ -25,20 +26,22 @@ class Prefix:
 
     @classmethod
     def of(cls, request: Request, footprint: Footprint) -> "Prefix":
-        """A suspended request's is all that it had computed. A new one's stops short of its last token, which is run
-        for its logits."""
+        """Return all that a suspended request had computed, or a new one's full blocks before its last token.
+
+        The last token must be run, for its logits.
+        """
         size = footprint.block_size
         tokens = request.computed or size * min(len(request.keys), max(0, len(request.tokens) - 1) // size)
         keys = request.keys[: tokens // size]
         if tokens % size:
-            parent, tail = keys[-1] if keys else request.root, request.tokens[len(keys) * size : tokens]
-            keys.append(private_key(parent, tail, request.handle, request.discarded))
+            tail = request.tokens[len(keys) * size : tokens]
+            keys.append(private_key(keys[-1] if keys else request.root, tail, request.handle, request.discarded))
         edited_from = request.private_from if request.discarded else UNBOUNDED
         return cls(tokens, [page_keys(keys, group) for group in range(len(footprint.sizes))], edited_from)
 
     @classmethod
     def whole(cls, keys: list[Key], footprint: Footprint) -> "Prefix":
-        """All of these blocks."""
+        """Return the prefix that consists of all these blocks."""
         return cls(len(keys) * footprint.block_size, [page_keys(keys, group) for group in range(len(footprint.sizes))])
 
     @cached_property
@@ -47,42 +50,42 @@ class Prefix:
         return np.array([fingerprints(padded(keys)) for keys in self.keys])
 
     def longest_hit(self, present: Flags, footprint: Footprint) -> int:
-        """An edit moves only the KV that a window still sees, so edited blocks serve no earlier point than the end."""
-        hit, unedited = footprint.longest_hit(present, self.tokens), self.edited_from * footprint.block_size
+        """Return the tokens that the `present` pages, [groups, blocks], cover."""
+        hit = footprint.longest_hit(present, self.tokens)
+        # An edit moves only the KV that a window still sees, so edited blocks are of use only all together.
+        unedited = self.edited_from * footprint.block_size
         if footprint.sliding and unedited < hit < self.tokens:
             return footprint.longest_hit(present[:, : self.edited_from], unedited)
         return hit
 
     def find(self, pool: PagePool) -> Ints:
-        """[groups, blocks] page ids."""
+        """Return [groups, blocks]: the id of each page in the pool, or ABSENT."""
         return pool.find(self.keys_from(0)).reshape(len(self.keys), len(self.keys[0]))
 
     def select(self, chosen: Flags) -> list[Key]:
-        """The keys where `chosen` [groups, blocks] is set, block after block."""
+        """Return the keys where `chosen`, [groups, blocks], is set, block after block."""
         blocks, groups = np.nonzero(chosen.T)
         return [self.keys[group][block] for block, group in zip(blocks.tolist(), groups.tolist(), strict=True)]
 
     def keys_from(self, block: int) -> list[Key]:
-        rest: list[Key] = []
-        for keys in self.keys:
-            rest += keys[block:]
-        return rest
+        """Return the keys from this block on, group after group."""
+        return reduce(iadd, [keys[block:] for keys in self.keys])
 
 
 class Successors:
     """The tokens of the block that last followed each key, so that a block that matches in part can be found.
 
-    The table is small, and an entry may be another key's. That is safe: a guess is only a way to derive a key.
+    The table is small, and an entry may be another key's. That is safe, since the guess is hashed and looked up.
     """
 
     def __init__(self, block_size: int, blocks: int) -> None:
-        self._tokens = np.zeros(
-            (max(MIN_SUCCESSORS, SUCCESSOR_BYTES * blocks // (4 * block_size)), block_size), np.uint32
-        )
+        entries = max(MIN_SUCCESSORS, SUCCESSOR_BYTES * blocks // (4 * block_size))
+        self._tokens = np.zeros((entries, block_size), np.uint32)
         self._blocks = as_blocks(self._tokens.ravel(), block_size)
 
     def record(self, parents: list[Key], blocks: Blocks) -> None:
-        self._blocks[np.frombuffer(b"".join(parents), "<u4")[::8] % len(self._blocks)] = blocks
+        first_words = np.frombuffer(b"".join(parents), "<u4")[::8]
+        self._blocks.put(first_words % len(self._blocks), blocks)
 
     def guess(self, parent: Key) -> Tokens:
         tokens: Tokens = self._tokens[int.from_bytes(parent[:4], "little") % len(self._tokens)]
