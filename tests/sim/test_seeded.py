@@ -68,7 +68,7 @@ def test_publishing_a_block_before_its_last_token_has_run_is_caught_as_wrong_byt
         public = np.minimum(self.length[rows] // self.footprint.block_size, self.private_from[rows])
         due = sampled & (public > self.published[rows]) & (public <= self.allocated[rows])
         if due.any() and not self.footprint.sliding:
-            self._publish_up_to(rows[due], public[due])
+            self._publish_rows(rows[due], self.published[rows[due]], public[due])
 
     advance = BlockTables.advance
     monkeypatch.setattr(BlockTables, "advance", early)
