@@ -9,9 +9,9 @@ from numpy.random import default_rng
 from kvtide.core.batch import Sampled
 from kvtide.core.config import RankConfig
 from kvtide.core.coordinator.prefix_directory import Directory
-from kvtide.core.host.tier import HostTier
+from kvtide.core.host.slots import SlotManager
 from kvtide.core.packing import default_packing
-from kvtide.core.protocol.host import Complete, PrepareStore
+from kvtide.core.protocol.host import Complete, HostReport, HostState, PrepareStore
 from kvtide.core.protocol.rank import Offer
 from kvtide.core.protocol.request import new_request
 from kvtide.core.rank.scheduler import Rank
@@ -42,15 +42,16 @@ def _device(blocks):
 
 def _host(blocks):
     packing = default_packing(LAYOUT, "cpu")
-    tier = HostTier(1, packing.geometry(LAYOUT.page_bytes, blocks * LAYOUT.block_bytes), LAYOUT.page_bytes, 1, packing)
+    tier = SlotManager(
+        1, packing.geometry(LAYOUT.page_bytes, blocks * LAYOUT.block_bytes), LAYOUT.page_bytes, 1, packing
+    )
     tier.join(0)
     tier.committed(tier.geometry.slabs)
 
     def store(request):
         tier.handle(0, PrepareStore(request.handle, request.keys, np.full(PROMPT_BLOCKS, LAYOUT.block_bytes), None))
         tier.handle(0, Complete(request.handle, written=True))
-        tier.outbox.clear()
-        return tier.report()
+        return HostReport(1, HostState(), tier.pool.take_changes())
 
     return tier, store
 

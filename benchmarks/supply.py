@@ -17,8 +17,9 @@ sys.path.append(str(Path(__file__).parent.parent / "tests"))
 
 from tables import arguments_for, print_table
 
-from host_tiers import empty, host_tier, put, settled
-from kvtide.memory.disk import IO_BYTES, Disk, Page
+from host_tiers import empty, host_tier, put, settled, stage
+from kvtide.core.host.interfaces import Page
+from kvtide.memory.disk import IO_BYTES, Disk
 
 FULL = {"size": 512 << 20, "pages": (96 << 10, 720 << 10, 4 << 20), "rounds": 7, "blocks": 100_000}
 TOY = {"size": 1 << 20, "pages": (96 << 10,), "rounds": 1, "blocks": 100}
@@ -42,7 +43,7 @@ async def compare(arguments, plain, server, keys, peer=None):
     for _ in range(arguments.rounds):
         empty(server)
         plain_s, began_s = plain(), time.perf_counter()
-        await server.fetcher.stage(keys, 0, peer)
+        await stage(server, keys, peer)
         times.append((plain_s, time.perf_counter() - began_s))
         size = server.tier.pool.used_bytes
         assert server.tier.pool.find(keys).all()
@@ -124,7 +125,7 @@ def reopen(arguments):
         disk.folder.close()
         uncache(folder)
         began_s = time.perf_counter()
-        found = Disk(Path(folder), 1 << 30).take_changes(all_over=True)[0].keys
+        found = Disk(Path(folder), 1 << 30).take_changes(everything=True)[0].keys
         yield f"{len(found):,}", f"{time.perf_counter() - began_s:.2f}"
 
 

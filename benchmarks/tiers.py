@@ -1,4 +1,4 @@
-"""One rank's `HostClient`, a mover and a `HostTier` in one process, over a pool of any strides."""
+"""One rank's `HostClient`, a mover and a `SlotManager` in one process, over a pool of any strides."""
 
 import threading
 from collections import Counter
@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 from torch import Tensor
 
-from kvtide.core.host.tier import HostTier
+from kvtide.core.host.slots import SlotManager
 from kvtide.core.packing import Packing
 from kvtide.core.pages.arrays import Ints
 from kvtide.core.pages.keys import Key
 from kvtide.core.pages.pool import PagePool
-from kvtide.core.protocol.host import Grant
+from kvtide.core.protocol.host import FromHost, Grant
 from kvtide.core.rank.host_client import HostClient, PendingOp
 from kvtide.memory.arena import Arena
 from kvtide.memory.moves import apply_moves
@@ -26,7 +26,9 @@ class Tiers:
     def __init__(self, pool: Tensor, budget_bytes: int, packing: Packing, open_mover: OpenMover) -> None:
         """`pool` is uint8 [pages, fragments, fragment_bytes]. The tier is empty until `grow`."""
         self.page_bytes = size = pool[0].numel()
-        self.host = HostTier(1, packing.geometry([size], budget_bytes), [size], 1, packing)
+        self._answers: list[FromHost] = []
+        geometry = packing.geometry([size], budget_bytes)
+        self.host = SlotManager(1, geometry, [size], 1, packing, lambda _, answer: self._answers.append(answer))
         self.arena, self._woken = Arena.create(*self.host.geometry), threading.Event()
         self.mover = open_mover([pool], self.arena, self._woken.set)
         self._device = PagePool(size)
@@ -97,10 +99,10 @@ class Tiers:
             apply_moves(self.arena.bytes, host.pool.take_effects())
             for copy in copies:
                 self.mover.submit(copy)
-            if not host.outbox:
+            if not self._answers:
                 return
-            while host.outbox:
-                _, message = host.outbox.pop(0)
+            while self._answers:
+                message = self._answers.pop(0)
                 if isinstance(message, Grant):
                     self.mover.grow(message.slabs)
                 self._host_client.handle(message)

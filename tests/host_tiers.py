@@ -3,12 +3,18 @@
 import asyncio
 import secrets
 from contextlib import asynccontextmanager
+from itertools import count
+
+import numpy as np
 
 from kvtide.core.packing import RAW
 from kvtide.core.pages.slabs import arena_geometry
+from kvtide.core.protocol.host import COORDINATOR, Complete, PrepareStore, Stage
 from kvtide_service.actors.host.server import HostPlan, HostServer
 from kvtide_service.net.listeners import listen
 from kvtide_service.net.stream import Endpoint
+
+RANK, IDS = 1000, count()
 
 
 def listener():
@@ -18,16 +24,19 @@ def listener():
 
 @asynccontextmanager
 async def host_tier(page_bytes, size_bytes, disk=None):
-    """Its memory is committed. `for_peers` is added to it."""
+    """Its memory is committed. `for_peers` is added to it, and this process stands for its rank and coordinator."""
     geometry, for_ranks = arena_geometry([page_bytes], size_bytes), Endpoint(f"\0{secrets.token_hex(8)}", b"")
     server, peers = HostServer(HostPlan(geometry, (page_bytes,), 1, RAW, for_ranks), geometry.slabs, disk), listener()
-    for slab in range(geometry.slabs):
-        server.arena.commit(slab)
-    server._resizer.awaited, server.for_peers = 0, peers[1]
-    server._resizer.set_budget(geometry.slabs)
-    server.tier.committed(geometry.slabs)
     running = asyncio.create_task(server.run(listener(), peers))
     await asyncio.sleep(0)
+    server.for_peers, server.to_rank, server.outcomes = peers[1], [], asyncio.Queue()
+    server.driver.connect(RANK, server.to_rank.extend)
+    server.driver.connect(COORDINATOR, lambda reports: list(map(server.outcomes.put_nowait, reports[0].outcomes)))
+    while server.tier.resizer.busy:
+        await asyncio.sleep(0.001)
+    for slab in range(geometry.slabs):
+        server.arena.commit(slab)
+    server.tier.slots.committed(geometry.slabs)
     try:
         yield server
     finally:
@@ -40,20 +49,27 @@ async def host_tier(page_bytes, size_bytes, disk=None):
 
 async def put(server, pages):
     """`pages` has each key's bytes."""
+    contents, op = list(pages.values()), next(IDS)
+    server.driver.receive(RANK, [PrepareStore(op, list(pages), np.array(list(map(len, contents))), None)])
+    slots = server.to_rank.pop()
+    for index, offset in zip(slots.indices, slots.offsets, strict=True):
+        server.arena.bytes.data[offset : offset + len(contents[index])] = contents[index]
+    server.driver.receive(RANK, [Complete(op, written=True)])
 
-    async def read(piece, slots):
-        for slot, data in zip(slots, contents[piece], strict=True):
-            if slot:
-                slot[:] = data
-        return [True] * len(slots)
 
-    contents = list(pages.values())
-    return await server.local_client.fill(list(pages), list(map(len, contents)), [0] * len(pages), read, 60)
+async def outcome(server, *messages):
+    server.driver.receive(COORDINATOR, messages)
+    return await server.outcomes.get()
+
+
+async def stage(server, keys, peer=None):
+    await outcome(server, Stage(next(IDS), keys, 0, peer))
 
 
 def held(server, keys):
-    with server.local_client.reading(keys) as pages:
-        return {key: bytes(page.data) for key, page in pages.items()}
+    pool = server.tier.pool
+    slots = {key: slot for key, slot in zip(keys, pool.find(keys), strict=True) if slot}
+    return {key: bytes(server.arena.bytes[pool.offsets[slot] :][: pool.sizes[slot]]) for key, slot in slots.items()}
 
 
 def empty(server):

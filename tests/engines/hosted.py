@@ -1,7 +1,7 @@
 """The real coordinator, rank, host tier, mover and engine, in one process."""
 
 import itertools
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future
 from functools import partial
 
 import numpy as np
@@ -10,6 +10,7 @@ from kvtide.core.config import RankConfig
 from kvtide.core.coordinator.coordinator import Coordinator
 from kvtide.core.coordinator.queue import RequestState
 from kvtide.core.pages.keys import root_key
+from kvtide.core.protocol.host import COORDINATOR
 from kvtide.core.protocol.request import new_request
 from kvtide.core.rank.scheduler import Rank
 from kvtide.engines.hf import TransformersEngine
@@ -43,12 +44,10 @@ class Postponing:
         return reports
 
 
-class AtOnce(Executor):
+def at_once(job):
     """In place of the thread that commits slabs, for the same reason."""
-
-    def submit(self, call, *arguments):
-        (future := Future()).set_result(call(*arguments))
-        return future
+    (future := Future()).set_result(job.run())
+    return future
 
 
 class Hosted:
@@ -60,11 +59,11 @@ class Hosted:
         self.runner, self.engine = Runner(self.rank, partial(apply_effect, engine.kv)), engine
         self.host = LocalHost(self.runner, self.pool, host_bytes)
         self.host.drain()
-        self.host._committer.shutdown()
-        self.host._committer = AtOnce()
+        self.host._threads.submit = at_once
         self.runner.mover = Postponing(self.runner.mover, postpone)
         self.coordinator = Coordinator(self.config.footprint, 1, 100)
         self.coordinator.add_host("node", self.host.tier.incarnation)
+        self.host.host_driver.connect(COORDINATOR, lambda reports: self.coordinator.host_report("node", *reports))
         self.coordinator.add_rank(0, 1, "node", self.config.max_tokens)
         self.entries = []
         self.on_step = lambda: None
@@ -102,9 +101,8 @@ class Hosted:
                     for handle, token in zip(handles.repeat(counts), tokens.tolist(), strict=True):
                         outputs[handle].append(token)
                 self.on_step()
-            coordinator.host_report("node", self.host.tier.report())
             audit_rank(rank)
-            audit_host(self.host.tier, self.host_bytes)
+            audit_host(self.host.tier.slots, self.host_bytes)
         return list(outputs.values())
 
     def _meddle(self, turn):

@@ -186,7 +186,7 @@ class Trial:
         tables = cache.tables.tables[:, list(cache.tables.by_row)]
         suspended = [suspended.pages[suspended.resident] for suspended in cache.offloader.suspended.values()]
         audit_pool(cache.pool, [tables[tables != ABSENT], *suspended], cache.host_client.pages_in_flight())
-        audit_host(self.cache._tiers.host.tier, self.host_bytes)
+        audit_host(self.cache._tiers.host.tier.slots, self.host_bytes)
         for handle, dense in self.dense.items():
             assert handle.tokens == dense.tokens
             for layer, group in self.groups.items() if handle.state == "running" else ():

@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 
 from kvtide.core.coordinator.prefix_directory import Directory
+from kvtide.core.host.interfaces import Page
 from kvtide.core.pages.labels import SALT
 from kvtide.core.protocol.host import NO_KEY_STATE, KeyState
 from kvtide.core.protocol.rank import Purge
 from kvtide.errors import InputError
 from kvtide.memory import folder
-from kvtide.memory.disk import Disk, Page, runs
+from kvtide.memory.disk import Disk
 from kvtide.memory.segments import ROW_BYTES
 
 QUOTA = 1 << 20
@@ -27,12 +28,9 @@ def page(seed, size=5000, label=0):
 
 def read(disk, pages):
     """For each page its bytes, or None for a miss."""
-    places = {one.key: place for one in pages if (place := disk.find(one.key))}
-    found, listed = {}, list(places.values())
-    for run in runs(listed):
-        slots = [memoryview(bytearray(listed[at].row.size)) for at in run]
-        whole = disk.read([listed[at] for at in run], slots)
-        found |= {listed[at].row.key: slot for at, slot, good in zip(run, slots, whole, strict=True) if good}
+    stored = list(filter(None, map(disk.find, dict.fromkeys(one.key for one in pages))))
+    slots = [memoryview(bytearray(one.size)) for one in stored]
+    found = {one.key: slot for one, slot, intact in zip(stored, slots, disk.read(stored, slots), strict=True) if intact}
     return [found.get(one.key) for one in pages]
 
 
@@ -71,7 +69,7 @@ def test_ten_times_the_quota_never_exceeds_it_and_the_newest_pages_stay(tmp_path
         for stored, keys in disk.take_changes():
             (mirror.update if stored else mirror.difference_update)(keys)
     assert disk.usage().cached > QUOTA // 2
-    assert mirror == set(reopened(disk).take_changes(all_over=True)[0].keys)
+    assert mirror == set(reopened(disk).take_changes(everything=True)[0].keys)
 
 
 def test_a_lower_quota_holds_from_the_start(tmp_path):
@@ -169,7 +167,7 @@ def test_a_purge_outlasts_a_restart_and_deletes_what_it_leaves_empty(tmp_path):
 
 def test_the_memo_and_the_folders_name_come_back_unless_they_are_damaged(tmp_path):
     disk = Disk(tmp_path, QUOTA)
-    disk.remember(KeyState(7, ("a",), ("ann",), np.array([0, 0, 5])))
+    disk.save_key_state(KeyState(7, ("a",), ("ann",), np.array([0, 0, 5])))
     name, disk = disk.folder.name, reopened(disk)
     assert (disk.folder.name, disk.folder.key_state[:3], disk.folder.key_state.epochs.tolist()) == (
         name,
@@ -186,7 +184,7 @@ def test_only_the_owner_can_read_it_whatever_the_umask_and_other_files_are_left_
     try:
         disk = Disk(tmp_path, QUOTA)
         disk.write([page(0)])
-        disk.remember(NO_KEY_STATE)
+        disk.save_key_state(NO_KEY_STATE)
     finally:
         os.umask(umask)
     ours = [disk.folder.path, *disk.folder.path.iterdir()]
@@ -212,7 +210,7 @@ def test_a_folder_in_format_1_opens_whole(tmp_path):
     for file in FORMAT_1.iterdir():
         (tmp_path / "kvtide-1" / file.name).write_bytes(file.read_bytes())
     disk, pages = Disk(tmp_path, QUOTA), [Page(bytes([n]) * (31 + n), n, memoryview(bytes([n]) * 100)) for n in (1, 2)]
-    assert hits(disk, pages) == [True, True] and [disk.find(one.key).row.label for one in pages] == [1, 2]
+    assert hits(disk, pages) == [True, True] and [disk.find(one.key).label for one in pages] == [1, 2]
     assert disk.folder.key_state[:3] == (
         7,
         (disk.folder.name,),
@@ -223,7 +221,7 @@ def test_a_folder_in_format_1_opens_whole(tmp_path):
 @pytest.mark.parametrize("deleted", [".", "kvtide-1", "kvtide-1/*", "*/*.pages", "*/*.keys", "*/memo", "*/lock"])
 def test_after_a_deletion_it_has_only_what_is_left_and_its_memo_and_goes_on(tmp_path, deleted):
     disk, old, new = Disk(tmp_path, QUOTA), [page(seed) for seed in range(30)], [page(seed) for seed in range(30, 60)]
-    disk.remember(KeyState(7, ("holder",), ("ann",)))
+    disk.save_key_state(KeyState(7, ("holder",), ("ann",)))
     disk.write(old)
     for path in [tmp_path] if deleted == "." else list(tmp_path.glob(deleted)):
         shutil.rmtree(path) if path.is_dir() else path.unlink()
@@ -250,15 +248,15 @@ def test_a_folder_that_cannot_be_used_is_left_alone_and_gets_the_latest_memo_onc
             shutil.rmtree(disk.folder.path)
             patch.setattr(os.path, "ismount", lambda path: trouble != "no longer mounted")
         other = folder.Folder(tmp_path) if trouble == "another kvtide" else None
-        for attempt in lambda: disk.remember(KeyState(7)), lambda: disk.write([page(0)]):
+        for attempt in lambda: disk.save_key_state(KeyState(7)), lambda: disk.write([page(0)]):
             with pytest.raises(OSError, match=trouble):
                 attempt()
-        assert trouble in disk.folder_failure
+        assert trouble in disk.open_failure
         assert {path.name for path in tmp_path.rglob("*")} <= {"kvtide-1", "lock"}
     if other:
         other.close()
     disk.repair()
-    assert not disk.folder_failure and reopened(disk).folder.key_state.version == 7
+    assert not disk.open_failure and reopened(disk).folder.key_state.version == 7
 
 
 def test_a_folder_that_is_opened_later_still_has_its_pages(tmp_path):

@@ -19,7 +19,8 @@ SEEDS = 300
 def test_every_promise_holds_under_every_kind_of_fault():
     seen = sum(map(run_seed, range(SEEDS)), Counter())
     exercised = {"suspensions", "migrations", "recomputed_tokens", "onboard_bytes", "failed_copies", "host_timeouts"}
-    exercised |= {"placeholders", "warm_restarts", "disk_read_bytes"}
+    exercised |= {"placeholders", "warm_restarts", "disk_read_bytes", "disk_errors"}
+    exercised |= {"fetched_bytes", "failed_fetches", "killed_peers"}
     exercised |= {"engine_errors", "failed_requests", "killed_ranks", "shifted_kv_lost", "preemptions"}
     exercised |= {"beside_endless_streams", "beside_leases", "beside_a_lost_rank", "after_a_large_cap"}
     assert exercised | {"refusals", "shifts", "ended_cancelled", "ended_deadline", "refused"} <= set(seen)

@@ -1,21 +1,21 @@
 """A host tier in its rank's own process."""
 
-import logging
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from threading import Event
 
-from kvtide.core.host.tier import HostTier
+from kvtide.core.host.tasks import JobDone
+from kvtide.core.host.tier import DRIVER, HostConfig, HostTier
 from kvtide.core.packing import default_packing
-from kvtide.core.protocol.host import Grant, ToHost
+from kvtide.core.protocol.host import COORDINATOR, FromHost, SetSlabs, ToHost, Unpin
 from kvtide.core.rank.cache_manager import Actions
 from kvtide.engines.runner import CacheDriver
 from kvtide.memory.arena import Arena
+from kvtide.memory.host_driver import HostDriver, JobThreads
 from kvtide.memory.moves import apply_moves
 from kvtide.memory.pool import Pool
 from kvtide.transfer.open import open_mover
-
-log = logging.getLogger(__name__)
 
 RANK = 0
 
@@ -27,21 +27,27 @@ class LocalHost:
     """
 
     def __init__(self, driver: CacheDriver, pool: Pool, budget_bytes: int) -> None:
-        page_bytes, packing = pool.layout.page_bytes, default_packing(pool.layout, pool.device.type)
-        self.tier = HostTier(1, packing.geometry(page_bytes, budget_bytes), page_bytes, 1, packing)
-        self.arena = Arena.create(*self.tier.geometry)
+        page_bytes = pool.layout.page_bytes
+        packing = default_packing(pool.layout, pool.device.type)
+        geometry = packing.geometry(page_bytes, budget_bytes)
+        self.arena = Arena.create(*geometry)
+        self.tier = HostTier(1, HostConfig(geometry, page_bytes, 1, packing), self.arena)
         self._driver = driver
         self._reported = Event()
-        self._committer = ThreadPoolExecutor(1, "kvtide-commit")
-        self._growing: Future[int] | None = None
-        self._growing_to = 0  # slabs
+        self._threads = JobThreads()
+        self._ended: deque[Future[JobDone]] = deque()
+        self._answers: list[FromHost | Unpin] = []
+        self.host_driver = HostDriver(
+            self.tier,
+            lambda effects: apply_moves(self.arena.bytes, effects),
+            lambda job: self._threads.submit(job).add_done_callback(self._job_ended),
+        )
         self.attach(pool)
-        self.tier.join(RANK)
-        self._grow()
+        self.host_driver.connect(RANK, self._answers.extend)
         self.plan()
 
     def close(self) -> None:
-        self._committer.shutdown()
+        self._threads.close()
         self.detach()
         self.arena.close()
 
@@ -80,49 +86,36 @@ class LocalHost:
         self.wait(lambda: not self._busy())
 
     def _busy(self) -> bool:
-        return bool(self._driver.core.pool.in_flight_bytes or self._growing)
+        return bool(self._driver.core.pool.in_flight_bytes or self.tier.resizer.busy)
 
     def shrink(self, budget_bytes: int) -> None:
         """Lower the budget, and hand the memory back. `drain` and `detach` first."""
-        tier = self.tier
-        tier.set_budget(min(tier.budget_slabs, budget_bytes // tier.geometry.slab_bytes))
-        tier.shrink(tier.pool.slabs.count)
-        apply_moves(self.arena.bytes, tier.pool.take_effects())
-        self.arena.release(tier.pool.slabs.count)
+        slots = self.tier.slots
+        self.host_driver.receive(
+            COORDINATOR, [SetSlabs(min(slots.budget_slabs, budget_bytes // slots.geometry.slab_bytes))]
+        )
+        while self.tier.resizer.busy:
+            self._reported.clear()
+            if not self._exchange([]):
+                self._reported.wait()
 
     def _exchange(self, ops: list[ToHost]) -> bool:
-        """Returns whether the rank has heard anything."""
-        tier = self.tier
-        for op in ops:
-            tier.handle(RANK, op)
-        if ops or self._growing:
-            self._grow()
-        apply_moves(self.arena.bytes, tier.pool.take_effects())
-        answers, tier.outbox = tier.outbox, []
-        for _, message in answers:
-            if isinstance(message, Grant):
-                self._mover.grow(message.slabs)
-            self._driver.core.handle(message)
-        return bool(answers)
+        """Give the tier these ops and the ended jobs, and the rank its answers. Returns whether either has news."""
+        if ops:
+            self.host_driver.receive(RANK, ops)
+        if ended := [self._ended.popleft().result() for _ in range(len(self._ended))]:
+            self.host_driver.receive(DRIVER, ended)
+        if self._answers and self._driver.mover:
+            self._mover.grow(self.tier.pool.slabs.count)
+        for message in self._answers:
+            if isinstance(message, Unpin):  # the tier shrinks only while the mover is detached
+                self.host_driver.receive(RANK, [message])
+            else:
+                self._driver.core.handle(message)
+        news = bool(ended or self._answers)
+        self._answers.clear()
+        return news
 
-    def _grow(self) -> None:
-        """Take in the slabs that have been committed, and start on those that the tier wants next."""
-        tier = self.tier
-        if self._growing:
-            if not self._growing.done():
-                return
-            slabs, self._growing = self._growing.result(), None
-            tier.committed(slabs)
-            if slabs < self._growing_to:
-                log.warning("memory is short, so the host tier stays at %s bytes", f"{tier.pool.total_bytes:,}")
-                tier.limit(slabs)
-        self._growing_to = tier.wanted_slabs()
-        if self._growing_to > tier.pool.slabs.count:
-            self._growing = self._committer.submit(self._commit, tier.pool.slabs.count, self._growing_to)
-            self._growing.add_done_callback(lambda _: self._reported.set())
-
-    def _commit(self, slab: int, end: int) -> int:
-        """Returns the first slab that is still not committed."""
-        while slab < end and self.arena.try_commit(slab):
-            slab += 1
-        return slab
+    def _job_ended(self, job: Future[JobDone]) -> None:
+        self._ended.append(job)
+        self._reported.set()

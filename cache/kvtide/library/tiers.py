@@ -50,7 +50,6 @@ class Tiers:
     def flush(self) -> None:
         """Carry out what the cache manager has decided. Copies to the host tier go on in the background."""
         self.host.plan()
-        self.host.tier.pool.take_changes()  # no coordinator collects them
 
     def with_room(self, attempt: Callable[[bool], Result | Shortfall]) -> Result | Shortfall:
         """Call `attempt(evict)`, and make room until it succeeds. Nothing is evicted for what cannot fit."""

@@ -1,4 +1,4 @@
-"""The disk tier: a log of pages within a hard quota, whose oldest segment gives way. See docs/disk.md."""
+"""The disk tier: a log of pages within a hard quota, whose oldest segment is deleted first. See docs/disk.md."""
 
 import errno
 import logging
@@ -6,12 +6,15 @@ import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import accumulate, groupby
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate, compress, groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from kvtide.core.host.batches import batches
+from kvtide.core.host.interfaces import Page, StoredPage
 from kvtide.core.pages.keys import Key
 from kvtide.core.pages.labels import DEAD
 from kvtide.core.pages.pool import Change, Usage
@@ -19,8 +22,8 @@ from kvtide.core.protocol.host import KeyState
 from kvtide.core.protocol.rank import Purge
 from kvtide.errors import InputError
 from kvtide.memory.folder import Folder, memo_files
-from kvtide.memory.segments import ALIGN, ROW_BYTES, Row, Segment, aligned
-from kvtide.memory.vectors import batches, checksum
+from kvtide.memory.segments import ALIGN, MAX_KEY_BYTES, ROW_BYTES, Row, Segment, aligned
+from kvtide.memory.vectors import checksum
 
 log = logging.getLogger(__name__)
 
@@ -28,38 +31,34 @@ FULL = (errno.ENOSPC, errno.EDQUOT)
 MAX_PAGES = 1 << 22  # the index is in memory, at about 250 bytes a page
 SEGMENTS, SEGMENT_BYTES = 16, 256 << 20  # a segment is this part of the quota, and at most this large
 IO_BYTES = 8 << 20
+READERS = 4
 ROW_BITS = 24
 ROWS = np.dtype({"names": ["label"], "formats": ["<i8"], "offsets": [64], "itemsize": ROW_BYTES})
 
 
-class Page(NamedTuple):
-    key: Key
-    label: int
-    data: memoryview
-
-
-class Place(NamedTuple):
+class Location(NamedTuple):
     segment: Segment
     row: Row
 
 
 class Disk:
-    """One thread at a time may write, purge, remember or repair. Any number may find and read meanwhile.
+    """One thread at a time may write, purge, save or repair. Any number may find and read meanwhile.
 
     With `later` it is empty until a `repair` has opened its folder.
     """
 
     def __init__(self, parent: Path, quota_bytes: int, *, later: bool = False) -> None:
         self.folder, self.quota_bytes = Folder(parent, later=later), quota_bytes
-        self.folder_failure = ""  # why the last repair failed
+        self.open_failure = ""  # why the last repair failed
         self.write_failure = ""  # why the last write of pages failed
         self._key_state = self.folder.key_state  # the latest, which a repair writes again
-        self._memo_is_written = True
+        self._key_state_is_saved = True
         self.counters = Counter(dict.fromkeys(("disk_written_bytes", "disk_read_bytes", "disk_bad_pages"), 0))
         self._segments: dict[int, Segment] = {}  # oldest first
         self._index: dict[Key, int] = {}  # a segment's number, and a row's in it
         self._changes: list[Change] = []
         self._lock = threading.Lock()  # over those two, and the counters
+        self._readers = ThreadPoolExecutor(READERS, "kvtide-disk-read")
         self._segment_bytes = self._fresh_from = 0
         self._last: Segment | None = None  # to which pages may be added
         self._next_number = 1
@@ -71,42 +70,54 @@ class Disk:
             raise InputError(f"cannot use {self.folder.path}: {error.strerror}.") from None
 
     def __contains__(self, key: Any) -> bool:
-        """Whether a page is here and in the newer half. One in the older half is written again when it is used."""
+        """Return whether a page need not be written. One in the older half is written again when it is used."""
         return self._index.get(key, 0) >> ROW_BITS >= max(1, self._fresh_from)
 
     def usage(self) -> Usage:
         used = self._segment_bytes + 2 * self.folder.key_state_bytes + 4 * ALIGN
         return Usage(max(0, self.quota_bytes - used), min(used, self.quota_bytes), total=self.quota_bytes)
 
-    def take_changes(self, *, all_over: bool = False) -> list[Change]:
+    def take_changes(self, *, everything: bool = False) -> list[Change]:
+        """Return the keys that were stored and removed since the last call, or else all that are stored."""
         with self._lock:
-            changes, self._changes = [Change(True, list(self._index))] if all_over else self._changes, []
+            changes, self._changes = [Change(True, list(self._index))] if everything else self._changes, []
         return changes
 
-    def find(self, key: Key) -> Place | None:
+    def find(self, key: Key) -> StoredPage | None:
         number, at = divmod(self._index.get(key, 0), 1 << ROW_BITS)
-        return None if (segment := self._segments.get(number)) is None else Place(segment, segment.row(at))
+        if (segment := self._segments.get(number)) is None:
+            return None
+        row = segment.row(at)
+        return StoredPage(key, row.size, row.label, Location(segment, row))
 
-    def read(self, places: Sequence[Place], slots: Sequence[memoryview]) -> list[bool]:
-        """Read one of `runs`. Returns which pages are whole; the others are forgotten."""
-        segment = places[0].segment
-        whole = segment.read([place.row for place in places], slots)
+    def read(self, pages: Sequence[StoredPage], slots: Sequence[memoryview | None]) -> list[bool]:
+        """Read each page that has a slot into it. Returns which pages are intact; the others are forgotten."""
+        wanted = [(page.location, slot) for page, slot in zip(pages, slots, strict=True) if slot]
+        runs = ([wanted[at] for at in run] for run in _runs([location for location, _ in wanted]))
+        damaged = set[Key]().union(*self._readers.map(self._read_run, runs))
+        return [page.key not in damaged for page in pages]
+
+    def _read_run(self, run: list[tuple[Location, memoryview]]) -> list[Key]:
+        locations, slots = zip(*run, strict=True)
+        rows = [location.row for location in locations]
+        intact = locations[0].segment.read(rows, slots)
+        damaged = [row.key for row, good in zip(rows, intact, strict=True) if not good]
         with self._lock:
-            bad = [place.row.key for place, good in zip(places, whole, strict=True) if not good]
-            self.counters["disk_bad_pages"] += self._forget(segment, bad)
-            self.counters["disk_read_bytes"] += sum(len(slot) for slot, good in zip(slots, whole, strict=True) if good)
-        return whole
+            self.counters["disk_bad_pages"] += self._forget(locations[0].segment, damaged)
+            self.counters["disk_read_bytes"] += sum(row.size for row in compress(rows, intact))
+        return damaged
 
-    def write(self, pages: Sequence[Page], still_there: Callable[[], bool] = lambda: True) -> None:
-        """Raises OSError. A caller that lets go of the pages early must first make `still_there` false."""
-        if self.folder_failure or not self.folder.is_locked() or (self._last and not self._last.is_whole()):
+    def write(self, pages: Sequence[Page], still_pinned: Callable[[], bool] = lambda: True) -> None:
+        """Append pages to the log. A caller that unpins them early must first make `still_pinned` return False."""
+        pages = [page for page in pages if len(page.key) <= MAX_KEY_BYTES]
+        if self.open_failure or not self.folder.is_locked() or (self._last and not self._last.is_whole()):
             self.repair()
         most_bytes = min(SEGMENT_BYTES, self.quota_bytes // SEGMENTS)
         for batch in batches((len(page.data) for page in pages), min(IO_BYTES, most_bytes)):
             some = pages[batch]
             checksums = [checksum(page.key, page.data) for page in some]
             size_bytes = aligned(sum(len(page.data) for page in some))
-            if not (still_there() and self._make_room(size_bytes + aligned(len(some) * ROW_BYTES) + ALIGN)):
+            if not (still_pinned() and self._make_room(size_bytes + aligned(len(some) * ROW_BYTES) + ALIGN)):
                 return
             if (
                 self._last is None
@@ -115,7 +126,7 @@ class Disk:
             ):
                 self._last = self._add(Segment(self.folder.path, self._next_number))
                 self._next_number += 1
-                self._find_the_middle()
+                self._find_newer_half()
             self._append(self._last, some, checksums)
 
     def purge(self, purge: Purge) -> int:
@@ -139,10 +150,10 @@ class Disk:
                 self._drop(segment)
         return size_bytes
 
-    def remember(self, key_state: KeyState) -> None:
-        """Raises OSError."""
+    def save_key_state(self, key_state: KeyState) -> None:
+        """Write the key state. If that raises OSError, each repair tries again."""
         self._key_state = key_state
-        self._memo_is_written = False
+        self._key_state_is_saved = False
         self.repair()
 
     def repair(self) -> None:
@@ -150,10 +161,10 @@ class Disk:
         try:
             self._repair()
         except OSError as error:
-            self.folder_failure = f"cannot use {self.folder.path}: {error.strerror}"
+            self.open_failure = f"cannot use {self.folder.path}: {error.strerror}"
             raise
-        if self.folder_failure:
-            self.folder_failure = self.write_failure = ""
+        if self.open_failure:
+            self.open_failure = self.write_failure = ""
 
     def _repair(self) -> None:
         path = self.folder.path
@@ -172,14 +183,14 @@ class Disk:
             raise OSError(errno.EROFS, "it is read-only")
         for number in _numbers(names) - self._segments.keys():
             Segment(path, number).delete()
-        if not self._memo_is_written or (self._key_state.version and not memo_files(self._key_state) <= names):
-            self._write_memo()
+        if not self._key_state_is_saved or (self._key_state.version and not memo_files(self._key_state) <= names):
+            self._write_key_state()
 
     def _open_again(self) -> None:
         """Whatever is at the folder's path now may be another folder, so nothing that was known of it is kept."""
         if sum(map(self._abandon, list(self._segments.values()))):
             log.warning("%s has been emptied or replaced, so the disk tier starts again", self.folder.path)
-        self._memo_is_written &= not self._key_state.version
+        self._key_state_is_saved &= not self._key_state.version
         self.folder.take_again()
         try:
             self._load_all()
@@ -187,7 +198,7 @@ class Disk:
             with self._lock:
                 self._changes.append(Change(True, list(self._index)))
 
-    def _write_memo(self) -> None:
+    def _write_key_state(self) -> None:
         encoded = self.folder.encode(self._key_state)
         size_bytes = max(sum(aligned(len(content)) for content in encoded.values()), self.folder.key_state_bytes)
         if not self._make_room(2 * (size_bytes - self.folder.key_state_bytes)):
@@ -196,9 +207,9 @@ class Disk:
         try:
             self.folder.replace_key_state(encoded)
         except OSError as error:
-            self._give_way(error)
+            self._free_if_full(error)
             self.folder.replace_key_state(encoded)
-        self._memo_is_written = True
+        self._key_state_is_saved = True
 
     def _load_all(self) -> None:
         for number in sorted(_numbers(file.name for file in self.folder.path.iterdir())):
@@ -206,7 +217,7 @@ class Disk:
             self._load(Segment(self.folder.path, number))
         self._make_room(0)
         self._fresh_from = 0
-        self._find_the_middle()
+        self._find_newer_half()
 
     def _load(self, segment: Segment) -> None:
         try:
@@ -223,7 +234,7 @@ class Disk:
         self._segment_bytes += segment.size_bytes
         return segment
 
-    def _find_the_middle(self) -> None:
+    def _find_newer_half(self) -> None:
         newer = list(reversed(self._segments.values()))
         for older, size_bytes in zip(newer, accumulate(one.size_bytes for one in newer), strict=True):
             if size_bytes > self.quota_bytes // 2:
@@ -245,7 +256,7 @@ class Disk:
                 self._drop(segment)
             if not (error.errno in FULL and self._segments):
                 self.write_failure = f"cannot write to {self.folder.path}: {error.strerror}"
-            self._give_way(error)
+            self._free_if_full(error)
             raise
         self.write_failure = ""
         with self._lock:
@@ -253,8 +264,8 @@ class Disk:
             self._changes.append(Change(True, [row.key for row in rows]))
             self.counters["disk_written_bytes"] += sum(row.size for row in rows)
 
-    def _give_way(self, error: OSError) -> None:
-        """On a file system that fills before the quota does, the log goes round in the room that it has."""
+    def _free_if_full(self, error: OSError) -> None:
+        """Delete the oldest segment if the file system has filled before the quota."""
         if error.errno in FULL and self._segments:
             self._drop(next(iter(self._segments.values())))
 
@@ -270,7 +281,7 @@ class Disk:
         try:
             segment.delete()
         except OSError as error:  # its files take room that is no longer counted, so a repair must come before a write
-            self.folder_failure = f"cannot delete from {self.folder.path}: {error.strerror}"
+            self.open_failure = f"cannot delete from {self.folder.path}: {error.strerror}"
             raise
 
     def _abandon(self, segment: Segment) -> int:
@@ -287,24 +298,26 @@ class Disk:
         return self._index.get(key, 0) >> ROW_BITS == segment.number
 
     def _forget(self, segment: Segment, keys: list[Key]) -> int:
-        """Those of these keys that have not been written again since, to a later segment."""
+        """Remove these keys from the index, unless a later segment has them too. Returns how many it removed."""
         gone = [key for key in keys if self._is_in(segment, key) and self._index.pop(key)]
         self._changes.append(Change(False, gone))
         return len(gone)
 
 
 def _numbers(names: Iterable[str]) -> set[int]:
-    """The numbers of the segments that have a file among these."""
+    """Return the numbers of the segments that have a file among these."""
     parts = (name.partition(".") for name in names)
     return {int(stem) for stem, _, suffix in parts if stem.isdecimal() and suffix in ("pages", "keys")}
 
 
-def runs(places: Sequence[Place]) -> Iterator[list[int]]:
-    """The indices of these pages, in lists that each take one read."""
-    order = sorted(range(len(places)), key=lambda at: (places[at].segment.number, places[at].row.offset))
-    before = accumulate((places[at].row.size for at in order), initial=0)
+def _runs(locations: Sequence[Location]) -> Iterator[list[int]]:
+    """Yield the indices of these pages, in lists that each take one read."""
+    order = sorted(range(len(locations)), key=lambda at: (locations[at].segment.number, locations[at].row.offset))
+    before = accumulate((locations[at].row.size for at in order), initial=0)
     # Along a run, a page's offset and the bytes before it grow alike.
-    marks = {at: (places[at].segment, places[at].row.offset - done) for at, done in zip(order, before, strict=False)}
+    marks = {
+        at: (locations[at].segment, locations[at].row.offset - done) for at, done in zip(order, before, strict=False)
+    }
     for _, group in groupby(order, marks.__getitem__):
         run = list(group)
-        yield from (run[batch] for batch in batches((places[at].row.size for at in run), IO_BYTES))
+        yield from (run[batch] for batch in batches((locations[at].row.size for at in run), IO_BYTES))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kvtide.core.host.tier import HostTier
+from kvtide.core.host.slots import SlotManager
 from kvtide.core.pages.arrays import NO_INTS, Ints
 from kvtide.core.pages.pool import ABSENT, PagePool
 from kvtide.core.rank.scheduler import Rank
@@ -70,7 +70,7 @@ def audit_rank(rank: Rank) -> None:
     require(reserved == sequences.reserved_bytes, "progress: a shared page is reserved once")
 
 
-def audit_host(host: HostTier, budget_bytes: int) -> None:
+def audit_host(host: SlotManager, budget_bytes: int) -> None:
     held: list[Ints] = []
     for client in host.clients.values():
         suspended = [slots for some in client.suspended.values() for slots in some]

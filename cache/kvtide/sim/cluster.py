@@ -10,7 +10,7 @@ from kvtide.core.config import RankConfig
 from kvtide.core.coordinator.coordinator import ONE_TENANT, Coordinator, Ended, Started
 from kvtide.core.host.tier import HostTier
 from kvtide.core.pages.arrays import Tokens
-from kvtide.core.protocol.host import HostReport, ToNode
+from kvtide.core.protocol.host import COORDINATOR, HostReport
 from kvtide.core.protocol.rank import Output, RankReport, ToRank
 from kvtide.core.rank.scheduler import CoordinatorChanged, Rank
 from kvtide.sim.clock import Link
@@ -31,6 +31,7 @@ class ClusterConfig:
     weights: tuple[tuple[str, float], ...] = tuple(ONE_TENANT.items())  # by tenant
     disk_bytes: int = 0  # only for a world with real bytes
     small_pool_bytes: int = 0  # if set, the pool of every rank but the first
+    nodes: int = 1  # the ranks are dealt out to them in turn. More than one needs a world with real bytes
 
 
 class Cluster:
@@ -43,7 +44,10 @@ class Cluster:
         self._incarnations = count(1 << 32, 1 << 32)
         self._make_rank = make_rank
         self.coordinator = self._new_coordinator()
-        self.nodes = [SimNode("node", config, world, config.ranks)]
+        self.nodes = [
+            SimNode(f"node {index}" if index else "node", config, world, len(range(index, config.ranks, config.nodes)))
+            for index in range(config.nodes)
+        ]
         self.on_notice: Callable[[Started | Ended], None] = lambda notice: None
         self.on_output: Callable[[Output], None] | None = None
         self.on_step: Callable[[SimRank], None] = lambda rank: None
@@ -126,8 +130,8 @@ class Cluster:
         return Coordinator(config.rank.footprint, incarnation, config.max_queue, config.eviction, dict(config.weights))
 
     def _register_node(self, node: SimNode) -> None:
-        self.coordinator.add_host(node.name, node.host.incarnation, node.holder, node.key_state)
-        node.connect_coordinator(partial(self._node_reports, node.name))
+        self.coordinator.add_host(node.name, node.host.incarnation, node.holder, node.host.key_state, node)
+        node.connect(COORDINATOR, partial(self._node_reports, node.name))
         self.poke()
 
     def _node_reports(self, name: str, report: HostReport) -> None:
@@ -139,7 +143,7 @@ class Cluster:
         self._deciding = False
         for target, message in self.coordinator.decide(self.clock.now_s):
             if isinstance(target, str):
-                next(node for node in self.nodes if node.name == target).send(cast(ToNode, message))
+                next(node for node in self.nodes if node.name == target).send(message)
             elif rank := self.ranks.get(target):
                 rank.down.send(partial(rank.deliver, cast(ToRank, message)))
         notices, self.coordinator.notices = self.coordinator.notices, []

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvtide.core.batch import Batch, Sampled
+from kvtide.core.host.lower import DEADLINE_S
 from kvtide.core.packing import Packing
 from kvtide.core.pages.arrays import Flags, Ints
 from kvtide.core.pages.pool import Effect, Freed
@@ -50,6 +51,10 @@ class FaultyWorld(World):
         return self.random.random() * (
             5 * self.cost.step_s if self.chance(self.faults.message_slow) else self.cost.message_s
         )
+
+    def io_s(self) -> float:
+        """Some calls outlast their deadline."""
+        return 1.5 * DEADLINE_S if self.chance(self.faults.message_slow / 50) else self.message_s()
 
     def packing(self, page_bytes: tuple[int, ...]) -> Packing:
         """Its pages are tiny, so a store is small only if it is one page."""

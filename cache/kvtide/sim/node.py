@@ -1,15 +1,16 @@
-"""A simulated node: the real host tier, its disk, and the streams to its clients and to the coordinator."""
+"""A simulated node: the real host tier and its driver, with jobs and messages that take virtual time."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from kvtide.core.host.tier import HostTier
-from kvtide.core.pages.pool import Change
-from kvtide.core.protocol.host import NO_KEY_STATE, HostReport, KeyState, Slots, Stage, ToNode
-from kvtide.core.protocol.rank import Outcome, Purge
+from kvtide.core.host.tasks import Job, JobLate
+from kvtide.core.host.tier import DRIVER, HostConfig, HostTier, PeerCalled
+from kvtide.core.protocol.host import COORDINATOR, NO_KEY_STATE
+from kvtide.memory.host_driver import HostDriver
 from kvtide.sim.clock import Link
-from kvtide.sim.disk import CLIENT, SimDisk
+from kvtide.sim.io import SimDisk, SimStream
 from kvtide.sim.world import World
 
 if TYPE_CHECKING:
@@ -17,16 +18,20 @@ if TYPE_CHECKING:
 
 
 class Connection:
-    """The two streams between a client and a host tier. Both are cut when either end dies."""
+    """The two streams between a host tier and a client or the coordinator. Both are cut when either end dies."""
 
-    def __init__(self, node: "SimNode", client: int, deliver: Callable[[Any], None]) -> None:
-        self.deliver = deliver
+    def __init__(self, node: "SimNode", source: int, deliver: Callable[[Any], None]) -> None:
         self.to_host, self.from_host = (Link(node.world.clock, node.world.message_s) for _ in range(2))
         self._node = node
-        self._client = client
+        self._source = source
+        self._deliver = deliver
 
     def send(self, messages: list[Any]) -> None:
-        self.to_host.send(partial(self._node.receive, self._client, messages))
+        self.to_host.send(partial(self._node.receive, self._source, messages))
+
+    def answer(self, messages: list[Any]) -> None:
+        for message in messages:
+            self.from_host.send(partial(self._deliver, message))
 
     def cut(self) -> None:
         self.to_host.open = self.from_host.open = False
@@ -34,113 +39,103 @@ class Connection:
     def hang_up(self) -> None:
         """Tell the host tier that the client's process has exited."""
         self.cut()
-        self._node.disconnect(self._client)
+        self._node.driver.disconnect(self._source)
+
+
+class SimArena:
+    def __init__(self, world: World, size_bytes: int) -> None:
+        self.bytes = world.arena(size_bytes)
+
+    def try_commit(self, slab: int) -> bool:
+        return True
+
+    def has_room(self) -> bool:
+        return True
+
+    def release(self, first_slab: int) -> None:
+        pass
 
 
 class SimNode:
-    """Its owner calls `start` and then `connect_coordinator`, and does so again to simulate a crash."""
+    """With `ranks` of 0 it serves connectors, as a real one does. A node is its own address for its peers."""
 
     def __init__(self, name: str, config: "ClusterConfig", world: World, ranks: int) -> None:
         self.name = name
         self.world = world
-        self.key_state = NO_KEY_STATE
+        self.disks = [SimDisk(world, config.disk_bytes)] if config.disk_bytes else []
         self.on_change: Callable[[HostTier], None] = lambda host: None
-        self.disk = SimDisk(world, config.disk_bytes, self._flush) if config.disk_bytes else None
-        self._config = config
-        self._ranks = ranks
-        self._outcomes = self.disk.outcomes if self.disk else []
+        self.on_peer: Callable[[], None] = lambda: None  # a peer has called it
+        page_bytes = config.rank.layout.page_bytes
+        packing = world.packing(page_bytes)
+        self._config = HostConfig(packing.geometry(page_bytes, config.host_bytes), page_bytes, ranks, packing)
         self._connections: dict[int, Connection] = {}
-        self._up, self._down = (Link(world.clock, world.message_s) for _ in range(2))
+        self._streams: list[SimStream] = []
 
     @property
     def holder(self) -> str:
         """The name under which the coordinator records that this node has its key state."""
-        return f"disk of {self.name}" if self.disk else str(self.host.incarnation)
+        return f"disk of {self.name}" if self.disks else str(self.host.incarnation)
 
     def start(self, incarnation: int) -> None:
-        """Start an empty host tier in place of any earlier one, whose clients must connect again."""
-        page_bytes = self._config.rank.layout.page_bytes
-        packing = self.world.packing(page_bytes)
-        geometry = packing.geometry(page_bytes, self._config.host_bytes)
-        self.host = HostTier(incarnation, geometry, page_bytes, self._ranks, packing)
-        self.arena = self.world.arena(geometry.size_bytes)
-        self._committing = False
+        """Start an empty host tier in place of any earlier one. Its clients and the coordinator must connect again."""
         for connection in self._connections.values():
             connection.cut()
-        self._connections = {}
-        if self.disk:
-            self.disk.attach(self.host, self.arena)
-        else:
-            self.key_state = NO_KEY_STATE
+        while self._streams:
+            self._streams.pop().close()
+        self._memory = SimArena(self.world, self._config.geometry.size_bytes)
+        self.arena = self._memory.bytes
+        key_state = self.disks[0].key_state if self.disks else NO_KEY_STATE
+        self.host = HostTier(incarnation, self._config, self._memory, self.disks, key_state, self._dial)
+        self.driver = HostDriver(self.host, partial(self.world.apply_to_arena, self.arena), self._start_job)
+        self._lane_ends_s: dict[object, float] = defaultdict(float)
 
-    def connect_coordinator(self, deliver: Callable[[HostReport], None]) -> None:
-        """Report everything that the node has to a coordinator, in place of any earlier one."""
-        self._up.open = self._down.open = False
-        self._up, self._down = (Link(self.world.clock, self.world.message_s) for _ in range(2))
-        self._to_coordinator = deliver
-        self.host.pool.report_all_keys()
-        if self.disk:
-            self.disk.changes = [Change(True, list(self.disk.pages))]
-        self._flush()
-
-    def send(self, message: ToNode) -> None:
-        """Send a message from the coordinator to this node."""
-        self._down.send(partial(self._from_coordinator, message))
-
-    def connect(self, client: int, deliver: Callable[[Any], None]) -> Connection:
-        connection = self._connections[client] = Connection(self, client, deliver)
-        self.host.join(client)
-        self._flush()
+    def connect(self, source: int, deliver: Callable[[Any], None]) -> Connection:
+        """Connect a client, or COORDINATOR in place of any earlier one. `deliver` gets each message for it."""
+        if source in self._connections:
+            self._connections[source].cut()
+        connection = self._connections[source] = Connection(self, source, deliver)
+        self.driver.connect(source, connection.answer)
         return connection
 
-    def disconnect(self, client: int) -> None:
-        del self._connections[client]
-        self.host.leave(client)
-        self._flush()
+    def send(self, message: object) -> None:
+        """Send a message from the coordinator to this node."""
+        self._connections[COORDINATOR].send([message])
 
-    def receive(self, client: int, messages: list[Any]) -> None:
-        for message in messages:
-            self.host.handle(client, message)
-            if self.disk and isinstance(message, Purge):
-                self.disk.purge(message)
-            elif self.host.for_disk:
-                self._flush()
-        self._flush()
+    def receive(self, source: int, messages: list[Any]) -> None:
+        self.driver.receive(source, messages)
+        self.on_change(self.host)
 
-    def _from_coordinator(self, message: ToNode) -> None:
-        if isinstance(message, KeyState):
-            self.key_state = message
-        elif self.disk and isinstance(message, Stage):
-            self.disk.stage(message)
+    def _dial(self, peer: "SimNode") -> SimStream:
+        stream = SimStream(self.world)
+        self._streams.append(stream)
+        peer._streams.append(stream)
+        peer.receive(DRIVER, [PeerCalled(stream.other)])
+        peer.on_peer()
+        return stream
+
+    def _start_job(self, job: Job[Any]) -> None:
+        clock = self.world.clock
+        if job.lane is self._memory:
+            duration_s = self._config.geometry.slab_bytes / self.world.cost.commit_bytes_per_s
         else:
-            self._outcomes.append(Outcome(message.handle, recorded=True))
-        self._flush()
+            duration_s = job.delay_s + self.world.io_s()
+        end_s = max(clock.now_s, self._lane_ends_s[job.lane]) + duration_s
+        if job.lane is not None:
+            self._lane_ends_s[job.lane] = end_s
+        clock.at(end_s, partial(self._run_job, self.host, job, 0.0))
+        if job.timeout_s:
+            clock.after(job.timeout_s, partial(self._time_out, self.host, job))
 
-    def _flush(self) -> None:
-        host = self.host
-        self.world.apply_to_arena(self.arena, host.pool.take_effects())
-        for client, message in host.outbox:
-            if connection := self._connections.get(client):
-                connection.from_host.send(partial(connection.deliver, message))
-            elif self.disk and client == CLIENT and isinstance(message, Slots):
-                self.disk.answered(message)
-        host.outbox.clear()
-        self.on_change(host)
-        report = host.report()._replace(outcomes=self._outcomes.copy())
-        self._outcomes.clear()
-        if disk := self.disk:
-            disk.store()
-            report = report._replace(state=report.state._replace(disk=disk.usage()), disk_changes=disk.changes)
-            disk.changes = []
-        self._up.send(partial(self._to_coordinator, report))
-        if not self._committing and (slabs := host.wanted_slabs()) > host.pool.slabs.count:
-            self._committing = True
-            size_bytes = (slabs - host.pool.slabs.count) * host.geometry.slab_bytes
-            delay_s = size_bytes / self.world.cost.commit_bytes_per_s
-            self.world.clock.after(delay_s, partial(self._committed, host, slabs))
+    def _run_job(self, host: HostTier, job: Job[Any], waited_s: float) -> None:
+        if host is not self.host:
+            return
+        done = job.run()
+        if isinstance(done.value, BlockingIOError):
+            pause_s = max(self.world.cost.message_s, waited_s / 2)
+            self.world.clock.after(pause_s, partial(self._run_job, host, job, waited_s + pause_s))
+        else:
+            self.receive(DRIVER, [done])
 
-    def _committed(self, host: HostTier, slabs: int) -> None:
-        if host is self.host:
-            self._committing = False
-            host.committed(slabs)
-            self._flush()
+    def _time_out(self, host: HostTier, job: Job[Any]) -> None:
+        if host is self.host and not job.done:
+            self.receive(DRIVER, [JobLate(job)])

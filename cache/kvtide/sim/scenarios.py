@@ -63,7 +63,8 @@ def random_cluster(random: Generator) -> ClusterConfig:
     eviction = pick(random, "learned", "lru")
     disk_bytes = host_bytes * pick(random, 0, 0, 1, 8)
     small_pool_bytes = pick(random, 0, 0, max(3 * layout.block_bytes, pool_bytes // 2))
-    return ClusterConfig(rank, ranks, host_bytes, max_queue, eviction, weights, disk_bytes, small_pool_bytes)
+    nodes = min(ranks, pick(random, 1, 2, 2))
+    return ClusterConfig(rank, ranks, host_bytes, max_queue, eviction, weights, disk_bytes, small_pool_bytes, nodes)
 
 
 def random_cost(random: Generator) -> CostModel:

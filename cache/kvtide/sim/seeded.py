@@ -50,8 +50,9 @@ class Run:
         self.world, self.random, self.clock, self.layout = world, world.random, world.clock, config.rank.layout
         self.cluster = Cluster(config, world)
         self.cluster.on_notice, self.cluster.on_output, self.cluster.on_step = self._notice, self._output, self._audit
-        for node in self.cluster.nodes:
-            node.on_change = lambda host: audit_host(host, config.host_bytes)
+        for index, node in enumerate(self.cluster.nodes):
+            node.on_change = lambda host: audit_host(host.slots, config.host_bytes)
+            node.on_peer = partial(self._maybe_kill_peer, index)
         self.cluster.on_crash = self._restart_rank
         self.controls = Controls(self.cluster, self.random)
         self.clients: dict[int, Client] = {}
@@ -64,7 +65,9 @@ class Run:
 
     @property
     def pools(self) -> list[PagePool]:
-        return [self.cluster.host.pool, *(rank.core.pool for rank in self.cluster.ranks.values())]
+        return [node.host.pool for node in self.cluster.nodes] + [
+            rank.core.pool for rank in self.cluster.ranks.values()
+        ]
 
     def request(self, prompt: Tokens, count: int, scope: Scope) -> Request:
         handle, epochs = next(self.coordinator.handles), self.coordinator.epochs
@@ -199,7 +202,7 @@ class Run:
         if act == "kill coordinator":
             self.counters["warm_restarts" if self.kill_coordinator() else "cold_restarts"] += 1
         elif act == "kill host":
-            self.cluster.start_host()
+            self.cluster.start_host(int(random.integers(len(self.cluster.nodes))))
         elif act == "kill rank" and self.cluster.ranks:
             self._restart_rank(int(random.choice(list(self.cluster.ranks))))
         elif handles and act == "cancel":
@@ -210,6 +213,12 @@ class Run:
             self.coordinator.pause(handle)
             self.clock.after(random.random(), partial(self._resume, handle))
         self.cluster.poke()
+
+    def _maybe_kill_peer(self, index: int) -> None:
+        """Sometimes kill a host tier while another is fetching from it."""
+        if self.world.chance(self.world.faults.copy_fails):
+            self.counters["killed_peers"] += 1
+            self.clock.after(3 * self.world.io_s(), partial(self.cluster.start_host, index))
 
     def _restart_rank(self, index: int) -> None:
         self.kill_rank(index)
@@ -308,8 +317,13 @@ def run_seed(seed: int) -> Counter[str]:
             f"seed {seed}, at {run.clock.now_s:.3f} s. Run it again with: python -m {__spec__.name} {seed} 1"
         )
         raise
-    cores = [run, run.coordinator, run.cluster.host, *(rank.core for rank in run.cluster.ranks.values())]
-    return sum((core.counters for core in cores), Counter())  # type: ignore[attr-defined]
+    cores = [
+        run,
+        run.coordinator,
+        *(node.host.state() for node in run.cluster.nodes),
+        *(rank.core for rank in run.cluster.ranks.values()),
+    ]
+    return sum((Counter(core.counters) for core in cores), Counter())  # type: ignore[attr-defined]
 
 
 if __name__ == "__main__":

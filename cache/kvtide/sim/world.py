@@ -52,6 +52,10 @@ class World:
     def message_s(self) -> float:
         return self.cost.message_s
 
+    def io_s(self) -> float:
+        """Return how long one call to a disk or a peer takes."""
+        return 10 * self.message_s()
+
     def packing(self, page_bytes: tuple[int, ...]) -> Packing:
         sizes = {size: math.ceil(size / self.cost.packing) for size in page_bytes}
         return Packing({raw: packed for raw, packed in sizes.items() if packed < raw})

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from kvtide.core.config import RankConfig
-from kvtide.core.host.tier import HostTier
+from kvtide.core.host.slots import SlotManager
 from kvtide.core.packing import Packing, default_packing
 from kvtide.core.pages.footprint import Footprint
 from kvtide.core.policy.admission import Admission
@@ -37,7 +37,7 @@ def _budget_bytes_for(tokens: int, layout: Layout, ranks: int, packing: Packing)
 
 def _usable_host_bytes(budget_bytes: int, layout: Layout, ranks: int, packing: Packing) -> int:
     geometry = packing.geometry(layout.page_bytes, budget_bytes)
-    return ranks * HostTier(0, geometry, layout.page_bytes, ranks, packing).grant_bytes
+    return ranks * SlotManager(0, geometry, layout.page_bytes, ranks, packing).grant_bytes
 
 
 def planned_host_bytes(budget: Budget) -> int:

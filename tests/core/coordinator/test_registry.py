@@ -10,25 +10,17 @@ from kvtide.core.coordinator.coordinator import Coordinator
 from kvtide.core.coordinator.external_rank import SILENT_S
 from kvtide.core.coordinator.queue import RequestState, Scope
 from kvtide.core.coordinator.registry import Registry
-from kvtide.core.host.connectors import Relay
-from kvtide.core.host.tier import HostTier
-from kvtide.core.pages.eviction import EvictionBonus
 from kvtide.core.pages.footprint import Footprint
 from kvtide.core.pages.pool import Change
-from kvtide.core.pages.slabs import Geometry
 from kvtide.core.protocol.connector import (
-    Attach,
     EngineHello,
     EngineReport,
     Load,
     ModelInfo,
     Paging,
-    Refused,
     RequestFinished,
     RequestStarted,
-    Touch,
 )
-from kvtide.core.protocol.host import Complete, PrepareStore
 from kvtide.core.protocol.request import new_request
 
 BLOCK, PAGE = 16, 1024
@@ -183,27 +175,6 @@ def test_a_request_is_counted_and_learned_from_and_its_end_sets_its_blocks_times
     (_, first), (node, second) = fleet.registry.to_hosts[-2:]
     assert (node, second.keys) == ("node", [*request.keys, b"k" * 32])
     assert (first.known_blocks, second.known_blocks, second.clock - first.clock) == (0, 6, 1)
-
-
-@pytest.mark.parametrize(("bonus", "survivor"), [(0, b"b"), (100, b"a"), (-100, b"b")])
-def test_a_stay_decides_which_of_an_engines_blocks_the_host_tier_gives_up(bonus, survivor):
-    tier = HostTier(1, Geometry(PAGE, 2), [PAGE], 1)
-    relay, usual = Relay(tier, (PAGE,)), EvictionBonus().evict_order(0, 0, 1, 0)
-    tier.committed(2)
-    tier.join(0)
-    for ask, key in enumerate([b"b", b"a", b"c"] if bonus < 0 else [b"a", b"b", b"c"]):
-        relay.handle(0, PrepareStore(ask, [key * 32], np.array([PAGE]), None, usual))
-        relay.handle(0, Complete(ask, written=True))
-        if key == b"a":
-            relay.handle(0, Touch([key * 32], EvictionBonus(new=(bonus, bonus)).evict_order(0, 0, 1, 0), 0))
-    assert tier.pool.find([survivor * 32, b"c" * 32]).all()
-
-
-def test_an_engine_whose_pages_the_tier_is_not_cut_for_is_told_so():
-    relay = Relay(HostTier(1, Geometry(PAGE, 2), [PAGE], 1), (PAGE,))
-    relay.handle(0, Attach((2 * PAGE,)))
-    ((_, answer),) = relay.take()[0]
-    assert isinstance(answer, Refused) and "2,048 bytes" in answer.why
 
 
 def test_a_lease_is_charged_for_what_its_engine_reports_to_have_generated():

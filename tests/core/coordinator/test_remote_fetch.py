@@ -7,7 +7,7 @@ from kvtide.core.coordinator.coordinator import Coordinator
 from kvtide.core.coordinator.epochs import BY_SALT, Epochs
 from kvtide.core.coordinator.queue import PLAIN, RequestState, Scope
 from kvtide.core.coordinator.remote_fetch import EVIDENCE_BYTES, RETRY_EVERY, STAGE_S
-from kvtide.core.host.tier import HostTier
+from kvtide.core.host.slots import SlotManager
 from kvtide.core.pages.footprint import Footprint
 from kvtide.core.pages.labels import TENANT_SHIFT
 from kvtide.core.pages.pool import Change, Usage
@@ -15,13 +15,13 @@ from kvtide.core.pages.slabs import Geometry
 from kvtide.core.protocol.host import Complete, HostReport, HostState, KeyState, PrepareStore, ReleaseSuspended, Stage
 from kvtide.core.protocol.rank import Offer, Outcome, RankReport, RankState
 from kvtide.core.protocol.request import carried_on, new_request
-from kvtide.sim import disk
+from kvtide.sim import io
 from simulated import BLOCK, LAYOUT, Sim, tokens
 
 
 @pytest.fixture
 def sim(monkeypatch):
-    monkeypatch.setattr(disk, "SPOILS", 0)
+    monkeypatch.setattr(io, "SPOILS", 0)
     return Sim(256, 256, cluster={"disk_bytes": 1 << 20})
 
 
@@ -177,8 +177,8 @@ def test_a_request_that_is_sent_again_in_mid_answer_is_not_turned_away_by_a_full
 
 @pytest.mark.parametrize("committed", [False, True])
 def test_the_pages_of_a_suspended_sequence_stay_off_the_disk_though_it_is_cancelled_on_the_way(committed):
-    host = HostTier(1, Geometry(4096, 4), [512], 1)
-    host.on_disk = set()
+    for_disk = []
+    host = SlotManager(1, Geometry(4096, 4), [512], 1, lower_tiers=[set()], write_through=for_disk.extend)
     host.join(0)
     host.committed(4 * committed)
     for ask, owner in (1, 7), (2, None):
@@ -187,4 +187,4 @@ def test_the_pages_of_a_suspended_sequence_stay_off_the_disk_though_it_is_cancel
     host.committed(4)
     for ask in 1, 2:
         host.handle(0, Complete(ask, True))
-    assert host.for_disk == [bytes([2]) * 32]
+    assert for_disk == [bytes([2]) * 32]

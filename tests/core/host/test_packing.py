@@ -3,7 +3,7 @@ from itertools import count
 import numpy as np
 import pytest
 
-from kvtide.core.host.tier import HostTier
+from kvtide.core.host.slots import SlotManager
 from kvtide.core.packing import RAW, PackedFormat, Packing, default_packing
 from kvtide.core.pages.pool import Moved
 from kvtide.core.protocol.host import Complete, PrepareLoad, PrepareStore, ReleaseSuspended
@@ -20,17 +20,18 @@ class Tier:
 
     def __init__(self, budget, page=PAGE, grown=True):
         packing = Packing({page: PackedFormat.of(page).size_bytes})
-        self.host = HostTier(1, packing.geometry([page], budget), [page], 1, packing)
+        self.sent, geometry = [], packing.geometry([page], budget)
+        self.host = SlotManager(1, geometry, [page], 1, packing, lambda *sent: self.sent.append(sent))
         self.pool, self.budget, self.page, self.ids = self.host.pool, budget, page, count()
         self.host.join(0)
         if grown:
             self.host.committed(self.host.geometry.slabs)
 
     def send(self, message):
-        self.host.outbox.clear()
+        self.sent.clear()
         self.host.handle(0, message)
         audit_host(self.host, self.budget)
-        return self.host.outbox[-1][1] if self.host.outbox else None
+        return self.sent[-1][1] if self.sent else None
 
     def keys(self, pages):
         return [next(self.ids).to_bytes(16) for _ in range(pages)]
@@ -96,7 +97,7 @@ def test_a_growing_tier_asks_for_the_slabs_of_both_slots():
     tier = Tier(1 << 40, grown=False)
     assert tier.reserve(tier.keys(20_000)) is None
     tier.host.committed(tier.host.wanted_slabs())
-    assert set(tier.host.outbox[-1][1].sizes.tolist()) == {PACKED}
+    assert set(tier.sent[-1][1].sizes.tolist()) == {PACKED}
 
 
 @pytest.mark.parametrize("page", [196_608, 737_280, 2 << 20, 10 << 20, 32 << 20])

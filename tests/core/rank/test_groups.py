@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from kvtide.core.config import RankConfig
-from kvtide.core.host.tier import HostTier
+from kvtide.core.host.slots import SlotManager
 from kvtide.core.pages.footprint import in_view, visible
 from kvtide.core.pages.pool import Shortfall
 from kvtide.core.pages.slabs import arena_geometry
@@ -76,12 +76,13 @@ def test_the_positions_in_view_are_the_visible_ones(kind):
 
 def test_no_slot_is_padded_to_another_groups_size():
     sizes = small, large = Layout(GEMMA_3_27B, 32, "bf16", 131072, 262208).page_bytes
-    tier = HostTier(1, arena_geometry(sizes, 8 * GIB), sizes, 1)
+    sent = []
+    tier = SlotManager(1, arena_geometry(sizes, 8 * GIB), sizes, 1, send=lambda _, answer: sent.append(answer))
     tier.join(0)
     tier.committed(tier.geometry.slabs)
     wanted = np.array([small] * 2800 + [large] * 32)  # 7.2 GiB, and 36 GiB if all were large
     tier.handle(0, PrepareStore(1, [b"%d" % key for key in range(len(wanted))], wanted, None))
-    assert tier.outbox[-1][1].granted
+    assert sent[-1].granted
     assert tier.pool.used_bytes == wanted.sum()
 
 

@@ -49,7 +49,7 @@ def test_cancelling_at_any_point_of_a_life_frees_everything(report):
                 seen.append(state)
         sim.cancel(client)
         sim.calm()  # requires every ledger to return to nothing held
-        assert not any(client.ops or client.suspended for client in sim.cluster.host.clients.values())
+        assert not any(client.ops or client.suspended for client in sim.cluster.host.slots.clients.values())
         return seen
 
     life = live_until(1000)

@@ -7,15 +7,17 @@ import shutil
 import socket
 import threading
 import time
+from contextlib import closing
 
 import numpy as np
 import pytest
 
-from host_tiers import empty, held, host_tier, put, settled
+from host_tiers import empty, held, host_tier, outcome, put, settled, stage
+from kvtide.core.host import lower
 from kvtide.core.protocol.host import NO_KEY_STATE, Fetch, KeyState, Put
+from kvtide.core.protocol.rank import Purge
 from kvtide.memory.disk import Disk
-from kvtide_service.actors.host import disk as disk_tier
-from kvtide_service.actors.host import peers
+from kvtide_service.actors.host import server as host_server
 from kvtide_service.net import page_stream as wire
 from kvtide_service.net.stream import Endpoint
 
@@ -32,10 +34,14 @@ def run(test):
     return plain
 
 
+async def saves(server, key_state):
+    return (await outcome(server, key_state, Purge(0, 1, 1))).recorded
+
+
 def hang(monkeypatch, name):
     real, over = getattr(os, name), threading.Event()
     monkeypatch.setattr(os, name, lambda *arguments: over.wait(60) and real(*arguments))
-    monkeypatch.setattr(disk_tier, "DEADLINE_S", 0.05)
+    monkeypatch.setattr(lower, "DEADLINE_S", 0.05)
     return over
 
 
@@ -50,7 +56,7 @@ async def test_pages_come_from_the_own_disk_and_the_rest_from_a_peers_memory_and
             await settled(server)
             empty(server)
         await put(far, {key: PAGES[key] for key in KEYS[30:]})
-        await asyncio.gather(*(near.fetcher.stage(KEYS, 0, far.for_peers) for _ in range(3)))
+        await asyncio.gather(*(stage(near, KEYS, far.for_peers) for _ in range(3)))
         assert held(near, KEYS) == PAGES
         assert near.tier.counters["fetched_bytes"] == 40 * PAGE
         await asyncio.gather(settled(near), settled(far))
@@ -63,14 +69,14 @@ async def test_a_read_that_hangs_is_a_miss_and_its_slots_stay_held_until_it_ends
         await settled(server)
         empty(server)
         over = hang(monkeypatch, "preadv")
-        await server.fetcher.stage(KEYS)
+        await stage(server, KEYS)
         stuck = server.tier.pool.in_flight_bytes
-        await server.fetcher.stage(KEYS)
+        await stage(server, KEYS)
         assert not held(server, KEYS) and server.tier.pool.in_flight_bytes == stuck > 0
-        monkeypatch.setattr(disk_tier, "DEADLINE_S", 60)
+        monkeypatch.setattr(lower, "DEADLINE_S", 60)
         over.set()
         await settled(server)
-        await server.fetcher.stage(KEYS)
+        await stage(server, KEYS)
         assert held(server, KEYS) == PAGES
 
 
@@ -83,11 +89,11 @@ async def test_a_write_that_hangs_holds_no_slot_beyond_its_deadline(tmp_path, mo
         empty(server)
         await put(server, {key[:-1] + b"x": bytes(PAGE) for key in KEYS})  # into the same slots
         assert not server.tier.pool.in_flight_bytes and server.tier.counters["disk_skipped_pages"] >= 50
-        monkeypatch.setattr(disk_tier, "DEADLINE_S", 60)
+        monkeypatch.setattr(lower, "DEADLINE_S", 60)
         over.set()
         while not disk.counters["disk_written_bytes"]:
             await asyncio.sleep(0.01)
-        await server.fetcher.stage(KEYS)
+        await stage(server, KEYS)
         assert held(server, KEYS).items() <= PAGES.items()
 
 
@@ -98,15 +104,15 @@ async def test_a_page_that_is_damaged_on_its_way_is_a_miss(tmp_path, monkeypatch
         self._sock.sendall(bytes(PAGE) + wire.checksum(keys[5], pages[5]))
         send(self, keys[6:], pages[6:])
 
-    real = wire.PageStream.send
+    real = wire.PageStream.send_pages
 
     def send(self, keys, pages):
         real(self, keys[: len(pages)], pages)
 
-    monkeypatch.setattr(wire.PageStream, "send", damaged)
+    monkeypatch.setattr(wire.PageStream, "send_pages", damaged)
     async with host_tier(PAGE, SIZE) as near, host_tier(PAGE, SIZE) as far:
         await put(far, PAGES)
-        await near.fetcher.stage(KEYS, 0, far.for_peers)
+        await stage(near, KEYS, far.for_peers)
         found = held(near, KEYS)
         assert found.items() <= PAGES.items() and KEYS[4] in found and KEYS[5] not in found
         assert near.tier.counters["failed_fetches"] == 1
@@ -123,10 +129,10 @@ def test_a_peer_that_does_not_serve_is_a_miss(monkeypatch, peer):
                     silent.close()
                 elif peer == "has another secret":
                     endpoint = far.for_peers._replace(secret=bytes(32))
-                await near.fetcher.stage(KEYS, 0, endpoint)
+                await stage(near, KEYS, endpoint)
             assert not near.tier.pool.used_bytes and near.tier.counters["failed_fetches"] == 1
 
-    monkeypatch.setattr(peers, "FETCH_S", 0.5)
+    monkeypatch.setattr(host_server, "FETCH_S", 0.5)
     asyncio.run(main())
 
 
@@ -134,18 +140,18 @@ def test_a_peer_that_does_not_serve_is_a_miss(monkeypatch, peer):
 async def test_of_a_prefix_that_is_larger_than_the_tier_the_start_is_kept(tmp_path, monkeypatch):
     async with host_tier(PAGE, 32 * PAGE) as near, host_tier(PAGE, SIZE) as far:
         await put(far, PAGES)
-        await near.fetcher.stage(KEYS, 0, far.for_peers)
+        await stage(near, KEYS, far.for_peers)
         assert list(held(near, KEYS)) == KEYS[:32]
 
 
 @run
-async def test_a_memo_goes_ahead_of_the_pages_that_wait_for_a_slow_disk(tmp_path, monkeypatch):
+async def test_a_key_state_goes_ahead_of_the_pages_that_wait_for_a_slow_disk(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fdatasync", lambda fd: time.sleep(0.02))
     async with host_tier(PAGE, SIZE, disk := Disk(tmp_path, 4 * SIZE)) as server:
         for key, data in PAGES.items():
             await put(server, {key: data})
         before = disk.counters["disk_written_bytes"]
-        assert await server._disk.remember(NO_KEY_STATE)
+        assert await saves(server, NO_KEY_STATE)
         assert disk.counters["disk_written_bytes"] <= before + 3 * PAGE
         await settled(server)
         assert disk.counters["disk_written_bytes"] == len(PAGES) * PAGE
@@ -154,17 +160,17 @@ async def test_a_memo_goes_ahead_of_the_pages_that_wait_for_a_slow_disk(tmp_path
 @pytest.mark.parametrize(
     "note", [7, Fetch(None), Fetch([b"short"]), Put([KEYS[0]] * 2, [PAGE] * 2, 0), Put(KEYS, [PAGE], 0)]
 )
-def test_a_peers_bad_note_ends_its_connection_alone(note):
+def test_a_peers_bad_message_ends_its_connection_alone(note):
     def say(endpoint):
-        with wire.PageStream.to(endpoint, 60) as pages, pytest.raises(OSError):
-            pages.say(note)
-            pages.hear(wire.check_count)
+        with closing(wire.PageStream.to(endpoint, 60)) as pages, pytest.raises(OSError):
+            pages.send_message(note)
+            pages.receive_count()
 
     async def main():
         async with host_tier(PAGE, SIZE) as near, host_tier(PAGE, SIZE) as far:
             await asyncio.to_thread(say, far.for_peers)
             await put(far, PAGES)
-            await near.fetcher.stage(KEYS, 0, far.for_peers)
+            await stage(near, KEYS, far.for_peers)
             assert held(near, KEYS) == PAGES
 
     asyncio.run(main())
@@ -172,7 +178,7 @@ def test_a_peers_bad_note_ends_its_connection_alone(note):
 
 async def reported(server, condition):
     async with asyncio.timeout(60):
-        while not condition(server._report().state):
+        while not condition(server.tier.state()):
             await asyncio.sleep(0.005)
 
 
@@ -181,7 +187,7 @@ async def test_an_idle_disk_that_is_emptied_shows_no_bytes_and_one_that_fails_sa
     def broken(*arguments):
         raise OSError(errno.EIO, os.strerror(errno.EIO))
 
-    monkeypatch.setattr(disk_tier, "REPAIR_S", 0.005)
+    monkeypatch.setattr(host_server, "TICK_S", 0.005)
     async with host_tier(PAGE, SIZE, Disk(tmp_path / "disk", 4 * SIZE)) as server:
         await put(server, PAGES)
         await settled(server)
@@ -192,5 +198,5 @@ async def test_an_idle_disk_that_is_emptied_shows_no_bytes_and_one_that_fails_sa
             patch.setattr(os, "pwritev", broken)
             await put(server, {b"x" * 32: bytes(PAGE)})
             await reported(server, lambda state: "Input/output error" in state.disk_failure)
-            assert not await server._disk.remember(KeyState(5))
+            assert not await saves(server, KeyState(5))
         await reported(server, lambda state: not state.disk_failure and (tmp_path / "disk/kvtide-1/memo").exists())

@@ -153,7 +153,7 @@ async def service(disk=None):
         yield runtime, server, endpoint
         assert await sound.say(PrepareLoad(1, KEYS), Complete(1)) is None
         assert runtime.core.ranks[0].incarnation == incarnation
-        await eventually(lambda: len(server.tier.clients) == 2 and not server.tier.pool.in_flight_bytes)
+        await eventually(lambda: len(server.tier.slots.clients) == 2 and not server.tier.pool.in_flight_bytes)
         assert not server.tier.pool.ref_counts.any()
     finally:
         assert not errors and not any(task.done() for task in tasks), (errors, tasks)
@@ -175,8 +175,8 @@ async def service(disk=None):
         (PrepareLoad(2, [KEYS[0], KEYS[0] + b"\0"]), "a key has 32 bytes"),
         (PrepareLoad(1, KEYS), "open already"),
         (PrepareLoad("2", KEYS), "'PrepareLoad.op': Input should be a valid integer"),
-        (STORE._replace(op=2, sizes=pair(PAGE + 1)), "not cut for"),
-        (STORE._replace(op=2, evict_order=pair(1)[1:]), "a time and a label for each"),
+        (STORE._replace(op=2, sizes=pair(PAGE + 1)), "has no slots for"),
+        (STORE._replace(op=2, evict_order=pair(1)[1:]), "an eviction order and a label for each"),
         (EngineReport(LOAD._replace(left=pair(-1)), [], [], {}, {}), "'EngineReport.load.left': -1 is not from"),
     ],
 )

@@ -1,11 +1,10 @@
-"""A host tier's side of the connectors: it keeps time for them, and passes on what is meant for the coordinator."""
+"""What a host tier does for connectors that it need not do for ranks."""
 
-import numpy as np
+from collections.abc import Callable
 
-from kvtide.core.host.tier import HostTier
+from kvtide.core.host.fetch import PageFetcher
+from kvtide.core.host.slots import SlotManager
 from kvtide.core.pages.eviction import DEPTH_BITS
-from kvtide.core.pages.keys import page_keys
-from kvtide.core.pages.pool import ABSENT
 from kvtide.core.protocol.connector import (
     Attach,
     Attached,
@@ -18,102 +17,94 @@ from kvtide.core.protocol.connector import (
     Reregister,
     Touch,
 )
-from kvtide.core.protocol.host import NO_KEY_STATE, Complete, KeyState, PrepareLoad, PrepareStore
-from kvtide.core.protocol.rank import EvictionConfig
+from kvtide.core.protocol.host import COORDINATOR, Complete, KeyState, PrepareLoad, PrepareStore
 from kvtide.errors import BadMessage
 
-FromConnector = PrepareStore | PrepareLoad | Complete | Attach | Touch | Claim | Clear | EngineHello | EngineReport
-ToEngine = Attached | Refused | Reregister | KeyState
+ForCoordinator = Claim | Clear | EngineHello | EngineReport
+FromConnector = PrepareStore | PrepareLoad | Complete | Attach | Touch | ForCoordinator
 
 
-class Relay:
-    """Time is the coordinator's count of requests. While none come that way, it is a count of the stores."""
+class Connectors:
+    """Checks the connectors' operations, relays their reports to the coordinator, and keeps their eviction clock.
 
-    def __init__(self, tier: HostTier, page_bytes: tuple[int, ...]) -> None:
-        self._to_engines: list[tuple[int, ToEngine]] = []
-        self._to_coordinator: list[Relayed] = []
-        self._tier, self._page_bytes = tier, page_bytes
-        self._registered: set[int] = set()
+    The clock is the coordinator's count of requests. While no engine is a rank, it is a count of the stores.
+    """
+
+    def __init__(self, slots: SlotManager, fetcher: PageFetcher, send: Callable[[int, object], None]) -> None:
+        self.cache_only: set[int] = set()  # those that have a model and will not register as ranks
+        self._slots = slots
+        self._fetcher = fetcher
+        self._send = send
         self._attached: set[int] = set()
-        self.cache_only: set[int] = set()
-        self._clock, self._key_state = 0, NO_KEY_STATE
+        self._registered: set[int] = set()
+        self._staging: dict[tuple[int, int], PrepareLoad] = {}  # loads that wait for a lower tier, by client and op
+        self._clock = 0
 
-    def check_op(self, client: int, op: PrepareStore | PrepareLoad) -> None:
-        """Raise BadMessage for an ask that would leave the ledger's counts wrong."""
+    def attach(self, client: int, attach: Attach, key_state: KeyState) -> None:
+        page_bytes = self._slots.page_bytes
+        if not set(attach.page_bytes) <= set(page_bytes):
+            theirs, ours = (" or ".join(map("{:,}".format, set(sizes))) for sizes in (attach.page_bytes, page_bytes))
+            why = (
+                f"this engine's pages have {theirs} bytes, and the host tier's have {ours}, as the first engine's had. "
+                "Give the engines the same model and settings, or give this one a kvtide of its own."
+            )
+            self._send(client, Refused(why))
+            return
+        self._attached.add(client)
+        if attach.served and not attach.is_rank:
+            self.cache_only.add(client)
+        self._send(client, Attached(*self._slots.geometry))
+        if key_state.version:
+            self._send(client, key_state)
+
+    def check(self, client: int, op: PrepareStore | PrepareLoad) -> None:
+        """Raise BadMessage for an operation that would leave the pool's counts wrong."""
         if len(set(op.keys)) < len(op.keys):
             raise BadMessage(f"{type(op).__name__} names a page twice")
-        if self._tier.is_open(client, op.op):
-            raise BadMessage(f"ask {op.op} is open already")
-        if isinstance(op, PrepareStore) and not set(op.sizes.tolist()).issubset(self._page_bytes):
-            raise BadMessage("Reserve has a page of a size that the host tier is not cut for")
+        if (client, op.op) in self._staging or self._slots.is_open(client, op.op):
+            raise BadMessage(f"operation {op.op} is open already")
+        if isinstance(op, PrepareStore) and not set(op.sizes.tolist()).issubset(self._slots.page_bytes):
+            raise BadMessage("PrepareStore has a page of a size that the host tier has no slots for")
 
-    def handle(self, client: int, message: FromConnector | EvictionConfig) -> None:
-        if isinstance(message, PrepareStore | PrepareLoad):
-            self.check_op(client, message)
-        match message:
-            case Attach():
-                self._attach(client, message)
-            case EngineHello() | EngineReport():
-                self._registered.add(client)
-                self._to_coordinator.append(Relayed(client, message, self._clock))
-            case Claim() | Clear():
-                self._to_coordinator.append(Relayed(client, message, self._clock))
-            case Touch():
-                self._keep(message)
-            case PrepareStore():
-                self._clock += not self._registered
-                self._tier.handle(
-                    client, message._replace(evict_order=message.evict_order + (self._clock << DEPTH_BITS))
-                )
-            case _:
-                self._tier.handle(client, message)
+    def store(self, client: int, store: PrepareStore) -> None:
+        if not self._registered:
+            self._clock += 1
+        self._slots.handle(client, store._replace(evict_order=store.evict_order + (self._clock << DEPTH_BITS)))
 
-    def take(self) -> tuple[list[tuple[int, ToEngine]], list[Relayed]]:
-        """What is to be sent to clients, and to the coordinator."""
-        taken, self._to_engines, self._to_coordinator = (self._to_engines, self._to_coordinator), [], []
-        return taken
+    async def load(self, client: int, load: PrepareLoad) -> None:
+        """Bring the pages up from the lower tiers first. For a rank, the coordinator's Stage has done that."""
+        self._staging[client, load.op] = load
+        await self._fetcher.stage(load.keys)
+        if self._staging.get((client, load.op)) is load:
+            del self._staging[client, load.op]
+            self._slots.handle(client, load)
 
-    def remember(self, key_state: KeyState) -> None:
-        """The coordinator's latest. Engines make their keys from it."""
-        self._key_state = key_state
-        self._to_engines += [(client, key_state) for client in self._attached]
+    def cancel_load(self, client: int, op: int) -> None:
+        self._staging.pop((client, op), None)
 
-    def leave(self, client: int) -> None:
+    def touch(self, touch: Touch) -> None:
+        self._clock = max(self._clock, touch.clock)
+        if len(set(touch.keys)) == len(touch.keys):  # the coordinator passes on whatever keys an engine has reported
+            self._slots.touch(touch.keys, touch.evict_order + (self._clock << DEPTH_BITS), touch.known_blocks)
+
+    def relay(self, client: int, message: ForCoordinator) -> None:
+        if isinstance(message, EngineHello | EngineReport):
+            self._registered.add(client)
+        self._send(COORDINATOR, Relayed(client, message, self._clock))
+
+    def broadcast(self, key_state: KeyState) -> None:
+        for client in self._attached:
+            self._send(client, key_state)
+
+    def detach(self, client: int) -> None:
+        self._staging = {(other, op): load for (other, op), load in self._staging.items() if other != client}
         self._attached.discard(client)
         self.cache_only.discard(client)
         if client in self._registered:
             self._registered.remove(client)
-            self._to_coordinator.append(Relayed(client, None, self._clock))
+            self._send(COORDINATOR, Relayed(client, None, self._clock))
 
     def coordinator_changed(self) -> None:
-        self._to_engines += [(client, Reregister()) for client in self._registered]
+        for client in self._registered:
+            self._send(client, Reregister())
         self._registered.clear()
-
-    def _keep(self, keep: Touch) -> None:
-        self._clock, pool = max(self._clock, keep.clock), self._tier.pool
-        until = keep.evict_order + (self._clock << DEPTH_BITS)
-        if len(set(keep.keys)) < len(keep.keys):  # the coordinator passes on whatever keys an engine has reported
-            return
-        for group in range(len(self._page_bytes)):
-            pages = pool.find(page_keys(keep.keys, group))
-            blocks = np.flatnonzero(pages != ABSENT)
-            pool.hold(pages := pages[blocks])
-            new = blocks >= keep.known_blocks  # these were stored before their stay was known, and it may be short
-            pool.set_evict_order(pages[new], until[blocks[new]])
-            pool.raise_evict_order(pages, until[blocks])
-            pool.release(pages)
-
-    def _attach(self, client: int, attach: Attach) -> None:
-        if set(attach.page_bytes) <= set(self._page_bytes):
-            self._attached.add(client)
-            if attach.served and not attach.is_rank:
-                self.cache_only.add(client)
-            self._to_engines.append((client, Attached(*self._tier.geometry)))
-            self._to_engines += [(client, self._key_state)] if self._key_state.version else []
-            return
-        theirs, ours = (" or ".join(map("{:,}".format, set(sizes))) for sizes in (attach.page_bytes, self._page_bytes))
-        why = (
-            f"this engine's pages have {theirs} bytes, and the host tier is cut for {ours}, as the first engine had. "
-            "Give the engines the same model and settings, or give this one a kvtide of its own."
-        )
-        self._to_engines.append((client, Refused(why)))

@@ -8,33 +8,35 @@ from kvtide.core.pages.keys import Key
 from kvtide.core.pages.pool import Change, Usage
 from kvtide.core.protocol.rank import EvictionConfig, Outcome, Purge
 
-# From a rank to its host tier. A Reserve or Acquire that is not refused is ended by one Done.
+COORDINATOR = -2  # its id at a host tier, whose clients have ids from 0
+
+# From a client (a rank or a connector). One Complete ends each PrepareStore or PrepareLoad that is not refused.
 
 
 class PrepareStore(NamedTuple):
-    """Ask for slots for those of these pages that the tier lacks: all of a tenant's, or none."""
+    """Request slots for those of these pages that the tier lacks: all of a tenant's, or none."""
 
     op: int
     keys: list[Key]
     sizes: Ints
     owner: int | None  # the suspended sequence for which to hold the pages, if any
-    evict_order: Ints = NO_INTS  # each page's time, if they have any
+    evict_order: Ints = NO_INTS  # one for each page, or none
     labels: Ints = NO_INTS  # likewise
     tenant_bytes: Ints = NO_INTS  # what each tenant will have of the rank's pool, if there are several
-    as_they_are: bool = False  # the pages come from another tier, where some may be packed already
+    prepacked: bool = False  # the pages come from another tier, where some may be packed already
     backup: bool = False  # the device keeps them, so they are wanted only on their way to the disk
     orphaned: bool = False  # its owner has gone while it waited
 
 
 class PrepareLoad(NamedTuple):
-    """Hold those of these pages that the tier has, for reading."""
+    """Pin those of these pages that the tier has, for reading."""
 
     op: int
     keys: list[Key]
 
 
 class Complete(NamedTuple):
-    """The rank no longer touches an ask's slots."""
+    """The client no longer reads or writes an operation's slots."""
 
     op: int
     written: bool = False
@@ -44,7 +46,7 @@ class Complete(NamedTuple):
 
 
 class ReleaseSuspended(NamedTuple):
-    """Stop holding pages for this sequence, and drop these keys, which nobody can ask for again."""
+    """Stop holding pages for this sequence, and drop these keys, which no request can hit again."""
 
     owner: int
     discard: list[Key]
@@ -57,7 +59,7 @@ ToHost = PrepareStore | PrepareLoad | Complete | ReleaseSuspended | Purge | Evic
 
 
 class KeyState(NamedTuple):
-    """What a new coordinator must know before it can trust the cache: see `memo`."""
+    """What a new coordinator must know before it can trust the cache."""
 
     version: int = 0
     holders: tuple[str, ...] = ()  # the host tiers that were sent it
@@ -79,6 +81,10 @@ class Stage(NamedTuple):
     peer: Any = None  # another host tier's address
 
 
+class SetSlabs(NamedTuple):
+    slabs: int  # the budget
+
+
 ToNode = KeyState | Stage | Purge
 
 
@@ -93,7 +99,7 @@ class Grant(NamedTuple):
 
 
 class Slots(NamedTuple):
-    """The answer to an ask: where its keys at `indices` are to be written, or read."""
+    """The answer to a PrepareStore or PrepareLoad: where its keys at `indices` are to be written, or read."""
 
     incarnation: int
     op: int
@@ -102,7 +108,7 @@ class Slots(NamedTuple):
     offsets: Ints = NO_INTS
     sizes: Ints = NO_INTS  # a slot that is smaller than its page is a packed one
     fallbacks: Ints = NO_INTS  # for writing: the offset of each page's raw slot, whether or not it has a packed one
-    evict_order: Ints = NO_INTS  # each slot's time
+    evict_order: Ints = NO_INTS  # one for each slot
 
 
 FromHost = Grant | Slots
@@ -115,7 +121,7 @@ class HostState(NamedTuple):
     borrowed_bytes: int = 0
     counters: dict[str, int] | None = None
     disk: Usage = Usage()
-    awaiting_ranks: bool = False  # it has no memory until they have all come
+    awaiting_ranks: bool = False  # it commits no memory until they have all connected
     disk_failure: str = ""  # why its disk tier does not work, while it does not
     cache_only_engines: int = 0  # attached connectors that have a model and will not register as ranks
 
@@ -128,24 +134,29 @@ class HostReport(NamedTuple):
     outcomes: Sequence[Outcome] = ()
 
 
-class SetSlabs(NamedTuple):
-    slabs: int
-
-
 class Unpin(NamedTuple):
+    """Unpin the slabs from this one on. The client sends the message back once it has."""
+
     serial: int
     slabs: int
 
 
+# To a host tier from a peer: another host tier, or the coordinator's Export and Import.
+
+
 class Fetch(NamedTuple):
+    """Answered with Found, and then those of the pages that the tier has."""
+
     keys: list[Key]
 
 
 class Found(NamedTuple):
-    sizes: list[int]
+    sizes: list[int]  # 0 for a page that the tier lacks
 
 
 class Put(NamedTuple):
+    """Followed by these pages. Answered with how many of them the tier now has."""
+
     keys: list[Key]
     sizes: list[int]
     label: int

@@ -27,15 +27,15 @@ TOKENS = range(1 << 28)
 TOKENS_LEFT = range(1, UNBOUNDED + 1)
 POOL_BYTES = range(1 << 48)
 LABELS = range(DEAD, 1 << 63)
-TIMES = range(-1 << 48, 1 << 48)
+EVICT_ORDERS = range(-1 << 48, 1 << 48)
 SMALL = range(1 << 32)
 
 # An integer in a field that is not here may be anything from 0 to 2^63 - 1.
 RANGES: dict[type, dict[str, range]] = {
     Attach: {"page_bytes": SIZES},
     Paging: {"groups": SIZES, "block_size": TOKENS[1:], "max_seq_len": SIZES, "vocab_size": SIZES},
-    PrepareStore: {"sizes": SIZES, "evict_order": TIMES, "labels": LABELS, "tenant_bytes": POOL_BYTES},
-    Touch: {"evict_order": TIMES, "clock": range(1)},  # only the coordinator sets the clock
+    PrepareStore: {"sizes": SIZES, "evict_order": EVICT_ORDERS, "labels": LABELS, "tenant_bytes": POOL_BYTES},
+    Touch: {"evict_order": EVICT_ORDERS, "clock": range(1)},  # only the coordinator sets the clock
     EngineHello: {"pid": SMALL, "dp_rank": SMALL, "pool_bytes": POOL_BYTES, "max_batch_size": SIZES},
     Load: {
         "prompts": TOKENS,
@@ -68,17 +68,17 @@ def _paging(paging: Paging) -> None:
         raise BadMessage("Paging has a group with a window of no size")
 
 
-def _reserve(reserve: PrepareStore) -> None:
-    pages = len(reserve.keys)
-    if len(reserve.sizes) != pages or {len(reserve.evict_order), len(reserve.labels)} - {0, pages}:
-        raise BadMessage("Reserve must have a size for each key, and a time and a label for each or for none")
-    if reserve.owner is not None:
-        raise BadMessage("Reserve names an owner, but a connector has no suspended sequences")
+def _store(store: PrepareStore) -> None:
+    pages = len(store.keys)
+    if len(store.sizes) != pages or {len(store.evict_order), len(store.labels)} - {0, pages}:
+        raise BadMessage("PrepareStore needs a size for each key, and an eviction order and a label for each or none")
+    if store.owner is not None:
+        raise BadMessage("PrepareStore names an owner, but a connector has no suspended sequences")
 
 
-def _keep(keep: Touch) -> None:
-    if len(keep.evict_order) != len(keep.keys):
-        raise BadMessage("Keep must have a time for each key")
+def _touch(touch: Touch) -> None:
+    if len(touch.evict_order) != len(touch.keys):
+        raise BadMessage("Touch must have an eviction order for each key")
 
 
 def _load(load: Load) -> None:
@@ -89,8 +89,8 @@ def _load(load: Load) -> None:
 RELATIONS: dict[object, Check] = {
     list[Key]: check_keys,
     Paging: _paging,
-    PrepareStore: _reserve,
-    Touch: _keep,
+    PrepareStore: _store,
+    Touch: _touch,
     Load: _load,
 }
 

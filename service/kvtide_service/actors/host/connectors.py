@@ -1,27 +1,24 @@
-"""A node's engines, when the service hosts none: waiting for the first, and serving them all from the host tier."""
+"""The links to a node's connectors, and waiting for the first connector, whose model decides the tier's layout."""
 
 import asyncio
 import logging
 import os
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from contextlib import suppress
 from socket import socket
 from typing import Any
 
-from kvtide.core.host.connectors import FromConnector, Relay
+from kvtide.core.host.connectors import FromConnector
 from kvtide.core.protocol.connector import Attach, ModelInfo, Refused
-from kvtide.core.protocol.host import Complete, PrepareLoad, PrepareStore
-from kvtide.core.protocol.rank import EvictionConfig
 from kvtide.errors import BadMessage, InputError
 from kvtide_service.actors.host.connector_checks import check_from_connector
-from kvtide_service.actors.host.peers import PageFetcher
 from kvtide_service.net.listeners import RETRY_S, listen
 from kvtide_service.net.stream import Link, accept, engine_endpoint
 
 log = logging.getLogger(__name__)
 
-TAKEN_S = 3.0  # for which the socket may still be that of a host tier that is being killed
+SOCKET_BUSY_S = 3.0  # for which the socket may still be that of a host tier that is being killed
 
 
 class ConnectorLink(Link):
@@ -56,51 +53,14 @@ class ConnectorLink(Link):
         return messages
 
 
-class Engines:
-    """A rank has its prefix staged before it is offered a request. An engine's is staged when it asks."""
-
-    def __init__(
-        self,
-        relay: Relay,
-        fetcher: PageFetcher | None,
-        spawn: Callable[[Coroutine[None, None, None]], object],
-        flush: Callable[[], None],
-    ) -> None:
-        self.relay, self._fetcher, self._spawn, self._flush = relay, fetcher, spawn, flush
-        self._staging: set[tuple[int, int]] = set()  # clients' asks
-
-    def handle(self, client: int, message: FromConnector | EvictionConfig) -> None:
-        if isinstance(message, PrepareStore | PrepareLoad) and (client, message.op) in self._staging:
-            raise BadMessage(f"ask {message.op} is open already")
-        if isinstance(message, PrepareLoad) and message.keys and self._fetcher:
-            self.relay.check_op(client, message)
-            self._staging.add((client, message.op))
-            self._spawn(self._acquire(self._fetcher, client, message))
-            return
-        if isinstance(message, Complete):
-            self._staging.discard((client, message.op))
-        self.relay.handle(client, message)
-
-    def leave(self, client: int) -> None:
-        self._staging = {op for op in self._staging if op[0] != client}
-        self.relay.leave(client)
-
-    async def _acquire(self, fetcher: PageFetcher, client: int, acquire: PrepareLoad) -> None:
-        await fetcher.stage(acquire.keys)
-        if (client, acquire.op) in self._staging:
-            self._staging.remove((client, acquire.op))
-            self.relay.handle(client, acquire)
-            self._flush()
-
-
 def first_engine(name: str, timeout_s: float) -> ModelInfo | None:
-    """There is no tier until it is known what to cut it for. So each caller is hung up on, and will call again."""
+    """Return the model of the first connector to attach. There is no tier yet, so each must connect again later."""
     address, secret = engine_endpoint(name)
 
     async def wait(listener: socket) -> ModelInfo | None:
         found: asyncio.Queue[ModelInfo] = asyncio.Queue()
 
-        async def hear(sock: socket) -> None:
+        async def serve(sock: socket) -> None:
             def receive(messages: list[FromConnector]) -> None:
                 if not isinstance(messages[0], Attach):
                     raise BadMessage(f"its first message is {type(messages[0]).__name__}, and not Attach")
@@ -112,11 +72,11 @@ def first_engine(name: str, timeout_s: float) -> ModelInfo | None:
             await link.open(sock)
             await link.hung_up.wait()
 
-        tasks = asyncio.create_task(found.get()), asyncio.create_task(accept(listener, secret, hear))
+        tasks = asyncio.create_task(found.get()), asyncio.create_task(accept(listener, secret, serve))
         await asyncio.wait(tasks, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
         return tasks[0].result() if tasks[0].done() else None
 
-    deadline_s = time.monotonic() + TAKEN_S
+    deadline_s = time.monotonic() + SOCKET_BUSY_S
     while True:
         try:
             listener = listen(address)

@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import TypeVar
 
 import numpy as np
@@ -13,12 +13,12 @@ from xxhash import xxh3_128
 
 from kvtide.core.coordinator.placement import NodeView
 from kvtide.core.coordinator.prefix_directory import cached_tokens
+from kvtide.core.host.batches import batches
 from kvtide.core.packing import PackedFormat
 from kvtide.core.pages.keys import Key, group_of
-from kvtide.core.protocol.host import Fetch, Found, Put
+from kvtide.core.protocol.host import Fetch, Put
 from kvtide.core.protocol.prefix import Prefix
 from kvtide.core.protocol.request import Request
-from kvtide.memory.vectors import batches
 from kvtide.transfer.codec import unpack
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.errors import KVTideError, error_for, invalid
@@ -26,7 +26,7 @@ from kvtide_service.coordinator.api.auth import Caller
 from kvtide_service.coordinator.api.cache import CacheMethods
 from kvtide_service.coordinator.runtime import Runtime
 from kvtide_service.limits import HANDOVER_S, MAX_HANDOVERS, MAX_HANDOVERS_PER_TENANT, PART_BYTES
-from kvtide_service.net.page_stream import PageStream, check_count, found_check
+from kvtide_service.net.page_stream import PageStream
 from kvtide_service.net.stream import Endpoint
 
 T = TypeVar("T")
@@ -109,7 +109,7 @@ class HandoverMethods(CacheMethods):
     async def _connect(self, stack: ExitStack, node: NodeView) -> PageStream:
         if node.address is None:
             raise ConnectionRefusedError("it is restarting")
-        return await self._run(stack.enter_context, PageStream.to(Endpoint(*node.address), HANDOVER_S))
+        return stack.enter_context(closing(await self._run(PageStream.to, Endpoint(*node.address), HANDOVER_S)))
 
     def _needed(self, hashed: Request, tokens: int) -> list[Key]:
         footprint = self._runtime.core.footprint
@@ -119,10 +119,10 @@ class HandoverMethods(CacheMethods):
         return [self._runtime.core.footprint.page_bytes[group_of(key)] for key in keys]
 
     def _fetch_raw(self, pages: PageStream, keys: list[Key]) -> bytes:
-        pages.say(Fetch(keys))
-        found: Found = pages.hear(found_check(keys))
-        slots, raw = [np.empty(size, np.uint8) for size in found.sizes], []
-        if not (all(found.sizes) and all(pages.receive(keys, found.sizes, [slot.data for slot in slots]))):
+        pages.send_message(Fetch(keys))
+        sizes = pages.receive_sizes(keys)
+        slots, raw = [np.empty(size, np.uint8) for size in sizes], []
+        if not (all(sizes) and all(pages.receive_pages(keys, sizes, [slot.data for slot in slots]))):
             raise ConnectionAbortedError("a page was evicted meanwhile, or damaged")
         for slot, page_bytes in zip(slots, self._sizes(keys), strict=True):
             form = PackedFormat.of(page_bytes) if len(slot) < page_bytes else None
@@ -185,9 +185,9 @@ async def _write(caller: Caller, data: bytes, digest: xxh3_128) -> None:
 
 
 def _put(pages: PageStream, keys: list[Key], contents: list[memoryview], label: int) -> None:
-    pages.say(Put(keys, list(map(len, contents)), label))
-    pages.send(keys, contents)
-    if pages.hear(check_count) < len(keys):
+    pages.send_message(Put(keys, list(map(len, contents)), label))
+    pages.send_pages(keys, contents)
+    if pages.receive_count() < len(keys):
         raise ConnectionAbortedError("it kept only a part")
 
 

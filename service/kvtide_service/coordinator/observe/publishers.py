@@ -13,8 +13,8 @@ import msgpack
 import zmq
 import zmq.asyncio
 
+from kvtide.core.host.batches import batches
 from kvtide.errors import InputError
-from kvtide.memory.vectors import batches
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.coordinator.observe.kv_events import CLEARED, Events, KVEvent
 from kvtide_service.coordinator.runtime import Runtime

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from kvtide.core.host.tier import HostTier
+from kvtide.core.host.slots import SlotManager
 from kvtide.core.pages.slabs import Geometry, arena_geometry
 from kvtide.core.protocol.host import Complete, PrepareLoad, PrepareStore, ReleaseSuspended, Slots
 from kvtide.sim.audit import audit_host
@@ -13,16 +13,17 @@ class Node:
     """Two ranks on a tier of eight pages."""
 
     def __init__(self, committed=8):
-        self.tier, self.ops = HostTier(1, Geometry(PAGE, 8), [PAGE], ranks=2), 0
+        self.sent, self.ops = [], 0
+        self.tier = SlotManager(1, Geometry(PAGE, 8), [PAGE], ranks=2, send=lambda *sent: self.sent.append(sent))
         self.tier.committed(committed)
         self.tier.join(0)
         self.tier.join(1)
 
     def send(self, rank, message):
-        self.tier.outbox.clear()
+        self.sent.clear()
         self.tier.handle(rank, message)
         audit_host(self.tier, 8 * PAGE)
-        return next((answer for _, answer in self.tier.outbox if isinstance(answer, Slots)), None)
+        return next((answer for _, answer in self.sent if isinstance(answer, Slots)), None)
 
     def reserve(self, rank, names, owner=None):
         self.ops += 1
@@ -34,6 +35,9 @@ class Node:
         if (slots := self.reserve(rank, names, owner)).granted:
             self.send(rank, Complete(slots.op, written=True))
         return slots
+
+    def borrowed_bytes(self):
+        return sum(max(0, client.suspended_bytes - self.tier.grant_bytes) for client in self.tier.clients.values())
 
     def has(self, names):
         found = self.send(0, PrepareLoad(0, [name.encode() for name in names]))
@@ -51,8 +55,8 @@ def test_only_what_the_tier_lacks_is_written():
 def test_two_ranks_that_write_the_same_block_at_once_leave_one_copy():
     node = Node()
     asks = [node.reserve(rank, "a", owner=7).op for rank in (0, 1)]
-    for rank, ask in enumerate(asks):
-        node.send(rank, Complete(ask, written=True))
+    for rank, op in enumerate(asks):
+        node.send(rank, Complete(op, written=True))
     assert node.tier.pool.usage()[1:4] == (0, PAGE, 0)
 
 
@@ -65,9 +69,9 @@ def test_room_is_found_before_anything_is_stored():
 
 def test_a_block_is_found_only_once_it_is_written():
     node = Node()
-    ask = node.reserve(0, "a").op
+    op = node.reserve(0, "a").op
     assert node.has("a") == ""
-    node.send(0, Complete(ask, written=False))
+    node.send(0, Complete(op, written=False))
     assert (node.has("a"), node.tier.pool.used_bytes) == ("", 0)
 
 
@@ -75,10 +79,10 @@ def test_a_rank_borrows_what_is_idle_and_gives_back_its_latest_when_the_owner_ne
     node = Node()
     node.store(1, "xy")
     assert node.store(0, "abcd", owner=1).granted and node.store(0, "efgh", owner=2).granted
-    assert node.tier.state().borrowed_bytes == 4 * PAGE
+    assert node.borrowed_bytes() == 4 * PAGE
     assert not node.store(1, "z").granted  # a cached block takes nothing from a suspended sequence
     assert node.store(1, "1234", owner=3).granted
-    assert (node.has("abcdefghxy1234"), node.tier.state().borrowed_bytes) == ("abcd1234", 0)
+    assert (node.has("abcdefghxy1234"), node.borrowed_bytes()) == ("abcd1234", 0)
     assert not node.store(0, "i", owner=4).granted
 
 
@@ -95,7 +99,7 @@ def test_the_arena_grows_ahead_of_need_and_before_anything_is_evicted():
     assert 2 < node.tier.wanted_slabs() < 8
     assert node.reserve(0, "c") is None
     node.tier.committed(3)
-    assert node.tier.outbox[-1][1].granted
+    assert node.sent[-1][1].granted
     assert node.has("ab") == "ab"
 
 
@@ -103,7 +107,7 @@ def test_grants_fall_when_the_node_cannot_spare_the_rest_of_the_budget():
     node = Node(committed=2)
     assert node.reserve(0, "abc", owner=1) is None
     node.tier.limit(2)
-    assert (node.tier.grant_bytes, node.tier.outbox[-1][1].granted) == (PAGE, False)
+    assert (node.tier.grant_bytes, node.sent[-1][1].granted) == (PAGE, False)
 
 
 def test_a_rank_that_exits_mid_copy_returns_all_that_it_held():
@@ -117,9 +121,9 @@ def test_a_rank_that_exits_mid_copy_returns_all_that_it_held():
 
 def test_a_sequence_that_ends_mid_copy_holds_nothing_afterwards():
     node = Node()
-    ask = node.reserve(0, "ab", owner=1).op
+    op = node.reserve(0, "ab", owner=1).op
     node.send(0, ReleaseSuspended(1, []))
-    node.send(0, Complete(ask, written=True))
+    node.send(0, Complete(op, written=True))
     assert node.tier.pool.usage()[1:4] == (2 * PAGE, 0, 0)
 
 
@@ -134,12 +138,13 @@ def test_the_arena_is_never_rounded_up_and_wastes_little(budget_bytes):
 
 
 def test_a_store_that_only_another_stands_in_the_way_of_waits_for_it_and_the_cache_stays():
-    def reserve(ask, size, count):
-        keys = [np.random.default_rng([ask, page]).bytes(32) for page in range(count)]
-        host.handle(0, PrepareStore(ask, keys, np.full(count, size), None))
+    def reserve(op, size, count):
+        keys = [np.random.default_rng([op, page]).bytes(32) for page in range(count)]
+        host.handle(0, PrepareStore(op, keys, np.full(count, size), None))
         return keys
 
-    host = HostTier(1, Geometry(64, 8), [8, 16], 1)
+    answers = []
+    host = SlotManager(1, Geometry(64, 8), [8, 16], 1, send=lambda *sent: answers.append(sent))
     host.join(0)
     host.committed(8)
     keys = reserve(1, 8, 64)
@@ -147,9 +152,9 @@ def test_a_store_that_only_another_stands_in_the_way_of_waits_for_it_and_the_cac
     offsets = host.pool.offsets[host.pool.find(keys)]
     host.handle(0, ReleaseSuspended(0, [key for key, offset in zip(keys, offsets, strict=True) if offset % 64 == 0]))
     reserve(2, 8, 8)  # into one slot of each slab
-    host.outbox.clear()
+    answers.clear()
     reserve(3, 16, 4)
-    assert not host.outbox
+    assert not answers
     host.handle(0, Complete(2, True))
-    assert [(slots.op, slots.granted) for _, slots in host.outbox] == [(3, True)]
+    assert [(slots.op, slots.granted) for _, slots in answers] == [(3, True)]
     assert host.pool.cached_bytes == 7 * 64

@@ -1,0 +1,146 @@
+"""Storing to and loading from one tier below the host tier, so that nothing waits for it beyond a deadline."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, TypeVar
+
+from kvtide.core.host.arena_io import PIECE_BYTES, PIECE_PAGES, ArenaIO
+from kvtide.core.host.batches import batches
+from kvtide.core.host.interfaces import LowerTier, StoredPage
+from kvtide.core.host.tasks import Job, Tasks, until
+from kvtide.core.pages.keys import Key
+from kvtide.core.pages.labels import DEAD
+from kvtide.core.protocol.host import KeyState
+from kvtide.core.protocol.rank import Outcome, Purge
+
+T = TypeVar("T")
+DEADLINE_S = 5.0  # for each job
+BACKLOG_SHARE = 4  # pages that wait to be written may pin this part of the host tier. Further ones are skipped
+MAX_WRITES = 1024  # jobs that may queue behind one that is stuck
+
+
+class LowerTierManager:
+    def __init__(self, tier: LowerTier, arena: ArenaIO, tasks: Tasks) -> None:
+        self._tier = tier
+        self._arena = arena
+        self._tasks = tasks
+        self._counters = arena.slots.counters
+        self._backlog: deque[tuple[list[Key], list[int], ExitStack]] = deque()  # pages to write, their sizes and pin
+        self._backlog_keys: set[Key] = set()
+        self._backlog_bytes = 0
+        self._reads: list[Job[Any]] = []  # those that had not ended when the last one began
+        self._writes: list[Job[Any]] = []  # likewise, with purges, saves and repairs
+        self._save: Job[None] | None = None  # of the latest KeyState
+        self._repair = self._submit_write(tier.repair)
+        self._logged_failure = ""
+        tasks.spawn(self._write_backlog())
+
+    @property
+    def failure(self) -> str:
+        """Why the tier does not work, while it does not."""
+        for kind, jobs in ("read", self._reads), ("write", self._writes):
+            if _stuck(jobs):
+                return f"a {kind} has taken over {DEADLINE_S:g} s, and has not ended"
+        return self._tier.open_failure or self._tier.write_failure
+
+    def check(self) -> None:
+        """Have the tier repaired even while it is idle, and log each time that it fails or works again."""
+        if self._repair not in self._writes or self._repair.done:
+            self._repair = self._submit_write(self._tier.repair)
+        if (failure := self.failure) != self._logged_failure:
+            if failure:
+                self._tasks.log("error", f"the disk tier has failed: {failure}")
+            else:
+                self._tasks.log("info", "the disk tier works again")
+            self._logged_failure = failure
+
+    def store(self, keys: list[Key]) -> None:
+        """Pin those of these pages that the tier lacks, and write them in the background."""
+        slots = self._arena.slots
+        keys = [key for key in keys if key not in self._tier and key not in self._backlog_keys]
+        if not keys:
+            return
+        if _stuck(self._writes) or self._tier.open_failure or self._backlog_bytes > slots.total_bytes // BACKLOG_SHARE:
+            self._counters["disk_skipped_pages"] += len(keys)
+            return
+        sizes = slots.pool.sizes[slots.pool.find(keys)].tolist()
+        pin = ExitStack()
+        pin.enter_context(self._arena.pinned(keys))
+        self._backlog.append((keys, sizes, pin))
+        self._backlog_keys.update(keys)
+        self._backlog_bytes += sum(sizes)
+
+    async def load(self, keys: list[Key], label: int | None) -> None:
+        """Bring those of these pages that the tier has into the host tier, under this label or else their own."""
+        pages = [page if label is None else page._replace(label=label) for page in map(self._tier.find, keys) if page]
+        if not pages or _stuck(self._reads):
+            return
+        try:
+            await self._arena.fill(pages, self._read_job)
+        except TimeoutError as error:
+            self._count_error("read from", error)
+        except OSError:  # the tier counts its damaged pages
+            pass
+
+    def save_key_state(self, key_state: KeyState) -> None:
+        self._save = self._submit_write(partial(self._tier.save_key_state, key_state))
+        self._tasks.spawn(self._written(self._save))
+
+    async def purge(self, purge: Purge) -> Outcome:
+        """Purge the tier. The outcome also says whether the KeyState that came before the purge has been saved."""
+        save = self._save
+        freed_bytes = await self._written(self._submit_write(partial(self._tier.purge, purge)))
+        saved = save is not None and save.done and not isinstance(save.value, Exception)
+        return Outcome(purge.handle, disk_bytes=freed_bytes or 0, recorded=saved)
+
+    def _read_job(self, pages: Sequence[StoredPage], slots: list[memoryview | None]) -> Job[list[bool]]:
+        job = Job(partial(self._tier.read, pages, slots), timeout_s=DEADLINE_S)
+        self._reads = [*(read for read in self._reads if not read.done), job]
+        return job
+
+    async def _write_backlog(self) -> None:
+        """Write one piece at a time, so that a save or a purge waits for no more than that."""
+        while True:
+            await until(lambda: self._backlog)
+            keys, sizes, pin = self._backlog.popleft()
+            for piece in batches(sizes, PIECE_BYTES, PIECE_PAGES):
+                if _stuck(self._writes):
+                    self._counters["disk_skipped_pages"] += len(keys[piece])
+                else:
+                    await self._write(keys[piece])
+            self._backlog_keys.difference_update(keys)
+            self._backlog_bytes -= sum(sizes)
+            pin.close()
+
+    async def _write(self, keys: list[Key]) -> None:
+        with self._arena.pinned(keys):
+            pages = [page for page in self._arena.pages(keys) if page.label != DEAD]
+            job: Job[None] = self._submit_write(lambda: self._tier.write(pages, lambda: not job.late))
+            await self._written(job)
+
+    def _submit_write(self, call: Callable[[], T]) -> Job[T]:
+        job = Job(call, lane=self._tier, timeout_s=DEADLINE_S)
+        self._writes = [write for write in self._writes if not write.done]
+        if len(self._writes) < MAX_WRITES:
+            self._writes.append(self._tasks.submit(job))
+        else:
+            job.late = True
+        return job
+
+    async def _written(self, job: Job[T]) -> T | None:
+        try:
+            return await job.result()
+        except OSError as error:
+            self._count_error("write to", error)
+            return None
+
+    def _count_error(self, action: str, error: OSError) -> None:
+        self._counters["disk_errors"] += 1
+        if self._counters["disk_errors"].bit_count() == 1:  # ever more seldom, as a full disk fails again and again
+            self._tasks.log("warning", f"cannot {action} the disk: {error.strerror or error}")
+
+
+def _stuck(jobs: list[Job[Any]]) -> bool:
+    return any(job.late and not job.done for job in jobs)

@@ -1,0 +1,375 @@
+"""The slots of a host tier: one copy of each page, and a share of the budget for each rank."""
+
+from collections import Counter
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, compress
+
+import numpy as np
+
+from kvtide.core.packing import RAW, Packing
+from kvtide.core.pages.arrays import NO_INTS, Ints, total
+from kvtide.core.pages.eviction import EVICT_FIRST
+from kvtide.core.pages.keys import Key, page_keys
+from kvtide.core.pages.labels import DEAD
+from kvtide.core.pages.pool import ABSENT, PagePool, Shortfall
+from kvtide.core.pages.slabs import Geometry
+from kvtide.core.policy.quotas import QuotaEviction
+from kvtide.core.protocol.host import (
+    Complete,
+    FromHost,
+    Grant,
+    PrepareLoad,
+    PrepareStore,
+    ReleaseSuspended,
+    Slots,
+    ToHost,
+)
+from kvtide.core.protocol.rank import EvictionConfig, Purge
+
+SLABS_AHEAD = 2  # committed beyond what is in use
+HEADROOM_SHARE = 64  # a tier that packs leaves this part of itself free, for the raw slots of stores under way
+
+
+@dataclass
+class OpenOp:
+    """Slots pinned for a client's copy. They are released when it sends Complete or exits, never on a timeout."""
+
+    slots: Ints
+    keys: list[Key] = field(default_factory=list)  # to give the slots once they are written
+    owner: int | None = None
+    targets: Ints | None = None  # of a store: each page's packed slot, or its raw one again if it has none
+    cache: bool = False  # it was never a suspended sequence's, so none of its pages is private
+
+    def in_flight(self) -> Ints:
+        """Return each slot once. A page's two are adjacent, so that those that are kept are cached in order."""
+        if self.targets is None:
+            return self.slots
+        pairs = np.stack([self.slots, np.where(self.targets == self.slots, ABSENT, self.targets)], axis=1)
+        slots: Ints = pairs[pairs != ABSENT]
+        return slots
+
+
+@dataclass
+class ClientSlots:
+    ops: dict[int, OpenOp] = field(default_factory=dict)
+    suspended: dict[int, list[Ints]] = field(default_factory=dict)  # slots held for each suspended sequence
+    suspended_bytes: int = 0  # those being written included
+
+
+class SlotManager:
+    """Hands out slots to clients. Suspended sequences hold slots, and cached pages fill the rest and are evicted first.
+
+    A rank's grant is an equal share, and is never taken from it. Beyond that it borrows whatever is idle, and loses
+    it when another rank needs its own share.
+
+    A store always gets a raw slot for each page, and only those count against the grant. Where there is room it also
+    gets a packed one. The slot that was written is kept, and the other is freed.
+
+    `write_through` is given the keys of cached pages as they are stored, while those are still sure to be there.
+    """
+
+    def __init__(
+        self,
+        incarnation: int,
+        geometry: Geometry,
+        page_bytes: Sequence[int],
+        ranks: int,
+        packing: Packing = RAW,
+        send: Callable[[int, FromHost], None] = lambda client, message: None,
+        lower_tiers: Sequence[Container[Key]] = (),
+        write_through: Callable[[list[Key]], None] = lambda keys: None,
+    ) -> None:
+        self.geometry = geometry
+        self.page_bytes = page_bytes
+        self.pool = PagePool(geometry.slab_bytes)
+        self.counters: Counter[str] = Counter()
+        self.clients: dict[int, ClientSlots] = {}
+        self.limit_slabs = self.budget_slabs = geometry.slabs
+        self._incarnation = incarnation
+        self._ranks = ranks
+        self._packing = packing
+        self._send = send
+        self._lower_tiers = lower_tiers
+        self._write_through = write_through
+        self._slot_bytes = [*page_bytes, *packing.slot_bytes.values()]
+        self._quotas = QuotaEviction(self.pool, len(page_bytes))
+        self._waiting: list[tuple[int, PrepareStore]] = []  # stores for which room is on its way
+        self._announce()
+
+    @property
+    def total_bytes(self) -> int:
+        """The size to which the tier may grow."""
+        return max(self.limit_slabs, self.pool.slabs.count) * self.geometry.slab_bytes
+
+    def join(self, rank: int) -> None:
+        self.clients[rank] = ClientSlots()
+        self._announce()
+
+    def leave(self, rank: int) -> None:
+        """Release all that a client holds. Its process must have exited."""
+        client = self.clients[rank]
+        self._waiting = [(other, store) for other, store in self._waiting if other != rank]
+        for op in list(client.ops):
+            self._complete(rank, Complete(op))
+        for owner in list(client.suspended):
+            self._release_suspended(client, owner)
+        del self.clients[rank]
+        self._quotas.forget_rank(rank)
+        self._serve_waiting()
+
+    def handle(self, rank: int, message: ToHost) -> None:
+        match message:
+            case PrepareStore():
+                self._quotas.count_rank(rank, message)
+                if not self._try_store(rank, message):
+                    self._waiting.append((rank, message))
+                return
+            case PrepareLoad():
+                found = self.pin(rank, message.op, message.keys)
+                indices = np.flatnonzero(found != ABSENT)
+                self._answer(rank, message.op, indices, found[indices])
+            case Complete():
+                self._complete(rank, message)
+            case ReleaseSuspended():
+                self._end_suspension(rank, message)
+            case Purge():
+                self._send(rank, Slots(self._incarnation, message.handle, True, sizes=np.array([self.purge(message)])))
+            case EvictionConfig():
+                self._quotas.configure(message)
+        self._serve_waiting()
+
+    def pin(self, rank: int, op: int, keys: list[Key]) -> Ints:
+        """Pin those of these pages that the tier has, until the op's Complete. Returns each key's slot or ABSENT."""
+        found = self.pool.find(keys)
+        present = found[found != ABSENT]
+        self.pool.begin_copy(present)
+        self.clients[rank].ops[op] = OpenOp(present[::-1])
+        return found
+
+    def touch(self, blocks: list[Key], evict_order: Ints, known_blocks: int) -> None:
+        """Set the eviction order of those of these blocks that the tier has. That of the known blocks only rises."""
+        pool = self.pool
+        for group in range(len(self.page_bytes)):
+            found = pool.find(page_keys(blocks, group))
+            indices = np.flatnonzero(found != ABSENT)
+            pool.hold(pages := found[indices])
+            new = indices >= known_blocks  # these were stored before their bonus was known, and it may be negative
+            pool.set_evict_order(pages[new], evict_order[indices[new]])
+            pool.raise_evict_order(pages, evict_order[indices])
+            pool.release(pages)
+
+    def purge(self, purge: Purge) -> int:
+        """Drop the pages that a purge covers, those of waiting stores included. Returns the bytes freed."""
+        for index, (rank, store) in enumerate(self._waiting):
+            labels = np.where(store.labels & purge.mask == purge.bits, DEAD, store.labels)
+            self._waiting[index] = rank, store._replace(labels=labels)
+        freed_bytes = self.pool.purge(purge.mask, purge.bits)
+        self._serve_waiting()
+        return freed_bytes
+
+    def is_open(self, rank: int, op: int) -> bool:
+        """Return whether the client has begun this operation, and has neither completed it nor been refused."""
+        waiting = ((other, store.op) for other, store in self._waiting)
+        return op in self.clients[rank].ops or (rank, op) in waiting
+
+    def wanted_slabs(self) -> int:
+        """Return how many slabs should be committed by now."""
+        sizes = [store.sizes for _, store in self._waiting]
+        counts = _count_by_size(*sizes, *map(self._packing.sizes, sizes))
+        return min(self.limit_slabs, self.pool.slabs.needed(counts) + SLABS_AHEAD + len(self._slot_bytes))
+
+    def committed(self, slabs: int) -> None:
+        self.pool.grow(slabs, slabs * self.geometry.slab_bytes)
+        self._announce()
+        self._serve_waiting()
+
+    def limit(self, slabs: int) -> None:
+        """Stop growing at this many slabs for now, and lower the grants to match."""
+        self.limit_slabs = min(self.budget_slabs, max(self.pool.slabs.count, slabs))
+        self._announce()
+        self._serve_waiting()
+
+    def set_budget(self, slabs: int) -> None:
+        """Set the budget and the grants. Slabs beyond the budget remain in use until `shrink` gives them up."""
+        self.budget_slabs = min(slabs, self.geometry.slabs)
+        self.limit(slabs)
+
+    def shrink(self, most_slabs: int) -> None:
+        """Give up some of the slabs beyond the budget, unless a copy is using the top one."""
+        granted_bytes = self.grant_bytes * self._ranks
+        while sum(client.suspended_bytes for client in self.clients.values()) > granted_bytes and self._reclaim():
+            pass
+        self.pool.shrink(max(self.budget_slabs, self.pool.slabs.count - most_slabs))
+        self._announce()
+        self._serve_waiting()
+
+    def _announce(self) -> None:
+        self.grant_bytes = (
+            self.geometry._replace(slabs=self.limit_slabs).capacity_bytes(self._slot_bytes) // self._ranks
+        )
+        for rank in self.clients:
+            self._send(rank, Grant(self._incarnation, self.grant_bytes, self.pool.slabs.count, bool(self._lower_tiers)))
+
+    def _answer(self, rank: int, op: int, indices: Ints, slots: Ints, fallbacks: Ints = NO_INTS) -> None:
+        pool = self.pool
+        columns = pool.offsets[slots], pool.sizes[slots], pool.offsets[fallbacks], pool.evict_order[slots]
+        self._send(rank, Slots(self._incarnation, op, True, indices, *columns))
+
+    def _refuse(self, rank: int, op: int) -> None:
+        self._send(rank, Slots(self._incarnation, op, False))
+
+    def _try_store(self, rank: int, store: PrepareStore) -> bool:
+        """Answer the store, unless room for it is on its way. Returns whether it was answered."""
+        pool, client = self.pool, self.clients[rank]
+        growing = pool.slabs.count < self.limit_slabs
+        allowed = self._quotas.within_quota(store) | growing
+        if len(allowed) and not allowed.any():
+            return self._refuse_store(rank, store)
+        found = pool.find(store.keys)
+        there = found != ABSENT
+        lacking = ~there & allowed
+        if store.backup and self._lower_tiers:
+            lacking &= ~np.all([list(map(tier.__contains__, store.keys)) for tier in self._lower_tiers], axis=0)
+        present = found[there]
+        sizes = store.sizes[lacking]
+        within_grant = store.owner is not None and client.suspended_bytes + total(store.sizes) <= self.grant_bytes
+
+        evict_order = store.evict_order if len(store.evict_order) else np.zeros_like(found)
+        if store.backup:
+            evict_order = np.full_like(found, EVICT_FIRST)
+        pool.hold(present)
+        pool.raise_evict_order(present, evict_order[there])
+        both = self._claim(sizes, pack=not store.prepacked, growing=growing, within_grant=within_grant)
+        if isinstance(both, Shortfall):
+            pool.release(present)
+            if growing or (within_grant and pool.in_flight_bytes) or self._only_stores_block(both):
+                return False
+            return self._refuse_store(rank, store)
+
+        slots, packed = both
+        targets = np.where(packed == ABSENT, slots, packed)
+        pool.raise_evict_order(both, evict_order[lacking])
+        pool.set_labels(both, store.labels[lacking] if len(store.labels) else 0)
+        cache = store.owner is None and not store.orphaned
+        opened = OpenOp(slots, list(compress(store.keys, lacking.tolist())), store.owner, targets, cache)
+        client.ops[store.op] = opened
+        pool.begin_copy(in_flight := opened.in_flight())
+        pool.release(in_flight)
+        if cache and self._lower_tiers:
+            self._write_through(list(compress(store.keys, there.tolist())))
+        if store.owner is None:
+            pool.release(present)
+        else:
+            client.suspended.setdefault(store.owner, []).append(present)
+            client.suspended_bytes += pool.bytes_of(present) + pool.bytes_of(slots)
+        self._answer(rank, store.op, np.flatnonzero(lacking), targets, slots)
+        return True
+
+    def _refuse_store(self, rank: int, store: PrepareStore) -> bool:
+        self.counters["refusals"] += 1
+        self._refuse(rank, store.op)
+        return True
+
+    def _claim(self, sizes: Ints, *, pack: bool, growing: bool, within_grant: bool) -> Ints | Shortfall:
+        """[2, pages] Each page's raw slot, and its packed one or ABSENT. A tier that can still grow evicts nothing."""
+        pool = self.pool
+        both_sizes = np.stack([sizes, self._packing.sizes(sizes) if pack else np.zeros_like(sizes)])
+        if optional := both_sizes[1].any() and not growing:  # while the tier grows, a store waits for its packed slots
+            self._keep_headroom(*both_sizes.sum(axis=1).tolist())
+        claimed = pool.claim(_count_by_size(*both_sizes), evict=not growing)
+        if isinstance(claimed, Shortfall) and optional:
+            both_sizes[1] = 0
+            claimed = pool.claim(_count_by_size(sizes), evict=True)
+        while isinstance(claimed, Shortfall) and within_grant and not growing and self._reclaim():
+            claimed = pool.claim(_count_by_size(sizes), evict=True)
+        if isinstance(claimed, Shortfall):
+            return claimed
+        both = np.full_like(both_sizes, ABSENT)
+        for size, pages in claimed.items():
+            both[both_sizes == size] = pages
+        return both
+
+    def _only_stores_block(self, shortfall: Shortfall) -> bool:
+        """Return whether only stores under way, which will end, keep the room in some slabs from being cleared."""
+        ops = (op for client in self.clients.values() for op in client.ops.values())
+        return shortfall.needed_bytes <= shortfall.available_bytes and any(op.targets is not None for op in ops)
+
+    def _keep_headroom(self, raw_bytes: int, packed_bytes: int) -> None:
+        """Evict cached pages for the packed slots, so that the room of earlier stores' raw slots stays free.
+
+        Otherwise each store that is larger than the last would need slabs back, and pages moved out of them.
+        """
+        pool = self.pool
+        if raw_bytes + packed_bytes <= pool.free_bytes + pool.cached_bytes:
+            pool.evict(min(packed_bytes, packed_bytes + pool.total_bytes // HEADROOM_SHARE - pool.free_bytes))
+
+    def _complete(self, rank: int, done: Complete) -> None:
+        pool, client = self.pool, self.clients[rank]
+        if (opened := client.ops.pop(done.op, None)) is None:
+            # It was refused, or the rank has given up on it. Any answer tells the rank that the tier is alive.
+            self._waiting = [(r, store) for r, store in self._waiting if (r, store.op) != (rank, done.op)]
+            self._refuse(rank, done.op)
+            return
+        if opened.owner is not None:
+            client.suspended_bytes -= pool.bytes_of(opened.slots)
+        if done.written and (written := opened.targets) is not None:
+            if done.unpacked:
+                written = np.where(np.isin(pool.offsets[written], done.unpacked), opened.slots, written)
+            self.counters["packed_pages"] += int(np.count_nonzero(written != opened.slots))
+            self.counters["unpackable_pages"] += len(done.unpacked)
+            keys = opened.keys
+            if done.spoiled:
+                intact = ~np.isin(pool.offsets[written], done.spoiled)
+                keys, written = list(compress(keys, intact.tolist())), written[intact]
+            published = pool.publish(keys, written)
+            if len(duplicates := np.flatnonzero(published != written)):
+                pool.hold(published[duplicates])
+                pool.raise_evict_order(published[duplicates], pool.evict_order[written[duplicates]])
+                pool.release(published[duplicates])
+            self.counters["stored_bytes"] += pool.bytes_of(published[published == written])
+            if opened.cache:
+                self._write_through(keys)
+            if opened.owner is not None:
+                pool.hold(published)
+                client.suspended[opened.owner].append(published)
+                client.suspended_bytes += pool.bytes_of(published)
+        if len(done.read):  # the device has these pages now, so this second copy is evicted first
+            pool.set_evict_order(opened.slots[np.isin(pool.offsets[opened.slots], done.read)], EVICT_FIRST)
+        pool.end_copy(opened.in_flight())
+
+    def _end_suspension(self, rank: int, release: ReleaseSuspended) -> None:
+        self._release_suspended(self.clients[rank], release.owner)
+        for index, (other, store) in enumerate(self._waiting):
+            if other == rank and store.owner == release.owner:
+                self._waiting[index] = rank, store._replace(owner=None, orphaned=True)
+        slots = self.pool.find(release.discard)
+        slots = slots[slots != ABSENT]
+        self.pool.hold(slots)
+        self.pool.release(slots, keep=False)
+
+    def _release_suspended(self, client: ClientSlots, owner: int) -> None:
+        for opened in client.ops.values():
+            if opened.owner == owner:
+                opened.owner = None
+                client.suspended_bytes -= self.pool.bytes_of(opened.slots)
+        for slots in reversed(client.suspended.pop(owner, [])):
+            client.suspended_bytes -= self.pool.bytes_of(slots)
+            self.pool.release(slots[::-1])
+
+    def _reclaim(self) -> bool:
+        """Turn the greatest borrower's latest sequence into cached pages. Returns False if no rank has borrowed."""
+        borrower = max(self.clients.values(), key=lambda client: client.suspended_bytes)
+        if borrower.suspended_bytes <= self.grant_bytes:
+            return False
+        self._release_suspended(borrower, next(reversed(borrower.suspended)))
+        self.counters["reclaims"] += 1
+        return True
+
+    def _serve_waiting(self) -> None:
+        self._waiting = [(rank, store) for rank, store in self._waiting if not self._try_store(rank, store)]
+
+
+def _count_by_size(*sizes: Ints) -> Counter[int]:
+    """Count the slots of each size. A size of 0 means no slot."""
+    return Counter(chain.from_iterable(some[some > 0].tolist() for some in sizes))
