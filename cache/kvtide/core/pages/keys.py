@@ -38,6 +38,10 @@ def private_key(parent: Key, tokens: Tokens, owner: int, discarded: int) -> Key:
     return sha256(b"private %d %d %b%b" % (owner, discarded, parent, tokens.tobytes())).digest()
 
 
+def block_key(parent: Key, block: bytes) -> Key:
+    return sha256(parent + block).digest()
+
+
 def chain(parent: Key, tokens: Tokens, block_size: int) -> list[Key]:
     """Return the keys of the full blocks in `tokens`, which start at a block's edge."""
     full = tokens[: len(tokens) - len(tokens) % block_size].ravel()
@@ -45,7 +49,7 @@ def chain(parent: Key, tokens: Tokens, block_size: int) -> list[Key]:
 
 
 def link(parent: Key, blocks: list[bytes]) -> list[Key]:
-    """Return the keys of consecutive blocks, from each block's bytes."""
+    """Return the keys of consecutive blocks, from each block's bytes. It inlines `block_key`, for speed."""
     keys = []
     for block in blocks:
         hasher = _EMPTY_HASH.copy()  # quicker than making one

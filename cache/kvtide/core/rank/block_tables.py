@@ -1,6 +1,7 @@
 """The sequences that have pages on a device: their tokens, their block tables and their reservations."""
 
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from kvtide.core.batch import Batch, Sampling
 from kvtide.core.pages.arrays import Flags, Ints, Tokens, all_ones, as_blocks, joined, nonzero, spans, total, untouched
 from kvtide.core.pages.eviction import EvictionBonus
 from kvtide.core.pages.footprint import Footprint
-from kvtide.core.pages.keys import Key, chain, link, page_keys, private_key
+from kvtide.core.pages.keys import Key, block_key, chain, page_keys, private_key
 from kvtide.core.pages.labels import DEAD
 from kvtide.core.pages.pool import ABSENT, PagePool, Shortfall
 from kvtide.core.protocol.prefix import Prefix, Successors
@@ -289,16 +290,16 @@ class BlockTables:
         tokens = as_blocks(self.token_ids, self.footprint.block_size)[each, blocks]
         keys: list[Key] = []
         parents: list[Key] = []
-        contents: list[bytes] = []
         for row, start, end in zip(rows.tolist(), starts.tolist(), ends.tolist(), strict=True):
-            known = self.by_row[row].keys
-            parents.append(parent := known[start - 1] if start else self.by_row[row].request.root)
-            if len(known) < end:  # a prompt comes with its keys, and generated blocks are hashed here
-                contents = contents or tokens.tolist()
-                at = len(keys) - start
-                known += link(known[-1] if known else parent, contents[at + len(known) : at + end])
-            keys += known[start:end]
-            parents += known[start : end - 1]
+            sequence = self.by_row[row]
+            parents.append(sequence.parent_key(start))
+            if len(sequence.keys) == start == end - 1:  # decoding has filled one block
+                sequence.keys.append(block_key(parents[-1], cast(bytes, tokens.item(len(keys)))))
+                keys.append(sequence.keys[-1])
+            else:
+                self._extend_keys(sequence, end)
+                keys += sequence.keys[start:end]
+                parents += sequence.keys[start : end - 1]
         for group in self._groups:
             self._publish(group, each, blocks, page_keys(keys, group))
         self.successors.record(parents, tokens)
