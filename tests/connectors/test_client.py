@@ -97,7 +97,7 @@ def test_a_tier_that_dies_with_a_heartbeat_unanswered_is_missed_at_once(served, 
     engine, pid = start(wait_s=3600), host_pid(served)
     before = until(lambda: engine.client.session)
     os.kill(pid, signal.SIGSTOP)
-    until(lambda: before._asks)
+    until(lambda: before._answers)
     os.kill(pid, signal.SIGKILL)
     until(lambda: engine.client.session not in (None, before))
 

@@ -32,7 +32,7 @@ SETTLE_S = 10.0
 MAX_UNREAD = 256  # sessions that may end while the engine is idle
 
 ABSENT = "nothing listens there. The engine goes on without it. Run `kvtide serve --engine none` on this node."
-STRANGER = "it has hung up. Install the same version of kvtide on both sides, and run both as the same user."
+REJECTED = "it has hung up. Install the same version of kvtide on both sides, and run both as the same user."
 STARTING = "its host tier has yet to start."
 LOST = "its host tier has gone. The engine goes on without it."
 
@@ -42,12 +42,14 @@ class Client:
 
     def __init__(self, options: Options, attach: Attach, pools: Sequence[Tensor] = ()) -> None:
         self.counters: Counter[str] = Counter()  # of its copies
-        self._options, self._attach, self._pools = options, attach, pools
+        self._options = options
+        self._attach = attach
+        self._pools = pools
         self._session: Session | None = None
         self._ended: deque[KeyContext] = deque(maxlen=MAX_UNREAD)
         self._claim: Claim | None = None
         self._settled = threading.Event()
-        self._trouble = ""  # the last that was logged
+        self._problem = ""  # the last that was logged
         self._posted: list[Callable[[], object]] = []
         self._tasks: set[asyncio.Task[Any]] = set()
         self._loop = asyncio.new_event_loop()
@@ -62,17 +64,17 @@ class Client:
         return session if session and not session.silent else None
 
     def key_contexts(self) -> list[KeyContext]:
-        """The last word of each session that has ended since the last call, and the latest of the one that is open."""
+        """Return the final key context of each session that has ended since the last call, and the open one's."""
         session = self._session
         return [self._ended.popleft() for _ in range(len(self._ended))] + ([session.key_context] if session else [])
 
     def claim(self, claim: Claim | None) -> None:
-        """Propose a model key for the engine's weights, to every coordinator whose Memo has none for them."""
+        """Propose a model key for the engine's weights, to every coordinator whose KeyState has none for them."""
         self._claim = claim
         self._loop.call_soon_threadsafe(self._send_claim)
 
     def settle(self) -> None:
-        """As an engine starts: wait a moment for a tier that is there, so that the first request can use it."""
+        """Wait briefly, as an engine starts, for a tier that is there, so that the first request can use it."""
         self._settled.wait(SETTLE_S)
 
     def post(self, work: Callable[[], Coroutine[Any, Any, T]]) -> "Future[T | None]":
@@ -120,22 +122,22 @@ class Client:
         starting_until_s = 0.0
         while True:
             try:
-                trouble = await self._connect()
+                problem = await self._connect()
             except ConnectionRefusedError as error:
-                trouble = ABSENT if error.errno else STRANGER
+                problem = ABSENT if error.errno else REJECTED
             except Exception as error:
-                trouble = repr(error)
-            if trouble == STARTING:
+                problem = repr(error)
+            if problem == STARTING:
                 starting_until_s = time.monotonic() + SETTLE_S
-            elif time.monotonic() > starting_until_s:  # nothing listens while a tier is being cut for its first engine
-                if trouble != self._trouble:
-                    log.warning("cannot use kvtide at socket %r: %s", self._options.socket, trouble)
-                self._trouble = trouble
+            elif time.monotonic() > starting_until_s:  # nothing listens while a tier is set up for its first engine
+                if problem != self._problem:
+                    log.warning("cannot use kvtide at socket %r: %s", self._options.socket, problem)
+                self._problem = problem
                 self._settled.set()
             await asyncio.sleep(REDIAL_S)
 
     async def _connect(self) -> str:
-        """Returns why the session has ended."""
+        """Run one session. Returns why it has ended."""
         with ExitStack() as arenas, ExitStack() as stack:
             sock, fds = dial(engine_endpoint(self._options.socket), DIAL_S)
             for fd in fds:
@@ -144,7 +146,7 @@ class Client:
             session.link = await Link.over(sock, session.receive)
             stack.callback(session.end)
             if fds:  # a tier that has started speaks first
-                await session.until(lambda: session.grant.incarnation)
+                await session.until(lambda: session.ops.grant.incarnation)
             session.send(self._attach)
             await session.until(lambda: session.key_context.key_state.version or session.refusal)
             if session.geometry is None or not session.key_context.key_state.version:
@@ -152,19 +154,20 @@ class Client:
             if self._pools:
                 arena = arenas.enter_context(closing(Arena(os.dup(fds[0]), *session.geometry)))
                 session.copier = Copier(self._pools, arena, self.counters)
-                session.copier.mover.grow(session.grant.slabs)
+                session.copier.mover.grow(session.ops.grant.slabs)
             self._session = session
             stack.callback(setattr, self, "_session", None)
             stack.callback(lambda: self._ended.append(session.key_context))
             self._settled.set()
-            level, self._trouble = logging.WARNING if self._trouble else logging.INFO, ""
+            level = logging.WARNING if self._problem else logging.INFO
+            self._problem = ""
             log.log(level, "connected to kvtide at socket %r", self._options.socket)
             stack.callback(asyncio.create_task(self._heartbeat(session)).cancel)
             await session.link.closed.wait()
             return session.refusal or LOST
 
     async def _heartbeat(self, session: Session) -> None:
-        """So that a tier that hangs is found out before any request has waited for it."""
+        """Send an empty look-up now and then, so that a hung tier is noticed before a request waits for it."""
         while True:
             self._send_claim()
             await asyncio.sleep(HEARTBEAT_S)

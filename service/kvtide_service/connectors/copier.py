@@ -25,7 +25,8 @@ def fence(device: torch.device) -> Fence:
 
 class Copier:
     def __init__(self, pools: Sequence[Tensor], arena: Arena, counters: Counter[str]) -> None:
-        loop, device = asyncio.get_running_loop(), pools[0].device
+        loop = asyncio.get_running_loop()
+        device = pools[0].device
 
         def wake() -> None:
             loop.call_soon_threadsafe(self._collect)

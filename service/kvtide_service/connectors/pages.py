@@ -13,7 +13,7 @@ from kvtide_service.connectors.copier import Fence
 from kvtide_service.connectors.session import Session
 
 PIECE_BYTES = 256 << 20
-PIECES = 4  # a Reserve is all or none, so one is at most this part of the tier
+PIECES = 4  # a PrepareStore is all or none, so one is at most this part of the tier
 
 
 class Pages(NamedTuple):
@@ -27,14 +27,14 @@ class Pages(NamedTuple):
         return Pages([self.keys[n] for n in at.tolist()], *(column[at] for column in self[1:]))
 
 
-def times(depths: Ints) -> Ints:
-    """For blocks that are let go now, counted from now: a block goes before those that lead up to it."""
+def evict_order(depths: Ints) -> Ints:
+    """Return the eviction order of blocks released now, relative to the tier's clock. Deeper blocks go first."""
     order: Ints = EvictionBonus().evict_order(0, 0, 1, 0) - depths
     return order
 
 
 async def load(session: Session, pages: Pages, after: Fence) -> Flags:
-    """Returns which pages have arrived. The others may hold anything."""
+    """Copy the pages that the tier has into the pools. Returns which have arrived. The others may hold anything."""
     arrived = np.zeros(len(pages.keys), np.bool_)
     if (slots := await session.request(PrepareLoad(0, pages.keys))) is None:
         return arrived
@@ -44,36 +44,37 @@ async def load(session: Session, pages: Pages, after: Fence) -> Flags:
             report = await session.copier.copy("onboard", pages.pools[at], pages.numbers[at], slots, after)
             arrived[at] = report.ok and not session.link.closed.is_set()
     finally:
-        session.send(Complete(slots.op))
+        session.ops.complete(Complete(slots.op))
     return arrived
 
 
 async def store(session: Session, pages: Pages, after: Fence, intact: Callable[[Ints], Flags]) -> bool:
     """Write those pages that the tier lacks. Returns whether it had room for all.
 
-    The engine does not wait for this, and may reuse a page at any time. `intact` says which of some places in `pages`
-    it has not begun to, and a copy is published only if that is still true of all its pages once it has ended.
+    The engine does not wait for this, and may reuse a page at any time. Given indices into `pages`, `intact` says which
+    it has not reused. A copy is published only if all its pages are still intact once it has ended.
     """
-    left = np.arange(len(pages.keys))
-    while (copier := session.copier) and len(left := left[intact(left)]):
-        sizes = np.array(copier.page_bytes)[pages.pools[left]]
-        count = max(1, int(sizes.cumsum().searchsorted(min(PIECE_BYTES, session.grant.bytes // PIECES), "right")))
-        piece = pages.select(left[:count])
+    remaining = np.arange(len(pages.keys))
+    while (copier := session.copier) and len(remaining := remaining[intact(remaining)]):
+        sizes = np.array(copier.page_bytes)[pages.pools[remaining]]
+        count = max(1, int(sizes.cumsum().searchsorted(min(PIECE_BYTES, session.ops.grant.bytes // PIECES), "right")))
+        piece = pages.select(remaining[:count])
         slots = await session.request(
-            PrepareStore(0, piece.keys, sizes[:count], None, times(piece.depths), piece.labels)
+            PrepareStore(0, piece.keys, sizes[:count], None, evict_order(piece.depths), piece.labels)
         )
         if slots is None or session.copier is None:
             return False
-        done, at = Complete(slots.op), slots.indices
+        done = Complete(slots.op)
+        at = slots.indices
         try:
             if len(at):
                 report = await copier.copy("offload", piece.pools[at], piece.numbers[at], slots, after)
                 if not report.ok:
                     return False
-                if not intact(left[at]).all():
+                if not intact(remaining[at]).all():
                     continue
                 done = Complete(slots.op, True, report.unpacked)
         finally:
-            session.send(done)
-        left = left[count:]
-    return not len(left)
+            session.ops.complete(done)
+        remaining = remaining[count:]
+    return not len(remaining)

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import count
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from kvtide.core.pages.pool import PagePool
 from kvtide.core.protocol.copy import Copy, Direction, Report, parts_of
 from kvtide.core.protocol.host import Complete, FromHost, Grant, PrepareLoad, PrepareStore, Slots, ToHost
 from kvtide.core.protocol.rank import EvictionConfig, Purge
+from kvtide.core.rank.host_ops import NO_GRANT, HostOps
 
 HOST_TIMEOUT_S = 5.0  # a host tier that takes longer to answer counts as absent until its next message
 COPY_CHECK_S = 1.0  # how often to ask the mover about a copy that it has not reported
@@ -44,7 +44,7 @@ class PendingOp:
     direction: Direction | None = None  # set once it has a copy
     read_offsets: Ints | None = None  # of the slots that an onboarding copies
     checks: int = 0  # how often its copy has been overdue
-    due_s: float | None = None  # set at the next tick, since the last one may be a long step ago
+    due_s: float | None = None  # of its copy. Set at the next tick, since the last one may be a long step ago
 
 
 class HostClient:
@@ -64,10 +64,9 @@ class HostClient:
         self._page_bytes = page_bytes
         self._counters = counters
         self._unfilled_reservations = unfilled_reservations
-        self._grant: Grant | None = None
         self._eviction_config: EvictionConfig | None = None
         self._ops: dict[int, PendingOp] = {}
-        self._ids = count(incarnation)
+        self._host = HostOps(incarnation, HOST_TIMEOUT_S, self.send, self._answered)
         self._copies: list[Copy] = []
         self._to_host: list[ToHost] = []
 
@@ -77,7 +76,7 @@ class HostClient:
 
     @property
     def has_disk(self) -> bool:
-        return bool(self.grant_bytes and self._grant and self._grant.disk)
+        return bool(self.grant_bytes and self._host.grant.disk)
 
     @property
     def stuck_s(self) -> float:
@@ -95,7 +94,7 @@ class HostClient:
         return output
 
     def send(self, message: ToHost) -> None:
-        if self._grant:
+        if self._host.grant is not NO_GRANT:
             self._to_host.append(message)
 
     def configure_eviction(self, change: EvictionConfig, whole: EvictionConfig | None) -> None:
@@ -107,32 +106,31 @@ class HostClient:
         """Start to write keyed pages to the host tier, which holds them for the suspended sequence `owner`, if set."""
         pool = self._pool
         pool.begin_copy(pages)
-        op = self._open(pool.keys_of(pages), pages)
+        keys = pool.keys_of(pages)
+        store = PrepareStore(0, keys, pool.sizes[pages], owner, pool.evict_order[pages], pool.labels[pages])
+        moving = [pages] if mode == "move" else []
+        if mode == "backup":
+            store = store._replace(backup=True)
+        elif owner is None and (tenants := len(pool.tenant_bytes)):
+            leaving = np.unique(joined(moving + [other.pages for other in self._ops.values() if other.frees_pages]))
+            coming = bytes_by_tenant(*self._unfilled_reservations(), tenants)
+            store = store._replace(tenant_bytes=pool.tenant_bytes - pool.by_tenant(leaving) + coming)
+        op = self._open(store, keys, pages)
         op.background = owner is None
         if mode == "move":
             op.frees_pages = True
             self.leaving_bytes += pool.bytes_of(pages)
-        store = PrepareStore(op.id, op.keys, pool.sizes[pages], owner, pool.evict_order[pages], pool.labels[pages])
-        if mode == "backup":
-            store = store._replace(backup=True)
-        elif op.background and (tenants := len(pool.tenant_bytes)):
-            leaving = np.unique(joined([other.pages for other in self._ops.values() if other.frees_pages]))
-            coming = bytes_by_tenant(*self._unfilled_reservations(), tenants)
-            store = store._replace(tenant_bytes=pool.tenant_bytes - pool.by_tenant(leaving) + coming)
-        self.send(store)
         return op
 
     def look_up(self, keys: list[Key]) -> PendingOp:
         """Ask the host tier which of these pages it has. It holds their slots until the op is copied or released."""
-        op = self._open(keys, NO_INTS)
-        self.send(PrepareLoad(op.id, keys))
-        return op
+        return self._open(PrepareLoad(0, keys), keys, NO_INTS)
 
     def purge(self, purge: Purge) -> PendingOp:
-        op = self._open([], NO_INTS)
-        self.send(purge._replace(handle=op.id))
-        if self._grant is None:
-            self._give_up(op)
+        op = self._open(purge, [], NO_INTS)
+        if self._host.grant is NO_GRANT:
+            self._host.complete(Complete(op.id))
+            self._answered(Slots(0, op.id, False))
         return op
 
     def onboard(self, op: PendingOp, groups: Ints, pages: Ints, offsets: Ints) -> None:
@@ -154,7 +152,7 @@ class HostClient:
             return
         del self._ops[op.id]
         if op.ok is None:
-            self.send(Complete(op.id))
+            self._host.complete(Complete(op.id))
         if op.frees_pages:
             self.leaving_bytes -= self._pool.bytes_of(op.pages)
         if len(op.pages):
@@ -164,68 +162,61 @@ class HostClient:
         if isinstance(message, Report):
             self._copy_ended(message)
         elif isinstance(message, HostLost):
-            self._grant = None
             self.grant_bytes = 0
             self.take_output()
+            self._host.lose_tier()
             for op in self._unfinished():
-                self._give_up(op)
+                self._answered(Slots(0, op.id, False))
         else:
-            self._from_host(message)
+            if isinstance(message, Grant) and self._host.grant is NO_GRANT and self._eviction_config:
+                self._to_host.append(self._eviction_config)
+            self._host.receive(message)
+            self.grant_bytes = self._host.grant.bytes
 
     def tick(self, now_s: float) -> list[int]:
         """Time out unanswered ops. Returns the ids of overdue copies, whose reports may have been lost."""
+        if not self._ops:
+            return []
+        if expired := self._host.expire(now_s):
+            self._counters["host_timeouts"] += expired
+            self.grant_bytes = 0
         overdue = []
         for op in self._unfinished():
-            if op.due_s is None:
-                op.due_s = now_s + (COPY_CHECK_S if op.direction else HOST_TIMEOUT_S)
-            elif op.due_s > now_s:
-                continue
-            elif op.direction:
+            if op.direction and (op.due_s is None or op.due_s <= now_s):
+                if op.due_s is not None:
+                    op.checks += 1
+                    overdue.append(op.id)
                 op.due_s = now_s + COPY_CHECK_S
-                op.checks += 1
-                overdue.append(op.id)
-            elif op.answer is None:
-                self._counters["host_timeouts"] += 1
-                self.grant_bytes = 0
-                self.send(Complete(op.id))
-                self._give_up(op)
         return overdue
 
     def _unfinished(self) -> list[PendingOp]:
         return [op for op in self._ops.values() if op.ok is None]
 
-    def _open(self, keys: list[Key], pages: Ints) -> PendingOp:
-        op = PendingOp(next(self._ids), keys, pages)
+    def _open(self, message: PrepareStore | PrepareLoad | Purge, keys: list[Key], pages: Ints) -> PendingOp:
+        op = PendingOp(self._host.begin(message), keys, pages)
         self._ops[op.id] = op
         return op
 
-    def _from_host(self, message: FromHost) -> None:
-        if isinstance(message, Grant):
-            if self._grant is None and self._eviction_config:
-                self._to_host.append(self._eviction_config)
-            self._grant = message
-        if self._grant is None or message.incarnation != self._grant.incarnation:
-            return
-        self.grant_bytes = self._grant.bytes
-        if isinstance(message, Slots) and (op := self._ops.get(message.op)) and op.answer is None:
-            op.answer = message
-            if len(op.pages):
-                self._store_answered(op, message)
+    def _answered(self, slots: Slots) -> None:
+        op = self._ops[slots.op]
+        op.answer = slots
+        if not slots.granted:
+            self._end(op, False)
+        elif len(op.pages):
+            self._store_granted(op, slots)
 
-    def _store_answered(self, op: PendingOp, slots: Slots) -> None:
+    def _store_granted(self, op: PendingOp, slots: Slots) -> None:
         if len(slots.indices):
             several = len(self._page_bytes) > 1
             groups = np.array([group_of(key) for key in op.keys])[slots.indices] if several else 0 * slots.indices
             self._copy(op, "offload", groups, op.pages[slots.indices], slots)
-            return
-        if slots.granted:  # the tier has all the pages already
-            self.send(Complete(op.id))
-        self._end(op, slots.granted)
+        else:  # the tier has all the pages already
+            self._host.complete(Complete(op.id))
+            self._end(op, True)
 
     def _copy(self, op: PendingOp, direction: Direction, groups: Ints, pages: Ints, slots: Slots) -> None:
         numbers = self._pool.offsets[pages] // self._pool.sizes[pages]
         op.direction = direction
-        op.due_s = None
         self._copies.append(Copy(op.id, direction, parts_of(groups, numbers, slots, self._page_bytes), op.background))
 
     def _copy_ended(self, report: Report) -> None:
@@ -234,18 +225,14 @@ class HostClient:
             return  # a repeated report
         if not report.ok:
             self._counters["failed_copies"] += 1
-            self.send(Complete(op.id, False, report.unpacked))
+            self._host.complete(Complete(op.id, False, report.unpacked))
         elif op.read_offsets is None:
             self._counters["offload_bytes"] += self._pool.bytes_of(op.pages[op.answer.indices])
-            self.send(Complete(op.id, True, report.unpacked))
+            self._host.complete(Complete(op.id, True, report.unpacked))
         else:
             self._counters["onboard_bytes"] += self._pool.bytes_of(op.pages)
-            self.send(Complete(op.id, read=op.read_offsets))
+            self._host.complete(Complete(op.id, read=op.read_offsets))
         self._end(op, report.ok)
-
-    def _give_up(self, op: PendingOp) -> None:
-        op.answer = Slots(0, op.id, False)
-        self._end(op, False)
 
     def _end(self, op: PendingOp, ok: bool) -> None:
         op.ok = ok

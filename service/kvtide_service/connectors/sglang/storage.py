@@ -20,7 +20,7 @@ from kvtide.errors import InputError
 from kvtide_service.connectors.client import Client
 from kvtide_service.connectors.key_context import KeyContext
 from kvtide_service.connectors.options import Options
-from kvtide_service.connectors.pages import Pages, load, store, times
+from kvtide_service.connectors.pages import Pages, evict_order, load, store
 from kvtide_service.connectors.session import Session
 from kvtide_service.connectors.sglang.internals import Scheduler
 from kvtide_service.connectors.sglang.settings import KeyParts
@@ -93,7 +93,7 @@ class KVTideStorage(HiCacheStorage):  # type: ignore[misc]
         async def get(session: Session, root: Key) -> list[bool]:
             pages = self._pages(root, keys, host_indices, extra_info)
             arrived: list[bool] = (await load(session, pages, None)).tolist()
-            session.send(Touch(pages.keys, times(pages.depths), len(keys)))
+            session.send(Touch(pages.keys, evict_order(pages.depths), len(keys)))
             return arrived
 
         return self._with_root(get) or [False] * len(keys)
