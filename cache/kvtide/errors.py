@@ -15,3 +15,8 @@ class NotFiniteError(ArithmeticError):
 
 class KVLostError(RuntimeError):
     """An edited sequence's KV was dropped, and its tokens alone would not give the same KV again."""
+
+
+def first_line(error: BaseException) -> str:
+    """The start of a library's message, to quote in one of ours."""
+    return str(error).strip().partition("\n")[0][:300].rstrip(".") or type(error).__name__

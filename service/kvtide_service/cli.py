@@ -1,4 +1,4 @@
-"""The `kvtide` command."""
+"""The `kvtide` command. A subcommand that needs numpy, torch or Ray is imported only when it runs."""
 
 import os
 import sys
@@ -8,9 +8,12 @@ import typer
 
 from kvtide.errors import InputError
 from kvtide_service.client.errors import KVTideError
-from kvtide_service.client.sync import Client
+from kvtide_service.commands.generate import generate
+from kvtide_service.commands.nodes import budget, drain
 from kvtide_service.commands.remote import with_client
 from kvtide_service.commands.show import plain
+from kvtide_service.commands.status import status
+from kvtide_service.commands.top import top
 from kvtide_service.logs import configure_logs
 from kvtide_service.settings.config import Settings, parse_size
 from kvtide_service.settings.flags import JsonFlag, with_settings
@@ -56,65 +59,8 @@ def simulate(settings: Simulation, as_json: JsonFlag = False) -> None:
     simulate(settings, as_json=as_json)
 
 
-@app.command()
-@with_client
-def status(client: Client, as_json: JsonFlag = False) -> None:
-    """Show a running service's ranks, tiers and queue."""
-    from kvtide_service.commands.status import status
-
-    status(client, as_json=as_json)
-
-
-@app.command()
-@with_client
-def top(client: Client, interval: Annotated[float, typer.Option(help="Seconds between frames.")] = 1) -> None:
-    """Watch a running service's ranks, tiers and queue, until Ctrl-C."""
-    from kvtide_service.commands.top import top
-
-    top(client, interval)
-
-
-@app.command()
-@with_client
-def generate(
-    client: Client,
-    prompt: Annotated[str, typer.Argument(help="Text, or - for standard input.")],
-    max_new_tokens: Annotated[int | None, typer.Option(help="By default 256, or what the context has left.")] = None,
-    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0,
-    seed: int | None = None,
-    raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
-    tokenizer: Annotated[str | None, typer.Option(help="By default that of the service's model.")] = None,
-) -> None:
-    """Stream a running service's answer to a prompt."""
-    from kvtide_service.commands.generate import generate
-
-    generate(client, prompt, tokenizer, max_new_tokens, raw=raw, temperature=temperature, seed=seed)
-
-
-@app.command()
-@with_client
-def budget(
-    client: Client,
-    size: Annotated[str, typer.Argument(help="For each node, such as 40GiB.")],
-    node: Annotated[str, typer.Option(help="Only for the node whose id begins so.")] = "",
-) -> None:
-    """Change a running service's host budget."""
-    from kvtide_service.commands.budget import budget
-
-    budget(client, parse_size("the budget", size), node)
-
-
-@app.command()
-@with_client
-def drain(
-    client: Client,
-    node: Annotated[str, typer.Argument(help="The start of its id, as `kvtide status` shows it.")],
-    undo: Annotated[bool, typer.Option("--undo", help="Give the node ranks again.")] = False,
-) -> None:
-    """Move a running service's requests off a node, and stop its ranks."""
-    from kvtide_service.commands.drain import drain
-
-    drain(client, node, undo=undo)
+for _command in status, top, generate, budget, drain:
+    app.command()(with_client(_command))
 
 
 @app.command()

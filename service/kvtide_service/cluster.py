@@ -14,7 +14,7 @@ from collections.abc import Awaitable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
-from kvtide.errors import InputError
+from kvtide.errors import InputError, first_line
 from kvtide_service.reaper import MARK, reaped_folder
 
 T = TypeVar("T")
@@ -71,10 +71,6 @@ class RaySession:
                 task.cancel()
         self.failed = True
         raise RayFailed(f"Ray has failed: {cause}. Check this machine's memory and load, and start kvtide again.")
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
 
 
 @contextmanager

@@ -26,7 +26,7 @@ from kvtide.core.pages.arrays import Ints, Tokens
 from kvtide.engines.eos import read_eos_tokens
 from kvtide.engines.linear import prepack_linears
 from kvtide.engines.rope_check import check_rope
-from kvtide.errors import InputError
+from kvtide.errors import InputError, first_line
 from kvtide.layout.files import local_folder, read_json
 from kvtide.layout.groups import Dtype
 from kvtide.layout.resolve import load_config
@@ -125,10 +125,6 @@ def _check_weight_files(name: str) -> None:
                 pass
         except (SafetensorError, OSError) as error:
             raise InputError(f"cannot load {file}: {first_line(error)}. Download it again.") from error
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
 
 
 def _identity(module: Any) -> bytes:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from kvtide.core.batch import Batch, Sampling
 from kvtide.core.pages.arrays import Ints, Tokens
-from kvtide.engines.model import LoadedModel, first_line
+from kvtide.engines.model import LoadedModel
+from kvtide.errors import first_line
 from kvtide.layout.resolve import resolve_layout
 from kvtide.memory.pool import Pool
 from kvtide.ops.formats import fp8_scale

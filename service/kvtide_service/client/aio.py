@@ -12,7 +12,7 @@ import grpc
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.base import UNARY_METHODS, BaseClient, R, unchanged
 from kvtide_service.client.calls import CLOSED, HUNG_UP, REDIAL_S, Calls, Deadline, needs_own_stream, unwrap
-from kvtide_service.client.errors import KVTideError, Source, closed, from_rpc, translated
+from kvtide_service.client.errors import KVTideError, closed, from_rpc, guarded, translated
 from kvtide_service.client.readiness import POLL_S, Readiness
 from kvtide_service.client.results import Event
 
@@ -68,9 +68,8 @@ class AsyncClient(BaseClient):
 
     async def import_kv(self, parts: AsyncIterable[pb.KVPart] | Iterable[pb.KVPart]) -> int:
         """As `Client.import_kv`, and it also takes an async iterable."""
-        with Source() as source:
-            guarded = source.guard(parts) if isinstance(parts, Iterable) else source.guard_async(parts)
-            return await self._call("Import", guarded, lambda response: int(response.tokens), None)
+        with guarded(parts) as feed:
+            return await self._call("Import", feed, lambda response: int(response.tokens), None)
 
     @cached_property
     def _channel(self) -> Any:

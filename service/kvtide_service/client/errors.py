@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Self, TypeVar
+from typing import TypeVar
 
 import grpc
 
@@ -92,28 +92,26 @@ def translated() -> Iterator[None]:
         raise from_rpc(error) from None
 
 
-class Source:
-    """gRPC would swallow an error of the iterator that feeds a call. This ends the feed, and raises it afterwards."""
+@contextmanager
+def guarded(items: Iterable[T] | AsyncIterable[T]) -> Iterator[Iterator[T] | AsyncIterator[T]]:
+    """Wrap the iterator that feeds a call. gRPC would swallow its error, so this ends the feed and raises it later."""
+    errors: list[Exception] = []
 
-    def __init__(self) -> None:
-        self._error: Exception | None = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        if self._error:
-            raise self._error
-
-    def guard(self, items: Iterable[T]) -> Iterator[T]:
+    def feed(source: Iterable[T]) -> Iterator[T]:
         try:
-            yield from items
+            yield from source
         except Exception as error:
-            self._error = error
+            errors.append(error)
 
-    async def guard_async(self, items: AsyncIterable[T]) -> AsyncIterator[T]:
+    async def feed_async(source: AsyncIterable[T]) -> AsyncIterator[T]:
         try:
-            async for item in items:
+            async for item in source:
                 yield item
         except Exception as error:
-            self._error = error
+            errors.append(error)
+
+    try:
+        yield feed(items) if isinstance(items, Iterable) else feed_async(items)
+    finally:
+        if errors:
+            raise errors[0]

@@ -13,7 +13,7 @@ from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.base import BaseClient, R, unchanged
 from kvtide_service.client.calls import CLOSED, HUNG_UP, REDIAL_S, Calls, Deadline, needs_own_stream, unwrap
 from kvtide_service.client.channel import Access
-from kvtide_service.client.errors import KVTideError, Source, from_rpc, translated
+from kvtide_service.client.errors import KVTideError, from_rpc, guarded, translated
 from kvtide_service.client.readiness import POLL_S, Readiness
 from kvtide_service.client.results import Event, Result
 from kvtide_service.net.addresses import DEFAULT_ADDRESS
@@ -64,8 +64,8 @@ class Client(BaseClient):
 
     def import_kv(self, parts: Iterable[pb.KVPart]) -> int:
         """Store what `export_kv` yielded. Returns how many tokens the cache now has of that prompt."""
-        with Source() as source:
-            return self._call("Import", source.guard(parts), lambda response: int(response.tokens), None)
+        with guarded(parts) as feed:
+            return self._call("Import", feed, lambda response: int(response.tokens), None)
 
     def _call(
         self, rpc: str, request: object, convert: Callable[[Any], R] = unchanged, timeout: float | None = 30

@@ -11,7 +11,7 @@ from typing import Any
 from rich.padding import Padding
 from rich.text import Text
 
-from kvtide.errors import InputError
+from kvtide.errors import InputError, first_line
 from kvtide_service.client.aio import AsyncClient
 from kvtide_service.client.results import Result
 from kvtide_service.commands.serve import with_service
@@ -94,7 +94,7 @@ def _load() -> tuple[Any, Any]:
     try:
         return AutoTokenizer.from_pretrained(MODEL), AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     except OSError as error:
-        raise InputError(f"cannot download {MODEL}: {str(error).splitlines()[0]}") from None
+        raise InputError(f"cannot download {MODEL}: {first_line(error)}.") from None
 
 
 async def _converse(tokenizer: Any, advance: Callable[[], None], service: Service) -> tuple[list[Turn], Turn, Turn]:

@@ -2,12 +2,11 @@
 
 import sys
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Annotated, Any
 
-import numpy as np
+import typer
 
-from kvtide.errors import InputError
-from kvtide_service.client.requests import Options
+from kvtide.errors import InputError, first_line
 from kvtide_service.client.sync import Client
 from kvtide_service.commands.show import printable
 
@@ -16,14 +15,18 @@ DEFAULT_NEW_TOKENS = 256
 
 def generate(
     client: Client,
-    text: str,
-    tokenizer_name: str | None,
-    max_new_tokens: int | None,
-    *,
-    raw: bool,
-    **options: Unpack[Options],
+    prompt: Annotated[str, typer.Argument(help="Text, or - for standard input.")],
+    max_new_tokens: Annotated[int | None, typer.Option(help="By default 256, or what the context has left.")] = None,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0,
+    seed: int | None = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
+    tokenizer_name: Annotated[
+        str | None, typer.Option("--tokenizer", help="By default that of the service's model.")
+    ] = None,
 ) -> None:
+    """Stream a running service's answer to a prompt."""
     service = client.describe()  # first, since importing transformers takes seconds
+    import numpy as np
     from transformers import TextStreamer
 
     class Printer(TextStreamer):
@@ -31,7 +34,7 @@ def generate(
             print(printable(text, keep="\n\t"), end="\n" * stream_end, flush=True)
 
     tokenizer = _load_tokenizer(tokenizer_name or service.model)
-    text = sys.stdin.read() if text == "-" else text
+    text = sys.stdin.read() if prompt == "-" else prompt
     if raw or not tokenizer.chat_template:
         tokens = tokenizer.encode(text)
     else:
@@ -40,7 +43,7 @@ def generate(
     if max_new_tokens is None:
         max_new_tokens = max(1, min(DEFAULT_NEW_TOKENS, service.max_seq_len - len(tokens)))
     printer: Any = Printer(tokenizer, skip_special_tokens=True)
-    for event in client.stream(tokens, max_new_tokens, **options):
+    for event in client.stream(tokens, max_new_tokens, temperature=temperature, seed=seed):
         printer.put(np.array(event.tokens, np.int64))
         if result := event.result:
             printer.end()
@@ -59,8 +62,7 @@ def _load_tokenizer(name: str) -> Any:
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)  # the name may be the service's choice
     except (OSError, ValueError) as error:
-        cause = str(error).partition("\n")[0]
-        raise InputError(f"cannot load a tokenizer from {name}. Name one with --tokenizer. {cause}") from None
+        raise InputError(f"cannot load a tokenizer from {name}: {first_line(error)}. Set --tokenizer.") from None
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers makes of a folder with only a config
         raise InputError(f"{name} has no tokenizer's files. Name a tokenizer with --tokenizer.")
     return tokenizer

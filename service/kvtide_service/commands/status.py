@@ -7,17 +7,19 @@ from google.protobuf.message import Message
 from rich.console import Group
 from rich.text import Text
 
-from kvtide.core.coordinator.hit_stats import TIERS
 from kvtide_proto.v1 import coordinator_pb2 as pb
+from kvtide_service.client.results import Cached
 from kvtide_service.client.sync import Client
 from kvtide_service.commands.show import estimates, misses, out, plain, print_json, size, table
+from kvtide_service.settings.flags import JsonFlag
 
 SHOWN_WAITS = 10
 SHOWN_STALL_S = 2
 STATES = ("free", "cached", "held", "in flight")
 
 
-def status(client: Client, *, as_json: bool) -> None:
+def status(client: Client, as_json: JsonFlag = False) -> None:
+    """Show a running service's ranks, tiers and queue."""
     answer = client.status(timeout=10)
     if as_json:
         print_json(_plain_data(answer))
@@ -44,7 +46,7 @@ def status(client: Client, *, as_json: bool) -> None:
     if failed := answer.counters["ended_failed"]:
         out.print(f"{failed:,} requests have failed on a rank. The log has their causes.")
     cache = answer.cache
-    hits = ", ".join(f"{cache.hit_tokens[tier]:,} from the {tier}" for tier in TIERS)
+    hits = ", ".join(f"{cache.hit_tokens[tier]:,} from the {tier}" for tier in Cached._fields)
     out.print(plain(f"hit rate {cache.hit_rate:.1%} with {cache.eviction} eviction; tokens: {hits}"))
     out.print(f"missed {misses(cache.missed_tokens)}")
     out.print(estimates({estimate.size_ratio: estimate.hit_rate for estimate in cache.estimates}))
@@ -65,9 +67,9 @@ def waiting(answer: pb.StatusResponse) -> Group:
         plain(", ".join([f"{len(answer.waiting):,} waiting", *(f"{n:,} for {cause}" for cause, n in causes)]))
     )
     waits = [(w.request_id, w.tenant, f"{w.waited_s:.1f} s", w.explanation) for w in answer.waiting[:SHOWN_WAITS]]
-    return (
-        Group(summary, table(("request", "tenant", "waited", "because"), waits, (0, 1, 3))) if waits else Group(summary)
-    )
+    if not waits:
+        return Group(summary)
+    return Group(summary, table(("request", "tenant", "waited", "because"), waits, (0, 1, 3)))
 
 
 def _sizes(usage: pb.Usage) -> list[str]:

@@ -2,7 +2,9 @@
 
 import time
 from collections import Counter
+from typing import Annotated
 
+import typer
 from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
@@ -18,14 +20,14 @@ BAR_CELLS = 20
 LEGEND = "# held   > in flight   + cached   . free"
 
 
-def top(client: Client, interval_s: float) -> None:
-    """In a terminal it runs until Ctrl-C. Into a pipe it prints one frame."""
-    if not 0.1 <= interval_s <= 3600:
-        raise InputError(f"--interval cannot be {interval_s:g}: it should be from 0.1 to 3600 seconds.")
+def top(client: Client, interval: Annotated[float, typer.Option(help="Seconds between frames.")] = 1) -> None:
+    """Watch a running service's ranks, tiers and queue, until Ctrl-C. Into a pipe it prints one frame."""
+    if not 0.1 <= interval <= 3600:
+        raise InputError(f"--interval cannot be {interval:g}: it should be from 0.1 to 3600 seconds.")
     before, before_s = client.status(timeout=10), time.monotonic()
     with Live(frame(before, before, 1), console=out, screen=out.is_terminal, auto_refresh=False) as live:
         while True:
-            time.sleep(interval_s)
+            time.sleep(interval)
             try:
                 now, now_s = client.status(timeout=10), time.monotonic()
             except (Unavailable, DeadlineExceeded) as error:

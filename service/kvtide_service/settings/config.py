@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import Field, TypeAdapter, ValidationError, ValidationInfo, field_validator, model_validator
+from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
 
 from kvtide.errors import InputError
@@ -73,17 +74,7 @@ class Sizing(BaseSettings):
         if problems[0]["type"] == "missing":
             raise InputError(f"{flag} is missing. {cls.model_fields[name].description}")
         source = flag if name in flags else f"KVTIDE_{name.upper()}" if name in in_environment else f"{name} in {file}"
-        cause = " or ".join(
-            problem["msg"].removeprefix("Value error, ").removeprefix("Input should be ")
-            for problem in problems
-            if problem["loc"][0] == name
-        )
-        if problems[0]["type"].startswith("byte_size"):
-            cause = A_SIZE
-        wanted = (
-            cause if cause == problems[0]["msg"] or problems[0]["type"] == "value_error" else f"it should be {cause}"
-        )
-        raise InputError(f"{source} cannot be {problems[0]['input']!r}: {wanted}.")
+        raise _refusal(source, [problem for problem in problems if problem["loc"][0] == name])
 
     @field_validator("*", mode="before")
     @classmethod
@@ -244,8 +235,15 @@ def parse_size(name: str, text: str) -> int:
     try:
         return int(TypeAdapter(Size).validate_python(text))
     except ValidationError as error:
-        problem = error.errors()[0]
-    cause = (
-        problem["msg"].removeprefix("Value error, ") if problem["type"] == "value_error" else f"it should be {A_SIZE}"
-    )
-    raise InputError(f"{name} cannot be {text!r}: {cause}.")
+        raise _refusal(name, error.errors()) from None
+
+
+def _refusal(source: str, problems: list[ErrorDetails]) -> InputError:
+    """The error for one value, which has a problem for each type that it could have had."""
+    first = problems[0]
+    cause = " or ".join(re.sub("^(Value error,|Input should be) ", "", problem["msg"]) for problem in problems)
+    if first["type"].startswith("byte_size"):
+        cause = A_SIZE
+    if cause != first["msg"] and first["type"] != "value_error":
+        cause = f"it should be {cause}"
+    return InputError(f"{source} cannot be {first['input']!r}: {cause}.")

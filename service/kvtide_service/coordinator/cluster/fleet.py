@@ -13,9 +13,8 @@ from ray.util.placement_group import get_placement_group, placement_group_table,
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from kvtide.core.protocol.connector import ModelInfo
-from kvtide.errors import InputError
+from kvtide.errors import InputError, first_line
 from kvtide_service.actors.host.connectors import first_engine
-from kvtide_service.cluster import first_line
 from kvtide_service.coordinator.cluster.node import NodeActors, NodePlan, settings_of
 from kvtide_service.coordinator.cluster.topology import (
     Node,

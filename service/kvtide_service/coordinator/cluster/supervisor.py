@@ -11,7 +11,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from kvtide_service.cluster import first_line
+from kvtide.errors import first_line
 from kvtide_service.net.stream import Endpoint, dial
 
 log = logging.getLogger(__name__)

@@ -1,0 +1,43 @@
+"""kvtide budget, and kvtide drain"""
+
+import time
+from typing import Annotated
+
+import typer
+
+from kvtide_service.client.sync import Client
+from kvtide_service.commands import show
+from kvtide_service.commands.show import out, plain
+from kvtide_service.settings.config import parse_size
+
+WAIT_S = 10.0  # for memory to go back, so that `budget` prints the result
+POLL_S = 0.1
+
+
+def budget(
+    client: Client,
+    size: Annotated[str, typer.Argument(help="For each node, such as 40GiB.")],
+    node: Annotated[str, typer.Option(help="Only for the node whose id begins so.")] = "",
+) -> None:
+    """Change a running service's host budget."""
+    status = client.set_budget(parse_size("the budget", size), node=node)
+    deadline = time.monotonic() + WAIT_S
+    while any(one.committed_bytes > one.host_budget.bytes for one in status.nodes) and time.monotonic() < deadline:
+        time.sleep(POLL_S)
+        status = client.status()
+    for one in status.nodes:
+        committed = show.size(one.committed_bytes)
+        out.print(plain(f"node {one.node[:8]}: {committed} committed, {one.host_budget.explanation}"))
+
+
+def drain(
+    client: Client,
+    node: Annotated[str, typer.Argument(help="The start of its id, as `kvtide status` shows it.")],
+    undo: Annotated[bool, typer.Option("--undo", help="Give the node ranks again.")] = False,
+) -> None:
+    """Move a running service's requests off a node, and stop its ranks. Returns once they have stopped."""
+    status = client.drain(node, undo=undo)
+    while not undo and any(one.node.startswith(node) and one.draining for one in status.nodes):
+        time.sleep(POLL_S)
+        status = client.status()
+    out.print(plain(f"node {node} {'takes requests again' if undo else 'is drained'}"))
