@@ -18,7 +18,7 @@ from torch import Tensor
 
 from kvtide.core.packing import RAW, PackedFormat, Packing
 from kvtide.transfer.cuda import CudaDevice
-from kvtide.transfer.device import Device
+from kvtide.transfer.device import Gpu
 from kvtide.transfer.open import open_mover
 
 WAYS = ("kvtide", "one copy", "cuMemcpyBatchAsync", "copy_ loop")
@@ -50,7 +50,7 @@ CASES = {(64, 32 << 10): {"bf16 KV": SMALL + LARGE, "random": LARGE}, (1, 737_28
 
 class Bench(NamedTuple):
     kv: Tensor  # bf16, on the device. It is repeated to fill a pool
-    gpu: Device
+    gpu: Gpu
     open_mover: OpenMover
     synchronize: Callable[[], None]  # with the stream that computes
     host_bytes: int

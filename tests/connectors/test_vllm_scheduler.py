@@ -24,7 +24,7 @@ from connectors.modelless import BLOCK, CHUNKED, FULL, MLA, SHORT_WINDOW, STATE,
 from connectors.service import host_pid, socket_name, stopped
 from connectors.vllm_rig import fresh, landed, stored
 from kvtide.errors import InputError
-from kvtide.transfer.background import Started
+from kvtide.transfer.background import IssuedCopy
 from kvtide.transfer.cpu import CpuCopier
 from kvtide_service import DeadlineExceeded
 from kvtide_service.connectors.vllm import KVTideConnector
@@ -295,7 +295,7 @@ def test_a_host_tier_that_hangs_or_dies_fails_no_request_and_is_used_again(serve
 
     assert engine.scheduler.reset_prefix_cache()
     request = engine.add(tokens, 20)
-    with patch.object(CpuCopier, "start", lambda *_: os.kill(pid, signal.SIGKILL) or time.sleep(0.2) or Started()):
+    with patch.object(CpuCopier, "start", lambda *_: os.kill(pid, signal.SIGKILL) or time.sleep(0.2) or IssuedCopy()):
         pid = host_pid(served)
         until(lambda: engine.step() or request.status == RequestStatus.RUNNING)
     engine.finish()

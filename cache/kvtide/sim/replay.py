@@ -43,7 +43,7 @@ class Spread(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ReplayResult:
     finished: int
     refused: int
     first_refusal: str
@@ -85,7 +85,7 @@ class Replay:
         self._sample_every_s, self._sample_at_s = cluster.world.cost.step_s, 0.0
         cluster.on_notice, cluster.on_step = self._notice, self._step
 
-    def run(self) -> Outcome:
+    def run(self) -> ReplayResult:
         workload, cluster, clock = self._workload, self._cluster, self._clock
         while clock.advance():  # until the host tier has given its grants
             pass
@@ -178,13 +178,13 @@ class Replay:
             self.samples, self._sample_every_s = self.samples[::2], 2 * self._sample_every_s
         self._sample_at_s = self._clock.now_s + self._sample_every_s
 
-    def _outcome(self, seconds: float) -> Outcome:
+    def _outcome(self, seconds: float) -> ReplayResult:
         cluster, totals, hit_stats = self._cluster, self._totals, self._cluster.coordinator.hit_stats
         counters = [rank.core.counters for rank in cluster.ranks.values()]
         ranks = sum(counters, Counter[str]())
         # With drafts a step yields several tokens, and the bound falls in proportion.
         tokens_a_step = max(1.0, totals["output"] / max(1, self._batches))
-        return Outcome(
+        return ReplayResult(
             finished=len(self._queue_waits_s),
             refused=cluster.coordinator.counters["refused"],
             first_refusal=self._first_refusal,

@@ -16,7 +16,7 @@ from kvtide.sim.traces import TraceRequest
 POINTS = 9
 
 
-class Keyed(NamedTuple):
+class KeyedRequest(NamedTuple):
     keys: list[Key]
     prompt_tokens: int
     output_tokens: int
@@ -28,17 +28,17 @@ class Point(NamedTuple):
     lru: float
 
 
-def keyed(requests: Sequence[TraceRequest], block_size: int) -> list[Keyed]:
+def keyed(requests: Sequence[TraceRequest], block_size: int) -> list[KeyedRequest]:
     """Each request's keys. Equal ones are one object, since agents' traces repeat theirs hundreds of times."""
     known: dict[Key, Key] = {}
     each = (request.keys(block_size) for request in requests)
     return [
-        Keyed(list(map(known.setdefault, keys, keys)), request.prompt_tokens, request.output_tokens)
+        KeyedRequest(list(map(known.setdefault, keys, keys)), request.prompt_tokens, request.output_tokens)
         for request, keys in zip(requests, each, strict=True)
     ]
 
 
-def hit_tokens(requests: Sequence[Keyed], policy: EvictionPolicy, block_size: int, cache_blocks: int) -> Ints:
+def hit_tokens(requests: Sequence[KeyedRequest], policy: EvictionPolicy, block_size: int, cache_blocks: int) -> Ints:
     """What each request finds cached. Running takes no time here, so all of the memory is cache."""
     pool, hits, root = PagePool(1), [], root_key(b"")
     pool.grow(cache_blocks, cache_blocks)
@@ -61,14 +61,14 @@ def hit_tokens(requests: Sequence[Keyed], policy: EvictionPolicy, block_size: in
     return np.array(hits)
 
 
-def sweep_sizes(requests: Sequence[Keyed], block_size: int) -> list[int]:
+def sweep_sizes(requests: Sequence[KeyedRequest], block_size: int) -> list[int]:
     """Doubling sizes in tokens, the last of which holds every block of the trace."""
     blocks = len({key for request in requests for key in request.keys})
     top = max(0, blocks - 1).bit_length()
     return [block_size << power for power in range(max(0, top + 1 - POINTS), top + 1)]
 
 
-def sweep_point(requests: Sequence[Keyed], block_size: int, cache_tokens: int) -> Point:
+def sweep_point(requests: Sequence[KeyedRequest], block_size: int, cache_tokens: int) -> Point:
     blocks, total = max(1, cache_tokens // block_size), sum(request.prompt_tokens for request in requests)
 
     def rate(eviction: str) -> float:

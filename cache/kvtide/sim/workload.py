@@ -7,7 +7,7 @@ import numpy as np
 
 from kvtide.core.pages.arrays import Ints
 from kvtide.core.pages.footprint import Footprint
-from kvtide.sim.traces import Prefix, TraceRequest
+from kvtide.sim.traces import TraceBlocks, TraceRequest
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,9 @@ def synthetic(
 def documents(ids: Ints, blocks: int, question_tokens: int = 600, output_tokens: int = 100) -> list[TraceRequest]:
     """A request about each of these documents, a second apart. A document is this many blocks of 512 tokens."""
     return [
-        TraceRequest(at, 512 * blocks + question_tokens, output_tokens, at, Prefix(0, 512, start, np.array([blocks])))
+        TraceRequest(
+            at, 512 * blocks + question_tokens, output_tokens, at, TraceBlocks(0, 512, start, np.array([blocks]))
+        )
         for at, start in enumerate(ids[:, None] * blocks)
     ]
 
@@ -44,7 +46,7 @@ def conversations(count: int, turns: int, seed: int = 0) -> list[TraceRequest]:
     times = random.random((count, 1)) * turns + random.uniform(0.7, 1.3, (count, turns)).cumsum(axis=1)
     requests = []
     for serial, (which, turn) in enumerate(zip(*np.divmod(times.argsort(axis=None), turns), strict=True)):
-        prefix = Prefix(int(which), 512, np.zeros(1, np.int64), blocks[which, turn : turn + 1])
+        prefix = TraceBlocks(int(which), 512, np.zeros(1, np.int64), blocks[which, turn : turn + 1])
         lengths = 512 * int(blocks[which, turn]) + 100, int(outputs[which, turn])
         requests.append(TraceRequest(float(times[which, turn]), *lengths, serial, prefix))
     return requests

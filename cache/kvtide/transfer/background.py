@@ -15,7 +15,7 @@ from kvtide.core.pages.arrays import Ints
 from kvtide.core.protocol.copy import Copy, Report
 from kvtide.memory.pinning import PinnedArena
 from kvtide.transfer.checks import checked
-from kvtide.transfer.device import Event
+from kvtide.transfer.device import StreamEvent
 
 log = logging.getLogger(__name__)
 
@@ -24,18 +24,18 @@ Fence = TypeVar("Fence")
 _STARTED_AT_ONCE = 2  # enough to keep the link busy, and few enough that an urgent copy can still pass the rest
 
 
-class Started(NamedTuple):
-    events: Sequence[Event] = ()  # the copy is over once they all are
+class IssuedCopy(NamedTuple):
+    events: Sequence[StreamEvent] = ()  # the copy is over once they all are
     unpacked: Sequence[int] = ()  # for its report
 
 
-class Copier(Protocol[Fence]):
+class ByteCopier(Protocol[Fence]):
     """Moves the bytes of copies that have been checked, and whose slabs are ready."""
 
     def fence(self) -> Fence:
         """Mark the compute that the calling thread has issued so far, without waiting for it."""
 
-    def start(self, copy: Copy, after: Fence) -> Started:
+    def start(self, copy: Copy, after: Fence) -> IssuedCopy:
         """Issue a copy. If this raises, nothing of the copy still runs.
 
         One thread calls it for offloads, and another for onboards.
@@ -49,7 +49,7 @@ class BackgroundMover:
     """
 
     def __init__(
-        self, pools: Sequence[Tensor], arena: PinnedArena, copier: Copier[Any], on_done: Callable[[], None]
+        self, pools: Sequence[Tensor], arena: PinnedArena, copier: ByteCopier[Any], on_done: Callable[[], None]
     ) -> None:
         """`pools[g]` is uint8 [pages, fragments, fragment_bytes]. The mover owns `arena` from here on."""
         self._pools = pools
@@ -97,15 +97,15 @@ class BackgroundMover:
             lane.close()
         self.arena.close()
 
-    def _start(self, copy: Copy, after: object) -> Started:
+    def _start(self, copy: Copy, after: object) -> IssuedCopy:
         copy = checked(copy, self._pools, self.arena)
         for part in copy.parts:
             slabs = np.concatenate((part.offsets, part.fallbacks)) // self.arena.slab_bytes
             self.arena.wait(np.bincount(slabs).nonzero()[0].tolist())
         return self._copier.start(copy, after)
 
-    def _report(self, copy_id: int, outcome: Started | Exception) -> None:
-        if isinstance(outcome, Started):
+    def _report(self, copy_id: int, outcome: IssuedCopy | Exception) -> None:
+        if isinstance(outcome, IssuedCopy):
             self._reports.append(Report(copy_id, True, tuple(outcome.unpacked)))
         else:
             log.warning("copy %d failed: %s", copy_id, repr(outcome))
@@ -123,13 +123,16 @@ class _Lane:
     """
 
     def __init__(
-        self, name: str, start: Callable[[Copy, object], Started], report: Callable[[int, Started | Exception], None]
+        self,
+        name: str,
+        start: Callable[[Copy, object], IssuedCopy],
+        report: Callable[[int, IssuedCopy | Exception], None],
     ) -> None:
         self._start = start
         self._report = report
         # The pages that the core holds for copies bound the first queue. None ends a thread.
         self._waiting: PriorityQueue[tuple[bool, int, Copy | None, object]] = PriorityQueue()
-        self._started: SimpleQueue[tuple[int, Started] | None] = SimpleQueue()
+        self._started: SimpleQueue[tuple[int, IssuedCopy] | None] = SimpleQueue()
         self._turns = count()
         self._room = threading.Semaphore(_STARTED_AT_ONCE)
         self._watcher = threading.Thread(target=self._watch, name=f"kvtide-{name}-watch", daemon=True)
@@ -157,7 +160,7 @@ class _Lane:
 
     def _watch(self) -> None:
         for copy_id, started in iter(self._started.get, None):
-            outcome: Started | Exception = started
+            outcome: IssuedCopy | Exception = started
             for event in started.events:  # all of them, even after a failure: a report promises bytes at rest
                 try:
                     event.synchronize()
@@ -165,7 +168,7 @@ class _Lane:
                     outcome = error
             self._end(copy_id, outcome)
 
-    def _end(self, copy_id: int, outcome: Started | Exception) -> None:
+    def _end(self, copy_id: int, outcome: IssuedCopy | Exception) -> None:
         self._room.release()
         self._report(copy_id, outcome)
 

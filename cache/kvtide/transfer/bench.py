@@ -26,7 +26,7 @@ _SLAB_BYTES = 64 << 20
 _ROUNDS = 7
 
 
-class Row(NamedTuple):
+class TransferRates(NamedTuple):
     """GB/s, each the best of several rounds, since other work on the machine only ever slows a copy.
 
     The limit is one contiguous copy, in whichever direction is faster.
@@ -38,7 +38,7 @@ class Row(NamedTuple):
     limit_gbps: float
 
 
-def bench_transfer(device: str, total_bytes: int) -> Iterator[Row]:
+def bench_transfer(device: str, total_bytes: int) -> Iterator[TransferRates]:
     """One row for each shape, moving `total_bytes` rounded down to whole blocks, and at least one block."""
     target = _parse_device(device)
     if total_bytes <= 0:
@@ -69,7 +69,7 @@ def _check_room(device: torch.device, size_bytes: int) -> None:
             raise InputError(f"the benchmark needs {needed:,} bytes of {name} memory; {free:,} are free. Lower --size.")
 
 
-def _bench(device: torch.device, count: int, fragments: int, fragment_bytes: int) -> Row:
+def _bench(device: torch.device, count: int, fragments: int, fragment_bytes: int) -> TransferRates:
     """Move `count` blocks between a random half of a pool and a random half of an arena, as long churn leaves them."""
     page_bytes = fragments * fragment_bytes
     size_bytes = count * page_bytes
@@ -114,7 +114,7 @@ def _bench(device: torch.device, count: int, fragments: int, fragment_bytes: int
                 raise RuntimeError(f"a round trip changed blocks of {fragments} x {fragment_bytes:,} bytes")
             rounds.append((store, load, out, back))
     store, load, out, back = (size_bytes / min(times) / 1e9 for times in zip(*rounds[1:], strict=True))
-    return Row(f"{fragments} x {fragment_bytes:,} B", store, load, max(out, back))
+    return TransferRates(f"{fragments} x {fragment_bytes:,} B", store, load, max(out, back))
 
 
 def _page_aligned(size_bytes: int, device: torch.device) -> Tensor:

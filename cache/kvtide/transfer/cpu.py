@@ -12,7 +12,7 @@ from torch import Tensor
 from kvtide.core.packing import PackedFormat
 from kvtide.core.protocol.copy import Copy, Part
 from kvtide.memory.pinning import PinnedArena
-from kvtide.transfer.background import Started
+from kvtide.transfer.background import IssuedCopy
 from kvtide.transfer.codec import pack, unpack
 
 # Only a huge memcpy bypasses the cache. Any other reads the lines that it is about to overwrite, and gets half as far
@@ -34,7 +34,7 @@ class CpuCopier:
     def fence(self) -> None:
         """On a CPU, compute has finished by the time its call returns."""
 
-    def start(self, copy: Copy, after: None) -> Started:
+    def start(self, copy: Copy, after: None) -> IssuedCopy:
         unpacked = []
         for part in copy.parts:
             move = partial(self._move_packed if part.packed_bytes else self._move_raw, copy.direction == "offload")
@@ -45,7 +45,7 @@ class CpuCopier:
             with ThreadPoolExecutor(1, "kvtide-copy") as second:
                 other_half = second.submit(move, part.select(np.s_[half:]))
                 unpacked += move(part.select(np.s_[:half])) + other_half.result()
-        return Started(unpacked=unpacked)
+        return IssuedCopy(unpacked=unpacked)
 
     def _move_packed(self, offload: bool, part: Part) -> list[int]:
         """Returns the slots whose pages did not pack."""

@@ -1,4 +1,4 @@
-"""A real GPU as a `Device`: torch's streams and events, and the driver's pinning and batched copies."""
+"""The `Gpu` interface over CUDA: torch's streams and events, and the driver's pinning and batched copies."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kvtide.core.pages.arrays import Ints
-from kvtide.transfer.device import Event, Kernel, Launch
+from kvtide.transfer.device import Kernel, Launch, StreamEvent
 from kvtide.transfer.driver import Driver
 
 
@@ -63,7 +63,7 @@ class CudaStream:
     def record(self) -> CudaEvent:
         return CudaEvent(self._driver, self._stream)
 
-    def wait(self, event: Event) -> None:
+    def wait(self, event: StreamEvent) -> None:
         with self._driver:
             self._stream.wait_event(cast(CudaEvent, event).event)
 

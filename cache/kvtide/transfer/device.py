@@ -45,7 +45,7 @@ class Launch(NamedTuple):
         return self.kernel.function[(self.programs,)](*self.arguments, **self.kernel.options)
 
 
-class Event(Protocol):
+class StreamEvent(Protocol):
     """A point in a stream."""
 
     def synchronize(self) -> None:
@@ -69,17 +69,17 @@ class Stream(Protocol):
     def copy(self, targets: Ints, sources: Ints, sizes: Ints) -> None:
         """A batch of DMA copies between addresses. No range may span two registered ones."""
 
-    def record(self) -> Event: ...
+    def record(self) -> StreamEvent: ...
 
-    def wait(self, event: Event) -> None:
+    def wait(self, event: StreamEvent) -> None:
         """Hold back later work until `event` has passed. The calling thread does not wait."""
 
     def synchronize(self) -> None: ...
 
 
-class Device(Registry, Protocol):
+class Gpu(Registry, Protocol):
     def stream(self) -> Stream:
         """A new stream, beside the one that computes."""
 
-    def fence(self) -> Event:
+    def fence(self) -> StreamEvent:
         """The present end of the calling thread's compute stream."""

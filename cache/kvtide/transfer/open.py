@@ -12,7 +12,7 @@ from kvtide.transfer.background import BackgroundMover
 from kvtide.transfer.checks import check_pools
 from kvtide.transfer.cpu import CpuCopier
 from kvtide.transfer.cuda import CudaDevice
-from kvtide.transfer.device import Device, Staging
+from kvtide.transfer.device import Gpu, Staging
 
 
 def open_mover(pools: Sequence[Tensor], arena: Arena, on_done: Callable[[], None]) -> BackgroundMover:
@@ -36,9 +36,9 @@ def open_mover(pools: Sequence[Tensor], arena: Arena, on_done: Callable[[], None
 
 
 def staged_mover(
-    pools: Sequence[Tensor], arena: Arena, on_done: Callable[[], None], device: Device, staging: Staging
+    pools: Sequence[Tensor], arena: Arena, on_done: Callable[[], None], device: Gpu, staging: Staging
 ) -> BackgroundMover:
-    """The mover of a GPU, on any `Device`."""
+    """A staging mover, on a real GPU or a simulated one."""
     from kvtide.transfer.staged import StagedCopier  # a CPU build of torch comes without Triton
 
     pinned = PinnedArena(arena, device)

@@ -20,9 +20,9 @@ from kvtide.core.packing import PackedFormat
 from kvtide.core.pages.arrays import Ints
 from kvtide.core.protocol.copy import Copy, Part
 from kvtide.memory.pinning import PinnedArena
-from kvtide.transfer.background import Started
+from kvtide.transfer.background import IssuedCopy
 from kvtide.transfer.codec_kernels import CodecKernel
-from kvtide.transfer.device import Device, Event, Launch, Staging
+from kvtide.transfer.device import Gpu, Launch, Staging, StreamEvent
 from kvtide.transfer.kernels import PageKernel
 from kvtide.transfer.runs import coalesce, split
 
@@ -33,7 +33,7 @@ _DMA_STREAMS = 2
 class StagedCopier:
     """Every page is read and written by a kernel, so fencing the kernels' stream fences the whole copy."""
 
-    def __init__(self, pools: Sequence[Tensor], arena: PinnedArena, device: Device, staging: Staging) -> None:
+    def __init__(self, pools: Sequence[Tensor], arena: PinnedArena, device: Gpu, staging: Staging) -> None:
         """`pools[g]` is uint8 [pages, fragments, fragment_bytes]."""
         self._device = device
         self._pipelines = {
@@ -41,10 +41,10 @@ class StagedCopier:
             "onboard": _Pipeline(pools, arena, device, staging, to_pool=True),
         }
 
-    def fence(self) -> Event:
+    def fence(self) -> StreamEvent:
         return self._device.fence()
 
-    def start(self, copy: Copy, after: Event) -> Started:
+    def start(self, copy: Copy, after: StreamEvent) -> IssuedCopy:
         return self._pipelines[copy.direction].start(copy.parts, after)
 
 
@@ -52,7 +52,7 @@ class _Pipeline:
     """One direction's streams and ring."""
 
     def __init__(
-        self, pools: Sequence[Tensor], arena: PinnedArena, device: Device, staging: Staging, to_pool: bool
+        self, pools: Sequence[Tensor], arena: PinnedArena, device: Gpu, staging: Staging, to_pool: bool
     ) -> None:
         self._arena = arena
         self._staging = staging
@@ -82,7 +82,7 @@ class _Pipeline:
         self._ring = deque((piece, self._crossed) for piece in ring)
         stream.synchronize()
 
-    def start(self, parts: Sequence[Part], after: Event) -> Started:
+    def start(self, parts: Sequence[Part], after: StreamEvent) -> IssuedCopy:
         try:
             self._stream.wait(after)
             unpacked = []
@@ -91,7 +91,7 @@ class _Pipeline:
                     unpacked += self._issue_packed(part)
                 else:
                     self._issue_raw(part)
-            return Started((self._stream.record(), self._crossed), unpacked)
+            return IssuedCopy((self._stream.record(), self._crossed), unpacked)
         except Exception:
             # What was issued still runs, and the pages and slots are reused as soon as the failure is reported.
             for stream in (self._stream, *self._dma_streams):
@@ -153,7 +153,7 @@ class _Pipeline:
             unpacked += some.offsets[spills].tolist()
         return unpacked
 
-    def _gather(self, pages: Ints, move: Callable[[Tensor], Launch]) -> Event:
+    def _gather(self, pages: Ints, move: Callable[[Tensor], Launch]) -> StreamEvent:
         """Fill the next piece of the ring."""
         piece, emptied = self._ring[0]
         self._stream.upload(self._pages, pages)

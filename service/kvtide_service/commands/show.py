@@ -20,7 +20,7 @@ def size(count: int) -> str:
 
 
 def printable(text: str, keep: str = "") -> str:
-    """With no control characters, which a terminal would obey."""
+    """Replace control characters, which a terminal would act on."""
     return "".join(char if char.isprintable() or char in keep else " " for char in text)
 
 

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from kvtide.core.packing import RAW
 from kvtide.errors import InputError
 from kvtide.sim.cluster import Cluster, ClusterConfig
-from kvtide.sim.replay import Outcome, Replay
+from kvtide.sim.replay import Replay, ReplayResult
 from kvtide.sim.sweep import keyed, sweep_point, sweep_sizes
 from kvtide.sim.traces import Trace, load_trace
 from kvtide.sim.workload import Workload, synthetic
@@ -130,7 +130,7 @@ def _cluster(settings: Simulation) -> ClusterConfig:
     return ClusterConfig(rank, settings.ranks or 1, host_bytes, eviction=settings.eviction)
 
 
-def _rows(outcome: Outcome, config: ClusterConfig, cost: CostModel) -> list[tuple[str, str]]:
+def _rows(outcome: ReplayResult, config: ClusterConfig, cost: CostModel) -> list[tuple[str, str]]:
     refusal = f" (the first: {outcome.first_refusal})" if outcome.refused else ""
     cached, share = outcome.cached_tokens, outcome.bound_steps / max(1, outcome.steps)
     stepping = "in lockstep" if cost.lockstep else "stepping freely"

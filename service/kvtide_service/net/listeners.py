@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import NoReturn
 
-GREETING_S = 5.0
-MAX_STRANGERS = 128
+HANDSHAKE_S = 5.0
+MAX_HANDSHAKES = 128
 RETRY_S = 0.1
 
 
@@ -26,23 +26,24 @@ def listen(address: tuple[str, int] | str) -> socket.socket:
     return sock
 
 
-async def accept_strangers(
-    listener: socket.socket, greet: Callable[[socket.socket], Awaitable[Awaitable[None] | None]]
+async def accept_connections(
+    listener: socket.socket, handshake: Callable[[socket.socket], Awaitable[Awaitable[None] | None]]
 ) -> NoReturn:
-    """Give each peer a few seconds with `greet`, which may return how to go on serving it.
+    """Give each peer a few seconds with `handshake`, which may return how to go on serving it.
 
-    Of too many strangers the oldest is dropped, so idle connections can neither use up the file descriptors nor keep
+    Beyond `MAX_HANDSHAKES` the oldest is dropped, so idle connections can neither use up the file descriptors nor keep
     out a peer that speaks at once.
     """
-    loop, strangers = asyncio.get_running_loop(), dict[socket.socket, None]()
+    loop = asyncio.get_running_loop()
+    pending: dict[socket.socket, None] = {}  # in their handshake, oldest first
 
-    async def meet(sock: socket.socket) -> None:
+    async def serve(sock: socket.socket) -> None:
         with sock:
             serving = None
             with suppress(OSError):
-                async with asyncio.timeout(GREETING_S):
-                    serving = await greet(sock)
-            strangers.pop(sock, None)
+                async with asyncio.timeout(HANDSHAKE_S):
+                    serving = await handshake(sock)
+            pending.pop(sock, None)
             if serving:
                 await serving
 
@@ -53,10 +54,10 @@ async def accept_strangers(
             except OSError:  # out of file descriptors, or the peer has already gone
                 await asyncio.sleep(RETRY_S)
                 continue
-            strangers[sock] = None
-            if len(strangers) > MAX_STRANGERS:
-                del strangers[oldest := next(iter(strangers))]
+            pending[sock] = None
+            if len(pending) > MAX_HANDSHAKES:
+                del pending[oldest := next(iter(pending))]
                 with suppress(OSError):
                     oldest.shutdown(socket.SHUT_RDWR)
-            peers.create_task(meet(sock))
+            peers.create_task(serve(sock))
             await asyncio.sleep(0)  # while peers are queued, accepting would never yield

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn, Self
 
 from kvtide.errors import BadMessage
 from kvtide_service.net import wire
-from kvtide_service.net.listeners import GREETING_S, accept_strangers, family_of
+from kvtide_service.net.listeners import HANDSHAKE_S, accept_connections, family_of
 
 log = logging.getLogger(__name__)
 
@@ -98,7 +98,7 @@ async def accept(
     """Serve each peer that knows the secret, having passed it `fds`. A failure of `serve` is raised here."""
     loop = asyncio.get_running_loop()
 
-    async def greet(sock: socket.socket) -> Awaitable[None] | None:
+    async def handshake(sock: socket.socket) -> Awaitable[None] | None:
         _check_owner(sock)
         said = b""
         while len(said) < SECRET_BYTES and (more := await loop.sock_recv(sock, SECRET_BYTES - len(said))):
@@ -111,10 +111,10 @@ async def accept(
             sock.send(b"+")
         return serve(sock)
 
-    await accept_strangers(listener, greet)
+    await accept_connections(listener, handshake)
 
 
-def dial(endpoint: Endpoint, timeout_s: float | None = GREETING_S) -> tuple[socket.socket, list[int]]:
+def dial(endpoint: Endpoint, timeout_s: float | None = HANDSHAKE_S) -> tuple[socket.socket, list[int]]:
     """Connect, and return the socket with any file descriptor that the peer passed. Blocks; raises OSError."""
     sock = socket.socket(family_of(endpoint.address))
     try:

@@ -23,7 +23,7 @@ from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_proto.v1.coordinator_pb2_grpc import CoordinatorStub
 from kvtide_service import AsyncClient, InvalidRequest, Overloaded
 from kvtide_service.limits import MAX_ANONYMOUS_CALLS
-from kvtide_service.net.listeners import MAX_STRANGERS
+from kvtide_service.net.listeners import MAX_HANDSHAKES
 from serving import VOCAB, answer, prompt, until
 
 QUEUE, POOL, HEADROOM = 200, 4096, 256 << 20
@@ -174,7 +174,7 @@ def test_junk_and_floods_at_every_socket_harm_nobody(secured, good_client):
     throw()
     for target in targets:
         with ExitStack() as silent:
-            for _ in range(MAX_STRANGERS + 20):
+            for _ in range(MAX_HANDSHAKES + 20):
                 silent.enter_context(connect(*target))
             assert secured.get("/livez") == "ok\n"
             assert good_client.generate([1], 3).tokens == answer([1], 3)

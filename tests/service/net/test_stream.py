@@ -7,7 +7,7 @@ from contextlib import ExitStack, asynccontextmanager
 import pytest
 
 from kvtide_service.net import listeners
-from kvtide_service.net.listeners import MAX_STRANGERS, listen
+from kvtide_service.net.listeners import MAX_HANDSHAKES, listen
 from kvtide_service.net.stream import SECRET_BYTES, Endpoint, accept, dial
 
 
@@ -56,7 +56,7 @@ def test_a_peer_that_never_speaks_is_dropped(monkeypatch):
         with socket.create_connection(endpoint.address, 60) as sock:
             assert sock.recv(1) == b""
 
-    monkeypatch.setattr(listeners, "GREETING_S", 0.05)
+    monkeypatch.setattr(listeners, "HANDSHAKE_S", 0.05)
     run(client)
 
 
@@ -64,12 +64,12 @@ def test_a_flood_of_silent_peers_loses_its_oldest_and_keeps_nobody_out(monkeypat
     def client(endpoint):
         with ExitStack() as stack:
             flood = [
-                stack.enter_context(socket.create_connection(endpoint.address, 60)) for _ in range(2 * MAX_STRANGERS)
+                stack.enter_context(socket.create_connection(endpoint.address, 60)) for _ in range(2 * MAX_HANDSHAKES)
             ]
-            assert [sock.recv(1) for sock in flood[:MAX_STRANGERS]] == [b""] * MAX_STRANGERS
+            assert [sock.recv(1) for sock in flood[:MAX_HANDSHAKES]] == [b""] * MAX_HANDSHAKES
             assert greeting(endpoint) == b"served"
 
-    monkeypatch.setattr(listeners, "GREETING_S", 600)
+    monkeypatch.setattr(listeners, "HANDSHAKE_S", 600)
     run(client)
 
 

@@ -1,6 +1,6 @@
 """Request traces, in the formats that docs/traces.md lists."""
 
 from kvtide.sim.traces.reading import Trace, load_trace, read_trace
-from kvtide.sim.traces.request import Prefix, TraceRequest
+from kvtide.sim.traces.request import TraceBlocks, TraceRequest
 
-__all__ = ["Prefix", "Trace", "TraceRequest", "load_trace", "read_trace"]
+__all__ = ["Trace", "TraceBlocks", "TraceRequest", "load_trace", "read_trace"]

@@ -7,12 +7,12 @@ import numpy as np
 
 from kvtide.core.pages.arrays import Ints
 from kvtide.errors import InputError
-from kvtide.sim.traces.rows import Row
+from kvtide.sim.traces.rows import TraceRow
 
 USUAL_SIZES = [1 << power for power in range(14)]
 
 
-def with_block_size(rows: Sequence[Row], stated: int | None) -> list[Row]:
+def with_block_size(rows: Sequence[TraceRow], stated: int | None) -> list[TraceRow]:
     """The rows, each with a block size that matches its count of ids.
 
     That is the size that the user states, else the file's, else the format's, else the one power of two that matches.
@@ -34,7 +34,7 @@ def with_block_size(rows: Sequence[Row], stated: int | None) -> list[Row]:
     return sized
 
 
-def _infer(rows: Sequence[Row]) -> int:
+def _infer(rows: Sequence[TraceRow]) -> int:
     """The size that matches the most rows, so that the error names the odd one out."""
     counts, usual = np.array([_counts(row) for row in rows]).T, rows[0].format.block_tokens
     matched = {size: np.count_nonzero(_matches(counts[0], counts[1], counts[2], size)) for size in USUAL_SIZES}
@@ -49,7 +49,7 @@ def _infer(rows: Sequence[Row]) -> int:
     return best[0]
 
 
-def _counts(row: Row) -> tuple[int, int, int]:
+def _counts(row: TraceRow) -> tuple[int, int, int]:
     """A row's count of ids, and the fewest and the most tokens that they may cover."""
     ids = int(row.blocks.run_lengths.sum()) if row.blocks else 0
     answer_tokens = row.output_tokens if row.format.ids_cover_answer else 0

@@ -14,9 +14,9 @@ from kvtide.sim.traces.rows import (
     BlockTokens,
     OutputTokens,
     PromptTokens,
-    Row,
+    SessionTurn,
     Time,
-    Turn,
+    TraceRow,
     blocks_of,
     parse_json,
 )
@@ -51,7 +51,7 @@ class _Line(BaseModel):
 _KEYS = {key.replace("_", ""): key for key in _Line.model_fields}
 
 
-def read_json_lines(path: Path) -> Iterator[Row]:
+def read_json_lines(path: Path) -> Iterator[TraceRow]:
     with open_text(path) as lines:
         for number, line in enumerate(lines, 1):
             text, where = line.strip(), f"{path}, line {number}"
@@ -61,14 +61,14 @@ def read_json_lines(path: Path) -> Iterator[Row]:
                 yield _row(parse_json(_Line, text, where, "A .jsonl has one request on each line"), where)
 
 
-def _row(line: _Line, where: str) -> Row:
+def _row(line: _Line, where: str) -> TraceRow:
     try:
         time = parse_time(line.timestamp) if isinstance(line.timestamp, str) else line.timestamp
     except InputError as error:
         raise InputError(f"{where}: timestamp {error}.") from None
     turn = None
     if line.session_id is not None:
-        turn = Turn(str(line.session_id), line.delay or 0, (line.context_mode or "").startswith("message_array"))
+        turn = SessionTurn(str(line.session_id), line.delay or 0, (line.context_mode or "").startswith("message_array"))
     blocks = blocks_of(line.hash_ids or [], line.block_size)
     trace_format = MOONCAKE if line.chat_id is None else BAILIAN
-    return Row(trace_format, where, time, line.input_length, line.output_length, blocks, turn)
+    return TraceRow(trace_format, where, time, line.input_length, line.output_length, blocks, turn)

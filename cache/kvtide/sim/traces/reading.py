@@ -12,8 +12,8 @@ from kvtide.errors import InputError
 from kvtide.sim.traces.blocks import with_block_size
 from kvtide.sim.traces.files import inner_suffix
 from kvtide.sim.traces.json_lines import read_json_lines
-from kvtide.sim.traces.request import Prefix, TraceRequest
-from kvtide.sim.traces.rows import Row, TimeUnit
+from kvtide.sim.traces.request import TraceBlocks, TraceRequest
+from kvtide.sim.traces.rows import TimeUnit, TraceRow
 from kvtide.sim.traces.sessions import with_history
 from kvtide.sim.traces.tables import read_table
 from kvtide.sim.traces.times import PER_SECOND, seconds_of, time_unit_of
@@ -75,7 +75,9 @@ def load_trace(
                 f"{row.where}: a request of {tokens:,} tokens is beyond the {MAX_REQUEST_TOKENS:,} allowed."
             )
     requests = [
-        TraceRequest(arrival_s - start_s, row.prompt_tokens, max(row.output_tokens, 1), serial, row.blocks or Prefix())
+        TraceRequest(
+            arrival_s - start_s, row.prompt_tokens, max(row.output_tokens, 1), serial, row.blocks or TraceBlocks()
+        )
         for serial, (arrival_s, row) in enumerate(zip(arrivals_s, rows, strict=True))
     ]
     requests.sort(key=lambda request: request.arrival_s)
@@ -83,9 +85,9 @@ def load_trace(
     return Trace(requests, rows[0].format.name, shown_unit, block_size, skipped)
 
 
-def _read_rows(path: Path, limit: int | None) -> tuple[list[Row], int]:
+def _read_rows(path: Path, limit: int | None) -> tuple[list[TraceRow], int]:
     """The first rows that have a prompt, and how many before their end have none."""
-    rows: list[Row] = []
+    rows: list[TraceRow] = []
     skipped = 0
     try:
         for row in _rows(path):
@@ -106,14 +108,14 @@ def _read_rows(path: Path, limit: int | None) -> tuple[list[Row], int]:
     return rows, skipped
 
 
-def _rows(path: Path) -> Iterator[Row]:
+def _rows(path: Path) -> Iterator[TraceRow]:
     if reader := read_weka if path.is_dir() else _READERS.get(inner_suffix(path)):
         return reader(path)
     path.stat()  # a path that does not exist is the likelier mistake
     raise InputError(f"the name of {path} does not tell its format. A trace is {FORMATS}.")
 
 
-def _arrivals_s(rows: Sequence[Row], time_unit: TimeUnit | None, token_s: float) -> list[float]:
+def _arrivals_s(rows: Sequence[TraceRow], time_unit: TimeUnit | None, token_s: float) -> list[float]:
     """When each row is sent. A turn with no time of its own is sent its delay after the answer before it."""
     answered_s: dict[str, float] = {}
     arrivals_s = []

@@ -1,4 +1,4 @@
-"""One request of a trace, and the tokens that stand in for its text."""
+"""One request of a trace, and the synthetic tokens of its prompt."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from kvtide.core.pages.keys import Key
 _ZERO = np.zeros(1, np.int64)
 
 
-class Prefix(NamedTuple):
+class TraceBlocks(NamedTuple):
     """A prompt's leading blocks, by id. Within one scope, equal ids are equal tokens.
 
     Ids are kept as runs of consecutive numbers, since WEKA's trace has 94 million of them in few runs.
@@ -24,7 +24,7 @@ class Prefix(NamedTuple):
     run_lengths: Ints = NO_INTS
 
     @classmethod
-    def of(cls, ids: Ints, block_tokens: int, scope: int = 0) -> "Prefix":
+    def of(cls, ids: Ints, block_tokens: int, scope: int = 0) -> "TraceBlocks":
         firsts = np.flatnonzero(np.diff(ids, prepend=ids[:1]) != 1)
         return cls(scope, block_tokens, ids[firsts], np.diff(firsts, append=len(ids)))
 
@@ -37,7 +37,7 @@ class TraceRequest:
     prompt_tokens: int
     output_tokens: int
     serial: int = 0  # its place in the trace, which seeds the tokens that it shares with no other request
-    prefix: Prefix = field(default=Prefix(), compare=False, repr=False)
+    prefix: TraceBlocks = field(default=TraceBlocks(), compare=False, repr=False)
 
     def prompt(self, vocab_size: int) -> Tokens:
         """[prompt_tokens] token ids: the blocks that the trace names, then tokens of its own."""
@@ -47,7 +47,7 @@ class TraceRequest:
         return (np.concatenate([named, own]) % np.uint64(vocab_size)).astype(np.uint32)
 
     def keys(self, block_size: int) -> list[Key]:
-        """Stand-ins for the keys of the prompt's full blocks, which are equal where those are. No tokens are made."""
+        """Cheap substitutes for the keys of the full blocks, equal where the real keys are. No tokens are made."""
         scope, block_tokens, starts, lengths = self.prefix
         chained = np.append(
             _noise(2 * scope, spans(starts, lengths), 1), _noise(2 * self.serial + 1, _ZERO, 1)

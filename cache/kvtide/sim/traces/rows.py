@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
 from kvtide.errors import InputError
-from kvtide.sim.traces.request import Prefix
+from kvtide.sim.traces.request import TraceBlocks
 
 TimeUnit = Literal["s", "ms", "us", "ns"]
 
@@ -19,22 +19,22 @@ OutputTokens = Annotated[int, Field(ge=0, lt=2**31)]
 BlockTokens = Annotated[int, Field(ge=1, le=2**20)]
 
 
-class Format(NamedTuple):
+class TraceFormat(NamedTuple):
     name: str
     time_unit: TimeUnit | None  # None where its publisher writes dates
     block_tokens: int = 512
     ids_cover_answer: bool = False
 
 
-MOONCAKE = Format("Mooncake or AIPerf", "ms")
-BAILIAN = Format("Bailian", "s", 16)
-WEKA = Format("WEKA", "s")
-AZURE = Format("Azure", None)
-BURSTGPT = Format("BurstGPT", "s")
-VIDUR = Format("Vidur", "s", 16, ids_cover_answer=True)
+MOONCAKE = TraceFormat("Mooncake or AIPerf", "ms")
+BAILIAN = TraceFormat("Bailian", "s", 16)
+WEKA = TraceFormat("WEKA", "s")
+AZURE = TraceFormat("Azure", None)
+BURSTGPT = TraceFormat("BurstGPT", "s")
+VIDUR = TraceFormat("Vidur", "s", 16, ids_cover_answer=True)
 
 
-class Turn(NamedTuple):
+class SessionTurn(NamedTuple):
     """A request's place in one of AIPerf's sessions."""
 
     session: str
@@ -42,17 +42,17 @@ class Turn(NamedTuple):
     has_history: bool  # its prompt already holds the earlier turns
 
 
-class Row(NamedTuple):
-    format: Format
+class TraceRow(NamedTuple):
+    format: TraceFormat
     where: str  # the file and the line, for messages
     time: float | datetime | None
     prompt_tokens: int
     output_tokens: int
-    blocks: Prefix | None = None  # its block_tokens is 0 unless the file states it
-    turn: Turn | None = None
+    blocks: TraceBlocks | None = None  # its block_tokens is 0 unless the file states it
+    turn: SessionTurn | None = None
 
 
-def blocks_of(ids: Sequence[int | str], block_tokens: int | None, scope: int = 0) -> Prefix | None:
+def blocks_of(ids: Sequence[int | str], block_tokens: int | None, scope: int = 0) -> TraceBlocks | None:
     """The blocks that these ids name. An id may be a hash of any width, as a number or as text."""
     if not ids:
         return None
@@ -60,7 +60,7 @@ def blocks_of(ids: Sequence[int | str], block_tokens: int | None, scope: int = 0
         array = np.array(ids, np.int64)
     except (OverflowError, ValueError):
         array = np.array([_int64(block_id) for block_id in ids], np.int64)
-    return Prefix.of(array, block_tokens or 0, scope)
+    return TraceBlocks.of(array, block_tokens or 0, scope)
 
 
 def _int64(block_id: int | str) -> int:

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from kvtide.core.pages.arrays import spans
-from kvtide.sim.traces.request import Prefix
-from kvtide.sim.traces.rows import Row
+from kvtide.sim.traces.request import TraceBlocks
+from kvtide.sim.traces.rows import TraceRow
 
 
-def with_history(rows: Sequence[Row]) -> Sequence[Row]:
+def with_history(rows: Sequence[TraceRow]) -> Sequence[TraceRow]:
     """The rows, with each turn's prompt made of its session's earlier turns, their answers, and its own tokens."""
     continues = _continues(rows)
     if not any(continues):
@@ -25,11 +25,11 @@ def with_history(rows: Sequence[Row]) -> Sequence[Row]:
                 runs = histories[row.turn.session] + runs
             histories[row.turn.session] = [*runs, token_ids.new_run(max(row.output_tokens, 1))]
         starts, lengths = np.array(runs).T
-        whole.append(row._replace(prompt_tokens=int(lengths.sum()), blocks=Prefix(0, 1, starts, lengths)))
+        whole.append(row._replace(prompt_tokens=int(lengths.sum()), blocks=TraceBlocks(0, 1, starts, lengths)))
     return whole
 
 
-def _continues(rows: Sequence[Row]) -> list[bool]:
+def _continues(rows: Sequence[TraceRow]) -> list[bool]:
     """For each row, whether it adds to earlier turns. One that begins with the same block as the last holds them."""
     first_ids: dict[str, int | None] = {}
     continues = []
@@ -56,9 +56,9 @@ class _TokenIds:
         self._next += tokens
         return self._next - tokens, tokens
 
-    def runs_of(self, row: Row) -> list[tuple[int, int]]:
+    def runs_of(self, row: TraceRow) -> list[tuple[int, int]]:
         """The runs of the row's own tokens: its blocks, then any that have no id."""
-        _, block_tokens, starts, lengths = row.blocks or Prefix()
+        _, block_tokens, starts, lengths = row.blocks or TraceBlocks()
         runs, left = [], row.prompt_tokens
         for block_id in spans(starts, lengths).tolist():
             if (block := (block_id, block_tokens)) not in self._starts:

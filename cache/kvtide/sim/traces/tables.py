@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from kvtide.errors import InputError
 from kvtide.sim.traces.files import open_text
-from kvtide.sim.traces.rows import AZURE, BURSTGPT, MOONCAKE, VIDUR, Format, Row, blocks_of
+from kvtide.sim.traces.rows import AZURE, BURSTGPT, MOONCAKE, VIDUR, TraceFormat, TraceRow, blocks_of
 from kvtide.sim.traces.times import parse_time
 
 MAX_CELL_CHARS = 1 << 24  # a long prompt's block ids are more than csv's own limit
@@ -32,14 +32,14 @@ _COLUMNS = {
 
 
 class _Header(NamedTuple):
-    format: Format
+    format: TraceFormat
     line: int
     delimiter: str
     width: int
     places: dict[str, int]  # of the format's columns that it has
 
 
-def read_table(path: Path) -> Iterator[Row]:
+def read_table(path: Path) -> Iterator[TraceRow]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARS))
     with open_text(path) as lines:
         header = _find_header(path, lines)
@@ -75,7 +75,7 @@ def _plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name).lower()
 
 
-def _row(header: _Header, cells: list[str], where: str) -> Row:
+def _row(header: _Header, cells: list[str], where: str) -> TraceRow:
     if "".join(cells[header.width :]).strip():  # as when 1,396 is not quoted, which shifts the columns
         raise InputError(f"the row has {len(cells)} cells and the header {header.width}")
     columns = _COLUMNS[header.format]
@@ -92,7 +92,7 @@ def _row(header: _Header, cells: list[str], where: str) -> Row:
     if ids := text.get(columns.ids):
         block_tokens = _count(columns.block_size, text) if text.get(columns.block_size) else None
         blocks = blocks_of(_ids(columns.ids, ids), block_tokens)
-    return Row(header.format, where, time, _count(columns.prompt, text), _count(columns.output, text), blocks)
+    return TraceRow(header.format, where, time, _count(columns.prompt, text), _count(columns.output, text), blocks)
 
 
 def _count(column: str, text: dict[str, str]) -> int:

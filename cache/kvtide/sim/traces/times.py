@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from kvtide.errors import InputError
-from kvtide.sim.traces.rows import MOONCAKE, Row, TimeUnit
+from kvtide.sim.traces.rows import MOONCAKE, TimeUnit, TraceRow
 
 PER_SECOND: dict[TimeUnit, int] = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 UNIX_TIMES_S = 1e9, 4e9  # the years 2001 to 2096
@@ -32,7 +32,7 @@ def parse_time(text: str) -> float | datetime:
     return date if date.tzinfo else date.replace(tzinfo=UTC)
 
 
-def time_unit_of(rows: Sequence[Row]) -> TimeUnit | None:
+def time_unit_of(rows: Sequence[TraceRow]) -> TimeUnit | None:
     """The unit of these rows' times. None if they are dates, or there are none."""
     numbers = [row.time for row in rows if isinstance(row.time, float)]
     if not numbers:
@@ -56,7 +56,7 @@ def time_unit_of(rows: Sequence[Row]) -> TimeUnit | None:
     return "s" if gap < UNCLEAR_GAPS[0] else "ms"
 
 
-def seconds_of(rows: Sequence[Row], unit: TimeUnit | None) -> list[float | None]:
+def seconds_of(rows: Sequence[TraceRow], unit: TimeUnit | None) -> list[float | None]:
     """Each row's time in seconds, from any one origin. None for a turn that follows the answer before it."""
     first = next((row.time for row in rows if row.time is not None), None)
     seconds: list[float | None] = []

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 
 from kvtide.errors import InputError
 from kvtide.sim.traces.files import inner_suffix, open_text
-from kvtide.sim.traces.rows import WEKA, BlockTokens, OutputTokens, PromptTokens, Row, Time, blocks_of, parse_json
+from kvtide.sim.traces.rows import WEKA, BlockTokens, OutputTokens, PromptTokens, Time, TraceRow, blocks_of, parse_json
 
 
 class _Entry(BaseModel):
@@ -28,12 +28,12 @@ class _Conversation(BaseModel):
     requests: list[_Entry]
 
 
-def read_weka(path: Path) -> Iterator[Row]:
+def read_weka(path: Path) -> Iterator[TraceRow]:
     for number, (name, text) in enumerate(_files(path), 1):
         yield from conversation_rows(text, name, number)
 
 
-def conversation_rows(text: str, where: str, number: int) -> Iterator[Row]:
+def conversation_rows(text: str, where: str, number: int) -> Iterator[TraceRow]:
     """`number`, from 1, keeps this conversation's ids apart from the others'."""
     expected = "This is read as one of WEKA's conversations; name a file with one request on each line .jsonl"
     conversation = parse_json(_Conversation, text, where, expected)
@@ -68,11 +68,13 @@ def _is_conversation(file: Path) -> bool:
     return inner_suffix(file) == ".json" and not file.name.startswith(".")  # macOS adds a ._twin of every file
 
 
-def _rows(entries: list[_Entry], start: float, scope: int, block_tokens: int, where: str) -> Iterator[Row]:
+def _rows(entries: list[_Entry], start: float, scope: int, block_tokens: int, where: str) -> Iterator[TraceRow]:
     for index, entry in enumerate(entries):
         here, time = f"{where}.{index}", start + entry.t
         if entry.prompt_tokens is not None and entry.out is not None and entry.hash_ids is not None:
-            yield Row(WEKA, here, time, entry.prompt_tokens, entry.out, blocks_of(entry.hash_ids, block_tokens, scope))
+            yield TraceRow(
+                WEKA, here, time, entry.prompt_tokens, entry.out, blocks_of(entry.hash_ids, block_tokens, scope)
+            )
         elif entry.requests is None:
             raise InputError(f"{here}: an entry needs `in`, `out` and `hash_ids`, or `requests` of its own.")
         yield from _rows(entry.requests or [], time, scope, block_tokens, f"{here}.requests")

@@ -15,9 +15,9 @@ from prometheus_client import CONTENT_TYPE_LATEST, ProcessCollector, disable_cre
 
 from kvtide_service.coordinator.observe.metrics import StateCollector
 from kvtide_service.coordinator.runtime import Runtime
-from kvtide_service.net.listeners import accept_strangers
+from kvtide_service.net.listeners import accept_connections
 
-BEAT_S = 0.1
+HEARTBEAT_S = 0.1
 DEAD_S = 120.0
 SCRAPE_S = 0.5  # scrapes closer than this share a reading, so a flood of them cannot occupy the coordinator
 MAX_HEAD_BYTES = 16 << 10
@@ -37,15 +37,15 @@ class Health:
             ready = self._runtime.ready
             yield await self.Check(request, caller)
             while self._runtime.ready == ready:
-                await asyncio.sleep(BEAT_S)
+                await asyncio.sleep(HEARTBEAT_S)
 
 
 class HttpProbes:
-    """It answers from a thread of its own, so that a busy coordinator does not look like a dead one."""
+    """Serves the probes and metrics from its own thread, so that a busy coordinator does not look like a dead one."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._loop = runtime, asyncio.get_running_loop()
-        self._ready, self._beat_s = False, time.monotonic()
+        self._ready, self._heartbeat_s = False, time.monotonic()
         self._scraped, self._scraped_s = b"", -math.inf
         disable_created_metrics()  # type: ignore[no-untyped-call]
         runtime.request_log.registry.register(StateCollector(runtime))
@@ -55,8 +55,8 @@ class HttpProbes:
     def serving(self, listener: socket.socket) -> Iterator[None]:
         loop = asyncio.new_event_loop()
         accepting, beating = (
-            loop.create_task(accept_strangers(listener, self._answer)),
-            asyncio.create_task(self._beat()),
+            loop.create_task(accept_connections(listener, self._answer)),
+            asyncio.create_task(self._heartbeat()),
         )
 
         def run() -> None:
@@ -73,10 +73,10 @@ class HttpProbes:
             thread.join()
             loop.close()
 
-    async def _beat(self) -> None:
+    async def _heartbeat(self) -> None:
         while True:
-            self._ready, self._beat_s = self._runtime.ready, time.monotonic()
-            await asyncio.sleep(BEAT_S)
+            self._ready, self._heartbeat_s = self._runtime.ready, time.monotonic()
+            await asyncio.sleep(HEARTBEAT_S)
 
     async def _scrape(self) -> bytes:
         if time.monotonic() - self._scraped_s > SCRAPE_S:
@@ -96,7 +96,7 @@ class HttpProbes:
                 await loop.sock_sendall(sock, head + (b"" if request.method == b"HEAD" else body))
 
     async def _page(self, request: h11.Request) -> tuple[HTTPStatus, bytes]:
-        alive = self._runtime.state == "starting" or time.monotonic() - self._beat_s < DEAD_S
+        alive = self._runtime.state == "starting" or time.monotonic() - self._heartbeat_s < DEAD_S
         probes, path = {b"/livez": alive, b"/readyz": alive and self._ready}, request.target.partition(b"?")[0]
         if request.method not in (b"GET", b"HEAD") or path not in (*probes, b"/metrics"):
             return HTTPStatus.NOT_FOUND, b"GET /metrics, /readyz or /livez\n"
