@@ -43,15 +43,15 @@ class Batch:
     number: int = 0  # counts the rank's batches
 
     def positions(self) -> Ints:
-        """[sum of counts] the position of each new token, sequence after sequence."""
+        """Return the position of each new token, sequence after sequence, as [sum of counts]."""
         return spans(self.starts, self.counts)
 
     def input_ids(self) -> Tokens:
-        """[sum of counts] the new tokens."""
+        """Return the new tokens, as [sum of counts]."""
         return self.history[self.rows.repeat(self.counts), self.positions()]
 
     def locate(self, group: int, rows: Ints, positions: Ints) -> tuple[Ints, Ints]:
-        """The number of the page that holds each of these tokens, and the token's place in it.
+        """Return the number of the page that holds each of these tokens, and the token's place in it.
 
         The arguments broadcast. A position that has slid out of the group's window has no page: do not read it.
         """
@@ -59,9 +59,9 @@ class Batch:
         return self.offsets[self.tables[group, rows, blocks]] // self.layout.page_bytes[group], places
 
     def block_table(self, group: int) -> Ints:
-        """[n, blocks] each sequence's page numbers, up to the new tokens.
+        """Return each sequence's page numbers up to its new tokens, as [n, blocks].
 
-        Where it has no page, the entry names its last one, so that none leads to another group's bytes.
+        A block without a page gets the sequence's last page, so that no entry points at another group's bytes.
         """
         last = (self.starts + self.counts - 1) // self.layout.block_size
         pages = self.tables[group, self.rows, : last.max() + 1]

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 class Model(NamedTuple):
     layout: Layout
     rope: Rope | None
-    no_rope: str = ""  # why there is none, for a shift to say
+    no_rope: str = ""  # the error that `shift` raises if there is no rope
 
 
 def resolve_model(
@@ -41,7 +41,8 @@ def resolve_model(
     if kv_dtype is not None:
         check_choice("kv_dtype", kv_dtype, KVDtype)
     config = load_config(os.fspath(model)) if isinstance(model, str | os.PathLike) else model
-    size, kv_dtype = 32 if block_size is None else block_size, kv_dtype or model_dtype(config, "auto")
+    size = 32 if block_size is None else block_size
+    kv_dtype = kv_dtype or model_dtype(config, "auto")
     layout = resolve_layout(config, block_size=size, kv_dtype=kv_dtype, max_seq_len=max_seq_len)
     try:
         return Model(layout, rope or Rope.from_config(config))
@@ -69,7 +70,7 @@ def check_length(tokens: int, layout: Layout) -> None:
 
 
 def packed_tokens(lists: Iterable[ArrayLike], layout: Layout) -> tuple[Tokens, Ints]:
-    """The lists end to end, and the length of each."""
+    """Return the lists concatenated, and the length of each."""
     arrays = [np.asarray(given.cpu() if isinstance(given, Tensor) else given) for given in lists]
     for some in arrays:
         if some.ndim != 1 or (len(some) and some.dtype.kind not in "iu"):

@@ -9,6 +9,7 @@ import torch
 from kvtide.core.config import RankConfig
 from kvtide.core.pages.arrays import NO_INTS, Ints, nonzero, spans
 from kvtide.core.pages.pool import Shortfall, Usage
+from kvtide.core.protocol.host import ReleaseSuspended
 from kvtide.core.protocol.request import Request
 from kvtide.core.rank.block_tables import Sequence
 from kvtide.core.rank.cache_manager import CacheManager
@@ -97,7 +98,7 @@ class Tiers:
             cache.tables.close(sequence)
             sequence = cache.tables.open(request, len(request.tokens))
         if suspended:
-            cache.offloader.release_slots(suspended.handle, suspended.private_keys)
+            cache.host_client.send(ReleaseSuspended(suspended.handle, suspended.private_keys))
             del sequence.keys[cache.tables.computed[sequence.row] // cache.tables.footprint.block_size :]
         self.flush()
         return sequence, onboarding.host_tokens if loaded else 0

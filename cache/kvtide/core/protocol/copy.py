@@ -1,4 +1,4 @@
-"""What the core asks of a mover."""
+"""The copies that the core gives a mover, and the mover's reports."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -23,12 +23,12 @@ class Part(NamedTuple):
         return Part(self.group, self.pages[at], self.offsets[at], self.packed_bytes, fallbacks)
 
     def raw(self) -> "Part":
-        """The same pages, bound for their fallbacks."""
+        """Return the same pages, with their raw slots as the destination."""
         return Part(self.group, self.pages, self.fallbacks)
 
 
 def parts_of(groups: Ints, pages: Ints, slots: Slots, page_bytes: Sequence[int]) -> tuple[Part, ...]:
-    """Page `pages[n]` of group `groups[n]` goes to, or comes from, the nth of the slots."""
+    """Split a copy by group and slot size. Page `pages[n]` of group `groups[n]` belongs to the nth slot."""
     parts = []
     for group, raw_bytes in enumerate(page_bytes):
         in_group = groups == group
@@ -50,7 +50,7 @@ class Copy(NamedTuple):
 
 
 class Report(NamedTuple):
-    """A copy has ended, and its bytes are at rest."""
+    """A copy has ended, and no longer touches its pages or slots."""
 
     id: int
     ok: bool

@@ -18,17 +18,17 @@ class Offer(NamedTuple):
     expected_tokens: int = 0  # cached on the rank or its node, as far as the coordinator knows; 0 skips the host tier
     started: bool = False  # it has been admitted before, and has kept its ticket
     lease: int | None = None  # the lease whose room it takes; its own handle if it only asks for that lease
-    passed: bool = False  # others may pass it. If it is declined, it is offered again without a Ready
-    suspect: bool = False  # ranks have died under it, so report its Progress as soon as it has TRIAL_TOKENS more
+    passed: bool = False  # later requests may overtake it. If it is declined, it is offered again without a Ready
+    suspect: bool = False  # ranks have died while running it, so report Progress once it has TRIAL_TOKENS more
 
 
 class Backlog(NamedTuple):
-    """The queue, for pacing: this rank's share of it, and the lengths of the first few requests."""
+    """This rank's share of the queue and a sample of its first requests, from which the rank paces admissions."""
 
     requests: float
     lengths: Ints
-    left: Ints
-    exact: Ints
+    left: Ints  # tokens still to generate, at most
+    exact: Ints  # 1 for a request without stop tokens
 
 
 class Cancel(NamedTuple):
@@ -36,13 +36,13 @@ class Cancel(NamedTuple):
 
 
 class Pause(NamedTuple):
-    """Suspend a sequence and move it to the host tier, and let others pass it."""
+    """Suspend a sequence and move it to the host tier, and admit later tickets before it."""
 
     handle: int
 
 
 class Preempt(NamedTuple):
-    """Suspend one endless stream that has had its turn, and let others pass it."""
+    """Suspend one endless stream that has run for `TURN_TOKENS`, and admit later tickets before it."""
 
 
 class Flush(NamedTuple):
@@ -52,7 +52,7 @@ class Flush(NamedTuple):
 
 
 class Prefetch(NamedTuple):
-    """Bring these blocks from the host tier, as far as there is room that nobody is promised."""
+    """Onboard these blocks from the host tier, as far as there is unreserved room."""
 
     handle: int
     keys: list[Key]
@@ -68,8 +68,8 @@ class Offload(NamedTuple):
 
 
 class Purge(NamedTuple):
-    """Free the pages whose labels have these bits, and any that are held as they are let go. A rank passes it on to its
-    host tier, behind its own stores, and the answer's `sizes` add up to what was freed there."""
+    """Free the pages whose labels have these bits: the held ones once they are released. A rank forwards it to its
+    host tier, after its own stores, and the answer's `sizes` add up to what was freed there."""
 
     handle: int
     mask: int
@@ -80,10 +80,10 @@ class Purge(NamedTuple):
 
 
 class EvictionConfig(NamedTuple):
-    """How a tier chooses its victims. A rank passes it on to its host tier."""
+    """Eviction priorities and tenant quotas. A rank forwards them to its host tier."""
 
     priorities: dict[Key, int]  # by block
-    shares: tuple[float, ...] = ()  # by tenant. With these it replaces all earlier terms
+    shares: tuple[float, ...] = ()  # by tenant. With these, it replaces all earlier settings
     handle: int = 0  # if set, a rank answers with an Outcome
 
 
@@ -114,7 +114,7 @@ class Declined(NamedTuple):
 
 
 class Ready(NamedTuple):
-    """Something that was declined might start now."""
+    """A request that the rank has declined might start now."""
 
 
 class Prefilled(NamedTuple):
@@ -125,9 +125,9 @@ class Prefilled(NamedTuple):
 
 class Suspended(NamedTuple):
     request: Request
-    wait: WaitReason | None = None  # if it was for want of room: the rank will say Ready
+    wait: WaitReason | None = None  # set if it was for lack of room, and then the rank will send Ready
     load_failed: bool = False
-    preempted: bool = False  # its turn is over, and it goes to the back of the queue
+    preempted: bool = False  # after a Preempt: it goes to the back of the queue
 
     @property
     def handle(self) -> int:
@@ -135,7 +135,7 @@ class Suspended(NamedTuple):
 
 
 class Portable(NamedTuple):
-    """A suspended sequence has no page left on the device."""
+    """A suspended sequence has no page left on the device, so any rank of the node can resume it."""
 
     handle: int
 
@@ -147,7 +147,7 @@ class Finished(NamedTuple):
 
 
 class Failed(NamedTuple):
-    """The rank has ended a request that it cannot carry on exactly."""
+    """The rank has ended a request that it cannot continue exactly."""
 
     handle: int
     cause: str
@@ -163,11 +163,11 @@ class Progress(NamedTuple):
 
 class Outcome(NamedTuple):
     handle: int
-    device_bytes: int = 0  # that came, left or were freed
+    device_bytes: int = 0  # that were onboarded, offloaded or freed
     host_bytes: int = 0  # that were freed
     tokens: int = 0  # of a prefetched prompt, that the device now has
     disk_bytes: int = 0  # that were freed
-    recorded: bool = False  # from a host tier: it has the latest Memo, on its disk if it has one
+    recorded: bool = False  # from a host tier: it has the latest KeyState, on its disk if it has one
 
 
 Event = Accepted | Declined | Ready | Prefilled | Suspended | Portable | Finished | Failed | Progress | Outcome
@@ -180,15 +180,15 @@ class RankState(NamedTuple):
     leases: int = 0
     context_tokens: int = 0  # of the running sequences: what a decode step reads
     prefill_tokens: int = 0
-    room_bytes: int = 0  # neither promised nor leased
+    room_bytes: int = 0  # neither reserved nor leased
     grant_bytes: int = 0
     counters: dict[str, int] | None = None
     wait: WaitReason | None = None  # of the earliest declined request, when last checked
-    clock: int = 0  # by which its pages are kept
+    clock: int = 0  # the eviction clock of its latest request
     stuck_s: float = 0  # for how long its oldest copy has been overdue
     quota_tokens: tuple[int, ...] = ()  # what each tenant has left of its share of the pool, if that matters
     endless: int = 0  # running sequences that may go on past the context
-    preempts: bool = False  # whether its policy lets it suspend those
+    preempts: bool = False  # whether its policy lets it suspend endless sequences
 
 
 class RankReport(NamedTuple):

@@ -5,12 +5,12 @@ from kvtide.layout.groups import Layout
 
 SHIFTED_KV_LOST = (
     "the KV of this request's shifted context was lost, and the tokens that remain would give another answer. "
-    "Send what you have as a new request, or raise --host-size if it was lost for want of room."
+    "Send what you have as a new request, or raise --host-size if it was lost for lack of room."
 )
 
 
 def shift_range(layout: Layout, keep: int) -> tuple[int, int]:
-    """The tokens to discard from a full context. Raises InputError if this layout allows no shift."""
+    """Return the range of tokens to discard from a full context. Raises InputError if this layout allows no shift."""
     if kind := next((group.kind for group in layout.groups if group.kind in ("chunked", "state")), None):
         raise InputError(f"a model with {kind} layers cannot shift its context. Leave out shift_keep.")
     computed = layout.max_seq_len - 1

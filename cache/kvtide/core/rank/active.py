@@ -3,7 +3,7 @@
 import numpy as np
 
 from kvtide.core.config import RankConfig
-from kvtide.core.pages.arrays import NO_INTS, Ints, total
+from kvtide.core.pages.arrays import NO_INTS, Ints, appended, total
 from kvtide.core.pages.footprint import UNBOUNDED
 from kvtide.core.protocol.request import MAX_STOP_TOKENS, Request
 from kvtide.core.rank.block_tables import BlockTables, Sequence
@@ -95,5 +95,7 @@ class ActiveSequences:
         return total(footprint.bytes_for(blocks)) - self._tables.sharing.saved_bytes
 
     def _insert(self, rows: Ints, row: int) -> Ints:
+        if not len(rows) or self.ticket.item(rows.item(-1)) < self.ticket.item(row):  # as for every new request
+            return appended(rows, row)
         at = self.ticket[rows].searchsorted(self.ticket[row])
         return np.concatenate([rows[:at], [row], rows[at:]])

@@ -11,13 +11,14 @@ from kvtide.core.pages.arrays import Ints, appended, total
 from kvtide.core.policy.admission import Admission, Approval, Demand, Occupancy, Projection
 from kvtide.core.policy.declines import Declines
 from kvtide.core.policy.peak import GrowthPlan
-from kvtide.core.protocol.rank import Accepted, Backlog, Declined, Event, Offer
+from kvtide.core.protocol.rank import Accepted, Declined, Event, Offer
 from kvtide.core.protocol.request import Request, WaitReason
 from kvtide.core.rank.active import NO_STOP, ActiveSequences
 from kvtide.core.rank.cache_manager import CacheManager
 from kvtide.core.rank.onboard import Onboarding
 
-RECHECK_STEPS = 8  # between retries of declined requests, while no room is freed
+RECHECK_STEPS = 8  # between retries of a request that the projection has declined
+RARE_STEPS = 64  # between retries of any declined request, at most
 REFIT_STEPS = 16  # between updates of the output length model
 
 
@@ -46,14 +47,13 @@ class Admitter:
     ) -> None:
         self.leases: dict[int, int] = {}  # reserved bytes, by handle
         self.pending: deque[Candidate] = deque()  # offers that have no answer yet
-        self.lengths = admission.lengths
         self.declines = Declines[Candidate](events)
         self._config = config
         self._admission = admission
         self._cache = cache
         self._active = active
         self._events = events
-        self._steps = self._recheck_at = self._refit_at = 0
+        self._recheck_at = self._refit_at = 0  # in steps
 
     def offer(self, offer: Offer) -> None:
         if offer.started:
@@ -70,15 +70,8 @@ class Admitter:
         """Decline these unanswered offers. The coordinator offers them again at once, unless they are paused."""
         self._events += [Declined(handle, WaitReason("paused")) for handle in self._withdraw(chosen)]
 
-    def backlog(self, backlog: Backlog) -> None:
-        self._admission.observe(backlog, len(self._active.admitted), self._cache.host_client.grant_bytes)
-
-    def stepped(self, tokens_each: float) -> None:
-        self._steps += 1
-        self._admission.stepped(tokens_each)
-
     def on_room_freed(self) -> None:
-        self._recheck_at = self._steps
+        self._recheck_at = 0
 
     def on_suspended(self, request: Request, ticket: int) -> WaitReason:
         """Treat a sequence that was suspended for lack of room as declined. Returns what it waits for."""
@@ -109,7 +102,7 @@ class Admitter:
         for offer, onboarding in self.pending:  # the first waits for the host tier, so let the others ask it meanwhile
             if offer.expected_tokens and not onboarding.look_ups:
                 onboarding.search()
-        if self.declines.wait and (self._steps >= self._recheck_at or not len(self._active.running)):
+        if self.declines.wait and (self._cache.counters["steps"] >= self._recheck_at or not len(self._active.running)):
             self.declines.recheck(self._decide_again)
             self._schedule_recheck()
         return None
@@ -161,11 +154,9 @@ class Admitter:
     def _schedule_recheck(self) -> None:
         """Schedule the next retry of declined requests. Waits for pacing and projection clear as steps pass, so they
         are retried soon. The others need memory to be freed, so they are retried rarely."""
-        match self.declines.wait:
-            case WaitReason("pace", needed):
-                self._recheck_at = self._steps + min(needed, 8 * RECHECK_STEPS)
-            case WaitReason(cause):
-                self._recheck_at = self._steps + RECHECK_STEPS * (1 if cause == "projection" else 8)
+        if wait := self.declines.wait:
+            soon = {"pace": wait.needed, "projection": RECHECK_STEPS}
+            self._recheck_at = self._cache.counters["steps"] + min(soon.get(wait.cause, RARE_STEPS), RARE_STEPS)
 
     def _decide_again(self, candidate: Candidate) -> Approval | WaitReason:
         candidate.onboarding.search_device()
@@ -185,11 +176,12 @@ class Admitter:
     def _refit(self) -> None:
         """Tell the output length model how far the sequences with stop tokens have got."""
         active = self._active
-        if self._steps >= self._refit_at and len(active.admitted):
+        if self._cache.counters["steps"] >= self._refit_at and len(active.admitted):
             rows = active.admitted[active.stop_tokens[active.admitted, 0] != NO_STOP]
             if len(rows):
-                self._refit_at = self._steps + REFIT_STEPS
-                self.lengths.refit(active.max_new_tokens[rows] - active.remaining[rows], active.max_new_tokens[rows])
+                self._refit_at = self._cache.counters["steps"] + REFIT_STEPS
+                caps = active.max_new_tokens[rows]
+                self._admission.lengths.refit(caps - active.remaining[rows], caps)
 
     def _growth_plan(self, candidate: Candidate, tokens: int, shared_bytes: Ints) -> GrowthPlan:
         """Return how the admitted sequences would grow, with the candidate as the last entry of each array."""

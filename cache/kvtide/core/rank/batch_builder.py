@@ -47,7 +47,7 @@ class BatchBuilder:
         ends = self._with_drafts(rows, length, length)
         if np.count_nonzero(ends > self._tables.allocated[rows] * self._footprint.block_size):
             return None
-        return self._batch(rows, starts, counts, counts > 0, ends - length)
+        return self._batch(rows, starts, counts, counts.astype(np.bool_), ends - length)
 
     def plan(self, rows: Ints, other_bytes: int) -> Batch | None:
         """Allocate pages for the next step of these rows, and return it. Loads and shifts wait for `other_bytes`."""
@@ -106,30 +106,31 @@ class BatchBuilder:
         self._active.placeholders[batch.rows[batch.samples]] -= 1
         return batch, sampled
 
-    def commit(self, batch: Batch, sampled: Sampled) -> tuple[Output, Ints, Flags]:
-        """Append a step's tokens. Returns them, the rows that have finished, and which of those met a stop token."""
+    def commit(self, batch: Batch, sampled: Sampled) -> tuple[Output, list[int]]:
+        """Append a step's tokens. Returns them, and the rows that have finished."""
         active = self._active
         rows = batch.rows
         counts, tokens = sampled
         one_each = all_ones(counts)
-        stopped = np.zeros(len(rows), np.bool_)
+        stopped = NO_INTS  # indices into the batch
         if active.stop_width:
-            matches = active.stop_tokens.T[: active.stop_width].take(rows if one_each else rows.repeat(counts), axis=1)
-            hits = (matches == tokens).nonzero()[1]
-            if len(hits):  # drafts that were accepted after a stop token are dropped
-                owners = np.arange(len(rows)).repeat(counts)[hits]
+            stop_tokens = active.stop_tokens.T[: active.stop_width]
+            matches = stop_tokens.take(rows if one_each else rows.repeat(counts), axis=1) == tokens
+            if np.count_nonzero(matches):  # drafts that were accepted after a stop token are dropped
+                hits = matches.nonzero()[1]
+                stopped = np.arange(len(rows)).repeat(counts)[hits]
                 firsts = counts.cumsum() - counts
                 counts = counts.copy()
-                np.minimum.at(counts, owners, hits - firsts[owners] + 1)
+                np.minimum.at(counts, stopped, hits - firsts[stopped] + 1)
                 tokens = tokens[spans(firsts, counts)]
-                stopped[owners] = True
         self._tables.append(rows, counts, tokens)
         computed = batch.starts + batch.counts
         self._tables.advance(rows, computed if one_each else computed + np.maximum(counts - 1, 0))
         remaining = active.remaining[rows] = active.remaining[rows] - counts
-        output = Output(active.handle[rows], counts, tokens)
-        over = stopped | (remaining == 0)
-        return (output, rows[over], stopped[over]) if np.count_nonzero(over) else (output, NO_INTS, over[:0])
+        finished = remaining == 0
+        if len(stopped):
+            finished[stopped] = True
+        return Output(active.handle[rows], counts, tokens), rows[finished].tolist()
 
     def _positions(self, rows: Ints) -> tuple[Ints, Ints]:
         """Return the computed tokens and the length of each row, as they will be after the step in flight."""
@@ -196,7 +197,8 @@ class BatchBuilder:
         blocks = np.maximum(blocks, reserved)
         wanted = bytes_for(blocks) - bytes_for(reserved)
         if not np.count_nonzero(wanted):  # as for a prompt, which is reserved whole when it is admitted
-            tables.reserve(rows, blocks)  # a window's bytes stop growing before its blocks do
+            if self._footprint.sliding:  # a window's bytes stop growing before its blocks do
+                tables.reserve(rows, blocks)
             return np.ones(len(rows), np.bool_)
         room = self._config.capacity_bytes - tables.reserved_bytes
         allowed: Flags = (wanted.cumsum() <= room) | (wanted == 0)

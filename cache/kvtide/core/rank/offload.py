@@ -81,21 +81,17 @@ class Offloader:
             self._list(suspended)
 
     def release_pages(self, handle: int) -> SuspendedSequence | None:
-        """Remove a suspended sequence, and release its pages on the device. Its slots stay until `release_slots`."""
+        """Remove a suspended sequence, and release its pages on the device. The host tier keeps its slots."""
         if suspended := self.suspended.pop(handle, None):
             self._unlist(suspended)
             self._pool.release(suspended.pages[suspended.resident & ~suspended.public], keep=False)
             self._pool.release(suspended.pages[suspended.resident & suspended.public][::-1])
         return suspended
 
-    def release_slots(self, handle: int, private_keys: list[Key]) -> None:
-        """Have the host tier stop holding slots for a sequence, and free those of these keys."""
-        self._host_client.send(ReleaseSuspended(handle, private_keys))
-
     def discard(self, handle: int) -> None:
         """Release all that a suspended sequence has, since it will not be resumed."""
         if suspended := self.release_pages(handle):
-            self.release_slots(handle, suspended.private_keys)
+            self._host_client.send(ReleaseSuspended(handle, suspended.private_keys))
 
     def flush(self, handle: int) -> None:
         """Start to move all of a suspended sequence's pages to the host tier."""

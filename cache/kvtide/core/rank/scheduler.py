@@ -13,6 +13,7 @@ from kvtide.core.pages.keys import page_keys
 from kvtide.core.policy.admission import Admission
 from kvtide.core.policy.quotas import QuotaEviction
 from kvtide.core.protocol import rank as messages
+from kvtide.core.protocol.host import ReleaseSuspended
 from kvtide.core.protocol.prefix import Prefix
 from kvtide.core.protocol.rank import PROGRESS_STEPS, Output, RankReport, RankState, Suspended, ToRank
 from kvtide.core.protocol.request import TRIAL_TOKENS, Request
@@ -64,9 +65,11 @@ class Rank:
         self.counters = self.cache.counters
         self.active = ActiveSequences(config, self.cache.tables)
         self._events: list[messages.Event] = []
-        self.admitter = Admitter(config, admission or Admission(config), self.cache, self.active, self._events)
+        self._admission = admission or Admission(config)
+        self.admitter = Admitter(config, self._admission, self.cache, self.active, self._events)
         self._tables = self.cache.tables
         self._offloader = self.cache.offloader
+        self._host_client = self.cache.host_client
         self._cache_ops = CacheOps(self.cache, self.admitter.room_bytes)
         self._quotas = QuotaEviction(self.pool, len(config.layout.groups))
         self._builder = BatchBuilder(config, self.cache, self.active)
@@ -80,14 +83,14 @@ class Rank:
     @property
     def busy(self) -> bool:
         """Whether `schedule` may find something to do without a further message."""
-        return bool(self.active.by_handle or self.admitter.pending or self._events or self.cache.host_client.busy)
+        return bool(self.active.by_handle or self.admitter.pending or self._events or self._host_client.busy)
 
     def handle(self, message: RankInput) -> None:
         match message:
             case messages.Offer():
                 self.admitter.offer(message)
             case messages.Backlog():
-                self.admitter.backlog(message)
+                self._admission.observe(message, len(self.active.admitted), self._host_client.grant_bytes)
             case messages.Cancel(handle):
                 self._cancel(handle)
             case messages.Pause(handle):
@@ -103,7 +106,7 @@ class Rank:
                 self._cache_ops.add(message)
             case messages.EvictionConfig():
                 self._quotas.configure(message)
-                self.cache.host_client.configure_eviction(message, self._quotas.eviction_config)
+                self._host_client.configure_eviction(message, self._quotas.eviction_config)
                 if message.handle:
                     self._events.append(messages.Outcome(message.handle))
             case CoordinatorChanged():
@@ -137,17 +140,16 @@ class Rank:
             batch, sampled = self._builder.retire(batch, sampled)
             if not len(batch.rows):
                 return Output(batch.rows, *sampled)
-        output, finished, stopped = self._builder.commit(batch, sampled)
+        output, finished = self._builder.commit(batch, sampled)
         self.counters["steps"] += 1
         self.counters["generated_tokens"] += len(output.tokens)
-        self.admitter.stepped(max(1.0, len(output.tokens) / len(batch.rows)))
+        self._admission.stepped(max(1.0, len(output.tokens) / len(batch.rows)))
         if self._prefilling:
             for row in self._prefilling.intersection(batch.rows[batch.samples].tolist()):
                 self._prefilling.remove(row)
                 self._events.append(messages.Prefilled(self.active.handle.item(row)))
-        if len(finished):
-            for row, met_stop_token in zip(finished.tolist(), stopped.tolist(), strict=True):
-                self._finish(self._tables.by_row[row], met_stop_token)
+        for row in finished:
+            self._finish(self._tables.by_row[row])
         if self.active.may_shift:
             self._note_full(self.active.running)
         if self._suspects or (not self.counters["steps"] % PROGRESS_STEPS and len(self.pool.tenant_bytes)):
@@ -160,7 +162,7 @@ class Rank:
         if bad_kv:
             prefix = Prefix.whole(sequence.keys, self.config.footprint)
             self.pool.mark_dead(nonzero(prefix.find(self.pool).ravel()))
-            self._offloader.release_slots(sequence.request.handle, prefix.keys_from(0))
+            self._host_client.send(ReleaseSuspended(sequence.request.handle, prefix.keys_from(0)))
         self.counters["failed_requests"] += 1
         self._events.append(messages.Failed(sequence.request.handle, cause, self.active.generated(row)))
         self._close(sequence)
@@ -171,7 +173,7 @@ class Rank:
         sequence = self._tables.by_row[row]
         request = self._with_progress(self._tables.snapshot(sequence), row)
         self._requeue(sequence, request._replace(computed=0))
-        self._offloader.release_slots(request.handle, [])
+        self._host_client.send(ReleaseSuspended(request.handle, []))
         self._suspects[request.handle] = request.generated + TRIAL_TOKENS
 
     def isolate_suspects(self, batch: Batch) -> list[Batch]:
@@ -204,11 +206,11 @@ class Rank:
             context_tokens=context_tokens,
             prefill_tokens=context_tokens - total(self._tables.computed[rows]) - len(rows) if len(rows) else 0,
             room_bytes=self.config.capacity_bytes - self._tables.reserved_bytes - sum(self.admitter.leases.values()),
-            grant_bytes=self.cache.host_client.grant_bytes,
+            grant_bytes=self._host_client.grant_bytes,
             counters=dict(self.counters),
             wait=self.admitter.declines.wait,
             clock=self._tables.clock,
-            stuck_s=self.cache.host_client.stuck_s,
+            stuck_s=self._host_client.stuck_s,
             quota_tokens=self._quota_tokens(rows),
             endless=len(self.active.endless),
             preempts=self.config.policy == "max_utilization",
@@ -247,7 +249,7 @@ class Rank:
 
         With a grant as large as the pool, blocks pass between ranks through the host tier, so it does not matter.
         """
-        if not len(self.pool.tenant_bytes) or self.cache.host_client.grant_bytes >= self.pool.total_bytes:
+        if not len(self.pool.tenant_bytes) or self._host_client.grant_bytes >= self.pool.total_bytes:
             return ()
         layout = self.config.layout
         reserved_bytes = self.config.footprint.bytes_for(self._tables.reserved[rows])
@@ -284,8 +286,8 @@ class Rank:
                     self._note_full(np.array([row]))
                 if request.computed:
                     self.counters["recomputed_tokens"] += max(0, request.computed - self._tables.computed.item(row))
-                    partial_block = request.computed // self.config.layout.block_size
-                    self._offloader.release_slots(request.handle, onboarding.prefix.keys_from(partial_block))
+                    partial_block = onboarding.prefix.keys_from(request.computed // self.config.layout.block_size)
+                    self._host_client.send(ReleaseSuspended(request.handle, partial_block))
         return wanted_bytes
 
     def _next_batch(self, wanted_bytes: int) -> Batch | None:
@@ -407,17 +409,17 @@ class Rank:
         self.pool.report_all_keys()
         self._reported_state = RankState()
 
-    def _finish(self, sequence: Sequence, met_stop_token: bool) -> None:
-        generated = self.active.generated(sequence.row)
+    def _finish(self, sequence: Sequence) -> None:
+        row = sequence.row
+        generated = self.active.generated(row)
         if sequence.request.stop_tokens:
-            self.admitter.lengths.record(generated, self.active.max_new_tokens.item(sequence.row))
-        self._events.append(
-            messages.Finished(sequence.request.handle, "stop" if met_stop_token else "length", generated)
-        )
-        if self.cache.host_client.has_disk:  # store its blocks now, and not at their eviction, to survive a crash
-            public_keys = sequence.keys[: self._tables.private_from[sequence.row]]
-            if op := self._offloader.store_blocks(public_keys, "backup"):
-                self.cache.host_client.release(op)
+            self._admission.lengths.record(generated, self.active.max_new_tokens.item(row))
+        stopped = self._tables.token_ids.item(row, self._tables.length.item(row) - 1) in sequence.request.stop_tokens
+        self._events.append(messages.Finished(sequence.request.handle, "stop" if stopped else "length", generated))
+        if self._host_client.has_disk:  # store its blocks now, and not at their eviction, to survive a crash
+            op = self._offloader.store_blocks(sequence.keys[: self._tables.private_from[row]], "backup")
+            if op:
+                self._host_client.release(op)
         self._close(sequence)
 
     def _close(self, sequence: Sequence) -> None:
@@ -426,7 +428,8 @@ class Rank:
         if sequence.request.computed:  # it has been suspended, so the host tier may have its private blocks
             private = sequence.keys[self._tables.private_from[sequence.row] :]
             groups = range(len(self.config.layout.groups))
-            self._offloader.release_slots(handle, [key for group in groups for key in page_keys(private, group)])
+            keys = [key for group in groups for key in page_keys(private, group)]
+            self._host_client.send(ReleaseSuspended(handle, keys))
         self._remove(sequence)
         self._tables.close(sequence)
 
