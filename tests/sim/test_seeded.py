@@ -76,6 +76,15 @@ def test_publishing_a_block_before_its_last_token_has_run_is_caught_as_wrong_byt
     assert "was written" in first_failure()
 
 
+def test_committing_a_step_to_the_next_sequence_in_its_row_is_caught(monkeypatch):
+    def add_as_first(self, sequence, ticket, onboarding, next_step):
+        add(self, sequence, ticket, onboarding, 0)
+
+    add = ActiveSequences.add
+    monkeypatch.setattr(ActiveSequences, "add", add_as_first)
+    first_failure()
+
+
 def test_never_preempting_an_endless_stream_is_caught(monkeypatch):
     monkeypatch.setattr(scheduler, "TURN_TOKENS", 1 << 40)
     assert "endless stream" in first_failure()

@@ -54,7 +54,7 @@ def test_the_largest_request_runs_whatever_its_drafts_and_one_more_token_is_refu
 
 
 @pytest.mark.parametrize("host_tokens", [0, 1024])
-def test_a_long_prompt_is_admitted_whole_and_not_turned_out_between_chunks(host_tokens):
+def test_a_long_prompt_is_admitted_whole_and_not_suspended_between_chunks(host_tokens):
     sim = Sim(256, host_tokens, max_prefill_tokens=8)
     for seed in range(4):
         sim.submit(tokens(seed, 8), 40)
