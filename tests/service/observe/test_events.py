@@ -20,9 +20,10 @@ RANKS = range(2)
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
-    port = free_port(4)
+    port = free_port(5)
     sizes = "--ranks", 2, "--device-tokens", 512, "--block-size", 16, "--host-size", "64KiB", "--disk-size", "1MiB"
     events = "--events-listen", f"127.0.0.1:{port}", "--events-replay-listen", f"127.0.0.1:{port + 2}"
+    events += "--events-connect", f"127.0.0.1:{port + 4}"
     with serve_checking(
         *sizes, *events, "--events-topic", "kv@x", "--disk-path", tmp_path_factory.mktemp("d")
     ) as served:
@@ -104,6 +105,25 @@ def test_an_index_built_from_the_events_equals_lookup_also_after_a_gap_and_a_los
     converse(served, range(30, 33))
     until(agrees)
     assert sum(gaps)
+
+
+def test_a_router_that_binds_its_own_socket_gets_what_was_cached_before_and_what_follows(served):
+    def agrees():
+        while socket.poll(50):
+            _, events, rank = msgpack.unpackb(socket.recv_multipart()[2])
+            for event in events:
+                index.apply(rank, event)
+        return index.agrees_with(served.client, served.prompts)
+
+    index = Index()
+    converse(served, [35])
+    with zmq.Context() as context, context.socket(zmq.SUB) as socket:
+        socket.subscribe(b"kv@")
+        socket.bind(f"tcp://127.0.0.1:{served.port + 4}")
+        until(agrees)
+        converse(served, [36])
+        until(agrees)
+    assert any(index.stored.values())
 
 
 def test_watch_begins_with_all_that_is_cached_and_follows_an_invalidation(served):
