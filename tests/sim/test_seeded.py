@@ -9,7 +9,7 @@ from kvtide.core.rank import host_client, scheduler
 from kvtide.core.rank.active import ActiveSequences
 from kvtide.core.rank.block_tables import BlockTables
 from kvtide.engines.runner import Runner
-from kvtide.sim import seeded
+from kvtide.sim import io, seeded
 from kvtide.sim.faults import FaultyMover
 from kvtide.sim.seeded import run_seed
 
@@ -83,6 +83,12 @@ def test_committing_a_step_to_the_next_sequence_in_its_row_is_caught(monkeypatch
     add = ActiveSequences.add
     monkeypatch.setattr(ActiveSequences, "add", add_as_first)
     first_failure()
+
+
+def test_publishing_a_page_that_a_disk_or_a_peer_has_damaged_is_caught_as_wrong_bytes(monkeypatch):
+    copy = io._copy
+    monkeypatch.setattr(io, "_copy", lambda *arguments: copy(*arguments) or True)
+    assert "was written" in first_failure()
 
 
 def test_never_preempting_an_endless_stream_is_caught(monkeypatch):

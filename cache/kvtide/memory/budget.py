@@ -53,7 +53,7 @@ def read_memory(root: Path = Path("/")) -> NodeMemory:
 def resolve_budget(
     memory: NodeMemory, *, ranks: int, host_size_bytes: int | None, rank_reserve_bytes: int = RANK_RESERVE_BYTES
 ) -> Budget:
-    """The budget of a node that will run `ranks` ranks. Call it once, with a reading from before any of them starts."""
+    """Return the budget of a node that will run `ranks` ranks. Use a reading from before any of them starts."""
     reserve_bytes = RAY_RESERVE_BYTES + ranks * rank_reserve_bytes
 
     def spare(room_bytes: int) -> int:
@@ -71,12 +71,12 @@ def resolve_budget(
 
 
 def room_to_grow(memory: NodeMemory) -> int:
-    """The bytes that may be committed now, short of an OOM kill and of Ray's threshold."""
+    """Return the bytes that may be committed now, short of an OOM kill and of Ray's threshold."""
     return max(min(_rooms(memory).values()) - GROWTH_MARGIN_BYTES, 0)
 
 
 def _rooms(memory: NodeMemory) -> dict[str, int]:
-    """The bytes left before something is killed, for each thing that kills."""
+    """Return the bytes left before something is killed, for each thing that kills."""
     rooms = {"cgroup": min(map(_room, memory.cgroups))} if memory.cgroups else {}
     return rooms | {"ray_threshold": _room(Limit(memory.total_bytes, memory.total_bytes - memory.available_bytes))}
 

@@ -26,7 +26,7 @@ _V2 = _Files(("memory.max", "memory.high"), "memory.current", ("active_file", "i
 
 
 def read_limits(root: Path, total_bytes: int) -> tuple[Limit, ...]:
-    """The limits below `total_bytes` on this process's cgroup and on every parent that it can see."""
+    """Return the limits below `total_bytes` on this process's cgroup and on every parent that it can see."""
     limits = []
     for folder, files in _cgroups(root):
         stat = {key: int(value) for key, value in map(str.split, _read(folder / "memory.stat").splitlines())}
@@ -40,7 +40,7 @@ def read_limits(root: Path, total_bytes: int) -> tuple[Limit, ...]:
 
 
 def _cgroups(root: Path) -> Iterator[tuple[Path, _Files]]:
-    """The folders of this process's memory cgroup and of its parents, up to the mount point."""
+    """Return the folders of this process's memory cgroup and of its parents, up to the mount point."""
     paths = {}
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
@@ -67,7 +67,7 @@ def _unescape(path: str) -> str:
 
 
 def _read(path: Path) -> str:
-    """A file's text, or none: the root cgroup has no limit files, nor has one whose memory controller is off."""
+    """Return a file's text, or none: the root cgroup has no limit files, nor has one whose memory controller is off."""
     try:
         return path.read_text(errors="surrogateescape")
     except (FileNotFoundError, PermissionError):

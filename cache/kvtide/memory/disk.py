@@ -21,7 +21,7 @@ from kvtide.core.pages.pool import Change, Usage
 from kvtide.core.protocol.host import KeyState
 from kvtide.core.protocol.rank import Purge
 from kvtide.errors import InputError
-from kvtide.memory.folder import Folder, memo_files
+from kvtide.memory.folder import Folder, key_state_files
 from kvtide.memory.segments import ALIGN, MAX_KEY_BYTES, ROW_BYTES, Row, Segment, aligned
 from kvtide.memory.vectors import checksum
 
@@ -183,7 +183,7 @@ class Disk:
             raise OSError(errno.EROFS, "it is read-only")
         for number in _numbers(names) - self._segments.keys():
             Segment(path, number).delete()
-        if not self._key_state_is_saved or (self._key_state.version and not memo_files(self._key_state) <= names):
+        if not self._key_state_is_saved or (self._key_state.version and not key_state_files(self._key_state) <= names):
             self._write_key_state()
 
     def _open_again(self) -> None:

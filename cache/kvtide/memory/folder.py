@@ -1,4 +1,4 @@
-"""The disk tier's folder: who owns it, and its Memo. See docs/disk.md."""
+"""The disk tier's folder: who owns it, and its saved KeyState. See docs/disk.md."""
 
 import errno
 import fcntl
@@ -22,7 +22,7 @@ FORMAT = 1
 LOCK_S = 5.0  # a host tier that was killed just now may still have the lock
 
 
-def memo_files(key_state: KeyState) -> set[str]:
+def key_state_files(key_state: KeyState) -> set[str]:
     return {"memo", "engines"} if key_state.secret else {"memo"}
 
 
@@ -38,7 +38,9 @@ class Folder:
         real_path = Path(os.path.realpath(self.path))
         self._mount_point = next(path for path in real_path.parents if os.path.ismount(path))
         self._lock: int | None = None
-        self.name, self.key_state, self.key_state_bytes = secrets.token_hex(8), NO_KEY_STATE, 0
+        self.name = secrets.token_hex(8)
+        self.key_state = NO_KEY_STATE
+        self.key_state_bytes = 0
         if later:
             return
         try:
@@ -55,7 +57,7 @@ class Folder:
         self._lock = None
 
     def is_locked(self) -> bool:
-        """False once the lock's file has been deleted or replaced, alone or with the folder."""
+        """Return whether the lock is held, and its file has been neither deleted nor replaced."""
         with suppress(OSError):
             return self._lock is not None and os.path.samestat(os.fstat(self._lock), (self.path / "lock").lstat())
         return False
@@ -71,7 +73,7 @@ class Folder:
             raise OSError(errno.EACCES, str(error).rstrip(".")) from None
 
     def encode(self, key_state: KeyState) -> dict[str, bytes]:
-        """The contents of its files, by name. What only engines behind a connector need is in one of its own."""
+        """Return the contents of a KeyState's files, by name. What only connectors need is in a file of its own."""
         files: dict[str, object] = {"engines": [key_state.secret, key_state.model_keys]} if key_state.secret else {}
         files["memo"] = [
             self.name,
@@ -84,7 +86,7 @@ class Folder:
         return {name: checksum(name.encode(), memoryview(body)) + body for name, body in bodies.items()}
 
     def replace_key_state(self, encoded: dict[str, bytes]) -> None:
-        """When this returns, it outlasts a loss of power."""
+        """Replace the KeyState's files, so that the new ones outlast a loss of power."""
         for name, content in encoded.items():
             with opened(self.path / "memo.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as fd:
                 write_at(fd, 0, [memoryview(content)])
@@ -94,7 +96,7 @@ class Folder:
             os.fsync(fd)
 
     def _read(self, name: str) -> tuple[Any, ...]:
-        """The fields of one of the Memo's files, or none if it is missing or damaged."""
+        """Return the fields of one of the KeyState's files, or none if it is missing or damaged."""
         with suppress(OSError), opened(self.path / name, os.O_RDONLY) as fd:
             stored = memoryview(os.read(fd, os.fstat(fd).st_size))
             self.key_state_bytes += aligned(len(stored))

@@ -12,7 +12,7 @@ NVIDIA_GPUS = Path("/proc/driver/nvidia/gpus")
 
 @cache
 def gpu_addresses() -> list[str]:
-    """The PCI address of each GPU that the driver shows this process, found without starting CUDA."""
+    """Return the PCI address of each GPU that the driver shows this process, found without starting CUDA."""
     return sorted(path.name for path in NVIDIA_GPUS.glob("*"))
 
 

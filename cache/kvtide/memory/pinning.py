@@ -126,7 +126,7 @@ class PinnedArena:
         return True
 
     def _register(self, registry: Registry, ranges: range) -> int:
-        """All of a slab's ranges, or none. Returns its entry in `device_addresses`."""
+        """Register all of a slab's ranges, or none. Returns its entry in `device_addresses`."""
         shifts: list[int] = []
         try:
             for start in ranges:

@@ -35,7 +35,7 @@ class Pool:
 
 
 def free_device_bytes(device: torch.device | str) -> int:
-    """The memory of a CUDA device that no process holds, once torch has handed back what it only caches."""
+    """Return the memory of a CUDA device that no process holds, once torch has handed back what it only caches."""
     with torch.cuda.device(device):
         torch.cuda.synchronize()
         torch.cuda.empty_cache()

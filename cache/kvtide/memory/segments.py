@@ -43,7 +43,7 @@ def aligned(size_bytes: int) -> int:
 
 @contextmanager
 def opened(path: Path, flags: int) -> Iterator[int]:
-    """Not blocking, or a FIFO in a file's place would hang whoever opens it."""
+    """Open a file without blocking, or a FIFO in a file's place would hang whoever opens it."""
     fd = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
     try:
         yield fd
@@ -56,7 +56,7 @@ def write_at(fd: int, offset: int, buffers: Sequence[memoryview]) -> None:
 
 
 def _buffer(size_bytes: int) -> NDArray[np.uint8]:
-    """Aligned, and the calling thread's own. numpy asks for huge pages, so the disk gets it as few, large requests."""
+    """Return the calling thread's aligned buffer. It has huge pages, so the disk gets few, large requests."""
     if len(getattr(_threads, "buffer", ())) < size_bytes:
         whole = np.empty(size_bytes + 2 * HUGE_PAGE_BYTES, np.uint8)
         _threads.buffer = whole[-whole.ctypes.data % HUGE_PAGE_BYTES :]
@@ -78,7 +78,7 @@ class Segment:
 
     @property
     def size_bytes(self) -> int:
-        """With a block for what the file system keeps about it."""
+        """The size of both files, with a block for the file system's metadata."""
         return aligned(self.page_bytes) + aligned(len(self.rows)) + ALIGN
 
     @property
@@ -86,7 +86,7 @@ class Segment:
         return {self._pages.name, self._keys.name}
 
     def is_whole(self) -> bool:
-        """Whether its files are there, and as long as they were."""
+        """Return whether its files are there, and as long as they were."""
         with suppress(OSError):
             return self._keys.exists() and self._pages.lstat().st_size >= self.page_bytes
         return False
@@ -95,7 +95,7 @@ class Segment:
         return Row._make(FIELDS.unpack_from(self.rows, at * ROW_BYTES))
 
     def load(self) -> int:
-        """Returns how many of its rows are damaged. Raises OSError if a file is missing."""
+        """Read the rows, and return how many are damaged. Raises OSError if a file is missing."""
         self.page_bytes = self._pages.lstat().st_size
         with opened(self._keys, os.O_RDONLY) as fd:
             stored = os.read(fd, os.fstat(fd).st_size)
@@ -108,7 +108,7 @@ class Segment:
         return -(-(len(stored) - len(self.rows)) // ROW_BYTES)
 
     def append(self, rows: Sequence[Row], pages: Sequence[memoryview]) -> None:
-        """The rows' offsets begin at `page_bytes`. Nothing stays in the page cache, where it would be held twice."""
+        """Append pages whose offsets begin at `page_bytes`. They leave the page cache, which would duplicate them."""
         start, end = self.page_bytes, rows[-1].offset + rows[-1].size
         self.page_bytes, known = aligned(end), len(self.rows)
         self.rows += b"".join(row.pack() for row in rows)
@@ -142,7 +142,7 @@ class Segment:
             write_at(fd, 0, [memoryview(rows)])
 
     def delete(self) -> None:
-        """Truncated first, or a read in progress would keep its bytes beyond the quota."""
+        """Truncate and delete the files. Otherwise a read in progress would keep their bytes beyond the quota."""
         for path in self._keys, self._pages:
             with suppress(OSError), opened(path, os.O_WRONLY | os.O_TRUNC):
                 pass

@@ -155,6 +155,28 @@ class Run:
         entry = client.end.entry if client and client.end else None
         require(entry and entry.hit_tokens == blocks * size, "reuse: what was stored comes back")
 
+    def check_fetch(self, faults: Faults) -> None:
+        """Run a prompt on one node and then, under faults, on the other, which may fetch it."""
+        longest = min(rank.max_tokens for rank in self.coordinator.ranks.values())
+        if len(self.cluster.nodes) < 2 or longest < 3:
+            return
+        prompt = self.random.integers(self.layout.vocab_size, size=self.random.integers(1, longest), dtype=np.uint32)
+        if not (first := self.submit(prompt, 1, pinned=0)):
+            return
+        self.calm()
+        self.coordinator.control.offload(PLAIN, first.request.keys)
+        self.cluster.poke()
+        self.calm()
+        if self.cluster.config.disk_bytes and self.world.chance(0.5):  # so that the peer must read its disk
+            self.cluster.start_host(0)
+            self.calm()
+        self.world.faults = faults
+        second = self.submit(prompt, 1, pinned=1)
+        end_s = self.clock.now_s + STORM_S
+        while second and not second.end and self.clock.now_s < end_s and self.clock.advance():
+            pass
+        self.calm()
+
     def check_purge(self) -> None:
         self.controls.invalidate(PLAIN, BY_MODEL)
         self.calm()
@@ -216,7 +238,7 @@ class Run:
 
     def _maybe_kill_peer(self, index: int) -> None:
         """Sometimes kill a host tier while another is fetching from it."""
-        if self.world.chance(self.world.faults.copy_fails):
+        if self.world.faults != Faults() and self.world.chance(0.2):
             self.counters["killed_peers"] += 1
             self.clock.after(3 * self.world.io_s(), partial(self.cluster.start_host, index))
 
@@ -305,10 +327,12 @@ def run_seed(seed: int) -> Counter[str]:
     )
     if isinstance(run.coordinator.forecast, LearnedEviction):  # a run is too short to learn in; any bonus must be safe
         run.coordinator.forecast.bonus = random.integers(-8, 8, (2, CLASSES)).tolist()
+    faults = run.world.faults
     try:
         run.storm()
         run.calm()
         run.check_reuse()
+        run.check_fetch(faults)
         if random.random() < 0.5:
             Obstacles(run).check()
         run.check_purge()
