@@ -103,7 +103,8 @@ class Dispatcher:
                 kept_for.setdefault(self._ranks[entry.home], entry)
                 ranks = [rank for rank in ranks if rank.index != entry.home]
             elif fitting and not able:
-                if first:
+                # A preempted stream must not get ahead of an earlier request that is on offer just now.
+                if first and not (entry.requeued_s is not None and entry.blocked_s is None and self._any_new_offer()):
                     self._reserve(entry, fitting, now_s)
                 first = False
                 # Whatever follows is later still, so only a small request could have a rank that has declined.
@@ -140,6 +141,9 @@ class Dispatcher:
             for rank in self._ranks.values():
                 if rank.reserved_for is entry:
                     rank.reserved_for = None
+
+    def _any_new_offer(self) -> bool:
+        return any(not self._entries[handle].started for rank in self._ranks.values() for handle in rank.offers)
 
     def _choose(self, entry: RequestState, able: list[RankView], busy: list[RankView]) -> Choice:
         choice = choose(entry, able, busy, self._footprint, self._epochs)
