@@ -69,8 +69,13 @@ class Tiers:
         With `whole`, it stays suspended unless all of its KV comes back, and this raises.
         """
         cache = self.cache
-        onboarding = cache.look_up(request, len(request.tokens))
-        if not onboarding.search():
+        onboarding = cache.look_up(request, 0)
+        found = onboarding.search()
+        prefix = onboarding.prefix
+        if onboarding.tokens < prefix.tokens and prefix.find(self.host.tier.pool).any():  # a miss sends no message
+            onboarding.expected_tokens = prefix.tokens
+            found = onboarding.search()
+        if not found:
             self.host.wait(onboarding.search)
         live = cache.tables.footprint.live(onboarding.tokens)
         needed_bytes = int(live.sum(axis=1) @ cache.tables.footprint.sizes)

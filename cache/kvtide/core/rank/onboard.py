@@ -20,6 +20,7 @@ class Onboarding:
 
     def __init__(self, prefix: Prefix, expected_tokens: int, tables: BlockTables, host_client: HostClient) -> None:
         self.prefix = prefix
+        self.expected_tokens = min(expected_tokens, prefix.tokens)  # a shorter hit is looked up in the host tier
         self.tokens = 0  # the length of the hit
         self.host_tokens = 0  # the host tier's share of the hit, by bytes
         self.missing: Flags = NO_FLAGS  # [groups, blocks] the pages of the hit that only the host tier has
@@ -29,7 +30,6 @@ class Onboarding:
         self._pool = tables.pool
         self._footprint = tables.footprint
         self._host_client = host_client
-        self._expected_tokens = min(expected_tokens, prefix.tokens)
         self._pages: Ints = NO_INTS  # [groups, blocks] on the device
         self._offsets: Ints = NO_INTS  # [groups, blocks] in the host tier
         self._looked_up: Flags = NO_FLAGS  # [groups, blocks] the pages that `_op` asked for
@@ -42,7 +42,7 @@ class Onboarding:
         present = self.search_device()
         if self.prefix.tokens % self._footprint.block_size and self._pool.copies[self._pages[:, -1]].any():
             return False  # the last page is being copied, and the sequence would write to it
-        if self.tokens < self._expected_tokens and self.look_ups < MAX_LOOK_UPS and self._host_client.grant_bytes:
+        if self.tokens < self.expected_tokens and self.look_ups < MAX_LOOK_UPS and self._host_client.grant_bytes:
             # A page that has left the device since the last look-up is in the host tier now.
             known = present | self._looked_up if self._op else present
             if not known.all():
