@@ -8,7 +8,7 @@ from numpy.random import default_rng
 
 from kvtide.core.batch import Sampled
 from kvtide.core.config import RankConfig
-from kvtide.core.coordinator.prefix_directory import Directory
+from kvtide.core.coordinator.prefix_directory import PrefixDirectory
 from kvtide.core.host.slots import SlotManager
 from kvtide.core.packing import default_packing
 from kvtide.core.protocol.host import Complete, HostReport, HostState, PrepareStore
@@ -63,10 +63,11 @@ def _traced_bytes():
 
 def _weigh(make, blocks):
     tracemalloc.start()
-    (core, store), directory, decoder = make(blocks), Directory(), wire.decoder()
+    (core, store), directory, decoder = make(blocks), PrefixDirectory(), wire.decoder()
+    tier = directory.add_tier()
     for handle in range(1, 3 * blocks // PROMPT_BLOCKS):
         decoder.feed(wire.encode(store(_request(handle))))  # as in the service, so the two ends share no key
-        directory.apply(next(decoder).changes)
+        directory.apply(tier, next(decoder).changes)
         core.pool.take_effects()
     del decoder
     cached, with_table = core.pool.cached_bytes // LAYOUT.block_bytes, _traced_bytes()

@@ -17,7 +17,6 @@ FULL = {"ranks": (4, 16, 64, 256), "clients": 4, "conversations": 4}
 TOY = {"ranks": (2,), "clients": 2, "conversations": 2}
 LAYOUT = Layout((Group("full", (0,), 1, 64),), 32, "bf16", 1 << 15, 1 << 30)
 POOL_TOKENS, TURNS = 1 << 15, 3
-TIMED = "submit", "decide", "rank_report", "host_report"
 
 
 def saturation(arguments):
@@ -25,8 +24,8 @@ def saturation(arguments):
     for ranks in arguments.ranks:
         pool_bytes, spent = POOL_TOKENS * LAYOUT.bytes_per_token, [0.0]
         cluster = Cluster(ClusterConfig(RankConfig(LAYOUT, pool_bytes), ranks, ranks * pool_bytes), World(CostModel()))
-        for name in TIMED:
-            setattr(cluster.coordinator, name, timed(getattr(cluster.coordinator, name), spent))
+        for owner, name in (cluster.model, "submit"), (cluster.coordinator, "handle"), (cluster.coordinator, "poll"):
+            setattr(owner, name, timed(getattr(owner, name), spent))
         requests = conversations(max(64, ranks * arguments.conversations), TURNS)
         outcome = Replay(cluster, Workload(requests, ranks * arguments.clients, ramp_s=2)).run()
         each_s = spent[0] / outcome.finished

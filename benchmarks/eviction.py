@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 
 from kvtide.core.config import RankConfig
-from kvtide.core.coordinator.prefix_directory import cached_tokens
 from kvtide.core.policy.eviction_policies import new_eviction_policy
 from kvtide.core.protocol.prefix import Prefix
 from kvtide.layout.groups import Group, Layout
@@ -30,15 +29,16 @@ WEKA_CONVERSATIONS = 20  # the last so many run in the whole simulator
 
 def by_prefix(coordinator):
     """The rank with the longest prefix, and of those the one with least work. It waits for that rank."""
-    footprint, ranks = coordinator.footprint, coordinator.ranks
+    footprint, ranks = coordinator.models[0].footprint, coordinator.cluster.ranks
 
     def route(entry):
         prefix, work = Prefix.of(entry.request, footprint), dict.fromkeys(ranks, 0)
-        for other in coordinator.entries.values():
+        for other in coordinator.entries():
             work[next(at for at in (other.rank, other.home, other.pinned) if at is not None)] += len(
                 other.request.tokens
             )
-        hits = {at: cached_tokens(prefix, footprint, [r.directory, r.node.directory])[1] for at, r in ranks.items()}
+        match = coordinator.cluster.directory.match(prefix, footprint)
+        hits = {at: r.cached_tokens(match)[1] for at, r in ranks.items()}
         # One shared block, as of a short system prompt, would draw every request to the first rank.
         return max(ranks, key=lambda at: (hits[at] * (hits[at] > BLOCK), -work[at]))
 
@@ -56,8 +56,8 @@ def simulate(workload, device_tokens, host_tokens, eviction="learned", router=No
     config = ClusterConfig(rank, RANKS, host_tokens * LAYOUT.bytes_per_token, eviction=eviction)
     cluster = Cluster(config, World(CostModel(step_s=step_s, packing=packing)))
     if router:
-        route, submit = router(cluster.coordinator), cluster.coordinator.submit
-        cluster.coordinator.submit = lambda entry: setattr(entry, "pinned", route(entry)) or submit(entry)
+        route, submit = router(cluster.coordinator), cluster.model.submit
+        cluster.model.submit = lambda entry: setattr(entry, "pinned", route(entry)) or submit(entry)
     return Replay(cluster, workload).run()
 
 

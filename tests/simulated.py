@@ -32,7 +32,7 @@ class Sim(Run):
 
     def submit(self, *arguments, **options):
         client = super().submit(*arguments, **options)
-        self.entries |= self.coordinator.entries
+        self.entries |= self.model.entries
         return client
 
     @property
@@ -61,5 +61,5 @@ class Sim(Run):
 
     def cancel(self, client):
         client.may_be_cut_short = True
-        self.coordinator.cancel(client.request.handle)
-        self.cluster.poke()
+        self.model.cancel(client.request.handle)
+        self.cluster.poll_soon()

@@ -8,7 +8,8 @@ from side import MAX_NEW_TOKENS, MAX_SEQ_LEN, SAMPLED_TOKEN, STOP_TOKEN, VOCAB, 
 from kvtide.core.batch import Sampled
 from kvtide.core.config import RankConfig
 from kvtide.core.coordinator.coordinator import Coordinator
-from kvtide.core.coordinator.queue import RequestState
+from kvtide.core.coordinator.request_state import RequestState
+from kvtide.core.coordinator.served_model import CoordinatorConfig
 from kvtide.core.pages.keys import model_key, root_key
 from kvtide.core.protocol.request import new_request
 from kvtide.core.rank.scheduler import Rank
@@ -25,8 +26,9 @@ class Kvtide:
         layout = self._layout = layout_of(block_size)
         pool_bytes = pool_tokens * layout.bytes_per_token
         config = RankConfig(layout, pool_bytes, max_batch_size=max_batch_size, max_prefill_tokens=4 * MAX_SEQ_LEN)
-        self.rank, self.coordinator = Rank(config, 1), Coordinator(config.footprint, 1, 1 << 30)
-        self.coordinator.add_rank(0, 1, "node", config.max_tokens)
+        self.rank, self.coordinator = Rank(config, 1), Coordinator(CoordinatorConfig(1 << 30), 1)
+        self.model = self.coordinator.serve("model", config.footprint)
+        self.coordinator.add_rank(self.model, 0, 1, "node", config.max_tokens)
         self._model, self._max_new_tokens = model_key(layout, b""), max_new_tokens
 
     def request(self, prompt):
@@ -36,7 +38,7 @@ class Kvtide:
 
     def submit(self, prompt):
         entry = RequestState(self.request(prompt)._replace(stop_tokens=(STOP_TOKEN,)), 0.0)
-        if refusal := self.coordinator.submit(entry):
+        if refusal := self.model.submit(entry):
             raise RuntimeError(refusal.message)
         return entry
 
@@ -59,18 +61,17 @@ class Kvtide:
     def whole(self, prompt):
         entry = self.submit(prompt)
         self.turn()
-        return entry.device_tokens // self._layout.block_size * self._layout.block_size
+        return entry.hit.device_tokens // self._layout.block_size * self._layout.block_size
 
     def turn(self):
         """What the service's shells do for one step, less the sockets."""
-        for _, message in self.coordinator.decide(0.0):
+        for _, message in self.coordinator.poll(0.0).messages:
             self.rank.handle(message)
         actions = self.rank.schedule(0.0)
         self._report(actions.report)
         if batch := actions.batch:
             self.rank.commit(batch, _forward(batch))
             self._report(self.rank.poll().report)
-        self.coordinator.notices.clear()
 
     def step(self):
         start = thread_time_ns()
@@ -82,7 +83,7 @@ class Kvtide:
 
     def _report(self, report):
         if report:
-            self.coordinator.rank_report(0, report, 0.0)
+            self.coordinator.handle(0, report, 0.0)
 
 
 def _forward(batch):
@@ -106,7 +107,7 @@ def queued(block_size, pool_tokens, waiting, tokens):
 
     def serve(prompt):
         kvtide.submit(prompt)
-        while len(kvtide.coordinator.entries) > waiting:
+        while len(kvtide.model.entries) > waiting:
             kvtide.turn()
 
     return serve

@@ -5,9 +5,9 @@ import os
 import numpy as np
 import torch
 
-from kvtide.core.coordinator.queue import Scope
 from kvtide.core.pages.keys import chain
 from kvtide.core.protocol.connector import Attach, EngineHello, EngineReport, Load, ModelInfo, Paging
+from kvtide.core.protocol.epochs import Scope
 from kvtide_service.connectors.client import Client
 from kvtide_service.connectors.copier import fence
 from kvtide_service.connectors.options import Options

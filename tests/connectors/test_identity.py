@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch import nn
 
-from kvtide.core.coordinator.epochs import Epochs
 from kvtide.core.coordinator.key_state import MAX_MODEL_KEYS, KeyStates
+from kvtide.core.protocol.epochs import Epochs
 from kvtide_service.connectors.files import weights_digest
 from kvtide_service.connectors.identity import Identity
 from kvtide_service.connectors.key_context import KeyContext
@@ -81,7 +81,7 @@ def test_the_digest_is_the_same_on_a_gpu():
 
 class Service:
     def __init__(self):
-        self.key_states = KeyStates(Epochs([""], 1, 16), {}, 1)
+        self.key_states = KeyStates(Epochs([""], 1), {}, 1, b"")
 
     def key(self, identity):
         self.key_states.claim(*identity.claim(KeyContext.of(self.key_states.next())))

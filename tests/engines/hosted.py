@@ -8,7 +8,8 @@ import numpy as np
 
 from kvtide.core.config import RankConfig
 from kvtide.core.coordinator.coordinator import Coordinator
-from kvtide.core.coordinator.queue import RequestState
+from kvtide.core.coordinator.request_state import RequestState
+from kvtide.core.coordinator.served_model import CoordinatorConfig
 from kvtide.core.pages.keys import root_key
 from kvtide.core.protocol.host import COORDINATOR
 from kvtide.core.protocol.request import new_request
@@ -61,11 +62,12 @@ class Hosted:
         self.host.drain()
         self.host._threads.submit = at_once
         self.runner.mover = Postponing(self.runner.mover, postpone)
-        self.coordinator = Coordinator(self.config.footprint, 1, 100)
+        self.coordinator = Coordinator(CoordinatorConfig(100), 1)
+        self.model = self.coordinator.serve("model", self.config.footprint)
         self.coordinator.add_host("node", self.host.tier.incarnation)
-        self.host.host_driver.connect(COORDINATOR, lambda reports: self.coordinator.host_report("node", *reports))
-        self.coordinator.add_rank(0, 1, "node", self.config.max_tokens)
-        self.entries = []
+        self.host.host_driver.connect(COORDINATOR, lambda reports: self.coordinator.handle("node", *reports, 0.0))
+        self.coordinator.add_rank(self.model, 0, 1, "node", self.config.max_tokens)
+        self.entries, self.notices = [], []
         self.on_step = lambda: None
 
     def __enter__(self):
@@ -82,19 +84,21 @@ class Hosted:
             tokens = np.array(prompt, np.uint32)
             request = new_request(next(coordinator.handles), tokens, new, root_key(b""), size, reuse=True)
             self.entries.append(RequestState(request._replace(**fields), 0.0))
-            assert coordinator.submit(self.entries[-1]) is None
+            assert self.model.submit(self.entries[-1]) is None
         outputs, idle = {entry.handle: [] for entry in self.entries}, 0
         turns = itertools.cycle(range(17))
-        while coordinator.entries:
+        while self.model.entries:
             if meddle:
                 self._meddle(next(turns))
-            for _, message in coordinator.decide(0.0):
+            messages, notices, _ = coordinator.poll(0.0)
+            self.notices += notices
+            for _, message in messages:
                 rank.handle(message)
             idle += 1
             assert idle < 1000, "nothing moves"
             actions = self.host.plan()
             if actions.report:
-                coordinator.rank_report(0, actions.report, 0.0)
+                coordinator.handle(0, actions.report, 0.0)
             if batch := actions.batch:
                 idle = 0
                 for handles, counts, tokens in self.runner.run(batch, self.engine.forward):
@@ -103,12 +107,13 @@ class Hosted:
                 self.on_step()
             audit_rank(rank)
             audit_host(self.host.tier.slots, self.host_bytes)
+        self.notices += coordinator.poll(0.0).notices
         return list(outputs.values())
 
     def _meddle(self, turn):
-        entries = list(self.coordinator.entries.values())
+        entries = list(self.model.entries.values())
         if turn == 12 and (running := [entry for entry in entries if entry.state == "running"]):
-            self.coordinator.pause(running[-1].handle)
+            self.model.pause(running[-1].handle)
         for entry in entries:
             if turn == 0 and entry.pause:
-                self.coordinator.resume(entry.handle)
+                self.model.resume(entry.handle)

@@ -118,8 +118,8 @@ def test_what_a_windowed_or_speculative_model_offloads_comes_back_right_however_
         for prompt in (first, first + answer):
             assert hosted.generate([prompt], 2) == generated(asked, [prompt], 2)
             (entry,) = hosted.entries
-            assert entry.host_tokens > 0 or prompt != first
-            assert entry.device_tokens + entry.host_tokens >= (len(prompt) - 2) // BLOCK * BLOCK
+            assert entry.hit.host_tokens > 0 or prompt != first
+            assert entry.hit.device_tokens + entry.hit.host_tokens >= (len(prompt) - 2) // BLOCK * BLOCK
 
 
 def shifting(model, layout, prompt, new, keep):

@@ -5,7 +5,7 @@ import torch
 
 from engines.hosted import Hosted
 from kvtide.core.batch import Sampling
-from kvtide.core.coordinator.coordinator import Ended
+from kvtide.core.coordinator.outputs import Ended
 from kvtide.engines.hf import LoadedModel
 from kvtide.engines.sampling import sample
 from kvtide.errors import NotFiniteError
@@ -35,5 +35,5 @@ def test_a_nan_in_any_chunk_fails_its_request_caches_nothing_and_changes_no_othe
         assert hosted.generate([bad], 4) == [[]] and hosted.rank.pool.used_bytes == 0
         together = hosted.generate([*good, bad], 12)
         assert together == [*hosted.generate(good, 12), []]
-    causes = [notice.cause for notice in hosted.coordinator.notices if isinstance(notice, Ended) and notice.cause]
+    causes = [notice.cause for notice in hosted.notices if isinstance(notice, Ended) and notice.cause]
     assert len(causes) == 2 and all("not finite" in cause for cause in causes)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kvtide.core.coordinator.prefix_directory import Directory
+from kvtide.core.coordinator.prefix_directory import PrefixDirectory
 from kvtide.core.host.interfaces import Page
 from kvtide.core.pages.labels import SALT
 from kvtide.core.protocol.host import NO_KEY_STATE, KeyState
@@ -228,9 +228,9 @@ def test_after_a_deletion_it_has_only_what_is_left_and_its_memo_and_goes_on(tmp_
     disk.write(new)
     disk.repair()
     expected = [deleted in ("*/memo", "*/lock")] * 30 + [True] * 30
-    listed = Directory()
-    listed.apply(disk.take_changes())
-    assert [one.key in listed.keys for one in old + new] == hits(disk, old + new) == expected
+    listed = PrefixDirectory()
+    listed.apply(listed.add_tier(), disk.take_changes())
+    assert [bool(listed.tiers_of(one.key)) for one in old + new] == hits(disk, old + new) == expected
     again = reopened(disk)
     assert hits(again, old + new) == expected and again.usage() == disk.usage()
     assert (again.folder.name, again.folder.key_state.version) == (disk.folder.name, 7)

@@ -1,5 +1,6 @@
 """kvtide in virtual time: the real coordinator, and its streams to the simulated nodes and ranks."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -7,9 +8,12 @@ from itertools import count
 from typing import cast
 
 from kvtide.core.config import RankConfig
-from kvtide.core.coordinator.coordinator import ONE_TENANT, Coordinator, Ended, Started
+from kvtide.core.coordinator.coordinator import TICK_S, Coordinator
+from kvtide.core.coordinator.outputs import Ended, Started, Target
+from kvtide.core.coordinator.served_model import CoordinatorConfig
 from kvtide.core.host.tier import HostTier
 from kvtide.core.pages.arrays import Tokens
+from kvtide.core.protocol.connector import Relayed
 from kvtide.core.protocol.host import COORDINATOR, HostReport
 from kvtide.core.protocol.rank import Output, RankReport, ToRank
 from kvtide.core.rank.scheduler import CoordinatorChanged, Rank
@@ -17,8 +21,6 @@ from kvtide.sim.clock import Link
 from kvtide.sim.node import SimNode
 from kvtide.sim.ranks import SimRank, Team
 from kvtide.sim.world import World
-
-TICK_S = 0.25
 
 
 @dataclass(frozen=True)
@@ -28,14 +30,14 @@ class ClusterConfig:
     host_bytes: int
     max_queue: int = 1 << 30
     eviction: str = "learned"
-    weights: tuple[tuple[str, float], ...] = tuple(ONE_TENANT.items())  # by tenant
+    weights: tuple[tuple[str, float], ...] = (("", 1.0),)  # by tenant
     disk_bytes: int = 0  # only for a world with real bytes
     small_pool_bytes: int = 0  # if set, the pool of every rank but the first
     nodes: int = 1  # the ranks are dealt out to them in turn. More than one needs a world with real bytes
 
 
 class Cluster:
-    """Its owner sets the `on_` hooks that it needs, submits to `coordinator`, and calls `poke`."""
+    """Its owner sets the `on_` hooks that it needs, submits to `model`, and calls `poll_soon`."""
 
     def __init__(
         self, config: ClusterConfig, world: World, make_rank: Callable[[RankConfig, int], Rank] = Rank
@@ -43,7 +45,7 @@ class Cluster:
         self.config, self.world, self.clock = config, world, world.clock
         self._incarnations = count(1 << 32, 1 << 32)
         self._make_rank = make_rank
-        self.coordinator = self._new_coordinator()
+        self._start_coordinator()
         self.nodes = [
             SimNode(f"node {index}" if index else "node", config, world, len(range(index, config.ranks, config.nodes)))
             for index in range(config.nodes)
@@ -56,7 +58,7 @@ class Cluster:
         self.last_output_s = 0.0
         lockstep = Team(self)
         self._teams = [lockstep if world.cost.lockstep else Team(self) for _ in range(config.ranks)]
-        self._deciding = self._ticking = False
+        self._poll_is_due = self._ticking = False
         for index in range(len(self.nodes)):
             self.start_host(index)
         self.coordinator.begin()
@@ -79,7 +81,7 @@ class Cluster:
 
     def restart_coordinator(self) -> bool:
         """All that was on its way to or from the old one is lost. Returns whether the cache is still warm."""
-        self.coordinator = self._new_coordinator()
+        self._start_coordinator()
         for node in self.nodes:
             self._register_node(node)
         for rank in self.ranks.values():
@@ -103,56 +105,59 @@ class Cluster:
         del rank.team.ranks[index]
         rank.up.open = rank.down.open = False
         rank.host.hang_up()
-        if index in self.coordinator.ranks:
+        if index in self.coordinator.cluster.ranks:
             self.coordinator.rank_lost(index, self.clock.now_s, generated)
-        self.poke()
+        self.poll_soon()
 
     def register_rank(self, rank: SimRank) -> None:
         """Connect a rank to the current coordinator."""
         rank.up.open = rank.down.open = False
         rank.up, rank.down = (Link(self.clock, self.world.message_s) for _ in range(2))
-        self.coordinator.add_rank(rank.index, rank.core.incarnation, rank.node.name, rank.core.config.max_tokens)
-        self.poke()
+        self.coordinator.add_rank(
+            self.model, rank.index, rank.core.incarnation, rank.node.name, rank.core.config.max_tokens
+        )
+        self.poll_soon()
 
-    def rank_reports(self, index: int, report: RankReport) -> None:
-        self.coordinator.rank_report(index, report, self.clock.now_s)
-        if report.events:
-            self.poke()
+    def receive(self, source: Target, message: RankReport | HostReport | Relayed) -> None:
+        if self.coordinator.handle(source, message, self.clock.now_s):
+            self.poll_soon()
 
-    def poke(self) -> None:
-        """Have the coordinator decide, once all that is due now has happened."""
-        if not self._deciding:
-            self._deciding = True
-            self.clock.after(0, self._decide)
+    def poll_soon(self) -> None:
+        """Poll the coordinator once all that is due now has happened."""
+        if not self._poll_is_due:
+            self._poll_is_due = True
+            self.clock.after(0, self._poll)
 
-    def _new_coordinator(self) -> Coordinator:
-        config, incarnation = self.config, next(self._incarnations)
-        return Coordinator(config.rank.footprint, incarnation, config.max_queue, config.eviction, dict(config.weights))
+    def _start_coordinator(self) -> None:
+        config = self.config
+        self.coordinator = Coordinator(
+            CoordinatorConfig(config.max_queue, config.eviction, dict(config.weights), config.rank.policy),
+            next(self._incarnations),
+        )
+        self.model = self.coordinator.serve("model", config.rank.footprint)
 
     def _register_node(self, node: SimNode) -> None:
         self.coordinator.add_host(node.name, node.host.incarnation, node.holder, node.host.key_state, node)
-        node.connect(COORDINATOR, partial(self._node_reports, node.name))
-        self.poke()
+        node.connect(COORDINATOR, partial(self.receive, node.name))
+        self.poll_soon()
 
-    def _node_reports(self, name: str, report: HostReport) -> None:
-        self.coordinator.host_report(name, report)
-        if report.outcomes:
-            self.poke()
-
-    def _decide(self) -> None:
-        self._deciding = False
-        for target, message in self.coordinator.decide(self.clock.now_s):
+    def _poll(self) -> None:
+        self._poll_is_due = False
+        messages, notices, wake_at_s = self.coordinator.poll(self.clock.now_s)
+        for target, message in messages:
             if isinstance(target, str):
                 next(node for node in self.nodes if node.name == target).send(message)
             elif rank := self.ranks.get(target):
                 rank.down.send(partial(rank.deliver, cast(ToRank, message)))
-        notices, self.coordinator.notices = self.coordinator.notices, []
         for notice in notices:
-            self.on_notice(notice)
-        if self.coordinator.entries and not self._ticking:
+            if isinstance(notice, Started | Ended):
+                self.on_notice(notice)
+        if wake_at_s <= self.clock.now_s:
+            self.poll_soon()
+        elif wake_at_s < math.inf and not self._ticking:
             self._ticking = True
             self.clock.after(TICK_S, self._tick)
 
     def _tick(self) -> None:
         self._ticking = False
-        self.poke()
+        self.poll_soon()

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.random import Generator
 
-from kvtide.core.coordinator.cache_ops import CacheOpTracker, Task
-from kvtide.core.coordinator.epochs import BY_ADAPTER, BY_MODEL, BY_SALT
-from kvtide.core.coordinator.queue import RequestState, Scope
+from kvtide.core.coordinator.cache_ops import CacheOps
+from kvtide.core.coordinator.outputs import CacheTask
+from kvtide.core.coordinator.request_state import RequestState
 from kvtide.core.coordinator.retention import Range
+from kvtide.core.protocol.epochs import BY_ADAPTER, BY_MODEL, BY_SALT, Scope
 from kvtide.sim.audit import require
 from kvtide.sim.cluster import Cluster
 from kvtide.sim.scenarios import pick
@@ -21,11 +22,11 @@ class Controls:
         self._cluster, self._random = cluster, random
         self._prompts: dict[int, list[int]] = {}
         self._started_s: dict[int, float] = {}
-        self._invalidated: list[tuple[float, Scope, int, Task]] = []
+        self._invalidated: list[tuple[float, Scope, int, CacheTask]] = []
 
     @property
-    def _control(self) -> CacheOpTracker:
-        return self._cluster.coordinator.control
+    def _cache_ops(self) -> CacheOps:
+        return self._cluster.coordinator.cache_ops
 
     def coordinator_lost(self) -> None:
         """An invalidation that no host tier has recorded has not succeeded."""
@@ -48,20 +49,21 @@ class Controls:
             case "invalidate":
                 self.invalidate(entry.scope, pick(random, BY_SALT, BY_ADAPTER, BY_MODEL))
             case "prefetch":
-                self._control.prefetch(entry.scope, entry.request.keys)
+                self._prefetch(entry)
             case "offload":
-                self._control.offload(entry.scope, entry.request.keys)
-                self._cluster.clock.after(random.random() / 4, lambda: self._fetch_back(entry))
+                self._cache_ops.offload(entry.scope, entry.request.keys)
+                self._cluster.clock.after(random.random() / 4, lambda: self._prefetch(entry))
             case "retain":
                 edge, priorities = int(random.integers(20)), random.integers(101, size=2).tolist()
                 ranges = Range(0, edge, priorities[0], random.random()), Range(edge, 99, priorities[1], 99)
-                self._control.retention.retain(entry.scope.tenant, entry.request, ranges, now_s)
-        self._cluster.poke()
+                block_size = self._cluster.model.footprint.block_size
+                self._cache_ops.retention.retain(entry.scope.tenant, entry.request, ranges, block_size, now_s)
+        self._cluster.poll_soon()
 
     def invalidate(self, scope: Scope, mask: int) -> None:
         now_s = self._cluster.clock.now_s
-        self._invalidated.append((now_s, scope, mask, self._control.invalidate(scope, mask, now_s)))
-        self._cluster.poke()
+        self._invalidated.append((now_s, scope, mask, self._cache_ops.invalidate(scope, mask, now_s)))
+        self._cluster.poll_soon()
 
     def started(self, entry: RequestState) -> None:
         """Its hit must be the work of its own scope, and of a request that had not begun at the last invalidation."""
@@ -76,12 +78,13 @@ class Controls:
             if other is not entry and other.scope == entry.scope
             if self._started_s.get(other.handle, math.inf) >= since_s
         )
-        hit = entry.hit_tokens
+        hit = entry.hit.tokens
         require(not hit or hit <= max(reaches, default=0), "bytes: nothing invalidated, or of another scope, is hit")
 
-    def _fetch_back(self, entry: RequestState) -> None:
-        self._control.prefetch(entry.scope, entry.request.keys)
-        self._cluster.poke()
+    def _prefetch(self, entry: RequestState) -> None:
+        if rank := self._cluster.model.best_hit(entry.request.keys)[0]:
+            self._cache_ops.prefetch(entry.scope, entry.request.keys, rank)
+            self._cluster.poll_soon()
 
 
 def _covers(named: Scope, mask: int, scope: Scope) -> bool:

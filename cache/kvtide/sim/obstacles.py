@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from kvtide.core.coordinator.queue import PLAIN, Scope
 from kvtide.core.pages.arrays import Tokens
+from kvtide.core.protocol.epochs import PLAIN, Scope
 from kvtide.sim.audit import require
 from kvtide.sim.scenarios import pick
 
@@ -28,14 +28,14 @@ class Obstacles:
     def check(self) -> None:
         run, cost = self._run, self._run.world.cost
         run.world.cost = replace(cost, step_s=STEP_S)
-        unequal = len({rank.max_tokens for rank in run.coordinator.ranks.values()}) > 1
+        unequal = len({rank.max_tokens for rank in run.coordinator.cluster.ranks.values()}) > 1
         by_ranks = self._largest_rank_lost if unequal else self._leases
         pick(run.random, self._endless_streams, by_ranks, by_ranks, self._large_cap)()
         run.world.cost = cost
-        for handle in list(run.coordinator.entries):
+        for handle in list(run.model.entries):
             run.clients[handle].may_be_cut_short = True
-            run.coordinator.cancel(handle)
-        run.cluster.poke()
+            run.model.cancel(handle)
+        run.cluster.poll_soon()
         run.calm()
 
     def _endless_streams(self) -> None:
@@ -65,7 +65,7 @@ class Obstacles:
 
     def _largest_rank_lost(self) -> None:
         """It had a request that no other rank can hold."""
-        run, ranks = self._run, self._run.coordinator.ranks
+        run, ranks = self._run, self._run.coordinator.cluster.ranks
         if not 3 < ranks[1].max_tokens < ranks[0].max_tokens:
             return
         run.submit(self._prompt(1), ranks[1].max_tokens)
@@ -85,7 +85,7 @@ class Obstacles:
         self._finish([run.submit(prompt, ENDLESS_TOKENS, keep, (first,))], "a request on an idle rank finishes")
 
         def flood() -> bool:
-            while len(run.coordinator.queue) < 3:
+            while len(run.model.queue) < 3:
                 run.submit(self._prompt(longest - 2), 1, scope=Scope("second"))
             return run.clock.now_s > began_s + 1
 

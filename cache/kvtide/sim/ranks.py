@@ -72,7 +72,7 @@ class SimRank:
         if actions.to_host:
             self.host.send(actions.to_host)
         if actions.report:
-            self.up.send(partial(self._cluster.rank_reports, self.index, actions.report))
+            self.up.send(partial(self._cluster.receive, self.index, actions.report))
         self.batch = actions.batch
         return self.batch
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvtide.core.coordinator.coordinator import Ended, Started
 from kvtide.core.coordinator.hit_stats import MISSES
-from kvtide.core.coordinator.queue import RequestState
+from kvtide.core.coordinator.outputs import Ended, Started
+from kvtide.core.coordinator.request_state import RequestState
 from kvtide.core.pages.keys import root_key
 from kvtide.core.protocol.request import new_request
 from kvtide.sim.cluster import Cluster
@@ -116,7 +116,7 @@ class Replay:
             request = new_request(
                 handle, prompt, cap or output, root_key(b""), layout.block_size, reuse=self._workload.reuse
             )
-            if refusal := coordinator.submit(
+            if refusal := self._cluster.model.submit(
                 RequestState(request._replace(stop_tokens=(output,) if cap else ()), arrival_s)
             ):
                 self._first_refusal = self._first_refusal or refusal.message
@@ -125,17 +125,19 @@ class Replay:
             self._open[handle] = len(prompt), output
             self._queued.add(handle)
             self._queued_tokens += len(prompt)
-        self._cluster.poke()
+        self._cluster.poll_soon()
 
     def _notice(self, notice: Started | Ended) -> None:
         entry = notice.entry
         prompt, output = self._open[entry.handle]
         if isinstance(notice, Ended):
             del self._open[entry.handle]
-            self._totals.update(prompt=prompt, output=output, device=entry.device_tokens, host=entry.host_tokens)
+            self._totals.update(
+                prompt=prompt, output=output, device=entry.hit.device_tokens, host=entry.hit.host_tokens
+            )
             self._byte_steps += byte_steps(self._footprint, prompt, output)
-            self._queue_waits_s.append(entry.queued_s)
-            self._suspended_s.append(entry.suspended_s)
+            self._queue_waits_s.append(entry.timing.queued_s)
+            self._suspended_s.append(entry.timing.suspended_s)
             self._ended()
         elif entry.handle in self._queued:
             self._queued.remove(entry.handle)
@@ -179,7 +181,7 @@ class Replay:
         self._sample_at_s = self._clock.now_s + self._sample_every_s
 
     def _outcome(self, seconds: float) -> ReplayResult:
-        cluster, totals, hit_stats = self._cluster, self._totals, self._cluster.coordinator.hit_stats
+        cluster, totals, hit_stats = self._cluster, self._totals, self._cluster.model.hit_stats
         counters = [rank.core.counters for rank in cluster.ranks.values()]
         ranks = sum(counters, Counter[str]())
         # With drafts a step yields several tokens, and the bound falls in proportion.

@@ -11,12 +11,14 @@ from functools import partial
 
 import numpy as np
 
-from kvtide.core.coordinator.coordinator import MAX_LOSSES, RANKS_DIED, Coordinator, Ended, Started
-from kvtide.core.coordinator.epochs import BY_MODEL
-from kvtide.core.coordinator.queue import PLAIN, RequestState, Scope
+from kvtide.core.coordinator.coordinator import Coordinator
+from kvtide.core.coordinator.outputs import Ended, Started
+from kvtide.core.coordinator.request_state import RequestState
+from kvtide.core.coordinator.served_model import MAX_LOSSES, RANKS_DIED, ServedModel
 from kvtide.core.pages.arrays import Tokens
 from kvtide.core.pages.pool import PagePool
 from kvtide.core.policy.learned_eviction import CLASSES, LearnedEviction
+from kvtide.core.protocol.epochs import BY_MODEL, PLAIN, Scope
 from kvtide.core.protocol.rank import Output
 from kvtide.core.protocol.request import Request, carried_on, new_request
 from kvtide.core.protocol.shifts import SHIFTED_KV_LOST, shift_range
@@ -64,6 +66,10 @@ class Run:
         return self.cluster.coordinator
 
     @property
+    def model(self) -> ServedModel:
+        return self.cluster.model
+
+    @property
     def pools(self) -> list[PagePool]:
         return [node.host.pool for node in self.cluster.nodes] + [
             rank.core.pool for rank in self.cluster.ranks.values()
@@ -85,10 +91,10 @@ class Run:
     ) -> Client | None:
         request = self.request(prompt, count, scope)._replace(stop_tokens=stops, keep=keep)
         entry = RequestState(request, self.clock.now_s, scope=scope, **options)  # type: ignore[arg-type]
-        refusal = self.coordinator.submit(entry)
+        refusal = self.model.submit(entry)
         self.controls.submitted(entry)
-        self.cluster.poke()
-        ranks = (rank for rank in self.coordinator.ranks.values() if entry.pinned in (None, rank.index))
+        self.cluster.poll_soon()
+        ranks = (rank for rank in self.coordinator.cluster.ranks.values() if entry.pinned in (None, rank.index))
         largest = max((rank.max_tokens for rank in ranks), default=0)
         fits = request.peak_tokens(self.layout) <= largest and len(prompt) < self.layout.max_seq_len
         if refusal is None or refusal.kind == "too_large":
@@ -115,8 +121,9 @@ class Run:
 
     def kill_coordinator(self) -> bool:
         """Its clients send their open requests again. Returns whether the cache is still warm."""
-        entries = list(self.coordinator.entries.values())
-        ended = [notice for notice in self.coordinator.notices if isinstance(notice, Ended)]
+        notices = self.coordinator.poll(self.clock.now_s).notices  # its messages are lost
+        entries = list(self.model.entries.values())
+        ended = [notice for notice in notices if isinstance(notice, Ended)]
         for notice in [*ended, *(Ended(entry, "cancelled") for entry in entries if entry.lease_s)]:
             self._notice(notice)
         warm = self.cluster.restart_coordinator()
@@ -130,15 +137,15 @@ class Run:
         """Stop the faults, and run until nothing is left to do."""
         self.world.faults, calm_s = Faults(), self.clock.now_s
         while self.clock.advance():
-            for handle in [entry.handle for entry in self.coordinator.entries.values() if entry.pause]:
-                self.coordinator.resume(handle)
-                self.cluster.poke()
+            for handle in [entry.handle for entry in self.model.entries.values() if entry.pause]:
+                self.model.resume(handle)
+                self.cluster.poll_soon()
             if self.clock.now_s - calm_s > STUCK_S:
-                waits = [wait.explain() for _, wait in self.coordinator.waits()][:3]
+                waits = [wait.explain() for _, wait in self.model.waits()][:3]
                 raise BrokenPromiseError(f"progress: not finished after {STUCK_S:.0f} s; waiting: {waits}")
         require(all(client.end for client in self.clients.values()), "faults: no request is lost")
         require(all(tier.used_bytes == tier.cached_bytes for tier in self.pools), "ledger: in the end nothing is held")
-        require(not self.coordinator.control.tasks, "progress: every call is answered")
+        require(not self.coordinator.cache_ops.tasks, "progress: every call is answered")
         require(
             not any(rank.core.admitter.leases for rank in self.cluster.ranks.values()), "progress: every lease ends"
         )
@@ -153,19 +160,19 @@ class Run:
             client = self.submit(prompt, 1)
             self.calm()
         entry = client.end.entry if client and client.end else None
-        require(entry and entry.hit_tokens == blocks * size, "reuse: what was stored comes back")
+        require(entry and entry.hit.tokens == blocks * size, "reuse: what was stored comes back")
 
     def check_fetch(self, faults: Faults) -> None:
         """Run a prompt on one node and then, under faults, on the other, which may fetch it."""
-        longest = min(rank.max_tokens for rank in self.coordinator.ranks.values())
+        longest = min(rank.max_tokens for rank in self.coordinator.cluster.ranks.values())
         if len(self.cluster.nodes) < 2 or longest < 3:
             return
         prompt = self.random.integers(self.layout.vocab_size, size=self.random.integers(1, longest), dtype=np.uint32)
         if not (first := self.submit(prompt, 1, pinned=0)):
             return
         self.calm()
-        self.coordinator.control.offload(PLAIN, first.request.keys)
-        self.cluster.poke()
+        self.coordinator.cache_ops.offload(PLAIN, first.request.keys)
+        self.cluster.poll_soon()
         self.calm()
         if self.cluster.config.disk_bytes and self.world.chance(0.5):  # so that the peer must read its disk
             self.cluster.start_host(0)
@@ -201,8 +208,8 @@ class Run:
             extras["deadline_s"] = int(self.clock.now_s) + 1
         if random.random() < 0.1:
             extras["lease_s"] = 1
-        elif leases := [entry.handle for entry in self.coordinator.entries.values() if entry.lease_s]:
-            extras["lease"], lease = leases[0], self.coordinator.entries[leases[0]].request
+        elif leases := [entry.handle for entry in self.model.entries.values() if entry.lease_s]:
+            extras["lease"], lease = leases[0], self.model.entries[leases[0]].request
             prompt, count = lease.tokens, lease.left
         # A stop token that never comes makes a cap look loose, so that more is admitted than fits.
         vocab_size = self.layout.vocab_size
@@ -219,7 +226,7 @@ class Run:
         return keep
 
     def _meddle(self) -> None:
-        random, handles = self.random, list(self.coordinator.entries)
+        random, handles = self.random, list(self.model.entries)
         act = random.choice(ACTS, p=[0.4, 0.3, 0.12, 0.08, 0.1])
         if act == "kill coordinator":
             self.counters["warm_restarts" if self.kill_coordinator() else "cold_restarts"] += 1
@@ -229,12 +236,12 @@ class Run:
             self._restart_rank(int(random.choice(list(self.cluster.ranks))))
         elif handles and act == "cancel":
             self.clients[handle := handles[random.integers(len(handles))]].may_be_cut_short = True
-            self.coordinator.cancel(handle)
-        elif handles and not self.coordinator.entries[handle := handles[random.integers(len(handles))]].lease_s:
+            self.model.cancel(handle)
+        elif handles and not self.model.entries[handle := handles[random.integers(len(handles))]].lease_s:
             self._paused = True
-            self.coordinator.pause(handle)
+            self.model.pause(handle)
             self.clock.after(random.random(), partial(self._resume, handle))
-        self.cluster.poke()
+        self.cluster.poll_soon()
 
     def _maybe_kill_peer(self, index: int) -> None:
         """Sometimes kill a host tier while another is fetching from it."""
@@ -255,23 +262,23 @@ class Run:
         entry = RequestState(request, self.clock.now_s, lost.priority, lost.deadline_s, scope=lost.scope)
         if request.stopped or not request.left:
             self._notice(Ended(lost, "length"))
-        elif (refusal := self.coordinator.submit(entry)) and refusal.kind == "kv_lost":
+        elif (refusal := self.model.submit(entry)) and refusal.kind == "kv_lost":
             self._notice(Ended(lost, "failed", refusal.message))
         elif refusal:
             self.clock.after(RESEND_S, partial(self._resend, lost))
         else:
             self.clients[entry.handle] = self.clients.pop(lost.handle)
             self.controls.submitted(entry)
-            self.cluster.poke()
+            self.cluster.poll_soon()
 
     def _resume(self, handle: int) -> None:
-        if handle in self.coordinator.entries:
-            self.coordinator.resume(handle)
-            self.cluster.poke()
+        if handle in self.model.entries:
+            self.model.resume(handle)
+            self.cluster.poll_soon()
 
     def _output(self, output: Output) -> None:
         for handle, token in zip(output.handles.repeat(output.counts).tolist(), output.tokens.tolist(), strict=True):
-            if handle in self.coordinator.entries:
+            if handle in self.model.entries:
                 self.clients[handle].tokens.append(token)
 
     def _notice(self, notice: Started | Ended) -> None:
@@ -325,9 +332,9 @@ def run_seed(seed: int) -> Counter[str]:
         FaultyWorld(random_cost(random), seed, random_faults(random)),
         reuse=random.random() < 0.8,
     )
-    if isinstance(run.coordinator.forecast, LearnedEviction):  # a run is too short to learn in; any bonus must be safe
-        run.coordinator.forecast.bonus = random.integers(-8, 8, (2, CLASSES)).tolist()
     faults = run.world.faults
+    if isinstance(run.model.eviction, LearnedEviction):  # a run is too short to learn in; any bonus must be safe
+        run.model.eviction.bonus = random.integers(-8, 8, (2, CLASSES)).tolist()
     try:
         run.storm()
         run.calm()

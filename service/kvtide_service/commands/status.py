@@ -30,6 +30,9 @@ def status(client: Client, as_json: JsonFlag = False) -> None:
         for rank in answer.ranks
     )
     out.print(table(("rank", "running", "suspended", "leases", *STATES, "weights"), ranks), "")
+    for rank in answer.ranks:
+        if rank.unavailable:
+            out.print(plain(f"rank {rank.rank} gets no requests: {rank.unavailable}"))
     nodes = (
         (node.node[:8], size(node.host_budget.bytes), node.host_budget.bound_by, *_sizes(node.host))
         for node in answer.nodes

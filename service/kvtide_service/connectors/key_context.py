@@ -6,9 +6,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from kvtide.core.coordinator.epochs import BY_MODEL, MASKS, VACANT, Epochs
 from kvtide.core.pages.keys import Key
 from kvtide.core.pages.labels import TENANT_SHIFT
+from kvtide.core.protocol.epochs import BY_MODEL, MASKS, VACANT, Epochs
 from kvtide.core.protocol.host import KeyState
 from kvtide.core.protocol.salts import TENANT_PART, tenant_part
 
@@ -21,7 +21,7 @@ class KeyContext(NamedTuple):
 
     @classmethod
     def of(cls, key_state: KeyState) -> Self:
-        epochs = Epochs(key_state.tenants or [""], 0, 1)
+        epochs = Epochs(key_state.tenants or [""], 0)
         if key_state.version:
             epochs.restore(key_state)
         tenants = {tenant_part(key_state.secret, name): name for name in key_state.tenants if name not in ("", VACANT)}

@@ -1,29 +1,33 @@
-"""The shell around the coordinator's core: it carries messages to and from the ranks, and tokens to the callers."""
+"""Runs the coordinator's state machine: it carries messages to and from the ranks, and tokens to the callers."""
 
 import asyncio
 import logging
 import math
+import secrets
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from socket import socket
 
 import numpy as np
 from grpc import StatusCode
 
-from kvtide.core.coordinator.cache_ops import Target
-from kvtide.core.coordinator.coordinator import Coordinator, Ended, Started
-from kvtide.core.coordinator.epochs import Epochs
-from kvtide.core.coordinator.queue import RequestState
+from kvtide.core.coordinator.cluster import RankView
+from kvtide.core.coordinator.coordinator import Coordinator
+from kvtide.core.coordinator.outputs import CacheTask, Ended, Message, Notice, Started, Target
+from kvtide.core.coordinator.request_state import RequestState
+from kvtide.core.coordinator.served_model import CoordinatorConfig, ServedModel
 from kvtide.core.pages.arrays import Tokens
 from kvtide.core.pages.footprint import Footprint
-from kvtide.core.protocol.host import NO_KEY_STATE, HostReport, ToNode
-from kvtide.core.protocol.rank import Output, RankReport, ToRank
+from kvtide.core.protocol.connector import Relayed
+from kvtide.core.protocol.host import HostReport
+from kvtide.core.protocol.rank import Output, RankReport
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.errors import KVTideError, error_for
 from kvtide_service.coordinator.api.streams import Call, OpenCalls
-from kvtide_service.coordinator.api.validation import Rules, short_identity
+from kvtide_service.coordinator.api.validation import Rules
 from kvtide_service.coordinator.cluster.budget import NodeBudget
 from kvtide_service.coordinator.observe.kv_events import Events
 from kvtide_service.coordinator.observe.request_log import RequestLog
@@ -31,11 +35,13 @@ from kvtide_service.coordinator.observe.watchdog import Watchdog
 from kvtide_service.net.stream import Link
 from kvtide_service.net.wire import HostHello, RankHello
 from kvtide_service.settings.config import Settings
+from kvtide_service.settings.sizing import Model, absolute_model
+from kvtide_service.tokenizer_digest import tokenizer_digest
 
 log = logging.getLogger(__name__)
 
-TICK_S = 0.25
-NO_HOST = HostHello(0, 0, "", NO_KEY_STATE, None)
+ANSWER_S = 10.0  # for how long a cache operation waits for the ranks and the host tiers
+NO_MODEL_YET = "waiting for its first engine"
 
 REFUSALS = {
     "too_large": StatusCode.INVALID_ARGUMENT,
@@ -52,84 +58,107 @@ FAILURES = {
 
 
 class Runtime:
-    def __init__(self, settings: Settings, footprint: Footprint, weights: Mapping[str, float]) -> None:
-        self.settings, self.incarnation = settings, time.time_ns()
-        self.model = settings.model  # its name
+    def __init__(self, settings: Settings, weights: Mapping[str, float]) -> None:
+        self.settings = settings
+        self.incarnation = time.time_ns()
+        secret = b"" if settings.hosts_engine else secrets.token_bytes(32)
+        options = settings.max_queue, settings.eviction, weights, settings.policy, secret, settings.keeps_events
+        self.core = Coordinator(CoordinatorConfig(*options), self.incarnation)
         self.calls = OpenCalls(int(settings.max_request_memory))
         self.request_log = RequestLog(every_request=settings.log_requests)
-        self._make_core(footprint, weights)
+        self.watchdog = Watchdog(self.core, self.calls.by_handle)
+        self.events = Events(self.core) if settings.keeps_events else None
         self.budgets: dict[str, NodeBudget] = {}
-        self.pids: dict[int | str, int] = {}  # by rank or node
         self.host_size = settings.host_size and int(settings.host_size)  # until the operator sets another
         self.drains: dict[str, float] = {}  # the nodes that are to have no ranks, and by when
-        self.expected_ranks = 0  # a lost node's still count
+        self.expected_ranks = 0  # that the service has started. A lost node's still count
         self.faults: dict[tuple[str, str], str] = {}  # the cause, by the kind of part that has failed and its name
-        self.state = "starting"
-        self._rules: Rules | None = None
+        self.state = NO_MODEL_YET
+        self.model_path = absolute_model(settings.model) if settings.hosts_engine else ""
+        self.known_rules: Rules | None = None  # once a rank or an engine has said what it runs
         self._links: dict[Target, Link] = {}
-        self._deciding = False
+        self._waiters: dict[CacheTask, asyncio.Event] = {}
+        self._poll_is_due = False
         self._timer: asyncio.TimerHandle | None = None
 
     @property
     def ready(self) -> bool:
-        return self.state == "serving" and bool(self.watchdog.ranks_up(time.monotonic()))
+        uses_cache = any(node.state.cache_only_engines for node in self.core.cluster.nodes.values())
+        return self.state == "serving" and (uses_cache or bool(self.watchdog.ranks_up(time.monotonic())))
+
+    @property
+    def model(self) -> ServedModel:
+        if not self.core.models:
+            raise error_for(StatusCode.UNAVAILABLE, f"the service is {NO_MODEL_YET}")
+        return self.core.models[0]
 
     @property
     def rules(self) -> Rules:
         self.check_serving()
-        if self._rules is None:
+        if self.known_rules is None:
             raise error_for(StatusCode.UNAVAILABLE, "no rank is running")
-        return self._rules
+        return self.known_rules
 
     def check_serving(self) -> None:
         if self.state != "serving":
             raise error_for(StatusCode.UNAVAILABLE, f"the service is {self.state}")
 
-    def address_of(self, rank: int) -> tuple[str, int]:
-        """Where a frontend calls it, and its DP rank there. A hosted rank is called through us."""
-        return "", 0
+    def check_hosted(self) -> None:
+        if not self.settings.hosts_engine:
+            message = "this call needs a hosted engine, and the service runs with --engine none."
+            raise error_for(StatusCode.FAILED_PRECONDITION, f"{message} Use Admit, and call the engine.")
 
-    def weights_of(self, rank: int) -> str:
-        model = self.core.ranks[rank].model
-        return self._rules.weights_identity if self._rules and not model else short_identity(model or b"")
+    def serve(self, model: Model) -> None:
+        """Take the model of the settings, or that of the first engine."""
+        name = model.served.name if model.served else self.settings.model
+        served = self.core.serve(name, Footprint(model.layout, 0 if model.served else self.settings.draft_tokens))
+        if model.served:
+            sizes = f"{model.layout.bytes_per_token:,}", model.layout.block_size
+            log.info("the first engine runs %r: %s bytes a token, blocks of %d", name, *sizes)
+            served.model_key = model.served.model_key
+            served.tokenizer = model.served.tokenizer
+            self.known_rules = Rules(self.core, served)
+        else:
+            served.tokenizer = tokenizer_digest(name)
+        if self.state == NO_MODEL_YET:
+            self.state = "starting"
 
     def begin(self) -> None:
-        """The host tiers are there, so it is known what their cache is worth."""
+        """Call it once the host tiers are there, which say whether their cache can be trusted."""
         if self.core.begin():
             log.info("the cache from before this coordinator's start is kept")
-        elif any(node.key_state.version for node in self.core.nodes.values()):
+        elif any(node.key_state.version for node in self.core.cluster.nodes.values()):
             log.warning("the cache starts cold: a host tier is missing that may know of a later invalidation")
-        self.poke()
+        self.poll_soon()
 
     def drain(self, node: str, *, undo: bool) -> None:
         if undo:
             self.drains.pop(node, None)
         else:
             self.drains.setdefault(node, time.monotonic() + self.settings.drain_s)
-        if view := self.core.nodes.get(node):
-            view.draining = not undo
-        self.poke()
+        self.core.drain(node, draining=not undo)
+        self.poll_soon()
 
     def submit(self, call: Call, entry: RequestState) -> None:
         self.calls.check_room(call.tenant, self.core.shares[call.tenant], entry.request)
-        if refusal := self.core.submit(entry):
+        if refusal := self.model.submit(entry):
             raise error_for(REFUSALS[refusal.kind], refusal.message)
         if entry.lease:
             self.calls.remove(entry.lease)
         self.calls.add(call, entry)
-        self.poke()
+        self.poll_soon()
 
     def cancel(self, call: Call, why: KVTideError | None = None) -> None:
         if call.entry:
-            self.core.cancel(call.entry.handle)
+            self.model.cancel(call.entry.handle)
             self.finish(call, why or error_for(*FAILURES["cancelled"]))
-            self.poke()
+            self.poll_soon()
 
-    def turn_away(self, calls: Iterable[Call], why: str) -> None:
+    def break_off(self, calls: Iterable[Call], why: str) -> None:
         """End these calls' streams, in a way that tells our clients to send the requests again."""
         error = error_for(StatusCode.UNAVAILABLE, why)
         for call in list(calls):
-            call.outlet.broken = error
+            call.stream.broken = error
             self.cancel(call, error)
 
     def finish(self, call: Call, end: pb.Summary | KVTideError) -> None:
@@ -138,67 +167,68 @@ class Runtime:
                 self.events.ended(call.entry.handle)
             self.calls.remove(call.entry.handle)
         call.end = end
-        call.outlet.notify(call)
+        call.stream.notify(call)
         if not call.lease_id:
             self.request_log.ended(call, end)
 
-    def poke(self) -> None:
-        """Have the core decide, once all that is ready to run has run."""
-        if not self._deciding:
-            self._deciding = True
-            asyncio.get_running_loop().call_soon(self._decide)
+    async def wait_for(self, task: CacheTask, method: str = "") -> None:
+        """Wait for the answers to a cache operation, and count it under this method."""
+        self.poll_soon()
+        try:
+            if task.waiting:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._waiters.setdefault(task, asyncio.Event()).wait(), ANSWER_S)
+        finally:  # the operation goes on even if the caller has hung up
+            self._waiters.pop(task, None)
+            if method:
+                self.request_log.controlled(method, task.device_bytes + task.host_bytes + task.disk_bytes)
+
+    def poll_soon(self) -> None:
+        """Poll the state machine once all that is ready to run has run."""
+        if not self._poll_is_due:
+            self._poll_is_due = True
+            asyncio.get_running_loop().call_soon(self._poll)
 
     async def all_connected(self, ranks: int) -> None:
-        """Wait until this many ranks have reported, each with the grant that its host tier gives."""
-        views = self.core.ranks.values()
-        while len(views) < ranks or not all(
-            rank.state.device.total
-            and rank.node.state.counters is not None
-            and not rank.node.state.awaiting_ranks
-            and rank.state.grant_bytes == rank.node.state.grant_bytes
-            for rank in views
+        """Wait for every host tier, and until this many hosted ranks have reported the grants that they were given."""
+        nodes, views = self.core.cluster.nodes, self.core.cluster.ranks.values()
+
+        def has_grant(rank: RankView) -> bool:
+            host = rank.node.state
+            reported = rank.state.device.total and host.counters is not None and not host.awaiting_ranks
+            return bool(reported) and rank.state.grant_bytes == host.grant_bytes
+
+        while not all(name in nodes and nodes[name].incarnation for name in self.budgets) or (
+            ranks and sum(map(has_grant, views)) < ranks
         ):
             await asyncio.sleep(0.01)
 
     async def serve_rank(self, index: int, node: str, sock: socket) -> None:
-        link = await Link.over(sock, partial(self._from_rank, index, node))
-        self._links[index] = link
+        link = self._links[index] = await Link.over(sock, partial(self._from_rank, index, node))
         try:
             await link.closed.wait()
         finally:
             link.close()
             del self._links[index]
-            if index in self.core.ranks:
+            if index in self.core.cluster.ranks:
                 self.core.rank_lost(index, time.monotonic(), self._generated)
-                if self.events:
-                    self.events.rank_changed(index)
-                self.poke()
+                self.poll_soon()
 
     async def serve_host(self, node: str, sock: socket) -> None:
-        link = await Link.over(sock, partial(self._from_host, node))
-        self._links[node] = link
+        link = self._links[node] = await Link.over(sock, partial(self._from_host, node))
         self.budgets[node].tell(link)
         try:
             await link.closed.wait()
         finally:
             link.close()
             del self._links[node]
-            self._host_changed(node, NO_HOST)
+            self.core.add_host(node, 0)
+            self.poll_soon()
 
     def forget_node(self, node: str) -> None:
         self.budgets.pop(node, None)
-        self.core.nodes.pop(node, None)
-        self.pids.pop(node, None)
-
-    def _make_core(self, footprint: Footprint, weights: Mapping[str, float], epochs: Epochs | None = None) -> None:
-        settings = self.settings
-        self.core = Coordinator(footprint, self.incarnation, settings.max_queue, settings.eviction, weights, epochs)
-        self.watchdog = Watchdog(self.core, self.calls.by_handle)
-        self.events = Events(self.core) if settings.keeps_events else None
-
-    def _send(self, target: Target, messages: list[ToRank | ToNode]) -> None:
-        if target in self._links and (isinstance(target, str) or target in self.core.ranks):
-            self._links[target].send(messages)
+        self.core.remove_node(node, time.monotonic())
+        self.poll_soon()
 
     def _generated(self, handle: int) -> Tokens:
         return np.array(self.calls.by_handle[handle].tokens, np.uint32)
@@ -208,107 +238,96 @@ class Runtime:
         self.watchdog.heard(index, now_s)
         for message in messages:
             if isinstance(message, RankHello):
-                self._greet(index, node, message)
+                self._add_rank(index, node, message)
             elif isinstance(message, Output):
-                self._hand_on(message)
+                self._stream_tokens(message)
                 self.watchdog.moved(now_s)
-                if self.events:
-                    self.events.generated(message)
-            else:
-                self.core.rank_report(index, message, now_s)
-                if message.events:
-                    self._tell_callers()
-                    self.poke()
-                if self.events and index in self.core.ranks:
-                    self.events.changed((index, "GPU"), message.changes)
+            elif self.core.handle(index, message, now_s):
+                self.poll_soon()
 
-    def _greet(self, index: int, node: str, hello: RankHello) -> None:
-        rules = Rules(
-            self.core.footprint.layout,
-            hello.model_key,
-            hello.eos_tokens,
-            hello.cannot_shift,
-            self.settings.prefix_reuse,
-            self.core.epochs,
-        )
-        self._rules = self._rules or rules
-        if rules != self._rules:
-            log.error(
-                "rank %d has other weights than the first rank had, and gets no requests. Restart the service.", index
+    def _add_rank(self, index: int, node: str, hello: RankHello) -> None:
+        if self.known_rules is None:
+            self.model.model_key = hello.model_key
+            self.known_rules = Rules(self.core, self.model, hello, self.settings.prefix_reuse)
+        if self.known_rules.hosted and self.known_rules.hosted.runs_like(hello):
+            self.core.add_rank(self.model, index, hello.incarnation, node, hello.max_tokens, hello.pid)
+            self.poll_soon()
+        else:
+            cause = self.faults["rank", str(index)] = (
+                "it has other weights than the first rank had. Restart the service"
             )
-            return
-        self.core.add_rank(index, hello.incarnation, node, hello.max_tokens)
-        self.pids[index] = hello.pid
-        if self.events:
-            self.events.rank_changed(index)
-        self.poke()
+            log.error("rank %d gets no requests: %s.", index, cause)
 
-    def _from_host(self, node: str, messages: list[HostHello | HostReport]) -> None:
+    def _from_host(self, node: str, messages: list[HostHello | HostReport | Relayed]) -> None:
+        now_s = time.monotonic()
         for message in messages:
             if isinstance(message, HostHello):
-                self._host_changed(node, message)
-                continue
-            self.core.host_report(node, message)
-            if message.outcomes:
-                self.poke()
-            if self.events:
-                self.events.changed((node, "CPU"), message.changes)
-                self.events.changed((node, "STORAGE"), message.disk_changes)
+                state = message.incarnation, message.holder, message.key_state, message.for_peers, message.pid
+                self.core.add_host(node, *state)
+                self.poll_soon()
+            elif self.core.handle(node, message, now_s):
+                self.poll_soon()
 
-    def _host_changed(self, node: str, hello: HostHello) -> None:
-        self.core.add_host(node, hello.incarnation, hello.holder, hello.key_state, hello.for_peers)
-        self.pids[node] = hello.pid
+    def _stream_tokens(self, output: Output) -> None:
         if self.events:
-            self.events.host_changed(node)
-        self.poke()
-
-    def _hand_on(self, output: Output) -> None:
+            if self._poll_is_due:  # KV events must hear of a request's start before its tokens
+                self._poll()
+            self.events.generated(output)
         calls = self.calls.by_handle
         for handle, token in zip(output.handles.repeat(output.counts).tolist(), output.tokens.tolist(), strict=True):
             if call := calls.get(handle):
                 if not call.tokens:
                     self.request_log.first_token(call)
                 call.tokens.append(token)
-                call.outlet.notify(call)
+                call.stream.notify(call)
 
-    def _decide(self) -> None:
-        self._deciding, now_s = False, time.monotonic()
-        by_target: dict[Target, list[ToRank | ToNode]] = defaultdict(list)
-        for target, message in self.core.decide(now_s):
+    def _poll(self) -> None:
+        self._poll_is_due = False
+        now_s = time.monotonic()
+        messages, notices, wake_at_s = self.core.poll(now_s)
+        by_target: dict[Target, list[Message]] = defaultdict(list)
+        for target, message in messages:
             by_target[target].append(message)
-        for target, messages in by_target.items():
-            self._send(target, messages)
-        self._tell_callers()
+        for target in by_target.keys() & self._links.keys():
+            self._links[target].send(by_target[target])
+        for notice in notices:
+            self._on_notice(notice, now_s)
         self.watchdog.check(now_s)
-        due_s = min(self.core.next_deadline_s(), now_s + TICK_S) if self.core.entries else math.inf
-        if due_s < (self._timer.when() if self._timer else math.inf):
+        if wake_at_s <= now_s:
+            self.poll_soon()
+        elif wake_at_s < (self._timer.when() if self._timer else math.inf):
             if self._timer:
                 self._timer.cancel()
-            self._timer = asyncio.get_running_loop().call_at(due_s, self._tick)
+            self._timer = asyncio.get_running_loop().call_at(wake_at_s, self._wake)
 
-    def _tick(self) -> None:
+    def _wake(self) -> None:
         self._timer = None
-        self.poke()
+        self.poll_soon()
 
-    def _tell_callers(self) -> None:
-        notices, self.core.notices = self.core.notices, []
-        for notice in notices:
-            if (call := self.calls.by_handle.get(notice.entry.handle)) is None:
-                continue
-            if isinstance(notice, Started):
-                if self.events and not call.lease_id:
-                    self.events.started(notice.entry.scope, notice.entry.request)
-                if call.lease_id:
-                    call.outlet.notify(call)
-                elif call.rank is None:
-                    self.request_log.started(notice.entry)
-                call.rank = notice.rank
-            else:
+    def _on_notice(self, notice: Notice, now_s: float) -> None:
+        if isinstance(notice, CacheTask):
+            if waiter := self._waiters.get(notice):
+                waiter.set()
+        elif not isinstance(notice, Started | Ended):
+            if self.events:
+                self.events.handle(notice)
+        elif call := self.calls.by_handle.get(notice.entry.handle):
+            if isinstance(notice, Ended):
                 self.finish(call, _end_of(call, notice))
+                return
+            if call.lease_id:
+                self.watchdog.moved(now_s)
+                call.stream.notify(call)
+            else:
+                if self.events:
+                    self.events.started(notice.entry.scope, notice.entry.request)
+                if call.rank is None:
+                    self.request_log.started(notice.entry)
+            call.rank = notice.rank
 
 
 def cached_of(entry: RequestState) -> pb.CachedTokens:
-    return pb.CachedTokens(device=entry.device_tokens, host=entry.host_tokens, disk=entry.disk_tokens)
+    return pb.CachedTokens(device=entry.hit.device_tokens, host=entry.hit.host_tokens, disk=entry.hit.disk_tokens)
 
 
 def _end_of(call: Call, ended: Ended) -> pb.Summary | KVTideError:
@@ -316,13 +335,13 @@ def _end_of(call: Call, ended: Ended) -> pb.Summary | KVTideError:
         return error_for(StatusCode.UNAVAILABLE if ended.reason == "no_rank" else StatusCode.INTERNAL, ended.cause)
     if ended.reason in FAILURES:
         return error_for(*FAILURES[ended.reason])
-    entry = ended.entry
+    timing = ended.entry.timing
     return pb.Summary(
         request_id=call.request_id,
         finish_reason=pb.FINISH_REASON_STOP if ended.reason == "stop" else pb.FINISH_REASON_LENGTH,
         rank=call.rank,
-        cached=cached_of(entry),
-        suspensions=entry.suspensions,
-        queued_s=entry.queued_s,
-        suspended_s=entry.suspended_s,
+        cached=cached_of(ended.entry),
+        suspensions=timing.suspensions,
+        queued_s=timing.queued_s,
+        suspended_s=timing.suspended_s,
     )

@@ -14,15 +14,15 @@ import grpc
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from kvtide.core.pages.footprint import Footprint
 from kvtide.errors import InputError
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.cluster import ray_session
+from kvtide_service.coordinator.api.admin import AdminMethods
 from kvtide_service.coordinator.api.auth import Authorizer
-from kvtide_service.coordinator.api.servicer import Servicer
+from kvtide_service.coordinator.api.cache import CacheMethods
+from kvtide_service.coordinator.api.export import HandoverMethods
+from kvtide_service.coordinator.api.requests import RequestMethods
 from kvtide_service.coordinator.api.tenants import Tenants
-from kvtide_service.coordinator.engines import EngineRuntime, EngineServicer
-from kvtide_service.coordinator.hosted import HostedRuntime, HostedServicer, absolute_model
 from kvtide_service.coordinator.observe.health import Health, HttpProbes
 from kvtide_service.coordinator.observe.publishers import publishing
 from kvtide_service.coordinator.runtime import Runtime
@@ -36,6 +36,7 @@ from kvtide_service.settings.sizing import Model, rank_config, resolve_model, st
 log = logging.getLogger(__name__)
 
 WIND_UP_S = 2.0
+ENGINE_CONTEXT = 1 << 20  # the tokens for which gRPC's messages are sized, before any engine has called
 OPTIONS = {
     "grpc.so_reuseport": 0,
     "grpc.max_allowed_incoming_connections": MAX_CONNECTIONS,
@@ -68,9 +69,10 @@ class Service(NamedTuple):
 
     def _has_work(self) -> bool:
         core = self.runtime.core
-        tiers = [rank.state.device for rank in core.ranks.values()] + [node.state.host for node in core.nodes.values()]
+        tiers = [rank.state.device for rank in core.cluster.ranks.values()]
+        tiers += [node.state.host for node in core.cluster.nodes.values()]
         writing = self.runtime.settings.disk_path and any(tier.in_flight for tier in tiers)
-        return bool(writing) or any(not (entry.lease_s or entry.pause) for entry in core.entries.values())
+        return bool(writing) or any(not (entry.lease_s or entry.pause) for entry in core.entries())
 
 
 @asynccontextmanager
@@ -78,12 +80,11 @@ async def running_service(settings: Settings) -> AsyncIterator[Service]:
     """The whole service, ready for requests. What is cheap to check is checked before anything slow starts."""
     tenants, tls = Tenants(settings.tokens_file), _tls(settings)
     _listen("--listen", settings.listen).close()  # gRPC would find out too, but later, and would not say why
-    model = None if settings.engine == "none" else _hosted_model(settings)
+    model = _hosted_model(settings) if settings.hosts_engine else None
+    runtime = Runtime(settings, tenants.weights)
     if model:
-        runtime: Runtime = HostedRuntime(settings, Footprint(model.layout, settings.draft_tokens), tenants.weights)
-        settings = settings.model_copy(update={"model": absolute_model(settings.model)})
-    else:
-        runtime = engine_runtime = EngineRuntime(settings, tenants.weights)
+        runtime.serve(model)
+        settings = settings.model_copy(update={"model": runtime.model_path})
     with ExitStack() as stack:
         if settings.metrics_listen:
             listener = _listen("--metrics-listen", settings.metrics_listen)
@@ -110,15 +111,10 @@ async def running_service(settings: Settings) -> AsyncIterator[Service]:
         if model:
             publish()
         session = stack.enter_context(ray_session(settings.ray_address))
-        from kvtide_service.coordinator.cluster.fleet import (  # imports Ray, which must be confined first
-            EngineFleet,
-            Fleet,
-        )
+        from kvtide_service.coordinator.cluster.fleet import Fleet  # imports Ray, which must be confined first
 
-        servicer = HostedServicer(runtime) if model else EngineServicer(runtime)
-        async with _grpc_server(runtime, servicer, Authorizer(tenants, runtime.request_log), tls) as address:
-            name = f"{socket.gethostname()}:{split_address(address)[1]}"
-            fleet = Fleet(settings, model, runtime, name) if model else EngineFleet(settings, engine_runtime, name)
+        async with _grpc_server(runtime, Authorizer(tenants, runtime.request_log), tls) as address:
+            fleet = Fleet(settings, model, runtime, f"{socket.gethostname()}:{split_address(address)[1]}")
             watching = None
             try:
                 if model:
@@ -127,7 +123,7 @@ async def running_service(settings: Settings) -> AsyncIterator[Service]:
             finally:
                 gc.unfreeze()  # Triton reports whatever of its own is never collected as a leak
                 runtime.state = "stopping"
-                runtime.turn_away(runtime.calls.by_handle.values(), "the service has stopped")
+                runtime.break_off(runtime.calls.by_handle.values(), "the service has stopped")
                 if watching:
                     watching.cancel()
                 await (fleet.abandon() if session.failed else fleet.stop())
@@ -135,13 +131,16 @@ async def running_service(settings: Settings) -> AsyncIterator[Service]:
 
 @asynccontextmanager
 async def _grpc_server(
-    runtime: Runtime, servicer: Servicer, gate: Authorizer, tls: grpc.ServerCredentials | None
+    runtime: Runtime, authorizer: Authorizer, tls: grpc.ServerCredentials | None
 ) -> AsyncIterator[str]:
     services = [module.DESCRIPTOR.services_by_name.values()[0] for module in (pb, health_pb2, reflection_pb2)]
     names = [service.full_name for service in services]
-    servicers = servicer, Health(runtime), reflection.aio.ReflectionServicer(names)
-    options = OPTIONS | {"grpc.max_receive_message_length": message_bytes(runtime.core.footprint.layout.max_seq_len)}
-    server = grpc.aio.server(handlers=list(map(gate.guard, services, servicers)), options=list(options.items()))
+    ours = RequestMethods(runtime), CacheMethods(runtime), HandoverMethods(runtime), AdminMethods(runtime)
+    servicers = ours, [Health(runtime)], [reflection.aio.ReflectionServicer(names)]
+    handlers = [authorizer.guard(service, *some) for service, some in zip(services, servicers, strict=True)]
+    longest = max((model.footprint.layout.max_seq_len for model in runtime.core.models), default=ENGINE_CONTEXT)
+    options = OPTIONS | {"grpc.max_receive_message_length": message_bytes(longest)}
+    server = grpc.aio.server(handlers=handlers, options=list(options.items()))
     address = runtime.settings.listen
     port = server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
     await server.start()

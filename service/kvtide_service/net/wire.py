@@ -24,6 +24,13 @@ class RankHello(NamedTuple):
     cannot_shift: str  # why not, if its engine cannot shift a context
     weights: bytes = b""  # the digest of all that decides its answers. Unlike `model_key` it leaves out the block size
 
+    def runs_like(self, other: "RankHello") -> bool:
+        return (self.model_key, self.eos_tokens, self.cannot_shift) == (
+            other.model_key,
+            other.eos_tokens,
+            other.cannot_shift,
+        )
+
 
 class HostHello(NamedTuple):
     incarnation: int
@@ -31,13 +38,6 @@ class HostHello(NamedTuple):
     holder: str
     key_state: host.KeyState
     for_peers: tuple[tuple[str, int] | str, bytes] | None  # an Endpoint
-
-
-class Expel(NamedTuple):
-    """From the coordinator to a host tier: end this engine's link, because of what it has sent."""
-
-    engine: int
-    why: str
 
 
 # Every message, by its tag. A new one takes a free tag below 126, and no tag changes its meaning.
@@ -107,7 +107,7 @@ MESSAGES: dict[int, type] = {
     103: connector.RequestFinished,
     104: connector.Relayed,
     105: connector.Reregister,
-    106: Expel,
+    106: connector.Expel,
     107: connector.Claim,
     108: connector.Clear,
 }

@@ -137,6 +137,10 @@ class Settings(Sizing):
     log_requests: bool = Field(False, description="Log the end of every request, not only of those that fail.")
 
     @property
+    def hosts_engine(self) -> bool:
+        return self.engine != "none"
+
+    @property
     def keeps_events(self) -> bool:
         return bool(self.events or self.events_listen or self.events_connect)
 

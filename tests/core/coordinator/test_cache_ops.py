@@ -5,14 +5,13 @@ from dataclasses import replace
 import pytest
 
 from kvtide.core.coordinator import cache_ops, retention
-from kvtide.core.coordinator.epochs import BY_ADAPTER, BY_MODEL, BY_SALT, Epochs
-from kvtide.core.coordinator.queue import PLAIN, Scope
 from kvtide.core.coordinator.retention import Range
 from kvtide.core.pages.labels import DEAD
+from kvtide.core.protocol.epochs import BY_ADAPTER, BY_MODEL, BY_SALT, PLAIN, Epochs, Scope
 from kvtide.layout.groups import Group
 from kvtide.sim.faults import Faults
 from kvtide.sim.seeded import Run, run_seed
-from simulated import BLOCK, LAYOUT, TOKEN_BYTES, Sim, tokens
+from simulated import LAYOUT, TOKEN_BYTES, Sim, tokens
 
 PROMPT = tokens(1, 65)
 WINDOWED = replace(LAYOUT, groups=(Group("full", (0,), 1, 16), Group("window", (1,), 1, 48, window=20)))
@@ -23,11 +22,13 @@ evictions = pytest.mark.parametrize("eviction", ["learned", "lru"])
 class Controlled(Sim):
     @property
     def control(self):
-        return self.coordinator.control
+        return self.coordinator.cache_ops
 
     def send(self, method, prompt=PROMPT):
-        task = getattr(self.control, method)(PLAIN, self.request(prompt, 1, PLAIN).keys)
-        self.cluster.poke()
+        keys = self.request(prompt, 1, PLAIN).keys
+        rank = self.model.best_hit(keys)[:1] if method == "prefetch" else ()
+        task = getattr(self.control, method)(PLAIN, keys, *rank)
+        self.cluster.poll_soon()
         return task
 
     def call(self, method, prompt=PROMPT):
@@ -36,23 +37,25 @@ class Controlled(Sim):
         return task
 
     def invalidate(self, scope=PLAIN, mask=BY_SALT):
-        self.cluster.poke()
+        self.cluster.poll_soon()
         return self.control.invalidate(scope, mask, self.clock.now_s)
 
     def retain(self, prompt, *ranges):
-        self.cluster.poke()
-        return self.control.retention.retain("", self.request(prompt, 1, PLAIN), ranges, self.clock.now_s)
+        self.cluster.poll_soon()
+        return self.control.retention.retain(
+            "", self.request(prompt, 1, PLAIN), ranges, self.layout.block_size, self.clock.now_s
+        )
 
     def hit(self, prompt=PROMPT, **options):
         entry = self.run(prompt, **options)
-        return entry.device_tokens + entry.host_tokens
+        return entry.hit.device_tokens + entry.hit.host_tokens
 
     def flood(self, requests=12):
         for _ in range(requests):
             self.run(tokens(100 + len(self.clients), 65))
 
     def wait(self, seconds):
-        self.clock.after(seconds, self.cluster.poke)
+        self.clock.after(seconds, self.cluster.poll_soon)
         while self.clock.advance():
             pass
 
@@ -71,7 +74,7 @@ def test_invalidated_blocks_miss_and_their_room_comes_back(layout, tier):
     sim.calm()
     assert getattr(task, f"{tier}_bytes") == stored > 0 == sim.used_bytes()
     assert [sim.hit(), sim.hit()] == [0, 64]
-    assert sim.coordinator.hit_stats.tokens["invalidated"] == 64
+    assert sim.model.hit_stats.tokens["invalidated"] == 64
 
 
 @pytest.mark.parametrize(
@@ -106,7 +109,7 @@ def test_a_rank_that_never_hears_of_it_serves_nothing_invalidated():
     client = sim.submit(PROMPT, 1)
     sim.until(lambda: client.end)
     assert task.unanswered == [0] and sim.used_bytes() == 2 * 64 * TOKEN_BYTES
-    assert client.end.entry.device_tokens == 0
+    assert client.end.entry.hit.device_tokens == 0
 
 
 @pytest.mark.parametrize("suspended", [False, True])
@@ -115,9 +118,9 @@ def test_a_sequence_under_way_finishes_with_its_own_kv_and_leaves_none(suspended
     client = sim.submit(PROMPT, 40)
     sim.until(lambda: len(client.tokens) > 3)
     if suspended:
-        sim.coordinator.pause(client.request.handle)
-        sim.cluster.poke()
-        sim.until(lambda: sim.entry(client).portable)
+        sim.model.pause(client.request.handle)
+        sim.cluster.poll_soon()
+        sim.until(lambda: getattr(sim.entry(client).suspension, "portable", False))
     task = sim.invalidate()
     sim.until(lambda: not task.waiting)
     sim.calm()
@@ -133,13 +136,13 @@ def test_a_waiting_request_misses_too_and_what_it_stores_is_good():
     sim.until(lambda: sim.entry(client).wait)
     sim.invalidate()
     sim.calm()
-    assert sim.entry(client).device_tokens == 0 and sim.entry(client).request.label != DEAD
+    assert sim.entry(client).hit.device_tokens == 0 and sim.entry(client).request.label != DEAD
     assert sim.hit() == 64
 
 
 def test_the_seeded_simulation_catches_a_hit_on_what_was_invalidated(monkeypatch):
-    done = cache_ops.Task("", set(), set(), {"node": cache_ops.Outcome(0, recorded=True)})
-    monkeypatch.setattr(cache_ops.CacheOpTracker, "invalidate", lambda *arguments: done)
+    done = cache_ops.CacheTask("", set(), set(), {"node": cache_ops.Outcome(0, recorded=True)})
+    monkeypatch.setattr(cache_ops.CacheOps, "invalidate", lambda *arguments: done)
     monkeypatch.setattr(Run, "check_purge", lambda self: None)
     with pytest.raises(AssertionError, match="nothing invalidated"):
         for seed in range(300):
@@ -147,11 +150,11 @@ def test_the_seeded_simulation_catches_a_hit_on_what_was_invalidated(monkeypatch
 
 
 def test_the_next_coordinator_revives_nothing():
-    first, roots = Epochs([""], 1 << 32, BLOCK), set()
+    first, roots = Epochs([""], 1 << 32), set()
     for _ in range(3):
         roots.add(first.root(PLAIN))
         first.begin(first.label(PLAIN), BY_SALT, 0)
-    assert len(roots) == 3 and Epochs([""], 2 << 32, BLOCK).root(PLAIN) not in roots
+    assert len(roots) == 3 and Epochs([""], 2 << 32).root(PLAIN) not in roots
 
 
 def test_a_rank_that_does_not_answer_is_sent_only_so_much_and_its_death_answers_for_it():
@@ -174,9 +177,9 @@ def test_a_prompt_goes_to_the_host_tier_and_comes_back_into_a_full_pool(layout, 
     sim.flood(6)
     task = sim.call("prefetch")
     assert task.outcomes[0].tokens == 64
-    assert task.device_bytes == sim.coordinator.footprint.live(64).sum(axis=1) @ layout.page_bytes
+    assert task.device_bytes == sim.model.footprint.live(64).sum(axis=1) @ layout.page_bytes
     assert sim.call("prefetch").device_bytes == 0
-    assert sim.run(PROMPT).device_tokens == 64
+    assert sim.run(PROMPT).hit.device_tokens == 64
 
 
 @pytest.mark.parametrize(("host_tokens", "faults"), [(0, Faults()), (1024, Faults(copy_fails=1))])
@@ -186,7 +189,7 @@ def test_an_offload_that_cannot_be_done_loses_nothing(host_tokens, faults):
     sim.world.faults = faults
     task = sim.send("offload")
     sim.until(lambda: not task.waiting)
-    assert task.device_bytes == 0 and sim.run(PROMPT).device_tokens == 64
+    assert task.device_bytes == 0 and sim.run(PROMPT).hit.device_tokens == 64
 
 
 def test_a_prefetch_takes_only_the_room_that_nobody_is_promised():
@@ -213,7 +216,7 @@ def test_retained_blocks_outlast_a_flood_until_their_time_is_up(layout, eviction
         sim.flood()
         assert sim.hit() == 64
     sim.wait(101)
-    assert not sim.control.retention.marks and sim.hit() == 64  # nothing is deleted
+    assert not sim.control.retention.ranges and sim.hit() == 64  # nothing is deleted
     sim.flood()
     assert sim.hit() == 0
 
@@ -254,7 +257,7 @@ def test_a_new_rank_and_a_new_host_tier_are_told_what_is_retained():
     sim.run(PROMPT)
     sim.call("offload")
     sim.flood()
-    assert sim.run(PROMPT).host_tokens == 64
+    assert sim.run(PROMPT).hit.host_tokens == 64
 
 
 def test_a_rank_that_has_fallen_behind_is_told_everything_at_once(monkeypatch):

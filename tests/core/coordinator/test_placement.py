@@ -3,7 +3,7 @@
 import numpy as np
 
 from kvtide.core.config import RankConfig
-from kvtide.core.coordinator.dispatch import LOYALTY_S
+from kvtide.core.coordinator.dispatch import PREFIX_WAIT_S
 from kvtide.layout.groups import Group, Layout
 from kvtide.sim.cluster import Cluster, ClusterConfig
 from kvtide.sim.replay import Replay
@@ -42,10 +42,10 @@ def behind_a_full_batch(steps):
 
 def test_a_request_waits_a_moment_for_the_rank_that_has_its_prefix():
     _, entry = behind_a_full_batch(10)
-    assert entry.device_tokens == 8 * BLOCK
+    assert entry.hit.device_tokens == 8 * BLOCK
 
 
 def test_it_does_not_wait_long_while_another_rank_is_free():
     sim, entry = behind_a_full_batch(200)
-    assert LOYALTY_S <= entry.queued_s < LOYALTY_S + 1
-    assert sim.coordinator.hit_stats.tokens["elsewhere"] == 8 * BLOCK
+    assert PREFIX_WAIT_S <= entry.timing.queued_s < PREFIX_WAIT_S + 1
+    assert sim.model.hit_stats.tokens["elsewhere"] == 8 * BLOCK

@@ -1,4 +1,4 @@
-"""Engines that own their pools, as ranks: the real coordinator, stand-ins, relay and host tier, with no processes."""
+"""Engines that own their pools, as ranks: the real coordinator, with no processes."""
 
 from collections import deque
 from itertools import count
@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from kvtide.core.coordinator.coordinator import Coordinator
-from kvtide.core.coordinator.external_rank import SILENT_S
-from kvtide.core.coordinator.queue import RequestState, Scope
-from kvtide.core.coordinator.registry import Registry
+from kvtide.core.coordinator.external_rank import SILENT_S, STALLED_S
+from kvtide.core.coordinator.registry import RECONNECT_S
+from kvtide.core.coordinator.request_state import RequestState
+from kvtide.core.coordinator.served_model import CoordinatorConfig
 from kvtide.core.pages.footprint import Footprint
 from kvtide.core.pages.pool import Change
 from kvtide.core.protocol.connector import (
@@ -18,30 +19,41 @@ from kvtide.core.protocol.connector import (
     Load,
     ModelInfo,
     Paging,
+    Relayed,
     RequestFinished,
     RequestStarted,
 )
+from kvtide.core.protocol.epochs import Scope
 from kvtide.core.protocol.request import new_request
 
 BLOCK, PAGE = 16, 1024
 SERVED = ModelInfo("model", b"weights", Paging((("full", None, PAGE),), BLOCK, "fp16", 4096, 1000), "cpu", b"words")
 
 
+def hello_of(engine, blocks=100, served=SERVED):
+    return EngineHello(1, served, f"engine-{engine}", 0, blocks * PAGE, 512, incarnation=engine)
+
+
 class Fleet:
     def __init__(self, engines=1, blocks=100):
-        self.core = Coordinator(Footprint(SERVED.paging.layout()), 1, 10_000)
-        self.registry, self.now_s, self._seeds = Registry(self.core, "max_utilization"), 0.0, count()
+        self.core = Coordinator(CoordinatorConfig(10_000), 1)
+        self.model = self.core.serve("model", Footprint(SERVED.paging.layout()))
+        self.now_s, self._seeds, self.to_hosts = 0.0, count(), []
+        self.core.add_host("node", 1)
         for engine in range(engines):
-            self.registry.add("node", engine, EngineHello(1, SERVED, f"engine-{engine}", 0, blocks * PAGE, 512))
+            self.say(engine, hello_of(engine, blocks))
             self.report(engine)
 
-    def report(self, engine, running=(), steps=0, held_blocks=None, events=()):
+    def say(self, engine, message):
+        self.core.handle("node", Relayed(engine, message, 0), self.now_s)
+        self.settle()
+
+    def report(self, engine, running=(), steps=0, held_blocks=None, events=(), paused=False):
         """`running` has each request's prompt length, generated tokens and tokens left."""
         prompts, generated, left = np.array(running, np.int64).reshape(-1, 3).T
         held = (-(-(prompts + generated) // BLOCK)).sum() if held_blocks is None else held_blocks
-        load = Load(prompts, generated, left, 0 * left + 1, prompts + generated, held * PAGE, 0, steps)
-        self.registry.report("node", engine, EngineReport(load, list(events), [], {}, {}), 0, self.now_s)
-        self.settle()
+        load = Load(prompts, generated, left, 0 * left + 1, prompts + generated, held * PAGE, 0, steps, paused)
+        self.say(engine, EngineReport(load, list(events), [], {}, {}))
 
     def request(self, length, new_tokens):
         tokens = np.random.default_rng(next(self._seeds)).integers(1000, size=length).astype(np.uint32)
@@ -49,7 +61,7 @@ class Fleet:
 
     def ask(self, length, new_tokens):
         entry = RequestState(self.request(length, new_tokens), self.now_s, lease_s=1000)
-        assert self.core.submit(entry) is None
+        assert self.model.submit(entry) is None
         return entry
 
     def admit(self, length, new_tokens):
@@ -58,9 +70,10 @@ class Fleet:
         return entry
 
     def settle(self):
-        while messages := self.core.decide(self.now_s):
-            for index, message in messages:
-                self.registry.handle(index, [message], self.now_s)
+        wake_at_s = self.now_s
+        while wake_at_s <= self.now_s:
+            messages, _, wake_at_s = self.core.poll(self.now_s)
+            self.to_hosts += messages
 
 
 def test_leases_spread_over_the_engines_until_their_growth_would_overflow():
@@ -68,7 +81,7 @@ def test_leases_spread_over_the_engines_until_their_growth_would_overflow():
     entries = [fleet.admit(100, 600) for _ in range(5)]
     assert [entry.rank for entry in entries] == [0, 1, 0, 1, None]
     assert entries[-1].wait.cause == "projection"
-    fleet.core.cancel(entries[1].handle)
+    fleet.model.cancel(entries[1].handle)
     fleet.settle()
     assert (entries[-1].state, entries[-1].rank) == ("running", 1)
 
@@ -79,7 +92,7 @@ def test_a_leased_request_counts_once_when_it_reaches_its_engine_and_one_with_no
     fleet.report(0, [(100, 1, 599)])
     second = fleet.admit(101, 600)
     assert second.state == "running"
-    fleet.core.cancel(second.handle)
+    fleet.model.cancel(second.handle)
     fleet.report(0, [(100, 1, 599), (55, 1, 599)])
     assert fleet.admit(101, 600).state == "waiting"
 
@@ -104,33 +117,90 @@ def test_a_deep_backlog_is_paced_so_that_the_pool_is_well_used_and_never_overflo
         step += 8
         for entry in [entry for entry, began in running.items() if step - began >= answer]:
             del running[entry]
-            fleet.core.cancel(entry.handle)
+            fleet.model.cancel(entry.handle)
         used.append(sum(-(-(prompt + step - began) // BLOCK) for began in running.values()))
     assert max(used) <= blocks
     assert np.mean(used[len(used) // 2 :]) > 0.75 * blocks  # started together, they would fill half of it
 
 
-def test_an_engine_that_has_work_and_is_silent_gets_no_more_until_it_speaks():
+def test_a_silent_engine_gets_no_lease_until_it_reports_again():
     fleet = Fleet()
-    fleet.report(0, [(10, 1, 5)])
-    fleet.now_s = SILENT_S + 1
+    fleet.now_s = SILENT_S
     entry = fleet.admit(20, 5)
-    assert (entry.state, entry.wait.cause) == ("waiting", "rank")
-    fleet.report(0, [(10, 2, 4)])
+    assert [(one, wait.cause) for one, wait in fleet.model.waits()] == [(entry, "rank")]
+    fleet.report(0)
     assert entry.state == "running"
+
+
+def test_a_paused_engine_gets_no_lease_and_keeps_those_that_it_has():
+    fleet = Fleet(engines=2)
+    earlier = fleet.admit(20, 5)
+    fleet.report(0, paused=True)
+    assert [fleet.admit(20, 5).rank for _ in range(3)] == [1, 1, 1]
+    assert (earlier.rank, fleet.model.renew(earlier.handle, 0)) == (0, 1000)
+    fleet.report(0)
+    assert fleet.admit(20, 5).rank == 0
+
+
+def test_an_engine_that_reports_requests_and_takes_no_step_gets_no_lease():
+    fleet = Fleet()
+    for fleet.now_s in 0, STALLED_S:
+        fleet.report(0, [(10, 1, 5)], steps=1)
+    entry = fleet.admit(20, 5)
+    assert entry.state == "waiting"
+    fleet.report(0, [(10, 2, 4)], steps=2)
+    assert entry.state == "running"
+
+
+@pytest.mark.parametrize("host_restarts", [False, True])
+def test_leases_outlive_a_broken_link_for_a_while(host_restarts):
+    fleet = Fleet()
+    lease = fleet.admit(20, 5)
+    fleet.core.add_host("node", 2) if host_restarts else fleet.say(0, None)
+    later = fleet.admit(20, 5)
+    assert (lease.state, later.state) == ("running", "waiting")
+    fleet.say(7, hello_of(0))
+    fleet.report(7)
+    assert [(entry.state, entry.rank) for entry in fleet.model.entries.values()] == [("running", 0)] * 2
+    fleet.say(7, None)
+    fleet.now_s += RECONNECT_S
+    fleet.settle()
+    assert not fleet.model.entries and not fleet.core.cluster.ranks
+
+
+def test_a_lease_has_an_address_unless_one_server_has_all_the_ranks():
+    fleet = Fleet(engines=0)
+    for dp_rank in 0, 1:
+        fleet.say(dp_rank, hello_of(dp_rank)._replace(address="", dp_rank=dp_rank))
+    assert [fleet.admit(20, 5).rank for _ in range(2)] == [0, 1]
+    fleet.say(2, hello_of(2)._replace(address=""))
+    assert "Set `address`" in fleet.model.submit(RequestState(fleet.request(20, 5), 0, lease_s=1)).message
+    fleet.say(3, hello_of(3))
+    assert [fleet.admit(20, 5).rank for _ in range(2)] == [3, 3]
 
 
 @pytest.mark.parametrize("difference", [{"name": "another"}, {"tokenizer": b"other words"}])
 def test_another_model_is_no_rank_until_the_last_engine_has_gone(difference):
-    fleet, served = Fleet(), SERVED._replace(model_key=b"others", **difference)
-    lease, other = fleet.admit(20, 5), EngineHello(2, served, "", 0, 100 * PAGE, 8)
-    assert "served name or its tokenizer" in fleet.registry.add("node", 1, other)
-    assert "pages" in fleet.registry.add(
-        "node", 1, other._replace(served=SERVED._replace(paging=SERVED.paging._replace(block_size=8)))
-    )
-    fleet.registry.remove("node", 0, 0)
-    assert lease.handle not in fleet.core.entries
-    assert fleet.registry.add("node", 1, other).index == 0
+    fleet = Fleet()
+    lease = fleet.admit(20, 5)
+    fleet.say(1, hello_of(1, served=SERVED._replace(model_key=b"others", **difference)))
+    fleet.say(2, hello_of(2, served=SERVED._replace(paging=SERVED.paging._replace(block_size=8))))
+    fleet.say(3, hello_of(3, blocks=0))
+    causes = [cause for _, cause in fleet.core.registry.refused.values()]
+    assert all(map(str.__contains__, causes, ["served name or its tokenizer", "its pages", "cannot hold one block"]))
+    fleet.say(0, None)
+    assert lease.handle not in fleet.model.entries
+    assert [rank.address for rank in fleet.core.cluster.ranks.values()] == ["engine-1"]
+
+
+def test_each_served_model_has_its_own_ranks_and_queue():
+    fleet, paging = Fleet(), SERVED.paging._replace(vocab_size=2000)
+    second = fleet.core.serve("second", Footprint(paging.layout()))
+    fleet.say(1, hello_of(1, served=SERVED._replace(name="second", paging=paging)))
+    assert [fleet.admit(100, 600).rank for _ in range(3)] == [0, 0, None]
+    assert second.submit(entry := RequestState(fleet.request(100, 600), 0, lease_s=1)) is None
+    fleet.settle()
+    assert (entry.state, entry.rank, len(fleet.model.queue)) == ("running", 1, 1)
 
 
 def test_a_rank_that_is_updated_stays_a_rank_and_is_searched_under_its_own_weights():
@@ -142,15 +212,15 @@ def test_a_rank_that_is_updated_stays_a_rank_and_is_searched_under_its_own_weigh
 
     def lease():
         entry = RequestState(request_under(SERVED.model_key), 0, lease_s=1000, scope=Scope(model=SERVED.model_key))
-        fleet.core.submit(entry)
+        fleet.model.submit(entry)
         fleet.settle()
-        fleet.core.cancel(entry.handle)
+        fleet.model.cancel(entry.handle)
         fleet.settle()
-        return entry.rank, entry.device_tokens // BLOCK
+        return entry.rank, entry.hit.device_tokens // BLOCK
 
     def report(engine, model, blocks):
         changes = [Change(True, request_under(model).keys[:blocks])]
-        fleet.registry.report("node", engine, EngineReport(Load(), [], changes, {}, {}, model), 0, 0)
+        fleet.say(engine, EngineReport(Load(), [], changes, {}, {}, model))
 
     report(0, SERVED.model_key, 3)
     report(1, SERVED.model_key, 10)
@@ -159,7 +229,8 @@ def test_a_rank_that_is_updated_stays_a_rank_and_is_searched_under_its_own_weigh
     assert lease() == (0, 3)
     report(1, b"updated", 7)
     assert lease() == (1, 7)
-    assert fleet.registry.add("node", 2, EngineHello(3, SERVED._replace(model_key=b"third"), "", 0, PAGE, 8)).index == 2
+    fleet.say(2, hello_of(2, served=SERVED._replace(model_key=b"third")))
+    assert len(fleet.model.ranks) == 3
 
 
 def test_a_request_is_counted_and_learned_from_and_its_end_sets_its_blocks_times():
@@ -171,8 +242,8 @@ def test_a_request_is_counted_and_learned_from_and_its_end_sets_its_blocks_times
             RequestFinished(handle, 50, False, [b"k" * 32]),
         )
         fleet.report(0, events=events)
-    assert +fleet.core.hit_stats.tokens == {"never_seen": 104, "host": 64, "evicted": 32}
-    (_, first), (node, second) = fleet.registry.to_hosts[-2:]
+    assert +fleet.model.hit_stats.tokens == {"never_seen": 104, "host": 64, "evicted": 32}
+    (_, first), (node, second) = fleet.to_hosts[-2:]
     assert (node, second.keys) == ("node", [*request.keys, b"k" * 32])
     assert (first.known_blocks, second.known_blocks, second.clock - first.clock) == (0, 6, 1)
 

@@ -4,14 +4,15 @@ import numpy as np
 import pytest
 
 from kvtide.core.coordinator.coordinator import Coordinator
-from kvtide.core.coordinator.epochs import BY_SALT, Epochs
-from kvtide.core.coordinator.queue import PLAIN, RequestState, Scope
 from kvtide.core.coordinator.remote_fetch import EVIDENCE_BYTES, RETRY_EVERY, STAGE_S
+from kvtide.core.coordinator.request_state import RequestState
+from kvtide.core.coordinator.served_model import CoordinatorConfig
 from kvtide.core.host.slots import SlotManager
 from kvtide.core.pages.footprint import Footprint
 from kvtide.core.pages.labels import TENANT_SHIFT
 from kvtide.core.pages.pool import Change, Usage
 from kvtide.core.pages.slabs import Geometry
+from kvtide.core.protocol.epochs import BY_SALT, PLAIN, Epochs, Scope
 from kvtide.core.protocol.host import Complete, HostReport, HostState, KeyState, PrepareStore, ReleaseSuspended, Stage
 from kvtide.core.protocol.rank import Offer, Outcome, RankReport, RankState
 from kvtide.core.protocol.request import carried_on, new_request
@@ -26,7 +27,7 @@ def sim(monkeypatch):
 
 
 def hit(entry):
-    return entry.device_tokens, entry.host_tokens, entry.disk_tokens
+    return entry.hit.device_tokens, entry.hit.host_tokens, entry.hit.disk_tokens
 
 
 def test_what_every_other_tier_has_lost_comes_from_the_disk_even_under_a_new_coordinator(sim):
@@ -42,18 +43,18 @@ def test_what_every_other_tier_has_lost_comes_from_the_disk_even_under_a_new_coo
 def test_a_restarted_rank_is_not_credited_with_its_old_blocks():
     sim = Sim(256)
     entry = sim.run(tokens(0, 65))
-    assert sim.coordinator.control.richest(entry.request.keys)[1] == 64
+    assert sim.model.best_hit(entry.request.keys)[1] == 64
     sim.cluster.kill_rank(0, None)
     sim.cluster.start_rank(0)
     sim.calm()
-    assert sim.coordinator.control.richest(entry.request.keys)[1] == 0
+    assert sim.model.best_hit(entry.request.keys)[1] == 0
 
 
 def test_the_next_request_is_prefetched_while_it_waits_for_a_place_in_the_batch():
     sim = Sim(256, 1024, max_batch_size=1)
     sim.push_to_host(prompt := tokens(0, 65))
     sim.run(tokens(1, 200))
-    sim.coordinator.control.offload(PLAIN, sim.run(tokens(1, 200)).request.keys)
+    sim.coordinator.cache_ops.offload(PLAIN, sim.run(tokens(1, 200)).request.keys)
     running, waiting = sim.submit(tokens(2, 8), 60), sim.submit(prompt, 1)
     sim.until(lambda: sim.total("onboard_bytes") and not sim.rank.pool.in_flight_bytes)
     assert running.end is None
@@ -64,26 +65,27 @@ def test_the_next_request_is_prefetched_while_it_waits_for_a_place_in_the_batch(
 class TwoNodes:
     """A rank on `near`, and a prompt that only the host tier of `far` has."""
 
-    def __init__(self, fetch_ns=0):
-        self.core = core = Coordinator(Footprint(LAYOUT), 1, 100)
+    def __init__(self, fetch_ns=0, max_queue=100):
+        self.core = core = Coordinator(CoordinatorConfig(max_queue), 1)
+        self.model = core.serve("model", Footprint(LAYOUT))
         counters = {"fetched_bytes": EVIDENCE_BYTES, "fetch_ns": fetch_ns} if fetch_ns else {}
         self.state = HostState(Usage(total=1 << 20), counters=counters)
         for name in "near", "far":
             core.add_host(name, 1, name, address=name)
-        core.add_rank(0, 1, "near", 4096)
-        core.rank_report(0, RankReport(1, [], RankState(counters={"prefill_tokens": 1, "prefill_ns": 512}), []), 0)
-        core.host_report("near", HostReport(1, self.state, []))
-        core.decide(0)
+        core.add_rank(self.model, 0, 1, "near", 4096)
+        core.handle(0, RankReport(1, [], RankState(counters={"prefill_tokens": 1, "prefill_ns": 512}), []), 0)
+        core.handle("near", HostReport(1, self.state, []), 0)
+        core.poll(0)
 
     def submit(self, seed, *, far=True):
         core = self.core
         request = new_request(next(core.handles), tokens(seed, 65), 1, core.epochs.root(PLAIN), BLOCK, reuse=True)
-        core.host_report("far", HostReport(1, self.state, [Change(True, request.keys * far)]))
-        core.submit(RequestState(request, 0))
+        core.handle("far", HostReport(1, self.state, [Change(True, request.keys * far)]), 0)
+        self.model.submit(RequestState(request, 0))
         return request
 
     def sent(self, now_s=0):
-        return [message for _, message in self.core.decide(now_s) if isinstance(message, Stage | Offer)]
+        return [message for _, message in self.core.poll(now_s).messages if isinstance(message, Stage | Offer)]
 
 
 def test_a_request_waits_for_its_fetch_while_others_pass():
@@ -92,7 +94,7 @@ def test_a_request_waits_for_its_fetch_while_others_pass():
     stage, offer = nodes.sent()
     assert (stage.keys, stage.peer, offer.request.handle) == (first.keys, "far", second.handle)
     assert not nodes.sent(1)
-    nodes.core.host_report("near", HostReport(1, nodes.state, [Change(True, first.keys)], [], [Outcome(first.handle)]))
+    nodes.core.handle("near", HostReport(1, nodes.state, [Change(True, first.keys)], [], [Outcome(first.handle)]), 0)
     assert [(offer.request.handle, offer.expected_tokens) for offer in nodes.sent(1)] == [(first.handle, 64)]
 
 
@@ -110,7 +112,7 @@ def test_a_prefix_is_fetched_if_that_has_been_faster_than_recomputing_and_now_an
     for seed in range(RETRY_EVERY):
         request = nodes.submit(seed)
         sent += nodes.sent()
-        nodes.core.cancel(request.handle)
+        nodes.model.cancel(request.handle)
     assert sum(isinstance(message, Stage) for message in sent) == fetches
 
 
@@ -126,21 +128,21 @@ def test_a_prefix_is_fetched_if_that_has_been_faster_than_recomputing_and_now_an
     ],
 )
 def test_the_cache_is_trusted_only_if_no_host_tier_is_missing_that_may_know_more(key_states, warm):
-    core = Coordinator(Footprint(LAYOUT), 100, 100)
+    core = Coordinator(CoordinatorConfig(100), 100)
     for name, (version, holders) in key_states.items():
         core.add_host(name, 1, name, KeyState(version, tuple(holders), ("",), np.array([0, 0, version])))
     assert core.begin() == warm
-    newest = Epochs([""], max(version for version, _ in key_states.values()), BLOCK)
+    newest = Epochs([""], max(version for version, _ in key_states.values()))
     assert (core.epochs.root(PLAIN) == newest.root(PLAIN)) == warm
 
 
 def test_invalidations_follow_their_tenants_through_edits_of_the_tokens_file_and_a_clock_that_has_gone_back():
     def successor(epochs, tenants, incarnation):
-        (later := Epochs(tenants, incarnation, BLOCK)).restore(KeyState(1, (), epochs.tenants, epochs.table()))
+        (later := Epochs(tenants, incarnation)).restore(KeyState(1, (), epochs.tenants, epochs.table()))
         return later
 
     ann, bob = Scope("ann", "salt"), Scope("bob", "salt")
-    first = Epochs(["ann", "bob"], 1000, BLOCK)
+    first = Epochs(["ann", "bob"], 1000)
     invalid = first.root(bob)
     first.begin(first.label(bob), BY_SALT, 0)
     second = successor(first, ["bob", "new", "ann"], 10)
@@ -156,11 +158,11 @@ def test_a_tenant_keeps_its_label_and_its_share_however_the_tokens_file_is_edite
     rng, key_state, labels = np.random.default_rng(seed), KeyState(), {}
     for restart in range(1, 12):
         weights = {str(name): float(rng.integers(1, 9)) for name in rng.permutation([*"abcdef"])[: rng.integers(1, 7)]}
-        core = Coordinator(Footprint(LAYOUT), 100 * restart, 100, weights=weights)
+        core = Coordinator(CoordinatorConfig(100, weights=weights), 100 * restart)
         core.add_host("node", 1, "disk", key_state)
-        core.add_rank(0, 1, "node", 100)
+        core.add_rank(core.serve("model", Footprint(LAYOUT)), 0, 1, "node", 100)
         core.begin()
-        messages = [message for _, message in core.decide(0)]
+        messages = [message for _, message in core.poll(0).messages]
         key_state, shares = messages[-1], messages[-2].shares
         earlier, labels = labels, {name: core.epochs.label(Scope(name)) for name in weights}
         assert len(set(labels.values())) == len(labels) and len(key_state.tenants) <= 6
@@ -169,10 +171,10 @@ def test_a_tenant_keeps_its_label_and_its_share_however_the_tokens_file_is_edite
 
 
 def test_a_request_that_is_sent_again_in_mid_answer_is_not_turned_away_by_a_full_queue():
-    core = TwoNodes().core
-    core.max_queue, fresh = 0, new_request(1, tokens(0, 9), 5, b"", BLOCK, reuse=True)
-    assert core.submit(RequestState(fresh, 0)).kind == "queue_full"
-    assert core.submit(RequestState(carried_on(fresh, tokens(1, 2), LAYOUT), 0)) is None
+    model = TwoNodes(max_queue=0).model
+    fresh = new_request(1, tokens(0, 9), 5, b"", BLOCK, reuse=True)
+    assert model.submit(RequestState(fresh, 0)).kind == "queue_full"
+    assert model.submit(RequestState(carried_on(fresh, tokens(1, 2), LAYOUT), 0)) is None
 
 
 @pytest.mark.parametrize("committed", [False, True])

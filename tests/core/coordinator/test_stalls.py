@@ -2,10 +2,10 @@
 
 import pytest
 
-from kvtide.core.coordinator.coordinator import MAX_UNFIT_S
 from kvtide.core.coordinator.dispatch import SCAN_DEPTH
 from kvtide.core.coordinator.fair_queue import ADVANCE_TOKENS
-from kvtide.core.coordinator.queue import Scope
+from kvtide.core.coordinator.served_model import MAX_UNFIT_S
+from kvtide.core.protocol.epochs import Scope
 from kvtide.core.protocol.shifts import SHIFTED_KV_LOST
 from kvtide.layout.groups import Group, Layout
 from kvtide.sim.world import CostModel
@@ -120,10 +120,10 @@ def test_a_sequence_that_a_lease_keeps_suspended_does_not_keep_its_rank_idle():
     sim = slow(256, 1024)
     suspended = sim.submit(tokens(1, 150), 60)
     sim.until(lambda: suspended.tokens)
-    sim.coordinator.pause(suspended.request.handle)
+    sim.model.pause(suspended.request.handle)
     lease = sim.submit(tokens(0, 1), 127, lease_s=1000)
     sim.until(lambda: lease.end)
-    sim.coordinator.resume(suspended.request.handle)
+    sim.model.resume(suspended.request.handle)
     assert finishes(sim, sim.submit(tokens(2, 10), 4), 6) and not suspended.end
     end_all(sim, lease)
     assert (len(suspended.tokens), sim.total("recomputed_tokens")) == (60, 0)
@@ -149,7 +149,7 @@ def test_a_request_that_no_remaining_rank_holds_waits_aside_for_a_while(returns)
     sim.until(lambda: large.tokens)
     sim.kill_rank(0)
     assert finishes(sim, sim.submit(tokens(1, 60), 2), 1)
-    ((_, why),) = sim.coordinator.waits()
+    ((_, why),) = sim.model.waits()
     assert "holds 72 tokens, and the largest that takes requests holds 64" in why.explain()
     if returns:
         sim.cluster.start_rank(0)
@@ -163,7 +163,7 @@ def backlog(sim, until):
     """Bob always has requests waiting."""
 
     def send():
-        while len(sim.coordinator.queue) < 4:
+        while len(sim.model.queue) < 4:
             sim.submit(tokens(len(sim.clients), 20), 4, scope=BOB)
         return until()
 
@@ -181,7 +181,7 @@ def test_a_tenant_is_not_charged_for_the_part_of_a_cap_that_it_does_not_use(how)
         first = sim.submit(tokens(0, 10), 4000, stops=stops, scope=ANN, lease=first.request.handle)
     elif how in ("cancelled", "lease released"):
         sim.cancel(first)
-    backlog(sim, lambda: first.tokens if how == "runs on" else first.request.handle not in sim.coordinator.entries)
+    backlog(sim, lambda: first.tokens if how == "runs on" else first.request.handle not in sim.model.entries)
     sent, second = len(sim.clients), sim.submit(tokens(1, 10), 4, scope=ANN)
     backlog(sim, lambda: second.tokens)
     assert len(sim.clients) - sent <= 5 + (ADVANCE_TOKENS // 24 + 1) * (how == "runs on")
@@ -191,7 +191,7 @@ def test_a_tenant_pays_for_a_long_answer_as_it_is_generated():
     sim = Sim(4096, max_batch_size=2, cluster=TENANTS)
     long = sim.submit(tokens(0, 10), 4000, scope=ANN)
     sim.until(lambda: len(long.tokens) > 400)
-    assert 400 - 64 <= sim.entry(long).paid_tokens <= 400
+    assert 400 - 64 <= sim.entry(long).scheduling.paid_tokens <= 400
     second = sim.submit(tokens(1, 10), 4, scope=ANN)  # nobody else was waiting, so she has no debt
     backlog(sim, lambda: second.tokens)
     assert sum(entry.started for entry in sim.entries.values() if entry.scope == BOB) <= 64 // 24 + 2

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from kvtide.core.coordinator.epochs import Epochs
-from kvtide.core.coordinator.queue import Scope
+from kvtide.core.coordinator.request_state import RequestState
 from kvtide.core.coordinator.retention import Range
 from kvtide.core.pages.eviction import EvictionBonus
+from kvtide.core.protocol.epochs import Scope
 from kvtide.sim.seeded import Client
 from simulated import Sim, tokens
 
@@ -30,7 +30,7 @@ def flooded(sim, documents, burst, flooder=BOB):
         asks.insert(at := turn % 2 * burst, (tokens(document, 129), ANN))
         clients = [sim.submit(prompt, 1, scope=scope) for prompt, scope in asks]
         sim.calm()
-        hits += sim.entry(clients[at]).hit_tokens
+        hits += sim.entry(clients[at]).hit.tokens
     return 1 - hits / (40 * 128)  # alone, she would hit on every question after the first about each document
 
 
@@ -58,7 +58,7 @@ def test_a_flood_leaves_a_tenant_its_share_of_every_pool_where_the_host_tier_is_
 def test_a_tenant_beyond_its_share_of_a_pool_stays_with_its_prefix_while_that_pool_has_room():
     sim, start = tenants(2048, 0, 2), tokens(0, 1100)
     sim.run(start, scope=ANN)
-    assert sim.run(np.append(start[:200], tokens(1, 600)), scope=ANN).device_tokens == 200
+    assert sim.run(np.append(start[:200], tokens(1, 600)), scope=ANN).hit.device_tokens == 200
 
 
 def test_a_flood_takes_most_hits_where_there_is_no_quota():
@@ -67,22 +67,22 @@ def test_a_flood_takes_most_hits_where_there_is_no_quota():
 
 @pytest.mark.parametrize("advantage", ["retained", "long stays"])
 def test_idle_room_is_anyones_until_its_owner_wants_it(monkeypatch, advantage):
-    def favour_bob(self, entry, access, now_s):
-        return (
-            access._replace(eviction_bonus=EvictionBonus(access.eviction_bonus.clock, new=(999, 999)))
-            if entry.scope == BOB
-            else access
-        )
+    def favour_bob(entry, access):
+        bonus = EvictionBonus(access.eviction_bonus.clock, new=(999, 999))
+        accessed(entry, access._replace(eviction_bonus=bonus) if entry.scope == BOB else access)
 
+    accessed = RequestState.accessed
     sim = tenants(1024)
     anns, bobs = ([tokens(seed, 65) for seed in seeds] for seeds in (range(7), range(10, 24)))
     if advantage == "long stays":
-        monkeypatch.setattr(Epochs, "explain", favour_bob)
+        monkeypatch.setattr(RequestState, "accessed", favour_bob)
     else:
         for prompt in bobs:
-            sim.coordinator.control.retention.retain("bob", sim.request(prompt, 1, BOB), [Range(0, 65, 100, 999)], 0)
+            sim.coordinator.cache_ops.retention.retain(
+                "bob", sim.request(prompt, 1, BOB), [Range(0, 65, 100, 999)], 8, 0
+            )
     for scope, prompts in ((BOB, bobs), (ANN, anns)):
-        hits = [sim.run(prompt, scope=scope).device_tokens for prompt in prompts * 2]
+        hits = [sim.run(prompt, scope=scope).hit.device_tokens for prompt in prompts * 2]
         assert hits[len(prompts) :] == [64] * len(prompts)
 
 
@@ -104,7 +104,7 @@ def test_shares_are_of_tokens_and_idling_earns_no_credit():
     sim = tenants(256)
     for seed in range(60):
         sim.submit(tokens(seed, 96), 4, scope=BOB)
-    sim.until(lambda: len(sim.coordinator.entries) <= 30)
+    sim.until(lambda: len(sim.model.entries) <= 30)
     for seed in range(80):
         sim.submit(tokens(100 + seed, 21), 4, scope=ANN)
     order = starts(sim)
@@ -128,7 +128,7 @@ def test_a_large_request_is_not_put_off_for_ever_by_small_ones():
     sim = tenants(128, 0, 2)
 
     def flood():
-        while not large.end and len(sim.coordinator.entries) < 30:
+        while not large.end and len(sim.model.entries) < 30:
             sim.submit(tokens(seed := len(sim.clients), 20), 5 + seed % 17, scope=(ANN, BOB)[seed % 2])
         return large.end
 
@@ -136,4 +136,4 @@ def test_a_large_request_is_not_put_off_for_ever_by_small_ones():
     sim.until(lambda: flood() or sim.clock.now_s > 0.3)
     large = sim.submit(tokens(0, 120), 4, scope=ANN)
     sim.until(flood)
-    assert len(large.tokens) == 4 and len(sim.coordinator.queue) > 10
+    assert len(large.tokens) == 4 and len(sim.model.queue) > 10

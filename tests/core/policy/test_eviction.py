@@ -129,13 +129,13 @@ def cached_keys(sim):
 
 def test_no_tier_keeps_a_block_whose_prefix_is_gone_whatever_the_bonuses():
     sim, random, chains = Sim(16 * BLOCK, 32 * BLOCK, ranks=2), np.random.default_rng(0), []
-    begin = sim.coordinator.forecast.begin
+    begin = sim.model.eviction.begin
 
     def any_bonus(request):
         access, (new, known) = begin(request), sorted(random.integers(-20, 20, 2).tolist())
         return access._replace(eviction_bonus=access.eviction_bonus._replace(known=(known, known), new=(new, new)))
 
-    sim.coordinator.forecast.begin = any_bonus
+    sim.model.eviction.begin = any_bonus
     for request in conversations(20, 3):
         prompt = np.append(tokens(request.prefix.scope % 3, 2 * BLOCK), request.prompt(1000)[::64])
         chains.append(sim.run(prompt).request.keys)
@@ -143,7 +143,7 @@ def test_no_tier_keeps_a_block_whose_prefix_is_gone_whatever_the_bonuses():
         for keys in chains:
             present = [key in everywhere for key in keys]
             assert present == sorted(present, reverse=True)
-    assert sim.total("onboard_bytes") and sim.coordinator.hit_stats.tokens["evicted"]
+    assert sim.total("onboard_bytes") and sim.model.hit_stats.tokens["evicted"]
 
 
 def test_a_bonus_goes_with_a_page_to_the_host_tier_and_back():
@@ -155,7 +155,7 @@ def test_a_bonus_goes_with_a_page_to_the_host_tier_and_back():
     sim.rank.pool.release(pages)
     for seed in range(1, 9):
         sim.run(tokens(seed, 8 * BLOCK - 1))
-    assert sim.run(kept).host_tokens == 4 * BLOCK
+    assert sim.run(kept).hit.host_tokens == 4 * BLOCK
     assert (sim.rank.pool.evict_order[sim.rank.pool.find(keys)] == until).all()
 
 
@@ -172,7 +172,7 @@ def test_every_prompt_token_is_a_hit_or_has_the_reason_for_its_miss():
     sim.push_to_host(prompt)  # there is none
     sim.run(prompt)
     counts = {"device": 4 * BLOCK, "evicted": 4 * BLOCK, "never_seen": 4 * BLOCK + 3 + 8 * BLOCK - 1}
-    assert +sim.coordinator.hit_stats.tokens == counts
+    assert +sim.model.hit_stats.tokens == counts
 
 
 def test_a_failed_load_is_a_miss_and_no_hit():
@@ -181,7 +181,7 @@ def test_a_failed_load_is_a_miss_and_no_hit():
     sim.world.faults = Faults(copy_fails=1)
     client = sim.submit(prompt, 1)
     sim.until(lambda: client.end)
-    counts = sim.coordinator.hit_stats.tokens
+    counts = sim.model.hit_stats.tokens
     assert (counts["load_failed"], counts["host"], counts["evicted"]) == (4 * BLOCK, 0, 0)
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from kvtide.core.coordinator.coordinator import MAX_LOSSES, RANKS_DIED
+from kvtide.core.coordinator.served_model import MAX_LOSSES, RANKS_DIED
 from kvtide.core.protocol.shifts import SHIFTED_KV_LOST
 from kvtide.errors import NotFiniteError
 from kvtide.layout.groups import Group, State
@@ -89,19 +89,19 @@ def test_cached_kv_that_gives_logits_that_are_not_finite_is_dropped_from_both_ti
     first = sim.submit(prompt, 1)
     first.may_be_cut_short = True
     sim.calm()
-    assert (first.end.cause, sim.entry(first).host_tokens) == ("not finite", 64)
-    assert sim.run(prompt).hit_tokens == 0
+    assert (first.end.cause, sim.entry(first).hit.host_tokens) == ("not finite", 64)
+    assert sim.run(prompt).hit.tokens == 0
 
 
 def lose_to_pressure(sim, handle):
-    sim.coordinator.pause(handle)
+    sim.model.pause(handle)
     other = sim.submit(tokens(1, 60), 2)
     sim.until(lambda: other.end)
 
 
 def lose_host(sim, handle):
-    sim.coordinator.pause(handle)
-    sim.until(lambda: sim.coordinator.entries[handle].portable)
+    sim.model.pause(handle)
+    sim.until(lambda: getattr(sim.model.entries[handle].suspension, "portable", False))
     sim.cluster.start_host()
 
 

@@ -28,7 +28,7 @@ def test_cancelling_at_any_point_of_a_life_frees_everything(report):
         offloads = [suspended.offloads > 0 for suspended in rank.cache.offloader.suspended.values()]
         return (
             entry.state,
-            entry.suspensions,
+            entry.timing.suspensions,
             len(rank.admitter.pending),
             *loading,
             *offloads,
@@ -103,7 +103,7 @@ def test_a_block_has_no_key_until_its_last_token_has_been_run(drafts, total, see
     everything = np.append(prompt, client.tokens).astype(np.uint32)
     found = sim.rank.pool.find(chain(client.request.root, everything, BLOCK)) != ABSENT
     assert found.tolist() == [True, total > 2 * BLOCK]
-    assert sim.run(np.append(everything, everything[:3]), 4).device_tokens == (total - 1) // BLOCK * BLOCK
+    assert sim.run(np.append(everything, everything[:3]), 4).hit.device_tokens == (total - 1) // BLOCK * BLOCK
 
 
 def test_a_silent_host_tier_costs_a_recompute_and_not_a_hang():

@@ -12,9 +12,9 @@ def test_the_rank_decodes_on_while_host_pages_load(suspended):
     if suspended:
         handle = sim.submit(prompt, 50).request.handle
         sim.until(lambda: sim.total("generated_tokens"))
-        sim.coordinator.pause(handle)
-        sim.cluster.poke()
-        sim.until(lambda: sim.coordinator.entries[handle].portable)
+        sim.model.pause(handle)
+        sim.cluster.poll_soon()
+        sim.until(lambda: getattr(sim.model.entries[handle].suspension, "portable", False))
         other = sim.submit(tokens(999, 500), 1)
         sim.until(lambda: other.end)
     else:
@@ -23,8 +23,8 @@ def test_the_rank_decodes_on_while_host_pages_load(suspended):
     sim.until(lambda: len(sim.rank.active.running))
     sim.cluster.world.faults = Faults(copy_slow=1)
     if suspended:
-        sim.coordinator.resume(handle)
-        sim.cluster.poke()
+        sim.model.resume(handle)
+        sim.cluster.poll_soon()
     else:
         sim.submit(prompt, 1)
     sim.until(lambda: sim.rank.active.loading)

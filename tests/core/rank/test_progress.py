@@ -4,8 +4,8 @@ from functools import partial
 
 import pytest
 
-from kvtide.core.coordinator.coordinator import MAX_LEASE_AGE_S
-from kvtide.core.coordinator.dispatch import PATIENCE_S
+from kvtide.core.coordinator.served_model import MAX_LEASE_AGE_S
+from kvtide.core.coordinator.stalls import PATIENCE_S
 from kvtide.sim.faults import Faults
 from kvtide.sim.world import CostModel
 from simulated import BLOCK, POLICIES, TOKEN_BYTES, Sim, tokens
@@ -21,14 +21,14 @@ def test_onboarding_waits_when_every_page_is_held(policy):
     sim.until(lambda: sim.entry(hit).wait)
     assert (sim.entry(hit).wait.cause, hog.end) == ("device", None)
     sim.calm()
-    assert sim.entry(hit).host_tokens == 64
+    assert sim.entry(hit).hit.host_tokens == 64
 
 
 def test_onboarding_evicts_when_every_page_is_cached():
     sim, prompt = Sim(128, 1024), tokens(1, 121)
     sim.push_to_host(prompt)
     assert sim.rank.pool.free_bytes < 120 * TOKEN_BYTES
-    assert sim.run(prompt, 7).host_tokens == 120
+    assert sim.run(prompt, 7).hit.host_tokens == 120
 
 
 @pytest.mark.parametrize("policy", POLICIES)
@@ -39,7 +39,7 @@ def test_two_host_hits_do_not_split_a_pool_that_fits_only_one_whole_prompt(polic
     sim.until(lambda: first.tokens)
     assert len(sim.rank.active.admitted) == 1
     sim.calm()
-    assert [sim.entry(client).host_tokens for client in (first, second)] == [56, 56]
+    assert [sim.entry(client).hit.host_tokens for client in (first, second)] == [56, 56]
 
 
 @pytest.mark.parametrize("policy", POLICIES)
@@ -60,7 +60,7 @@ def test_a_long_prompt_is_admitted_whole_and_not_suspended_between_chunks(host_t
         sim.submit(tokens(seed, 8), 40)
     long = sim.submit(tokens(9, 240), 8)
     sim.calm()
-    assert (sim.entry(long).suspensions, sim.total("recomputed_tokens")) == (0, 0)
+    assert (sim.entry(long).timing.suspensions, sim.total("recomputed_tokens")) == (0, 0)
 
 
 def test_small_requests_pass_a_large_one_for_a_while_and_neither_starves():
@@ -74,9 +74,9 @@ def test_small_requests_pass_a_large_one_for_a_while_and_neither_starves():
     sim.until(lambda: len(small) == 4)
     large = sim.submit(tokens(999, 240), 16)
     sim.calm()
-    a_small_one_s, waits = 30 * 0.03, [sim.entry(client).queued_s for client in small]
+    a_small_one_s, waits = 30 * 0.03, [sim.entry(client).timing.queued_s for client in small]
     assert max(waits[4:8]) < 0.2
-    assert PATIENCE_S < sim.entry(large).queued_s < PATIENCE_S + 2 * a_small_one_s
+    assert PATIENCE_S < sim.entry(large).timing.queued_s < PATIENCE_S + 2 * a_small_one_s
     assert max(waits) < 3 * a_small_one_s
 
 
@@ -94,8 +94,8 @@ def test_a_rank_that_stops_answering_holds_up_only_what_it_was_offered():
     sim = Sim(4096, ranks=2)
     sim.cluster.ranks[0].down.open = False
     clients = [sim.submit(tokens(seed, 20), 4) for seed in range(60)]
-    sim.until(lambda: not sim.coordinator.queue and sim.clock.now_s > 10)
-    assert sum(client.end is None for client in clients) == len(sim.coordinator.ranks[0].offers) <= 8
+    sim.until(lambda: not sim.model.queue and sim.clock.now_s > 10)
+    assert sum(client.end is None for client in clients) == len(sim.coordinator.cluster.ranks[0].offers) <= 8
 
 
 def test_priority_goes_first_and_age_overtakes_it():
@@ -105,7 +105,7 @@ def test_priority_goes_first_and_age_overtakes_it():
     old = sim.submit(tokens(1, 4), 2)
     sim.until(lambda: sim.clock.now_s > sim.entry(old).arrival_s + 1.2)
     slightly, urgent = (sim.submit(tokens(priority, 4), 2, priority=priority) for priority in (1, 5))
-    assert [entry for _, entry in sim.coordinator.queue] == [sim.entry(client) for client in (urgent, old, slightly)]
+    assert [entry for _, entry in sim.model.queue] == [sim.entry(client) for client in (urgent, old, slightly)]
     sim.calm()
     assert sim.entry(urgent).ticket < sim.entry(old).ticket < sim.entry(slightly).ticket
 
@@ -117,7 +117,7 @@ def test_a_failed_load_is_not_tried_again_and_publishes_nothing():
     both = [sim.submit(prompt, 5) for _ in range(2)]
     sim.until(lambda: all(client.end for client in both))
     assert sim.total("failed_copies") >= 2
-    assert (sim.total("onboard_bytes"), [sim.entry(client).host_tokens for client in both]) == (0, [0, 0])
+    assert (sim.total("onboard_bytes"), [sim.entry(client).hit.host_tokens for client in both]) == (0, [0, 0])
 
 
 @pytest.mark.parametrize("host_tokens", [0, 8, 64, 4096])
@@ -135,7 +135,7 @@ def test_a_suspension_moves_only_the_pages_that_are_needed():
     sim = Sim(256, 4096)
     sim.submit(tokens(1, 100), 50)
     later = sim.submit(tokens(2, 110), 50)
-    sim.until(lambda: sim.entry(later).suspensions)
+    sim.until(lambda: sim.entry(later).timing.suspensions)
     sim.until(lambda: sim.entry(later).state == "running")
     sim.until(lambda: not sim.rank.active.loading)
     # It had about 120 tokens. The other grew to 150 of the pool's 256, so some 24 had to go.
@@ -161,8 +161,8 @@ def test_a_lease_cannot_be_renewed_past_its_maximum_age():
     sim = Sim(64)
     lease = sim.submit(tokens(0, 1), 63, lease_s=100)
     sim.until(lambda: lease.end)
-    entry = sim.coordinator.entries[lease.request.handle]
-    assert sim.coordinator.renew(entry.handle, MAX_LEASE_AGE_S) == entry.arrival_s + entry.queued_s + MAX_LEASE_AGE_S
+    entry = sim.model.entries[lease.request.handle]
+    assert sim.model.renew(entry.handle, MAX_LEASE_AGE_S) == entry.arrival_s + entry.timing.queued_s + MAX_LEASE_AGE_S
 
 
 def test_a_request_larger_than_its_lease_is_refused_and_the_lease_stands():
@@ -199,7 +199,7 @@ def test_the_rank_that_is_kept_for_a_large_request_is_not_one_with_a_lease():
     sim.until(lambda: lease.end and sim.clock.now_s > 1)
     large = sim.submit(tokens(999, 456), 4)
     sim.until(lambda: large.end)
-    assert sim.entry(large).queued_s < PATIENCE_S + 2
+    assert sim.entry(large).timing.queued_s < PATIENCE_S + 2
 
 
 def test_a_cancelled_requests_refusal_does_not_block_one_that_fits():
@@ -210,7 +210,7 @@ def test_a_cancelled_requests_refusal_does_not_block_one_that_fits():
     sim.cancel(declined)
     fits = sim.submit(tokens(2, 100), 4)
     sim.until(lambda: fits.end)
-    assert sim.entry(fits).queued_s < 1
+    assert sim.entry(fits).timing.queued_s < 1
 
 
 def test_requests_that_wait_for_one_new_prefix_do_not_hold_up_others():
@@ -243,6 +243,6 @@ def test_a_long_step_does_not_make_the_host_tier_look_slow():
     sim.until(lambda: client.tokens)
     sim.world.cost = CostModel(step_s=20)
     sim.until(lambda: sim.clock.now_s > 15)
-    sim.coordinator.pause(client.request.handle)
-    sim.until(lambda: sim.entry(client).portable)
+    sim.model.pause(client.request.handle)
+    sim.until(lambda: getattr(sim.entry(client).suspension, "portable", False))
     assert (sim.total("host_timeouts"), sim.total("offload_bytes") > 0) == (0, True)

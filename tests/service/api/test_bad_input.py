@@ -18,7 +18,7 @@ from grpc_reflection.v1alpha import reflection_pb2
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from kvtide.core.coordinator.placement import MAX_WINDOW
+from kvtide.core.coordinator.cluster import MAX_WINDOW
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_proto.v1.coordinator_pb2_grpc import CoordinatorStub
 from kvtide_service import AsyncClient, InvalidRequest, Overloaded

@@ -11,12 +11,13 @@ import numpy as np
 import pytest
 
 from host_tiers import listener
-from kvtide.core.coordinator.queue import RequestState
+from kvtide.core.coordinator.request_state import RequestState
 from kvtide.core.packing import RAW
 from kvtide.core.pages.pool import Change
 from kvtide.core.pages.slabs import arena_geometry
 from kvtide.core.protocol.connector import (
     Attach,
+    Claim,
     EngineHello,
     EngineReport,
     Load,
@@ -37,11 +38,12 @@ from kvtide_service.actors.host.server import HostPlan, HostServer
 from kvtide_service.coordinator.api.status import status_of
 from kvtide_service.coordinator.api.streams import Call, ResponseStream
 from kvtide_service.coordinator.cluster.budget import NodeBudget
-from kvtide_service.coordinator.engines import EngineRuntime
 from kvtide_service.coordinator.observe.metrics import StateCollector
+from kvtide_service.coordinator.runtime import Runtime
 from kvtide_service.net import wire
 from kvtide_service.net.stream import Link, dial, engine_endpoint
 from kvtide_service.settings.config import Settings
+from kvtide_service.settings.sizing import Model
 from serving import until
 
 BLOCK, PAGE = 16, 4096
@@ -132,8 +134,8 @@ async def service(disk=None):
     """A host tier, its coordinator and one sound engine. An error that would end a process fails the test."""
     errors, endpoint = [], engine_endpoint(f"kvtide-test-{secrets.token_hex(6)}")
     asyncio.get_running_loop().set_exception_handler(lambda _, context: errors.append(context))
-    runtime = EngineRuntime(Settings(engine="none", events=True), {"": 1.0})
-    runtime.adopt(SERVED)
+    runtime = Runtime(Settings(engine="none", events=True), {"": 1.0})
+    runtime.serve(Model(SERVED.paging.layout(), "fp16", SERVED))
     budget = runtime.budgets["node"] = NodeBudget(
         read_memory(), 0, 64 * PAGE, lambda size: arena_geometry([PAGE], size)
     )
@@ -146,13 +148,13 @@ async def service(disk=None):
     runtime.begin()
     runtime.state = "serving"
     sound = await Connector.of(endpoint)
-    await sound.say(HELLO, EngineReport(Load(), [], [], {}, {}))
-    await eventually(lambda: runtime.core.ranks)
-    incarnation = runtime.core.ranks[0].incarnation
+    await sound.say(HELLO._replace(address="sound", incarnation=99), EngineReport(Load(), [], [], {}, {}))
+    await eventually(lambda: runtime.core.cluster.ranks)
+    incarnation = runtime.core.cluster.ranks[0].incarnation
     try:
         yield runtime, server, endpoint
         assert await sound.say(PrepareLoad(1, KEYS), Complete(1)) is None
-        assert runtime.core.ranks[0].incarnation == incarnation
+        assert runtime.core.cluster.ranks[0].incarnation == incarnation
         await eventually(lambda: len(server.tier.slots.clients) == 2 and not server.tier.pool.in_flight_bytes)
         assert not server.tier.pool.ref_counts.any()
     finally:
@@ -185,9 +187,9 @@ def test_a_bad_message_ends_its_link_and_its_slots_stay_held_until_the_connector
         async with service(disk) as (runtime, server, endpoint):
             connector = await Connector.of(endpoint)
             assert await connector.say(HELLO, STORE) is None
-            await eventually(lambda: len(runtime.core.ranks) == 2 and server.tier.pool.in_flight_bytes)
+            await eventually(lambda: len(runtime.core.cluster.ranks) == 2 and server.tier.pool.in_flight_bytes)
             assert cause in await connector.say(bad)
-            await eventually(lambda: len(runtime.core.ranks) == 1)
+            await eventually(lambda: len(runtime.core.cluster.ranks) == 1)
             await eventually(lambda: status_of(runtime).nodes[0].counters["rejected_connectors"] == 1)
             assert server.tier.pool.in_flight_bytes == 2 * PAGE
             connector.link.close()
@@ -197,14 +199,28 @@ def test_a_bad_message_ends_its_link_and_its_slots_stay_held_until_the_connector
     assert cause in caplog.text
 
 
-def test_a_message_that_only_the_coordinator_finds_unusable_ends_that_link_alone():
+def test_an_error_in_the_coordinator_ends_only_the_link_whose_message_caused_it(monkeypatch):
     async def main():
-        async with service() as (_, _, endpoint):
+        async with service() as (runtime, _, endpoint):
+            monkeypatch.setattr(runtime.core.key_states, "claim", lambda *_: 1 / 0)
+            connector = await Connector.of(endpoint)
+            await connector.say(HELLO, Claim(KEYS[0], KEYS[1]))
+            await eventually(lambda: isinstance(connector.heard[-1], Refused))
+            assert "ZeroDivisionError" in connector.heard[-1].why
+            connector.link.close()
+
+    asyncio.run(main())
+
+
+def test_an_engine_that_is_not_taken_as_a_rank_shows_in_status_with_the_cause():
+    async def main():
+        async with service() as (runtime, _, endpoint):
             connector = await Connector.of(endpoint)
             await connector.say(HELLO._replace(pool_bytes=1))
-            await eventually(lambda: isinstance(connector.heard[-1], Refused))
-            assert "cannot hold one block" in await connector.say()
+            await eventually(lambda: status_of(runtime).faults)
+            assert "cannot hold one block" in status_of(runtime).faults[0].cause
             connector.link.close()
+            await eventually(lambda: not status_of(runtime).faults)
 
     asyncio.run(main())
 
@@ -227,7 +243,7 @@ def test_no_change_to_any_part_of_any_message_reaches_beyond_its_link():
                 for call in calls:
                     runtime.cancel(call)
                 connector.link.close()
-                await eventually(lambda: len(runtime.core.ranks) == 1)
+                await eventually(lambda: len(runtime.core.cluster.ranks) == 1)
         assert tries / 2 < rejected < tries
 
     tries = 400

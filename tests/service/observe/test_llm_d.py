@@ -10,9 +10,10 @@ import pytest
 import zmq
 import zmq.asyncio
 
-from kvtide.core.coordinator.queue import Scope
+from kvtide.core.coordinator.outputs import TiersReset
 from kvtide.core.pages.keys import root_key
 from kvtide.core.pages.pool import Change
+from kvtide.core.protocol.epochs import Scope
 from kvtide.core.protocol.prefix import Prefix
 from kvtide.core.protocol.request import new_request
 from kvtide.layout.groups import Group, Layout
@@ -58,25 +59,25 @@ class Router:
 @contextmanager
 def publishing(**flags):
     """Three ranks behind connectors, of which the first two are in one pod."""
-    core = Sim(64 * BLOCK, ranks=3, layout=HYBRID).coordinator
-    events, addresses, context = Events(core), dict(ADDRESSES), zmq.asyncio.Context()
-    for rank in addresses:
-        events.rank_changed(rank)
+    sim = Sim(64 * BLOCK, ranks=3, layout=HYBRID)
+    core = sim.coordinator
+    events, context = Events(core), zmq.asyncio.Context()
+    for rank, address in ADDRESSES.items():
+        core.cluster.ranks[rank].address = address
+        events.handle(TiersReset(rank))
 
     def store(rank, seed, blocks):
         request = new_request(seed, tokens(seed, blocks * BLOCK), 1, root_key(b""), BLOCK, reuse=True)
         events.learn(Scope(""), request)
-        window, full = Prefix.whole(request.keys, core.footprint).keys
+        window, full = Prefix.whole(request.keys, sim.model.footprint).keys
         events.changed((rank, "GPU"), [Change(True, full + window[-2:])])
 
     def lose(rank):
-        del core.ranks[rank], addresses[rank]
-        events.rank_changed(rank)
+        sim.kill_rank(rank)
+        events.handle(TiersReset(rank))
 
     settings = Settings.load({"engine": "none", **flags})
-    runtime = SimpleNamespace(
-        settings=settings, model="org/model", faults={}, address_of=lambda rank: (addresses.get(rank, ""), 0)
-    )
+    runtime = SimpleNamespace(settings=settings, model=SimpleNamespace(name="org/model"), faults={}, core=core)
     try:
         with publishers.publishing(runtime, events):
             yield SimpleNamespace(store=store, lose=lose, context=context)

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from kvtide.core.coordinator.coordinator import Coordinator
+from kvtide.core.coordinator.served_model import CoordinatorConfig
 from kvtide.core.pages.footprint import Footprint
 from kvtide.core.protocol.rank import RankState
 from kvtide.memory.budget import GIB, NodeMemory
@@ -71,12 +72,13 @@ def test_metrics_count_what_happened(secured):
 
 
 def test_a_rank_is_down_while_it_is_silent_with_work_and_not_while_it_is_idle():
-    core = Coordinator(Footprint(LAYOUT), 1, 1)
+    core = Coordinator(CoordinatorConfig(1), 1)
+    model = core.serve("model", Footprint(LAYOUT))
     watchdog = Watchdog(core, {})
     for index in range(3):
-        core.add_rank(index, 1, "node", 100)
+        core.add_rank(model, index, 1, "node", 100)
         watchdog.heard(index, 0)
-    core.ranks[1].state, core.ranks[2].offers[7] = RankState(running=1), 1000
+    core.cluster.ranks[1].state, core.cluster.ranks[2].offers[7] = RankState(running=1), 1000
     assert watchdog.ranks_up(1001) == [0, 2]
     assert watchdog.ranks_up(1001 + SILENT_S) == [0]
     watchdog.heard(1, 1001 + SILENT_S)

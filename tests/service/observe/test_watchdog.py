@@ -23,7 +23,7 @@ def test_it_says_what_is_waited_for_once_nothing_has_moved_for_a_while(caplog):
     for now_s in (100 + STALL_S, 101 + STALL_S):
         watchdog.check(now_s)
     (record,) = caplog.records
-    assert "'stuck' waits because it needs 8,192 bytes of the pool, and 0 are not promised" in record.getMessage()
+    assert "'stuck' waits because it needs 8,192 bytes of the pool, and 0 are not reserved" in record.getMessage()
     assert "1 leases" in record.getMessage()
 
 
@@ -32,8 +32,8 @@ def test_a_rank_whose_copy_never_ends_is_down_and_then_hung_though_it_goes_on_st
     watchdog, entry = Watchdog(sim.coordinator, {}), sim.run(tokens(0, 65))
     mover = sim.cluster.ranks[0].runner.mover
     mover.submit = lambda copy: mover.moving.setdefault(copy.id, copy)
-    sim.coordinator.control.offload(entry.scope, entry.request.keys)
-    sim.cluster.poke()
+    sim.coordinator.cache_ops.offload(entry.scope, entry.request.keys)
+    sim.cluster.poll_soon()
     for until_s, up in (SILENT_S - 5, [0]), (SILENT_S + 5, []):
         sim.until(lambda until_s=until_s: sim.clock.now_s > until_s)
         watchdog.heard(0, now_s := time.monotonic())

@@ -1,274 +1,358 @@
 """Late binding: going through the queue, and offering each request to a rank that might start it."""
 
 import math
-from itertools import count
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from kvtide.core.coordinator.epochs import Epochs
-from kvtide.core.coordinator.placement import Choice, RankView, choose, is_suspect
-from kvtide.core.coordinator.queue import Queue, RequestState
+from kvtide.core.coordinator.cluster import SHORTLIST, Cluster, NodeView, RanksByLoad, RankView
+from kvtide.core.coordinator.hit_stats import HitStats
+from kvtide.core.coordinator.outputs import Messages
+from kvtide.core.coordinator.placement import Choice, Option, PlacementPolicy
+from kvtide.core.coordinator.prefix_directory import Match
+from kvtide.core.coordinator.queue import Queue
 from kvtide.core.coordinator.remote_fetch import RemoteFetcher
+from kvtide.core.coordinator.request_state import Order, RequestState
 from kvtide.core.coordinator.stalls import StallBreaker
+from kvtide.core.pages.arrays import NO_INTS
 from kvtide.core.pages.footprint import Footprint
 from kvtide.core.pages.keys import Key
-from kvtide.core.policy.eviction import EvictionPolicy
-from kvtide.core.protocol.rank import Backlog, Flush, Offer, ToRank
+from kvtide.core.protocol.epochs import Epochs
+from kvtide.core.protocol.prefix import Prefix
+from kvtide.core.protocol.rank import Backlog, Flush, Offer
 from kvtide.core.protocol.request import WaitReason
 
 SCAN_DEPTH = 64  # how many unplaced requests a smaller one may pass
-PATIENCE_S = 2.0  # for how long the first in line may be passed, before a rank is kept for it
-LOYALTY_S = 2.0  # for how long a request may wait for the rank that has its prefix, while another is free
-SILENT_S = 2.0  # a rank that leaves an offer unanswered for this long gets no more
-TIDY_S = 0.5
+PREFIX_WAIT_S = 2.0  # for how long a request may wait for the rank that has its prefix, while another is free
+REVIEW_S = 0.5  # between the scans that consider every rank, and look for stalls
 BACKLOG_SAMPLE = 32
+NO_BACKLOG = Backlog(0, NO_INTS, NO_INTS, NO_INTS)
 STAGE_AHEAD = 8  # requests at the head of the queue whose prefixes are staged before a rank has room
+
+
+@dataclass
+class Scan:
+    """One pass over the queue. A request that cannot start closes ranks to the requests behind it."""
+
+    now_s: float
+    every_rank: bool  # or only a shortlist
+    ranks: list[RankView] = field(default_factory=list)  # that are still open
+    messages: Messages = field(default_factory=list)
+    offers: list[tuple[RequestState, Offer]] = field(default_factory=list)
+    resuming: dict[RankView, RequestState] = field(default_factory=dict)  # the suspended sequence that each waits for
+    blocked: Order | None = None  # of the latest request that every rank had declined
+    passed: int = 0  # new requests that were not placed
+    unplaced_demand: float = math.inf  # the least among them
+    smaller_tokens: int = 0  # what the largest rank holds that is too small for them
+    max_tokens: float = math.inf  # larger ranks are closed
+
+    def is_open(self, rank: RankView) -> bool:
+        if rank.max_tokens > self.max_tokens or rank in self.resuming or not rank.takes_offers(self.now_s):
+            return False
+        # Whatever follows a blocked request is later still, so only a small one could have a rank that has declined.
+        decline = rank.decline
+        return not (self.blocked and decline and not decline.demand and self.blocked >= decline.order)
 
 
 class Dispatcher:
     def __init__(
         self,
         footprint: Footprint,
-        ranks: dict[int, RankView],
+        cluster: Cluster,
+        ranks: RanksByLoad,
         queue: Queue,
-        forecast: EvictionPolicy,
+        stalls: StallBreaker,
+        hit_stats: HitStats,
         epochs: Epochs,
-        fetcher: RemoteFetcher,
-        entries: dict[int, RequestState],
-        incarnation: int,
+        placement: PlacementPolicy,
+        tickets: Iterator[int],
     ) -> None:
-        self.outbox: list[tuple[int, ToRank]] = []
-        self._footprint, self._ranks, self._queue = footprint, ranks, queue
-        self._forecast, self._epochs, self._fetcher = forecast, epochs, fetcher
-        self._entries, self.turns = entries, StallBreaker(footprint, queue, entries)
-        self._tickets = count(incarnation)
-        self._tidy_at_s = 0.0
-        self._leaders: dict[Key, RequestState] = {}
+        self._footprint = footprint
+        self._cluster = cluster
+        self._ranks = ranks
+        self._queue = queue
+        self._stalls = stalls
+        self._hit_stats = hit_stats
+        self._epochs = epochs
+        self._placement = placement
+        self._tickets = tickets
+        self._fetcher = RemoteFetcher(cluster)
+        self._review_at_s = 0.0
+        self._computing: dict[Key, RequestState] = {}  # new prefixes that are being prefilled, by one of their keys
 
-    def run(self, now_s: float) -> None:
-        ranks = [rank for rank in self._ranks.values() if now_s - next(iter(rank.offers.values()), now_s) < SILENT_S]
-        if tidy := now_s >= self._tidy_at_s:
-            self._tidy_at_s = now_s + TIDY_S
-            self._forget_stale(ranks)
-        offers: list[tuple[RequestState, RankView, Offer]] = []
-        kept_for: dict[RankView, RequestState] = {}  # the suspended sequence that each rank waits to resume
-        passed, first, unplaced = 0, True, math.inf  # the least demand that has found no rank open to it
-        smaller_tokens = 0  # what the largest rank holds that is too small for all of those
-        staging, turns, layout = self._fetcher.has_sources, self.turns, self._footprint.layout
-        largest_tokens = max((rank.max_tokens for rank in ranks), default=0)
-        for order, entry in self._queue:
-            if entry.follows in self._leaders or (entry.staged and self._fetcher.waits(entry, now_s)):
+    def run(self, now_s: float) -> Messages:
+        """Offer what can be offered. With many ranks, only the occasional review looks at all of them."""
+        review = now_s >= self._review_at_s
+        if review:
+            self._review_at_s = now_s + REVIEW_S
+            self._ranks.changed_all()
+            self._stalls.forget_old_declines(now_s)
+            for entry in list(self._computing.values()):
+                if entry.rank is None or not self._ranks.all[entry.rank].takes_offers(now_s):
+                    self.stopped_computing(entry)
+        scan = self._scan(Scan(now_s, every_rank=not self._ranks.are_many))
+        if review and self._ranks.are_many:
+            scan = self._scan(Scan(now_s, every_rank=True, messages=scan.messages))
+        if self._fetcher.has_sources:
+            self._stage_ahead(scan)
+        if review:
+            scan.messages += self._stalls.check(scan.resuming, now_s)
+        return scan.messages
+
+    def stopped_computing(self, entry: RequestState) -> None:
+        """Let the requests that wait for this one's prefix go on."""
+        if entry.scheduling.computes_key:
+            del self._computing[entry.scheduling.computes_key]
+            entry.scheduling.computes_key = None
+
+    def _scan(self, scan: Scan) -> Scan:
+        self._list_open_ranks(scan)
+        largest_tokens = max((rank.max_tokens for rank in scan.ranks), default=0)
+        for order, entry in self._queue.scan():
+            if entry.scheduling.awaits_key in self._computing or self._fetcher.is_staging(entry, scan.now_s):
                 continue
-            if passed >= SCAN_DEPTH:
-                ranks = [rank for rank in ranks if rank.max_tokens <= smaller_tokens]
-                passed, unplaced, largest_tokens, smaller_tokens = 0, math.inf, smaller_tokens, 0
-            if not ranks:
+            if scan.passed >= SCAN_DEPTH:  # only ranks that are too small for those requests stay open
+                scan.max_tokens = largest_tokens = scan.smaller_tokens
+                scan.passed = scan.smaller_tokens = 0
+                scan.unplaced_demand = math.inf
+                self._list_open_ranks(scan)
+            if not scan.ranks:
                 break
-            demand, peak = entry.request.demand, entry.request.peak_tokens(layout)
-            if peak > largest_tokens or (turns.passed and turns.is_like_passed(entry)):
+            peak_tokens = entry.request.peak_tokens(self._footprint.layout)
+            if peak_tokens > largest_tokens or self._stalls.is_like_passed(entry):
                 continue
-            if demand >= unplaced and peak > smaller_tokens and entry not in turns.passed:
-                passed += 1
-                continue
-            if entry.stale:
-                self._epochs.catch_up(entry)
-            fitting = [rank for rank in ranks if self._may_go(entry, rank)]
-            if entry in turns.passed:
-                able = [rank for rank in fitting if turns.is_due(entry, rank, now_s)]
+            hopeless = entry.request.demand >= scan.unplaced_demand and peak_tokens > scan.smaller_tokens
+            if hopeless and entry not in self._stalls.passed:
+                scan.passed += 1
             else:
-                able = [rank for rank in fitting if rank.might_take(order, demand)]
-            if entry.requeued_s is not None:  # it must not take back the room that it gave up
-                able = [rank for rank in able if rank.reserved_for in (None, entry)]
-            if any(self._is_open(rank, entry) for rank in able):
-                busy = [rank for rank in fitting if rank not in able and not entry.started]
-                choice = self._choose(entry, able, busy)
-                open_to_it = self._is_open(choice.rank, entry)
-                if open_to_it and not self._holds_out(entry, choice, now_s) and not self._follows(entry, choice):
-                    if staging and self._fetcher.begin(entry, choice.rank, now_s):
-                        passed += 1
-                    else:
-                        # Ranks with slow steps may decline it one after another, so that it always has one to try.
-                        if first and not offers and len(able) < len(fitting) and _was_declined(entry):
-                            entry.blocked_s = entry.blocked_s or now_s
-                        offers.append((entry, choice.rank, self._offer(entry, choice, now_s)))
-                    continue
-            elif entry in turns.passed or (not fitting and not entry.resumes_first):
-                continue
-            elif not entry.started and entry.pinned is None and not is_suspect(entry):
-                unplaced = min(unplaced, demand)
-                smaller_tokens = max((rank.max_tokens for rank in ranks if rank.max_tokens < peak), default=0)
-            passed += not entry.resumes_first and entry.follows not in self._leaders
-            self._free_to_move(entry, ranks)
-            if entry.home is not None and entry.resumes_first:
-                kept_for.setdefault(self._ranks[entry.home], entry)
-                ranks = [rank for rank in ranks if rank.index != entry.home]
-            elif fitting and not able:
-                # A preempted stream must not get ahead of an earlier request that is on offer just now.
-                if first and not (entry.requeued_s is not None and entry.blocked_s is None and self._any_new_offer()):
-                    self._reserve(entry, fitting, now_s)
-                first = False
-                # Whatever follows is later still, so only a small request could have a rank that has declined.
-                ranks = [
-                    rank for rank in ranks if not rank.refusal or rank.refusal.demand or order < rank.refusal.order
-                ]
+                self._place(scan, order, entry, peak_tokens)
+        self._send_offers(scan)
+        return scan
 
-        if fresh := {rank.index for entry, rank, _ in offers if not entry.started}:
-            backlog = self._backlog()
-            self.outbox += [(index, backlog) for index in sorted(fresh)]
-        for entry, rank, offer in offers:
-            self._queue.remove(entry)
-            entry.state, entry.rank = "offered", rank.index
-            self.outbox.append((rank.index, offer))
-        if staging:
-            self._stage_ahead(now_s)
-        if tidy:
-            reserved = {rank: rank.reserved_for for rank in self._ranks.values() if rank.reserved_for}
-            self.outbox += turns.check(reserved | kept_for, now_s)
+    def _list_open_ranks(self, scan: Scan) -> None:
+        ranks = self._ranks.all.values() if scan.every_rank else self._ranks.shortlist(scan.now_s)
+        scan.ranks = list(filter(scan.is_open, ranks))
 
-    def answered(self, entry: RequestState, rank: RankView) -> None:
-        del rank.offers[entry.handle]
-        rank.offered_tokens -= len(entry.request.tokens)
-
-    def unlead(self, entry: RequestState) -> None:
-        if entry.leads:
-            del self._leaders[entry.leads]
-            entry.leads = None
-
-    def unreserve(self, entry: RequestState) -> None:
-        self.turns.forget(entry)
-        if entry.blocked_s is not None:
-            entry.blocked_s = None
-            for rank in self._ranks.values():
-                if rank.reserved_for is entry:
-                    rank.reserved_for = None
-
-    def _any_new_offer(self) -> bool:
-        return any(not self._entries[handle].started for rank in self._ranks.values() for handle in rank.offers)
-
-    def _choose(self, entry: RequestState, able: list[RankView], busy: list[RankView]) -> Choice:
-        choice = choose(entry, able, busy, self._footprint, self._epochs)
-        self._epochs.bind(entry, choice.rank.model)
-        return choice
-
-    def _stage_ahead(self, now_s: float) -> None:
-        for entry in self._queue.new_entries(STAGE_AHEAD):
-            if not (entry.looked_ahead or entry.staged or entry.stale):
-                entry.looked_ahead = True
-                if ranks := [rank for rank in self._ranks.values() if self._may_go(entry, rank)]:
-                    self._fetcher.begin(entry, self._choose(entry, ranks, []).rank, now_s)
-
-    def _is_open(self, rank: RankView, entry: RequestState) -> bool:
-        """Whether to add to its unanswered offers. One to resume costs a look-up, so it should be likely to fit."""
-        if not (entry.started and rank.offers):
-            return len(rank.offers) < rank.window
-        needed = self._footprint.sequence_bytes(rank.offered_tokens + len(entry.request.tokens))
-        return len(rank.offers) < rank.window and needed <= rank.state.room_bytes
-
-    def _may_go(self, entry: RequestState, rank: RankView) -> bool:
-        if entry.losses and is_suspect(entry) and rank.has_suspect:
-            return False
-        if entry.home is not None:
-            return rank.index == entry.home or (entry.portable and self._is_refuge(entry, rank))
-        allowed = not rank.node.draining if entry.pinned is None else entry.pinned == rank.index
-        return allowed and entry.request.peak_tokens(self._footprint.layout) <= rank.max_tokens
-
-    def _is_refuge(self, entry: RequestState, rank: RankView) -> bool:
-        """Whether a suspended sequence may move to this rank.
-
-        One that has run short itself since then would soon suspend it again, so new requests are the better use of it.
-        """
-        if entry.home is None or rank.node is not self._ranks[entry.home].node:
-            return False
-        calm = rank.ran_short_s < entry.waiting_since_s or not self._queue.has_new_entries()
-        return calm and entry.request.peak_tokens(self._footprint.layout) <= rank.max_tokens
-
-    def _holds_out(self, entry: RequestState, choice: Choice, now_s: float) -> bool:
-        """Whether to wait for room on a rank that has its prefix."""
-        if choice.awaited is None:
-            return False
-        if entry.loyal_since_s is None:
-            entry.loyal_since_s = now_s
-        entry.wait = choice.awaited.refusal.wait if choice.awaited.refusal else None
-        return now_s - entry.loyal_since_s < LOYALTY_S
-
-    def _follows(self, entry: RequestState, choice: Choice) -> bool:
-        """Whether to wait for a request that is computing much of the same new prefix."""
-        if entry.started or entry.lease or entry.lease_s or not self._leaders:
-            return False
-        entry.follows = next(filter(self._leaders.__contains__, self._new_keys(entry, choice)), None)
-        if entry.follows:
-            entry.wait = WaitReason("prefix")
-        return bool(entry.follows)
-
-    def _new_keys(self, entry: RequestState, choice: Choice) -> list[Key]:
-        """The blocks that it would compute and another could hit, which the block of its last token never is."""
-        size = self._footprint.block_size
-        return entry.request.keys[choice.cached_tokens // size : (len(entry.request.tokens) - 1) // size]
-
-    def _forget_stale(self, responsive: list[RankView]) -> None:
-        """Wait no longer on a leader whose rank is silent, or on a refusal of a request that has left the queue."""
-        for leader in [entry for entry in self._leaders.values() if all(entry.rank != r.index for r in responsive)]:
-            self.unlead(leader)
-        offered = {self._entries[handle].order for rank in responsive for handle in rank.offers}
-        for rank in responsive:
-            if (refusal := rank.refusal) and refusal.demand and not rank.offers:
-                rank.refusal = refusal if refusal.order in self._queue or refusal.order in offered else None
-
-    def _offer(self, entry: RequestState, choice: Choice, now_s: float) -> Offer:
-        request, rank = entry.request, choice.rank
-        # A rank guesses an answer's length from its ticket, so repeated offers must not each draw a new one.
-        if not (entry.resumes_first or (entry.ticket and entry in self.turns.passed)):
-            entry.ticket = next(self._tickets)
-        if suspect := is_suspect(entry):
-            rank.suspect, entry.rank = entry, rank.index
-        if not entry.started:
-            entry.best_tokens = choice.best_tokens
-            if entry.access is None and not entry.lease_s:
-                entry.access = self._epochs.explain(entry, self._forecast.begin(request), now_s)
-                entry.request = request = request._replace(eviction_bonus=entry.access.eviction_bonus)
-            new_keys = self._new_keys(entry, choice)
-            # Others wait for all of its prompt, so they must share a good part of it: the first quarter.
-            if new_keys and not entry.lease_s and (key := new_keys[len(new_keys) // 4]) not in self._leaders:
-                self._leaders[key], entry.leads = entry, key
-        rank.offers[entry.handle] = now_s
-        rank.offered_tokens += len(request.tokens)
-        expected = 0 if entry.skip_host or entry.lease_s else choice.cached_tokens
-        lease = entry.handle if entry.lease_s else entry.lease
-        return Offer(request, entry.ticket, expected, entry.resumes_first, lease, entry in self.turns.passed, suspect)
-
-    def _reserve(self, entry: RequestState, ranks: list[RankView], now_s: float) -> None:
-        """Keep one of these ranks for it. One with leases or endless streams may not empty, so it is a last choice."""
-        if entry.blocked_s is None:
-            entry.blocked_s = now_s
-        if now_s - entry.blocked_s < PATIENCE_S:
-            return
-
-        def cost(rank: RankView) -> tuple[bool, int, bool, bool, int]:
-            state = rank.state
-            endless, leased = state.endless > 0, state.leases and 1 + (not state.running)
-            return endless and not state.preempts, leased, rank.reserved_for is not entry, endless, rank.load
-
-        best = min(ranks, key=cost)
-        for rank in self._ranks.values():
-            if rank is best or rank.reserved_for is entry:
-                rank.reserved_for = entry if rank is best else None
-
-    def _free_to_move(self, entry: RequestState, ranks: list[RankView]) -> None:
-        """Have a suspended sequence's last pages written out, if another rank of its node has room for it."""
-        if entry.portable or entry.flushing or entry.home is None:
-            return
-        others = [rank for rank in ranks if rank.index != entry.home and not rank.refusal and not rank.state.suspended]
-        for rank in others:
-            needed = self._footprint.sequence_bytes(len(entry.request.tokens))
-            if self._is_refuge(entry, rank) and rank.state.room_bytes >= 1.25 * needed:
-                entry.flushing = True
-                self.outbox.append((entry.home, Flush(entry.handle)))
+    def _place(self, scan: Scan, order: Order, entry: RequestState, peak_tokens: int) -> None:
+        """Offer a request, or have it wait, and then keep later requests from taking what it waits for."""
+        if entry.stale:
+            entry.refresh_keys(self._epochs, self._footprint.block_size)
+        matches: dict[Key | None, Match] = {}
+        ranks = scan.ranks if scan.every_rank else self._shortlist_for(scan, entry, matches)
+        fitting = [rank for rank in ranks if self._may_go(entry, rank, peak_tokens)]
+        able = self._stalls.able_ranks(entry, order, fitting, scan.now_s)
+        if any(self._has_window(rank, entry) for rank in able):
+            busy = [] if entry.started else [rank for rank in fitting if rank not in able]
+            if self._try_offer(scan, entry, able, busy, matches):
                 return
+        elif entry in self._stalls.passed or not (fitting or entry.resumes_first):
+            return
+        elif not entry.started and entry.pinned is None and not entry.is_suspect:
+            scan.unplaced_demand = min(scan.unplaced_demand, entry.request.demand)
+            scan.smaller_tokens = max((rank.max_tokens for rank in ranks if rank.max_tokens < peak_tokens), default=0)
+
+        if not entry.resumes_first and entry.scheduling.awaits_key not in self._computing:
+            scan.passed += 1
+        self._flush_if_useful(scan, entry, ranks)
+        if entry.home is not None and entry.resumes_first:
+            home = self._ranks.all[entry.home]
+            if home not in scan.resuming:
+                scan.resuming[home] = entry
+                self._list_open_ranks(scan)
+        elif fitting and not able:
+            if scan.blocked is None and not self._would_overtake_offer(entry):
+                self._stalls.reserve(entry, fitting, scan.now_s)
+            scan.blocked = order
+            self._list_open_ranks(scan)
+
+    def _would_overtake_offer(self, entry: RequestState) -> bool:
+        """A preempted stream must not reserve a rank ahead of an earlier request that is on offer just now."""
+        if entry.requeued_s is None or entry.scheduling.blocked_s is not None:
+            return False
+        return any(rank.new_offers for rank in self._ranks.all.values())
+
+    def _shortlist_for(self, scan: Scan, entry: RequestState, matches: dict[Key | None, Match]) -> list[RankView]:
+        """Return the least loaded ranks, those that the request is tied to, and those with its longest hits."""
+        tied = entry.home, entry.pinned, self._stalls.reserved_rank(entry)
+        ranks = [self._ranks.all[index] for index in tied if index in self._ranks.all]
+        if entry.suspension:
+            ranks += self._ranks.all[entry.suspension.rank].node.ranks[:SHORTLIST]
+        else:
+            for model_key in dict.fromkeys(rank.model_key for rank in scan.ranks):
+                for owner in self._cluster.longest_hits(self._match(entry, model_key, matches), entry.handle):
+                    near = owner.ranks[:SHORTLIST] if isinstance(owner, NodeView) else [owner]
+                    ranks += sorted(near, key=lambda rank: (bool(rank.decline), rank.load))[:1]
+        extra = (rank for rank in ranks if rank.index in self._ranks.all and scan.is_open(rank))
+        return list(dict.fromkeys([*scan.ranks, *extra]))
+
+    def _match(self, entry: RequestState, model_key: Key | None, matches: dict[Key | None, Match]) -> Match:
+        if model_key not in matches:
+            request = entry.under(model_key, self._epochs, self._footprint.block_size)
+            matches[model_key] = self._cluster.directory.match(Prefix.of(request, self._footprint), self._footprint)
+        return matches[model_key]
+
+    def _option(self, entry: RequestState, rank: RankView, matches: dict[Key | None, Match]) -> Option:
+        if computed := entry.request.computed:
+            return Option(rank, computed if rank.index == entry.home else 0, computed, computed)
+        return Option(rank, *rank.cached_tokens(self._match(entry, rank.model_key, matches)))
+
+    def _choose(
+        self, entry: RequestState, able: list[RankView], busy: list[RankView], matches: dict[Key | None, Match]
+    ) -> tuple[Choice, int]:
+        """Return the placement policy's choice, and the most tokens that any of these ranks has in memory."""
+        options = [self._option(entry, rank, matches) for rank in (*able, *busy)]
+        if self._ranks.are_many:
+            mean_load = self._ranks.total_load / len(self._ranks)
+        else:
+            mean_load = sum(option.rank.load for option in options) / len(options)
+        choice = self._placement(entry.request, options[: len(able)], options[len(able) :], mean_load)
+        entry.bind(choice.best.rank.model_key, self._epochs, self._footprint.block_size)
+        return choice, max(option.memory_tokens for option in options)
+
+    def _try_offer(
+        self,
+        scan: Scan,
+        entry: RequestState,
+        able: list[RankView],
+        busy: list[RankView],
+        matches: dict[Key | None, Match],
+    ) -> bool:
+        """Offer the request to its best rank, or begin to stage its prefix there. Returns False if it does neither."""
+        choice, best_tokens = self._choose(entry, able, busy, matches)
+        option = choice.best
+        if not self._has_window(option.rank, entry):
+            return False
+        if self._awaits_rank(entry, choice, scan.now_s) or self._awaits_prefix(entry, option):
+            return False
+        if self._fetcher.has_sources and self._stage(scan, entry, option.rank, matches):
+            scan.passed += 1
+            return True
+        # Ranks with slow steps may decline it one after another, so that it always has one left to try.
+        if scan.blocked is None and not scan.offers and (busy or entry.started) and _was_declined(entry):
+            self._stalls.blocked(entry, scan.now_s)
+        scan.offers.append((entry, self._offer(entry, option, best_tokens, scan.now_s)))
+        if not scan.every_rank:
+            self._list_open_ranks(scan)
+        return True
+
+    def _offer(self, entry: RequestState, option: Option, best_tokens: int, now_s: float) -> Offer:
+        rank, passed = option.rank, entry in self._stalls.passed
+        # A rank predicts an answer's length from its ticket, so repeated offers must not each draw a new one.
+        keeps_ticket = entry.resumes_first or (entry.ticket and passed)
+        entry.offered(rank.index, entry.ticket if keeps_ticket else next(self._tickets), best_tokens)
+        rank.offered(entry, now_s)
+        self._ranks.changed(rank)
+        if not (entry.started or entry.lease_s):
+            if entry.hit.access is None:
+                self._hit_stats.begin(entry, now_s)
+            # Others wait for all of its prompt, so they must share a good part of it: the first quarter.
+            new_keys = self._new_keys(entry, option)
+            if new_keys and self._computing.setdefault(key := new_keys[len(new_keys) // 4], entry) is entry:
+                entry.scheduling.computes_key = key
+        skips_host = entry.lease_s or (entry.suspension and entry.suspension.load_failed)
+        return Offer(
+            entry.request,
+            entry.ticket,
+            expected_tokens=0 if skips_host else option.memory_tokens,
+            started=entry.resumes_first,
+            lease=entry.handle if entry.lease_s else entry.lease,
+            passed=passed,
+            suspect=entry.is_suspect,
+            estimate=(option.device_tokens, option.memory_tokens - option.device_tokens),
+        )
+
+    def _send_offers(self, scan: Scan) -> None:
+        """Take the offered requests out of the queue. A rank that is offered a new one is first told the backlog."""
+        if ranks := {entry.rank or 0 for entry, _ in scan.offers if not entry.started}:
+            backlog = self._backlog()
+            scan.messages += [(index, backlog) for index in sorted(ranks)]
+        for entry, offer in scan.offers:
+            self._queue.remove(entry)
+            scan.messages.append((entry.rank or 0, offer))
 
     def _backlog(self) -> Backlog:
+        if len(self._queue) <= len(self._ranks):
+            return NO_BACKLOG
         sample = [entry.request for entry in self._queue.new_entries(BACKLOG_SAMPLE)]
         columns = np.array([(len(request.tokens), request.left, not request.stop_tokens) for request in sample]).T
         return Backlog(len(self._queue) / len(self._ranks), *columns)
+
+    def _stage(self, scan: Scan, entry: RequestState, rank: RankView, matches: dict[Key | None, Match]) -> bool:
+        """Returns whether the request must wait for its prefix to be staged."""
+        stages = self._fetcher.begin(entry, rank, self._match(entry, rank.model_key, matches), scan.now_s)
+        scan.messages += [(rank.node.name, stage) for stage in stages or ()]
+        return stages is not None
+
+    def _stage_ahead(self, scan: Scan) -> None:
+        for entry in self._queue.new_entries(STAGE_AHEAD):
+            if not (entry.scheduling.staged_ahead or entry.hit.staged or entry.stale):
+                entry.scheduling.staged_ahead = True
+                matches: dict[Key | None, Match] = {}
+                peak_tokens = entry.request.peak_tokens(self._footprint.layout)
+                ranks = self._ranks.shortlist(scan.now_s) if self._ranks.are_many else self._ranks.all.values()
+                if fitting := [rank for rank in ranks if self._may_go(entry, rank, peak_tokens)]:
+                    self._stage(scan, entry, self._choose(entry, fitting, [], matches)[0].best.rank, matches)
+
+    def _has_window(self, rank: RankView, entry: RequestState) -> bool:
+        """Whether to add to its unanswered offers. One to resume costs a look-up, so it should be likely to fit."""
+        if len(rank.offers) >= rank.window:
+            return False
+        if not (entry.started and rank.offers):
+            return True
+        return self._footprint.sequence_bytes(rank.offered_tokens + len(entry.request.tokens)) <= rank.state.room_bytes
+
+    def _may_go(self, entry: RequestState, rank: RankView, peak_tokens: int) -> bool:
+        if entry.losses and entry.is_suspect and rank.has_suspect:
+            return False
+        if suspension := entry.suspension:
+            return rank.index == suspension.rank or (suspension.portable and self._can_migrate_to(entry, rank))
+        allowed = not rank.node.draining if entry.pinned is None else entry.pinned == rank.index
+        return allowed and peak_tokens <= rank.max_tokens
+
+    def _can_migrate_to(self, entry: RequestState, rank: RankView) -> bool:
+        """A rank that has run short since the suspension would soon suspend it again, so new requests go first."""
+        if entry.home is None or rank.node is not self._ranks.all[entry.home].node:
+            return False
+        has_room = rank.ran_short_s < entry.timing.waiting_since_s or not self._queue.has_new_entries()
+        return has_room and entry.request.peak_tokens(self._footprint.layout) <= rank.max_tokens
+
+    def _flush_if_useful(self, scan: Scan, entry: RequestState, ranks: list[RankView]) -> None:
+        """Have a suspended sequence's last pages written out, if another rank of its node has room for it."""
+        if not (suspension := entry.suspension) or suspension.portable or suspension.flushing:
+            return
+        for rank in ranks:
+            if rank.index == suspension.rank or rank.decline or rank.state.suspended:
+                continue
+            needed_bytes = self._footprint.sequence_bytes(len(entry.request.tokens))
+            if self._can_migrate_to(entry, rank) and rank.state.room_bytes >= 1.25 * needed_bytes:
+                entry.flush_sent()
+                scan.messages.append((suspension.rank, Flush(entry.handle)))
+                return
+
+    def _awaits_rank(self, entry: RequestState, choice: Choice, now_s: float) -> bool:
+        """Whether to wait for room on a rank that has its prefix."""
+        if choice.awaited is None:
+            return False
+        if entry.scheduling.awaits_rank_s is None:
+            entry.scheduling.awaits_rank_s = now_s
+        decline = choice.awaited.rank.decline
+        entry.waits_for(decline.wait if decline else None)
+        return now_s - entry.scheduling.awaits_rank_s < PREFIX_WAIT_S
+
+    def _awaits_prefix(self, entry: RequestState, option: Option) -> bool:
+        """Whether to wait for a request that is computing much of the same new prefix."""
+        if entry.started or entry.lease or entry.lease_s or not self._computing:
+            return False
+        entry.scheduling.awaits_key = next(filter(self._computing.__contains__, self._new_keys(entry, option)), None)
+        if entry.scheduling.awaits_key:
+            entry.waits_for(WaitReason("prefix"))
+        return bool(entry.scheduling.awaits_key)
+
+    def _new_keys(self, entry: RequestState, option: Option) -> list[Key]:
+        """Return the blocks that it would compute and another could hit. The block of its last token is never hit."""
+        size = self._footprint.block_size
+        return entry.request.keys[option.memory_tokens // size : (len(entry.request.tokens) - 1) // size]
 
 
 def _was_declined(entry: RequestState) -> bool:

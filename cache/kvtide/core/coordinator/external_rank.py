@@ -1,20 +1,38 @@
-"""Answers the coordinator in place of an engine that owns its pool: it grants leases by what the engine reports."""
+"""The rank of an engine that is behind a connector and schedules for itself. It grants leases by the engine's load."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 
 from kvtide.core.config import RankConfig
 from kvtide.core.pages.arrays import Ints, total
-from kvtide.core.pages.pool import Usage
+from kvtide.core.pages.pool import Change, Usage
 from kvtide.core.policy.admission import Admission, Approval, Demand, Occupancy, Projection
 from kvtide.core.policy.declines import Declines
 from kvtide.core.policy.peak import GrowthPlan
-from kvtide.core.protocol.connector import Load
-from kvtide.core.protocol.rank import PROGRESS_STEPS, Accepted, Backlog, Declined, Event, Offer, Progress, RankState
-from kvtide.core.protocol.request import Request, WaitReason
+from kvtide.core.protocol.connector import HEARTBEAT_S, EngineReport, Load, RequestFinished
+from kvtide.core.protocol.rank import (
+    PROGRESS_STEPS,
+    Accepted,
+    Backlog,
+    Cancel,
+    Declined,
+    Event,
+    EvictionConfig,
+    Offer,
+    Outcome,
+    Prefetch,
+    Progress,
+    Purge,
+    RankReport,
+    RankState,
+)
+from kvtide.core.protocol.request import Request
 
-SILENT_S = 30.0  # an engine that has work and reports no step for this long gets no more
+SILENT_S = 4 * HEARTBEAT_S
+STALLED_S = 30.0  # with requests and without a step
+PAUSED = "it is paused"
 
 
 class ExternalRank:
@@ -23,48 +41,73 @@ class ExternalRank:
     So a frontend passes nothing on to the engine, and requests that come without a lease are counted too.
     """
 
-    def __init__(self, config: RankConfig) -> None:
-        self.events: list[Event] = []  # the caller empties it
+    def __init__(self, config: RankConfig, incarnation: int, now_s: float) -> None:
         self.leases: dict[int, Request] = {}
-        self._config, self._admission = config, Admission(config)
-        self.lengths = self._admission.lengths
-        self._load, self._heard_s = Load(), 0.0
-        self._declines = Declines[Request](self.events)
+        self._config = config
+        self._incarnation = incarnation
+        self._admission = Admission(config)
+        self._events: list[Event] = []
+        self._declines = Declines[Request](self._events)
+        self._load = Load()
+        self._counters: dict[str, int] = {}
+        self._unused: dict[int, Request] = {}  # the leases whose requests the engine has not reported
+        self._heard_s = self._stepped_s = now_s
+        self._recheck = False
 
-    def offer(self, offer: Offer, device_tokens: int, cached_tokens: int, now_s: float) -> None:
-        verdict = self._judge(offer.request, now_s)
-        if isinstance(verdict, WaitReason):
-            self._declines.add(offer, offer.request, verdict)
-            self.events.append(Declined(offer.request.handle, verdict))
-            return
-        self._admission.admitted(verdict)
-        self.leases[offer.request.handle] = offer.request
-        self.events.append(Accepted(offer.request.handle, device_tokens, cached_tokens - device_tokens))
+    def handle(self, message: object) -> None:
+        """Take in what the coordinator has for a rank."""
+        match message:
+            case Offer():
+                self._offer(message)
+            case Backlog():
+                backlog = message._replace(exact=np.full_like(message.left, self._lease_is_exact))
+                self._admission.observe(backlog, len(self._load.prompts) + len(self._unused), 0)
+            case Cancel(handle):
+                self.leases.pop(handle, None)
+                self._unused.pop(handle, None)
+                self._recheck = True
+            case Purge() | Prefetch() | EvictionConfig() if message.handle:  # these concern only its host tier
+                self._events.append(Outcome(message.handle))
 
-    def backlog(self, backlog: Backlog) -> None:
-        self._admission.observe(
-            backlog._replace(exact=np.full_like(backlog.left, self._lease_is_exact)),
-            len(self._load.prompts) + len(self._unused()),
-            0,
-        )
+    def engine_report(self, report: EngineReport, now_s: float) -> None:
+        load, last = report.load, self._load
+        self._admission.stepped(load.steps - last.steps)
+        if load.steps != last.steps or load.paused or not len(last.prompts):
+            self._stepped_s = now_s
+        self._load = load
+        self._counters = report.counters
+        self._heard_s = now_s
+        self._recheck = True
+        generated = self._match_leases()
+        if generated and load.steps // PROGRESS_STEPS != last.steps // PROGRESS_STEPS:
+            self._events.append(Progress(np.array(list(generated)), np.array(list(generated.values()))))
+        may_stop = load.exact == 0
+        self._admission.lengths.refit(load.generated[may_stop], (load.generated + load.left)[may_stop])
 
-    def cancel(self, handle: int, now_s: float) -> None:
-        self.leases.pop(handle, None)
-        self._recheck(now_s)
+    def finished(self, event: RequestFinished, max_tokens: int) -> None:
+        if event.could_stop:
+            self._admission.lengths.record(event.generated, max_tokens)
 
-    def heard(self, load: Load, now_s: float) -> None:
-        self._admission.stepped(load.steps - self._load.steps)
-        if self.leases and load.steps // PROGRESS_STEPS != self._load.steps // PROGRESS_STEPS:
-            self._report_progress(load)
-        self._load, self._heard_s = load, now_s
-        loose = load.exact == 0
-        self.lengths.refit(load.generated[loose], (load.generated + load.left)[loose])
-        self._recheck(now_s)
+    def report(self, now_s: float, changes: Sequence[Change] = (), unavailable: str = "") -> RankReport:
+        """Return what has happened since the last call. `unavailable` is a cause that only the registry knows."""
+        if self._recheck:
+            self._recheck = False
+            self._declines.recheck(lambda request: self._admission.decide(self, request))
+        events = self._events.copy()
+        self._events.clear()
+        return RankReport(self._incarnation, events, self._state(now_s, unavailable), list(changes))
 
-    def state(self) -> RankState:
-        load, unused, capacity = self._load, self._unused(), self._config.capacity_bytes
-        leased_tokens = sum(len(request.tokens) for request in unused)
-        context_tokens = total(load.prompts + load.generated) + leased_tokens
+    def _state(self, now_s: float, unavailable: str) -> RankState:
+        load, capacity = self._load, self._config.capacity_bytes
+        silent_s = now_s - self._heard_s
+        stalled_s = self._heard_s - self._stepped_s
+        if silent_s >= SILENT_S:
+            unavailable = unavailable or "it has stopped reporting"
+        elif stalled_s >= STALLED_S:
+            unavailable = "it has requests, and takes no step"
+        elif load.paused:
+            unavailable = PAUSED
+        context_tokens = total(load.prompts + load.generated) + sum(len(one.tokens) for one in self._unused.values())
         prefill_tokens = max(0, context_tokens - total(load.computed))
         held_bytes = min(capacity, load.held_bytes)
         free_bytes = max(0, capacity - held_bytes - load.cached_bytes)
@@ -75,71 +118,75 @@ class ExternalRank:
             context_tokens=context_tokens,
             prefill_tokens=prefill_tokens,
             room_bytes=max(0, capacity - load.held_bytes - self._config.footprint.sequence_bytes(prefill_tokens)),
+            counters=self._counters,
             wait=self._declines.wait,
+            stuck_s=max(silent_s, stalled_s),
+            unavailable=unavailable,
         )
+
+    def _offer(self, offer: Offer) -> None:
+        request = offer.request
+        decision = self._admission.decide(self, request)
+        if isinstance(decision, Approval):
+            self._admission.admitted(decision)
+            self.leases[request.handle] = self._unused[request.handle] = request
+            self._events.append(Accepted(request.handle, *offer.estimate))
+        else:
+            self._declines.add(offer, request, decision)
+            self._events.append(Declined(request.handle, decision))
 
     @property
     def _lease_is_exact(self) -> bool:
         """A lease does not say whether a token may stop its request. It is taken to be like those that run."""
         return bool(self._load.exact.all())
 
-    def _report_progress(self, load: Load) -> None:
-        """Tell the coordinator what the leases' requests have generated, for which it charges their tenants."""
+    def _match_leases(self) -> dict[int, int]:
+        """Find the unused leases. Returns what the others' requests have generated, for which tenants are charged."""
         by_prompt = defaultdict[int, list[int]](list)
-        for prompt, generated in sorted(zip(load.prompts.tolist(), load.generated.tolist(), strict=True)):
-            by_prompt[prompt].append(generated)
-        used = {
+        for prompt, count in sorted(zip(self._load.prompts.tolist(), self._load.generated.tolist(), strict=True)):
+            by_prompt[prompt].append(count)
+        generated = {
             handle: min(request.left, counts.pop())  # the oldest lease has the request that is furthest on
             for handle, request in self.leases.items()
             if (counts := by_prompt[len(request.tokens)])
         }
-        self.events.append(Progress(np.array(list(used), np.int64), np.array(list(used.values()), np.int64)))
+        self._unused = {handle: request for handle, request in self.leases.items() if handle not in generated}
+        return generated
 
-    def _unused(self) -> list[Request]:
-        arrived, unused = Counter(self._load.prompts.tolist()), []
-        for request in self.leases.values():
-            arrived[len(request.tokens)] -= 1
-            if arrived[len(request.tokens)] < 0:
-                unused.append(request)
-        return unused
-
-    def _recheck(self, now_s: float) -> None:
-        self._declines.recheck(lambda request: self._judge(request, now_s))
-
-    def _judge(self, request: Request, now_s: float) -> Approval | WaitReason:
-        if len(self._load.prompts) and now_s - self._heard_s > SILENT_S:
-            return WaitReason("rank")
-        return self._admission.decide(self, request)
+    # The `RankFacts` that admission asks for.
 
     def occupancy(self, candidate: Request) -> Occupancy:
-        requests = len(self._load.prompts) + len(self._unused())
+        requests = len(self._load.prompts) + len(self._unused)
         return Occupancy(requests, requests, 0, paced=True)
 
     def demand(self, candidate: Request) -> Demand:
-        load, size = self._load, self._config.footprint.sequence_bytes
-        worst = sum(size(len(one.tokens) + one.left - 1) for one in (*self._unused(), candidate))
-        return Demand(size(len(candidate.tokens)), worst + self._bytes(load.prompts + load.generated + load.left - 1))
+        prompts, generated, left = self._batch(candidate)
+        needed_bytes = self._config.footprint.sequence_bytes(len(candidate.tokens))
+        return Demand(needed_bytes, total(self._bytes(prompts + generated + left - 1)))
 
     def room_bytes(self) -> int:
-        load, size = self._load, self._config.footprint.sequence_bytes
-        used = self._bytes(load.prompts + load.generated) - total(self._shared_bytes())
-        return self._config.capacity_bytes - used - sum(size(len(one.tokens)) for one in self._unused())
+        prompts, generated, _ = self._batch()
+        return self._config.capacity_bytes - total(self._bytes(prompts + generated)) + total(self._shared_bytes())
 
     def projection(self, candidate: Request) -> Projection:
         """An engine recomputes what overflows its pool, so no grant is counted."""
-        load, coming = self._load, [*self._unused(), candidate]
-        zeros = np.zeros(len(coming), np.int64)
-        tokens = np.append(load.prompts + load.generated, [len(one.tokens) for one in coming])
-        left = np.append(load.left, [one.left for one in coming])
-        may_stop = np.append(load.exact, zeros + self._lease_is_exact) == 0
-        steps = self._admission.steps_left(np.append(load.generated, zeros), left, np.arange(len(left)), may_stop)
+        prompts, generated, left = self._batch(candidate)
+        zeros = np.zeros(len(self._unused) + 1, np.int64)
+        may_stop = np.append(self._load.exact, zeros + self._lease_is_exact) == 0
+        steps = self._admission.steps_left(generated, left, np.arange(len(left)), may_stop)
+        tokens = prompts + generated
         return Projection(GrowthPlan(tokens, tokens + steps, steps, np.append(self._shared_bytes(), zeros)), 0, 0)
 
-    def _bytes(self, tokens: Ints) -> int:
-        return total(self._config.footprint.bytes_for(self._config.footprint.blocks(tokens)))
+    def _batch(self, *more: Request) -> Ints:
+        """Return the prompt lengths, generated tokens and tokens left of the requests and the unused leases."""
+        coming = [(len(request.tokens), 0, request.left) for request in (*self._unused.values(), *more)]
+        return np.hstack([self._load[:3], np.array(coming, np.int64).reshape(-1, 3).T])
+
+    def _bytes(self, tokens: Ints) -> Ints:
+        return self._config.footprint.bytes_for(self._config.footprint.blocks(tokens))
 
     def _shared_bytes(self) -> Ints:
         """The engine does not say who shares pages, so what sharing saves is spread over all that hold any."""
-        holding = self._config.footprint.bytes_for(self._config.footprint.blocks(self._load.computed))
+        holding = self._bytes(self._load.computed)
         shared: Ints = (holding * max(0, 1 - self._load.held_bytes / max(1, total(holding)))).astype(np.int64)
         return shared

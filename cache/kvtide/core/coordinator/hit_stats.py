@@ -1,56 +1,57 @@
-"""Whether the cache pays off: where prompts were found, why the rest was not, and what other sizes would find."""
+"""Hit statistics: where prompts were found, why the rest was not, and what caches of other sizes would find."""
 
 from collections import Counter
-from collections.abc import Iterable
 
-from kvtide.core.coordinator.placement import NodeView, RankView
-from kvtide.core.coordinator.queue import RequestState
+from kvtide.core.coordinator.request_state import RequestState
 from kvtide.core.policy.eviction import EvictionPolicy
-from kvtide.layout.groups import Layout
+from kvtide.core.protocol.epochs import Epochs
 
 TIERS = ("device", "host", "disk")
 MISSES = ("never_seen", "evicted", "invalidated", "load_failed", "elsewhere")
 
 
-def cache_blocks(layout: Layout, ranks: Iterable[RankView], nodes: Iterable[NodeView]) -> int:
-    """What all the tiers hold. A tier that packs has more blocks than its bytes would say."""
-    device = sum(rank.state.device.total for rank in ranks) // layout.block_bytes
-    return device + sum(
-        max(node.state.host.total // layout.block_bytes, len(node.directory.keys) // len(layout.groups))
-        for node in nodes
-    )
-
-
 class HitStats:
-    """Each prompt token that has been prefilled is counted once: under the tier that had it, or why none did."""
+    """Shows each prompt to the eviction policy, and counts each of its tokens once: as a hit, or as a kind of miss."""
 
-    def __init__(self, forecast: EvictionPolicy, block_size: int) -> None:
+    def __init__(self, eviction: EvictionPolicy, epochs: Epochs, block_size: int) -> None:
         self.tokens: Counter[str] = Counter()
-        self._forecast, self._block_size = forecast, block_size
+        self._eviction = eviction
+        self._epochs = epochs
+        self._block_size = block_size
 
     @property
     def hit_rate(self) -> float:
         return sum(self.tokens[tier] for tier in TIERS) / max(1, self.tokens.total())
 
+    def begin(self, entry: RequestState, now_s: float) -> None:
+        """Take in a request that is about to start. After an invalidation, the policy knows it by its former keys."""
+        access = self._eviction.begin(entry.request)
+        if entry.request.keys and (root := self._epochs.former_root(entry.scope, now_s)):
+            seen_tokens = access.history.seen_blocks(entry.with_root(root, self._block_size).keys) * self._block_size
+            if seen_tokens > access.seen_tokens:
+                access = access._replace(seen_tokens=seen_tokens, invalidated=True)
+        entry.accessed(access)
+
     def prefilled(self, entry: RequestState) -> None:
-        """Only now is it known that what the host tier promised has arrived."""
-        if entry.access is None:
+        """Count a prompt. Only now is it known that its hit in the host tier has arrived."""
+        hit, prompt_tokens = entry.hit, len(entry.request.tokens)
+        if hit.access is None:
             return
-        prompt, hit = len(entry.request.tokens), entry.hit_tokens
         # The last token is always run, so a block that ends the prompt is no miss that memory could have saved.
-        seen = min(entry.access.seen_tokens, (prompt - 1) // self._block_size * self._block_size)
-        self._forecast.found(entry.access, max(hit, entry.best_tokens))
-        self.tokens.update(device=entry.device_tokens, host=entry.host_tokens, disk=entry.disk_tokens)
-        for reason, reach in (
-            ("load_failed", entry.failed_tokens),
-            ("elsewhere", entry.best_tokens),
-            ("invalidated" if entry.access.invalidated else "evicted", seen),
-            ("never_seen", prompt),
+        seen_tokens = min(hit.access.seen_tokens, (prompt_tokens - 1) // self._block_size * self._block_size)
+        self._eviction.found(hit.access, max(hit.tokens, hit.best_tokens))
+        self.tokens.update(device=hit.device_tokens, host=hit.host_tokens, disk=hit.disk_tokens)
+        counted = hit.tokens
+        for reason, end in (
+            ("load_failed", hit.failed_tokens),
+            ("elsewhere", hit.best_tokens),
+            ("invalidated" if hit.access.invalidated else "evicted", seen_tokens),
+            ("never_seen", prompt_tokens),
         ):
-            self.tokens[reason] += max(0, reach - hit)
-            hit = max(hit, reach)
+            self.tokens[reason] += max(0, end - counted)
+            counted = max(counted, end)
 
     def estimates(self) -> dict[float, float]:
-        """The hit rate so far, had the tiers been so many times their size: the real one, plus the imagined gain."""
-        imagined, total = self._forecast.estimates(), max(1, self.tokens.total())
-        return {size: min(1, max(0, self.hit_rate + (hits - imagined[1]) / total)) for size, hits in imagined.items()}
+        """Return the hit rate so far, had the tiers been so many times their size, from the policy's shadow caches."""
+        shadow, total = self._eviction.estimates(), max(1, self.tokens.total())
+        return {size: min(1, max(0, self.hit_rate + (hits - shadow[1]) / total)) for size, hits in shadow.items()}

@@ -1,8 +1,8 @@
 """What the next coordinator needs in order to trust and to find what the tiers still hold."""
 
-from kvtide.core.coordinator.epochs import Epochs
-from kvtide.core.coordinator.placement import NodeView
+from kvtide.core.coordinator.cluster import NodeView
 from kvtide.core.pages.keys import Key
+from kvtide.core.protocol.epochs import Epochs
 from kvtide.core.protocol.host import NO_KEY_STATE, KeyState
 from kvtide.core.protocol.salts import cache_salt
 
@@ -10,17 +10,19 @@ MAX_MODEL_KEYS = 256  # the oldest is dropped. An engine that still has those we
 
 
 class KeyStates:
-    """Every host tier keeps the latest Memo, on its disk if it has one, and an Invalidate succeeds once all have it.
+    """Every host tier keeps the latest KeyState, on its disk if it has one. An Invalidate succeeds once all have it.
 
-    So a new coordinator has heard of every invalidation if all the holders that the newest Memo names are present.
+    So a new coordinator has heard of every invalidation if every holder that the newest KeyState names is present.
     If one is missing it begins a new epoch, and the cache is cold.
     """
 
-    def __init__(self, epochs: Epochs, nodes: dict[str, NodeView], incarnation: int) -> None:
+    def __init__(self, epochs: Epochs, nodes: dict[str, NodeView], incarnation: int, secret: bytes) -> None:
         self.begun = False
-        self.secret = b""  # signs the leases' salts. Only a service whose engines have connectors sets one
+        self.secret = secret  # signs the leases' salts. Only a service whose engines have connectors has one
         self._secret_is_new = True  # no salt has been signed with it yet
-        self._epochs, self._nodes, self._version = epochs, nodes, incarnation
+        self._epochs = epochs
+        self._nodes = nodes
+        self._version = incarnation
         self._model_keys: dict[Key, Key] = {}  # by the digest of loaded weights
 
     @property
@@ -32,7 +34,8 @@ class KeyStates:
         newest = max(
             (node.key_state for node in self.holders), key=lambda key_state: key_state.version, default=NO_KEY_STATE
         )
-        self.begun, self._version = True, max(self._version, newest.version)
+        self.begun = True
+        self._version = max(self._version, newest.version)
         self._model_keys = dict(newest.model_keys)
         self.adopt_secret(newest.secret)
         if warm := bool(newest.version) and {*newest.holders} <= {node.holder for node in self.holders}:
@@ -41,8 +44,9 @@ class KeyStates:
 
     def adopt_secret(self, earlier: bytes) -> bool:
         """Go on with an earlier coordinator's secret, so that the tenants keep their salts. Returns whether it does."""
-        if adopted := bool(earlier) and self._secret_is_new:
-            self.secret, self._secret_is_new = earlier, False
+        if adopted := bool(earlier and self.secret) and self._secret_is_new:
+            self.secret = earlier
+            self._secret_is_new = False
         return adopted
 
     def cache_salt(self, tenant: str, salt: str) -> str:
@@ -60,5 +64,6 @@ class KeyStates:
 
     def next(self) -> KeyState:
         self._version += 1
-        holders, model_keys = tuple(node.holder for node in self.holders), tuple(self._model_keys.items())
+        holders = tuple(node.holder for node in self.holders)
+        model_keys = tuple(self._model_keys.items())
         return KeyState(self._version, holders, self._epochs.tenants, self._epochs.table(), self.secret, model_keys)

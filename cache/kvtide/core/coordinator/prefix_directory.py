@@ -1,99 +1,112 @@
-"""The coordinator's copy of which keys a tier has. It may lag, so it only guides placement."""
+"""Which tiers of the cluster have each key. It lags behind the tiers, so it only guides placement."""
 
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Iterable, Iterator
+from itertools import groupby, repeat, takewhile
 
 import numpy as np
 
-from kvtide.core.pages.arrays import Flags, Ints, Stack, appended
 from kvtide.core.pages.footprint import Footprint
-from kvtide.core.pages.hash_table import ABSENT, Index
-from kvtide.core.pages.keys import Key, fingerprints, padded
+from kvtide.core.pages.keys import Key
 from kvtide.core.pages.pool import Change
 from kvtide.core.protocol.prefix import Prefix
 
-
-@lru_cache(1)  # placement asks every rank about the same key
-def _fingerprint(key: Key) -> int:
-    return fingerprints(padded([key])).item()
+Tiers = int  # a set of tiers, with a bit for each rank's pool, each host tier and each disk
 
 
-class KeySet:
-    """Knows each key by its fingerprint alone. It never finds KV, so that is enough."""
-
+class PrefixDirectory:
     def __init__(self) -> None:
-        self._index, self._ids, self._spare = Index(np.int64), 1, Stack()
+        self.sizes: dict[Tiers, int] = {}  # the number of keys in each tier
+        self._tiers: dict[Key, Tiers] = {}
+        self._taken: Tiers = 0
+        self._removed: Tiers = 0  # whose bits some keys may still have
+        self._removed_keys = 0
 
-    def __len__(self) -> int:
-        return self._ids - 1 - len(self._spare)
+    def add_tier(self) -> Tiers:
+        tier = ~self._taken & (self._taken + 1)  # the lowest free bit
+        self._taken |= tier
+        self.sizes[tier] = 0
+        return tier
 
-    def __contains__(self, key: Key) -> bool:
-        return self._index.has(_fingerprint(key))
+    def remove_tier(self, tier: Tiers) -> None:
+        """Its keys are swept out together with those of other removed tiers, since a sweep visits every key."""
+        self._removed |= tier
+        self._removed_keys += self.sizes.pop(tier)
+        if 4 * self._removed_keys >= len(self._tiers) or self._removed.bit_count() > len(self.sizes):
+            self._taken &= ~self._removed
+            self._tiers = {key: left for key, tiers in self._tiers.items() if (left := tiers & self._taken)}
+            self._removed = self._removed_keys = 0
 
-    def has(self, prints: Ints) -> Flags:
-        present: Flags = self._index.find(prints) != ABSENT
-        return present
-
-    def run(self, prints: Ints, start: int) -> int:
-        """How many it has in a row from `start`. A few probes bound that first, as a rank lacks most of a prompt."""
-        end = start
-        while end < len(prints) and self._index.has(prints.item(end)):
-            end += 3 * (end - start) + 16
-        return (self.has(prints[start:end]).tobytes() + b"\0").find(0) if end > start else 0
-
-    def add(self, prints: Ints) -> None:
-        if len(prints) > len(self._spare):
-            old, self._ids = self._ids, self._ids + max(len(prints), self._ids // 16)
-            self._index.cover(self._ids)
-            self._spare.push(np.arange(old, self._ids))
-        ids = self._spare.pop(len(prints))
-        self._spare.push(ids[self._index.add(prints, ids) != ids])
-
-    def discard(self, prints: Ints) -> None:
-        ids = appended(self._index.find(prints), ABSENT)
-        ids.sort()
-        ids = ids[1:][ids[1:] != ids[:-1]]  # not ABSENT, and each once: two keys may look alike
-        self._index.remove(ids)
-        self._spare.push(ids)
-
-
-class Directory:
-    def __init__(self) -> None:
-        self.keys = KeySet()
-
-    def apply(self, changes: list[Change]) -> None:
-        """Netted first, because a report has a few keys from each of many steps, and the set's cost is by the call."""
-        new, gone = set[Key](), set[Key]()
+    def apply(self, tier: Tiers, changes: Iterable[Change]) -> None:
+        by_key, gained = self._tiers, 0
         for stored, keys in changes:
-            if stored:
-                new.update(keys)
-            else:
-                new.difference_update(keys)
-                gone.update(keys)
-        if gone:
-            self.keys.discard(fingerprints(padded(gone)))
-        if new:
-            self.keys.add(fingerprints(padded(new)))
+            for key in keys:
+                tiers = by_key.get(key, 0)
+                if stored and not tiers & tier:
+                    by_key[key] = tiers | tier if tiers else tier  # the second needs no new int
+                    gained += 1
+                elif not stored and tiers & tier:
+                    if tiers == tier:
+                        del by_key[key]
+                    else:
+                        by_key[key] = tiers ^ tier
+                    gained -= 1
+        self.sizes[tier] += gained
+
+    def tiers_of(self, key: Key) -> Tiers:
+        return self._tiers.get(key, 0) & ~self._removed
+
+    def match(self, prefix: Prefix, footprint: Footprint) -> "Match":
+        runs = []
+        for group, keys in enumerate(prefix.keys):
+            found: Iterator[Tiers] = map(self._tiers.get, keys, repeat(0))
+            found = found if group in footprint.sliding else takewhile(bool, found)
+            runs.append([(tiers, len(list(same))) for tiers, same in groupby(found)])
+        return Match(prefix, footprint, runs)
 
 
-def cached_tokens(prefix: Prefix, footprint: Footprint, tiers: Sequence[Directory]) -> list[int]:
-    """How much of a prefix can be had from the first tier, from the first two together, and so on."""
-    if len(prefix.keys) == 1 and not footprint.sliding:
-        return _leading(prefix, footprint.block_size, tiers)
-    present, hits = np.zeros(prefix.prints.shape, np.bool_), []
-    for tier in tiers:
-        present |= tier.keys.has(prefix.prints.ravel()).reshape(present.shape)
-        hits.append(prefix.longest_hit(present, footprint))
-    return hits
+class Match:
+    """The tiers that have a prefix's pages: for each group, runs of consecutive blocks that lie in the same tiers."""
+
+    def __init__(self, prefix: Prefix, footprint: Footprint, runs: list[list[tuple[Tiers, int]]]) -> None:
+        self.prefix = prefix
+        self._footprint = footprint
+        self._runs = runs
+        self._tokens: dict[Tiers, int] = {0: 0}
+        self._present: Tiers = 0
+        for group in runs:
+            for tiers, _ in group:
+                self._present |= tiers
+
+    def tokens(self, tiers: Tiers) -> int:
+        """Return the length of the hit that these tiers give together."""
+        tiers &= self._present
+        if tiers not in self._tokens:
+            self._tokens[tiers] = self._longest_hit(tiers)
+        return self._tokens[tiers]
+
+    def deepest_first(self) -> Iterator[Tiers]:
+        """Yield the tiers of each run, from the end of the prefix, so the longest hits come first."""
+        return (tiers for tiers, _ in reversed(self._runs[0]))
+
+    def _longest_hit(self, wanted: Tiers) -> int:
+        if self._footprint.sliding:
+            present = np.zeros((len(self._runs), len(self.prefix.keys[0])), np.bool_)
+            for row, runs in zip(present, self._runs, strict=True):
+                flags = (
+                    np.repeat([bool(tiers & wanted) for tiers, _ in runs], [blocks for _, blocks in runs])
+                    if runs
+                    else ()
+                )
+                row[: len(flags)] = flags
+            return self.prefix.longest_hit(present, self._footprint)
+        blocks = min(sum(blocks for _, blocks in takewhile(lambda run: run[0] & wanted, runs)) for runs in self._runs)
+        return min(self.prefix.tokens, blocks * self._footprint.block_size)
 
 
-def _leading(prefix: Prefix, block_size: int, tiers: Sequence[Directory]) -> list[int]:
-    """The same where a hit is a leading run of keys, so that a miss costs one probe of each tier."""
-    prints, blocks, hits = prefix.prints[0], 0, []
-    for last in range(len(tiers)):
-        untried = [tiers[last]]  # those before it lack the next key
-        while untried:
-            if run := (tier := untried.pop()).keys.run(prints, blocks):
-                blocks, untried = blocks + run, [other for other in tiers[: last + 1] if other is not tier]
-        hits.append(min(prefix.tokens, blocks * block_size))
-    return hits
+def each_tier(tiers: Tiers, start: int = 0) -> Iterator[Tiers]:
+    """Yield the single tiers of a set, from bit `start` upwards and then from the lowest."""
+    upper = tiers >> start << start
+    for rest in upper, tiers ^ upper:
+        while rest:
+            yield (tier := rest & -rest)
+            rest ^= tier

@@ -1,183 +1,298 @@
-"""The engines that have registered as ranks, each behind its stand-in."""
+"""The engines behind a connector: which of them are ranks, and what they report."""
 
+import logging
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from kvtide.core.config import Policy, RankConfig
-from kvtide.core.coordinator.coordinator import Coordinator
+from kvtide.core.config import RankConfig
+from kvtide.core.coordinator.cluster import RankView
 from kvtide.core.coordinator.external_rank import ExternalRank
-from kvtide.core.coordinator.hit_stats import cache_blocks
-from kvtide.core.coordinator.prefix_directory import cached_tokens
-from kvtide.core.coordinator.queue import RequestState, Scope
-from kvtide.core.pages.keys import Key
+from kvtide.core.coordinator.outputs import Message, Outbox, PromptSeen, TiersReset
+from kvtide.core.coordinator.request_state import Hit, RequestState
+from kvtide.core.coordinator.served_model import ServedModel
 from kvtide.core.pages.labels import TENANT_SHIFT
 from kvtide.core.pages.pool import Change
-from kvtide.core.policy.eviction import PromptAccess
 from kvtide.core.protocol.connector import (
+    HEARTBEAT_S,
     Claim,
+    Clear,
     EngineHello,
     EngineReport,
+    Expel,
     ModelInfo,
+    Relayed,
     RequestFinished,
     RequestStarted,
     Touch,
 )
+from kvtide.core.protocol.epochs import BY_MODEL, Scope
 from kvtide.core.protocol.prefix import Prefix
-from kvtide.core.protocol.rank import (
-    Backlog,
-    Cancel,
-    EvictionConfig,
-    Offer,
-    Outcome,
-    Prefetch,
-    Purge,
-    RankReport,
-    ToRank,
-)
+from kvtide.core.protocol.rank import EvictionConfig
+from kvtide.errors import InputError
+
+if TYPE_CHECKING:
+    from kvtide.core.coordinator.coordinator import Coordinator
+
+log = logging.getLogger(__name__)
+
+RECONNECT_S = 30.0  # for how long the leases of an engine without a link are kept: time for a host tier to restart
+NO_ADDRESS = "a lease could not name it among the engines. Set `address` in its kv_connector_extra_config"
+
+Link = tuple[str, int]  # a node, and the number that its host tier has given to an engine's connection
 
 
 @dataclass(eq=False)
-class Registered:
-    index: int
-    incarnation: int
-    node: str
+class Engine:
     hello: EngineHello
-    stand_in: ExternalRank
-    number: int  # at its host tier
-    counters: dict[str, int] = field(default_factory=dict)
-    accesses: dict[int, tuple[PromptAccess, list[Key], int]] = field(default_factory=dict)  # with the keys and the cap
+    model: ServedModel
+    view: RankView
+    rank: ExternalRank
+    link: Link | None = None
+    expires_s: float = math.inf  # while it has no link
+    requests: dict[int, RequestState] = field(default_factory=dict)  # that it has started
 
 
 class Registry:
-    """The engines of one service serve one name with one tokenizer. Each has weights of its own, which may change.
+    """The engines of one served model have one name and one tokenizer. Each has its own weights, which may change.
 
-    An engine of another model waits, and becomes a rank once the last of the others has gone.
+    An engine of another model is refused, and becomes a rank once the last of the others has gone.
     """
 
-    def __init__(self, core: Coordinator, policy: Policy) -> None:
-        self.engines: dict[int, Registered] = {}  # by rank
-        self.waiting: dict[tuple[str, int], EngineHello] = {}  # those of another model, by node and number
-        self.adapters: dict[str, bytes] = {}  # the digest that an engine has last reported for each name
-        self.to_hosts: list[tuple[str, Touch | EvictionConfig]] = []
-        self._core, self._policy = core, policy
-        self._by_link: dict[tuple[str, int], Registered] = {}
+    def __init__(self, core: "Coordinator", outbox: Outbox) -> None:
+        self.engines: dict[int, Engine] = {}  # by rank
+        self.refused: dict[Link, tuple[EngineHello, str]] = {}  # with the cause
+        self._core = core
+        self._outbox = outbox
+        self._by_link: dict[Link, Engine] = {}
+        self._unnamed: set[Engine] = set()  # they have no address, and are not alone
+        self._review_at_s = 0.0
 
-    def engines_of(self, node: str) -> list[int]:
-        return [number for name, number in (*self._by_link, *self.waiting) if name == node]
+    def handle(self, node: str, relayed: Relayed, now_s: float) -> None:
+        core, link, message = self._core, (node, relayed.engine), relayed.message
+        with self._blaming(link, now_s):
+            if isinstance(message, EngineReport):
+                if engine := self._by_link.get(link):
+                    self._engine_report(engine, message, relayed.clock, now_s)
+            elif isinstance(message, Claim):
+                if core.key_states.claim(*message):
+                    core.cache_ops.send_key_state()
+            elif isinstance(message, Clear):
+                log.info("an engine of node %s has invalidated the whole cache", node[:8])
+                core.cache_ops.invalidate(Scope(next(iter(core.shares))), BY_MODEL, now_s)
+            else:
+                self._unlink(link)
+                if message:
+                    self._hello(link, message, now_s)
 
-    def claim(self, claim: Claim) -> None:
-        if self._core.key_states.claim(*claim):
-            self._core.control.holders_changed()
+    def host_lost(self, node: str) -> None:
+        for link in [link for link in (*self._by_link, *self.refused) if link[0] == node]:
+            self._unlink(link)
 
-    def scope_of(self, engine: Registered, began: RequestStarted) -> Scope:
-        tenant = self._core.epochs.tenant_of(began.request.label)
-        model = self._core.ranks[engine.index].model or b""
-        return Scope(tenant, began.salt, began.adapter, model, self.adapters.get(began.adapter, b""))
+    def node_removed(self, node: str, now_s: float) -> None:
+        for engine in [engine for engine in self.engines.values() if engine.view.node.name == node]:
+            self._remove(engine, now_s)
 
-    def add(self, node: str, number: int, hello: EngineHello) -> Registered | str:
-        """Or why it is not taken as a rank. `number` is the engine's at its host tier."""
-        layout = self._core.footprint.layout
-        if hello.served.paging.layout() != layout:
-            return "its pages, context or vocabulary differ from the first engine's. To change those, restart kvtide."
-        if not all(_same_model(other.hello.served, hello.served) for other in self.engines.values()):
-            self.waiting[node, number] = hello
-            return "its served name or its tokenizer differs from the other ranks'. It is taken once they have gone."
-        self.waiting.pop((node, number), None)
-        if self._core.key_states.adopt_secret(hello.secret):
-            self._core.control.holders_changed()
-        config = RankConfig(layout, hello.pool_bytes, self._policy, hello.max_batch_size)
-        index = next(index for index in count() if index not in self.engines)
-        engine = Registered(index, next(self._core.handles), node, hello, ExternalRank(config), number)
-        self.engines[index] = self._by_link[node, number] = engine
-        self._core.add_rank(index, engine.incarnation, node, config.max_tokens)
-        self._core.ranks[index].model = hello.served.model_key
-        return engine
-
-    def remove(self, node: str, number: int, now_s: float) -> Registered | None:
-        self.waiting.pop((node, number), None)
-        if engine := self._by_link.pop((node, number), None):
-            del self.engines[engine.index]
-            self._core.rank_lost(engine.index, now_s, lambda _: np.empty(0, np.uint32))
-        return engine
-
-    def report(self, node: str, number: int, report: EngineReport, clock: int, now_s: float) -> Registered | None:
-        if engine := self._by_link.get((node, number)):
-            engine.counters = report.counters
-            self.adapters |= report.adapters
-            self._core.ranks[engine.index].model = report.model_key or engine.hello.served.model_key
-            self._core.forecast.catch_up(clock)
-            for event in report.events:
-                if isinstance(event, RequestStarted):
-                    self._began(engine, event, now_s)
-                else:
-                    self._left(engine, event)
-            engine.stand_in.heard(report.load, now_s)
-            self._report(engine, report.changes, now_s)
-        return engine
-
-    def handle(self, index: int, messages: list[ToRank], now_s: float) -> None:
-        """What the coordinator has for this rank. It has the answers when this returns."""
-        engine, rank, footprint = self.engines[index], self._core.ranks[index], self._core.footprint
-        stand_in = engine.stand_in
-        for message in messages:
-            match message:
-                case Offer():
-                    prefix = Prefix.of(message.request, footprint)
-                    device, cached = cached_tokens(prefix, footprint, rank.tiers[:2])
-                    stand_in.offer(message, device, cached, now_s)
-                case Backlog():
-                    stand_in.backlog(message)
-                case Cancel():
-                    stand_in.cancel(message.handle, now_s)
-                case EvictionConfig():
-                    self.to_hosts.append((engine.node, message))
-                    stand_in.events.append(Outcome(message.handle))
-                case Purge() | Prefetch():  # a Purge reaches the host tier by itself, and the engine as a Memo
-                    stand_in.events.append(Outcome(message.handle))
-        self._report(engine, [], now_s)
-
-    def _report(self, engine: Registered, changes: list[Change], now_s: float) -> None:
-        events = engine.stand_in.events.copy()
-        engine.stand_in.events.clear()
-        state = engine.stand_in.state()._replace(counters=engine.counters)
-        self._core.rank_report(engine.index, RankReport(engine.incarnation, events, state, changes), now_s)
-
-    def _began(self, engine: Registered, began: RequestStarted, now_s: float) -> None:
-        """Learn from it, and count its hit, whether or not it had a lease."""
-        core, request = self._core, began.request
-        entry = RequestState(request, now_s, scope=self.scope_of(engine, began))
-        core.counters["requests_without_lease_salt"] += len(core.shares) > 1 and not request.label >> TENANT_SHIFT
-        core.forecast.resize(cache_blocks(core.footprint.layout, core.ranks.values(), core.nodes.values()))
-        entry.access = core.epochs.explain(entry, core.forecast.begin(request), now_s)
-        entry.device_tokens, entry.host_tokens, entry.failed_tokens = began[3:]
-        prefix = Prefix.of(request, core.footprint)
-        others = (rank.directory for rank in core.ranks.values() if rank.index != engine.index)
-        entry.best_tokens = max((cached_tokens(prefix, core.footprint, [other])[0] for other in others), default=0)
-        core.hit_stats.prefilled(entry)
-        engine.accesses[request.handle] = entry.access, request.keys, request.left
-
-    def _left(self, engine: Registered, left: RequestFinished) -> None:
-        if left.handle not in engine.accesses:
+    def poll(self, now_s: float) -> None:
+        """Notice the engines that have gone silent, and remove those that have lost their links."""
+        if now_s < self._review_at_s:
             return
-        (access, keys, cap), forecast = engine.accesses.pop(left.handle), self._core.forecast
-        forecast.end(access, left.generated)
-        if left.loose:
-            engine.stand_in.lengths.record(left.generated, cap)
-        if keys := keys + left.keys:
-            eviction_bonus = access.eviction_bonus
-            self.to_hosts.append(
-                (
-                    engine.node,
-                    Touch(
-                        keys,
-                        eviction_bonus.evict_order(0, 0, len(keys), left.generated),
-                        eviction_bonus.known_blocks,
-                        eviction_bonus.clock,
-                    ),
-                )
-            )
+        self._review_at_s = now_s + HEARTBEAT_S
+        for engine in list(self.engines.values()):
+            if engine.link is None:
+                engine.expires_s = min(engine.expires_s, now_s + RECONNECT_S)
+            if engine.link is None and (not engine.rank.leases or now_s >= engine.expires_s):
+                self._remove(engine, now_s)
+            else:
+                self._rank_report(engine, now_s)
+        for link, (hello, _) in list(self.refused.items()):
+            if not self._refusal(hello):
+                self.handle(link[0], Relayed(link[1], hello, 0), now_s)
+
+    def deliver(self, now_s: float) -> bool:
+        """Take the messages for external ranks out of the outbox, and act on them. Returns whether there were any."""
+        if not self.engines:
+            return False
+        messages, self._outbox.messages = self._outbox.messages, []
+        by_engine = defaultdict[Engine, list[Message]](list)
+        for target, message in messages:
+            if isinstance(target, str) or not (engine := self.engines.get(target)):
+                self._outbox.send(target, message)
+                continue
+            by_engine[engine].append(message)
+            if isinstance(message, EvictionConfig):
+                self._outbox.send(engine.view.node.name, message)
+        for engine, its_messages in by_engine.items():
+            with self._blaming(engine.link, now_s):
+                for message in its_messages:
+                    engine.rank.handle(message)
+                self._rank_report(engine, now_s)
+        return bool(by_engine)
+
+    @contextmanager
+    def _blaming(self, link: Link | None, now_s: float) -> Iterator[None]:
+        """End one engine's link if what it has said cannot be used, so that the error does not reach the others."""
+        try:
+            yield
+        except Exception as error:
+            if link is None:
+                raise
+            log.exception("an engine of node %s is dropped, because its message cannot be used", link[0][:8])
+            if engine := self._by_link.get(link):
+                self._remove(engine, now_s)
+            self._outbox.send(link[0], Expel(link[1], repr(error)))
+
+    def _hello(self, link: Link, hello: EngineHello, now_s: float) -> None:
+        """An engine that has been here before keeps its rank and its leases, and is about to list its keys again."""
+        known = [engine for engine in self.engines.values() if engine.view.node.name == link[0]]
+        engine = next((engine for engine in known if _process(engine.hello) == _process(hello)), None)
+        if engine:
+            if engine.link:
+                self._unlink(engine.link)
+            engine.hello = hello
+            self._core.cluster.forget_keys(engine.view)
+            self._outbox.keys(TiersReset(engine.view.index))
+            self._core.cache_ops.send_eviction_config(engine.view.index)  # its host tier may be new
+        elif cause := self._refusal(hello):
+            log.error("process %d of node %s is not taken as a rank: %s", hello.pid, link[0][:8], cause)
+            self.refused[link] = hello, cause
+            return
+        else:
+            engine = self._add(link[0], hello, now_s)
+        engine.link = link
+        engine.expires_s = math.inf
+        self._by_link[link] = engine
+        self._set_model_key(engine, hello.served.model_key)
+
+    def _model_for(self, hello: EngineHello) -> ServedModel | None:
+        layout = hello.served.paging.layout()
+        return next((model for model in self._core.models if model.footprint.layout == layout), None)
+
+    def _config_for(self, hello: EngineHello) -> RankConfig:
+        layout = hello.served.paging.layout()
+        return RankConfig(layout, hello.pool_bytes, self._core.config.policy, hello.max_batch_size)
+
+    def _refusal(self, hello: EngineHello) -> str:
+        if (model := self._model_for(hello)) is None:
+            return "its pages, context or vocabulary differ from the first engine's. To change those, restart kvtide."
+        others = (engine.hello.served for engine in self.engines.values() if engine.model is model and engine.link)
+        if not all(_same_model(other, hello.served) for other in others):
+            return "its served name or its tokenizer differs from the other ranks'. It is taken once they have gone."
+        try:
+            self._config_for(hello)
+        except InputError:
+            return f"its pool of {hello.pool_bytes:,} bytes cannot hold one block."
+        return ""
+
+    def _add(self, node: str, hello: EngineHello, now_s: float) -> Engine:
+        core, config, model = self._core, self._config_for(hello), self._model_for(hello)
+        assert model
+        for old in [engine for engine in self.engines.values() if engine.model is model and engine.link is None]:
+            replaced = (old.hello.address, old.hello.dp_rank) == (hello.address, hello.dp_rank)
+            if replaced or not _same_model(old.hello.served, hello.served):
+                self._remove(old, now_s)
+        if core.key_states.adopt_secret(hello.secret):
+            core.cache_ops.send_key_state()
+        index = next(index for index in count() if index not in core.cluster.ranks)
+        view = core.add_rank(model, index, next(core.handles), node, config.max_tokens, hello.pid)
+        view.address = hello.address
+        view.dp_rank = hello.dp_rank
+        model.name = hello.served.name
+        model.tokenizer = hello.served.tokenizer
+        engine = self.engines[index] = Engine(hello, model, view, ExternalRank(config, view.incarnation, now_s))
+        place = hello.pid, node[:8], hello.address, f"{hello.pool_bytes:,}"
+        log.info("rank %d is process %d of node %s, at %r, with a pool of %s bytes", index, *place)
+        self._check_addresses(model)
+        return engine
+
+    def _unlink(self, link: Link) -> None:
+        self.refused.pop(link, None)
+        if engine := self._by_link.pop(link, None):
+            engine.link = None
+            self._review_at_s = 0.0
+
+    def _remove(self, engine: Engine, now_s: float) -> None:
+        log.info("rank %d has gone", engine.view.index)
+        if engine.link:
+            self._unlink(engine.link)
+        del self.engines[engine.view.index]
+        self._unnamed.discard(engine)
+        self._core.rank_lost(engine.view.index, now_s, lambda _: np.empty(0, np.uint32))
+        self._check_addresses(engine.model)
+
+    def _check_addresses(self, model: ServedModel) -> None:
+        """A lease without an address is of use only if one server has all the ranks."""
+        engines = [engine for engine in self.engines.values() if engine.model is model]
+        one_server = all(ranks == 1 for ranks in Counter(engine.hello.dp_rank for engine in engines).values())
+        unnamed = {engine for engine in engines if not (engine.hello.address or one_server)}
+        for engine in unnamed - self._unnamed:
+            log.warning("rank %d gets no leases: %s", engine.view.index, NO_ADDRESS)
+        self._unnamed = self._unnamed.difference(engines) | unnamed
+        model.no_ranks = f"no rank gets leases: {NO_ADDRESS}." if engines and len(unnamed) == len(engines) else ""
+        self._review_at_s = 0.0
+
+    def _set_model_key(self, engine: Engine, model_key: bytes) -> None:
+        """New prompts are hashed under the key of some rank, so that most of them are hashed only once."""
+        model = engine.model
+        if engine.view.model_key != model_key:
+            engine.view.model_key = model_key
+            if all(rank.model_key != model.model_key for rank in model.ranks.all.values()):
+                model.model_key = model_key
+
+    def _engine_report(self, engine: Engine, report: EngineReport, clock: int, now_s: float) -> None:
+        engine.model.adapters |= report.adapters
+        engine.model.eviction.catch_up(clock)
+        self._set_model_key(engine, report.model_key or engine.hello.served.model_key)
+        for event in report.events:
+            if isinstance(event, RequestStarted):
+                self._request_started(engine, event, now_s)
+            else:
+                self._request_finished(engine, event)
+        engine.rank.engine_report(report, now_s)
+        self._rank_report(engine, now_s, report.changes)
+
+    def _rank_report(self, engine: Engine, now_s: float, changes: Sequence[Change] = ()) -> None:
+        unavailable = "its link is down" if engine.link is None else NO_ADDRESS if engine in self._unnamed else ""
+        self._core.handle(engine.view.index, engine.rank.report(now_s, changes, unavailable), now_s)
+
+    def _request_started(self, engine: Engine, event: RequestStarted, now_s: float) -> None:
+        """Show the request to the eviction policy and count its hit, whether or not it had a lease."""
+        core, model, request = self._core, engine.model, event.request
+        if len(core.shares) > 1 and not request.label >> TENANT_SHIFT:
+            core.counters["requests_without_lease_salt"] += 1
+        match = core.cluster.directory.match(Prefix.of(request, model.footprint), model.footprint)
+        owners = core.cluster.longest_hits(match, request.handle)
+        elsewhere = (match.tokens(one.tier) for one in owners if isinstance(one, RankView) and one is not engine.view)
+        hit = Hit(event.device_tokens, event.host_tokens, 0, max(elsewhere, default=0), event.failed_tokens)
+        weights = engine.view.model_key or b"", model.adapters.get(event.adapter, b"")
+        scope = Scope(core.epochs.tenant_of(request.label), event.salt, event.adapter, *weights)
+        entry = engine.requests[request.handle] = RequestState(request, now_s, scope=scope, hit=hit)
+        model.resize_eviction(now_s)
+        model.hit_stats.begin(entry, now_s)
+        model.hit_stats.prefilled(entry)
+        self._outbox.keys(PromptSeen(entry))
+
+    def _request_finished(self, engine: Engine, event: RequestFinished) -> None:
+        """Tell the host tier in which order to evict the request's blocks."""
+        entry = engine.requests.pop(event.handle, None)
+        if entry is None or entry.hit.access is None:
+            return
+        engine.model.eviction.end(entry.hit.access, event.generated)
+        engine.rank.finished(event, entry.request.left)
+        if keys := entry.request.keys + event.keys:
+            bonus = entry.hit.access.eviction_bonus
+            order = bonus.evict_order(0, 0, len(keys), event.generated)
+            self._outbox.send(engine.view.node.name, Touch(keys, order, bonus.known_blocks, bonus.clock))
+
+
+def _process(hello: EngineHello) -> tuple[int, int]:
+    return hello.pid, hello.incarnation
 
 
 def _same_model(one: ModelInfo, other: ModelInfo) -> bool:

@@ -1,16 +1,14 @@
-"""Bringing a waiting request's prefix into a node's host tier, from that node's disk or from another node."""
+"""Staging a waiting request's prefix: bringing it into a node's host tier, from that node's disk or another node."""
 
 from collections import Counter
 
-from kvtide.core.coordinator.placement import NodeView, RankView
-from kvtide.core.coordinator.prefix_directory import cached_tokens
-from kvtide.core.coordinator.queue import RequestState, Staged
-from kvtide.core.pages.footprint import Footprint
+from kvtide.core.coordinator.cluster import Cluster, NodeView, RankView
+from kvtide.core.coordinator.prefix_directory import Match
+from kvtide.core.coordinator.request_state import RequestState, Staged
 from kvtide.core.protocol.host import Stage
-from kvtide.core.protocol.prefix import Prefix
 from kvtide.core.protocol.request import WaitReason
 
-STAGE_S = 10.0  # the most that a request waits for it. A host tier that takes longer is asked no more until it answers
+STAGE_S = 10.0  # the most that a request waits for it. A host tier that takes longer gets no more until it answers
 MAX_STAGES = 32  # at one node at a time
 EVIDENCE_BYTES = 64 << 20  # until a node has fetched this much, fetching is taken to beat recomputing
 RETRY_EVERY = 16  # fetches that seem too slow, of which one is made anyway, to keep the measure fresh
@@ -19,57 +17,61 @@ RETRY_EVERY = 16  # fetches that seem too slow, of which one is made anyway, to 
 class RemoteFetcher:
     """The request stays in the queue meanwhile, and others pass it, so no rank ever waits for a disk or a network."""
 
-    def __init__(self, footprint: Footprint, nodes: dict[str, NodeView]) -> None:
-        self.outbox: list[tuple[str, Stage]] = []
-        self._footprint, self._nodes = footprint, nodes
-        self._passed_up = 0
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._skipped = 0
 
     @property
     def has_sources(self) -> bool:
-        return len(self._nodes) > 1 or any(node.state.disk.total for node in self._nodes.values())
+        nodes = self._cluster.nodes
+        return len(nodes) > 1 or any(node.state.disk.total for node in nodes.values())
 
-    def waits(self, entry: RequestState, now_s: float) -> bool:
-        if not entry.staged or (node := self._nodes.get(entry.staged[-1].node)) is None:
-            return False
-        return now_s < node.stages.get(entry.handle, -STAGE_S) + STAGE_S
+    def is_staging(self, entry: RequestState, now_s: float) -> bool:
+        node = self._cluster.nodes.get(entry.hit.staged[-1].node) if entry.hit.staged else None
+        return node is not None and now_s < node.stages.get(entry.handle, -STAGE_S) + STAGE_S
 
-    def begin(self, entry: RequestState, rank: RankView, now_s: float) -> bool:
-        """Stage for this rank, once for each node, if that would lengthen the hit. Returns whether it must wait."""
-        node, request = rank.node, entry.request
-        if request.computed or entry.skip_host or not node.state.host.total or entry.staged_at(node.name):
-            return False
+    def begin(self, entry: RequestState, rank: RankView, match: Match, now_s: float) -> list[Stage] | None:
+        """Stage for this rank, once for each node, if that would lengthen the hit.
+
+        Returns None if the request need not wait, and otherwise what to send to the node, if it can take more now.
+        """
+        node = rank.node
+        if entry.suspension and entry.suspension.load_failed:
+            return None
+        if entry.request.computed or not node.state.host.total or entry.hit.staged_at(node.name):
+            return None
         if now_s - next(iter(node.stages.values()), now_s) >= STAGE_S:
-            return False
-        prefix = Prefix.of(request, self._footprint)
-        _, near, with_disk = cached_tokens(prefix, self._footprint, rank.tiers)
-        peer, reach = self._best_peer(prefix, rank, with_disk)
-        if reach == near:
-            return False
-        entry.wait = WaitReason("staging")
-        if len(node.stages) < MAX_STAGES:
-            wanted = prefix.select(self._footprint.live(reach))
-            keys = [key for key in wanted if key not in rank.directory.keys]
-            self.outbox.append((node.name, Stage(entry.handle, keys, request.label, peer and peer.address)))
-            entry.staged += (Staged(node.name, near, with_disk, reach),)
-            node.stages[entry.handle] = now_s
-        return True
+            return None
+        _, memory_tokens, with_disk_tokens = rank.cached_tokens(match)
+        peer, tokens = self._best_peer(match, rank, with_disk_tokens, entry.handle)
+        if tokens == memory_tokens:
+            return None
+        entry.waits_for(WaitReason("staging"))
+        if len(node.stages) >= MAX_STAGES:
+            return []
+        wanted = match.prefix.select(rank.footprint.live(tokens))
+        keys = [key for key in wanted if not self._cluster.directory.tiers_of(key) & rank.tier]
+        entry.staged(Staged(node.name, memory_tokens, with_disk_tokens, tokens))
+        node.stages[entry.handle] = now_s
+        return [Stage(entry.handle, keys, entry.request.label, peer and peer.address)]
 
-    def _best_peer(self, prefix: Prefix, rank: RankView, own_tokens: int) -> tuple[NodeView | None, int]:
-        best, reach = None, own_tokens
-        for node in self._nodes.values():
-            if node is not rank.node and node.incarnation and reach < prefix.tokens:
-                tokens = cached_tokens(prefix, self._footprint, [*rank.tiers, node.directory, node.disk])[-1]
-                if tokens > reach:
-                    best, reach = node, tokens
-        return (best, reach) if best and self._beats_recomputing(rank, reach - own_tokens) else (None, own_tokens)
+    def _best_peer(self, match: Match, rank: RankView, own_tokens: int, seed: int) -> tuple[NodeView | None, int]:
+        own = rank.tier | rank.node.host_tier | rank.node.disk_tier
+        owners = self._cluster.longest_hits(match, seed) if own_tokens < match.prefix.tokens else []
+        peers = (owner if isinstance(owner, NodeView) else owner.node for owner in owners)
+        hits = {peer: match.tokens(own | peer.host_tier | peer.disk_tier) for peer in peers if peer.incarnation}
+        best = max(hits, key=hits.__getitem__, default=None)
+        if best and hits[best] > own_tokens and self._beats_recomputing(rank, hits[best] - own_tokens):
+            return best, hits[best]
+        return None, own_tokens
 
     def _beats_recomputing(self, rank: RankView, tokens: int) -> bool:
-        """By the rates that this node has fetched at, and this rank has prefilled at."""
+        """Compare the rate at which this node has fetched with the rate at which this rank has prefilled."""
         fetched, computed = Counter(rank.node.state.counters), Counter(rank.state.counters)
         if fetched["fetched_bytes"] < EVIDENCE_BYTES or not computed["prefill_tokens"]:
             return True
-        fetch_ns = self._footprint.sequence_bytes(tokens) * fetched["fetch_ns"] / fetched["fetched_bytes"]
+        fetch_ns = rank.footprint.sequence_bytes(tokens) * fetched["fetch_ns"] / fetched["fetched_bytes"]
         if fetch_ns < tokens * computed["prefill_ns"] / computed["prefill_tokens"]:
             return True
-        self._passed_up += 1
-        return self._passed_up % RETRY_EVERY == 0
+        self._skipped += 1
+        return self._skipped % RETRY_EVERY == 0

@@ -14,6 +14,7 @@ from kvtide.core.protocol.request import Request
 from kvtide.layout.groups import Group, Kind, KVDtype, Layout
 
 MAX_GROUPS = 256  # a page's key names its group in one byte
+HEARTBEAT_S = 0.5  # an engine reports at least this often
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,7 @@ class EngineHello(NamedTuple):
     dp_rank: int
     pool_bytes: int
     max_batch_size: int
+    incarnation: int = 0  # by which an engine that says hello again keeps its rank and its leases
     secret: bytes = b""  # of the last coordinator that it was a rank of
 
 
@@ -126,6 +128,7 @@ class Load(NamedTuple):
     held_bytes: int = 0
     cached_bytes: int = 0
     steps: int = 0
+    paused: bool = False  # or asleep
 
 
 class RequestStarted(NamedTuple):
@@ -144,7 +147,7 @@ class RequestFinished(NamedTuple):
 
     handle: int
     generated: int
-    loose: bool  # a token could have stopped it, and nobody cancelled it
+    could_stop: bool  # a token could have stopped it, and nobody cancelled it
     keys: list[Key]  # of the blocks beyond its prompt's
 
 
@@ -163,6 +166,13 @@ class Relayed(NamedTuple):
     engine: int
     message: Claim | Clear | EngineHello | EngineReport | None
     clock: int  # the tier's
+
+
+class Expel(NamedTuple):
+    """From the coordinator to a host tier: end this engine's link, because of what it has sent."""
+
+    engine: int
+    why: str
 
 
 class Reregister(NamedTuple):

@@ -20,6 +20,7 @@ class Offer(NamedTuple):
     lease: int | None = None  # the lease whose room it takes; its own handle if it only asks for that lease
     passed: bool = False  # later requests may overtake it. If it is declined, it is offered again without a Ready
     suspect: bool = False  # ranks have died while running it, so report Progress once it has TRIAL_TOKENS more
+    estimate: tuple[int, int] = (0, 0)  # of its hit on the device and in the host tier, for a rank that cannot look
 
 
 class Backlog(NamedTuple):
@@ -189,6 +190,7 @@ class RankState(NamedTuple):
     quota_tokens: tuple[int, ...] = ()  # what each tenant has left of its share of the pool, if that matters
     endless: int = 0  # running sequences that may go on past the context
     preempts: bool = False  # whether its policy lets it suspend endless sequences
+    unavailable: str = ""  # if set, why it must be offered nothing
 
 
 class RankReport(NamedTuple):

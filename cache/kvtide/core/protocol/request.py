@@ -66,7 +66,7 @@ class WaitReason(NamedTuple):
         needed, available = f"{self.needed:,}", f"{self.available:,}"
         return {
             "batch": f"the batch is full, at {available} sequences",
-            "device": f"it needs {needed} bytes of the pool, and {available} are not promised",
+            "device": f"it needs {needed} bytes of the pool, and {available} are not reserved",
             "projection": f"the sequences would grow to {needed} bytes, and the tiers can take {available}",
             "pace": f"starts are being spread out, and the next is {needed} steps away",
             "suspended": f"{needed} suspended sequences resume first",
@@ -76,7 +76,7 @@ class WaitReason(NamedTuple):
             "paused": "it was suspended on request, until Resume",
             "rank": f"it needs a rank that holds {needed} tokens, and the largest that takes requests holds {available}"
             if self.needed
-            else "no rank has answered",
+            else "no rank takes requests now, or none has answered",
         }[self.cause]
 
 

@@ -16,6 +16,7 @@ from kvtide.core.host.tasks import Job, JobLate
 from kvtide.core.host.tier import DRIVER, HostConfig, HostTier, PeerCalled, Rejected, Tick
 from kvtide.core.packing import Packing
 from kvtide.core.pages.slabs import Geometry
+from kvtide.core.protocol.connector import Expel
 from kvtide.core.protocol.host import COORDINATOR, NO_KEY_STATE, SetSlabs
 from kvtide.errors import InputError
 from kvtide.memory.arena import Arena
@@ -28,7 +29,7 @@ from kvtide_service.logs import LogFormat, configure_logs
 from kvtide_service.net.listeners import listen
 from kvtide_service.net.page_stream import PageStream
 from kvtide_service.net.stream import Endpoint, Link, accept
-from kvtide_service.net.wire import Expel, HostHello
+from kvtide_service.net.wire import HostHello
 
 log = logging.getLogger(__name__)
 

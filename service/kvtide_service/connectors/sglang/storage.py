@@ -12,9 +12,9 @@ from sglang.srt.mem_cache.hicache_storage import HiCacheStorage
 from sglang.srt.runtime_context import get_model
 from torch import Tensor
 
-from kvtide.core.coordinator.queue import Scope
 from kvtide.core.pages.keys import Key, digest
 from kvtide.core.protocol.connector import Attach, Clear, ModelInfo, Paging, Touch
+from kvtide.core.protocol.epochs import Scope
 from kvtide.core.protocol.host import NO_KEY_STATE
 from kvtide.errors import InputError
 from kvtide_service.connectors.client import Client

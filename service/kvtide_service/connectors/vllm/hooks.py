@@ -51,6 +51,11 @@ class EngineHooks:
     def found(self) -> bool:
         return self._core is not None
 
+    @property
+    def is_paused(self) -> bool:
+        asleep = self.found and self._core.model_executor.is_sleeping
+        return bool(asleep or getattr(self._scheduler, "pause_state", 0))
+
     def ask_workers(self, what: str) -> list[Any]:
         """Call one of the methods that `hook_worker` was given, in every worker."""
         answers: list[Any] = self._core.model_executor.collective_rpc("kvtide_call", args=(what,))

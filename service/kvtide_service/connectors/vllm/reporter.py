@@ -7,11 +7,12 @@ from typing import NoReturn
 
 import numpy as np
 
-from kvtide.core.protocol.connector import EngineHello, EngineReport, Load, RequestFinished, RequestStarted
+from kvtide.core.protocol.connector import HEARTBEAT_S, EngineHello, EngineReport, Load, RequestFinished, RequestStarted
 from kvtide_service.connectors.client import Client
 from kvtide_service.connectors.session import Session
 from kvtide_service.connectors.vllm.adapters import known_digest
 from kvtide_service.connectors.vllm.device import Device
+from kvtide_service.connectors.vllm.hooks import EngineHooks
 from kvtide_service.connectors.vllm.keys import RequestKeys
 from kvtide_service.connectors.vllm.sequence import Sequence
 
@@ -20,11 +21,14 @@ LINGER_S = 0.25  # a request's end sets its blocks' times, so it is told only on
 
 
 class Reporter:
-    def __init__(self, hello: EngineHello, sequences: dict[str, Sequence], device: Device, keys: RequestKeys) -> None:
+    def __init__(
+        self, hello: EngineHello, sequences: dict[str, Sequence], device: Device, keys: RequestKeys, hooks: EngineHooks
+    ) -> None:
         self.counters: Counter[str] = Counter()
         self.began: deque[RequestStarted] = deque()
         self.left: deque[tuple[float, RequestFinished]] = deque()  # with when
         self._hello, self._sequences, self._device, self._keys = hello, sequences, device, keys
+        self._hooks = hooks
         self._told: object = None
         self._told_adapters: dict[str, bytes] = {}
 
@@ -43,7 +47,13 @@ class Reporter:
             if session:
                 self._hello = self._hello._replace(secret=session.key_context.key_state.secret)
             last = session
-            now = dict(self.counters), len(self._sequences), model_key
+            now = (
+                dict(self.counters),
+                len(self._sequences),
+                model_key,
+                self._hooks.is_paused,
+                time.monotonic() // HEARTBEAT_S,
+            )
             if session and (events or changes or now != self._told):
                 self._told = now
                 session.send(EngineReport(self._load(), events, changes, self._new_adapters(), now[0], model_key))
@@ -56,7 +66,8 @@ class Reporter:
         cached = min(blocks - held, max(0, self._device.named_blocks - held))
         held_bytes, cached_bytes = (count * self._hello.pool_bytes // blocks for count in (held, cached))
         prompts, generated, left, exact, computed = np.array(columns, np.int64).reshape(-1, 5).T
-        return Load(prompts, generated, left, exact, computed, held_bytes, cached_bytes, self.counters["steps"])
+        sizes = held_bytes, cached_bytes
+        return Load(prompts, generated, left, exact, computed, *sizes, self.counters["steps"], self._hooks.is_paused)
 
     def _new_adapters(self) -> dict[str, bytes]:
         known = {name: known_digest(adapter) or b"" for name, adapter in list(self._keys.adapters.by_name.items())}

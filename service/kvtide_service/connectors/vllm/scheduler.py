@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 import psutil
 
-from kvtide.core.coordinator.queue import Scope
 from kvtide.core.pages.footprint import Footprint
 from kvtide.core.pages.keys import Key
 from kvtide.core.protocol.connector import Attach, EngineHello, RequestFinished, RequestStarted
+from kvtide.core.protocol.epochs import Scope
 from kvtide.core.protocol.prefix import Prefix
 from kvtide.core.protocol.request import Request
 from kvtide_service.connectors.client import Client
@@ -70,8 +70,9 @@ class SchedulerSide:
             config.parallel_config.data_parallel_index,
             plan.pool_bytes,
             config.scheduler_config.max_num_seqs,
+            time.time_ns(),
         )
-        self._reporter = Reporter(hello, self._sequences, self._device, self._keys)
+        self._reporter = Reporter(hello, self._sequences, self._device, self._keys, hooks)
         self._client.post(partial(self._reporter.run, self._client))
         self._client.flush()
 
@@ -187,9 +188,11 @@ class SchedulerSide:
         self._waiting -= not sequence.began
         if sequence.announced:
             _, generated, _, exact, _ = sequence.load()
-            loose = not exact and request.status.name in ("FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED")
+            could_stop = not exact and request.status.name in ("FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED")
             keys = sequence.keys[request.num_prompt_tokens // self._size :] if sequence.shared else []
-            self._reporter.left.append((time.monotonic(), RequestFinished(sequence.handle, generated, loose, keys)))
+            self._reporter.left.append(
+                (time.monotonic(), RequestFinished(sequence.handle, generated, could_stop, keys))
+            )
 
     def _follow_weights(self, parameters: Key | None) -> None:
         if self._keys.follow_weights(parameters):
@@ -257,6 +260,6 @@ class SchedulerSide:
             sequence.extend(blocks := request.num_prompt_tokens // self._size, self._size)
             tokens = np.array(request.all_token_ids[: request.num_prompt_tokens], np.uint32)
             keys = sequence.keys[:blocks] if sequence.shared else []
-            asked = Request(sequence.handle, tokens, request.max_tokens, sequence.root, keys, label=sequence.label)
+            asked = Request(sequence.handle, tokens, sequence.max_tokens, sequence.root, keys, label=sequence.label)
             hits = sequence.device_tokens, sequence.host_tokens, sequence.failed_tokens
             self._reporter.began.append(RequestStarted(asked, sequence.scope.salt, sequence.scope.adapter, *hits))

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kvtide.core.coordinator.queue import Scope
 from kvtide.core.pages.arrays import as_blocks
+from kvtide.core.pages.footprint import UNBOUNDED
 from kvtide.core.pages.keys import Key, digest, link
+from kvtide.core.protocol.epochs import Scope
 from kvtide.core.protocol.host import Slots
 from kvtide_service.connectors.client import Client
 from kvtide_service.connectors.session import Session
@@ -46,6 +47,11 @@ class Sequence:
     host_tokens: int = 0
     failed_tokens: int = 0
 
+    @property
+    def max_tokens(self) -> int:
+        """vLLM's offline interface takes any number."""
+        return max(1, min(int(self.request.max_tokens), UNBOUNDED))
+
     def extend(self, blocks: int, block_size: int) -> None:
         """Have the keys of this many blocks. A piece of media counts from the block in which it starts."""
         if (known := len(self.keys)) >= blocks:
@@ -69,7 +75,7 @@ class Sequence:
         request, sampling = self.request, self.request.sampling_params
         generated = request.num_output_tokens
         exact = not sampling or (sampling.ignore_eos and not (sampling.stop or sampling.stop_token_ids))
-        left = max(1, request.max_tokens - generated)
+        left = max(1, self.max_tokens - generated)
         return request.num_prompt_tokens, generated, left, exact, min(request.num_computed_tokens, request.num_tokens)
 
 

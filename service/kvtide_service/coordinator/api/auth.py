@@ -63,9 +63,11 @@ class Authorizer:
         self._tenants, self._request_log = tenants, request_log
         self._open: Counter[tuple[str, str]] = Counter()  # by tenant and method
 
-    def guard(self, service: ServiceDescriptor, servicer: object) -> grpc.GenericRpcHandler:
+    def guard(self, service: ServiceDescriptor, *servicers: object) -> grpc.GenericRpcHandler:
+        """Return the handler of a service, each of whose methods is that of one of the servicers."""
+        methods = {name: getattr(one, name) for one in servicers for name in dir(one) if name[0].isupper()}
         handlers = {
-            method.name: self._handler(name, method, getattr(servicer, method.name))
+            method.name: self._handler(name, method, methods[method.name])
             for method in service.methods
             if (name := f"{service.name}.{method.name}") in ROLES
         }

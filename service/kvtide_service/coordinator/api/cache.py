@@ -1,20 +1,15 @@
 """The gRPC methods that look at the cache or act on it."""
 
-import asyncio
 import logging
 import time
-from contextlib import suppress
 from itertools import pairwise
 
 from grpc import StatusCode
 
-from kvtide.core.coordinator.cache_ops import Task
-from kvtide.core.coordinator.epochs import BY_ADAPTER, BY_MODEL, BY_SALT
-from kvtide.core.coordinator.prefix_directory import cached_tokens
-from kvtide.core.coordinator.queue import Scope
 from kvtide.core.coordinator.retention import Range
 from kvtide.core.pages.keys import Key
 from kvtide.core.policy.quotas import TOP_PRIORITY
+from kvtide.core.protocol.epochs import BY_ADAPTER, BY_MODEL, BY_SALT
 from kvtide.core.protocol.prefix import Prefix
 from kvtide.core.protocol.request import Request
 from kvtide_proto.v1 import coordinator_pb2 as pb
@@ -27,7 +22,6 @@ from kvtide_service.limits import DEFAULT_RETAIN_S, MAX_RANGES, MAX_RETAIN_S
 
 log = logging.getLogger(__name__)
 
-ANSWER_S = 10.0  # for how long a call waits for the ranks
 MASKS = {"salt": BY_SALT, "adapter": BY_ADAPTER, "model": BY_MODEL}
 
 
@@ -36,35 +30,42 @@ class CacheMethods:
         self._runtime = runtime
 
     async def Lookup(self, request: pb.LookupRequest, caller: Caller) -> pb.LookupResponse:
-        footprint, response = self._runtime.core.footprint, pb.LookupResponse()
+        model, directory, response = self._runtime.model, self._runtime.core.cluster.directory, pb.LookupResponse()
         hashed = self._hashed_for_ranks(request.prompt, caller)
-        prefixes = {model: Prefix.whole(one.keys, footprint) for model, one in hashed.items()}
-        for index, rank in sorted(self._runtime.core.ranks.items()):
-            device, host, disk = cached_tokens(prefixes[rank.model], footprint, rank.tiers)
+        matches = {
+            key: directory.match(Prefix.whole(one.keys, model.footprint), model.footprint)
+            for key, one in hashed.items()
+        }
+        for index, rank in sorted(model.ranks.all.items()):
+            device, host, disk = rank.cached_tokens(matches[rank.model_key])
             response.hits.add(rank=index, cached=pb.CachedTokens(device=device, host=host - device, disk=disk - host))
         return response
 
     async def Prefetch(self, request: pb.PromptRequest, caller: Caller) -> pb.PrefetchResponse:
-        scope, hashed = self._hashed(request.prompt, caller)
-        control = self._runtime.core.control
-        if (rank := control.richest(hashed.keys)[0]) and rank.node.state.disk.total:
-            await self._wait(control.stage(scope, hashed.keys, rank.node))
-        task = control.prefetch(scope, hashed.keys, rank)
+        runtime, cache_ops = self._runtime, self._runtime.core.cache_ops
+        runtime.check_hosted()
+        scope, hashed = runtime.rules.hashed(caller.tenant, request.prompt)
+        if (rank := runtime.model.best_hit(hashed.keys)[0]) is None:
+            raise error_for(StatusCode.UNAVAILABLE, "no rank is running")
+        if rank.node.state.disk.total:
+            await runtime.wait_for(cache_ops.stage(scope, hashed.keys, rank))
+        task = cache_ops.prefetch(scope, hashed.keys, rank)
         del request, hashed
         if task.skipped:
             raise error_for(
                 StatusCode.RESOURCE_EXHAUSTED, "the rank has too many of your calls to do. Try again later."
             )
-        await self._finish("prefetch", task)
-        if rank and (outcome := task.outcomes.get(rank.index)):
+        await self._runtime.wait_for(task, "prefetch")
+        if outcome := task.outcomes.get(rank.index):
             return pb.PrefetchResponse(rank=rank.index, device_tokens=outcome.tokens, moved_bytes=outcome.device_bytes)
         raise error_for(StatusCode.UNAVAILABLE, "no rank has answered")
 
     async def Offload(self, request: pb.PromptRequest, caller: Caller) -> pb.OffloadResponse:
-        scope, hashed = self._hashed(request.prompt, caller)
-        task = self._runtime.core.control.offload(scope, hashed.keys)
+        self._runtime.check_hosted()
+        scope, hashed = self._runtime.rules.hashed(caller.tenant, request.prompt)
+        task = self._runtime.core.cache_ops.offload(scope, hashed.keys)
         del request, hashed
-        await self._finish("offload", task)
+        await self._runtime.wait_for(task, "offload")
         return pb.OffloadResponse(moved_bytes=task.device_bytes, unanswered_ranks=task.unanswered)
 
     async def Retain(self, request: pb.RetainRequest, caller: Caller) -> pb.RetainResponse:
@@ -74,13 +75,14 @@ class CacheMethods:
         for first, second in pairwise(ranges):
             if second.start < first.end:
                 raise invalid(f"the ranges that start at {first.start:,} and {second.start:,} overlap.")
+        retention, block_size = self._runtime.core.cache_ops.retention, self._runtime.model.footprint.block_size
         for one in hashed:
-            blocks = self._runtime.core.control.retention.retain(caller.tenant, one, ranges, time.monotonic())
+            blocks = retention.retain(caller.tenant, one, ranges, block_size, time.monotonic())
             if isinstance(blocks, str):
                 raise error_for(StatusCode.RESOURCE_EXHAUSTED, blocks)
             response = pb.RetainResponse(blocks=blocks)
         self._runtime.request_log.controlled("retain")
-        self._runtime.poke()
+        self._runtime.poll_soon()
         return response
 
     async def Invalidate(self, request: pb.InvalidateRequest, caller: Caller) -> pb.InvalidateResponse:
@@ -91,11 +93,11 @@ class CacheMethods:
         if what == "model":
             if caller.tenant != OPERATOR:
                 raise error_for(StatusCode.PERMISSION_DENIED, "to invalidate by model needs the operator's token.")
-            if request.model != runtime.model:
+            if request.model not in (runtime.model.name, runtime.model_path or None):
                 raise error_for(StatusCode.NOT_FOUND, "the service runs another model. Describe gives its name.")
             log.info("the operator has invalidated the whole cache")
-        task = runtime.core.control.invalidate(scope, MASKS[what], time.monotonic())
-        await self._finish("invalidate", task)
+        task = runtime.core.cache_ops.invalidate(scope, MASKS[what], time.monotonic())
+        await self._runtime.wait_for(task, "invalidate")
         if not task.recorded:
             raise error_for(
                 StatusCode.UNAVAILABLE,
@@ -104,29 +106,14 @@ class CacheMethods:
         freed = {"device_bytes": task.device_bytes, "host_bytes": task.host_bytes, "disk_bytes": task.disk_bytes}
         return pb.InvalidateResponse(**freed, unanswered_ranks=task.unanswered)
 
-    def _hashed(self, prompt: pb.Prompt, caller: Caller) -> tuple[Scope, Request]:
-        scope = self._runtime.rules.scope(caller.tenant, prompt)
-        return scope, self._runtime.rules.request(0, scope, prompt, 1)
-
     def _hashed_for_ranks(self, prompt: pb.Prompt, caller: Caller) -> dict[Key | None, Request]:
-        """By `RankView.model`: ranks have different weights while they are updated one after the other."""
-        rules, models = self._runtime.rules, {rank.model for rank in self._runtime.core.ranks.values()} or {None}
+        """Hash a prompt for each `RankView.model_key`. Those differ while ranks are updated one after the other."""
+        rules, models = (
+            self._runtime.rules,
+            {rank.model_key for rank in self._runtime.core.cluster.ranks.values()} or {None},
+        )
         scope = rules.scope(caller.tenant, prompt)
         return {model: rules.request(0, scope._replace(model=model or scope.model), prompt, 1) for model in models}
-
-    async def _finish(self, method: str, task: Task) -> None:
-        try:
-            await self._wait(task)
-        finally:  # it goes on even if the caller has hung up
-            self._runtime.request_log.controlled(method, task.device_bytes + task.host_bytes + task.disk_bytes)
-
-    async def _wait(self, task: Task) -> None:
-        done = asyncio.Event()
-        task.then = done.set
-        self._runtime.poke()
-        if task.waiting:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(done.wait(), ANSWER_S)
 
 
 def _range(message: pb.RetainRequest.Range, tokens: int) -> Range:

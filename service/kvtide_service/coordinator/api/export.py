@@ -11,8 +11,7 @@ import numpy as np
 from grpc import StatusCode
 from xxhash import xxh3_128
 
-from kvtide.core.coordinator.placement import NodeView
-from kvtide.core.coordinator.prefix_directory import cached_tokens
+from kvtide.core.coordinator.cluster import NodeView
 from kvtide.core.host.batches import batches
 from kvtide.core.packing import PackedFormat
 from kvtide.core.pages.keys import Key, group_of
@@ -23,7 +22,6 @@ from kvtide.transfer.codec import unpack
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.errors import KVTideError, error_for, invalid
 from kvtide_service.coordinator.api.auth import Caller
-from kvtide_service.coordinator.api.cache import CacheMethods
 from kvtide_service.coordinator.runtime import Runtime
 from kvtide_service.limits import HANDOVER_S, MAX_HANDOVERS, MAX_HANDOVERS_PER_TENANT, PART_BYTES
 from kvtide_service.net.page_stream import PageStream
@@ -33,27 +31,32 @@ T = TypeVar("T")
 PIECE_BYTES = 8 << 20
 
 
-class HandoverMethods(CacheMethods):
+class HandoverMethods:
     """The stream has the pages that a sequence needs to go on from the prefix's end: raw, and block after block.
 
     They cross to and from the host tier a piece at a time, so that it never holds a slot for a slow caller.
     """
 
     def __init__(self, runtime: Runtime) -> None:
-        super().__init__(runtime)
+        self._runtime = runtime
         self._threads = ThreadPoolExecutor(MAX_HANDOVERS, "kvtide-handover")
         self._handovers: Counter[str] = Counter()
 
     async def Export(self, request: pb.PromptRequest, caller: Caller) -> None:
-        core, (scope, hashed) = self._runtime.core, self._hashed(request.prompt, caller)
-        rank, tokens = core.control.richest(hashed.keys)
+        self._runtime.check_hosted()
+        core, model = self._runtime.core, self._runtime.model
+        scope, hashed = self._runtime.rules.hashed(caller.tenant, request.prompt)
+        rank, tokens = model.best_hit(hashed.keys)
         if rank is None or not tokens:
             await caller.write(pb.KVPart(header=self._header(request.prompt, hashed, 0)))
             return
         with self._turn(caller.tenant, node := rank.node) as stack:
-            await self._finish("export", core.control.copy_out(scope, hashed.keys, rank))
-            await self._wait(core.control.stage(scope, hashed.keys, node))  # its answer comes behind the tier's news
-            _, tokens = cached_tokens(Prefix.whole(hashed.keys, core.footprint), core.footprint, rank.tiers[1:])
+            await self._runtime.wait_for(core.cache_ops.copy_out(scope, hashed.keys, rank), "export")
+            await self._runtime.wait_for(
+                core.cache_ops.stage(scope, hashed.keys, rank)
+            )  # it is answered after the new keys
+            match = core.cluster.directory.match(Prefix.whole(hashed.keys, model.footprint), model.footprint)
+            tokens = match.tokens(node.host_tier | node.disk_tier)
             pages, header = await self._connect(stack, node), self._header(request.prompt, hashed, tokens)
             keys, digest = self._needed(hashed, tokens), _digest(header)
             await _soon(caller.write(pb.KVPart(header=header)))
@@ -61,17 +64,20 @@ class HandoverMethods(CacheMethods):
                 await _soon(_write(caller, await self._run(self._fetch_raw, pages, keys[piece]), digest))
 
     async def Import(self, parts: AsyncIterator[pb.KVPart], caller: Caller) -> pb.ImportResponse:
-        runtime, footprint, first = self._runtime, self._runtime.core.footprint, await _soon(anext(parts, None))
+        self._runtime.check_hosted()
+        runtime, footprint, first = self._runtime, self._runtime.model.footprint, await _soon(anext(parts, None))
         if first is None or not first.HasField("header") or first.data:
             raise invalid("the first part must have the header, and no data.")
         self._check(header := first.header)
         if not (header.prompt.packed_tokens or header.prompt.token_ids):
             return pb.ImportResponse()
-        scope, hashed = self._hashed(header.prompt, caller)
+        scope, hashed = runtime.rules.hashed(caller.tenant, header.prompt)
         if len(hashed.tokens) != len(hashed.keys) * footprint.block_size:
             raise invalid("the header's prompt is not whole blocks, or the service runs with --no-prefix-reuse.")
         open_ranks = [
-            rank for rank in runtime.core.ranks.values() if rank.node.state.host.total and not rank.node.draining
+            rank
+            for rank in runtime.core.cluster.ranks.values()
+            if rank.node.state.host.total and not rank.node.draining
         ]
         if not open_ranks:
             raise error_for(StatusCode.UNAVAILABLE, "no node has a host tier to import into")
@@ -112,11 +118,11 @@ class HandoverMethods(CacheMethods):
         return stack.enter_context(closing(await self._run(PageStream.to, Endpoint(*node.address), HANDOVER_S)))
 
     def _needed(self, hashed: Request, tokens: int) -> list[Key]:
-        footprint = self._runtime.core.footprint
+        footprint = self._runtime.model.footprint
         return Prefix.whole(hashed.keys, footprint).select(footprint.live(tokens))
 
     def _sizes(self, keys: list[Key]) -> list[int]:
-        return [self._runtime.core.footprint.page_bytes[group_of(key)] for key in keys]
+        return [self._runtime.model.footprint.page_bytes[group_of(key)] for key in keys]
 
     def _fetch_raw(self, pages: PageStream, keys: list[Key]) -> bytes:
         pages.send_message(Fetch(keys))
@@ -131,15 +137,15 @@ class HandoverMethods(CacheMethods):
 
     def _header(self, asked: pb.Prompt, hashed: Request, tokens: int) -> pb.KVHeader:
         prompt = pb.Prompt(packed_tokens=hashed.tokens[:tokens].tobytes(), salt=asked.salt, adapter=asked.adapter)
-        return pb.KVHeader(prompt=prompt, model_key=self._runtime.rules.model_key, layout=self._layout())
+        return pb.KVHeader(prompt=prompt, model_key=self._runtime.model.model_key, layout=self._layout())
 
     def _layout(self) -> str:
-        layout = self._runtime.core.footprint.layout
+        layout = self._runtime.model.footprint.layout
         pages = " + ".join(f"{size:,}" for size in layout.page_bytes)
         return f"{layout.kv_dtype} KV in blocks of {layout.block_size} tokens, with pages of {pages} bytes"
 
     def _check(self, header: pb.KVHeader) -> None:
-        if header.model_key != self._runtime.rules.model_key:
+        if header.model_key != self._runtime.rules.model.model_key:
             theirs, ours = header.layout[:200], self._layout()
             cause = "comes from other weights or model settings" if theirs == ours else f"is {theirs!r}, not {ours}"
             raise error_for(StatusCode.FAILED_PRECONDITION, f"the export does not fit this service: it {cause}.")

@@ -2,8 +2,8 @@
 
 import time
 
-from kvtide.core.coordinator.hit_stats import MISSES, TIERS
-from kvtide.core.coordinator.placement import RankView
+from kvtide.core.coordinator.cluster import RankView
+from kvtide.core.coordinator.hit_stats import MISSES, TIERS, HitStats
 from kvtide.core.pages.pool import Usage
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.coordinator.observe.faults import faults_of
@@ -11,40 +11,42 @@ from kvtide_service.coordinator.runtime import Runtime
 
 
 def status_of(runtime: Runtime) -> pb.StatusResponse:
-    core, layout, now_s = runtime.core, runtime.core.footprint.layout, time.monotonic()
+    core, now_s = runtime.core, time.monotonic()
     waiting = (
         pb.Waiting(
             request_id=runtime.calls.by_handle[entry.handle].request_id,
             tenant=runtime.calls.by_handle[entry.handle].tenant,
-            waited_s=now_s - entry.waiting_since_s,
+            waited_s=now_s - entry.timing.waiting_since_s,
             explanation=wait.explain(),
             **wait._asdict(),
         )
-        for entry, wait in core.waits()
+        for model in core.models
+        for entry, wait in model.waits()
     )
     up = set(runtime.watchdog.ranks_up(now_s))
-    return pb.StatusResponse(
+    status = pb.StatusResponse(
         ready=runtime.ready,
-        model=runtime.model,
         policy=runtime.settings.policy,
-        block_size=layout.block_size,
-        bytes_per_token=layout.bytes_per_token,
         incarnation=runtime.incarnation,
-        ranks=[_rank(runtime, rank, index in up) for index, rank in sorted(core.ranks.items())],
-        nodes=[_node(runtime, node) for node in sorted(runtime.budgets.keys() & core.nodes)],
+        ranks=[_rank(runtime, rank, index in up) for index, rank in sorted(core.cluster.ranks.items())],
+        nodes=[_node(runtime, node) for node in sorted(runtime.budgets.keys() & core.cluster.nodes)],
         drained_nodes=sorted(runtime.drains.keys() - runtime.budgets.keys()),
         waiting=waiting,
         stalled_s=runtime.watchdog.stalled_s(now_s),
         counters=core.counters,
-        cache=_cache(runtime),
+        cache=pb.CacheStatus(eviction=runtime.settings.eviction),
         faults=faults_of(runtime),
     )
+    for model in core.models:
+        status.model = model.name
+        status.block_size = model.footprint.block_size
+        status.bytes_per_token = model.footprint.layout.bytes_per_token
+        status.cache.MergeFrom(_cache(model.hit_stats))
+    return status
 
 
-def _cache(runtime: Runtime) -> pb.CacheStatus:
-    hit_stats = runtime.core.hit_stats
+def _cache(hit_stats: HitStats) -> pb.CacheStatus:
     return pb.CacheStatus(
-        eviction=runtime.settings.eviction,
         hit_rate=hit_stats.hit_rate,
         hit_tokens={tier: hit_stats.tokens[tier] for tier in TIERS},
         missed_tokens={reason: hit_stats.tokens[reason] for reason in MISSES},
@@ -61,7 +63,7 @@ def _rank(runtime: Runtime, rank: RankView, up: bool) -> pb.RankStatus:
         rank=rank.index,
         node=rank.node.name,
         incarnation=rank.incarnation,
-        pid=runtime.pids[rank.index],
+        pid=rank.pid,
         device=_usage(rank.state.device),
         max_tokens=rank.max_tokens,
         running=rank.state.running,
@@ -70,18 +72,19 @@ def _rank(runtime: Runtime, rank: RankView, up: bool) -> pb.RankStatus:
         grant_bytes=rank.state.grant_bytes,
         counters=rank.state.counters,
         up=up,
-        weights=runtime.weights_of(rank.index),
-        address=runtime.address_of(rank.index)[0],
+        weights=runtime.known_rules.weights_identity(rank) if runtime.known_rules else "",
+        address=rank.address,
+        unavailable=rank.state.unavailable,
     )
 
 
 def _node(runtime: Runtime, name: str) -> pb.NodeStatus:
-    node, budget = runtime.core.nodes[name], runtime.budgets[name].budget
+    node, budget = runtime.core.cluster.nodes[name], runtime.budgets[name].budget
     explanation = runtime.budgets[name].explain(node.state.committed_bytes)
     return pb.NodeStatus(
         node=name,
         incarnation=node.incarnation,
-        pid=runtime.pids.get(name),
+        pid=node.pid,
         host=_usage(node.state.host),
         disk=_usage(node.state.disk),
         draining=node.draining,

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from grpc import StatusCode
 
-from kvtide.core.coordinator.queue import RequestState
+from kvtide.core.coordinator.request_state import RequestState
 from kvtide.core.protocol.request import Request
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.errors import KVTideError, error_for
@@ -38,7 +38,7 @@ class ResponseStream:
 
 @dataclass(slots=True, eq=False)
 class Call:
-    outlet: ResponseStream
+    stream: ResponseStream
     tenant: str
     number: int = 0  # on a multiplexed stream
     request_id: str = ""

@@ -1,25 +1,28 @@
-"""The edge: a client's message becomes a request, or INVALID_ARGUMENT. Nothing unchecked reaches a rank."""
+"""Turning a client's message into a request, or into INVALID_ARGUMENT. Nothing unchecked reaches a rank."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass
 from hashlib import sha256
 
 import numpy as np
 
 from kvtide.core.batch import Sampling
-from kvtide.core.coordinator.epochs import Epochs
-from kvtide.core.coordinator.queue import Scope
+from kvtide.core.coordinator.cluster import RankView
+from kvtide.core.coordinator.coordinator import Coordinator
+from kvtide.core.coordinator.served_model import ServedModel
 from kvtide.core.pages.arrays import Tokens
 from kvtide.core.pages.keys import Key, digest
+from kvtide.core.protocol.epochs import Scope
 from kvtide.core.protocol.request import MAX_STOP_TOKENS, Request, carried_on, new_request
 from kvtide.core.protocol.shifts import shift_range
 from kvtide.errors import InputError
 from kvtide.layout.groups import Layout
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.errors import invalid
+from kvtide_service.coordinator.api.tenants import OPERATOR
 from kvtide_service.limits import MAX_NAME_BYTES, MAX_NEW_TOKENS
+from kvtide_service.net.wire import RankHello
 
 
 def short_identity(key: Key) -> str:
@@ -39,44 +42,52 @@ def check_name(name: str, value: str) -> None:
 
 @dataclass(frozen=True)
 class Rules:
-    """What the service's model allows."""
+    """Checks a client's messages against a served model, and makes requests of them."""
 
-    layout: Layout
-    model_key: Key
-    eos_tokens: tuple[int, ...]
-    cannot_shift: str
-    reuse: bool
-    epochs: Epochs
-    tokenizer: bytes = field(default=b"", kw_only=True)  # from `tokenizer_digest`
-    weights: bytes = field(default=b"", kw_only=True)  # as in a RankHello
-    applies_adapters: bool = field(default=True, kw_only=True)
+    core: Coordinator
+    model: ServedModel
+    hosted: RankHello | None = None  # of its first rank, unless its engines are behind connectors
+    reuse: bool = True
 
-    @cached_property
-    def weights_identity(self) -> str:
-        return short_identity(self.weights or self.model_key)
+    @property
+    def layout(self) -> Layout:
+        return self.model.footprint.layout
 
-    @cached_property
+    @property
     def tokenizer_identity(self) -> str:
         """A model that comes with no tokenizer is known by the size of its vocabulary."""
-        return short_identity(self.tokenizer or digest(b"%d" % self.layout.vocab_size))
+        return short_identity(self.model.tokenizer or digest(b"%d" % self.layout.vocab_size))
+
+    def weights_identity(self, rank: RankView | None = None) -> str:
+        key = rank.model_key if rank else None
+        return short_identity(key or (self.hosted.weights if self.hosted else b"") or self.model.model_key)
 
     def scope(self, tenant: str, names: pb.Prompt | pb.InvalidateRequest) -> Scope:
-        """Every key descends from the tenant's name, so no prompt or salt arrives at another tenant's."""
+        """Every key descends from the tenant's name, so no prompt or salt arrives at another tenant's keys.
+
+        Behind a connector the salt is the one that the engine is to be given, since the connector hashes that.
+        """
         check_name("salt", names.salt)
         check_name("adapter", names.adapter)
-        if names.adapter and isinstance(names, pb.Prompt) and not self.applies_adapters:
+        if self.hosted and names.adapter and isinstance(names, pb.Prompt):
             raise invalid(
                 "adapter is set, but a hosted engine applies no adapters, so the answer would be the base model's. "
                 "To keep prompts' KV apart, set salt."
             )
-        return Scope(tenant, names.salt, names.adapter, self.model_key)
+        salt = names.salt if self.hosted or tenant == OPERATOR else self.core.key_states.cache_salt(tenant, names.salt)
+        return Scope(tenant, salt, names.adapter, self.model.model_key, self.model.adapters.get(names.adapter, b""))
+
+    def hashed(self, tenant: str, prompt: pb.Prompt) -> tuple[Scope, Request]:
+        """Return the keys of a prompt, for a call that generates nothing."""
+        scope = self.scope(tenant, prompt)
+        return scope, self.request(0, scope, prompt, 1)
 
     def request(self, handle: int, scope: Scope, prompt: pb.Prompt, max_new_tokens: int) -> Request:
         self._check_tokenizer(prompt)
         within("max_new_tokens", max_new_tokens, 1, MAX_NEW_TOKENS)
-        tokens, root = self._prompt_tokens(prompt), self.epochs.root(scope)
+        tokens, root = self._prompt_tokens(prompt), self.core.epochs.root(scope)
         request = new_request(handle, tokens, max_new_tokens, root, self.layout.block_size, reuse=self.reuse)
-        return request._replace(label=self.epochs.label(scope))
+        return request._replace(label=self.core.epochs.label(scope))
 
     def generation(self, handle: int, scope: Scope, message: pb.GenerateRequest, request_id: str) -> Request:
         self._check_tokenizer(message.prompt)
@@ -89,7 +100,7 @@ class Rules:
             message.max_new_tokens, MAX_NEW_TOKENS if message.HasField("shift_keep") else self.layout.max_seq_len
         )
         within("the number of tokens received", len(message.received), 0, most * message.resend)
-        eos = () if message.ignore_eos else self.eos_tokens
+        eos = self.hosted.eos_tokens if self.hosted and not message.ignore_eos else ()
         within("the number of stop tokens", len(message.stop_tokens), 0, MAX_STOP_TOKENS - len(eos))
         self._tokens("stop_tokens", message.stop_tokens)
         seed = message.seed if message.HasField("seed") else int.from_bytes(sha256(request_id.encode()).digest()[:8])
@@ -134,8 +145,8 @@ class Rules:
         return tokens
 
     def _keep(self, keep: int) -> int:
-        if self.cannot_shift:
-            raise invalid(self.cannot_shift)
+        if self.hosted and self.hosted.cannot_shift:
+            raise invalid(self.hosted.cannot_shift)
         try:
             shift_range(self.layout, keep)
         except InputError as error:

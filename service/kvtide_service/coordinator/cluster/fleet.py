@@ -4,7 +4,6 @@ import asyncio
 import logging
 import time
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import ray
@@ -24,7 +23,6 @@ from kvtide_service.coordinator.cluster.topology import (
     place_ranks,
     wait_for_nodes,
 )
-from kvtide_service.coordinator.engines import NO_MODEL, EngineRuntime
 from kvtide_service.coordinator.runtime import Runtime
 from kvtide_service.settings.config import Settings
 from kvtide_service.settings.sizing import Model
@@ -38,9 +36,12 @@ ADOPT_S = 10.0  # for how long a new coordinator waits for the actors that it ta
 
 
 class Fleet:
-    def __init__(self, settings: Settings, model: Model, runtime: Runtime, name: str) -> None:
-        self._settings, self._model, self._runtime, self._name = settings, model, runtime, name
-        self._sites: dict[str, NodeActors] = {}
+    def __init__(self, settings: Settings, model: Model | None, runtime: Runtime, name: str) -> None:
+        self._settings = settings
+        self._model = model
+        self._runtime = runtime
+        self._name = name
+        self._nodes: dict[str, NodeActors] = {}
         self._joining: dict[str, asyncio.Task[None]] = {}
         self._largest: Node  # of those that it starts with: a newcomer gets as many ranks
 
@@ -48,7 +49,7 @@ class Fleet:
         """Returns once every rank can take requests. Raises InputError for whatever a rank refuses."""
         settings, runtime = self._settings, self._runtime
         await self._take_over()
-        if self._sites:
+        if self._nodes:
             with suppress(TimeoutError):
                 await asyncio.wait_for(runtime.all_connected(self._ranks()), ADOPT_S)
         else:
@@ -65,23 +66,21 @@ class Fleet:
                 raise InputError("a rank or a host tier has died while starting. Check its node's memory.") from None
             await runtime.all_connected(self._ranks())
         runtime.expected_ranks = self._ranks()
-        self._largest = max((site.node for site in self._sites.values()), key=lambda node: len(node.ranks))
+        self._largest = max((on_node.node for on_node in self._nodes.values()), key=lambda node: len(node.ranks))
         runtime.begin()
 
     async def watch(self) -> None:
         """Raises if the fleet cannot go on. Ray restarts an actor only on its own node, so the rest is done here."""
         runtime = self._runtime
         while True:
-            started = {name: site.actor_names for name, site in self._sites.items()}
-            actors, found = (
-                set(await asyncio.to_thread(ray.util.list_named_actors)),
-                await asyncio.to_thread(live_nodes),
-            )
-            for name, site in list(self._sites.items()):
-                site.check()
+            started = {name: on_node.actor_names for name, on_node in self._nodes.items()}
+            actors = set(await asyncio.to_thread(ray.util.list_named_actors))
+            found = await asyncio.to_thread(live_nodes)
+            for name, on_node in list(self._nodes.items()):
+                on_node.check()
                 if name not in found:
                     log.warning("lost node %s; its requests go on elsewhere", name[:8])
-                    if site.node.ranks:
+                    if on_node.node.ranks:
                         runtime.faults["node", name] = "Ray has lost it, and no other node has taken its ranks"
                     await self._remove(name)
                 elif started.get(name, set()) - actors:
@@ -89,10 +88,10 @@ class Fleet:
                     await self._remove(name)
                 elif name in runtime.drains and (time.monotonic() > runtime.drains[name] or runtime.core.is_idle(name)):
                     log.info("node %s is drained", name[:8])
-                    runtime.expected_ranks -= len(site.node.ranks)
+                    runtime.expected_ranks -= len(on_node.node.ranks)
                     await self._remove(name)
             runtime.drains = {name: deadline_s for name, deadline_s in runtime.drains.items() if name in found}
-            for name in found.keys() - self._sites.keys() - runtime.drains.keys():
+            for name in found.keys() - self._nodes.keys() - runtime.drains.keys():
                 if node := self._newcomer(name, found[name]):
                     self._joining[name] = asyncio.create_task(self._join(self._add(node)))
             is_whole = self._ranks() >= runtime.expected_ranks
@@ -105,62 +104,89 @@ class Fleet:
         """Stop without a call to Ray, which has failed. Actors that live on are left for the next coordinator."""
         for joining in self._joining.values():
             joining.cancel()
-        await asyncio.gather(*(site.disconnect() for site in self._sites.values()))
+        await asyncio.gather(*(on_node.disconnect() for on_node in self._nodes.values()))
 
     async def stop(self) -> None:
-        await asyncio.gather(*map(self._remove, list(self._sites)))
+        await asyncio.gather(*map(self._remove, list(self._nodes)))
 
     async def _place(self) -> list[Node]:
-        return place_ranks(self._settings.ranks, self._settings.device, embedded=self._settings.ray_address is None)
+        settings = self._settings
+        if settings.hosts_engine:
+            return place_ranks(settings.ranks, settings.device, embedded=settings.ray_address is None)
+        while self._model is None:
+            await self._listen_for_engine()
+        return list(self._engine_nodes(await asyncio.to_thread(live_nodes)).values())
+
+    async def _listen_for_engine(self) -> None:
+        """A host tier is cut for a model's pages, so none starts until some engine has said what it runs."""
+        listen: Any = ray.remote(num_cpus=0)(first_engine)
+        nodes = self._engine_nodes(await asyncio.to_thread(live_nodes))
+        places = (NodeAffinitySchedulingStrategy(name, soft=False) for name in nodes)
+        calls = (listen.options(scheduling_strategy=at).remote(self._settings.socket, LISTEN_S) for at in places)
+        for heard in await asyncio.gather(asyncio.sleep(0 if nodes else WATCH_S), *calls, return_exceptions=True):
+            if isinstance(heard, RayTaskError):
+                raise heard
+            if isinstance(heard, ModelInfo):  # and any other error is a node that has gone
+                self._runs(Model(heard.paging.layout(), "fp16", heard))
+
+    def _engine_nodes(self, found: dict[str, dict[str, float]]) -> dict[str, Node]:
+        return engine_nodes(found, embedded=self._settings.ray_address is None)
 
     def _newcomer(self, name: str, resources: dict[str, float]) -> Node | None:
-        in_use = [site.node for site in self._sites.values()]
+        if not self._settings.hosts_engine:
+            return self._engine_nodes({name: resources}).get(name)
+        in_use = [on_node.node for on_node in self._nodes.values()]
         return newcomer(name, resources, in_use, self._largest, self._settings.ranks)
 
     def _runs(self, model: Model) -> bool:
+        """Whether this is the service's model. Under --engine none, the first that it hears of is."""
+        if self._model is None:
+            self._model = model
+            self._runtime.serve(model)
         return model == self._model
 
     def _ranks(self) -> int:
-        return sum(len(site.node.ranks) for site in self._sites.values())
+        return sum(len(on_node.node.ranks) for on_node in self._nodes.values())
 
     def _add(self, node: Node) -> NodeActors:
-        site = self._sites[node.id] = NodeActors(node, self._settings, self._model, self._runtime, self._name)
-        return site
+        assert self._model
+        on_node = self._nodes[node.id] = NodeActors(node, self._settings, self._model, self._runtime, self._name)
+        return on_node
 
     async def _remove(self, name: str) -> None:
         if joining := self._joining.pop(name, None):
             joining.cancel()
-        if site := self._sites.pop(name, None):
-            await site.stop()
+        if on_node := self._nodes.pop(name, None):
+            await on_node.stop()
 
-    async def _join(self, site: NodeActors) -> None:
-        log.info("node %s has joined", site.node.id[:8])
+    async def _join(self, on_node: NodeActors) -> None:
+        log.info("node %s has joined", on_node.node.id[:8])
         try:
-            await site.start(self._runtime.host_size)
+            await on_node.start(self._runtime.host_size)
             self._runtime.expected_ranks = max(self._runtime.expected_ranks, self._ranks())
-            self._runtime.faults.pop(("node", site.node.id), None)
+            self._runtime.faults.pop(("node", on_node.node.id), None)
         except (RayError, InputError) as error:
             cause = getattr(error, "cause", None) or error
-            log.error("cannot start ranks on node %s: %s", site.node.id[:8], cause)
-            self._runtime.faults["node", site.node.id] = f"it cannot start: {first_line(cause)}"
-            await site.stop()
+            log.error("cannot start ranks on node %s: %s", on_node.node.id[:8], cause)
+            self._runtime.faults["node", on_node.node.id] = f"it cannot start: {first_line(cause)}"
+            await on_node.stop()
             await asyncio.sleep(REJOIN_S)
-            del self._sites[site.node.id]
-        del self._joining[site.node.id]
+            del self._nodes[on_node.node.id]
+        del self._joining[on_node.node.id]
 
     async def _take_over(self) -> None:
         """Adopt what a coordinator with these settings has left running, and clear away the rest."""
         actors = [name for name in ray.util.list_named_actors() if name.startswith(f"{self._name}/")]
         settings = settings_of(self._settings)
-        notes = [asyncio.wait_for(_note(name), ADOPT_S) for name in actors if name.endswith("/host")]
-        for node_plan in await asyncio.gather(*notes, return_exceptions=True):
+        plans = [asyncio.wait_for(_plan_of(name), ADOPT_S) for name in actors if name.endswith("/host")]
+        for node_plan in await asyncio.gather(*plans, return_exceptions=True):
             if isinstance(node_plan, NodePlan) and node_plan.settings == settings and self._runs(node_plan.model):
                 try:
                     self._add(node_plan.node).adopt(node_plan)
                     log.info("node %s is taken over from the last coordinator", node_plan.node.id[:8])
                 except ValueError:
-                    del self._sites[node_plan.node.id]
-        kept = tuple(site.name for site in self._sites.values())
+                    del self._nodes[node_plan.node.id]
+        kept = tuple(on_node.name for on_node in self._nodes.values())
         for name in actors:
             if not name.startswith(kept):
                 with suppress(ValueError):
@@ -171,36 +197,5 @@ class Fleet:
                     remove_placement_group(get_placement_group(group["name"]))
 
 
-class EngineFleet(Fleet):
-    """A host tier on every node. Its model is the first engine's, or that of the host tiers that it takes over."""
-
-    def __init__(self, settings: Settings, runtime: EngineRuntime, name: str) -> None:
-        super().__init__(settings, NO_MODEL, runtime, name)
-        self._adopt, self._nodes = runtime.adopt, partial(engine_nodes, embedded=settings.ray_address is None)
-
-    async def _place(self) -> list[Node]:
-        listen: Any = ray.remote(num_cpus=0)(first_engine)
-        while True:
-            nodes = self._nodes(await asyncio.to_thread(live_nodes))
-            if self._model is not NO_MODEL:
-                return list(nodes.values())
-            places = (NodeAffinitySchedulingStrategy(name, soft=False) for name in nodes)
-            calls = (listen.options(scheduling_strategy=at).remote(self._settings.socket, LISTEN_S) for at in places)
-            for heard in await asyncio.gather(asyncio.sleep(WATCH_S * (not nodes)), *calls, return_exceptions=True):
-                if isinstance(heard, RayTaskError):
-                    raise heard
-                if isinstance(heard, ModelInfo):  # and any other error is a node that has gone
-                    self._runs(Model(heard.paging.layout(), NO_MODEL.dtype, heard))
-
-    def _newcomer(self, name: str, resources: dict[str, float]) -> Node | None:
-        return self._nodes({name: resources}).get(name)
-
-    def _runs(self, model: Model) -> bool:
-        if self._model is NO_MODEL and model.served:
-            self._model = model
-            self._adopt(model.served)
-        return super()._runs(model)
-
-
-async def _note(name: str) -> object:
+async def _plan_of(name: str) -> object:
     return await ray.get_actor(name).note.options(max_task_retries=-1).remote()

@@ -64,23 +64,23 @@ class NodeActors:
         self._load = settings.engine, settings.model, model.dtype, self._device, threads
         self._group: PlacementGroup | None = None
         self._actors: dict[str, Any] = {}
-        self._keepers: list[asyncio.Task[None]] = []
+        self._supervisors: list[asyncio.Task[None]] = []
 
     def check(self) -> None:
-        """Raises whatever has ended a keeper."""
-        for keeper in self._keepers:
-            if keeper.done():
-                keeper.result()
+        """Raises whatever has ended a supervisor."""
+        for supervisor in self._supervisors:
+            if supervisor.done():
+                supervisor.result()
 
     @property
     def actor_names(self) -> set[str]:
         """Once it has started."""
-        return {f"{self.name}/{name}" for name in self._actors} if self._keepers else set()
+        return {f"{self.name}/{name}" for name in self._actors} if self._supervisors else set()
 
     async def disconnect(self) -> None:
-        for keeper in self._keepers:
-            keeper.cancel()
-        await asyncio.gather(*self._keepers, return_exceptions=True)
+        for supervisor in self._supervisors:
+            supervisor.cancel()
+        await asyncio.gather(*self._supervisors, return_exceptions=True)
 
     async def stop(self) -> None:
         await self.disconnect()
@@ -189,7 +189,7 @@ class NodeActors:
             kept.append(
                 Supervisor(f"rank {index}", self._actors[f"rank/{index}"], start, serve, show, *patience, is_hung)
             )
-        self._keepers = [asyncio.create_task(one.keep()) for one in kept]
+        self._supervisors = [asyncio.create_task(one.keep()) for one in kept]
 
     def _show_fault(self, part: str, name: str, cause: str) -> None:
         if cause:

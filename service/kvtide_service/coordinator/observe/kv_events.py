@@ -4,21 +4,22 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import compress
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
+from kvtide.core.coordinator.cluster import RankView
 from kvtide.core.coordinator.coordinator import Coordinator
-from kvtide.core.coordinator.queue import Scope
+from kvtide.core.coordinator.outputs import KeyNotice, KeysChanged, Medium, PromptSeen, TiersReset
 from kvtide.core.pages.arrays import as_blocks
+from kvtide.core.pages.footprint import Footprint
 from kvtide.core.pages.keys import Key, group_of, link
 from kvtide.core.pages.pool import Change
+from kvtide.core.protocol.epochs import Scope
 from kvtide.core.protocol.prefix import Prefix
 from kvtide.core.protocol.rank import Output
 from kvtide.core.protocol.request import Request
 
-Medium = Literal["GPU", "CPU", "STORAGE"]
 Tier = tuple[int | str, Medium]  # of a rank or of a node
 KVEvent = dict[str, Any]  # as vLLM sends it
 Listener = Callable[[int, int, list[KVEvent]], None]  # takes a rank, a batch's sequence number and its events
@@ -70,33 +71,38 @@ class Events:
         self._ended: deque[tuple[float, int]] = deque()
         self._sweep_at = 0
 
+    @property
+    def _footprint(self) -> Footprint:
+        return self._core.models[0].footprint
+
     def learn(self, scope: Scope, request: Request) -> None:
-        size, keys, now_s = self._core.footprint.block_size, request.keys[: request.private_from], time.monotonic()
+        size, keys, now_s = self._footprint.block_size, request.keys[: request.private_from], time.monotonic()
         contents = as_blocks(request.tokens[: len(keys) * size], size).tolist()
         new = [key for key in keys if key not in self._blocks]
         for depth, (key, tokens) in enumerate(zip(keys, contents, strict=True)):
             self._blocks[key] = Block(keys[depth - 1] if depth else None, tokens, depth, scope, now_s)
-        prefix = Prefix.whole(new, self._core.footprint)
-        pages, prints = [page for some in prefix.keys for page in some], prefix.prints.ravel()
-        tiers: list[tuple[Tier, Any]] = [((index, "GPU"), rank.directory) for index, rank in self._core.ranks.items()]
-        for name, node in self._core.nodes.items():
-            tiers += [((name, "CPU"), node.directory), ((name, "STORAGE"), node.disk)]
-        for tier, directory in tiers:
-            if new and (there := directory.keys.has(prints)).any():
-                self.changed(tier, [Change(True, list(compress(pages, there.tolist())))])
+        cluster, present = self._core.cluster, defaultdict[Tier, list[Key]](list)
+        for page in Prefix.whole(new, self._footprint).keys_from(0):
+            for bit, owner in cluster.owners(cluster.directory.tiers_of(page)):
+                if isinstance(owner, RankView):
+                    present[owner.index, "GPU"].append(page)
+                else:
+                    present[owner.name, "CPU" if bit == owner.host_tier else "STORAGE"].append(page)
+        for tier, pages in present.items():
+            self.changed(tier, [Change(True, pages)])
         self._tidy(now_s)
 
     def started(self, scope: Scope, request: Request) -> None:
         self.learn(scope, request)
         if (depth := len(request.keys)) < request.private_from:
-            tail = request.tokens[depth * self._core.footprint.block_size :].tolist()
+            tail = request.tokens[depth * self._footprint.block_size :].tolist()
             self._answers[request.handle] = Answer(scope, request.keys[-1] if depth else request.root, depth, tail)
 
     def ended(self, handle: int) -> None:
         self._ended.append((time.monotonic(), handle))
 
     def generated(self, output: Output) -> None:
-        size, now_s = self._core.footprint.block_size, time.monotonic()
+        size, now_s = self._footprint.block_size, time.monotonic()
         for handle, token in zip(output.handles.repeat(output.counts).tolist(), output.tokens.tolist(), strict=True):
             if answer := self._answers.get(handle):
                 answer.tail.append(token)
@@ -116,20 +122,25 @@ class Events:
             for key in pages:
                 self._blocks[key[:32]].touched_s = now_s
             events += self._stored(pages, tier[1]) if stored else self._removed(pages, tier[1])
-        for index, rank in self._core.ranks.items():
-            if events and tier[0] in (index, rank.node.name):
-                self._publish(index, events)
+        if events and isinstance(tier[0], int):
+            self._publish(tier[0], events)
+        elif events and (node := self._core.cluster.nodes.get(str(tier[0]))):
+            for rank in node.ranks:
+                self._publish(rank.index, events)
 
-    def host_changed(self, node: str) -> None:
-        """Remove the blocks of a host tier that has gone or restarted."""
-        for tier in (node, "CPU"), (node, "STORAGE"):
-            self.changed(tier, [Change(False, list(self._announced[tier]))])
-            del self._announced[tier]
-
-    def rank_changed(self, index: int) -> None:
-        """Publish a snapshot of a rank that has gone or joined."""
-        self._announced.pop((index, "GPU"), None)
-        self._publish(index, self.snapshot(index))
+    def handle(self, notice: KeyNotice) -> None:
+        match notice:
+            case PromptSeen(entry):
+                self.learn(entry.scope, entry.request)
+            case KeysChanged(owner, medium, changes):
+                self.changed((owner, medium), changes)
+            case TiersReset(str(node)):
+                for tier in (node, "CPU"), (node, "STORAGE"):
+                    self.changed(tier, [Change(False, list(self._announced[tier]))])
+                    del self._announced[tier]
+            case TiersReset(int(index)):
+                self._announced.pop((index, "GPU"), None)
+                self._publish(index, self.snapshot(index))
 
     def restart_numbers(self, index: int) -> None:
         """Publish a snapshot of a rank as its batch number zero."""
@@ -137,15 +148,15 @@ class Events:
         self._publish(index, self.snapshot(index))
 
     def has_rank(self, index: int) -> bool:
-        return index in self._core.ranks
+        return index in self._core.cluster.ranks
 
     def snapshot(self, index: int) -> list[KVEvent]:
         """Events that bring any index of this rank up to date."""
         events: list[KVEvent] = [CLEARED]
-        if rank := self._core.ranks.get(index):
+        if rank := self._core.cluster.ranks.get(index):
             tiers: list[Tier] = [(index, "GPU"), (rank.node.name, "CPU"), (rank.node.name, "STORAGE")]
             stored = [event for tier in tiers for event in self._stored(self._announced[tier], tier[1])]
-            groups = self._core.footprint.layout.groups
+            groups = self._footprint.layout.groups
             # A window group may lack a block's parent, which the groups that keep every block then have announced.
             for group in sorted(range(len(groups)), key=lambda group: groups[group].kind not in ("full", "mla")):
                 events += _parents_first([event for event in stored if event.get("group_idx", 0) == group])
@@ -173,7 +184,7 @@ class Events:
                 "block_hashes": list(map(_hash, run)),
                 "parent_block_hash": parent and _hash(parent),
                 "token_ids": np.frombuffer(b"".join(block.tokens for block in blocks), np.uint32).tolist(),
-                "block_size": self._core.footprint.block_size,
+                "block_size": self._footprint.block_size,
                 "lora_id": None,
                 "medium": medium,
                 "lora_name": scope.adapter or None,
@@ -189,7 +200,7 @@ class Events:
 
     def _group(self, index: int, *, with_kind: bool = False) -> KVEvent:
         """The fields that name a group. A model with one group has none."""
-        groups = self._core.footprint.layout.groups
+        groups = self._footprint.layout.groups
         if len(groups) == 1:
             return {}
         fields: KVEvent = {"group_idx": index}

@@ -1,4 +1,4 @@
-"""The metrics that are read off the coordinator's state at each scrape. Those of events are in journal.py."""
+"""The metrics that are read off the coordinator's state at each scrape. Those of events are in request_log.py."""
 
 import time
 from collections import Counter
@@ -8,7 +8,7 @@ from typing import get_args
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from kvtide.core.coordinator.hit_stats import MISSES
+from kvtide.core.coordinator.hit_stats import MISSES, TIERS
 from kvtide.core.protocol.request import Cause
 from kvtide_service.coordinator.observe.faults import PARTS, faults_of
 from kvtide_service.coordinator.runtime import Runtime
@@ -25,10 +25,11 @@ RANK_COUNTERS = {
     "failed_requests": "Requests that made the engine raise, or whose shifted KV was lost.",
     "recomputed_tokens": "Tokens of suspended sequences whose KV was lost.",
     "failed_copies": "Copies that the mover reported as failed.",
-    "host_timeouts": "Asks that the host tier left unanswered.",
+    "host_timeouts": "Loads and stores that the host tier left unanswered.",
 }
 HOST_COUNTERS = {
     "refusals": "Offloads for which the host tier, or their tenant, had no room.",
+    "stored_bytes": "Bytes of pages that were stored in the host tier.",
     "reclaims": "Suspended sequences that lost borrowed room.",
     "disk_written_bytes": "Bytes of pages written to the disk.",
     "disk_read_bytes": "Bytes of pages read from the disk.",
@@ -55,17 +56,18 @@ class StateCollector(Collector):
 
     def _service(self) -> Iterator[Metric]:
         runtime, core, now_s = self._runtime, self._runtime.core, time.monotonic()
-        loads = [rank.state.context_tokens for rank in core.ranks.values()]
+        loads = [rank.state.context_tokens for rank in core.cluster.ranks.values()]
+        expected_ranks = runtime.expected_ranks + len(core.registry.engines)
         balance = sum(loads) / len(loads) / max(loads) if any(loads) else 1
         for name, text, value in (
             ("ready", "1 while a request can make progress.", runtime.ready),
             ("ranks_up", "Ranks that are connected and not silent.", len(runtime.watchdog.ranks_up(now_s))),
-            ("ranks_expected", "Ranks that the service started, and did not drain.", runtime.expected_ranks),
+            ("ranks_expected", "Ranks that the service started, and did not drain.", expected_ranks),
             ("stalled_seconds", "For how long work has waited with nothing moving.", runtime.watchdog.stalled_s(now_s)),
             ("balance_ratio", "Mean over max of the ranks' context tokens.", balance),
-            ("queue_limit", "Waiting requests beyond which new ones are refused.", core.max_queue),
+            ("queue_limit", "Waiting requests beyond which new ones are refused.", core.config.max_queue),
             ("request_memory_bytes", "The coordinator's memory for open requests.", runtime.calls.used_bytes.total()),
-            ("retained_blocks", "Blocks that Retain has set a priority for.", core.control.retention.blocks.total()),
+            ("retained_blocks", "Blocks that Retain has set a priority for.", core.cache_ops.retention.blocks.total()),
             (
                 "requests_without_lease_salt_total",
                 "Requests that reached an engine without a tenant's cache_salt, where there are tenants.",
@@ -76,12 +78,14 @@ class StateCollector(Collector):
             yield _metric(name, text, [({}, value)])
         failed = Counter(fault.part for fault in faults_of(runtime))
         yield _metric("faults", "Parts that do not work now.", (({"part": part}, failed[part]) for part in PARTS))
-        causes = Counter(wait.cause for _, wait in core.waits())
+        causes = Counter(wait.cause for model in core.models for _, wait in model.waits())
         waits = (({"cause": cause}, causes[cause]) for cause in get_args(Cause))
         yield _metric("waiting_requests", "Requests that are not running, by what they wait for.", waits)
-        tiers = [("device", rank.node.name, str(rank.index), rank.state.device) for rank in core.ranks.values()]
-        tiers += [("host", node.name, "", node.state.host) for node in core.nodes.values()]
-        tiers += [("disk", node.name, "", node.state.disk) for node in core.nodes.values() if node.state.disk.total]
+        tiers = [("device", rank.node.name, str(rank.index), rank.state.device) for rank in core.cluster.ranks.values()]
+        tiers += [("host", node.name, "", node.state.host) for node in core.cluster.nodes.values()]
+        tiers += [
+            ("disk", node.name, "", node.state.disk) for node in core.cluster.nodes.values() if node.state.disk.total
+        ]
         occupancy = (
             ({"tier": tier, "state": state, "node": node, "rank": rank}, getattr(usage, state))
             for tier, node, rank, usage in tiers
@@ -90,14 +94,17 @@ class StateCollector(Collector):
         yield _metric("tier_bytes", "The bytes of each tier, by state.", occupancy)
 
     def _cache(self) -> Iterator[Metric]:
-        hit_stats = self._runtime.core.hit_stats
-        missed = (({"reason": reason}, hit_stats.tokens[reason]) for reason in MISSES)
+        stats = [model.hit_stats for model in self._runtime.core.models]
+        tokens = sum((one.tokens for one in stats), Counter[str]())
+        yield _metric("prompt_tokens_total", "Prompt tokens of prefilled requests.", [({}, tokens.total())])
+        yield _metric("hit_tokens_total", "Prompt tokens that a tier had.", (({"tier": t}, tokens[t]) for t in TIERS))
+        missed = (({"reason": reason}, tokens[reason]) for reason in MISSES)
         yield _metric("missed_tokens_total", "Prompt tokens that had to be computed, by reason.", missed)
-        rates = (({"size": f"{size:g}"}, rate) for size, rate in hit_stats.estimates().items())
+        rates = (({"size": f"{size:g}"}, rate) for one in stats for size, rate in one.estimates().items())
         yield _metric("estimated_hit_ratio", "The hit rate so far, had the tiers been so many times their size.", rates)
 
     def _ranks(self) -> Iterator[Metric]:
-        ranks = [({"rank": index}, rank.state) for index, rank in self._runtime.core.ranks.items()]
+        ranks = [({"rank": index}, rank.state) for index, rank in self._runtime.core.cluster.ranks.items()]
         sequences = (
             ({**at, "state": name}, count)
             for at, state in ranks
@@ -117,7 +124,7 @@ class StateCollector(Collector):
         yield _metric("transfer_bytes_total", "Bytes copied between a pool and the host tier.", moved)
 
     def _nodes(self) -> Iterator[Metric]:
-        nodes = [({"node": name}, node) for name, node in self._runtime.core.nodes.items()]
+        nodes = [({"node": name}, node) for name, node in self._runtime.core.cluster.nodes.items()]
         budgets = (({"node": name}, node.budget.bytes) for name, node in self._runtime.budgets.items())
         yield _metric("host_budget_bytes", "The host bytes that a node may pin.", budgets)
         yield _metric("host_tier_up", "1 while the tier is connected.", ((at, n.incarnation > 0) for at, n in nodes))

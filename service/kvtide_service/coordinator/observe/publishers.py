@@ -155,8 +155,9 @@ def publishing(runtime: Runtime, events: Events) -> Iterator[None]:
 
 def _topic(runtime: Runtime, rank: int) -> bytes:
     """`--events-topic`, filled in. llm-d names a pod by HOST:PORT, so only that part of an engine's URL is used."""
-    address = re.sub(r"^\w+://([^/]*@)?|/.*", "", runtime.address_of(rank)[0]) or f"rank-{rank}"
-    return runtime.settings.events_topic.replace("{address}", address).replace("{model}", runtime.model).encode()
+    view = runtime.core.cluster.ranks.get(rank)
+    address = re.sub(r"^\w+://([^/]*@)?|/.*", "", view.address if view else "") or f"rank-{rank}"
+    return runtime.settings.events_topic.replace("{address}", address).replace("{model}", runtime.model.name).encode()
 
 
 async def watch(events: Events) -> AsyncGenerator[pb.KVEventBatch, None]:

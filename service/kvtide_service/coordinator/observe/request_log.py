@@ -6,8 +6,7 @@ import time
 from grpc import StatusCode
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from kvtide.core.coordinator.hit_stats import TIERS
-from kvtide.core.coordinator.queue import RequestState
+from kvtide.core.coordinator.request_state import RequestState
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.errors import KVTideError
 from kvtide_service.coordinator.api.streams import Call
@@ -43,17 +42,11 @@ class RequestLog:
         self._controlled = counters("control_bytes", "Bytes that they moved or freed.", "method", CONTROLS[:-1])
         self._outcomes = counters("requests", "Requests that have ended or were refused.", "outcome", OUTCOMES)
         self._denials = counters("denied_calls", "Calls that were stopped before their method.", "reason", DENIALS)
-        self._hits = counters("hit_tokens", "Prompt tokens that a tier had.", "tier", TIERS)
-        self._prompts = Counter("kvtide_prompt_tokens", "Prompt tokens of started requests.", registry=self.registry)
         self._queue_wait = waits("queue_wait", "From a request's arrival to its first start.")
         self._first_token = waits("time_to_first_token", "From a request's arrival to its first token.")
 
     def started(self, entry: RequestState) -> None:
-        self._queue_wait.observe(entry.queued_s)
-        self._prompts.inc(0 if entry.request.generated else len(entry.request.tokens))
-        self._hits["device"].inc(entry.device_tokens)
-        self._hits["host"].inc(entry.host_tokens)
-        self._hits["disk"].inc(entry.disk_tokens)
+        self._queue_wait.observe(entry.timing.queued_s)
 
     def first_token(self, call: Call) -> None:
         self._first_token.observe(time.monotonic() - call.arrival_s)

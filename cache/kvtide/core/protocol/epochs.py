@@ -1,4 +1,4 @@
-"""Invalidation by construction: every key descends from an epoch, and to invalidate is to begin a new one."""
+"""The root of each chain of keys. It covers an epoch, so to invalidate is to begin a new epoch."""
 
 import math
 from array import array
@@ -8,18 +8,28 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvtide.core.coordinator.queue import RequestState, Scope
 from kvtide.core.pages.arrays import Ints
-from kvtide.core.pages.keys import Key, chain, digest, root_key
+from kvtide.core.pages.keys import Key, digest, root_key
 from kvtide.core.pages.labels import ADAPTER, DEAD, SALT, TENANT, TENANT_SHIFT, label_of
-from kvtide.core.policy.eviction import PromptAccess
 from kvtide.core.protocol.host import KeyState
-from kvtide.core.protocol.request import Request
 
 BY_SALT, BY_ADAPTER, BY_MODEL = TENANT | SALT, TENANT | ADAPTER, 0
 MASKS = BY_SALT, BY_ADAPTER, TENANT, BY_MODEL
 VACANT = "*"  # stands for the tenant of a number that is not in use
 EXPLAIN_S = 600.0  # for how long misses are traced to an invalidation, which takes a second hash of the prompt
+
+
+class Scope(NamedTuple):
+    """Whose a request is. Two requests share KV only if all of this is equal."""
+
+    tenant: str = ""
+    salt: str = ""
+    adapter: str = ""
+    model: Key = b""
+    adapter_digest: bytes = b""  # a request names its adapter, and only the engine knows the content behind that name
+
+
+PLAIN = Scope()  # where there is one tenant
 
 
 class Epoch(NamedTuple):
@@ -32,29 +42,27 @@ class Epoch(NamedTuple):
 class Epochs:
     """An epoch belongs to a part of a label, so a tenant has at most 2 x 65,536 of them.
 
-    They count up from the coordinator's incarnation. So a successor that cannot `restore` them revives nothing.
+    They count up from the coordinator's incarnation. So a new coordinator that cannot `restore` them hits no old key.
 
     A label has its tenant's number, and so do the rows of a disk. A tenant therefore keeps its number across restarts,
     wherever the tokens file lists it. With `unnamed_first`, the first tenant's name is left out of its keys: behind
     a connector, that tenant has whatever is stored without a lease's salt.
     """
 
-    def __init__(
-        self, tenants: Iterable[str], incarnation: int, block_size: int, *, unnamed_first: bool = False
-    ) -> None:
+    def __init__(self, tenants: Iterable[str], incarnation: int, *, unnamed_first: bool = False) -> None:
         first, *others = tenants
         self._names = {first: "" if unnamed_first else first} | {name: name for name in others}  # as keys have them
         self._number([self._names[first], *others])
-        self._block_size, self._serials = block_size, count(incarnation)
+        self._serials = count(incarnation)
         self._epochs: dict[tuple[int, int], Epoch] = {}  # by a mask, and a label's bits under it
-        self._table = array("q")  # the same, as a Memo has it
+        self._table = array("q")  # the same, as a KeyState has it
         self.begin(0, BY_MODEL, -math.inf)
 
     def number_of(self, tenant: str) -> int:
         return self._numbers[tenant]
 
     def tenant_of(self, label: int) -> str:
-        """The first, for a number that is no longer in use."""
+        """Return the first tenant for a number that is no longer in use."""
         return self._by_number.get(label >> TENANT_SHIFT) or next(iter(self._names))
 
     def table(self) -> Ints:
@@ -64,7 +72,8 @@ class Epochs:
         """Go on from an earlier coordinator's epochs. A new tenant begins one, in case its name was used before."""
         rows = key_state.epochs.reshape(-1, 3).tolist()
         self._serials = count(max(next(self._serials), *(serial + 1 for _, _, serial in rows)))
-        self._epochs, self._table = {}, array("q")
+        self._epochs = {}
+        self._table = array("q")
         present = set(self.tenants)
         kept = [name if name in present else VACANT for name in key_state.tenants]
         for mask, bits, serial in rows:
@@ -88,57 +97,29 @@ class Epochs:
         """Give new keys to every scope whose label agrees with this one under the mask."""
         self._set(mask, label & mask, next(self._serials), now_s)
 
-    def under(self, entry: RequestState, model: Key | None) -> Request:
-        """A request with the keys that it has on a rank with these weights. They are hashed once for each."""
-        if model is None or model == entry.scope.model:
-            return entry.request
-        root = self.root(entry.scope._replace(model=model))
-        known = entry.other_keys = entry.other_keys or {entry.request.root: entry.request.keys}
-        if root not in known:
-            known[root] = self._keys(entry, root)
-        return entry.request._replace(root=root, keys=known[root])
-
-    def bind(self, entry: RequestState, model: Key | None) -> None:
-        """Give a request the keys of the rank that it is about to be offered to."""
-        if model is not None:
-            entry.request, entry.scope = self.under(entry, model), entry.scope._replace(model=model)
-
-    def catch_up(self, entry: RequestState) -> None:
-        """Before an invalidated request is offered: one that has started keeps its own KV, and leaves none behind."""
-        if entry.started:
-            entry.request = entry.request._replace(label=DEAD)
-        else:
-            root = self.root(entry.scope)
-            entry.request, entry.stale = entry.request._replace(root=root, keys=self._keys(entry, root)), False
-
-    def explain(self, entry: RequestState, access: PromptAccess, now_s: float) -> PromptAccess:
-        """The history knows a prompt from before an invalidation only by the keys that it had then."""
-        if now_s > self._latest_s + EXPLAIN_S or not entry.request.keys:
-            return access
-        *others, current = sorted(self._of(entry.request.label))
+    def former_root(self, scope: Scope, now_s: float) -> Key | None:
+        """Return the root that this scope had before its last invalidation, if that was recent."""
+        if now_s > self._latest_s + EXPLAIN_S:
+            return None
+        *others, current = sorted(self._of(self.label(scope)))
         if now_s > current.began_s + EXPLAIN_S:
-            return access
-        former = self._root(entry.scope, max([current.previous, *(epoch.serial for epoch in others)]))
-        seen_tokens = access.history.seen_blocks(self._keys(entry, former)) * self._block_size
-        return (
-            access._replace(seen_tokens=seen_tokens, invalidated=True) if seen_tokens > access.seen_tokens else access
-        )
+            return None
+        return self._root(scope, max([current.previous, *(epoch.serial for epoch in others)]))
 
     def _number(self, names: list[str]) -> None:
-        self.tenants, numbers = tuple(names), {name: number for number, name in enumerate(names)}
+        self.tenants = tuple(names)
+        numbers = {name: number for number, name in enumerate(names)}
         self._numbers = {tenant: numbers[name] for tenant, name in self._names.items()}
         self._by_number = {number: tenant for tenant, number in self._numbers.items()}
 
     def _set(self, mask: int, bits: int, serial: int, now_s: float) -> None:
         was = self._epochs.get((mask, bits), Epoch(row=len(self._table)))
-        self._epochs[mask, bits], self._latest_s = Epoch(serial, was.serial, now_s, was.row), now_s
+        self._epochs[mask, bits] = Epoch(serial, was.serial, now_s, was.row)
+        self._latest_s = now_s
         self._table[was.row : was.row + 3] = array("q", (mask, bits, serial))
 
     def _of(self, label: int) -> list[Epoch]:
         return [epoch for mask in MASKS if (epoch := self._epochs.get((mask, label & mask)))]
-
-    def _keys(self, entry: RequestState, root: Key) -> list[Key]:
-        return chain(root, entry.request.tokens[: len(entry.request.keys) * self._block_size], self._block_size)
 
     def _root(self, scope: Scope, epoch: int) -> Key:
         model = digest(scope.model, scope.adapter_digest) if scope.adapter_digest else scope.model

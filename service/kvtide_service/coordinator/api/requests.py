@@ -1,4 +1,4 @@
-"""The gRPC methods. gate.py says who may call each."""
+"""The gRPC methods of requests and leases. auth.py says who may call each method."""
 
 import asyncio
 import logging
@@ -6,22 +6,19 @@ import math
 import secrets
 import time
 from array import array
-from collections.abc import AsyncIterator, Collection, Iterable
-from contextlib import aclosing, suppress
+from collections.abc import AsyncIterator, Iterable
 
 from google.protobuf.message import Message
 from grpc import StatusCode
 
-from kvtide.core.coordinator.queue import RequestState
+from kvtide.core.coordinator.request_state import RequestState
+from kvtide.core.coordinator.served_model import NO_LEASE
 from kvtide_proto.v1 import coordinator_pb2 as pb
-from kvtide_service.client.errors import KVTideError, Unavailable, error_for, invalid
+from kvtide_service.client.errors import KVTideError, error_for, invalid
 from kvtide_service.coordinator.api.auth import Caller
-from kvtide_service.coordinator.api.export import HandoverMethods
 from kvtide_service.coordinator.api.resends import Resends
-from kvtide_service.coordinator.api.status import status_of
 from kvtide_service.coordinator.api.streams import Call, ResponseStream
 from kvtide_service.coordinator.api.validation import check_name, within
-from kvtide_service.coordinator.observe.publishers import watch
 from kvtide_service.coordinator.runtime import Runtime, cached_of
 from kvtide_service.limits import (
     DEFAULT_LEASE_S,
@@ -36,22 +33,22 @@ log = logging.getLogger(__name__)
 
 OPENS_PER_TURN = 64
 NOT_READ = f"the stream has not been read for {STALLED_READER_S:g} s"
-NO_LEASE = "the lease has expired, or has been released or used"
 
 
-class Servicer(HandoverMethods):
+class RequestMethods:
     def __init__(self, runtime: Runtime) -> None:
-        super().__init__(runtime)
+        self._runtime = runtime
         self._resends = Resends()
 
     async def Generate(self, request: pb.GenerateRequest, caller: Caller) -> None:
+        self._runtime.check_hosted()
         call = Call(ResponseStream(), caller.tenant)
         self._open(call, request)
-        weights = self._runtime.rules.weights_identity if call.entry else ""
+        weights = self._runtime.rules.weights_identity() if call.entry else ""
         del request  # it may be far larger than the prompt, which is all that is counted
         try:
             while True:
-                await call.outlet.take()
+                await call.stream.take()
                 end, tokens = call.end, call.unsent()
                 if tokens or isinstance(end, pb.Summary):
                     event = pb.GenerateEvent(token_ids=tokens, summary=end if isinstance(end, pb.Summary) else None)
@@ -66,31 +63,30 @@ class Servicer(HandoverMethods):
             self._runtime.cancel(call)
 
     async def Multiplex(self, requests: AsyncIterator[pb.MultiplexRequest], caller: Caller) -> None:
+        self._runtime.check_hosted()
         rules = self._runtime.rules
-        if not self._runtime.core.ranks:
+        if not self._runtime.core.cluster.ranks:
             raise error_for(StatusCode.UNAVAILABLE, "no rank is running")
-        await caller.write(pb.MultiplexResponse(weights=rules.weights_identity, tokenizer=rules.tokenizer_identity))
-        outlet, calls, writing = ResponseStream(), dict[int, Call](), asyncio.Lock()
-        reader = asyncio.create_task(self._read(requests, caller.tenant, outlet, calls, writing))
-        reader.add_done_callback(lambda _: outlet.woken.set())
+        await caller.write(pb.MultiplexResponse(weights=rules.weights_identity(), tokenizer=rules.tokenizer_identity))
+        stream, calls, writing = ResponseStream(), dict[int, Call](), asyncio.Lock()
+        reader = asyncio.create_task(self._read(requests, caller.tenant, stream, calls, writing))
+        reader.add_done_callback(lambda _: stream.woken.set())
         try:
             while not reader.done() or (reader.result() is None and calls):
-                if due := await outlet.take():
+                if due := await stream.take():
                     response = _response(due, calls)
                     async with writing:
                         await self._write(caller, response, calls.values())
-                if outlet.broken and not outlet.due:
-                    raise outlet.broken
+                if stream.broken and not stream.due:
+                    raise stream.broken
         finally:
             reader.cancel()
             for call in calls.values():
                 self._runtime.cancel(call)
 
     async def Admit(self, request: pb.AdmitRequest, caller: Caller) -> pb.Lease:
-        runtime, call = (
-            self._runtime,
-            Call(ResponseStream(), caller.tenant, lease_id=1 + secrets.randbelow(MAX_LEASE_ID)),
-        )
+        runtime = self._runtime
+        call = Call(ResponseStream(), caller.tenant, lease_id=1 + secrets.randbelow(MAX_LEASE_ID))
         within("ttl_s", request.ttl_s, 0, MAX_LEASE_S)
         within("priority", request.priority, -MAX_PRIORITY, MAX_PRIORITY)
         scope = runtime.rules.scope(caller.tenant, request.prompt)
@@ -102,7 +98,7 @@ class Servicer(HandoverMethods):
         tokenizer = runtime.rules.tokenizer_identity
         del request
         try:
-            await call.outlet.take()
+            await call.stream.take()
         except asyncio.CancelledError:
             runtime.cancel(call)
             raise
@@ -114,7 +110,7 @@ class Servicer(HandoverMethods):
 
     async def Renew(self, request: pb.LeaseId, caller: Caller) -> pb.Lease:
         entry = self._entry(caller.tenant, request.lease_id)
-        if self._runtime.core.renew(entry.handle, time.monotonic()) is None:
+        if self._runtime.model.renew(entry.handle, time.monotonic()) is None:
             raise error_for(StatusCode.NOT_FOUND, NO_LEASE)
         return self._lease(request.lease_id, entry)
 
@@ -124,61 +120,17 @@ class Servicer(HandoverMethods):
         return pb.Empty()
 
     async def Suspend(self, request: pb.RequestId, caller: Caller) -> pb.Empty:
-        self._runtime.core.pause(self._entry(caller.tenant, request.request_id).handle)
-        self._runtime.poke()
+        self._runtime.model.pause(self._entry(caller.tenant, request.request_id).handle)
+        self._runtime.poll_soon()
         return pb.Empty()
 
     async def Resume(self, request: pb.RequestId, caller: Caller) -> pb.Empty:
-        self._runtime.core.resume(self._entry(caller.tenant, request.request_id).handle)
-        self._runtime.poke()
+        self._runtime.model.resume(self._entry(caller.tenant, request.request_id).handle)
+        self._runtime.poll_soon()
         return pb.Empty()
 
-    async def Describe(self, request: pb.Empty, caller: Caller) -> pb.Description:
-        layout = self._runtime.core.footprint.layout
-        description = pb.Description(
-            model=self._runtime.model,
-            vocab_size=layout.vocab_size,
-            max_seq_len=layout.max_seq_len,
-            block_size=layout.block_size,
-        )
-        with suppress(Unavailable):  # there are no rules while the service starts or drains
-            description.tokenizer = self._runtime.rules.tokenizer_identity
-        return description
-
-    async def Status(self, request: pb.Empty, caller: Caller) -> pb.StatusResponse:
-        return status_of(self._runtime)
-
-    async def SetBudget(self, request: pb.SetBudgetRequest, caller: Caller) -> pb.StatusResponse:
-        if not request.HasField("bytes"):
-            raise invalid("bytes is not set. To empty the host tier, set it to 0.")
-        self._runtime.check_serving()
-        budgets = self._runtime.budgets
-        if not request.node:
-            self._runtime.host_size = request.bytes
-        for name in [_node_named(request.node, budgets)] if request.node else budgets:
-            (node := budgets[name]).set(request.bytes)
-            log.info("node %s, as the operator has set it: %s", name[:8], node.budget.explain())
-        return status_of(self._runtime)
-
-    async def Drain(self, request: pb.DrainRequest, caller: Caller) -> pb.StatusResponse:
-        runtime = self._runtime
-        runtime.check_serving()
-        node = _node_named(request.node, {*runtime.budgets, *runtime.drains})
-        if not (request.undo or {rank.node.name for rank in runtime.core.ranks.values()} - {node, *runtime.drains}):
-            raise error_for(StatusCode.FAILED_PRECONDITION, "no other node has a rank. Add one, or stop the service.")
-        log.info("the operator %s node %s", "has called back" if request.undo else "drains", node[:8])
-        runtime.drain(node, undo=request.undo)
-        return status_of(runtime)
-
-    async def Watch(self, request: pb.Empty, caller: Caller) -> None:
-        if self._runtime.events is None:
-            raise error_for(StatusCode.FAILED_PRECONDITION, "KV events are off. Start the service with --events.")
-        async with aclosing(watch(self._runtime.events)) as batches:
-            async for batch in batches:
-                await caller.write(batch)
-
     async def _write(self, caller: Caller, message: Message, calls: Iterable[Call]) -> None:
-        timer = asyncio.get_running_loop().call_later(STALLED_READER_S, self._runtime.turn_away, calls, NOT_READ)
+        timer = asyncio.get_running_loop().call_later(STALLED_READER_S, self._runtime.break_off, calls, NOT_READ)
         try:
             await caller.write(message)
         finally:
@@ -187,12 +139,14 @@ class Servicer(HandoverMethods):
     def _lease(self, lease_id: int, entry: RequestState) -> pb.Lease:
         lease = pb.Lease(lease_id=lease_id, rank=entry.rank, cached=cached_of(entry))
         lease.expires_in_s = entry.deadline_s - time.monotonic()
-        lease.address, lease.dp_rank = self._runtime.address_of(lease.rank)
-        lease.cache_salt = entry.scope.salt if self._runtime.core.key_states.secret else ""
+        if rank := self._runtime.core.cluster.ranks.get(lease.rank):
+            lease.address = rank.address
+            lease.dp_rank = rank.dp_rank
+        lease.cache_salt = "" if self._runtime.settings.hosts_engine else entry.scope.salt
         return lease
 
     def _entry(self, tenant: str, name: str | int) -> RequestState:
-        """By its request id or lease id. Another tenant's gets the same answer as one that does not exist."""
+        """Find a request by its id or its lease's. Another tenant's gets the same answer as one that does not exist."""
         if (call := self._runtime.calls.by_name.get((tenant, name))) and call.entry:
             return call.entry
         raise error_for(StatusCode.NOT_FOUND, NO_LEASE if isinstance(name, int) else "no open request has this id")
@@ -209,7 +163,7 @@ class Servicer(HandoverMethods):
         call.request_id = message.request_id or secrets.token_hex(12)
         within("priority", message.priority, -MAX_PRIORITY, MAX_PRIORITY)
         scope = runtime.rules.scope(call.tenant, message.prompt)
-        self._resends.check(call.tenant, message, runtime.rules.weights_identity)
+        self._resends.check(call.tenant, message, runtime.rules.weights_identity())
         request = runtime.rules.generation(next(runtime.core.handles), scope, message, call.request_id)
         if earlier := runtime.calls.by_name.get(call.name):
             if not message.resend:
@@ -231,7 +185,7 @@ class Servicer(HandoverMethods):
         self,
         requests: AsyncIterator[pb.MultiplexRequest],
         tenant: str,
-        outlet: ResponseStream,
+        stream: ResponseStream,
         calls: dict[int, Call],
         writing: asyncio.Lock,
     ) -> None:
@@ -246,7 +200,7 @@ class Servicer(HandoverMethods):
                     raise error_for(
                         StatusCode.RESOURCE_EXHAUSTED, f"a stream carries at most {MAX_CALLS_PER_STREAM:,} calls"
                     )
-                calls[opening.call] = Call(outlet, tenant, opening.call)
+                calls[opening.call] = Call(stream, tenant, opening.call)
                 self._open(calls[opening.call], opening.request)
                 if (opened := opened + 1) % OPENS_PER_TURN == 0:
                     # Other streams get a turn, and a client that does not read its answers is not read either.
@@ -255,7 +209,7 @@ class Servicer(HandoverMethods):
             for number in message.cancel:
                 if cancelled := calls.pop(number, None):
                     self._runtime.cancel(cancelled)
-                    outlet.due.pop(cancelled, None)
+                    stream.due.pop(cancelled, None)
 
 
 def _response(due: dict[Call, None], calls: dict[int, Call]) -> pb.MultiplexResponse:
@@ -265,7 +219,7 @@ def _response(due: dict[Call, None], calls: dict[int, Call]) -> pb.MultiplexResp
             numbers.append(call.number)
             counts.append(len(new))
             tokens += new
-        if call.end is call.outlet.broken:
+        if call.end is call.stream.broken:
             continue
         if isinstance(call.end, KVTideError):
             ends.append(pb.MultiplexResponse.End(call=call.number, code=call.end.code.value[0], message=str(call.end)))
@@ -274,11 +228,3 @@ def _response(due: dict[Call, None], calls: dict[int, Call]) -> pb.MultiplexResp
     for end in ends:
         del calls[end.call]
     return pb.MultiplexResponse(calls=numbers, counts=counts, token_ids=tokens, ends=ends)
-
-
-def _node_named(start: str, nodes: Collection[str]) -> str:
-    if len(named := [node for node in nodes if start and node.startswith(start)]) != 1:
-        which = "several nodes' ids begin" if named else "no node's id begins"
-        known = ", ".join(sorted(node[:8] for node in nodes))
-        raise error_for(StatusCode.NOT_FOUND, f"{which} with {start[:64]!r}. The nodes are {known}.")
-    return named[0]

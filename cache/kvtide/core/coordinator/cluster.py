@@ -1,0 +1,242 @@
+"""What the coordinator knows of the nodes and the ranks."""
+
+import math
+from bisect import bisect_left, insort
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, NamedTuple
+
+from kvtide.core.coordinator.prefix_directory import Match, PrefixDirectory, Tiers, each_tier
+from kvtide.core.coordinator.request_state import Order, RequestState
+from kvtide.core.pages.footprint import Footprint
+from kvtide.core.pages.keys import Key
+from kvtide.core.protocol.host import NO_KEY_STATE, HostState, KeyState
+from kvtide.core.protocol.rank import RankState
+from kvtide.core.protocol.request import WaitReason
+from kvtide.layout.groups import Layout
+
+MAX_WINDOW = 64
+SMALLER = 0.75  # a request this much smaller than one that was declined is worth an offer
+SILENT_S = 2.0  # a rank that leaves an offer unanswered for this long gets no more
+SHORTLIST = 8  # placement scores this many of the least loaded ranks, and as many of those with the longest hits
+
+
+@dataclass(eq=False)
+class NodeView:
+    name: str
+    host_tier: Tiers
+    disk_tier: Tiers
+    incarnation: int = 0  # of its host tier; 0 while there is none
+    state: HostState = field(default_factory=HostState)
+    holder: str = ""  # its name in a KeyState: that of the disk, if it has one, since that outlasts the process
+    key_state: KeyState = NO_KEY_STATE  # as the host tier had it when it connected
+    address: Any = None  # where other host tiers reach it
+    pid: int = 0
+    ranks: "list[RankView]" = field(default_factory=list)
+    stages: dict[int, float] = field(default_factory=dict)  # unanswered, oldest first: when each was sent
+    draining: bool = False  # it gets no new requests
+
+    def host_changed(self, incarnation: int, holder: str, key_state: KeyState, address: object, pid: int) -> None:
+        self.incarnation = incarnation
+        self.holder = holder
+        self.key_state = key_state
+        self.address = address
+        self.pid = pid
+        self.stages = {}
+
+
+class Decline(NamedTuple):
+    """What a rank has declined since it last said Ready: the earliest order, and the smallest demand."""
+
+    order: Order
+    demand: float  # 0 if a smaller request would fare no better
+    wait: WaitReason
+
+
+@dataclass(eq=False)
+class RankView:
+    index: int
+    incarnation: int
+    node: NodeView
+    footprint: Footprint
+    max_tokens: int
+    tier: Tiers = 0
+    model_key: Key | None = None  # of its weights, if they can change while it runs
+    address: str = ""  # where a frontend calls it. A hosted rank is called through the coordinator
+    dp_rank: int = 0  # at that address
+    pid: int = 0
+    state: RankState = field(default_factory=RankState)
+    offers: dict[int, float] = field(default_factory=dict)  # unanswered, oldest first: when each was made
+    offered_tokens: int = 0
+    new_offers: int = 0  # of requests that have not started
+    window: int = 8  # the most unanswered offers: it grows with each acceptance, and halves when one is declined
+    decline: Decline | None = None
+    ran_short_s: float = -math.inf  # when it last suspended a sequence for want of room
+    reserved_for: RequestState | None = None  # no request that is later than this one is offered here
+    suspect: RequestState | None = None  # the last one that it was offered
+
+    @property
+    def load(self) -> int:
+        return self.state.context_tokens + self.offered_tokens
+
+    @property
+    def has_suspect(self) -> bool:
+        return self.suspect is not None and self.suspect.rank == self.index and self.suspect.is_suspect
+
+    def cached_tokens(self, match: Match) -> tuple[int, int, int]:
+        """Return its hit from the device alone, with the host tier, and with the disk too."""
+        memory = self.tier | self.node.host_tier
+        return match.tokens(self.tier), match.tokens(memory), match.tokens(memory | self.node.disk_tier)
+
+    def takes_offers(self, now_s: float) -> bool:
+        return not self.state.unavailable and now_s - next(iter(self.offers.values()), now_s) < SILENT_S
+
+    def might_take(self, order: Order, demand: int) -> bool:
+        if self.reserved_for and order > self.reserved_for.order:
+            return False
+        return self.decline is None or order < self.decline.order or demand < self.decline.demand * SMALLER
+
+    def offered(self, entry: RequestState, now_s: float) -> None:
+        self.offers[entry.handle] = now_s
+        self.offered_tokens += len(entry.request.tokens)
+        self.new_offers += int(not entry.started)
+        if entry.is_suspect:
+            self.suspect = entry
+
+    def answered(self, entry: RequestState) -> None:
+        del self.offers[entry.handle]
+        self.offered_tokens -= len(entry.request.tokens)
+        self.new_offers -= int(not entry.started)
+
+    def accepted(self) -> None:
+        self.window = min(MAX_WINDOW, self.window + 1)
+
+    def declined(self, order: Order, demand: int, wait: WaitReason) -> None:
+        new = Decline(order, demand if wait.cause in ("device", "projection") else 0, wait)
+        if old := self.decline:
+            self.decline = min(old, new)._replace(demand=min(old.demand, new.demand))
+        else:
+            self.decline = new
+            self.window = max(2, self.window // 2)
+
+
+class Cluster:
+    """The nodes and ranks of all served models, and the one directory of their keys."""
+
+    def __init__(self) -> None:
+        self.nodes: dict[str, NodeView] = {}
+        self.ranks: dict[int, RankView] = {}
+        self.directory = PrefixDirectory()
+        self._owners: dict[Tiers, RankView | NodeView] = {}
+
+    def node(self, name: str) -> NodeView:
+        if name not in self.nodes:
+            self.nodes[name] = NodeView(name, 0, 0)
+            self.forget_keys(self.nodes[name])
+        return self.nodes[name]
+
+    def add_rank(self, rank: RankView) -> None:
+        self.ranks[rank.index] = rank
+        rank.node.ranks.append(rank)
+        self.forget_keys(rank)
+
+    def remove_rank(self, rank: RankView) -> None:
+        del self.ranks[rank.index]
+        rank.node.ranks.remove(rank)
+        self._remove_tier(rank.tier)
+
+    def remove_node(self, name: str) -> None:
+        if node := self.nodes.pop(name, None):
+            self._remove_tier(node.host_tier)
+            self._remove_tier(node.disk_tier)
+
+    def forget_keys(self, owner: RankView | NodeView) -> None:
+        """Give it empty tiers in the directory, for a process that is about to list all its keys."""
+        if isinstance(owner, RankView):
+            owner.tier = self._replace_tier(owner.tier, owner)
+        else:
+            owner.host_tier = self._replace_tier(owner.host_tier, owner)
+            owner.disk_tier = self._replace_tier(owner.disk_tier, owner)
+
+    def owners(self, tiers: Tiers, start: int = 0) -> Iterator[tuple[Tiers, RankView | NodeView]]:
+        return ((tier, self._owners[tier]) for tier in each_tier(tiers, start) if tier in self._owners)
+
+    def longest_hits(self, match: Match, seed: int) -> list[RankView | NodeView]:
+        """Return a few of the ranks and nodes that have the most of a prefix. `seed` chooses among equals."""
+        found: dict[RankView | NodeView, None] = {}
+        for tiers in islice(match.deepest_first(), SHORTLIST):
+            for _, owner in self.owners(tiers, seed % (tiers.bit_length() or 1)):
+                found[owner] = None
+                if len(found) == SHORTLIST:
+                    return list(found)
+        return list(found)
+
+    def cache_blocks(self, layout: Layout, ranks: Iterable[RankView]) -> int:
+        """Return what these ranks and all host tiers hold. A tier that packs has more blocks than its bytes say."""
+        device_blocks = sum(rank.state.device.total for rank in ranks) // layout.block_bytes
+        return device_blocks + sum(
+            max(node.state.host.total // layout.block_bytes, self.directory.sizes[node.host_tier] // len(layout.groups))
+            for node in self.nodes.values()
+        )
+
+    def _replace_tier(self, old: Tiers, owner: RankView | NodeView) -> Tiers:
+        self._remove_tier(old)
+        tier = self.directory.add_tier()
+        self._owners[tier] = owner
+        return tier
+
+    def _remove_tier(self, tier: Tiers) -> None:
+        if self._owners.pop(tier, None):
+            self.directory.remove_tier(tier)
+
+
+class RanksByLoad:
+    """The ranks of one served model, kept in order so that a request need not look at all of them."""
+
+    def __init__(self) -> None:
+        self.all: dict[int, RankView] = {}
+        self.largest: RankView | None = None  # of those that are not draining, if there are any such
+        self.total_load = 0  # as of the last `shortlist`
+        self._sorted: list[tuple[bool, bool, int, int]] = []
+        self._places: dict[int, tuple[bool, bool, int, int]] = {}  # by rank
+        self._changed: set[int] = set()
+
+    def __len__(self) -> int:
+        return len(self.all)
+
+    @property
+    def are_many(self) -> bool:
+        return len(self.all) > 2 * SHORTLIST
+
+    def add(self, rank: RankView) -> None:
+        self.all[rank.index] = rank
+        self.changed_all()
+
+    def remove(self, rank: RankView) -> None:
+        del self.all[rank.index]
+        self.changed(rank)
+        self.changed_all()
+
+    def changed(self, rank: RankView) -> None:
+        self._changed.add(rank.index)
+
+    def changed_all(self) -> None:
+        self._changed.update(self.all)
+        self.largest = max(self.all.values(), key=lambda rank: (not rank.node.draining, rank.max_tokens), default=None)
+
+    def shortlist(self, now_s: float) -> list[RankView]:
+        """Return the least loaded ranks, those that can take an offer first, and the largest."""
+        while self._changed:
+            index = self._changed.pop()
+            if place := self._places.pop(index, None):
+                del self._sorted[bisect_left(self._sorted, place)]
+                self.total_load -= place[2]
+            if rank := self.all.get(index):
+                closed = rank.node.draining or not rank.takes_offers(now_s)
+                full = bool(rank.decline or rank.reserved_for) or len(rank.offers) >= rank.window
+                self._places[index] = closed, full, rank.load, index
+                insort(self._sorted, self._places[index])
+                self.total_load += rank.load
+        ranks = [self.all[index] for *_, index in self._sorted[:SHORTLIST]]
+        return ranks if self.largest is None or self.largest in ranks else [*ranks, self.largest]

@@ -1,0 +1,281 @@
+"""The coordinator's record of a request. Only the methods in this file change it.
+
+waiting --offered--> offered --accepted--> running --ended
+   ^                    |                     |
+   +------ wait_again --+---------------------+      after declined, suspended or rank_lost
+   ^             |
+   +-- resume -- paused                              if the caller has asked for that
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from kvtide.core.pages.arrays import Tokens
+from kvtide.core.pages.keys import Key, chain
+from kvtide.core.pages.labels import DEAD
+from kvtide.core.policy.eviction import PromptAccess
+from kvtide.core.protocol.epochs import PLAIN, Epochs, Scope
+from kvtide.core.protocol.rank import Accepted, Suspended
+from kvtide.core.protocol.request import TRIAL_TOKENS, Request, WaitReason, carried_on
+from kvtide.layout.groups import Layout
+
+AGING_S = 1.0  # one point of priority is worth this much waiting, so nothing waits for ever
+SUSPECT_LOSSES = 2  # a rank runs one request at a time under which so many have died, so that the cause is found
+
+Order = tuple[int, float, int]  # in the queue. It begins with one of these:
+RESUMING, LEASED, NEW = range(3)
+
+
+class Staged(NamedTuple):
+    """The tokens of a prompt that a node had before it was staged there: in memory, with its disk, and with a peer."""
+
+    node: str
+    memory_tokens: int
+    with_disk_tokens: int
+    with_peer_tokens: int
+
+
+@dataclass(slots=True)
+class Hit:
+    """Where the prompt's KV was found, for the caller's summary and for the hit statistics."""
+
+    device_tokens: int = 0
+    host_tokens: int = 0
+    disk_tokens: int = 0
+    best_tokens: int = 0  # the most that any rank had cached, when the request was placed
+    failed_tokens: int = 0  # the hit that a failed load cost it
+    staged: tuple[Staged, ...] = ()
+    access: PromptAccess | None = None  # what the eviction policy has made of the prompt
+
+    @property
+    def tokens(self) -> int:
+        return self.device_tokens + self.host_tokens + self.disk_tokens
+
+    def staged_at(self, node: str) -> Staged | None:
+        return next((staged for staged in self.staged if staged.node == node), None)
+
+
+@dataclass(slots=True)
+class Suspension:
+    rank: int
+    load_failed: bool  # so the host tier is not tried again
+    portable: bool = False  # it has no page left on the device, and so can resume on another rank of the node
+    flushing: bool = False  # the rank has been told to make it so
+
+
+@dataclass(slots=True)
+class Timing:
+    waiting_since_s: float = 0.0
+    queued_s: float = 0.0
+    suspended_s: float = 0.0
+    suspensions: int = 0
+
+
+@dataclass(slots=True)
+class Scheduling:
+    """The notes that the queue and the dispatcher keep on a request. They alone write these."""
+
+    turn: float | None = None  # its place in the fair queue, if there are several tenants
+    paid_tokens: int | None = None  # of its answer, that its tenant has been charged for. None until it starts
+    blocked_s: float | None = None  # since when it has been first in the queue and found no room
+    unfit_s: float | None = None  # since when no rank that takes requests has been large enough for it
+    awaits_rank_s: float | None = None  # since when it has passed up a free rank, for a busy one that has its prefix
+    computes_key: Key | None = None  # a key of the new prefix that it is computing
+    awaits_key: Key | None = None  # that key of another request, for which it waits
+    staged_ahead: bool = False  # it has been considered for staging while no rank had room
+    prefetched: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class RequestState:
+    request: Request
+    arrival_s: float
+    priority: int = 0
+    deadline_s: float = math.inf
+    lease_s: float = 0.0  # if set, it asks only for a lease of this term
+    lease: int | None = None  # the handle of the lease whose room it takes
+    scope: Scope = PLAIN
+
+    state: Literal["waiting", "offered", "running", "paused"] = "waiting"
+    rank: int | None = None  # where it is offered or running
+    pinned: int | None = None  # the rank that has its lease
+    ticket: int = 0
+    started: bool = False  # it has been admitted, so its ticket is fixed
+    requeued_s: float | None = None  # if set, it has given up its ticket, and waits like a request that came then
+    pause: bool = False  # the caller has asked for it to be suspended
+    stale: bool = False  # its scope has been invalidated since its keys were made
+    wait: WaitReason | None = None
+    generated: int = 0  # as last reported
+    losses: int = 0  # ranks that have died under it since it last made progress
+    suspension: Suspension | None = None
+    hit: Hit = field(default_factory=Hit)
+    timing: Timing = field(default_factory=Timing)
+    scheduling: Scheduling = field(default_factory=Scheduling)
+    _keys_by_root: dict[Key, list[Key]] | None = None  # once ranks with other weights have been searched
+
+    @property
+    def handle(self) -> int:
+        return self.request.handle
+
+    @property
+    def home(self) -> int | None:
+        """The rank on which it is suspended."""
+        return self.suspension.rank if self.suspension else None
+
+    @property
+    def is_suspect(self) -> bool:
+        return self.losses >= SUSPECT_LOSSES and not self.lease_s
+
+    @property
+    def aged_s(self) -> float:
+        return self.arrival_s - self.priority * AGING_S if self.requeued_s is None else self.requeued_s
+
+    @property
+    def resumes_first(self) -> bool:
+        return self.started and self.requeued_s is None
+
+    @property
+    def order(self) -> Order:
+        """Suspended sequences by ticket, then requests with a lease, then the rest by turn or aged priority."""
+        if self.resumes_first:
+            return RESUMING, 0, self.ticket
+        turn = self.scheduling.turn
+        return LEASED if self.lease else NEW, self.aged_s if turn is None else turn, self.handle
+
+    # Its way through the states.
+
+    def submitted(self, lease: "RequestState | None") -> None:
+        self.timing.waiting_since_s = self.arrival_s
+        self.generated = self.request.generated
+        if lease:
+            self.pinned = lease.rank
+            self.scheduling.paid_tokens = lease.scheduling.paid_tokens
+
+    def waits_for(self, wait: WaitReason | None) -> None:
+        self.wait = wait
+
+    def offered(self, rank: int, ticket: int, best_tokens: int) -> None:
+        self.state = "offered"
+        self.rank = rank
+        self.ticket = ticket
+        if not self.started:
+            self.hit.best_tokens = best_tokens
+
+    def accepted(self, event: Accepted, node: str, now_s: float) -> None:
+        waited_s = now_s - self.timing.waiting_since_s
+        if self.timing.suspensions:
+            self.timing.suspended_s += waited_s
+        else:
+            self.timing.queued_s += waited_s
+            if not self.request.generated:
+                self._found(event, node)
+        self.state = "running"
+        self.started = True
+        self.requeued_s = self.suspension = self.lease = self.pinned = self.wait = None
+
+    def progressed(self, generated: int) -> None:
+        if generated >= self.request.generated + TRIAL_TOKENS:
+            self.losses = 0
+        self.generated = max(self.generated, generated)
+
+    def suspended(self, event: Suspended, rank: int, now_s: float) -> None:
+        self.request = event.request
+        self.requeued_s = now_s if event.preempted else None
+        self.suspension = Suspension(rank, event.load_failed)
+        self.timing.waiting_since_s = now_s
+        self.wait = event.wait or self.wait
+        if not event.load_failed:
+            self.timing.suspensions += 1
+        elif not self.request.computed:
+            self.hit.failed_tokens = self.hit.tokens
+
+    def flush_sent(self) -> None:
+        if self.suspension:
+            self.suspension.flushing = True
+
+    def became_portable(self) -> None:
+        if self.suspension:
+            self.suspension.portable = True
+
+    def gave_up_ticket(self) -> None:
+        self.requeued_s = self.arrival_s
+
+    def rank_lost(self, rank: int) -> None:
+        """Forget a rank on which it was offered, running, suspended or leased."""
+        if self.home == rank:
+            self.suspension = None
+        if self.pinned == rank:
+            self.pinned = self.lease = None
+        if self.rank == rank:
+            self.losses += 1
+
+    def restart_from(self, generated: Tokens, layout: Layout, now_s: float) -> None:
+        """Go on from the tokens that its caller has received, after its KV was lost."""
+        self.request = carried_on(self.request, generated, layout)
+        self.timing.waiting_since_s = now_s
+
+    def set_pause(self, *, pause: bool) -> None:
+        self.pause = pause
+
+    def wait_again(self) -> None:
+        self.state = "paused" if self.pause else "waiting"
+        self.rank = None
+
+    def renewed(self, deadline_s: float) -> None:
+        self.deadline_s = deadline_s
+
+    def ended(self, generated: int | None) -> None:
+        self.generated = self.generated if generated is None else generated
+        self.losses = 0  # its rank may take the next suspect
+
+    # Its keys and its hit.
+
+    def invalidated(self) -> None:
+        self.stale = True
+
+    def refresh_keys(self, epochs: Epochs, block_size: int) -> None:
+        """Act on an invalidation. A request that has started keeps its own KV, and leaves none of it cached."""
+        if self.started:
+            self.request = self.request._replace(label=DEAD)
+        else:
+            self.request = self.with_root(epochs.root(self.scope), block_size)
+            self.stale = False
+
+    def with_root(self, root: Key, block_size: int) -> Request:
+        """Return the request as it is under another epoch or other weights. It is hashed once for each root."""
+        request = self.request
+        self._keys_by_root = self._keys_by_root or {request.root: request.keys}
+        if root not in self._keys_by_root:
+            self._keys_by_root[root] = chain(root, request.tokens[: len(request.keys) * block_size], block_size)
+        return request._replace(root=root, keys=self._keys_by_root[root])
+
+    def under(self, model_key: Key | None, epochs: Epochs, block_size: int) -> Request:
+        """Return the request with the keys that it has on a rank with these weights."""
+        if model_key is None or model_key == self.scope.model:
+            return self.request
+        return self.with_root(epochs.root(self.scope._replace(model=model_key)), block_size)
+
+    def bind(self, model_key: Key | None, epochs: Epochs, block_size: int) -> None:
+        """Take the keys of the rank that it is about to be offered to."""
+        if model_key is not None:
+            self.request = self.under(model_key, epochs, block_size)
+            self.scope = self.scope._replace(model=model_key)
+
+    def accessed(self, access: PromptAccess) -> None:
+        self.hit.access = access
+        self.request = self.request._replace(eviction_bonus=access.eviction_bonus)
+
+    def staged(self, staged: Staged) -> None:
+        self.hit.staged += (staged,)
+
+    def _found(self, event: Accepted, node: str) -> None:
+        """What was staged from the disk reaches a rank as a host hit, and is counted as the disk's."""
+        hit = self.hit
+        hit.device_tokens = event.device_tokens
+        hit.disk_tokens = 0
+        if staged := hit.staged_at(node):
+            from_disk = min(event.device_tokens + event.host_tokens, staged.with_disk_tokens) - staged.memory_tokens
+            hit.disk_tokens = max(0, min(event.host_tokens, from_disk))
+            hit.failed_tokens = max(hit.failed_tokens, staged.with_peer_tokens)
+        hit.host_tokens = event.host_tokens - hit.disk_tokens

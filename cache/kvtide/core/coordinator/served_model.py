@@ -1,0 +1,393 @@
+"""One served name: its ranks, its queue, and the life of each of its requests."""
+
+import heapq
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import count
+from typing import Literal, NamedTuple
+
+from kvtide.core.config import Policy
+from kvtide.core.coordinator.cache_ops import CacheOps
+from kvtide.core.coordinator.cluster import Cluster, RanksByLoad, RankView
+from kvtide.core.coordinator.dispatch import Dispatcher
+from kvtide.core.coordinator.fair_queue import FairQueue
+from kvtide.core.coordinator.hit_stats import HitStats
+from kvtide.core.coordinator.outputs import Ended, EndReason, Outbox, Started
+from kvtide.core.coordinator.placement import PlacementPolicy, least_cost
+from kvtide.core.coordinator.queue import Queue
+from kvtide.core.coordinator.request_state import RequestState
+from kvtide.core.coordinator.stalls import StallBreaker
+from kvtide.core.pages.arrays import Tokens
+from kvtide.core.pages.eviction import SHORT_ANSWER
+from kvtide.core.pages.footprint import Footprint
+from kvtide.core.pages.keys import Key
+from kvtide.core.policy.eviction_policies import new_eviction_policy
+from kvtide.core.protocol.epochs import Epochs
+from kvtide.core.protocol.prefix import Prefix
+from kvtide.core.protocol.rank import (
+    Accepted,
+    Cancel,
+    Declined,
+    Event,
+    Failed,
+    Finished,
+    Outcome,
+    Pause,
+    Portable,
+    Prefilled,
+    Progress,
+    Ready,
+    Suspended,
+)
+from kvtide.core.protocol.request import WaitReason, check_fits
+from kvtide.core.protocol.shifts import SHIFTED_KV_LOST
+
+MAX_LEASE_AGE_S = 3600.0
+MAX_LOSSES = 5  # a request that kills ranks must not go round them for ever
+RANKS_DIED = "one rank after another died while running this request. See the service's log."
+NO_LEASE = "the lease has expired, or has been released or used"
+MAX_UNFIT_S = 600.0  # for how long a request waits for a rank that is large enough: time for one to restart
+FIT_CHECK_S = 10.0
+RESIZE_S = 0.5  # between counts of the blocks in all tiers, for the eviction policy
+
+
+class CoordinatorConfig(NamedTuple):
+    max_queue: int  # for each served model
+    eviction: str = "learned"
+    weights: Mapping[str, float] = {"": 1.0}  # by tenant
+    policy: Policy = "max_utilization"  # of the ranks behind a connector
+    secret: bytes = b""  # set where engines have connectors, to sign the leases' salts
+    key_notices: bool = False  # whether to return what KV events need
+    placement: PlacementPolicy = least_cost
+
+    @property
+    def shares(self) -> dict[str, float]:
+        return {tenant: weight / sum(self.weights.values()) for tenant, weight in self.weights.items()}
+
+
+@dataclass(frozen=True)
+class Shared:
+    """The parts of the coordinator that all its served models use."""
+
+    config: CoordinatorConfig
+    incarnation: int
+    cluster: Cluster
+    epochs: Epochs
+    cache_ops: CacheOps
+    counters: Counter[str]
+    outbox: Outbox
+
+
+class Refusal(NamedTuple):
+    kind: Literal["too_large", "queue_full", "no_ranks", "no_lease", "beyond_lease", "kv_lost"]
+    message: str
+
+
+class ServedModel:
+    """The coordinator offers a request to a rank, and the rank decides. Generated tokens do not pass through here."""
+
+    def __init__(self, name: str, footprint: Footprint, shared: Shared) -> None:
+        self.name = name
+        self.footprint = footprint
+        self.model_key: Key = b""  # under which new prompts are hashed
+        self.tokenizer = b""  # a digest of its vocabulary
+        self.adapters: dict[str, bytes] = {}  # the digest that an engine has last reported for each name
+        self.no_ranks = ""  # if set, why none of its ranks can take a request
+        self.entries: dict[int, RequestState] = {}
+        self.ranks = RanksByLoad()
+        config = shared.config
+        self.queue = FairQueue(config.shares) if len(config.weights) > 1 else Queue()
+        self.eviction = new_eviction_policy(config.eviction, footprint.block_size)
+        self.hit_stats = HitStats(self.eviction, shared.epochs, footprint.block_size)
+        self.stalls = StallBreaker(self.ranks, self.queue, self.entries)
+        self._shared = shared
+        self._outbox = shared.outbox
+        parts = shared.cluster, self.ranks, self.queue, self.stalls, self.hit_stats, shared.epochs, config.placement
+        self._dispatcher = Dispatcher(footprint, *parts, count(shared.incarnation))
+        self._idle: set[int] = set()  # granted leases and paused requests, which wait for nothing
+        self._with_lease: list[RequestState] = []  # submitted since the last poll
+        self._deadlines: list[tuple[float, int]] = []  # a heap, with stale items
+        self._check_fit_at_s = self._resize_at_s = 0.0
+
+    @property
+    def has_work(self) -> bool:
+        return len(self.entries) > len(self._idle)
+
+    @property
+    def next_deadline_s(self) -> float:
+        return self._deadlines[0][0] if self._deadlines else math.inf
+
+    # From callers.
+
+    def submit(self, entry: RequestState) -> Refusal | None:
+        lease = None if entry.lease is None else self.entries.get(entry.lease)
+        if refusal := self._check(entry, lease):
+            if refusal.kind in ("too_large", "queue_full"):
+                self._shared.counters["refused"] += 1
+            return refusal
+        if lease:
+            del self.entries[lease.handle]
+            self._idle.remove(lease.handle)
+            self._with_lease.append(entry)
+        entry.submitted(lease)
+        self.entries[entry.handle] = entry
+        self.queue.add(entry)
+        self._watch_deadline(entry)
+        return None
+
+    def cancel(self, handle: int, reason: EndReason = "cancelled") -> None:
+        if entry := self.entries.get(handle):
+            self._tell_ranks(entry, Cancel(handle))
+            self._end(entry, reason)
+
+    def renew(self, handle: int, now_s: float) -> float | None:
+        """Give a lease its term again, up to its maximum age. Returns when it ends, or None if it already has."""
+        entry = self.entries.get(handle)
+        if entry is None or not entry.lease_s or entry.state != "running":
+            return None
+        granted_s = entry.arrival_s + entry.timing.queued_s
+        entry.renewed(min(now_s + entry.lease_s, granted_s + MAX_LEASE_AGE_S))
+        self._watch_deadline(entry)
+        return entry.deadline_s
+
+    def pause(self, handle: int) -> None:
+        entry = self.entries[handle]
+        entry.set_pause(pause=True)
+        self._tell_ranks(entry, Pause(handle))
+        if entry.state == "waiting":
+            self.queue.remove(entry)
+            self._wait(entry)
+
+    def resume(self, handle: int) -> None:
+        entry = self.entries[handle]
+        entry.set_pause(pause=False)
+        if entry.state == "paused":
+            self._idle.remove(handle)
+            self._wait(entry)
+
+    def best_hit(self, keys: list[Key]) -> tuple[RankView | None, int]:
+        """Return the rank that can load the most of a prompt, from the nearest tier if several can, and its tokens."""
+        match = self._shared.cluster.directory.match(Prefix.whole(keys, self.footprint), self.footprint)
+        hits = {rank: rank.cached_tokens(match)[::-1] for rank in self.ranks.all.values()}
+        best = max(hits, key=lambda rank: (hits[rank], not rank.node.draining, -rank.load), default=None)
+        return best, hits[best][0] if best else 0
+
+    def waits(self) -> Iterator[tuple[RequestState, WaitReason]]:
+        """Yield every request that is not running, in order, with what it waits for."""
+        for entry in self.entries.values():
+            if entry.state == "offered":
+                yield entry, entry.wait or WaitReason("rank")
+            elif entry.state == "paused":
+                yield entry, WaitReason("paused")
+        # A rank keeps the numbers up to date for the earliest request that it has declined.
+        fresh = {rank.decline.order: rank.state.wait for rank in self.ranks.all.values() if rank.decline}
+        for ahead, (order, entry) in enumerate(self.queue):
+            known = self._unfit(entry) or fresh.get(order) or entry.wait
+            yield entry, known or (WaitReason("queue", ahead) if ahead else WaitReason("rank"))
+
+    # From the coordinator.
+
+    def handle(self, rank: RankView, event: Event, now_s: float) -> None:
+        if isinstance(event, Ready):
+            rank.decline = None
+        elif isinstance(event, Outcome):
+            self._shared.cache_ops.answered(rank.index, event)
+        elif isinstance(event, Progress):
+            for handle, generated in zip(event.handles.tolist(), event.generated.tolist(), strict=True):
+                if entry := self.entries.get(handle):
+                    self._progressed(entry, generated)
+        elif entry := self.entries.get(event.handle):
+            self._request_event(rank, entry, event, now_s)
+
+    def rank_lost(self, rank: RankView, now_s: float, generated: Callable[[int], Tokens]) -> None:
+        """Put a dead rank's requests back in the queue. `generated` returns all that a handle has yielded."""
+        index = rank.index
+        for entry in [entry for entry in self.entries.values() if index in (entry.rank, entry.home, entry.pinned)]:
+            if entry.state == "waiting":
+                self.queue.remove(entry)
+            was_running = entry.rank == index and entry.state == "running"
+            if was_running:
+                tokens = generated(entry.handle)
+                self._progressed(entry, len(tokens))
+                entry.restart_from(tokens, self.footprint.layout, now_s)
+            entry.rank_lost(index)
+            request = entry.request
+            if was_running and (request.stopped or not request.left):
+                self._end(entry, "stop" if request.stopped else "length")
+            elif was_running and request.discarded:
+                self._end(entry, "failed", cause=SHIFTED_KV_LOST)
+            elif entry.losses >= MAX_LOSSES or (was_running and entry.lease_s):
+                self._end(entry, "failed", cause=RANKS_DIED)
+            elif entry.rank in (index, None):
+                self._wait(entry)
+        self.stalls.rank_lost(rank)
+        self.ranks.remove(rank)
+        self.tiers_resized()
+
+    def tiers_resized(self) -> None:
+        self._resize_at_s = 0.0
+
+    def resize_eviction(self, now_s: float) -> None:
+        if now_s >= self._resize_at_s:
+            self._resize_at_s = now_s + RESIZE_S
+            self.eviction.resize(self._shared.cluster.cache_blocks(self.footprint.layout, self.ranks.all.values()))
+
+    def poll(self, now_s: float) -> None:
+        while self.next_deadline_s <= now_s:
+            deadline_s, handle = heapq.heappop(self._deadlines)
+            if (entry := self.entries.get(handle)) and entry.deadline_s == deadline_s:
+                self.cancel(handle, "deadline")
+        if now_s >= self._check_fit_at_s:
+            self._check_fit(now_s)
+        if self.queue:
+            self.resize_eviction(now_s)
+            self._outbox.messages += self._dispatcher.run(now_s)
+        while self._with_lease:
+            # A lease that has been used no longer expires, so it must not hold room while its request waits.
+            entry = self._with_lease.pop()
+            if entry.state != "offered" and entry.lease is not None and entry.pinned is not None:
+                self._outbox.send(entry.pinned, Cancel(entry.lease))
+
+    def _check(self, entry: RequestState, lease: RequestState | None) -> Refusal | None:
+        rank, layout = self.ranks.largest, self.footprint.layout
+        if rank is None or self.no_ranks:
+            return Refusal("no_ranks", self.no_ranks or "no rank is running")
+        if entry.request.discarded:
+            return Refusal("kv_lost", SHIFTED_KV_LOST)
+        if entry.lease is not None:
+            if lease is None or not lease.lease_s or lease.state != "running" or lease.rank is None:
+                return Refusal("no_lease", NO_LEASE)
+            asked, leased = entry.request.peak_tokens(layout), lease.request.peak_tokens(layout)
+            if asked > leased:
+                message = f"the request may reach {asked:,} tokens, and its lease is for {leased:,}. Take a larger one."
+                return Refusal("beyond_lease", message)
+            rank = self.ranks.all[lease.rank]
+        if problem := check_fits(entry.request, layout, rank.index, rank.max_tokens):
+            return Refusal("too_large", problem)
+        is_new = not (lease or entry.request.generated)  # one that is sent again goes on
+        if is_new and self.queue.is_full(entry, self._shared.config.max_queue):
+            waiting = len(self.queue)
+            return Refusal("queue_full", f"{waiting:,} requests are waiting, which is --max-queue. Try again later.")
+        return None
+
+    def _unfit(self, entry: RequestState) -> WaitReason | None:
+        """Return what a request waits for, if every rank that could hold it has been lost or drained."""
+        largest = self.ranks.largest
+        largest_tokens = largest.max_tokens if largest and not largest.node.draining else 0
+        tokens = entry.request.peak_tokens(self.footprint.layout)
+        unfit = tokens > largest_tokens and entry.home is None and entry.pinned is None
+        return WaitReason("rank", tokens, largest_tokens) if unfit else None
+
+    def _check_fit(self, now_s: float) -> None:
+        self._check_fit_at_s = now_s + FIT_CHECK_S
+        for entry in list(self.entries.values()):
+            if entry.state != "waiting" or not (wait := self._unfit(entry)):
+                entry.scheduling.unfit_s = None
+            elif entry.scheduling.unfit_s is None:
+                entry.scheduling.unfit_s = now_s
+            elif now_s - entry.scheduling.unfit_s >= MAX_UNFIT_S:
+                self._end(entry, "no_rank", cause=f"the request has waited for {MAX_UNFIT_S:.0f} s: {wait.explain()}.")
+
+    def _request_event(self, rank: RankView, entry: RequestState, event: Event, now_s: float) -> None:
+        match event:
+            case Accepted():
+                self._accepted(rank, entry, event, now_s)
+            case Declined(wait=wait):
+                if self.stalls.declined(entry, rank, now_s):
+                    entry.waits_for(wait)
+                elif wait.cause != "paused":
+                    entry.waits_for(wait)
+                    rank.declined(entry.order, entry.request.demand, wait)
+                    self._prefetch(rank, entry)
+                self._wait(entry)
+            case Prefilled():
+                self.hit_stats.prefilled(entry)
+                self._dispatcher.stopped_computing(entry)
+            case Suspended(request, wait):
+                self._progressed(entry, request.generated)
+                entry.suspended(event, rank.index, now_s)
+                if wait:
+                    rank.ran_short_s = now_s
+                    rank.declined(entry.order, 0, wait)
+                self._wait(entry)
+            case Portable() if entry.home == rank.index:
+                entry.became_portable()
+            case Finished(reason=reason, generated=generated):
+                self._end(entry, reason, generated)
+            case Failed(cause=cause, generated=generated):
+                self._end(entry, "failed", generated, cause)
+
+    def _accepted(self, rank: RankView, entry: RequestState, event: Accepted, now_s: float) -> None:
+        self._offer_answered(entry)
+        self.stalls.forget(entry)
+        rank.accepted()
+        if entry.home is not None and entry.home != rank.index:
+            self._shared.counters["migrations"] += 1
+            self._outbox.send(entry.home, Cancel(entry.handle))
+        self.queue.charge(entry)
+        entry.accepted(event, rank.node.name, now_s)
+        if entry.lease_s:
+            self._idle.add(entry.handle)
+            self.renew(entry.handle, now_s)
+        self._outbox.notices.append(Started(entry, rank.index))
+
+    def _progressed(self, entry: RequestState, generated: int) -> None:
+        entry.progressed(generated)
+        self.queue.charge(entry)
+
+    def _prefetch(self, rank: RankView, entry: RequestState) -> None:
+        """Load the prefix of a rank's next request, if that request waits only for its turn and not for room."""
+        decline, request = rank.decline, entry.request
+        if entry.scheduling.prefetched or entry.stale or not decline or decline.order != entry.order:
+            return
+        if decline.wait.cause in ("batch", "pace"):
+            match = self._shared.cluster.directory.match(Prefix.of(request, self.footprint), self.footprint)
+            device_tokens, memory_tokens, _ = rank.cached_tokens(match)
+            if memory_tokens > device_tokens:
+                entry.scheduling.prefetched = True
+                keys = request.keys[: memory_tokens // self.footprint.block_size]
+                self._shared.cache_ops.prefetch(entry.scope, keys, rank)
+
+    def _offer_answered(self, entry: RequestState) -> None:
+        if entry.state == "offered" and entry.rank is not None:
+            self.ranks.all[entry.rank].answered(entry)
+            self.ranks.changed(self.ranks.all[entry.rank])
+
+    def _wait(self, entry: RequestState) -> None:
+        self._offer_answered(entry)
+        self._dispatcher.stopped_computing(entry)
+        entry.wait_again()
+        if entry.pause:
+            self.stalls.forget(entry)
+            self._idle.add(entry.handle)
+        else:
+            self.queue.add(entry)
+
+    def _tell_ranks(self, entry: RequestState, message: Cancel | Pause) -> None:
+        for index in {entry.rank, entry.home}:
+            if index is not None:
+                self._outbox.send(index, message)
+
+    def _end(self, entry: RequestState, reason: EndReason, generated: int | None = None, cause: str = "") -> None:
+        if entry.state == "waiting":
+            self.queue.remove(entry)
+        self._offer_answered(entry)
+        self._dispatcher.stopped_computing(entry)
+        self.stalls.forget(entry)
+        del self.entries[entry.handle]
+        self._idle.discard(entry.handle)
+        entry.ended(generated)
+        self.queue.settle(entry)
+        self._shared.cache_ops.retention.released(entry)
+        if entry.hit.access:
+            self.eviction.end(entry.hit.access, SHORT_ANSWER if generated is None or cause else generated)
+        self._shared.counters[f"ended_{reason}"] += 1
+        self._outbox.notices.append(Ended(entry, reason, cause))
+
+    def _watch_deadline(self, entry: RequestState) -> None:
+        if len(self._deadlines) > 2 * len(self.entries) + 64:
+            self._deadlines = sorted((e.deadline_s, e.handle) for e in self.entries.values() if e.deadline_s < math.inf)
+        if entry.deadline_s < math.inf:
+            heapq.heappush(self._deadlines, (entry.deadline_s, entry.handle))

@@ -1,0 +1,72 @@
+"""The gRPC methods that describe the service or change it."""
+
+import logging
+from collections.abc import Collection
+from contextlib import aclosing
+
+from grpc import StatusCode
+
+from kvtide_proto.v1 import coordinator_pb2 as pb
+from kvtide_service.client.errors import error_for, invalid
+from kvtide_service.coordinator.api.auth import Caller
+from kvtide_service.coordinator.api.status import status_of
+from kvtide_service.coordinator.observe.publishers import watch
+from kvtide_service.coordinator.runtime import Runtime
+
+log = logging.getLogger(__name__)
+
+
+class AdminMethods:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    async def Describe(self, request: pb.Empty, caller: Caller) -> pb.Description:
+        runtime, layout = self._runtime, self._runtime.model.footprint.layout
+        return pb.Description(
+            model=runtime.model_path or runtime.model.name,
+            vocab_size=layout.vocab_size,
+            max_seq_len=layout.max_seq_len,
+            block_size=layout.block_size,
+            tokenizer=runtime.rules.tokenizer_identity if runtime.state == "serving" and runtime.known_rules else "",
+        )
+
+    async def Status(self, request: pb.Empty, caller: Caller) -> pb.StatusResponse:
+        return status_of(self._runtime)
+
+    async def SetBudget(self, request: pb.SetBudgetRequest, caller: Caller) -> pb.StatusResponse:
+        if not request.HasField("bytes"):
+            raise invalid("bytes is not set. To empty the host tier, set it to 0.")
+        self._runtime.check_serving()
+        budgets = self._runtime.budgets
+        if not request.node:
+            self._runtime.host_size = request.bytes
+        for name in [_node_named(request.node, budgets)] if request.node else budgets:
+            (node := budgets[name]).set(request.bytes)
+            log.info("node %s, as the operator has set it: %s", name[:8], node.budget.explain())
+        return status_of(self._runtime)
+
+    async def Drain(self, request: pb.DrainRequest, caller: Caller) -> pb.StatusResponse:
+        runtime = self._runtime
+        runtime.check_serving()
+        node = _node_named(request.node, {*runtime.budgets, *runtime.drains})
+        others = {rank.node.name for rank in runtime.core.cluster.ranks.values()} - {node, *runtime.drains}
+        if not (request.undo or others):
+            raise error_for(StatusCode.FAILED_PRECONDITION, "no other node has a rank. Add one, or stop the service.")
+        log.info("the operator %s node %s", "has called back" if request.undo else "drains", node[:8])
+        runtime.drain(node, undo=request.undo)
+        return status_of(runtime)
+
+    async def Watch(self, request: pb.Empty, caller: Caller) -> None:
+        if self._runtime.events is None:
+            raise error_for(StatusCode.FAILED_PRECONDITION, "KV events are off. Start the service with --events.")
+        async with aclosing(watch(self._runtime.events)) as batches:
+            async for batch in batches:
+                await caller.write(batch)
+
+
+def _node_named(start: str, nodes: Collection[str]) -> str:
+    if len(named := [node for node in nodes if start and node.startswith(start)]) != 1:
+        which = "several nodes' ids begin" if named else "no node's id begins"
+        known = ", ".join(sorted(node[:8] for node in nodes))
+        raise error_for(StatusCode.NOT_FOUND, f"{which} with {start[:64]!r}. The nodes are {known}.")
+    return named[0]
