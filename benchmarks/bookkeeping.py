@@ -1,4 +1,4 @@
-"""What the books cost, beside vLLM's and SGLang's own classes. benchmarks/peers/install.sh installs those.
+"""What kvtide's bookkeeping costs, beside vLLM's and SGLang's own classes. benchmarks/peers/install.sh installs those.
 
 python benchmarks/bookkeeping.py [requests] [decode] [scaling] [memory] [--peers vllm sglang] [--toy]
 """
@@ -101,7 +101,7 @@ def scaling(sides, sizes):
 
 
 def memory(sides, sizes):
-    yield "tier", "blocks", "its own books", "the coordinator's directory", "both", "with the table of successors"
+    yield "tier", "blocks", "its pool", "the coordinator's directory", "both", "with the table of successors"
     for blocks in (sizes.pool_tokens // 28, sizes.pool_tokens // 20):  # a hash table's size goes in steps
         for tier, columns in bytes_per_block(blocks).items():
             yield tier, f"{blocks:,}", *(f"{size:.0f}" for size in columns)

@@ -1,20 +1,13 @@
 """Keys: a chained SHA-256 over everything that decides a block's bytes."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from hashlib import sha256
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from kvtide.core.pages.arrays import Ints, Tokens, as_blocks
+from kvtide.core.pages.arrays import Tokens, as_blocks
 from kvtide.layout.groups import Layout
 
 Key = bytes
 
-PADDED = np.dtype("S40")  # a page's key in an array: its block's, its group even if that is the first, and zeros
-_PARTS = np.dtype([("block", "V32"), ("group", np.int64)])
-_WORDS, _ONES = np.dtype((np.int64, 5)), np.ones(5, np.int64)
 _EMPTY_HASH = sha256()
 
 
@@ -68,20 +61,3 @@ def page_keys(block_keys: list[Key], group: int) -> list[Key]:
 
 def group_of(page_key: Key) -> int:
     return page_key[32] if len(page_key) > 32 else 0
-
-
-def padded(keys: Collection[Key]) -> NDArray[np.bytes_]:
-    return np.fromiter(keys, PADDED, len(keys))
-
-
-def unpadded(keys: NDArray[np.bytes_]) -> list[Key]:
-    parts = keys.view(_PARTS)
-    if np.count_nonzero(parts["group"]):
-        return [key[: 33 if key[32] else 32] for key in keys.view("V40").tolist()]
-    block_keys: list[Key] = parts["block"].tolist()
-    return block_keys
-
-
-def fingerprints(keys: NDArray[Any]) -> Ints:
-    """The sum of each padded key's words. Of fingerprints, themselves."""
-    return keys if keys.itemsize == 8 else keys.view(_WORDS).dot(_ONES)

@@ -1,14 +1,14 @@
 """Looking up the cached prefix of a request."""
 
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import reduce
 from operator import iadd
 
 import numpy as np
 
 from kvtide.core.pages.arrays import Blocks, Flags, Ints, Tokens, as_blocks
 from kvtide.core.pages.footprint import UNBOUNDED, Footprint
-from kvtide.core.pages.keys import Key, fingerprints, padded, page_keys, private_key
+from kvtide.core.pages.keys import Key, page_keys, private_key
 from kvtide.core.pages.pool import PagePool
 from kvtide.core.protocol.request import Request
 
@@ -43,11 +43,6 @@ class Prefix:
     def whole(cls, keys: list[Key], footprint: Footprint) -> "Prefix":
         """Return the prefix that consists of all these blocks."""
         return cls(len(keys) * footprint.block_size, [page_keys(keys, group) for group in range(len(footprint.sizes))])
-
-    @cached_property
-    def prints(self) -> Ints:
-        """[groups, blocks] the keys' fingerprints, for all the directories that are asked."""
-        return np.array([fingerprints(padded(keys)) for keys in self.keys])
 
     def longest_hit(self, present: Flags, footprint: Footprint) -> int:
         """Return the tokens that the `present` pages, [groups, blocks], cover."""
