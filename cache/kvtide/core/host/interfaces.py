@@ -39,8 +39,8 @@ class HostMemory(Protocol):
 class LowerTier(Protocol):
     """A tier below the host tier, such as `kvtide.memory.disk.Disk`, which describes each method.
 
-    To add one, implement this and list it in `HostActor.start`. The host tier writes its cached pages to every lower
-    tier, and loads from them in the order of that list.
+    To add one, implement this and add it to `lower_tiers` in `HostServer`. The host tier writes its cached pages to
+    every lower tier, and loads from them in the order of that list.
     """
 
     counters: Counter[str]
