@@ -238,6 +238,7 @@ class Dispatcher:
 
     def _offer(self, entry: RequestState, option: Option, best_tokens: int, now_s: float) -> Offer:
         rank, passed = option.rank, entry in self._stalls.passed
+        entry.scheduling.offered_as_passed = passed
         # A rank predicts an answer's length from its ticket, so repeated offers must not each draw a new one.
         keeps_ticket = entry.resumes_first or (entry.ticket and passed)
         entry.offered(rank.index, entry.ticket if keeps_ticket else next(self._tickets), best_tokens)

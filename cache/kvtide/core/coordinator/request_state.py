@@ -80,6 +80,7 @@ class Scheduling:
     paid_tokens: int | None = None  # of its answer, that its tenant has been charged for. None until it starts
     blocked_s: float | None = None  # since when it has been first in the queue and found no room
     unfit_s: float | None = None  # since when no rank that takes requests has been large enough for it
+    offered_as_passed: bool = False  # the `passed` of its latest Offer
     awaits_rank_s: float | None = None  # since when it has passed up a free rank, for a busy one that has its prefix
     computes_key: Key | None = None  # a key of the new prefix that it is computing
     awaits_key: Key | None = None  # that key of another request, for which it waits

@@ -106,7 +106,7 @@ class StallBreaker:
         """Returns whether the request is being passed. Then the rank keeps no decline, which would hold up others."""
         if stall := self.passed.get(entry):
             stall.declined_s[rank.index] = now_s
-        return stall is not None
+        return stall is not None or entry.scheduling.offered_as_passed  # no Ready would follow such an offer
 
     def forget(self, entry: RequestState) -> None:
         """The request has started, has been paused or has ended."""
