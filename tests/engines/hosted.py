@@ -86,6 +86,7 @@ class Hosted:
             self.entries.append(RequestState(request._replace(**fields), 0.0))
             assert self.model.submit(self.entries[-1]) is None
         outputs, idle = {entry.handle: [] for entry in self.entries}, 0
+        self.logprobs = dict.fromkeys(outputs, b"")
         turns = itertools.cycle(range(17))
         while self.model.entries:
             if meddle:
@@ -101,7 +102,9 @@ class Hosted:
                 coordinator.handle(0, actions.report, 0.0)
             if batch := actions.batch:
                 idle = 0
-                for handles, counts, tokens in self.runner.run(batch, self.engine.forward):
+                for handles, counts, tokens, logprobs in self.runner.run(batch, self.engine.forward):
+                    for handle, data in logprobs or ():
+                        self.logprobs[handle] += data
                     for handle, token in zip(handles.repeat(counts), tokens.tolist(), strict=True):
                         outputs[handle].append(token)
                 self.on_step()

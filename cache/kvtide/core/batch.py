@@ -5,10 +5,15 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from kvtide.core.pages.arrays import Flags, Ints, Tokens, spans
 from kvtide.core.pages.pool import ABSENT
 from kvtide.layout.groups import Layout
+
+MAX_TOP_LOGPROBS = 20  # vLLM's default limit, and OpenAI's
+LOGPROB = np.dtype([("token", "<u4"), ("logprob", "<f4")])
+Logprobs = NDArray[np.void]  # of LOGPROB, as [tokens, 1 + top]: the sampled token, then the likeliest in order
 
 
 class Sampling(NamedTuple):
@@ -18,6 +23,7 @@ class Sampling(NamedTuple):
     top_k: int = 0  # 0 keeps all
     top_p: float = 1.0
     seed: int = 0
+    logprobs: int | None = None  # if set, report each token's logprob, and those of this many likeliest tokens
 
 
 @dataclass(slots=True)
@@ -41,6 +47,7 @@ class Batch:
     # [rows] With async scheduling: the row's new token is the one that the last step samples, and is not in `history`.
     placeholders: Flags | None = None
     number: int = 0  # counts the rank's batches
+    wants_logprobs: bool = False  # if not, no sequence's `sampling` asks for them
 
     def positions(self) -> Ints:
         """Return the position of each new token, sequence after sequence, as [sum of counts]."""
@@ -82,3 +89,18 @@ class Sampled(NamedTuple):
 
     counts: Ints  # [n]
     tokens: Tokens  # [sum of counts]
+    # [sum of counts, 1 + top], if a sequence asks. What goes beyond a sequence's `Sampling.logprobs` is ignored.
+    logprobs: Logprobs | None = None
+
+    def select(self, chosen: Flags) -> "Sampled":
+        """Return the results of some of the batch's sequences."""
+        kept = chosen.repeat(self.counts)
+        return Sampled(self.counts[chosen], self.tokens[kept], None if self.logprobs is None else self.logprobs[kept])
+
+
+def pack_logprobs(tokens: ArrayLike, values: ArrayLike) -> Logprobs:
+    """Join token ids and their logprobs, both [tokens, 1 + top], as vLLM's sampler returns them."""
+    logprobs = np.empty(np.shape(tokens), LOGPROB)
+    logprobs["token"] = tokens
+    logprobs["logprob"] = values
+    return logprobs

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from kvtide.core.batch import Batch, Sampled
+from kvtide.core.batch import MAX_TOP_LOGPROBS, Batch, Logprobs, Sampled, pack_logprobs
 from kvtide.core.pages.arrays import Ints, Tokens, spans
 from kvtide.core.pages.footprint import visible
 from kvtide.core.pages.pool import Effect, Freed, Moved, Spliced
@@ -38,6 +38,13 @@ def expected_tokens(prompt: Tokens, count: int, vocab_size: int) -> list[int]:
         tokens.append(int(token[0]))
         state += _mix(token, np.array([position]))
     return tokens
+
+
+def expected_logprobs(tokens: Tokens, vocab_size: int) -> Logprobs:
+    """Return the made-up logprobs that the engine gives with these tokens. Each token has values of its own."""
+    places = np.append(0, np.arange(MAX_TOP_LOGPROBS))
+    ids = tokens[:, None] + places
+    return pack_logprobs(ids % vocab_size, -1 - ids)
 
 
 class CheckingEngine:
@@ -99,7 +106,8 @@ class CheckingEngine:
             records["token"], records["position"] = tokens[:, depth], ends + depth
             self._write(batch, batch.rows[depth < drafts], records[depth < drafts])
         counts = (accepted + 1) * batch.samples
-        return Sampled(counts, tokens[np.arange(tokens.shape[1]) < counts[:, None]])
+        kept = tokens[np.arange(tokens.shape[1]) < counts[:, None]]
+        return Sampled(counts, kept, expected_logprobs(kept, self._layout.vocab_size) if batch.wants_logprobs else None)
 
     def _fill(self, group: int, records: NDArray[np.void]) -> NDArray[np.uint8]:
         """[records, bytes] each record, repeated over a token's bytes."""

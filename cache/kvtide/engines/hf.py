@@ -16,7 +16,7 @@ from kvtide.engines.limits import check_layout, check_own_windows
 from kvtide.engines.model import LoadedModel, load_model
 from kvtide.engines.packed import run_packed
 from kvtide.engines.probe import Probe, Run
-from kvtide.engines.sampling import sample
+from kvtide.engines.sampling import logprobs_of, sample
 from kvtide.engines.serial import run_serial
 from kvtide.errors import InputError
 from kvtide.memory.pool import Pool
@@ -69,9 +69,13 @@ class TransformersEngine:
         rows = batch.rows.repeat(picked)
         # A shift brings positions round again, and the random numbers must not come round with them.
         counted = step.positions()[wanted] + 1 + (0 if batch.discarded is None else batch.discarded[rows])
-        picks = sample(logits[:, : batch.layout.vocab_size], [batch.sampling[row] for row in rows.tolist()], counted)
+        logits = logits[:, : batch.layout.vocab_size]
+        settings = [batch.sampling[row] for row in rows.tolist()]
+        picks = sample(logits, settings, counted)
         counts = accept(drafted, drafts, picks) * batch.samples
-        return Sampled(counts, picks[spans(picked.cumsum() - picked, counts)])
+        kept = spans(picked.cumsum() - picked, counts)
+        logprobs = logprobs_of(logits, settings, picks)[kept] if batch.wants_logprobs else None
+        return Sampled(counts, picks[kept], logprobs)
 
     @torch.inference_mode()
     def logits(self, batch: Batch) -> Tensor:

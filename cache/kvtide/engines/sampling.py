@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvtide.core.batch import Sampling
+from kvtide.core.batch import LOGPROB, Logprobs, Sampling, pack_logprobs
 from kvtide.core.pages.arrays import Ints, Tokens
 from kvtide.errors import NotFiniteError
 
@@ -33,6 +33,24 @@ def sample(logits: Tensor, settings: Sequence[Sampling], positions: Ints) -> Tok
     if (picks < 0).any():
         raise NotFiniteError("the model's logits are not finite (NaN or inf). If --dtype is fp16, use bf16 or fp32.")
     return picks.astype(np.uint32)
+
+
+def logprobs_of(logits: Tensor, settings: Sequence[Sampling], tokens: Tokens) -> Logprobs:
+    """Return the logprobs of the tokens that were picked from logits [n, vocab], for the rows that ask.
+
+    They are the model's own, before temperature, top-k and top-p, as in vLLM's default mode, `raw_logprobs`.
+    """
+    asking = [row for row, setting in enumerate(settings) if setting.logprobs is not None]
+    top = max((setting.logprobs or 0 for setting in settings), default=0)
+    logprobs = np.zeros((len(tokens), 1 + top), LOGPROB)
+    size = max(1, SCORES_AT_ONCE // logits.shape[1])
+    for start in range(0, len(asking), size):
+        rows = asking[start : start + size]
+        scores = logits[rows].log_softmax(-1, dtype=torch.float32)
+        picked = torch.from_numpy(tokens[rows, None].astype(np.int64)).to(logits.device)
+        ids = torch.cat([picked, scores.topk(top).indices], dim=1)
+        logprobs[rows] = pack_logprobs(ids.cpu().numpy(), scores.gather(1, ids).cpu().numpy())
+    return logprobs
 
 
 def _draw(logits: Tensor, settings: Sequence[Sampling], positions: Ints) -> Tensor:

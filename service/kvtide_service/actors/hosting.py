@@ -19,6 +19,7 @@ class Hosted(NamedTuple):
     identity: bytes
     eos_tokens: tuple[int, ...] = ()
     cannot_shift: str = ""
+    gives_logprobs: bool = False  # the engine fills in `Sampled.logprobs`
 
 
 Build = Callable[[Pool], Hosted]
@@ -36,7 +37,8 @@ def _transformers(name: str, dtype: Dtype, device: str) -> Build:
             model.rope()
         except InputError as error:
             cannot_shift = str(error)
-        return Hosted(engine, partial(apply_effect, engine.kv), engine.identity, model.eos_tokens, cannot_shift)
+        apply = partial(apply_effect, engine.kv)
+        return Hosted(engine, apply, engine.identity, model.eos_tokens, cannot_shift, gives_logprobs=True)
 
     return build
 
@@ -47,7 +49,7 @@ def _checking(name: str, dtype: Dtype, device: str) -> Build:
 
     def build(pool: Pool) -> Hosted:
         engine = CheckingEngine(pool.layout, pool.bytes.numpy())
-        return Hosted(engine, engine.apply, b"checking")
+        return Hosted(engine, engine.apply, b"checking", gives_logprobs=True)
 
     return build
 

@@ -85,7 +85,14 @@ class RankServer:
         key = model_key(core.config.layout, hosted.identity)
         weights = model_key(replace(core.config.layout, block_size=1), hosted.identity)
         self._hello = RankHello(
-            core.incarnation, os.getpid(), core.config.max_tokens, key, hosted.eos_tokens, hosted.cannot_shift, weights
+            core.incarnation,
+            os.getpid(),
+            core.config.max_tokens,
+            key,
+            hosted.eos_tokens,
+            hosted.cannot_shift,
+            weights,
+            hosted.gives_logprobs,
         )
         self._coordinator: Link | None = None
         self._host: Link | None = None

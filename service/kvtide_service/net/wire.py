@@ -23,6 +23,7 @@ class RankHello(NamedTuple):
     eos_tokens: tuple[int, ...]
     cannot_shift: str  # why not, if its engine cannot shift a context
     weights: bytes = b""  # the digest of all that decides its answers. Unlike `model_key` it leaves out the block size
+    gives_logprobs: bool = False
 
     def runs_like(self, other: "RankHello") -> bool:
         return (self.model_key, self.eos_tokens, self.cannot_shift) == (

@@ -101,6 +101,7 @@ class Output(NamedTuple):
     handles: Ints
     counts: Ints
     tokens: Tokens
+    logprobs: list[tuple[int, bytes]] | None = None  # the handle of each request that asks, and its `Logprobs`
 
 
 class Accepted(NamedTuple):

@@ -21,6 +21,7 @@ class ActiveSequences:
         self.admitted = NO_INTS  # rows, in ticket order
         self.running = NO_INTS  # likewise
         self.endless: set[int] = set()  # rows that may go on past the context
+        self.top_logprobs: dict[int, int] = {}  # by row, for the sequences that ask for logprobs
         self.worst_bytes = 0  # if all reached their final length at once, and shared nothing
         self.stop_width = 0  # the most stop tokens that any sequence has had
         self.may_shift = False  # whether any sequence has asked for context shifts
@@ -63,6 +64,8 @@ class ActiveSequences:
         self.may_shift |= request.keep is not None
         if request.is_endless(self._config.layout):
             self.endless.add(row)
+        if request.sampling.logprobs is not None:
+            self.top_logprobs[row] = request.sampling.logprobs
         self.loading[row] = onboarding
         self.admitted = self._insert(self.admitted, row)
 
@@ -76,6 +79,7 @@ class ActiveSequences:
         del self.by_handle[sequence.request.handle]
         self.worst_bytes -= self._config.footprint.sequence_bytes(self.final_length.item(row))
         self.endless.discard(row)
+        self.top_logprobs.pop(row, None)
         self.first_step[row] = UNBOUNDED
         self.in_flight[row] = self.placeholders[row] = 0
         if onboarding := self.loading.pop(row, None):

@@ -101,7 +101,7 @@ class BatchBuilder:
         current = self._active.first_step[batch.rows] <= batch.number
         if not current.all():
             batch = batch.select(current)
-            sampled = Sampled(sampled.counts[current], sampled.tokens[current.repeat(sampled.counts)])
+            sampled = sampled.select(current)
         self._active.in_flight[batch.rows] -= batch.counts
         self._active.placeholders[batch.rows[batch.samples]] -= 1
         return batch, sampled
@@ -110,7 +110,8 @@ class BatchBuilder:
         """Append a step's tokens. Returns them, and the rows that have finished."""
         active = self._active
         rows = batch.rows
-        counts, tokens = sampled
+        counts = sampled.counts
+        tokens = sampled.tokens
         one_each = all_ones(counts)
         stopped = NO_INTS  # indices into the batch
         if active.stop_width:
@@ -130,7 +131,23 @@ class BatchBuilder:
         finished = remaining == 0
         if len(stopped):
             finished[stopped] = True
-        return Output(active.handle[rows], counts, tokens), rows[finished].tolist()
+        logprobs = self._logprobs(rows, counts, sampled) if batch.wants_logprobs else None
+        return Output(active.handle[rows], counts, tokens, logprobs), rows[finished].tolist()
+
+    def _logprobs(self, rows: Ints, counts: Ints, sampled: Sampled) -> list[tuple[int, bytes]]:
+        """Return the logprobs of the first `counts` tokens of each sequence that asks for them.
+
+        If the engine has left them out, the bytes are too few, and the coordinator fails the request.
+        """
+        active = self._active
+        asking = np.isin(rows, list(active.top_logprobs)) & (counts > 0)
+        firsts = sampled.counts.cumsum() - sampled.counts
+        found = []
+        for row, first, count in np.stack([rows, firsts, counts], axis=1)[asking].tolist():
+            part = slice(first, first + count), slice(1 + active.top_logprobs[row])
+            data = b"" if sampled.logprobs is None else sampled.logprobs[part].tobytes()
+            found.append((active.handle.item(row), data))
+        return found
 
     def _positions(self, rows: Ints) -> tuple[Ints, Ints]:
         """Return the computed tokens and the length of each row, as they will be after the step in flight."""
@@ -143,6 +160,7 @@ class BatchBuilder:
     def _batch(self, rows: Ints, starts: Ints, counts: Ints, samples: Flags, drafts: Ints) -> Batch:
         batch = self._tables.batch(rows, starts, counts, samples, drafts)
         batch.number = self.next_step
+        batch.wants_logprobs = bool(self._active.top_logprobs)
         self.next_step += 1
         if self._config.async_scheduling:
             batch.placeholders = self._active.placeholders > 0

@@ -139,7 +139,7 @@ class Rank:
         if self.config.async_scheduling:
             batch, sampled = self._builder.retire(batch, sampled)
             if not len(batch.rows):
-                return Output(batch.rows, *sampled)
+                return Output(batch.rows, sampled.counts, sampled.tokens)
         output, finished = self._builder.commit(batch, sampled)
         self.counters["steps"] += 1
         self.counters["generated_tokens"] += len(output.tokens)
