@@ -3,7 +3,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from kvtide.core.coordinator import fair_queue, stalls
+from kvtide.core.coordinator import external_rank, fair_queue, registry, stalls
 from kvtide.core.pages.pool import PagePool
 from kvtide.core.rank import host_client, scheduler
 from kvtide.core.rank.active import ActiveSequences
@@ -23,6 +23,7 @@ def test_every_promise_holds_under_every_kind_of_fault():
     exercised |= {"fetched_bytes", "failed_fetches", "killed_peers"}
     exercised |= {"engine_errors", "failed_requests", "killed_ranks", "shifted_kv_lost", "preemptions"}
     exercised |= {"beside_endless_streams", "beside_leases", "beside_a_lost_rank", "after_a_large_cap"}
+    exercised |= {"leases", "connector_hits", "engine_fault_paused", "engine_fault_host", "engine_fault_update"}
     assert exercised | {"refusals", "shifts", "ended_cancelled", "ended_deadline", "refused"} <= set(seen)
 
 
@@ -34,7 +35,7 @@ def first_failure():
     with pytest.raises(AssertionError) as raised:
         for seed in range(SEEDS):
             run_seed(seed)
-    assert f"seed {seed}," in raised.value.__notes__[0]
+    assert f"seeded {seed} 1" in raised.value.__notes__[0]
     return str(raised.value)
 
 
@@ -115,3 +116,18 @@ def test_failing_a_whole_batch_for_one_request_is_caught(monkeypatch):
 
     monkeypatch.setattr(Runner, "_after_error", fail_all)
     assert "no request is lost" in first_failure()
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "value", "broken"),
+    [
+        (external_rank, "SILENT_S", 1e9, "none goes to a frozen engine"),
+        (external_rank, "PAUSED", "", "none goes to a paused engine"),
+        (registry, "RECONNECT_S", 0, "a lease lasts while its engine lives"),
+    ],
+)
+def test_it_catches_a_lease_that_is_given_or_lost_wrongly(monkeypatch, module, name, value, broken):
+    monkeypatch.setattr(module, name, value)
+    with pytest.raises(AssertionError, match=broken):
+        for seed in range(SEEDS):
+            seeded.EngineRun(seed).run()

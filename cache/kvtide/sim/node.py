@@ -38,8 +38,9 @@ class Connection:
 
     def hang_up(self) -> None:
         """Tell the host tier that the client's process has exited."""
-        self.cut()
-        self._node.driver.disconnect(self._source)
+        if self.to_host.open:
+            self.cut()
+            self._node.driver.disconnect(self._source)
 
 
 class SimArena:

@@ -31,9 +31,11 @@ from kvtide.sim.faults import BAD_TOKENS, CRASHES, NOT_FINITE, RAISES, Faults, F
 from kvtide.sim.obstacles import Obstacles
 from kvtide.sim.ranks import SimRank
 from kvtide.sim.scenarios import pick, random_cluster, random_cost, random_faults
+from kvtide.sim.seeded_engines import EngineRun
 
 REQUESTS = 10
 ACTS = "cancel", "pause", "kill rank", "kill host", "kill coordinator"
+ENGINES_EVERY = 5  # one seed in so many has engines behind a connector, in place of hosted ranks
 RESEND_S = 0.05
 STORM_S = 1.5
 STUCK_S = 60.0  # of calm, which is several times what any workload here needs
@@ -324,8 +326,15 @@ class Run:
 
 
 def run_seed(seed: int) -> Counter[str]:
-    """Raises, with the seed in a note, if a promise is broken. Returns what happened, so that a test can see to it that
-    things did."""
+    """Return the counters of one run. Raises, with the seed in a note, if a guarantee is broken."""
+    try:
+        return EngineRun(seed).run() if seed % ENGINES_EVERY == ENGINES_EVERY - 1 else _run_hosted(seed)
+    except Exception as error:
+        error.add_note(f"Run it again with: python -m {__spec__.name} {seed} 1")
+        raise
+
+
+def _run_hosted(seed: int) -> Counter[str]:
     random = np.random.default_rng([seed, 1])
     run = Run(
         random_cluster(random),
@@ -335,19 +344,13 @@ def run_seed(seed: int) -> Counter[str]:
     faults = run.world.faults
     if isinstance(run.model.eviction, LearnedEviction):  # a run is too short to learn in; any bonus must be safe
         run.model.eviction.bonus = random.integers(-8, 8, (2, CLASSES)).tolist()
-    try:
-        run.storm()
-        run.calm()
-        run.check_reuse()
-        run.check_fetch(faults)
-        if random.random() < 0.5:
-            Obstacles(run).check()
-        run.check_purge()
-    except Exception as error:
-        error.add_note(
-            f"seed {seed}, at {run.clock.now_s:.3f} s. Run it again with: python -m {__spec__.name} {seed} 1"
-        )
-        raise
+    run.storm()
+    run.calm()
+    run.check_reuse()
+    run.check_fetch(faults)
+    if random.random() < 0.5:
+        Obstacles(run).check()
+    run.check_purge()
     cores = [
         run,
         run.coordinator,

@@ -172,10 +172,12 @@ def test_a_lease_has_an_address_unless_one_server_has_all_the_ranks():
     fleet = Fleet(engines=0)
     for dp_rank in 0, 1:
         fleet.say(dp_rank, hello_of(dp_rank)._replace(address="", dp_rank=dp_rank))
+        fleet.report(dp_rank)
     assert [fleet.admit(20, 5).rank for _ in range(2)] == [0, 1]
     fleet.say(2, hello_of(2)._replace(address=""))
     assert "Set `address`" in fleet.model.submit(RequestState(fleet.request(20, 5), 0, lease_s=1)).message
     fleet.say(3, hello_of(3))
+    fleet.report(3)
     assert [fleet.admit(20, 5).rank for _ in range(2)] == [3, 3]
 
 
@@ -197,6 +199,7 @@ def test_each_served_model_has_its_own_ranks_and_queue():
     fleet, paging = Fleet(), SERVED.paging._replace(vocab_size=2000)
     second = fleet.core.serve("second", Footprint(paging.layout()))
     fleet.say(1, hello_of(1, served=SERVED._replace(name="second", paging=paging)))
+    fleet.report(1)
     assert [fleet.admit(100, 600).rank for _ in range(3)] == [0, 0, None]
     assert second.submit(entry := RequestState(fleet.request(100, 600), 0, lease_s=1)) is None
     fleet.settle()

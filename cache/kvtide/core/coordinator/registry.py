@@ -55,6 +55,7 @@ class Engine:
     view: RankView
     rank: ExternalRank
     link: Link | None = None
+    has_reported: bool = False  # over this link. Until then it may be paused, for all that is known
     expires_s: float = math.inf  # while it has no link
     requests: dict[int, RequestState] = field(default_factory=dict)  # that it has started
 
@@ -169,6 +170,7 @@ class Registry:
         engine.expires_s = math.inf
         self._by_link[link] = engine
         self._set_model_key(engine, hello.served.model_key)
+        self._rank_report(engine, now_s)
 
     def _model_for(self, hello: EngineHello) -> ServedModel | None:
         layout = hello.served.paging.layout()
@@ -215,6 +217,7 @@ class Registry:
         self.refused.pop(link, None)
         if engine := self._by_link.pop(link, None):
             engine.link = None
+            engine.has_reported = False
             self._review_at_s = 0.0
 
     def _remove(self, engine: Engine, now_s: float) -> None:
@@ -246,6 +249,7 @@ class Registry:
                 model.model_key = model_key
 
     def _engine_report(self, engine: Engine, report: EngineReport, clock: int, now_s: float) -> None:
+        engine.has_reported = True
         engine.model.adapters |= report.adapters
         engine.model.eviction.catch_up(clock)
         self._set_model_key(engine, report.model_key or engine.hello.served.model_key)
@@ -258,7 +262,7 @@ class Registry:
         self._rank_report(engine, now_s, report.changes)
 
     def _rank_report(self, engine: Engine, now_s: float, changes: Sequence[Change] = ()) -> None:
-        unavailable = "its link is down" if engine.link is None else NO_ADDRESS if engine in self._unnamed else ""
+        unavailable = NO_ADDRESS if engine in self._unnamed else "" if engine.has_reported else "its link is down"
         self._core.handle(engine.view.index, engine.rank.report(now_s, changes, unavailable), now_s)
 
     def _request_started(self, engine: Engine, event: RequestStarted, now_s: float) -> None:
