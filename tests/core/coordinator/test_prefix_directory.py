@@ -14,13 +14,13 @@ KEYS = [digest(b"%d" % number) for number in range(300)]
 FOOTPRINT = Footprint(Layout((Group("full", (0,), 1, 8),), 16, "fp16", 1 << 13, 100))
 
 
-def hits(*changes):
+def hits(*changes, exact=True):
     """The tokens that the first tier gives, and those that both give together."""
     directory = PrefixDirectory()
     first, second = tiers = directory.add_tier(), directory.add_tier()
     for tier, its_changes in zip(tiers, changes, strict=True):
         directory.apply(tier, its_changes)
-    match = directory.match(Prefix.whole(KEYS, FOOTPRINT), FOOTPRINT)
+    match = directory.match(Prefix.whole(KEYS, FOOTPRINT), FOOTPRINT, exact=exact)
     return match.tokens(first), match.tokens(first | second)
 
 
@@ -53,3 +53,9 @@ def test_a_hit_ends_at_the_first_block_that_no_tier_has(on_device, gap):
 def test_a_hit_may_go_back_and_forth_between_the_tiers():
     first, second = KEYS[:5] + KEYS[10:40] + KEYS[41:50], KEYS[3:12] + KEYS[40:41] + KEYS[51:]
     assert hits([Change(True, first)], [Change(True, second)]) == (16 * 5, 16 * 50)
+
+
+def test_sampling_finds_where_each_tiers_part_of_a_prefix_ends():
+    for on_device, cached in np.sort(np.random.default_rng(0).integers(len(KEYS) + 1, size=(200, 2))).tolist():
+        changes = [Change(True, KEYS[:on_device])], [Change(True, KEYS[max(0, on_device - 7) : cached])]
+        assert hits(*changes, exact=False) == (16 * on_device, 16 * cached)

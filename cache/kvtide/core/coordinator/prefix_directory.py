@@ -1,7 +1,7 @@
 """Which tiers of the cluster have each key. It lags behind the tiers, so it only guides placement."""
 
 from collections.abc import Iterable, Iterator
-from itertools import groupby, repeat, takewhile
+from itertools import chain, count, groupby, pairwise, repeat, takewhile
 
 import numpy as np
 
@@ -9,6 +9,8 @@ from kvtide.core.pages.footprint import Footprint
 from kvtide.core.pages.keys import Key
 from kvtide.core.pages.pool import Change
 from kvtide.core.protocol.prefix import Prefix
+
+SAMPLES = 16
 
 Tiers = int  # a set of tiers, with a bit for each rank's pool, each host tier and each disk
 
@@ -37,31 +39,44 @@ class PrefixDirectory:
             self._removed = self._removed_keys = 0
 
     def apply(self, tier: Tiers, changes: Iterable[Change]) -> None:
-        by_key, gained = self._tiers, 0
+        by_key = self._tiers
+        known = len(by_key)
+        shared = 0  # the net gain of keys that other tiers have too
         for stored, keys in changes:
-            for key in keys:
-                tiers = by_key.get(key, 0)
-                if stored and not tiers & tier:
-                    by_key[key] = tiers | tier if tiers else tier  # the second needs no new int
-                    gained += 1
-                elif not stored and tiers & tier:
-                    if tiers == tier:
-                        del by_key[key]
-                    else:
-                        by_key[key] = tiers ^ tier
-                    gained -= 1
-        self.sizes[tier] += gained
+            # Most keys are in this tier alone, and one pass in C is all that they take.
+            found = list(map(by_key.setdefault if stored else by_key.pop, keys, repeat(tier)))
+            if found.count(tier) == len(found):
+                continue
+            for key, tiers in {key: tiers for key, tiers in zip(keys, found, strict=True) if tiers != tier}.items():
+                by_key[key] = tiers | tier if stored else tiers & ~tier
+                if stored != bool(tiers & tier):
+                    shared += 1 if stored else -1
+        self.sizes[tier] += len(by_key) - known + shared
 
     def tiers_of(self, key: Key) -> Tiers:
         return self._tiers.get(key, 0) & ~self._removed
 
-    def match(self, prefix: Prefix, footprint: Footprint) -> "Match":
+    def match(self, prefix: Prefix, footprint: Footprint, *, exact: bool = False) -> "Match":
+        """Unless `exact`, a long prefix is sampled. That can overlook a short gap between blocks of the same tiers."""
         runs = []
         for group, keys in enumerate(prefix.keys):
-            found: Iterator[Tiers] = map(self._tiers.get, keys, repeat(0))
-            found = found if group in footprint.sliding else takewhile(bool, found)
+            if group in footprint.sliding:
+                found = self._look_up(keys)
+            else:
+                found = takewhile(bool, self._look_up(keys) if exact or len(keys) < 2 * SAMPLES else self._sample(keys))
             runs.append([(tiers, len(list(same))) for tiers, same in groupby(found)])
         return Match(prefix, footprint, runs)
+
+    def _look_up(self, keys: list[Key]) -> Iterator[Tiers]:
+        return map(self._tiers.get, keys, repeat(0))
+
+    def _sample(self, keys: list[Key]) -> Iterator[Tiers]:
+        stride = len(keys) // SAMPLES
+        samples = pairwise(chain(self._look_up(keys[::stride]), [None]))
+        return chain.from_iterable(
+            repeat(tiers or 0, stride) if tiers == following else self._look_up(keys[start : start + stride])
+            for start, (tiers, following) in zip(count(0, stride), samples)
+        )
 
 
 class Match:

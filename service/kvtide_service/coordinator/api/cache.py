@@ -33,7 +33,7 @@ class CacheMethods:
         model, directory, response = self._runtime.model, self._runtime.core.cluster.directory, pb.LookupResponse()
         hashed = self._hashed_for_ranks(request.prompt, caller)
         matches = {
-            key: directory.match(Prefix.whole(one.keys, model.footprint), model.footprint)
+            key: directory.match(Prefix.whole(one.keys, model.footprint), model.footprint, exact=True)
             for key, one in hashed.items()
         }
         for index, rank in sorted(model.ranks.all.items()):

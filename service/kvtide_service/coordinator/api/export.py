@@ -55,7 +55,9 @@ class HandoverMethods:
             await self._runtime.wait_for(
                 core.cache_ops.stage(scope, hashed.keys, rank)
             )  # it is answered after the new keys
-            match = core.cluster.directory.match(Prefix.whole(hashed.keys, model.footprint), model.footprint)
+            match = core.cluster.directory.match(
+                Prefix.whole(hashed.keys, model.footprint), model.footprint, exact=True
+            )
             tokens = match.tokens(node.host_tier | node.disk_tier)
             pages, header = await self._connect(stack, node), self._header(request.prompt, hashed, tokens)
             keys, digest = self._needed(hashed, tokens), _digest(header)
