@@ -1,4 +1,4 @@
-"""Kill things at random under load, and check every token, every ledger and the memory. `make soak` runs it."""
+"""Kill things at random under load, and check every token, every byte count and the memory. `make soak` runs it."""
 
 import argparse
 import contextlib

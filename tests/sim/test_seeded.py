@@ -54,7 +54,7 @@ def test_claiming_a_prompt_piece_by_piece_is_caught(monkeypatch):
 def test_not_holding_a_page_in_flight_is_caught(monkeypatch):
     monkeypatch.setattr(PagePool, "begin_copy", lambda self, pages: None)
     monkeypatch.setattr(PagePool, "end_copy", lambda self, pages, keep=True: None)
-    assert "ledger" in first_failure()
+    assert "accounting" in first_failure()
 
 
 def test_ending_a_copy_on_a_timer_is_caught_as_wrong_bytes(monkeypatch, unaudited):

@@ -8,13 +8,13 @@ from kvtide.core.pages.pool import ABSENT, PagePool
 from kvtide.core.rank.scheduler import Rank
 
 
-class BrokenPromiseError(AssertionError):
+class BrokenGuaranteeError(AssertionError):
     pass
 
 
 def require(holds: object, promise: str) -> None:
     if not holds:
-        raise BrokenPromiseError(promise)
+        raise BrokenGuaranteeError(promise)
 
 
 def audit_pool(pool: PagePool, held: list[Ints], in_flight: list[Ints]) -> None:
@@ -22,17 +22,17 @@ def audit_pool(pool: PagePool, held: list[Ints], in_flight: list[Ints]) -> None:
     ids = len(pool.sizes)
     copies = np.bincount(np.concatenate([NO_INTS, *in_flight]), minlength=ids)
     holders = np.bincount(np.concatenate([NO_INTS, *held]), minlength=ids) + copies
-    require((holders == pool.ref_counts).all(), "ledger: every reference has an owner")
-    require((copies == pool.copies).all(), "ledger: a page is in flight for as long as its copy")
+    require((holders == pool.ref_counts).all(), "accounting: every reference has an owner")
+    require((copies == pool.copies).all(), "accounting: a page is in flight for as long as its copy")
     used = pool.sizes > 0
     cached = used & (holders == 0)
-    require(not holders[~used].any() and pool.keyed[cached].all(), "ledger: a page is free, cached or held")
+    require(not holders[~used].any() and pool.keyed[cached].all(), "accounting: a page is free, cached or held")
     counted = [pool.sizes[state].sum() for state in (cached, (holders > 0) & (copies == 0), copies > 0)]
     usage = pool.usage()
-    require(counted == [usage.cached, usage.held, usage.in_flight], "ledger: the counts match the pages")
-    require(0 <= usage.free == usage.total - sum(counted), "ledger: free + cached + held + in flight = total")
+    require(counted == [usage.cached, usage.held, usage.in_flight], "accounting: the counts match the pages")
+    require(0 <= usage.free == usage.total - sum(counted), "accounting: free + cached + held + in flight = total")
     if len(pool.tenant_bytes):
-        require((pool.tenant_bytes == pool.by_tenant(np.arange(ids))).all(), "ledger: each tenant's bytes add up")
+        require((pool.tenant_bytes == pool.by_tenant(np.arange(ids))).all(), "accounting: each tenant's bytes add up")
 
     order = pool.offsets[used].argsort()
     starts = pool.offsets[used][order]
@@ -77,7 +77,7 @@ def audit_host(host: SlotManager, budget_bytes: int) -> None:
         writing = [op.slots for op in client.ops.values() if op.owner is not None]
         require(
             client.suspended_bytes == sum(map(host.pool.bytes_of, suspended + writing)),
-            "ledger: a rank is charged what it holds",
+            "accounting: a rank is charged what it holds",
         )
         held += suspended
     in_flight = [op.in_flight() for client in host.clients.values() for op in client.ops.values()]

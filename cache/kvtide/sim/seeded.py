@@ -24,7 +24,7 @@ from kvtide.core.protocol.request import Request, carried_on, new_request
 from kvtide.core.protocol.shifts import SHIFTED_KV_LOST, shift_range
 from kvtide.engines.checking import expected_tokens
 from kvtide.errors import InputError
-from kvtide.sim.audit import BrokenPromiseError, audit_host, audit_rank, require
+from kvtide.sim.audit import BrokenGuaranteeError, audit_host, audit_rank, require
 from kvtide.sim.cluster import Cluster, ClusterConfig
 from kvtide.sim.controls import Controls
 from kvtide.sim.faults import BAD_TOKENS, CRASHES, NOT_FINITE, RAISES, Faults, FaultyMover, FaultyWorld
@@ -144,9 +144,11 @@ class Run:
                 self.cluster.poll_soon()
             if self.clock.now_s - calm_s > STUCK_S:
                 waits = [wait.explain() for _, wait in self.model.waits()][:3]
-                raise BrokenPromiseError(f"progress: not finished after {STUCK_S:.0f} s; waiting: {waits}")
+                raise BrokenGuaranteeError(f"progress: not finished after {STUCK_S:.0f} s; waiting: {waits}")
         require(all(client.end for client in self.clients.values()), "faults: no request is lost")
-        require(all(tier.used_bytes == tier.cached_bytes for tier in self.pools), "ledger: in the end nothing is held")
+        require(
+            all(tier.used_bytes == tier.cached_bytes for tier in self.pools), "accounting: in the end nothing is held"
+        )
         require(not self.coordinator.cache_ops.tasks, "progress: every call is answered")
         require(
             not any(rank.core.admitter.leases for rank in self.cluster.ranks.values()), "progress: every lease ends"
@@ -189,7 +191,7 @@ class Run:
     def check_purge(self) -> None:
         self.controls.invalidate(PLAIN, BY_MODEL)
         self.calm()
-        require(not any(pool.used_bytes for pool in self.pools), "ledger: what is invalidated is freed")
+        require(not any(pool.used_bytes for pool in self.pools), "accounting: what is invalidated is freed")
 
     def _arrive(self, stems: np.ndarray[tuple[int, ...], np.dtype[np.uint32]]) -> None:
         random, longest = self.random, stems.shape[1] - 1

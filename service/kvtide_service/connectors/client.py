@@ -28,6 +28,7 @@ T = TypeVar("T")
 
 DIAL_S, REDIAL_S = 2.0, 0.25
 HEARTBEAT_S = 1.0
+REFUSED_REDIAL_S = 2.0  # the host tier logs each call that it refuses
 SETTLE_S = 10.0
 MAX_UNREAD = 256  # sessions that may end while the engine is idle
 
@@ -134,7 +135,7 @@ class Client:
                     log.warning("cannot use kvtide at socket %r: %s", self._options.socket, problem)
                 self._problem = problem
                 self._settled.set()
-            await asyncio.sleep(REDIAL_S)
+            await asyncio.sleep(REDIAL_S if problem in (ABSENT, STARTING, LOST) else REFUSED_REDIAL_S)
 
     async def _connect(self) -> str:
         """Run one session. Returns why it has ended."""

@@ -16,7 +16,7 @@ from grpc import StatusCode
 
 from kvtide.core.coordinator.cluster import RankView
 from kvtide.core.coordinator.coordinator import Coordinator
-from kvtide.core.coordinator.outputs import CacheTask, Ended, Message, Notice, Started, Target
+from kvtide.core.coordinator.outputs import CacheTask, Ended, LogLine, Message, Notice, Started, Target
 from kvtide.core.coordinator.request_state import RequestState
 from kvtide.core.coordinator.served_model import CoordinatorConfig, ServedModel
 from kvtide.core.pages.arrays import Tokens
@@ -308,6 +308,8 @@ class Runtime:
         if isinstance(notice, CacheTask):
             if waiter := self._waiters.get(notice):
                 waiter.set()
+        elif isinstance(notice, LogLine):
+            log.log(getattr(logging, notice.level), "%s", notice.text, exc_info=notice.error)
         elif not isinstance(notice, Started | Ended):
             if self.events:
                 self.events.handle(notice)

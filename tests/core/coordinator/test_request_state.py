@@ -12,8 +12,8 @@ FIELDS = {field.name for field in fields(request_state.RequestState)}
 
 def writes(source):
     """The lines that assign to a field of an `entry`, other than to the queue's notes under `scheduling`."""
-    targets = (node for node in ast.walk(ast.parse(source)) if isinstance(getattr(node, "ctx", None), ast.Store))
-    for node in targets:
+    attributes = (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Attribute))
+    for node in (node for node in attributes if isinstance(node.ctx, ast.Store)):
         *_, path = ast.unparse(node).partition("entry.")
         if path.split(".")[0] in FIELDS and not path.startswith("scheduling."):
             yield node.lineno

@@ -48,7 +48,7 @@ def test_cancelling_at_any_point_of_a_life_frees_everything(report):
             if (state := state_of(sim, client)) != seen[-1]:
                 seen.append(state)
         sim.cancel(client)
-        sim.calm()  # requires every ledger to return to nothing held
+        sim.calm()  # requires every tier to return to nothing held
         assert not any(client.ops or client.suspended for client in sim.cluster.host.slots.clients.values())
         return seen
 

@@ -287,7 +287,7 @@ def test_health_and_reflection_are_served(served):
         assert "kvtide.v1.Coordinator" in ProtoReflectionDescriptorDatabase(channel).get_services()
 
 
-def test_status_as_json_has_every_ledger_and_the_budget_with_its_terms(kv, served):
+def test_status_as_json_has_every_tier_and_the_budget_with_its_terms(kv, served):
     status = json.loads(kvtide("status", served.address, "--json").stdout)
     assert [
         sum(rank["device"][state] for state in ("free", "cached", "held", "in_flight")) for rank in status["ranks"]

@@ -80,8 +80,14 @@ class PromptSeen(NamedTuple):
     entry: RequestState
 
 
+class LogLine(NamedTuple):
+    level: Literal["INFO", "WARNING", "ERROR"]
+    text: str
+    error: Exception | None = None
+
+
 KeyNotice = TiersReset | KeysChanged | PromptSeen  # for KV events
-Notice = Started | Ended | CacheTask | KeyNotice
+Notice = Started | Ended | CacheTask | LogLine | KeyNotice
 
 
 class Outputs(NamedTuple):

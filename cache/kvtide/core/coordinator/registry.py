@@ -1,6 +1,5 @@
 """The engines behind a connector: which of them are ranks, and what they report."""
 
-import logging
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -14,7 +13,7 @@ import numpy as np
 from kvtide.core.config import RankConfig
 from kvtide.core.coordinator.cluster import RankView
 from kvtide.core.coordinator.external_rank import ExternalRank
-from kvtide.core.coordinator.outputs import Message, Outbox, PromptSeen, TiersReset
+from kvtide.core.coordinator.outputs import LogLine, Message, Outbox, PromptSeen, TiersReset
 from kvtide.core.coordinator.request_state import Hit, RequestState
 from kvtide.core.coordinator.served_model import ServedModel
 from kvtide.core.pages.labels import TENANT_SHIFT
@@ -39,8 +38,6 @@ from kvtide.errors import InputError
 
 if TYPE_CHECKING:
     from kvtide.core.coordinator.coordinator import Coordinator
-
-log = logging.getLogger(__name__)
 
 RECONNECT_S = 30.0  # for how long the leases of an engine without a link are kept: time for a host tier to restart
 NO_ADDRESS = "a lease could not name it among the engines. Set `address` in its kv_connector_extra_config"
@@ -85,7 +82,7 @@ class Registry:
                 if core.key_states.claim(*message):
                     core.cache_ops.send_key_state()
             elif isinstance(message, Clear):
-                log.info("an engine of node %s has invalidated the whole cache", node[:8])
+                self._log(LogLine("INFO", f"an engine of node {node[:8]} has invalidated the whole cache"))
                 core.cache_ops.invalidate(Scope(next(iter(core.shares))), BY_MODEL, now_s)
             else:
                 self._unlink(link)
@@ -136,6 +133,9 @@ class Registry:
                 self._rank_report(engine, now_s)
         return bool(by_engine)
 
+    def _log(self, line: LogLine) -> None:
+        self._outbox.notices.append(line)
+
     @contextmanager
     def _blaming(self, link: Link | None, now_s: float) -> Iterator[None]:
         """End one engine's link if what it has said cannot be used, so that the error does not reach the others."""
@@ -144,7 +144,7 @@ class Registry:
         except Exception as error:
             if link is None:
                 raise
-            log.exception("an engine of node %s is dropped, because its message cannot be used", link[0][:8])
+            self._log(LogLine("ERROR", f"an engine of node {link[0][:8]} is dropped for an unusable message", error))
             if engine := self._by_link.get(link):
                 self._remove(engine, now_s)
             self._outbox.send(link[0], Expel(link[1], repr(error)))
@@ -161,7 +161,7 @@ class Registry:
             self._outbox.keys(TiersReset(engine.view.index))
             self._core.cache_ops.send_eviction_config(engine.view.index)  # its host tier may be new
         elif cause := self._refusal(hello):
-            log.error("process %d of node %s is not taken as a rank: %s", hello.pid, link[0][:8], cause)
+            self._log(LogLine("ERROR", f"process {hello.pid} of node {link[0][:8]} is not taken as a rank: {cause}"))
             self.refused[link] = hello, cause
             return
         else:
@@ -208,8 +208,8 @@ class Registry:
         model.name = hello.served.name
         model.tokenizer = hello.served.tokenizer
         engine = self.engines[index] = Engine(hello, model, view, ExternalRank(config, view.incarnation, now_s))
-        place = hello.pid, node[:8], hello.address, f"{hello.pool_bytes:,}"
-        log.info("rank %d is process %d of node %s, at %r, with a pool of %s bytes", index, *place)
+        place = f"process {hello.pid} of node {node[:8]}, at {hello.address!r}"
+        self._log(LogLine("INFO", f"rank {index} is {place}, with a pool of {hello.pool_bytes:,} bytes"))
         self._check_addresses(model)
         return engine
 
@@ -221,7 +221,7 @@ class Registry:
             self._review_at_s = 0.0
 
     def _remove(self, engine: Engine, now_s: float) -> None:
-        log.info("rank %d has gone", engine.view.index)
+        self._log(LogLine("INFO", f"rank {engine.view.index} has gone"))
         if engine.link:
             self._unlink(engine.link)
         del self.engines[engine.view.index]
@@ -235,7 +235,7 @@ class Registry:
         one_server = all(ranks == 1 for ranks in Counter(engine.hello.dp_rank for engine in engines).values())
         unnamed = {engine for engine in engines if not (engine.hello.address or one_server)}
         for engine in unnamed - self._unnamed:
-            log.warning("rank %d gets no leases: %s", engine.view.index, NO_ADDRESS)
+            self._log(LogLine("WARNING", f"rank {engine.view.index} gets no leases: {NO_ADDRESS}"))
         self._unnamed = self._unnamed.difference(engines) | unnamed
         model.no_ranks = f"no rank gets leases: {NO_ADDRESS}." if engines and len(unnamed) == len(engines) else ""
         self._review_at_s = 0.0
