@@ -34,6 +34,7 @@ class ClusterConfig:
     disk_bytes: int = 0  # only for a world with real bytes
     small_pool_bytes: int = 0  # if set, the pool of every rank but the first
     nodes: int = 1  # the ranks are dealt out to them in turn. More than one needs a world with real bytes
+    expert_parallel: bool = False  # whoever kills a rank must kill all of them
 
 
 class Cluster:
@@ -130,9 +131,9 @@ class Cluster:
 
     def _start_coordinator(self) -> None:
         config = self.config
+        options = config.max_queue, config.eviction, dict(config.weights), config.rank.policy
         self.coordinator = Coordinator(
-            CoordinatorConfig(config.max_queue, config.eviction, dict(config.weights), config.rank.policy),
-            next(self._incarnations),
+            CoordinatorConfig(*options, expert_parallel=config.expert_parallel), next(self._incarnations)
         )
         self.model = self.coordinator.serve("model", config.rank.footprint)
 

@@ -1,6 +1,7 @@
 """A request that cannot be carried on exactly ends in an error, and no other request does."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -55,6 +56,23 @@ def test_only_the_request_that_kills_ranks_fails_though_the_others_get_no_token_
     sim.calm()
     assert bad.end.cause == RANKS_DIED and [len(client.tokens) for client in others] == [30] * 5
     assert sim.counters["lost_ranks"] == MAX_LOSSES
+
+
+def test_only_the_request_that_kills_an_expert_parallel_group_fails_and_each_restart_counts_once():
+    sim = Sim(1024, ranks=3, cluster={"expert_parallel": True})
+
+    def restart_group(_):
+        for index in list(sim.cluster.ranks):
+            sim.kill_rank(index)
+            sim.clock.after(1, partial(sim.cluster.start_rank, index))
+            assert not sim.coordinator.cluster.ranks
+
+    sim.cluster.on_crash = restart_group
+    bad = sim.submit(bad_prompt(CRASHES), 4)
+    others = [sim.submit(tokens(seed, 10), 30) for seed in range(8)]
+    sim.calm()
+    assert bad.end.cause == RANKS_DIED and [len(client.tokens) for client in others] == [30] * 8
+    assert sim.counters["lost_ranks"] == 3 * MAX_LOSSES
 
 
 def test_a_request_that_kills_each_rank_after_one_token_does_not_go_round_for_ever():

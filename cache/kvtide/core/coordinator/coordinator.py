@@ -71,10 +71,14 @@ class Coordinator:
         return rank
 
     def rank_lost(self, index: int, now_s: float, generated: Callable[[int], Tokens]) -> None:
-        rank = self.cluster.ranks[index]
-        self._model_of.pop(index).rank_lost(rank, now_s, generated)
-        self.cluster.remove_rank(rank)
-        self._lost(index)
+        """Ranks that share experts are lost at once, so that a request is blamed only once for their restart."""
+        model = self._model_of[index]
+        lost = list(model.ranks.all.values()) if self.config.expert_parallel else [self.cluster.ranks[index]]
+        for rank in lost:
+            del self._model_of[rank.index]
+            model.rank_lost(rank, now_s, generated)
+            self.cluster.remove_rank(rank)
+            self._lost(rank.index)
 
     def add_host(
         self,

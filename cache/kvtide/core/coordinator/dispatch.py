@@ -67,6 +67,7 @@ class Dispatcher:
         epochs: Epochs,
         placement: PlacementPolicy,
         tickets: Iterator[int],
+        expert_parallel: bool,
     ) -> None:
         self._footprint = footprint
         self._cluster = cluster
@@ -77,6 +78,7 @@ class Dispatcher:
         self._epochs = epochs
         self._placement = placement
         self._tickets = tickets
+        self._expert_parallel = expert_parallel
         self._fetcher = RemoteFetcher(cluster)
         self._review_at_s = 0.0
         self._computing: dict[Key, RequestState] = {}  # new prefixes that are being prefilled, by one of their keys
@@ -304,12 +306,16 @@ class Dispatcher:
         return self._footprint.sequence_bytes(rank.offered_tokens + len(entry.request.tokens)) <= rank.state.room_bytes
 
     def _may_go(self, entry: RequestState, rank: RankView, peak_tokens: int) -> bool:
-        if entry.losses and entry.is_suspect and rank.has_suspect:
+        if entry.losses and entry.is_suspect and self._would_share_blame(rank):
             return False
         if suspension := entry.suspension:
             return rank.index == suspension.rank or (suspension.portable and self._can_migrate_to(entry, rank))
         allowed = not rank.node.draining if entry.pinned is None else entry.pinned == rank.index
         return allowed and peak_tokens <= rank.max_tokens
+
+    def _would_share_blame(self, rank: RankView) -> bool:
+        """Whether a suspect runs on this rank, or on one that is lost with it."""
+        return any(other.has_suspect for other in (self._ranks.all.values() if self._expert_parallel else [rank]))
 
     def _can_migrate_to(self, entry: RequestState, rank: RankView) -> bool:
         """A rank that has run short since the suspension would soon suspend it again, so new requests go first."""

@@ -61,6 +61,7 @@ class CoordinatorConfig(NamedTuple):
     secret: bytes = b""  # set where engines have connectors, to sign the leases' salts
     key_notices: bool = False  # whether to return what KV events need
     placement: PlacementPolicy = least_cost
+    expert_parallel: bool = False  # each rank of a served model needs all the others, so they are lost together
 
     @property
     def shares(self) -> dict[str, float]:
@@ -105,7 +106,7 @@ class ServedModel:
         self._shared = shared
         self._outbox = shared.outbox
         parts = shared.cluster, self.ranks, self.queue, self.stalls, self.hit_stats, shared.epochs, config.placement
-        self._dispatcher = Dispatcher(footprint, *parts, count(shared.incarnation))
+        self._dispatcher = Dispatcher(footprint, *parts, count(shared.incarnation), config.expert_parallel)
         self._idle: set[int] = set()  # granted leases and paused requests, which wait for nothing
         self._with_lease: list[RequestState] = []  # submitted since the last poll
         self._deadlines: list[tuple[float, int]] = []  # a heap, with stale items
