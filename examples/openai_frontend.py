@@ -10,10 +10,10 @@ import sys
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import uvicorn
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError, model_validator
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
@@ -38,6 +38,14 @@ class Chat(BaseModel, extra="forbid"):
     temperature: float = 1
     top_p: float = 1
     seed: int | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs to be true")
+        return self
 
 
 class Model:
@@ -86,6 +94,8 @@ async def answer(chat: Chat, kv: AsyncClient, model: Model) -> Response:
     prompt = tokenizer.apply_chat_template(chat.messages, add_generation_prompt=True, return_dict=False)
     most = chat.max_completion_tokens or chat.max_tokens or max(1, min(1024, service.max_seq_len - len(prompt)))
     options = {"temperature": chat.temperature, "top_p": chat.top_p, "seed": chat.seed}
+    if chat.logprobs:
+        options["logprobs"] = chat.top_logprobs or 0
     head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": service.model}
 
     def body(kind: str, choice: dict[str, Any], result: Result | None) -> dict[str, Any]:
@@ -95,14 +105,16 @@ async def answer(chat: Chat, kv: AsyncClient, model: Model) -> Response:
     if not chat.stream:
         result = await kv.generate(prompt, most, **options)
         message = {"role": "assistant", "content": tokenizer.decode(result.tokens, skip_special_tokens=True)}
-        return JSONResponse(body("chat.completion", {"message": message}, result))
+        return JSONResponse(
+            body("chat.completion", {"message": message, "logprobs": logprobs(tokenizer, result)}, result)
+        )
 
     async def chunks(event: Event | None) -> AsyncIterator[str]:
         decoder = DecodeStream(skip_special_tokens=True)  # it holds back a character that spans tokens
         try:
             while event:
                 text = "".join(decoder.step(tokenizer.backend_tokenizer, token) or "" for token in event.tokens)
-                delta = {"delta": {"role": "assistant", "content": text}}
+                delta = {"delta": {"role": "assistant", "content": text}, "logprobs": logprobs(tokenizer, event)}
                 yield f"data: {json.dumps(body('chat.completion.chunk', delta, event.result))}\n\n"
                 event = await anext(events, None)
             yield "data: [DONE]\n\n"
@@ -111,6 +123,21 @@ async def answer(chat: Chat, kv: AsyncClient, model: Model) -> Response:
 
     events = kv.stream(prompt, most, **options)
     return StreamingResponse(chunks(await anext(events)), media_type="text/event-stream")  # a refusal is raised here
+
+
+def logprobs(tokenizer: Any, part: Event | Result) -> dict[str, Any] | None:
+    def entry(token: int, logprob: float) -> dict[str, Any]:
+        text = tokenizer.decode([token])
+        whole = "\ufffd" not in text  # or the token is a part of a character, whose bytes the text does not give
+        return {"token": text, "logprob": max(logprob, -9999.0), "bytes": list(text.encode()) if whole else None}
+
+    if part.logprobs is None:
+        return None
+    content = [
+        entry(token, logprob) | {"top_logprobs": [entry(*pair) for pair in top.items()]}
+        for token, logprob, top in zip(part.tokens, part.logprobs, part.top_logprobs, strict=True)
+    ]
+    return {"content": content}
 
 
 def usage(prompt_tokens: int, result: Result) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from kvtide.core.batch import Batch, Sampled
 from kvtide.engines.eos import read_eos_tokens
-from kvtide.engines.sampling import sample
+from kvtide.engines.sampling import logprobs_of, sample
 from kvtide.memory.pool import Pool
 from kvtide.ops.effects import apply_effect
 from kvtide.ops.paged import PagedKV
@@ -36,7 +36,9 @@ class Engine:
         ends = batch.starts + batch.counts
         logits = torch.stack([self.run(batch, *one) for one in zip(batch.rows, batch.starts, ends, strict=True)])
         settings = [batch.sampling[row] for row in batch.rows[batch.samples]]
-        return Sampled(batch.samples.astype(np.int64), sample(logits[batch.samples], settings, ends[batch.samples]))
+        tokens = sample(logits[batch.samples], settings, ends[batch.samples])
+        logprobs = logprobs_of(logits[batch.samples], settings, tokens) if batch.wants_logprobs else None
+        return Sampled(batch.samples.astype(np.int64), tokens, logprobs)
 
     def run(self, batch: Batch, row: Any, start: int, end: int) -> Tensor:
         """Write the KV of a sequence's tokens from `start` to `end`, and return the logits after the last."""
@@ -67,6 +69,7 @@ def load(name: str, dtype: str, device: str) -> Callable[[Pool], Hosted]:
     def build(pool: Pool) -> Hosted:
         kv = PagedKV(pool)
         no_shift = "this engine cannot shift a context."
-        return Hosted(Engine(model, kv), partial(apply_effect, kv), identity.digest(), eos_tokens, no_shift)
+        apply = partial(apply_effect, kv)
+        return Hosted(Engine(model, kv), apply, identity.digest(), eos_tokens, no_shift, gives_logprobs=True)
 
     return build

@@ -17,7 +17,7 @@ import psutil
 import trustme
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvtide.engines.checking import expected_tokens
+from kvtide.engines.checking import expected_logprobs, expected_tokens
 from kvtide_service import Client
 
 KVTIDE = [sys.executable, "-m", "kvtide_service"]
@@ -53,6 +53,12 @@ def prompt(seed, length):
 def answer(tokens, count):
     """What the checking engine generates."""
     return expected_tokens(np.array(tokens, np.uint32), count, VOCAB)
+
+
+def logprobs(tokens, top):
+    """The `logprobs` and `top_logprobs` that the checking engine gives with these tokens."""
+    rows = expected_logprobs(np.array(tokens, np.uint32), VOCAB).tolist()
+    return [row[0][1] for row in rows], [dict(row[1 : 1 + top]) for row in rows]
 
 
 def small_model(folder, **changes):

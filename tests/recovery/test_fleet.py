@@ -12,7 +12,7 @@ import pytest
 
 from fleet import Load, fleet
 from kvtide_service import AsyncClient, Cached, InvalidRequest, NotFound
-from serving import TOKEN_BYTES, answer, kvtide, prompt, until
+from serving import TOKEN_BYTES, answer, kvtide, logprobs, prompt, until
 from soak import soak
 
 pytestmark = pytest.mark.recovery
@@ -66,10 +66,10 @@ def test_a_new_coordinator_keeps_the_actors_and_the_cache_and_both_clients_carry
 
     async def from_asyncio():
         async with AsyncClient(kv.address) as client:
-            return (await client.generate(prompt(1, 8), 2000, request_id="async")).tokens
+            return await client.generate(prompt(1, 8), 2000, request_id="async", logprobs=2)
 
     def from_a_thread():
-        return kv.generate(prompt(1, 8), 2000, request_id="sync").tokens
+        return kv.generate(prompt(1, 8), 2000, request_id="sync")
 
     with ThreadPoolExecutor() as threads:
         lease, results = kv.admit([1], 9, ttl=60), []
@@ -78,7 +78,9 @@ def test_a_new_coordinator_keeps_the_actors_and_the_cache_and_both_clients_carry
             until(lambda name=name: _suspended(kv, name))
         before = two.whole()
         two.kill_coordinator()
-        assert [result.result() for result in results] == [answer(prompt(1, 8), 2000)] * 2
+        assert [result.result().tokens for result in results] == [answer(prompt(1, 8), 2000)] * 2
+        asked = results[0].result()
+        assert (asked.logprobs, asked.top_logprobs) == logprobs(asked.tokens, 2)
     after = two.whole()
     assert [part.pid for part in (*after.ranks, *after.nodes)] == [part.pid for part in (*before.ranks, *before.nodes)]
     assert kv.generate(kept, 1).cached.total == 64

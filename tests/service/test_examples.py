@@ -65,12 +65,23 @@ def test_streamed_and_whole_answers_are_those_of_generate_and_the_second_is_a_hi
     assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == (expected[0], "length")
     assert whole.usage.prompt_tokens_details.cached_tokens >= 32
 
+    with torch.no_grad():
+        wanted = model(torch.tensor([prompt + tokens.tolist()])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+    asking = {"max_tokens": 3, "logprobs": True, "top_logprobs": 2}
+    for parts in [chat(texts[1], **asking)], chat(texts[1], stream=True, **asking):
+        entries = [entry for part in parts for entry in part.choices[0].logprobs.content]
+        assert [entry.token for entry in entries] == [tokenizer.decode([token]) for token in tokens[:3]]
+        found = torch.tensor([[entry.logprob, *(top.logprob for top in entry.top_logprobs)] for entry in entries])
+        torch.testing.assert_close(found, wanted[:3].topk(2).values[:, [0, 0, 1]], atol=1e-3, rtol=0)
+
 
 def test_a_refusal_keeps_its_cause_and_hanging_up_frees_the_request(chat, served):
     with pytest.raises(openai.BadRequestError, match="its pool holds"):
         chat("Hello", max_tokens=4000, stream=True)
     with pytest.raises(openai.BadRequestError, match="stop"):
         chat("Hello", stop=["."])
+    with pytest.raises(openai.BadRequestError, match="needs logprobs"):
+        chat("Hello", top_logprobs=2)
     with chat("Count from 1 to 500.", max_tokens=1500, stream=True) as stream:
         next(stream)
     assert served.wait_idle().counters["ended_cancelled"] == 1

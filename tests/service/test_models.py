@@ -36,10 +36,12 @@ def test_gpt2_matches_generate_under_memory_pressure(gpt2):
         for who in ("a king", "two cats", "an old sailor", "a girl")
     ]
     with ThreadPoolExecutor(4) as threads:
-        results = list(threads.map(lambda tokens: gpt2.generate(tokens, 24), prompts))
+        results = list(threads.map(lambda tokens: gpt2.generate(tokens, 24, logprobs=0), prompts))
     for tokens, result in zip(prompts, results, strict=True):
         expected = model.generate(torch.tensor([tokens]), max_new_tokens=24, do_sample=False)
         assert result.tokens == expected[0, len(tokens) :].tolist()
+        logprobs = model(expected).logits[0, len(tokens) - 1 : -1].log_softmax(-1)
+        assert result.logprobs == pytest.approx(logprobs[range(24), result.tokens].tolist(), abs=1e-3)
     assert sum(result.suspensions for result in results) > 0
 
 

@@ -34,7 +34,7 @@ class Prompt(_message.Message):
     def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., packed_tokens: _Optional[bytes] = ..., salt: _Optional[str] = ..., adapter: _Optional[str] = ..., tokenizer: _Optional[str] = ...) -> None: ...
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("prompt", "max_new_tokens", "request_id", "ignore_eos", "stop_tokens", "temperature", "top_k", "top_p", "seed", "priority", "timeout_s", "lease_id", "shift_keep", "resend", "received", "weights")
+    __slots__ = ("prompt", "max_new_tokens", "request_id", "ignore_eos", "stop_tokens", "temperature", "top_k", "top_p", "seed", "priority", "timeout_s", "lease_id", "shift_keep", "resend", "received", "weights", "logprobs")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     MAX_NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
@@ -51,6 +51,7 @@ class GenerateRequest(_message.Message):
     RESEND_FIELD_NUMBER: _ClassVar[int]
     RECEIVED_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     prompt: Prompt
     max_new_tokens: int
     request_id: str
@@ -67,17 +68,30 @@ class GenerateRequest(_message.Message):
     resend: bool
     received: _containers.RepeatedScalarFieldContainer[int]
     weights: str
-    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., max_new_tokens: _Optional[int] = ..., request_id: _Optional[str] = ..., ignore_eos: bool = ..., stop_tokens: _Optional[_Iterable[int]] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., priority: _Optional[int] = ..., timeout_s: _Optional[float] = ..., lease_id: _Optional[int] = ..., shift_keep: _Optional[int] = ..., resend: bool = ..., received: _Optional[_Iterable[int]] = ..., weights: _Optional[str] = ...) -> None: ...
+    logprobs: int
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., max_new_tokens: _Optional[int] = ..., request_id: _Optional[str] = ..., ignore_eos: bool = ..., stop_tokens: _Optional[_Iterable[int]] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., priority: _Optional[int] = ..., timeout_s: _Optional[float] = ..., lease_id: _Optional[int] = ..., shift_keep: _Optional[int] = ..., resend: bool = ..., received: _Optional[_Iterable[int]] = ..., weights: _Optional[str] = ..., logprobs: _Optional[int] = ...) -> None: ...
+
+class Logprobs(_message.Message):
+    __slots__ = ("values", "top_token_ids", "top_values")
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    TOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    TOP_VALUES_FIELD_NUMBER: _ClassVar[int]
+    values: _containers.RepeatedScalarFieldContainer[float]
+    top_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    top_values: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, values: _Optional[_Iterable[float]] = ..., top_token_ids: _Optional[_Iterable[int]] = ..., top_values: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class GenerateEvent(_message.Message):
-    __slots__ = ("token_ids", "summary", "weights")
+    __slots__ = ("token_ids", "summary", "weights", "logprobs")
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     summary: Summary
     weights: str
-    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., weights: _Optional[str] = ...) -> None: ...
+    logprobs: Logprobs
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., weights: _Optional[str] = ..., logprobs: _Optional[_Union[Logprobs, _Mapping]] = ...) -> None: ...
 
 class CachedTokens(_message.Message):
     __slots__ = ("device", "host", "disk")
@@ -123,7 +137,7 @@ class MultiplexRequest(_message.Message):
     def __init__(self, open: _Optional[_Iterable[_Union[MultiplexRequest.Open, _Mapping]]] = ..., cancel: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class MultiplexResponse(_message.Message):
-    __slots__ = ("calls", "counts", "token_ids", "ends", "weights", "tokenizer")
+    __slots__ = ("calls", "counts", "token_ids", "ends", "weights", "tokenizer", "logprobs")
     class End(_message.Message):
         __slots__ = ("call", "summary", "code", "message")
         CALL_FIELD_NUMBER: _ClassVar[int]
@@ -135,19 +149,28 @@ class MultiplexResponse(_message.Message):
         code: int
         message: str
         def __init__(self, call: _Optional[int] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., code: _Optional[int] = ..., message: _Optional[str] = ...) -> None: ...
+    class LogprobsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: Logprobs
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Logprobs, _Mapping]] = ...) -> None: ...
     CALLS_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     ENDS_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     calls: _containers.RepeatedScalarFieldContainer[int]
     counts: _containers.RepeatedScalarFieldContainer[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     ends: _containers.RepeatedCompositeFieldContainer[MultiplexResponse.End]
     weights: str
     tokenizer: str
-    def __init__(self, calls: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., ends: _Optional[_Iterable[_Union[MultiplexResponse.End, _Mapping]]] = ..., weights: _Optional[str] = ..., tokenizer: _Optional[str] = ...) -> None: ...
+    logprobs: _containers.MessageMap[int, Logprobs]
+    def __init__(self, calls: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., ends: _Optional[_Iterable[_Union[MultiplexResponse.End, _Mapping]]] = ..., weights: _Optional[str] = ..., tokenizer: _Optional[str] = ..., logprobs: _Optional[_Mapping[int, Logprobs]] = ...) -> None: ...
 
 class AdmitRequest(_message.Message):
     __slots__ = ("prompt", "max_new_tokens", "priority", "ttl_s")

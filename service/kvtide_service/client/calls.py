@@ -10,7 +10,7 @@ from grpc import StatusCode
 
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.errors import CODES, KVTideError, closed, error_for
-from kvtide_service.client.results import Event, Result
+from kvtide_service.client.results import Event, Result, top_logprobs_of
 from kvtide_service.client.tokenizer import KnownTokenizer
 from kvtide_service.limits import SAFE_MESSAGE_BYTES
 
@@ -21,6 +21,7 @@ REDIAL_S = 0.1
 
 CLOSED = closed()
 HUNG_UP = error_for(StatusCode.UNAVAILABLE, "the service closed the stream")
+NO_LOGPROBS = "logprobs is set, but the service is of a version that gives none. Upgrade it."
 
 Deliver = Callable[[Event | KVTideError], None]
 
@@ -33,6 +34,12 @@ class _Call:
     tokens: list[int] = field(default_factory=list)
     weights: str = ""  # that generated its first tokens
     opened_s: float = field(default_factory=time.monotonic)
+    logprobs: list[float] | None = None  # a list if it asks for them, as is the next
+    top_logprobs: list[dict[int, float]] | None = None
+
+    def last_event(self, summary: pb.Summary) -> Event:
+        result = Result.of(self.tokens, summary, self.logprobs, self.top_logprobs)
+        return Event([], result) if self.logprobs is None else Event([], result, [], [])
 
     def resend_request(self) -> pb.GenerateRequest:
         """The request to send on a new stream, less its lease. Its id gives the same seed, and so the same answer."""
@@ -64,7 +71,10 @@ class Calls:
     def open(self, request: pb.GenerateRequest, deliver: Deliver, *, every_event: bool) -> int:
         self._tokenizer.name_in(request)
         number = next(self._numbers)
-        self._open[number] = _Call(request, deliver, every_event)
+        call = self._open[number] = _Call(request, deliver, every_event)
+        if request.HasField("logprobs"):
+            call.logprobs = []
+            call.top_logprobs = []
         self._unsent.append((number, request))
         return number
 
@@ -102,15 +112,22 @@ class Calls:
                 if not call.tokens:
                     call.weights = self._weights
                 call.tokens += new
-                if call.every_event:
+                if call.logprobs is not None and call.top_logprobs is not None:
+                    if number not in response.logprobs:
+                        self.cancel(number)
+                        call.deliver(error_for(StatusCode.FAILED_PRECONDITION, NO_LOGPROBS))
+                        continue
+                    values = list(response.logprobs[number].values)
+                    top = top_logprobs_of(response.logprobs[number])
+                    call.logprobs += values
+                    call.top_logprobs += top
+                    if call.every_event:
+                        call.deliver(Event(new, None, values, top))
+                elif call.every_event:
                     call.deliver(Event(new))
         for end in response.ends:
             if call := self._open.pop(end.call, None):
-                call.deliver(
-                    error_for(CODES[end.code], end.message)
-                    if end.code
-                    else Event([], Result.of(call.tokens, end.summary))
-                )
+                call.deliver(error_for(CODES[end.code], end.message) if end.code else call.last_event(end.summary))
         return first
 
     def should_reconnect(self, error: KVTideError) -> bool:

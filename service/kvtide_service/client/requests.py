@@ -40,6 +40,7 @@ class Options(TypedDict, total=False):
     request_id: str | None
     lease: Lease | None
     shift_keep: int | None  # shift a full context, and keep this many leading tokens
+    logprobs: int | None  # report each token's logprob, and those of this many likeliest tokens: 0 to 20
 
 
 @contextmanager
@@ -88,6 +89,7 @@ def generate_request(token_ids: TokenIds, max_new_tokens: int, **options: Unpack
             timeout_s=None if timeout is None else max(timeout, 1e-9),
             lease_id=lease.id if lease else None,
             shift_keep=options.get("shift_keep"),
+            logprobs=options.get("logprobs"),
         )
 
 

@@ -1,6 +1,7 @@
 """What calls return."""
 
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Literal, NamedTuple, Self
 
 from kvtide_proto.v1 import coordinator_pb2 as pb
@@ -32,9 +33,17 @@ class Result:
     suspensions: int
     queued_s: float
     suspended_s: float
+    logprobs: list[float] | None = None  # one for each token, if the request asks
+    top_logprobs: list[dict[int, float]] | None = None  # for each token, by token id, the likeliest first
 
     @classmethod
-    def of(cls, tokens: list[int], summary: pb.Summary) -> Self:
+    def of(
+        cls,
+        tokens: list[int],
+        summary: pb.Summary,
+        logprobs: list[float] | None = None,
+        top_logprobs: list[dict[int, float]] | None = None,
+    ) -> Self:
         return cls(
             tokens,
             "stop" if summary.finish_reason == pb.FINISH_REASON_STOP else "length",
@@ -44,12 +53,22 @@ class Result:
             summary.suspensions,
             summary.queued_s,
             summary.suspended_s,
+            logprobs,
+            top_logprobs,
         )
 
 
 class Event(NamedTuple):
     tokens: list[int]  # new since the last event
     result: Result | None = None  # in the last event only
+    logprobs: list[float] | None = None  # as in a Result, for this event's tokens
+    top_logprobs: list[dict[int, float]] | None = None
+
+
+def top_logprobs_of(logprobs: pb.Logprobs) -> list[dict[int, float]]:
+    pairs = zip(logprobs.top_token_ids, logprobs.top_values, strict=True)
+    top = len(logprobs.top_values) // len(logprobs.values)
+    return [dict(islice(pairs, top)) for _ in logprobs.values]
 
 
 class Hit(NamedTuple):

@@ -1,5 +1,6 @@
 """kvtide generate"""
 
+import json
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,10 +8,12 @@ from typing import Annotated, Any
 import typer
 
 from kvtide.errors import InputError, first_line
+from kvtide_service.client.results import Event
 from kvtide_service.client.sync import Client
 from kvtide_service.commands.show import printable
 
 DEFAULT_NEW_TOKENS = 256
+LEAST_LOGPROB = -9999.0  # JSON has no -inf
 
 
 def generate(
@@ -19,6 +22,12 @@ def generate(
     max_new_tokens: Annotated[int | None, typer.Option(help="By default 256, or what the context has left.")] = None,
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0,
     seed: int | None = None,
+    logprobs: Annotated[
+        int | None,
+        typer.Option(
+            help="Print a line of JSON for each token: its logprob, and this many likeliest tokens (0 to 20)."
+        ),
+    ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
     tokenizer_name: Annotated[
         str | None, typer.Option("--tokenizer", help="By default that of the service's model.")
@@ -43,15 +52,27 @@ def generate(
     if max_new_tokens is None:
         max_new_tokens = max(1, min(DEFAULT_NEW_TOKENS, service.max_seq_len - len(tokens)))
     printer: Any = Printer(tokenizer, skip_special_tokens=True)
-    for event in client.stream(tokens, max_new_tokens, temperature=temperature, seed=seed):
-        printer.put(np.array(event.tokens, np.int64))
+    for event in client.stream(tokens, max_new_tokens, temperature=temperature, seed=seed, logprobs=logprobs):
+        if logprobs is None:
+            printer.put(np.array(event.tokens, np.int64))
+            if event.result:
+                printer.end()
+        else:
+            _print_logprobs(event, tokenizer)
         if result := event.result:
-            printer.end()
             print(
                 f"{len(result.tokens):,} tokens on rank {result.rank}, ended by {result.finish_reason}; "
                 f"{result.cached.total:,} of the prompt's {len(tokens):,} were cached",
                 file=sys.stderr,
             )
+
+
+def _print_logprobs(event: Event, tokenizer: Any) -> None:
+    def entry(token: int, logprob: float) -> dict[str, object]:
+        return {"id": token, "text": tokenizer.decode([token]), "logprob": max(logprob, LEAST_LOGPROB)}
+
+    for token, logprob, top in zip(event.tokens, event.logprobs or (), event.top_logprobs or (), strict=True):
+        print(json.dumps(entry(token, logprob) | {"top": [entry(*pair) for pair in top.items()]}), flush=True)
 
 
 def _load_tokenizer(name: str) -> Any:

@@ -32,6 +32,7 @@ from kvtide_service.coordinator.cluster.budget import NodeBudget
 from kvtide_service.coordinator.observe.kv_events import Events
 from kvtide_service.coordinator.observe.request_log import RequestLog
 from kvtide_service.coordinator.observe.watchdog import Watchdog
+from kvtide_service.limits import RESERVED_LOGPROB_TOKENS
 from kvtide_service.net.stream import Link
 from kvtide_service.net.wire import HostHello, RankHello
 from kvtide_service.settings.config import Settings
@@ -42,6 +43,8 @@ log = logging.getLogger(__name__)
 
 ANSWER_S = 10.0  # for how long a cache operation waits for the ranks and the host tiers
 NO_MODEL_YET = "waiting for its first engine"
+NO_LOGPROBS = "the engine gave fewer logprobs than the request asks for"
+LOGPROBS_NOT_READ = "the stream is read too slowly, and --max-request-memory has no room for its unsent logprobs"
 
 REFUSALS = {
     "too_large": StatusCode.INVALID_ARGUMENT,
@@ -153,13 +156,15 @@ class Runtime:
             self.model.cancel(call.entry.handle)
             self.finish(call, why or error_for(*FAILURES["cancelled"]))
             self.poll_soon()
+        if self.calls.drop_unsent(call):  # its answer is cut short now, even if it had ended
+            call.end = why or error_for(*FAILURES["cancelled"])
 
     def break_off(self, calls: Iterable[Call], why: str) -> None:
         """End these calls' streams, in a way that tells our clients to send the requests again."""
         error = error_for(StatusCode.UNAVAILABLE, why)
         for call in list(calls):
-            call.stream.broken = error
-            self.cancel(call, error)
+            call.stream.broken = call.stream.broken or error
+            self.cancel(call, call.stream.broken)
 
     def finish(self, call: Call, end: pb.Summary | KVTideError) -> None:
         if call.entry:
@@ -280,6 +285,21 @@ class Runtime:
                     self.request_log.first_token(call)
                 call.tokens.append(token)
                 call.stream.notify(call)
+        if output.logprobs:
+            self._keep_logprobs(output.logprobs)
+
+    def _keep_logprobs(self, logprobs: list[tuple[int, bytes]]) -> None:
+        calls = self.calls
+        for handle, data in logprobs:
+            if not (call := calls.by_handle.get(handle)):
+                continue
+            share = self.core.shares[call.tenant]
+            if not calls.add_logprobs(call, data):
+                self.cancel(call, error_for(StatusCode.INTERNAL, NO_LOGPROBS))
+            elif call.behind > RESERVED_LOGPROB_TOKENS and not calls.has_room(call.tenant, share):
+                self.break_off(
+                    (one for one in calls.by_handle.values() if one.stream is call.stream), LOGPROBS_NOT_READ
+                )
 
     def _poll(self) -> None:
         self._poll_is_due = False

@@ -122,7 +122,7 @@ class Settings(Sizing):
     )
     max_queue: int = Field(16384, ge=1, description="Waiting requests beyond which new ones are turned away.")
     max_request_memory: Size = Field(
-        Size(1 << 30), gt=0, description="The coordinator's memory for the prompts of open requests."
+        Size(1 << 30), gt=0, description="The coordinator's memory for open requests' prompts and unsent logprobs."
     )
     drain_s: float = Field(30, ge=0, description="Seconds that open requests get to finish after a signal.")
     tokens_file: Path | None = Field(

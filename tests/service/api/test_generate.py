@@ -15,7 +15,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_proto.v1.coordinator_pb2_grpc import CoordinatorStub
 from kvtide_service import AsyncClient, Cached, DeadlineExceeded, InvalidRequest, NotFound, Overloaded
-from serving import TOKEN_BYTES, VOCAB, answer, kvtide, prompt, serve_checking, until
+from serving import TOKEN_BYTES, VOCAB, answer, kvtide, logprobs, prompt, serve_checking, until
 
 POOL, BLOCK, QUEUE = 512, 16, 40
 ENDLESS = {"max_new_tokens": 10**7, "shift_keep": 0}
@@ -226,7 +226,8 @@ def test_a_lease_lasts_while_it_is_renewed_and_then_expires(kv):
 
 
 def test_a_suspended_request_leaves_the_device_and_resumes_on_the_other_rank(kv):
-    stream = kv.stream(prompt(10, 100), request_id="chat", **ENDLESS)
+    before = kv.status()
+    stream = kv.stream(prompt(10, 100), request_id="chat", logprobs=1, **ENDLESS)
     next(stream)
     kv.suspend("chat")
 
@@ -255,6 +256,11 @@ def test_a_suspended_request_leaves_the_device_and_resumes_on_the_other_rank(kv)
         == status.ranks[1 - home].counters["recomputed_tokens"]
     )
     kv.release(leases[1])
+    unread = status.ranks[home].counters["generated_tokens"] - before.ranks[home].counters["generated_tokens"]
+    while unread >= 0:  # up to the tokens of the other rank
+        event = next(stream)
+        assert (event.logprobs, event.top_logprobs) == logprobs(event.tokens, 1)
+        unread -= len(event.tokens)
     stream.close()
     with pytest.raises(NotFound):
         kv.suspend("no such request")

@@ -1,6 +1,7 @@
 """More load than every tier can hold, and processes that die under it, on real Ray and gRPC."""
 
 import asyncio
+import itertools
 import os
 import signal
 import sys
@@ -8,7 +9,7 @@ import sys
 import pytest
 
 from kvtide_service import AsyncClient
-from serving import TOKEN_BYTES, answer, prompt, serve_checking, until
+from serving import TOKEN_BYTES, answer, logprobs, prompt, serve_checking, until
 
 RANKS, STREAMS, PROMPT, OUTPUT = 4, 2048, 8, 64
 # As in the full-size case, a pool holds 130 whole sequences, and the host tier as much as the pools.
@@ -29,7 +30,8 @@ def served():
 def flood(served, count, meanwhile=None):
     async def main():
         async with AsyncClient(served.address) as client:
-            calls = asyncio.gather(*(client.generate(tokens, OUTPUT) for tokens in prompts))
+            asked = zip(prompts, itertools.cycle([2, None, None, None]))
+            calls = asyncio.gather(*(client.generate(tokens, OUTPUT, logprobs=top) for tokens, top in asked))
             if meanwhile:
                 await asyncio.to_thread(meanwhile)
             return await calls
@@ -37,6 +39,7 @@ def flood(served, count, meanwhile=None):
     prompts = [prompt(seed, PROMPT) for seed in range(count)]
     results = asyncio.run(main())
     assert [result.tokens for result in results] == [answer(tokens, OUTPUT) for tokens in prompts]
+    assert all((result.logprobs, result.top_logprobs) == logprobs(result.tokens, 2) for result in results[::4])
     return results
 
 

@@ -19,8 +19,9 @@ from kvtide.memory.budget import GIB, NodeMemory
 from kvtide.memory.cgroup import Limit
 from kvtide_service import InvalidRequest
 from kvtide_service.commands import doctor
+from kvtide_service.commands.generate import generate
 from kvtide_service.coordinator.observe.watchdog import SILENT_S, Watchdog
-from serving import SMALL_CONFIG, answer, prompt, until
+from serving import SMALL_CONFIG, answer, logprobs, prompt, save_tokenizer, until
 from simulated import LAYOUT
 
 HOSTILE = 'id\n\x1b[2J[bold]"} 1'
@@ -120,6 +121,15 @@ def test_generate_streams_text_with_the_tokenizer_of_the_services_model(secured,
     PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(secured.client.describe().model)
     ran = command("generate", "--max-new-tokens", 6, "w5\x1b w7\x1b", tenant="ann")
     assert ran.stdout.split() == [f"w{token}" for token in answer([5, 7], 6)], ran.stderr
+
+
+def test_generate_prints_a_line_of_json_for_each_tokens_logprobs(secured, tmp_path, capsys):
+    folder = save_tokenizer(tmp_path / "words", [f"w{token}" for token in range(SMALL_CONFIG["vocab_size"])])
+    generate(secured.client, "w5", 6, logprobs=2, tokenizer_name=str(folder))
+    lines = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert [line["text"] for line in lines] == [f"w{token}" for token in answer([5], 6)]
+    tops = [{entry["id"]: entry["logprob"] for entry in line["top"]} for line in lines]
+    assert ([line["logprob"] for line in lines], tops) == logprobs(answer([5], 6), 2)
 
 
 def test_doctor_tries_this_machine(capsys):

@@ -17,11 +17,12 @@ from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.errors import KVTideError, error_for, invalid
 from kvtide_service.coordinator.api.auth import Caller
 from kvtide_service.coordinator.api.resends import Resends
-from kvtide_service.coordinator.api.streams import Call, ResponseStream
+from kvtide_service.coordinator.api.streams import Call, OpenCalls, ResponseStream, UnsentLogprobs
 from kvtide_service.coordinator.api.validation import check_name, within
 from kvtide_service.coordinator.runtime import Runtime, cached_of
 from kvtide_service.limits import (
     DEFAULT_LEASE_S,
+    LOGPROB_MESSAGE_BYTES,
     MAX_CALLS_PER_STREAM,
     MAX_LEASE_ID,
     MAX_LEASE_S,
@@ -49,10 +50,11 @@ class RequestMethods:
         try:
             while True:
                 await call.stream.take()
-                end, tokens = call.end, call.unsent()
+                tokens, logprobs = self._runtime.calls.take_with_logprobs(call, LOGPROB_MESSAGE_BYTES)
+                end = None if logprobs and call.behind else call.end
                 if tokens or isinstance(end, pb.Summary):
-                    event = pb.GenerateEvent(token_ids=tokens, summary=end if isinstance(end, pb.Summary) else None)
-                    event.weights = weights
+                    summary = end if isinstance(end, pb.Summary) else None
+                    event = pb.GenerateEvent(token_ids=tokens, logprobs=logprobs, summary=summary, weights=weights)
                     weights = ""
                     await self._write(caller, event, [call])
                 if isinstance(end, KVTideError):
@@ -74,7 +76,7 @@ class RequestMethods:
         try:
             while not reader.done() or (reader.result() is None and calls):
                 if due := await stream.take():
-                    response = _response(due, calls)
+                    response = _response(due, calls, self._runtime.calls)
                     async with writing:
                         await self._write(caller, response, calls.values())
                 if stream.broken and not stream.due:
@@ -180,6 +182,8 @@ class RequestMethods:
         )
         self._resends.remember(call.tenant, call.request_id)
         call.tokens, call.sent = array("I", message.received), len(message.received)
+        if request.sampling.logprobs is not None:
+            call.logprobs = UnsentLogprobs(request.sampling.logprobs)
 
     async def _read(
         self,
@@ -212,14 +216,23 @@ class RequestMethods:
                     stream.due.pop(cancelled, None)
 
 
-def _response(due: dict[Call, None], calls: dict[int, Call]) -> pb.MultiplexResponse:
+def _response(due: dict[Call, None], calls: dict[int, Call], open_calls: OpenCalls) -> pb.MultiplexResponse:
     numbers, counts, tokens, ends = [], [], list[int](), []
+    logprobs: dict[int, pb.Logprobs] = {}
+    room_bytes = LOGPROB_MESSAGE_BYTES
     for call in due:
-        if new := call.unsent():
+        if call.logprobs:
+            new, taken = open_calls.take_with_logprobs(call, room_bytes)
+            room_bytes -= len(new) * call.logprobs.token_bytes
+            if taken:
+                logprobs[call.number] = taken
+        else:
+            new = call.unsent()
+        if new:
             numbers.append(call.number)
             counts.append(len(new))
             tokens += new
-        if call.end is call.stream.broken:
+        if call.end is call.stream.broken or (call.logprobs and call.behind):
             continue
         if isinstance(call.end, KVTideError):
             ends.append(pb.MultiplexResponse.End(call=call.number, code=call.end.code.value[0], message=str(call.end)))
@@ -227,4 +240,4 @@ def _response(due: dict[Call, None], calls: dict[int, Call]) -> pb.MultiplexResp
             ends.append(pb.MultiplexResponse.End(call=call.number, summary=call.end))
     for end in ends:
         del calls[end.call]
-    return pb.MultiplexResponse(calls=numbers, counts=counts, token_ids=tokens, ends=ends)
+    return pb.MultiplexResponse(calls=numbers, counts=counts, token_ids=tokens, ends=ends, logprobs=logprobs or None)

@@ -6,12 +6,15 @@ from array import array
 from collections import Counter
 from dataclasses import dataclass, field
 
+import numpy as np
 from grpc import StatusCode
 
+from kvtide.core.batch import LOGPROB
 from kvtide.core.coordinator.request_state import RequestState
 from kvtide.core.protocol.request import Request
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.errors import KVTideError, error_for
+from kvtide_service.limits import RESERVED_LOGPROB_TOKENS
 
 CALL_BYTES, KEY_BYTES = 4096, 88  # what Python takes for an open call, and for each key of its prompt
 
@@ -36,6 +39,28 @@ class ResponseStream:
         return due
 
 
+@dataclass(slots=True)
+class UnsentLogprobs:
+    """The logprobs of a call's unsent tokens, as the ranks have packed them. Those that are sent are not kept."""
+
+    top: int
+    data: bytearray = field(default_factory=bytearray)
+
+    @property
+    def token_bytes(self) -> int:
+        return _logprob_bytes(self.top)
+
+    def pop(self, tokens: int) -> pb.Logprobs:
+        size = tokens * self.token_bytes
+        logprobs = np.frombuffer(self.data[:size], LOGPROB).reshape(tokens, 1 + self.top)
+        del self.data[:size]
+        return pb.Logprobs(
+            values=logprobs["logprob"][:, 0].tolist(),
+            top_token_ids=logprobs["token"][:, 1:].ravel().tolist(),
+            top_values=logprobs["logprob"][:, 1:].ravel().tolist(),
+        )
+
+
 @dataclass(slots=True, eq=False)
 class Call:
     stream: ResponseStream
@@ -49,12 +74,18 @@ class Call:
     rank: int | None = None  # once it has started
     tokens: "array[int]" = field(default_factory=lambda: array("I"))  # all that it has generated
     sent: int = 0
+    logprobs: UnsentLogprobs | None = None  # if it asks for them
     end: pb.Summary | KVTideError | None = None
 
     @property
     def name(self) -> tuple[str, str | int]:
         """By which its tenant, and no other, can reach it."""
         return self.tenant, self.lease_id or self.request_id
+
+    @property
+    def behind(self) -> int:
+        """How many of its tokens have yet to be sent."""
+        return len(self.tokens) - self.sent
 
     def unsent(self) -> list[int]:
         tokens, self.sent = self.tokens[self.sent :].tolist(), len(self.tokens)
@@ -70,10 +101,14 @@ class OpenCalls:
         self.used_bytes: Counter[str] = Counter()  # by tenant
         self._limit_bytes = limit_bytes
 
-    def check_room(self, tenant: str, share: float, request: Request) -> None:
+    def has_room(self, tenant: str, share: float, cost: int = 0) -> bool:
         """A tenant can always have its share of the limit, whatever the others have taken."""
+        limit = self._limit_bytes
+        return self.used_bytes.total() + cost <= limit or self.used_bytes[tenant] + cost <= limit * share
+
+    def check_room(self, tenant: str, share: float, request: Request) -> None:
         used, cost = self.used_bytes.total(), _cost_bytes(request)
-        if used and used + cost > self._limit_bytes and self.used_bytes[tenant] + cost > self._limit_bytes * share:
+        if used and not self.has_room(tenant, share, cost):
             raise error_for(
                 StatusCode.RESOURCE_EXHAUSTED,
                 f"open requests take {used:,} bytes, and --max-request-memory has no room for "
@@ -91,7 +126,46 @@ class OpenCalls:
         self.used_bytes[call.tenant] -= call.cost_bytes
         call.entry = None  # a caller that has stopped reading must not keep the prompt alive
 
+    def add_logprobs(self, call: Call, data: bytes) -> bool:
+        """Keep the logprobs of a call's newest tokens, and count them until they are sent, even after its end.
+
+        Returns whether each of its unsent tokens now has its own.
+        """
+        if not (unsent := call.logprobs):
+            return False
+        unsent.data += data
+        self.used_bytes[call.tenant] += len(data)
+        return len(unsent.data) == call.behind * unsent.token_bytes
+
+    def take_with_logprobs(self, call: Call, room_bytes: int) -> tuple[list[int], pb.Logprobs | None]:
+        """Return as many of a call's unsent tokens as there is room for the logprobs of. With more, it stays due."""
+        if not (unsent := call.logprobs):
+            return call.unsent(), None
+        count = min(call.behind, room_bytes // unsent.token_bytes)
+        tokens = call.tokens[call.sent : call.sent + count].tolist()
+        call.sent += count
+        self.used_bytes[call.tenant] -= count * unsent.token_bytes
+        if call.behind:
+            call.stream.notify(call)
+        return tokens, unsent.pop(count) if count else None
+
+    def drop_unsent(self, call: Call) -> bool:
+        """Drop a call's unsent logprobs, and their tokens with them. Returns whether there were any."""
+        if not (call.logprobs and call.behind):
+            return False
+        self.used_bytes[call.tenant] -= len(call.logprobs.data)
+        call.logprobs.data.clear()
+        del call.tokens[call.sent :]
+        return True
+
+
+def _logprob_bytes(top: int) -> int:
+    return LOGPROB.itemsize * (1 + top)
+
 
 def _cost_bytes(request: Request) -> int:
     tokens = len(request.tokens) + request.generated  # the call keeps those that it was sent again with
-    return CALL_BYTES + request.tokens.itemsize * tokens + KEY_BYTES * len(request.keys)
+    cost = CALL_BYTES + request.tokens.itemsize * tokens + KEY_BYTES * len(request.keys)
+    if request.sampling.logprobs is not None:
+        cost += min(request.left, RESERVED_LOGPROB_TOKENS) * _logprob_bytes(request.sampling.logprobs)
+    return cost

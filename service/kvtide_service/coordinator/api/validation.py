@@ -7,7 +7,7 @@ from hashlib import sha256
 
 import numpy as np
 
-from kvtide.core.batch import Sampling
+from kvtide.core.batch import MAX_TOP_LOGPROBS, Sampling
 from kvtide.core.coordinator.cluster import RankView
 from kvtide.core.coordinator.coordinator import Coordinator
 from kvtide.core.coordinator.served_model import ServedModel
@@ -104,9 +104,10 @@ class Rules:
         within("the number of stop tokens", len(message.stop_tokens), 0, MAX_STOP_TOKENS - len(eos))
         self._tokens("stop_tokens", message.stop_tokens)
         seed = message.seed if message.HasField("seed") else int.from_bytes(sha256(request_id.encode()).digest()[:8])
+        logprobs = self._logprobs(message.logprobs) if message.HasField("logprobs") else None
         request = self.request(handle, scope, message.prompt, message.max_new_tokens)._replace(
             stop_tokens=(*eos, *message.stop_tokens),
-            sampling=Sampling(message.temperature, top_k, top_p, seed),
+            sampling=Sampling(message.temperature, top_k, top_p, seed, logprobs),
             keep=self._keep(message.shift_keep) if message.HasField("shift_keep") else None,
         )
         return (
@@ -143,6 +144,15 @@ class Rules:
             at = int((tokens >= self.layout.vocab_size).argmax())
             raise invalid(f"token {at:,} of {name} is outside the vocabulary of {self.layout.vocab_size:,}.")
         return tokens
+
+    def _logprobs(self, top: int) -> int:
+        if self.hosted and not self.hosted.gives_logprobs:
+            raise invalid(
+                "logprobs is set, but the service's engine gives none. "
+                "Leave it unset, or serve an engine that sets Hosted.gives_logprobs."
+            )
+        within("logprobs", top, 0, min(MAX_TOP_LOGPROBS, self.layout.vocab_size))
+        return top
 
     def _keep(self, keep: int) -> int:
         if self.hosted and self.hosted.cannot_shift:
