@@ -47,10 +47,11 @@ soak: install
 test-deploy: install .tools/installed
 	$(TOOLS) $(ISOLATED) $(BIN)/pytest -m deploy tests/deploy $(PYTEST_OPTIONS)
 
-# The connectors need only kvtide's own files and msgpack. The rest is for the tests, and for their client.
+# The connectors need only kvtide's own files and msgpack. The rest is for the tests, and for --engine vllm.
 .venv-%/installed: benchmarks/peers/install.sh
 	benchmarks/peers/install.sh $*
 	.venv-$*/bin/pip install -q --no-deps -e . msgpack
+	$(if $(filter vllm,$*),.venv-vllm/bin/pip install -q --no-warn-conflicts -c constraints.txt -e .)
 	.venv-$*/bin/pip install -q --no-warn-conflicts -c constraints.txt pytest pytest-timeout trustme grpcio-health-checking
 	touch $@
 

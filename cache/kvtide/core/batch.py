@@ -1,13 +1,13 @@
 """The input and the result of an engine's forward pass."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from kvtide.core.pages.arrays import Flags, Ints, Tokens, spans
+from kvtide.core.pages.arrays import NO_INTS, Flags, Ints, Tokens, spans
 from kvtide.core.pages.pool import ABSENT
 from kvtide.layout.groups import Layout
 
@@ -44,6 +44,10 @@ class Batch:
     tables: Ints  # [groups, rows, blocks] page ids
     offsets: Ints  # [page ids] where each page lies in the pool
     discarded: Ints | None = None  # [rows] tokens that context shifts have dropped
+    # For an engine that keeps each sequence's tokens and table from step to step:
+    lengths: Ints = field(default_factory=NO_INTS.view)  # [rows] tokens in `history`
+    sequence_ids: Ints = field(default_factory=NO_INTS.view)  # [rows] changes when the row gets another sequence
+    table_edits: Ints = field(default_factory=NO_INTS.view)  # [rows] changes when a full block gets another page
     # [rows] With async scheduling: the row's new token is the one that the last step samples, and is not in `history`.
     placeholders: Flags | None = None
     number: int = 0  # counts the rank's batches
@@ -76,8 +80,8 @@ class Batch:
         return self.offsets[pages] // self.layout.page_bytes[group]
 
     def select(self, chosen: Flags) -> "Batch":
-        fields = "rows", "starts", "counts", "samples", "drafts"
-        return replace(self, **{field: getattr(self, field)[chosen] for field in fields})
+        names = "rows", "starts", "counts", "samples", "drafts"
+        return replace(self, **{name: getattr(self, name)[chosen] for name in names})
 
 
 class Sampled(NamedTuple):

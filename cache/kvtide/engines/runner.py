@@ -20,6 +20,7 @@ from kvtide.transfer.mover import Mover
 log = logging.getLogger(__name__)
 
 Forward = Callable[[Batch], Sampled]
+Launch = Callable[[Batch], Callable[[], Sampled]]  # issues a batch to the device; what it returns waits for the result
 
 MAX_CAUSE_CHARS = 300
 
@@ -107,6 +108,48 @@ class Runner(CacheDriver):
             return [replace(batch, drafts=0 * batch.drafts)]
         first_half = np.arange(count) < count // 2
         return [batch.select(first_half), batch.select(~first_half)]
+
+
+class Pipeline:
+    """Keeps a step on the device while the next is planned, for a rank with `async_scheduling`."""
+
+    def __init__(self, runner: Runner, launch: Launch) -> None:
+        self._runner = runner
+        self._launch = launch
+        self._in_flight: list[tuple[Batch, Callable[[], Sampled]]] = []
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._in_flight)
+
+    def advance(self, batch: Batch | None) -> list[Output]:
+        """Launch this batch, if there is one, and then wait for the one before it and commit that.
+
+        After an error, the steps that have not been committed are run again one at a time, as `Runner.run` does it.
+        So is a batch with a request that must run alone.
+        """
+        earlier, self._in_flight = self._in_flight, []
+        again = []
+        if batch and len(self._runner.core.isolate_suspects(batch)) > 1:
+            again = [batch]
+        elif batch:
+            try:
+                self._in_flight = [(batch, self._launch(batch))]
+            except Exception:
+                again = [batch]
+        outputs = []
+        for launched, wait in earlier:
+            try:
+                sampled = wait()
+            except Exception:
+                again = [launched, batch] if batch else [launched]
+                self._in_flight = []
+            else:
+                outputs.append(self._runner.core.commit(launched, sampled))
+        for failed in again:
+            if len((rest := self._runner.core.without_departed(failed)).rows):
+                outputs += self._runner.run(rest, lambda part: self._launch(part)())
+        return outputs
 
 
 def describe(error: Exception) -> str:

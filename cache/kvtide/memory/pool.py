@@ -14,11 +14,18 @@ class Pool:
     decides which ranges belong to which group.
     """
 
-    def __init__(self, layout: Layout, size_bytes: int, device: torch.device | str) -> None:
+    def __init__(
+        self, layout: Layout, size_bytes: int, device: torch.device | str, memory: Tensor | None = None
+    ) -> None:
+        """`memory` is uint8 [at least size_bytes], from an engine that allocates its own cache."""
         self.layout = layout
         try:
             # Zeroed, because attention that masks a page's unwritten tail would still turn stray NaNs into NaN output.
-            self.bytes = torch.zeros(size_bytes, dtype=torch.uint8, device=device)
+            self.bytes = (
+                torch.zeros(size_bytes, dtype=torch.uint8, device=device)
+                if memory is None
+                else memory.narrow(0, 0, size_bytes).zero_()
+            )
         except RuntimeError as error:
             cause = str(error).partition("\n")[0]
             raise InputError(

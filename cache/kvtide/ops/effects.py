@@ -3,6 +3,7 @@
 import torch
 
 from kvtide.core.pages.pool import Effect, Moved, Spliced
+from kvtide.memory.pool import Pool
 from kvtide.ops.paged import PagedKV
 
 MOVE_BYTES = 64 << 20  # the most that a move holds outside the pool
@@ -10,11 +11,19 @@ MOVE_BYTES = 64 << 20  # the most that a move holds outside the pool
 
 @torch.inference_mode()
 def apply_effect(kv: PagedKV, effect: Effect) -> None:
-    match effect:
-        case Moved(size, sources, targets):
-            pages = kv.pool.pages(kv.layout.page_bytes.index(size))
-            ends = (torch.as_tensor(offsets // size, device=pages.device) for offsets in (sources, targets))
-            for source, target in zip(*(torch.split(end, max(1, MOVE_BYTES // size)) for end in ends), strict=True):
-                pages.index_copy_(0, target, pages.index_select(0, source))
-        case Spliced():
-            kv.splice(*effect)
+    if isinstance(effect, Spliced):
+        kv.splice(*effect)
+    else:
+        move_pages(kv.pool, effect)
+
+
+@torch.inference_mode()
+def move_pages(pool: Pool, effect: Effect) -> None:
+    """Carry out a `Moved`, which needs no knowledge of what a page holds. That is all, for an engine with no shifts."""
+    if isinstance(effect, Moved):
+        size, sources, targets = effect
+        pages = pool.pages(pool.layout.page_bytes.index(size))
+        # Without `non_blocking`, sending the numbers would wait for a step in flight.
+        ends = (torch.from_numpy(offsets // size).to(pages.device, non_blocking=True) for offsets in (sources, targets))
+        for source, target in zip(*(torch.split(end, max(1, MOVE_BYTES // size)) for end in ends), strict=True):
+            pages.index_copy_(0, target, pages.index_select(0, source))

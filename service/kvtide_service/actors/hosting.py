@@ -5,12 +5,17 @@ from functools import partial
 from pkgutil import resolve_name
 from typing import NamedTuple
 
+from torch import Tensor
+
 from kvtide.core.pages.pool import Effect
 from kvtide.engines.checking import CheckingEngine
 from kvtide.engines.engine import Engine
+from kvtide.engines.runner import Launch
 from kvtide.errors import InputError
 from kvtide.layout.groups import Dtype
 from kvtide.memory.pool import Pool
+from kvtide_service.settings.config import Settings
+from kvtide_service.settings.sizing import Model
 
 
 class Hosted(NamedTuple):
@@ -20,9 +25,26 @@ class Hosted(NamedTuple):
     eos_tokens: tuple[int, ...] = ()
     cannot_shift: str = ""
     gives_logprobs: bool = False  # the engine fills in `Sampled.logprobs`
+    cannot_seed: str = ""  # why not, if a request's seed would not decide its tokens
+    launch: Launch | None = None  # if set, the next step is planned while the device runs this one
 
 
 Build = Callable[[Pool], Hosted]
+
+
+class Load(NamedTuple):
+    """What a rank is to load."""
+
+    settings: Settings
+    model: Model
+    device: str
+    threads: int
+    pool_bytes: int | None  # None if it is to be measured
+
+
+class Loaded(NamedTuple):
+    build: Build
+    memory: Tensor | None = None  # for the pool, if the engine allocates that itself
 
 
 def _transformers(name: str, dtype: Dtype, device: str) -> Build:
@@ -64,3 +86,12 @@ def load_engine(engine: str, name: str, dtype: Dtype, device: str) -> Build:
     except (ImportError, AttributeError, ValueError) as error:
         raise InputError(f"cannot load --engine {engine}: {error}. Install it on every node.") from None
     return factory(name, dtype, device)
+
+
+def load_rank(load: Load) -> Loaded:
+    settings = load.settings
+    if settings.engine == "vllm":
+        from kvtide_service.vllm_engine.load import load_vllm
+
+        return load_vllm(load)
+    return Loaded(load_engine(settings.engine, settings.model, load.model.dtype, load.device))

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from socket import socket
@@ -20,15 +21,14 @@ from kvtide.core.protocol.rank import Output, ToRank
 from kvtide.core.rank.cache_manager import Actions
 from kvtide.core.rank.host_client import HostLost
 from kvtide.core.rank.scheduler import AddCounts, CoordinatorChanged, Rank
-from kvtide.engines.runner import Runner, describe
+from kvtide.engines.runner import Pipeline, Runner, describe
 from kvtide.errors import InputError
-from kvtide.layout.groups import Dtype
 from kvtide.memory.arena import Arena
 from kvtide.memory.pool import Pool, free_device_bytes
 from kvtide.transfer.background import BackgroundMover
 from kvtide.transfer.device import Staging
 from kvtide.transfer.open import open_mover
-from kvtide_service.actors.hosting import Build, Hosted, load_engine
+from kvtide_service.actors.hosting import Hosted, Load, Loaded, load_rank
 from kvtide_service.actors.process import node_listener, run_or_die
 from kvtide_service.logs import LogFormat, configure_logs
 from kvtide_service.net.stream import Endpoint, Link, accept, dial
@@ -43,17 +43,19 @@ class RankActor:
 
     def __init__(self, log_format: LogFormat) -> None:
         configure_logs(log_format)
-        self._build: Build | None = None
+        self._loaded: Loaded | None = None
         self._endpoint: Endpoint | None = None
 
     def ping(self) -> None:
         """Show that the process is alive. Ray's thread answers, so this works in the middle of a step."""
 
-    def load(self, engine: str, model: str, dtype: Dtype, device: str, threads: int) -> None:
-        if self._build is None:
-            torch.set_num_threads(threads)
-            self._device = device
-            self._build = load_engine(engine, model, dtype, device)
+    def load(self, load: Load) -> int | None:
+        """Load the engine. Returns the pool's size, if the engine has allocated it."""
+        if self._loaded is None:
+            torch.set_num_threads(load.threads)
+            self._device = load.device
+            self._loaded = load_rank(load)
+        return None if self._loaded.memory is None else len(self._loaded.memory)
 
     def free_bytes(self, ranks: int) -> int:
         """Return the bytes that the pools of this GPU's `ranks` ranks can share, once each has its mover."""
@@ -61,10 +63,12 @@ class RankActor:
 
     def start(self, config: RankConfig, arena: Geometry, host: Endpoint) -> Endpoint:
         if self._endpoint is None:
-            if self._build is None:
+            if self._loaded is None:
                 raise ConnectionError("the rank has restarted since it loaded its model")
-            pool = Pool(config.layout, config.geometry.size_bytes, self._device)
-            server = RankServer(Rank(config, time.time_ns()), pool, self._build(pool))
+            pool = Pool(config.layout, config.geometry.size_bytes, self._device, self._loaded.memory)
+            hosted = self._loaded.build(pool)
+            config = replace(config, async_scheduling=hosted.launch is not None)
+            server = RankServer(Rank(config, time.time_ns()), pool, hosted)
             listener, self._endpoint = node_listener()
             run_or_die("a rank", server.run(listener, self._endpoint.secret, arena, host))
         return self._endpoint
@@ -78,6 +82,9 @@ class RankServer:
         self._pool = pool
         self._runner = Runner(core, hosted.apply)
         self._engine = hosted.engine
+        self._launch_batch = hosted.launch or self._run_at_once
+        self._pipeline = Pipeline(self._runner, self._launch) if hosted.launch else None
+        self._last_result_ns = 0
         try:
             self._runner.probe(self._engine.forward)
         except Exception as error:
@@ -93,13 +100,18 @@ class RankServer:
             hosted.cannot_shift,
             weights,
             hosted.gives_logprobs,
+            hosted.cannot_seed,
         )
+        # Each thread has a current stream of its own, and the engine may have changed this one's.
+        self._stream = torch.cuda.current_stream(pool.device) if pool.bytes.is_cuda else None
         self._coordinator: Link | None = None
         self._host: Link | None = None
         self._mover: BackgroundMover | None = None
         self._woken = asyncio.Event()
 
     async def run(self, listener: socket, secret: bytes, arena: Geometry, host: Endpoint) -> None:
+        if self._stream:
+            torch.cuda.set_stream(self._stream)
         await asyncio.gather(
             accept(listener, secret, self._serve_coordinator), self._use_host(arena, host), self._step()
         )
@@ -110,8 +122,7 @@ class RankServer:
             self._woken.clear()
             actions = self._runner.plan(time.monotonic())
             self._send([], actions)
-            if actions.batch:
-                outputs = self._runner.run(actions.batch, self._forward)
+            if (outputs := self._advance(actions.batch)) is not None:
                 self._send(outputs, self._runner.carry_out(self._core.poll()))
                 # The loop polls its sockets on the first pass, and runs what it found only after this task.
                 await asyncio.sleep(0)
@@ -122,13 +133,30 @@ class RankServer:
                 if retry:
                     retry.cancel()
 
-    def _forward(self, batch: Batch) -> Sampled:
-        """Run the engine, and time prefills. Their rate tells the coordinator whether a remote fetch is faster."""
-        began_ns = time.perf_counter_ns()
+    def _advance(self, batch: Batch | None) -> list[Output] | None:
+        """Run the batch, or finish a step in flight. Returns None if there is neither."""
+        if self._pipeline:
+            return self._pipeline.advance(batch) if batch or self._pipeline.busy else None
+        return self._runner.run(batch, lambda part: self._launch(part)()) if batch else None
+
+    def _run_at_once(self, batch: Batch) -> Callable[[], Sampled]:
         sampled = self._engine.forward(batch)
-        if (tokens := total(batch.counts)) > 2 * len(batch.counts):
-            self._core.handle(AddCounts({"prefill_tokens": tokens, "prefill_ns": time.perf_counter_ns() - began_ns}))
-        return sampled
+        return lambda: sampled
+
+    def _launch(self, batch: Batch) -> Callable[[], Sampled]:
+        """Launch a batch, and time prefills. Their rate tells the coordinator whether a remote fetch is faster."""
+        launched_ns = time.perf_counter_ns()
+        wait = self._launch_batch(batch)
+
+        def timed() -> Sampled:
+            sampled = wait()
+            began_ns = max(launched_ns, self._last_result_ns)  # it may have waited for the step before
+            self._last_result_ns = time.perf_counter_ns()
+            if (tokens := total(batch.counts)) > 2 * len(batch.counts):
+                self._core.handle(AddCounts({"prefill_tokens": tokens, "prefill_ns": self._last_result_ns - began_ns}))
+            return sampled
+
+        return timed
 
     def _send(self, outputs: list[Output], actions: Actions) -> None:
         if self._host and actions.to_host:

@@ -32,6 +32,7 @@ from kvtide_service.net.credentials import read_ca, read_key_pair
 from kvtide_service.net.listeners import listen
 from kvtide_service.settings.config import Settings
 from kvtide_service.settings.sizing import Model, rank_config, resolve_model, stated_pool_bytes
+from kvtide_service.vllm_engine.layout import vllm_model
 
 log = logging.getLogger(__name__)
 
@@ -155,6 +156,8 @@ async def _grpc_server(
 
 def _hosted_model(settings: Settings) -> Model:
     model = resolve_model(settings)
+    if settings.engine == "vllm":
+        model = vllm_model(settings, model)
     layout = model.layout
     if (pool_bytes := stated_pool_bytes(settings, layout)) is not None:
         rank_config(settings, layout, pool_bytes)

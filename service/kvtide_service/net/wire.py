@@ -24,6 +24,7 @@ class RankHello(NamedTuple):
     cannot_shift: str  # why not, if its engine cannot shift a context
     weights: bytes = b""  # the digest of all that decides its answers. Unlike `model_key` it leaves out the block size
     gives_logprobs: bool = False
+    cannot_seed: str = ""  # why not, if a request's seed would not decide its tokens
 
     def runs_like(self, other: "RankHello") -> bool:
         return (self.model_key, self.eos_tokens, self.cannot_shift) == (

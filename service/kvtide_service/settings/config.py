@@ -1,6 +1,7 @@
 """The settings. Flags win over KVTIDE_* variables, which win over the YAML file."""
 
 import re
+import shlex
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -106,9 +107,10 @@ class Settings(Sizing):
     )
     engine: str = Field(
         "transformers",
-        description="Or checking, which needs only a config and verifies every byte; package.module:factory; "
-        "or none, for vLLM and SGLang.",
+        description="Or vllm; checking, which needs only a config and verifies every byte; package.module:factory; "
+        "or none, for vLLM and SGLang behind a connector.",
     )
+    vllm_args: str = Field("", description="With --engine vllm, its engine arguments, as `vllm serve` takes them.")
     socket: str = Field(DEFAULT_SOCKET, description="With --engine none, the abstract unix socket that engines call.")
     disk_path: Path | None = Field(None, description="A folder on each node, for a disk tier that outlasts restarts.")
     disk_size: Size | None = Field(None, description="The most that each node's disk tier may take, such as 500GiB.")
@@ -147,9 +149,21 @@ class Settings(Sizing):
     @field_validator("engine")
     @classmethod
     def _names_an_engine(cls, engine: str) -> str:
-        if not re.fullmatch(r"transformers|checking|none|\w+(\.\w+)*:\w+", engine):
-            raise ValueError("it should be transformers, checking, none or package.module:factory")
+        if not re.fullmatch(r"transformers|vllm|checking|none|\w+(\.\w+)*:\w+", engine):
+            raise ValueError("it should be transformers, vllm, checking, none or package.module:factory")
         return engine
+
+    @field_validator("vllm_args")
+    @classmethod
+    def _is_a_command_line(cls, text: str) -> str:
+        shlex.split(text)
+        return text
+
+    @model_validator(mode="after")
+    def _has_vllm_for_its_arguments(self) -> Self:
+        if self.vllm_args and self.engine != "vllm":
+            raise ValueError(f"--vllm-args has no effect under --engine {self.engine}. Set --engine vllm.")
+        return self
 
     @field_validator("socket")
     @classmethod

@@ -12,10 +12,10 @@ from kvtide_service.settings.config import Settings
 from simulated import LAYOUT
 
 
-@pytest.mark.parametrize("engine", ["vllm", "my.module", "my module:load", ":load", "my:load:again"])
+@pytest.mark.parametrize("engine", ["sglang", "my.module", "my module:load", ":load", "my:load:again"])
 def test_an_engine_that_is_neither_ours_nor_a_factory_is_refused(engine):
     with pytest.raises(
-        InputError, match=r"--engine cannot be .* transformers, checking, none or package\.module:factory"
+        InputError, match=r"--engine cannot be .* transformers, vllm, checking, none or package\.module:factory"
     ):
         Settings.load({"model": "any", "engine": engine})
 

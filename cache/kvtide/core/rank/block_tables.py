@@ -49,6 +49,8 @@ class BlockTables:
         self.discarded = np.zeros(rows, np.int64)  # tokens that shifts have dropped
         self.private_from = np.zeros(rows, np.int64)  # the first block that other requests must not reuse
         self.labels = np.zeros(rows, np.int64)
+        self.sequence_ids = np.zeros(rows, np.int64)  # counts the sequences that the row has had
+        self.table_edits = np.zeros(rows, np.int64)  # counts the times that it has given up a duplicate page
         self.first_live = np.zeros((len(footprint.sizes), rows), np.int64)  # [groups, rows] see Footprint
         self.token_ids = np.zeros((rows, 0), np.uint32)
         self.tables = np.zeros((len(footprint.sizes), rows, 0), np.int64)  # [groups, rows, blocks] page ids
@@ -65,6 +67,7 @@ class BlockTables:
     def open(self, request: Request, max_tokens: int) -> Sequence:
         """Give the request a row, with no pages yet. A row must be free."""
         row = self._free_rows.pop()
+        self.sequence_ids[row] += 1
         self.ensure_width(max_tokens)
         self.clock = max(self.clock, request.eviction_bonus.clock)
         self.token_ids[row, : len(request.tokens)] = request.tokens
@@ -271,7 +274,8 @@ class BlockTables:
 
     def batch(self, rows: Ints, starts: Ints, counts: Ints, samples: Flags, drafts: Ints) -> Batch:
         state = self.token_ids, self.sampling, self.tables, self.pool.offsets, self.discarded
-        return Batch(rows, starts, counts, samples, drafts, self.footprint.layout, *state)
+        changes = self.length, self.sequence_ids, self.table_edits
+        return Batch(rows, starts, counts, samples, drafts, self.footprint.layout, *state, *changes)
 
     def _extend_keys(self, sequence: Sequence, blocks: int) -> None:
         """Hash the sequence's tokens until it has keys for this many blocks."""
@@ -319,6 +323,7 @@ class BlockTables:
             self.sharing.add(row, group, winners[mine])
             self.sharing.remove(row, group, pages[mine])
             self.pool.release(pages[mine])
+            self.table_edits[row] += 1
         self.tables[group, rows, blocks] = winners
 
     def _slide(self, group: int, row: int, first: int) -> None:

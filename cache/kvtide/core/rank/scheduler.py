@@ -176,6 +176,10 @@ class Rank:
         self._host_client.send(ReleaseSuspended(request.handle, []))
         self._suspects[request.handle] = request.generated + TRIAL_TOKENS
 
+    def without_departed(self, batch: Batch) -> Batch:
+        """Return a step in flight without the sequences that have left since it was scheduled."""
+        return batch.select(self.active.first_step[batch.rows] <= batch.number)
+
     def isolate_suspects(self, batch: Batch) -> list[Batch]:
         """Split a batch so that each request that is suspected of making the engine fail runs alone."""
         if not self._suspects:

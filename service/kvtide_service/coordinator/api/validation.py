@@ -103,6 +103,8 @@ class Rules:
         eos = self.hosted.eos_tokens if self.hosted and not message.ignore_eos else ()
         within("the number of stop tokens", len(message.stop_tokens), 0, MAX_STOP_TOKENS - len(eos))
         self._tokens("stop_tokens", message.stop_tokens)
+        if self.hosted and self.hosted.cannot_seed and message.HasField("seed") and message.temperature:
+            raise invalid(self.hosted.cannot_seed)
         seed = message.seed if message.HasField("seed") else int.from_bytes(sha256(request_id.encode()).digest()[:8])
         logprobs = self._logprobs(message.logprobs) if message.HasField("logprobs") else None
         request = self.request(handle, scope, message.prompt, message.max_new_tokens)._replace(

@@ -60,8 +60,6 @@ class NodeActors:
         self._settings, self._model, self._runtime = settings, model, runtime
         self._device = "cuda" if node.gpus else "cpu"
         self._packing = default_packing(model.layout, model.served.device if model.served else self._device)
-        threads = max(1, node.cpus // max(1, len(node.ranks)))
-        self._load = settings.engine, settings.model, model.dtype, self._device, threads
         self._group: PlacementGroup | None = None
         self._actors: dict[str, Any] = {}
         self._supervisors: list[asyncio.Task[None]] = []
@@ -101,10 +99,14 @@ class NodeActors:
         gpus = 10_000 // node.ranks_per_gpu / 10_000 if node.gpus else 0  # Ray counts in ten-thousandths
         places = (PlacementGroupSchedulingStrategy(group, at % group.bundle_count) for at in range(len(node.ranks)))
         ranks = [self._rank_actor(index, place, gpus) for index, place in zip(node.ranks, places, strict=True)]
-        await asyncio.gather(*(actor.load.remote(*self._load) for actor in ranks))
+        stated_bytes = self._stated_bytes()
+        allocated = await asyncio.gather(*(self._load(actor, stated_bytes) for actor in ranks))
         load_s = time.monotonic() - began_s
         # All are measured before any takes its pool, so the result does not depend on their order.
-        pools = await asyncio.gather(*map(self._pool_bytes, ranks))
+        pools = [
+            stated_bytes or own_bytes or await self._measured_bytes(actor)
+            for actor, own_bytes in zip(ranks, allocated, strict=True)
+        ]
         configs = {index: rank_config(settings, layout, size) for index, size in zip(node.ranks, pools, strict=True)}
         for_ranks = Endpoint(f"\0kvtide-{secrets.token_hex(8)}", secrets.token_bytes(SECRET_BYTES))
         for_ranks = for_ranks if node.ranks else engine_endpoint(settings.socket)
@@ -140,11 +142,25 @@ class NodeActors:
         log.info("node %s: %s", self.node.id[:8], budget.budget.explain())
         return budget
 
-    async def _pool_bytes(self, rank: Any) -> int:
+    def _stated_bytes(self) -> int | None:
+        """Return the size of each rank's pool, or None if it is what the GPU has free."""
         if (stated := stated_pool_bytes(self._settings, self._model.layout)) is not None:
             return stated
         if not self.node.gpus:
             return CPU_POOL_BYTES
+        if self._settings.engine == "vllm" and self.node.ranks_per_gpu > 1:
+            raise InputError("vLLM cannot measure a GPU that ranks share. Set --device-size or --device-tokens.")
+        return None
+
+    async def _load(self, rank: Any, pool_bytes: int | None) -> int | None:
+        from kvtide_service.actors.hosting import Load  # loads torch
+
+        threads = max(1, self.node.cpus // len(self.node.ranks))
+        load = Load(self._settings, self._model, self._device, threads, pool_bytes)
+        allocated_bytes: int | None = await rank.load.remote(load)
+        return allocated_bytes
+
+    async def _measured_bytes(self, rank: Any) -> int:
         free_bytes = await rank.free_bytes.remote(self.node.ranks_per_gpu)
         return int(free_bytes * self._settings.device_fraction / self.node.ranks_per_gpu)
 
@@ -169,7 +185,7 @@ class NodeActors:
 
     async def _start_rank(self, node_plan: NodePlan, budget: NodeBudget, index: int) -> Endpoint:
         actor = self._actors[f"rank/{index}"]
-        await actor.load.remote(*self._load)
+        await self._load(actor, node_plan.configs[index].pool_bytes)
         endpoint: Endpoint = await actor.start.remote(node_plan.configs[index], budget.arena, node_plan.for_ranks)
         return endpoint
 

@@ -1,0 +1,1 @@
+"""`--engine vllm`: vLLM's model runner, driven by kvtide's scheduler."""
