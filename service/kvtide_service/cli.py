@@ -12,8 +12,7 @@ from kvtide_service.commands.generate import generate
 from kvtide_service.commands.nodes import budget, drain
 from kvtide_service.commands.remote import with_client
 from kvtide_service.commands.show import plain
-from kvtide_service.commands.status import status
-from kvtide_service.commands.top import top
+from kvtide_service.commands.status import status, top
 from kvtide_service.logs import configure_logs
 from kvtide_service.settings.config import Settings, parse_size
 from kvtide_service.settings.flags import JsonFlag, with_settings

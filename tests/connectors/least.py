@@ -11,8 +11,7 @@ from kvtide.core.protocol.epochs import Scope
 from kvtide_service.connectors.client import Client
 from kvtide_service.connectors.copier import fence
 from kvtide_service.connectors.options import Options
-from kvtide_service.connectors.pages import Pages, load, store
-from kvtide_service.connectors.views import as_pool
+from kvtide_service.connectors.pages import Pages, as_pool, load, store
 from serving import until
 
 BLOCK, LAYERS, PAGES, VALUES = 16, 4, 64, 32_768

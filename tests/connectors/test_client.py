@@ -16,7 +16,7 @@ from kvtide.errors import InputError
 from kvtide_service import KVTideError, Unavailable
 from kvtide_service.connectors.files import weights_digest
 from kvtide_service.connectors.options import Options
-from kvtide_service.connectors.views import as_pool
+from kvtide_service.connectors.pages import as_pool
 from kvtide_service.net import wire
 from serving import until
 

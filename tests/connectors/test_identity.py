@@ -11,8 +11,7 @@ from torch import nn
 from kvtide.core.coordinator.key_state import MAX_MODEL_KEYS, KeyStates
 from kvtide.core.protocol.epochs import Epochs
 from kvtide_service.connectors.files import weights_digest
-from kvtide_service.connectors.identity import Identity
-from kvtide_service.connectors.key_context import KeyContext
+from kvtide_service.connectors.identity import Identity, KeyContext
 from kvtide_service.connectors.parameters import ROW_WORDS, parameters_digest
 
 

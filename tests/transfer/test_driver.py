@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import triton
 
-from kvtide.transfer.driver import Driver
+from kvtide.transfer.cuda import Driver
 
 STREAM = 0x7F00_0000_1234  # wider than an int, as real handles are
 

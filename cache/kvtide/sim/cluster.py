@@ -17,10 +17,9 @@ from kvtide.core.protocol.connector import Relayed
 from kvtide.core.protocol.host import COORDINATOR, HostReport
 from kvtide.core.protocol.rank import Output, RankReport, ToRank
 from kvtide.core.rank.scheduler import CoordinatorChanged, Rank
-from kvtide.sim.clock import Link
 from kvtide.sim.node import SimNode
 from kvtide.sim.ranks import SimRank, Team
-from kvtide.sim.world import World
+from kvtide.sim.world import Link, World
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,8 @@ from kvtide.core.host.tasks import Job, JobLate
 from kvtide.core.host.tier import DRIVER, HostConfig, HostTier, PeerCalled
 from kvtide.core.protocol.host import COORDINATOR, NO_KEY_STATE
 from kvtide.memory.host_driver import HostDriver
-from kvtide.sim.clock import Link
 from kvtide.sim.io import SimDisk, SimStream
-from kvtide.sim.world import World
+from kvtide.sim.world import Link, World
 
 if TYPE_CHECKING:
     from kvtide.sim.cluster import ClusterConfig

@@ -11,9 +11,8 @@ import numpy as np
 from kvtide.core.batch import Batch, Sampled
 from kvtide.core.rank.host_client import HostLost
 from kvtide.core.rank.scheduler import AddCounts, CoordinatorChanged, Rank, RankInput
-from kvtide.sim.clock import Link
 from kvtide.sim.node import SimNode
-from kvtide.sim.world import CrashError
+from kvtide.sim.world import CrashError, Link
 
 if TYPE_CHECKING:
     from kvtide.sim.cluster import Cluster

@@ -17,7 +17,7 @@ from torch import Tensor
 from kvtide.core.protocol.connector import Attach, Claim
 from kvtide.memory.arena import Arena
 from kvtide_service.connectors.copier import Copier
-from kvtide_service.connectors.key_context import KeyContext
+from kvtide_service.connectors.identity import KeyContext
 from kvtide_service.connectors.options import Options
 from kvtide_service.connectors.session import Session
 from kvtide_service.net.stream import Link, dial, engine_endpoint

@@ -11,7 +11,7 @@ from kvtide.core.protocol.connector import Attached, Refused, Reregister
 from kvtide.core.protocol.host import NO_KEY_STATE, Complete, Grant, KeyState, PrepareLoad, PrepareStore, Slots, Unpin
 from kvtide.core.rank.host_ops import HostOps
 from kvtide_service.connectors.copier import Copier
-from kvtide_service.connectors.key_context import KeyContext
+from kvtide_service.connectors.identity import KeyContext
 from kvtide_service.net.stream import Link
 
 log = logging.getLogger(__name__)

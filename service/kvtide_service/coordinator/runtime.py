@@ -43,6 +43,7 @@ log = logging.getLogger(__name__)
 
 ANSWER_S = 10.0  # for how long a cache operation waits for the ranks and the host tiers
 NO_MODEL_YET = "waiting for its first engine"
+NO_PROGRESS = "it has work, and makes no progress"
 NO_LOGPROBS = "the engine gave fewer logprobs than the request asks for"
 LOGPROBS_NOT_READ = "the stream is read too slowly, and --max-request-memory has no room for its unsent logprobs"
 
@@ -101,6 +102,19 @@ class Runtime:
         if self.known_rules is None:
             raise error_for(StatusCode.UNAVAILABLE, "no rank is running")
         return self.known_rules
+
+    def current_faults(self) -> list[pb.Fault]:
+        """Return what has been noted in `faults`, and what the reports of the ranks and the host tiers show."""
+        causes = dict(self.faults)
+        ranks = self.core.cluster.ranks
+        for index in ranks.keys() - set(self.watchdog.ranks_up(time.monotonic())):
+            causes.setdefault(("rank", str(index)), ranks[index].state.unavailable or NO_PROGRESS)
+        for hello, cause in self.core.registry.refused.values():
+            causes["engine", str(hello.pid)] = f"it is not taken as a rank: {cause}"
+        for name, node in self.core.cluster.nodes.items():
+            if node.state.disk_failure:
+                causes["disk", name] = node.state.disk_failure
+        return [pb.Fault(part=part, name=name, cause=cause) for (part, name), cause in sorted(causes.items())]
 
     def check_serving(self) -> None:
         if self.state != "serving":

@@ -7,7 +7,6 @@ from typing import Annotated, Any, Self
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, model_validator
 
 from kvtide.errors import InputError
-from kvtide.sim.traces.files import open_text
 from kvtide.sim.traces.rows import (
     BAILIAN,
     MOONCAKE,
@@ -18,6 +17,7 @@ from kvtide.sim.traces.rows import (
     Time,
     TraceRow,
     blocks_of,
+    open_text,
     parse_json,
 )
 from kvtide.sim.traces.times import parse_time

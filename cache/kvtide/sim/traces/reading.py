@@ -9,12 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kvtide.errors import InputError
-from kvtide.sim.traces.blocks import with_block_size
-from kvtide.sim.traces.files import inner_suffix
+from kvtide.sim.traces.blocks import with_block_size, with_history
 from kvtide.sim.traces.json_lines import read_json_lines
 from kvtide.sim.traces.request import TraceBlocks, TraceRequest
-from kvtide.sim.traces.rows import TimeUnit, TraceRow
-from kvtide.sim.traces.sessions import with_history
+from kvtide.sim.traces.rows import TimeUnit, TraceRow, inner_suffix
 from kvtide.sim.traces.tables import read_table
 from kvtide.sim.traces.times import PER_SECOND, seconds_of, time_unit_of
 from kvtide.sim.traces.weka import read_weka

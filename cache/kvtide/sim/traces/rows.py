@@ -1,9 +1,13 @@
-"""What every format's reader yields: requests as the file states them, before its units are known."""
+"""What every format's reader shares: opening a file, and the rows that it yields before their units are known."""
 
-from collections.abc import Sequence
+import bz2
+import gzip
+import lzma
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from hashlib import blake2b
-from typing import Annotated, Literal, NamedTuple, TypeVar
+from pathlib import Path
+from typing import IO, Annotated, Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
@@ -17,6 +21,7 @@ Time = Annotated[float, Field(allow_inf_nan=False)]
 PromptTokens = Annotated[int, Field(ge=1, lt=2**31)]
 OutputTokens = Annotated[int, Field(ge=0, lt=2**31)]
 BlockTokens = Annotated[int, Field(ge=1, le=2**20)]
+_OPENERS: dict[str, Callable[..., IO[Any]]] = {".gz": gzip.open, ".xz": lzma.open, ".bz2": bz2.open}
 
 
 class TraceFormat(NamedTuple):
@@ -80,3 +85,14 @@ def parse_json(record: type[_Record], text: str, where: str, expected: str) -> _
         key = ".".join(map(str, first["loc"]))
         cause = first["msg"] if "\n" in text else first["msg"].replace("line 1 column", "column")
         raise InputError(f"{where}: {key}{': ' if key else ''}{cause}. {expected}.") from error
+
+
+def inner_suffix(path: Path) -> str:
+    """The suffix that tells the format: `.csv` for `trace.csv` and for `trace.CSV.gz`."""
+    return (path.with_suffix("") if path.suffix.lower() in _OPENERS else path).suffix.lower()
+
+
+def open_text(path: Path) -> IO[str]:
+    opener = _OPENERS.get(path.suffix.lower(), Path.open)
+    stream: IO[str] = opener(path, "rt", encoding="utf-8-sig", newline="")
+    return stream

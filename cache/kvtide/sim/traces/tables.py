@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kvtide.errors import InputError
-from kvtide.sim.traces.files import open_text
-from kvtide.sim.traces.rows import AZURE, BURSTGPT, MOONCAKE, VIDUR, TraceFormat, TraceRow, blocks_of
+from kvtide.sim.traces.rows import AZURE, BURSTGPT, MOONCAKE, VIDUR, TraceFormat, TraceRow, blocks_of, open_text
 from kvtide.sim.traces.times import parse_time
 
 MAX_CELL_CHARS = 1 << 24  # a long prompt's block ids are more than csv's own limit

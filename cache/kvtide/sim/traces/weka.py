@@ -8,8 +8,18 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from kvtide.errors import InputError
-from kvtide.sim.traces.files import inner_suffix, open_text
-from kvtide.sim.traces.rows import WEKA, BlockTokens, OutputTokens, PromptTokens, Time, TraceRow, blocks_of, parse_json
+from kvtide.sim.traces.rows import (
+    WEKA,
+    BlockTokens,
+    OutputTokens,
+    PromptTokens,
+    Time,
+    TraceRow,
+    blocks_of,
+    inner_suffix,
+    open_text,
+    parse_json,
+)
 
 
 class _Entry(BaseModel):

@@ -18,14 +18,13 @@ from kvtide.core.protocol.epochs import Scope
 from kvtide.core.protocol.host import NO_KEY_STATE
 from kvtide.errors import InputError
 from kvtide_service.connectors.client import Client
-from kvtide_service.connectors.key_context import KeyContext
+from kvtide_service.connectors.identity import KeyContext
 from kvtide_service.connectors.options import Options
-from kvtide_service.connectors.pages import Pages, evict_order, load, store
+from kvtide_service.connectors.pages import Pages, as_pool, evict_order, load, store
 from kvtide_service.connectors.session import Session
 from kvtide_service.connectors.sglang.internals import Scheduler
 from kvtide_service.connectors.sglang.settings import KeyParts
 from kvtide_service.connectors.sglang.watch import watch_weights
-from kvtide_service.connectors.views import as_pool
 
 T = TypeVar("T")
 

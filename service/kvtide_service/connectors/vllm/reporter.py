@@ -10,10 +10,9 @@ import numpy as np
 from kvtide.core.protocol.connector import HEARTBEAT_S, EngineHello, EngineReport, Load, RequestFinished, RequestStarted
 from kvtide_service.connectors.client import Client
 from kvtide_service.connectors.session import Session
-from kvtide_service.connectors.vllm.adapters import known_digest
 from kvtide_service.connectors.vllm.device import Device
 from kvtide_service.connectors.vllm.hooks import EngineHooks
-from kvtide_service.connectors.vllm.keys import RequestKeys
+from kvtide_service.connectors.vllm.keys import RequestKeys, known_digest
 from kvtide_service.connectors.vllm.sequence import Sequence
 
 REPORT_S = 0.05

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvtide_service.connectors.views import as_pool
+from kvtide_service.connectors.pages import as_pool
 from kvtide_service.connectors.vllm.messages import Stack
 
 

@@ -6,7 +6,6 @@ from kvtide.core.coordinator.cluster import RankView
 from kvtide.core.coordinator.hit_stats import MISSES, TIERS, HitStats
 from kvtide.core.pages.pool import Usage
 from kvtide_proto.v1 import coordinator_pb2 as pb
-from kvtide_service.coordinator.observe.faults import faults_of
 from kvtide_service.coordinator.runtime import Runtime
 
 
@@ -35,7 +34,7 @@ def status_of(runtime: Runtime) -> pb.StatusResponse:
         stalled_s=runtime.watchdog.stalled_s(now_s),
         counters=core.counters,
         cache=pb.CacheStatus(eviction=runtime.settings.eviction),
-        faults=faults_of(runtime),
+        faults=runtime.current_faults(),
     )
     for model in core.models:
         status.model = model.name

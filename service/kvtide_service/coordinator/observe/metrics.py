@@ -10,12 +10,12 @@ from prometheus_client.registry import Collector
 
 from kvtide.core.coordinator.hit_stats import MISSES, TIERS
 from kvtide.core.protocol.request import Cause
-from kvtide_service.coordinator.observe.faults import PARTS, faults_of
 from kvtide_service.coordinator.runtime import Runtime
 
 Series = Iterable[tuple[Mapping[str, object], float]]
 
 STATES = ("free", "cached", "held", "in_flight")
+PARTS = ("node", "rank", "host_tier", "disk", "events", "engine")  # that can have a fault
 RANK_COUNTERS = {
     "steps": "Engine steps.",
     "generated_tokens": "Tokens generated.",
@@ -76,7 +76,7 @@ class StateCollector(Collector):
             ("migrations_total", "Sequences resumed on another rank.", core.counters["migrations"]),
         ):
             yield _metric(name, text, [({}, value)])
-        failed = Counter(fault.part for fault in faults_of(runtime))
+        failed = Counter(fault.part for fault in runtime.current_faults())
         yield _metric("faults", "Parts that do not work now.", (({"part": part}, failed[part]) for part in PARTS))
         causes = Counter(wait.cause for model in core.models for _, wait in model.waits())
         waits = (({"cause": cause}, causes[cause]) for cause in get_args(Cause))
