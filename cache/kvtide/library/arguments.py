@@ -38,8 +38,8 @@ def resolve_model(
             raise InputError("a layout has its own block_size, kv_dtype and max_seq_len. Leave them out.")
         no_rope = "cannot shift the keys of a bare layout. Give the cache a rope, or the model's config."
         return Model(model, rope, no_rope)
-    if kv_dtype is not None:
-        check_choice("kv_dtype", kv_dtype, KVDtype)
+    if kv_dtype not in (None, *get_args(KVDtype)):
+        raise InputError(f"kv_dtype is {kv_dtype!r}. Use one of {', '.join(get_args(KVDtype))}.")
     config = load_config(os.fspath(model)) if isinstance(model, str | os.PathLike) else model
     size = 32 if block_size is None else block_size
     kv_dtype = kv_dtype or model_dtype(config, "auto")
@@ -48,11 +48,6 @@ def resolve_model(
         return Model(layout, rope or Rope.from_config(config))
     except InputError as error:
         return Model(layout, None, str(error))
-
-
-def check_choice(name: str, value: str, literal: object) -> None:
-    if value not in get_args(literal):
-        raise InputError(f"{name} is {value!r}. Use one of {', '.join(get_args(literal))}.")
 
 
 def check_at_least(least: int, **settings: int | None) -> None:

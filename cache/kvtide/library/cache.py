@@ -22,13 +22,7 @@ from kvtide.core.rank import edits
 from kvtide.core.rank.block_tables import Sequence
 from kvtide.errors import InputError, KVLostError
 from kvtide.layout.groups import KVDtype, Layout
-from kvtide.library.arguments import (
-    accepted_counts,
-    check_at_least,
-    check_length,
-    packed_tokens,
-    resolve_model,
-)
+from kvtide.library.arguments import accepted_counts, check_at_least, check_length, packed_tokens, resolve_model
 from kvtide.library.handles import Cached, Handle, Step
 from kvtide.library.tiers import Tiers, TierUsage
 from kvtide.ops.paged import PagedKV, Scales
@@ -302,9 +296,8 @@ class KVCache:
                 f"cannot drop tokens {start:,} .. {end:,} of a sequence with {handle.computed:,} computed. "
                 "Give a range that is not empty, within those."
             )
-        if short := self._tiers.with_room(
-            lambda evict: edits.cut(self._tables, sequence, start, end, shift, evict=evict)
-        ):
+        short = self._tiers.with_room(lambda evict: edits.cut(self._tables, sequence, start, end, shift, evict=evict))
+        if short:
             return short
         if start == self._tables.length[sequence.row]:
             handle.note_roll_back(start)

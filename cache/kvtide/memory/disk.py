@@ -119,15 +119,12 @@ class Disk:
             size_bytes = aligned(sum(len(page.data) for page in some))
             if not (still_pinned() and self._make_room(size_bytes + aligned(len(some) * ROW_BYTES) + ALIGN)):
                 return
-            if (
-                self._last is None
-                or self._last.page_bytes + size_bytes > most_bytes
-                or len(self._last) > MAX_PAGES >> 4
-            ):
-                self._last = self._add(Segment(self.folder.path, self._next_number))
+            last = self._last
+            if last is None or last.page_bytes + size_bytes > most_bytes or len(last) > MAX_PAGES >> 4:
+                last = self._last = self._add(Segment(self.folder.path, self._next_number))
                 self._next_number += 1
                 self._find_newer_half()
-            self._append(self._last, some, checksums)
+            self._append(last, some, checksums)
 
     def purge(self, purge: Purge) -> int:
         """Forget the pages that it covers, and return their bytes. A segment that is left with none is deleted."""

@@ -75,13 +75,8 @@ class Folder:
     def encode(self, key_state: KeyState) -> dict[str, bytes]:
         """Return the contents of a KeyState's files, by name. What only connectors need is in a file of its own."""
         files: dict[str, object] = {"engines": [key_state.secret, key_state.model_keys]} if key_state.secret else {}
-        files["memo"] = [
-            self.name,
-            key_state.version,
-            key_state.holders,
-            key_state.tenants,
-            key_state.epochs.astype("<i8").tobytes(),
-        ]
+        epochs = key_state.epochs.astype("<i8").tobytes()
+        files["memo"] = [self.name, key_state.version, key_state.holders, key_state.tenants, epochs]
         bodies = {name: msgpack.packb(fields) for name, fields in files.items()}
         return {name: checksum(name.encode(), memoryview(body)) + body for name, body in bodies.items()}
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kvtide.errors import InputError
+from kvtide.errors import InputError, first_line
 from kvtide.layout.groups import Layout
 
 
@@ -27,10 +27,9 @@ class Pool:
                 else memory.narrow(0, 0, size_bytes).zero_()
             )
         except RuntimeError as error:
-            cause = str(error).partition("\n")[0]
             raise InputError(
                 f"cannot allocate a pool of {size_bytes:,} bytes ({layout.tokens_in(size_bytes):,} tokens) "
-                f"on {device}. Lower --device-tokens. The allocator said: {cause}"
+                f"on {device}. Lower --device-tokens. The allocator said: {first_line(error)}."
             ) from error
         self.device = self.bytes.device
 

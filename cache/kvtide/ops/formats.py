@@ -54,9 +54,8 @@ def _inverse(step: Tensor) -> Tensor:
 
 
 def _join(step: Tensor, codes: Tensor) -> Tensor:
-    return torch.cat(
-        (step.to(torch.float16, memory_format=torch.contiguous_format).view(torch.uint8), codes), -1
-    ).flatten(-2)
+    step_bytes = step.to(torch.float16, memory_format=torch.contiguous_format).view(torch.uint8)
+    return torch.cat((step_bytes, codes), -1).flatten(-2)
 
 
 def _split(stored: Tensor, run_bytes: int) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Checks the ranks' and the host tier's counts against their pages. A message starts with the promise's name."""
+"""Checks the ranks' and the host tier's counts against their pages. A message starts with the guarantee's name."""
 
 import numpy as np
 
@@ -12,9 +12,9 @@ class BrokenGuaranteeError(AssertionError):
     pass
 
 
-def require(holds: object, promise: str) -> None:
+def require(holds: object, guarantee: str) -> None:
     if not holds:
-        raise BrokenGuaranteeError(promise)
+        raise BrokenGuaranteeError(guarantee)
 
 
 def audit_pool(pool: PagePool, held: list[Ints], in_flight: list[Ints]) -> None:

@@ -125,8 +125,8 @@ class FaultyMover(TimedMover):
         if not len(part.fallbacks):
             return np.zeros(len(part.pages), np.bool_)
         pages = self._pool[_ranges(part.pages * size, size)]
-        kept, stands_in = _halved(size)
-        lossy = (pages != pages[:, stands_in]).any(axis=1) | (len(kept) > part.packed_bytes)
+        kept, sources = _halved(size)
+        lossy = (pages != pages[:, sources]).any(axis=1) | (len(kept) > part.packed_bytes)
         spills: Flags = lossy | (self._faulty.random.random(len(pages)) < UNPACKABLE)
         return spills
 
@@ -146,8 +146,8 @@ class FaultyMover(TimedMover):
         if not part.packed_bytes:
             in_slot = _ranges(part.offsets, size)
         else:
-            kept, stands_in = _halved(size)
-            in_slot = part.offsets[:, None] + kept.searchsorted(stands_in)
+            kept, sources = _halved(size)
+            in_slot = part.offsets[:, None] + kept.searchsorted(sources)
         ends = [(self._pool, in_page), (self._arena, in_slot)]
         (source, there), (target, here) = ends if copy.direction == "offload" else ends[::-1]
         target[here] = source[there]
@@ -167,6 +167,6 @@ def _ranges(starts: Ints, size: int) -> Ints:
 
 
 def _halved(page_bytes: int) -> tuple[Ints, Ints]:
-    """The bytes of a page that packing keeps, and for each byte of the page the kept one that stands in for it."""
-    stands_in = np.arange(page_bytes) & ~RECORD.itemsize
-    return np.unique(stands_in), stands_in
+    """The bytes of a page that packing keeps, and for each byte of the page the kept one that it is restored from."""
+    sources = np.arange(page_bytes) & ~RECORD.itemsize
+    return np.unique(sources), sources

@@ -98,11 +98,11 @@ class Obstacles:
     def _prompt(self, length: int) -> Tokens:
         return self._run.random.integers(self._run.layout.vocab_size, size=max(1, length), dtype=np.uint32)
 
-    def _finish(self, clients: "list[Client | None]", promise: str) -> None:
-        self._await(lambda: all(not client or client.end for client in clients), promise)
+    def _finish(self, clients: "list[Client | None]", guarantee: str) -> None:
+        self._await(lambda: all(not client or client.end for client in clients), guarantee)
 
-    def _await(self, condition: Callable[[], object], promise: str) -> None:
+    def _await(self, condition: Callable[[], object], guarantee: str) -> None:
         clock = self._run.clock
         began_s = clock.now_s
         while not condition():
-            require(clock.advance() and clock.now_s < began_s + BOUND_S, f"progress: {promise}")
+            require(clock.advance() and clock.now_s < began_s + BOUND_S, f"progress: {guarantee}")

@@ -18,6 +18,7 @@ from kvtide.sim.traces import TraceRequest
 from kvtide.sim.workload import Workload, byte_steps
 
 WEDGED_S = 600.0  # with requests open and no step anywhere
+ROOT = root_key(b"")
 MAX_SAMPLES = 2000
 MAX_QUEUED_TOKENS = 1 << 26  # later arrivals wait as lengths alone, so that an overload does not fill real memory
 
@@ -113,12 +114,9 @@ class Replay:
             arrival_s, traced = self._arrived.popleft()
             handle, output = next(coordinator.handles), min(traced.output_tokens, cap or traced.output_tokens)
             prompt = traced.prompt(layout.vocab_size)
-            request = new_request(
-                handle, prompt, cap or output, root_key(b""), layout.block_size, reuse=self._workload.reuse
-            )
-            if refusal := self._cluster.model.submit(
-                RequestState(request._replace(stop_tokens=(output,) if cap else ()), arrival_s)
-            ):
+            request = new_request(handle, prompt, cap or output, ROOT, layout.block_size, reuse=self._workload.reuse)
+            entry = RequestState(request._replace(stop_tokens=(output,) if cap else ()), arrival_s)
+            if refusal := self._cluster.model.submit(entry):
                 self._first_refusal = self._first_refusal or refusal.message
                 self._ended()
                 continue
@@ -132,9 +130,8 @@ class Replay:
         prompt, output = self._open[entry.handle]
         if isinstance(notice, Ended):
             del self._open[entry.handle]
-            self._totals.update(
-                prompt=prompt, output=output, device=entry.hit.device_tokens, host=entry.hit.host_tokens
-            )
+            hit = entry.hit
+            self._totals.update(prompt=prompt, output=output, device=hit.device_tokens, host=hit.host_tokens)
             self._byte_steps += byte_steps(self._footprint, prompt, output)
             self._queue_waits_s.append(entry.timing.queued_s)
             self._suspended_s.append(entry.timing.suspended_s)
@@ -164,15 +161,10 @@ class Replay:
         states, host = [rank.core.state() for rank in cluster.ranks.values()], cluster.host.state().host
         _, cached, held, in_flight, total = np.sum([state.device for state in states], axis=0).tolist()
         running, suspended = sum(state.running for state in states), sum(state.suspended for state in states)
-        shares = (
-            (held + in_flight) / total,
-            cached / total,
-            (host.held + host.in_flight) / max(1, host.total),
-            host.cached / max(1, host.total),
-        )
-        self.samples.append(
-            Sample(self._clock.now_s, *shares, running, suspended, len(self._queued) + len(self._arrived))
-        )
+        device_shares = (held + in_flight) / total, cached / total
+        host_shares = (host.held + host.in_flight) / max(1, host.total), host.cached / max(1, host.total)
+        waiting = len(self._queued) + len(self._arrived)
+        self.samples.append(Sample(self._clock.now_s, *device_shares, *host_shares, running, suspended, waiting))
         contexts = [state.context_tokens for state in states]
         self._mean_context += self._sample_every_s * sum(contexts) / len(contexts)
         self._max_context += self._sample_every_s * max(contexts)

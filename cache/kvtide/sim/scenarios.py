@@ -68,9 +68,8 @@ def random_cluster(random: Generator) -> ClusterConfig:
 
 
 def random_cost(random: Generator) -> CostModel:
-    commit_rate = pick(random, 1e6, 1e9)
     return CostModel(
-        commit_bytes_per_s=commit_rate,
+        commit_bytes_per_s=pick(random, 1e6, 1e9),
         lockstep=random.random() < 0.3,
         draft_acceptance=random.random(),
         packing=pick(random, 1, 1.32, 2),

@@ -73,9 +73,8 @@ class Run:
 
     @property
     def pools(self) -> list[PagePool]:
-        return [node.host.pool for node in self.cluster.nodes] + [
-            rank.core.pool for rank in self.cluster.ranks.values()
-        ]
+        host_pools = [node.host.pool for node in self.cluster.nodes]
+        return host_pools + [rank.core.pool for rank in self.cluster.ranks.values()]
 
     def request(self, prompt: Tokens, count: int, scope: Scope) -> Request:
         handle, epochs = next(self.coordinator.handles), self.coordinator.epochs
@@ -146,13 +145,11 @@ class Run:
                 waits = [wait.explain() for _, wait in self.model.waits()][:3]
                 raise BrokenGuaranteeError(f"progress: not finished after {STUCK_S:.0f} s; waiting: {waits}")
         require(all(client.end for client in self.clients.values()), "faults: no request is lost")
-        require(
-            all(tier.used_bytes == tier.cached_bytes for tier in self.pools), "accounting: in the end nothing is held"
-        )
+        held = [pool for pool in self.pools if pool.used_bytes != pool.cached_bytes]
+        require(not held, "accounting: in the end nothing is held")
         require(not self.coordinator.cache_ops.tasks, "progress: every call is answered")
-        require(
-            not any(rank.core.admitter.leases for rank in self.cluster.ranks.values()), "progress: every lease ends"
-        )
+        leased = [rank for rank in self.cluster.ranks.values() if rank.core.admitter.leases]
+        require(not leased, "progress: every lease ends")
 
     def check_reuse(self) -> None:
         config, size = self.cluster.config.rank, self.layout.block_size
@@ -295,9 +292,8 @@ class Run:
             require(client.end is None, "faults: a request ends once")
             client.end, whole = notice, notice.reason in ("length", "stop")
             require(whole or client.may_be_cut_short or self._had_to_fail(client, notice), "faults: no request is lost")
-            request = client.request._replace(
-                left=min(client.request.left, len(client.tokens) + 1) if whole else len(client.tokens)
-            )
+            left = min(client.request.left, len(client.tokens) + 1) if whole else len(client.tokens)
+            request = client.request._replace(left=left)
             require(client.tokens == self.expected(request), "faults: the answer is right")
             require(not client.tokens or request.tokens.max() not in BAD_TOKENS, "faults: a bad step yields no token")
 
@@ -315,9 +311,8 @@ class Run:
         while len(tokens) < request.left:
             if len(context) == longest:
                 context = np.delete(context, slice(*shift_range(self.layout, request.keep or 0)))
-            more = expected_tokens(
-                context, min(request.left - len(tokens), longest - len(context)), self.layout.vocab_size
-            )
+            count = min(request.left - len(tokens), longest - len(context))
+            more = expected_tokens(context, count, self.layout.vocab_size)
             context, tokens = np.append(context, np.array(more, np.uint32)), tokens + more
         return tokens[: next((at + 1 for at, token in enumerate(tokens) if token in request.stop_tokens), None)]
 
@@ -338,12 +333,8 @@ def run_seed(seed: int) -> Counter[str]:
 
 def _run_hosted(seed: int) -> Counter[str]:
     random = np.random.default_rng([seed, 1])
-    run = Run(
-        random_cluster(random),
-        FaultyWorld(random_cost(random), seed, random_faults(random)),
-        reuse=random.random() < 0.8,
-    )
-    faults = run.world.faults
+    config, cost, faults = random_cluster(random), random_cost(random), random_faults(random)
+    run = Run(config, FaultyWorld(cost, seed, faults), reuse=random.random() < 0.8)
     if isinstance(run.model.eviction, LearnedEviction):  # a run is too short to learn in; any bonus must be safe
         run.model.eviction.bonus = random.integers(-8, 8, (2, CLASSES)).tolist()
     run.storm()
@@ -353,13 +344,9 @@ def _run_hosted(seed: int) -> Counter[str]:
     if random.random() < 0.5:
         Obstacles(run).check()
     run.check_purge()
-    cores = [
-        run,
-        run.coordinator,
-        *(node.host.state() for node in run.cluster.nodes),
-        *(rank.core for rank in run.cluster.ranks.values()),
-    ]
-    return sum((Counter(core.counters) for core in cores), Counter())  # type: ignore[attr-defined]
+    counted = [run.counters, run.coordinator.counters, *(node.host.state().counters for node in run.cluster.nodes)]
+    counted += [rank.core.counters for rank in run.cluster.ranks.values()]
+    return sum((Counter(counters) for counters in counted), Counter[str]())
 
 
 if __name__ == "__main__":

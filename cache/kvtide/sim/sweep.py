@@ -51,9 +51,8 @@ def hit_tokens(requests: Sequence[KeyedRequest], policy: EvictionPolicy, block_s
         pool.hold(pages[pages != ABSENT])
         if len(lacking) and not isinstance(claimed := pool.claim({1: len(lacking)}, evict=True), Shortfall):
             pages[lacking] = pool.publish([keys[block] for block in lacking.tolist()], claimed[1])
-        pool.raise_evict_order(
-            pages, access.eviction_bonus.evict_order(access.eviction_bonus.clock, 0, len(pages), output_tokens)
-        )
+        bonus = access.eviction_bonus
+        pool.raise_evict_order(pages, bonus.evict_order(bonus.clock, 0, len(pages), output_tokens))
         pool.release(pages)
         policy.end(access, output_tokens)
         pool.take_changes()

@@ -61,11 +61,8 @@ def byte_steps(footprint: Footprint, prompt_tokens: int, output_tokens: int) -> 
 
     layout, total = footprint.layout, 0.0
     for group, size in zip(layout.groups, layout.page_bytes, strict=True):
-        # On average a chunk is half full.
-        seen = (
-            group.window // (1 + (group.kind == "chunked")) + group.sinks
-            if group.window
-            else prompt_tokens + output_tokens
-        )
+        seen = prompt_tokens + output_tokens
+        if group.window:  # on average a chunk is half full
+            seen = (group.window // 2 if group.kind == "chunked" else group.window) + group.sinks
         total += size * output_tokens if group.state else token_steps(seen) * size / layout.block_size
     return total

@@ -141,9 +141,8 @@ class TimedMover:
             self._start(lane)
 
     def _start(self, lane: list[Copy]) -> None:
-        size_bytes = sum(
-            len(part.pages) * (part.packed_bytes or self._page_bytes[part.group]) for part in lane[0].parts
-        )
+        parts = lane[0].parts
+        size_bytes = sum(len(part.pages) * (part.packed_bytes or self._page_bytes[part.group]) for part in parts)
         self._world.clock.after(size_bytes / self._world.cost.link_bytes_per_s, lambda: self._end(lane))
 
     def _end(self, lane: list[Copy]) -> None:

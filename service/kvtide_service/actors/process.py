@@ -27,7 +27,7 @@ def node_listener() -> tuple[socket, Endpoint]:
 def run_or_die(name: str, main: Coroutine[None, None, None]) -> None:
     """Run `main` in a thread, off Ray's call path.
 
-    After any unexpected error the books cannot be trusted. So the process ends, and is replaced like any that dies.
+    After any unexpected error its state cannot be trusted. So the process ends, and is replaced like any that dies.
     """
 
     def die(error: object) -> NoReturn:

@@ -14,12 +14,8 @@ def transfer(device: str, size_bytes: int, *, as_json: bool) -> None:
     if as_json:
         print_json([row._asdict() for row in rows])
         return
-    cells = (
-        (
-            row.case,
-            *(f"{rate:.1f} ({rate / row.limit_gbps:.0%})" for rate in (row.store_gbps, row.load_gbps)),
-            f"{row.limit_gbps:.1f}",
-        )
-        for row in rows
-    )
+    cells = [
+        (case, f"{store:.1f} ({store / limit:.0%})", f"{load:.1f} ({load / limit:.0%})", f"{limit:.1f}")
+        for case, store, load, limit in rows
+    ]
     out.print(table((f"block, on {device}", "store GB/s", "load GB/s", "one copy GB/s"), cells))

@@ -15,7 +15,7 @@ from kvtide.errors import InputError, first_line
 from kvtide_service.client.aio import AsyncClient
 from kvtide_service.client.results import Result
 from kvtide_service.commands.serve import with_service
-from kvtide_service.commands.show import out, plain, print_json, progress, table
+from kvtide_service.commands.show import out, plain, print_facts, print_json, progress
 from kvtide_service.coordinator.server import Service
 from kvtide_service.settings.config import Settings
 
@@ -109,12 +109,10 @@ async def _converse(tokenizer: Any, advance: Callable[[], None], service: Servic
 
     async def speak(messages: list[dict[str, str]], question: str) -> Turn:
         messages.append({"role": "user", "content": question})
-        turn = await ask(
-            question, tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-        )
-        messages.append(
-            {"role": "assistant", "content": tokenizer.decode(turn.result.tokens, skip_special_tokens=True)}
-        )
+        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+        turn = await ask(question, prompt)
+        answer = tokenizer.decode(turn.result.tokens, skip_special_tokens=True)
+        messages.append({"role": "assistant", "content": answer})
         return turn
 
     async with AsyncClient(service.address) as client:
@@ -139,20 +137,19 @@ def _reference(model: Any, prompt: list[int]) -> list[int]:
 def _show(tokenizer: Any, turns: list[Turn], summary: dict[str, Any], prompt_tokens: int) -> None:
     for turn in turns:
         result, cached = turn.result, turn.result.cached
-        facts = f"rank {result.rank}, {len(turn.prompt)} tokens: {cached.device} device hits, {cached.host} host hits"
-        out.print(
-            Text.assemble((turn.question, "bold"), (f"  ({facts}{', suspended' * bool(result.suspensions)})", "dim"))
-        )
+        hit = f"rank {result.rank}, {len(turn.prompt)} tokens: {cached.device} device hits, {cached.host} host hits"
+        suspended = ", suspended" if result.suspensions else ""
+        out.print(Text.assemble((turn.question, "bold"), (f"  ({hit}{suspended})", "dim")))
         answer = plain(tokenizer.decode(result.tokens, skip_special_tokens=True))
         out.print(Padding(answer + "..." * (result.finish_reason == "length"), (0, 0, 0, 2), expand=False))
     out.print()
     hits, first = summary["cached_tokens"], summary["first_token_ms"]
     verdict = "identical to" if summary["identical"] else "DIFFERENT from"
-    lines = [
-        ("requests", f"{summary['requests']}, on 2 ranks with {POOL_TOKENS} tokens of pool each"),
-        ("cached tokens", f"{hits['device']:,} from the device, {hits['host']:,} from the host tier"),
-        ("suspensions", summary["suspensions"]),
-        ("first token", f"{first['cold']} ms cold, {first['warm']} ms warm, for a prompt of {prompt_tokens} tokens"),
-        ("output", f"{summary['tokens']:,} tokens, {verdict} transformers' generate"),
-    ]
-    out.print(table(("", ""), lines, (0, 1)))
+    facts = {
+        "requests": f"{summary['requests']}, on 2 ranks with {POOL_TOKENS} tokens of pool each",
+        "cached tokens": f"{hits['device']:,} from the device, {hits['host']:,} from the host tier",
+        "suspensions": summary["suspensions"],
+        "first token": f"{first['cold']} ms cold, {first['warm']} ms warm, for a prompt of {prompt_tokens} tokens",
+        "output": f"{summary['tokens']:,} tokens, {verdict} transformers' generate",
+    }
+    print_facts(facts)

@@ -83,11 +83,9 @@ def arena() -> Finding:
     except OSError as error:
         return Finding("arena", "failed", str(error), "Let the container use memfd_create and madvise.")
     observed = f"shared memory took {size(committed)} when committed, and {size(left)} when released"
-    return (
-        Finding("arena", "warning", observed, "Lowering the budget will free nothing.")
-        if left
-        else Finding("arena", "ok", observed)
-    )
+    if left:
+        return Finding("arena", "warning", observed, "Lowering the budget will free nothing.")
+    return Finding("arena", "ok", observed)
 
 
 def open_files() -> Finding:

@@ -12,7 +12,7 @@ from kvtide.errors import InputError
 from kvtide.layout.groups import Layout
 from kvtide.memory.budget import Budget, read_memory, resolve_budget
 from kvtide.sim.workload import byte_steps
-from kvtide_service.commands.show import out, print_json, size, table
+from kvtide_service.commands.show import out, print_facts, print_json, size, table
 from kvtide_service.settings.sizing import rank_config, resolve_model, stated_pool_bytes
 from kvtide_service.settings.workloads import Planning
 
@@ -66,11 +66,7 @@ def plan(settings: Planning, *, as_json: bool) -> None:
             "tokens": layout.tokens_in(config.capacity_bytes),
             "longest_sequence": config.max_tokens,
         },
-        "host": {
-            "bytes": host_bytes,
-            "tokens": layout.tokens_in(host_bytes),
-            "grant_bytes": host_bytes // ranks,
-        },
+        "host": {"bytes": host_bytes, "tokens": layout.tokens_in(host_bytes), "grant_bytes": host_bytes // ranks},
         "host_budget": asdict(budget),
         "concurrency": _concurrency(config, ranks, host_bytes, settings.isl, settings.osl)
         if config and settings.isl and settings.osl
@@ -108,31 +104,23 @@ def _show(settings: Planning, layout: Layout, budget: Budget, result: dict[str, 
     )
     out.print(table(("group", "layers", "window", "KV heads", "page"), groups), "")
     device, host, held = result["device"], result["host"], result["concurrency"]
-    rows = [
-        ("a token", f"{layout.bytes_per_token:,} bytes of attention KV in {layout.kv_dtype}"),
-        ("a cached block", f"{layout.block_size:,} tokens, {size(layout.block_bytes)} with a page of every group"),
-        ("the longest sequence", f"{layout.max_seq_len:,} tokens, {size(result['longest_sequence_bytes'])}"),
-        (
-            "each rank's pool",
-            f"{size(device['bytes'])}, {device['tokens']:,} tokens; sequences up to {device['longest_sequence']:,}"
-            if device
-            else "set --device-tokens or --device-size to see what it holds",
-        ),
-        (
-            "the host tier",
-            f"{size(host['bytes'])}, {host['tokens']:,} tokens; {size(host['grant_bytes'])} granted to each rank",
-        ),
-        ("on this machine", budget.explain()),
-    ]
+    pool = "set --device-tokens or --device-size to see what it holds"
+    if device:
+        pool = f"{size(device['bytes'])}, {device['tokens']:,} tokens; sequences up to {device['longest_sequence']:,}"
+    facts = {
+        "a token": f"{layout.bytes_per_token:,} bytes of attention KV in {layout.kv_dtype}",
+        "a cached block": f"{layout.block_size:,} tokens, {size(layout.block_bytes)} with a page of every group",
+        "the longest sequence": f"{layout.max_seq_len:,} tokens, {size(result['longest_sequence_bytes'])}",
+        "each rank's pool": pool,
+        "the host tier": f"{size(host['bytes'])}, {host['tokens']:,} tokens; "
+        f"{size(host['grant_bytes'])} granted to each rank",
+        "on this machine": budget.explain(),
+    }
     if held:
         counts = (
             f"{held['ages_spread']:,} running with their ages spread, {held['started_together']:,} started together, "
             f"{held['at_full_length']:,} at full length"
         )
-        rows.append(
-            (
-                f"{settings.isl:,} in, {settings.osl:,} out",
-                counts if held["at_full_length"] else "never fits, and would be refused",
-            )
-        )
-    out.print(table(("", ""), rows, (0, 1)))
+        workload = f"{settings.isl:,} in, {settings.osl:,} out"
+        facts[workload] = counts if held["at_full_length"] else "never fits, and would be refused"
+    print_facts(facts)

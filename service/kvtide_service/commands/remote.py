@@ -31,9 +31,9 @@ def _connect(
         typer.Option("--allow-plaintext", envvar="KVTIDE_ALLOW_PLAINTEXT", help="Send the token without TLS."),
     ] = False,
 ) -> Iterator[Client]:
-    token = (
-        read_file(token_file).decode("utf-8-sig", "replace") if token_file else os.environ.get("KVTIDE_TOKEN") or None
-    )
+    token = os.environ.get("KVTIDE_TOKEN") or None
+    if token_file:
+        token = read_file(token_file).decode("utf-8-sig", "replace")
     try:
         with Client(
             address, token=token, tls_ca=tls_ca, tls_cert=tls_cert, tls_key=tls_key, allow_plaintext=allow_plaintext

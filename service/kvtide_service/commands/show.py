@@ -37,6 +37,10 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], text_columns
     return grid
 
 
+def print_facts(facts: Mapping[str, object]) -> None:
+    out.print(table(("", ""), facts.items(), (0, 1)))
+
+
 def progress() -> Progress:
     """On standard error, and only in a terminal."""
     console = Console(stderr=True)

@@ -11,7 +11,7 @@ from kvtide.sim.traces import Trace, load_trace
 from kvtide.sim.workload import Workload, synthetic
 from kvtide.sim.world import CostModel, World
 from kvtide_service.commands.plan import planned_budget, planned_host_bytes
-from kvtide_service.commands.show import estimates, misses, out, print_json, progress, size, table
+from kvtide_service.commands.show import estimates, misses, out, print_facts, print_json, progress, size, table
 from kvtide_service.settings.sizing import rank_config, resolve_model, stated_pool_bytes
 from kvtide_service.settings.workloads import Simulation
 
@@ -46,8 +46,7 @@ def simulate(settings: Simulation, *, as_json: bool) -> None:
         inputs = {"host_bytes": config.host_bytes, "cost_model": asdict(cost), "trace": trace and _trace_json(trace)}
         print_json(asdict(outcome) | spreads | inputs)
     else:
-        trace_rows = [("trace", _trace_text(trace))] if trace else []
-        out.print(table(("", ""), trace_rows + _rows(outcome, config, cost), (0, 1)))
+        print_facts(({"trace": _trace_text(trace)} if trace else {}) | _facts(outcome, config, cost))
     if settings.plot:
         plot.plot_over_time(replay.samples, settings.plot)
 
@@ -108,9 +107,8 @@ def _workload(settings: Simulation, trace: Trace | None) -> Workload:
     if trace and not (settings.isl or settings.osl):
         requests = trace.requests
     elif settings.isl and settings.osl and not trace:
-        requests = synthetic(
-            settings.requests or DEFAULT_REQUESTS, settings.isl, settings.osl, settings.spread, settings.seed
-        )
+        count = settings.requests or DEFAULT_REQUESTS
+        requests = synthetic(count, settings.isl, settings.osl, settings.spread, settings.seed)
     else:
         raise InputError("say what to simulate: either --trace FILE, or both --isl and --osl.")
     concurrency = settings.concurrency or (len(requests) if settings.ramp_s else None)
@@ -130,38 +128,27 @@ def _cluster(settings: Simulation) -> ClusterConfig:
     return ClusterConfig(rank, settings.ranks or 1, host_bytes, eviction=settings.eviction)
 
 
-def _rows(outcome: ReplayResult, config: ClusterConfig, cost: CostModel) -> list[tuple[str, str]]:
+def _facts(outcome: ReplayResult, config: ClusterConfig, cost: CostModel) -> dict[str, str]:
     refusal = f" (the first: {outcome.first_refusal})" if outcome.refused else ""
     cached, share = outcome.cached_tokens, outcome.bound_steps / max(1, outcome.steps)
+    wedged = ", and the rest WEDGED" if outcome.wedged else ""
     stepping = "in lockstep" if cost.lockstep else "stepping freely"
-    return [
-        (
-            "simulated",
-            f"{config.ranks} x {size(config.rank.capacity_bytes)} of pool, {size(config.host_bytes)} of host tier, "
-            f"{config.rank.policy}",
-        ),
-        (
-            "cost model",
-            f"{cost.step_s * 1000:g} ms a step, {cost.prefill_tokens_per_s:,.0f} prompt tokens/s, "
-            f"{cost.link_bytes_per_s / 1e9:g} GB/s, ranks {stepping}",
-        ),
-        (
-            "requests",
-            f"{outcome.finished:,} finished, {outcome.refused:,} refused{refusal}"
-            + ", and the rest WEDGED" * outcome.wedged,
-        ),
-        ("throughput", f"{outcome.tokens_per_s:,.0f} tokens/s over {outcome.seconds:,.0f} s"),
-        ("steps", f"{outcome.steps:,}; the memory-time bound is {outcome.bound_steps:,.0f}, or {share:.3f} of that"),
-        ("mean batch", f"{outcome.mean_batch:.1f}, with a balance of {outcome.balance:.2f} across ranks"),
-        ("queue wait", f"median {outcome.queue_wait_s.median:,.2f} s, p99 {outcome.queue_wait_s.p99:,.2f} s"),
-        ("time suspended", f"median {outcome.suspended_s.median:,.2f} s, p99 {outcome.suspended_s.p99:,.2f} s"),
-        ("suspensions", f"{outcome.suspensions:,}, of which {outcome.migrations:,} resumed on another rank"),
-        ("recomputed", f"{outcome.recomputed_tokens:,} tokens"),
-        ("host tier peak", f"{size(outcome.host_peak_bytes)} used, {size(outcome.host_peak_held_bytes)} held"),
-        (
-            "hit rate",
-            f"{outcome.hit_rate:.1%}: {cached['device']:,} tokens from the device, {cached['host']:,} from the host",
-        ),
-        ("missed", misses(outcome.missed_tokens)),
-        ("at other sizes", estimates(outcome.estimated_hit_rates)),
-    ]
+    return {
+        "simulated": f"{config.ranks} x {size(config.rank.capacity_bytes)} of pool, "
+        f"{size(config.host_bytes)} of host tier, {config.rank.policy}",
+        "cost model": f"{cost.step_s * 1000:g} ms a step, {cost.prefill_tokens_per_s:,.0f} prompt tokens/s, "
+        f"{cost.link_bytes_per_s / 1e9:g} GB/s, ranks {stepping}",
+        "requests": f"{outcome.finished:,} finished, {outcome.refused:,} refused{refusal}{wedged}",
+        "throughput": f"{outcome.tokens_per_s:,.0f} tokens/s over {outcome.seconds:,.0f} s",
+        "steps": f"{outcome.steps:,}; the memory-time bound is {outcome.bound_steps:,.0f}, or {share:.3f} of that",
+        "mean batch": f"{outcome.mean_batch:.1f}, with a balance of {outcome.balance:.2f} across ranks",
+        "queue wait": f"median {outcome.queue_wait_s.median:,.2f} s, p99 {outcome.queue_wait_s.p99:,.2f} s",
+        "time suspended": f"median {outcome.suspended_s.median:,.2f} s, p99 {outcome.suspended_s.p99:,.2f} s",
+        "suspensions": f"{outcome.suspensions:,}, of which {outcome.migrations:,} resumed on another rank",
+        "recomputed": f"{outcome.recomputed_tokens:,} tokens",
+        "host tier peak": f"{size(outcome.host_peak_bytes)} used, {size(outcome.host_peak_held_bytes)} held",
+        "hit rate": f"{outcome.hit_rate:.1%}: {cached['device']:,} tokens from the device, "
+        f"{cached['host']:,} from the host",
+        "missed": misses(outcome.missed_tokens),
+        "at other sizes": estimates(outcome.estimated_hit_rates),
+    }

@@ -73,9 +73,8 @@ def headline(answer: pb.StatusResponse) -> Text:
 
 def waiting(answer: pb.StatusResponse) -> Group:
     causes = Counter(wait.cause for wait in answer.waiting).most_common()
-    summary = Text(
-        plain(", ".join([f"{len(answer.waiting):,} waiting", *(f"{n:,} for {cause}" for cause, n in causes)]))
-    )
+    counts = [f"{len(answer.waiting):,} waiting", *(f"{count:,} for {cause}" for cause, count in causes)]
+    summary = Text(plain(", ".join(counts)))
     waits = [(w.request_id, w.tenant, f"{w.waited_s:.1f} s", w.explanation) for w in answer.waiting[:SHOWN_WAITS]]
     if not waits:
         return Group(summary)

@@ -62,9 +62,8 @@ async def store(session: Session, pages: Pages, after: Fence, intact: Callable[[
         sizes = np.array(copier.page_bytes)[pages.pools[remaining]]
         count = max(1, int(sizes.cumsum().searchsorted(min(PIECE_BYTES, session.ops.grant.bytes // PIECES), "right")))
         piece = pages.select(remaining[:count])
-        slots = await session.request(
-            PrepareStore(0, piece.keys, sizes[:count], None, evict_order(piece.depths), piece.labels)
-        )
+        prepare = PrepareStore(0, piece.keys, sizes[:count], None, evict_order(piece.depths), piece.labels)
+        slots = await session.request(prepare)
         if slots is None or session.copier is None:
             return False
         done = Complete(slots.op)

@@ -53,9 +53,8 @@ def parameters_digest(models: Iterable[nn.Module]) -> Key | None:
 def _weights(model: nn.Module) -> Iterator[tuple[str, Tensor | float]]:
     seen = set[int]()
     for prefix, module in model.named_modules():
-        if _lacks_its_matrix(module) and not prefix.endswith(
-            "kv_b_proj"
-        ):  # MLA may keep only what it derives from that
+        # MLA may keep only what it derives from kv_b_proj.
+        if _lacks_its_matrix(module) and not prefix.endswith("kv_b_proj"):
             raise ValueError(f"the kernel of {prefix} keeps its weights outside the parameters")
         others = (*module.named_buffers(recurse=False), *vars(module).items())
         derived = [(name, value) for name, value in others if DERIVED.fullmatch(name)]

@@ -36,8 +36,8 @@ class Schema:
         self._ranges = ranges
         self._relations = relations
 
-    def check_of(self, hint: Any, allowed: range = NOT_NEGATIVE) -> Check:
-        validate = SchemaValidator(self._schema(hint, allowed), _STRICT).validate_python
+    def check_of(self, hint: Any) -> Check:
+        validate = SchemaValidator(self._schema(hint, NOT_NEGATIVE), _STRICT).validate_python
 
         def check(value: object) -> None:
             try:

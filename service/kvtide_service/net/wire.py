@@ -27,11 +27,7 @@ class RankHello(NamedTuple):
     cannot_seed: str = ""  # why not, if a request's seed would not decide its tokens
 
     def runs_like(self, other: "RankHello") -> bool:
-        return (self.model_key, self.eos_tokens, self.cannot_shift) == (
-            other.model_key,
-            other.eos_tokens,
-            other.cannot_shift,
-        )
+        return all(getattr(self, name) == getattr(other, name) for name in ("model_key", "eos_tokens", "cannot_shift"))
 
 
 class HostHello(NamedTuple):
@@ -169,10 +165,9 @@ def _to_extension(value: object) -> object:
     if isinstance(value, tuple) and type(value) in _HEADS:
         return [_HEADS[type(value)], *value]
     if isinstance(value, np.ndarray):
-        tokens = value.dtype == np.uint32
-        return msgpack.ExtType(
-            _TOKENS if tokens else _INTS, (value if tokens else value.astype(np.int64, copy=False)).tobytes()
-        )
+        if value.dtype == np.uint32:
+            return msgpack.ExtType(_TOKENS, value.tobytes())
+        return msgpack.ExtType(_INTS, value.astype(np.int64, copy=False).tobytes())
     if isinstance(value, np.generic):
         return value.item()
     raise TypeError(f"cannot send a {type(value).__name__}: it has no tag in wire.MESSAGES")

@@ -14,6 +14,7 @@ S = TypeVar("S", bound=Sizing)
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
 _ConfigFlag = Annotated[Path | None, typer.Option(envvar="KVTIDE_CONFIG", help="A YAML file of these settings.")]
+_METAVARS: dict[object, str] = {Size | None: "SIZE", int: "N", int | None: "N", float: "N"}
 
 
 def with_settings(kind: type[S]) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -27,14 +28,7 @@ def with_settings(kind: type[S]) -> Callable[[Callable[..., None]], Callable[...
         annotations: dict[str, Any] = {"config": _ConfigFlag}
         for name, field in kind.model_fields.items():
             default = False if field.is_required() or field.default is None else str(field.default)
-            metavar = (
-                "SIZE"
-                if field.annotation == Size | None
-                else "N"
-                if field.annotation in (int, int | None, float)
-                else None
-            )
-            option = typer.Option(help=field.description, show_default=default, metavar=metavar)
+            option = typer.Option(help=field.description, show_default=default, metavar=_METAVARS.get(field.annotation))
             annotations[name] = Annotated[bool | None if field.annotation is bool else str | None, option]
         added = (
             Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=hint) for name, hint in annotations.items()

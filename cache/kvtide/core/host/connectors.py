@@ -5,23 +5,12 @@ from collections.abc import Callable
 from kvtide.core.host.fetch import PageFetcher
 from kvtide.core.host.slots import SlotManager
 from kvtide.core.pages.eviction import DEPTH_BITS
-from kvtide.core.protocol.connector import (
-    Attach,
-    Attached,
-    Claim,
-    Clear,
-    EngineHello,
-    EngineReport,
-    Refused,
-    Relayed,
-    Reregister,
-    Touch,
-)
+from kvtide.core.protocol import connector
 from kvtide.core.protocol.host import COORDINATOR, Complete, KeyState, PrepareLoad, PrepareStore
 from kvtide.errors import BadMessage
 
-ForCoordinator = Claim | Clear | EngineHello | EngineReport
-FromConnector = PrepareStore | PrepareLoad | Complete | Attach | Touch | ForCoordinator
+ForCoordinator = connector.Claim | connector.Clear | connector.EngineHello | connector.EngineReport
+FromConnector = PrepareStore | PrepareLoad | Complete | connector.Attach | connector.Touch | ForCoordinator
 
 
 class Connectors:
@@ -40,7 +29,7 @@ class Connectors:
         self._staging: dict[tuple[int, int], PrepareLoad] = {}  # loads that wait for a lower tier, by client and op
         self._clock = 0
 
-    def attach(self, client: int, attach: Attach, key_state: KeyState) -> None:
+    def attach(self, client: int, attach: connector.Attach, key_state: KeyState) -> None:
         page_bytes = self._slots.page_bytes
         if not set(attach.page_bytes) <= set(page_bytes):
             theirs, ours = (" or ".join(map("{:,}".format, set(sizes))) for sizes in (attach.page_bytes, page_bytes))
@@ -48,12 +37,12 @@ class Connectors:
                 f"this engine's pages have {theirs} bytes, and the host tier's have {ours}, as the first engine's had. "
                 "Give the engines the same model and settings, or give this one a kvtide of its own."
             )
-            self._send(client, Refused(why))
+            self._send(client, connector.Refused(why))
             return
         self._attached.add(client)
         if attach.served and not attach.is_rank:
             self.cache_only.add(client)
-        self._send(client, Attached(*self._slots.geometry))
+        self._send(client, connector.Attached(*self._slots.geometry))
         if key_state.version:
             self._send(client, key_state)
 
@@ -82,15 +71,15 @@ class Connectors:
     def cancel_load(self, client: int, op: int) -> None:
         self._staging.pop((client, op), None)
 
-    def touch(self, touch: Touch) -> None:
+    def touch(self, touch: connector.Touch) -> None:
         self._clock = max(self._clock, touch.clock)
         if len(set(touch.keys)) == len(touch.keys):  # the coordinator passes on whatever keys an engine has reported
             self._slots.touch(touch.keys, touch.evict_order + (self._clock << DEPTH_BITS), touch.known_blocks)
 
     def relay(self, client: int, message: ForCoordinator) -> None:
-        if isinstance(message, EngineHello | EngineReport):
+        if isinstance(message, connector.EngineHello | connector.EngineReport):
             self._registered.add(client)
-        self._send(COORDINATOR, Relayed(client, message, self._clock))
+        self._send(COORDINATOR, connector.Relayed(client, message, self._clock))
 
     def broadcast(self, key_state: KeyState) -> None:
         for client in self._attached:
@@ -102,9 +91,9 @@ class Connectors:
         self.cache_only.discard(client)
         if client in self._registered:
             self._registered.remove(client)
-            self._send(COORDINATOR, Relayed(client, None, self._clock))
+            self._send(COORDINATOR, connector.Relayed(client, None, self._clock))
 
     def coordinator_changed(self) -> None:
         for client in self._registered:
-            self._send(client, Reregister())
+            self._send(client, connector.Reregister())
         self._registered.clear()

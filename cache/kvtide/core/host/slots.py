@@ -57,6 +57,7 @@ class ClientSlots:
     suspended_bytes: int = 0  # those being written included
 
 
+@dataclass(eq=False)
 class SlotManager:
     """Hands out slots to clients. Suspended sequences hold slots, and cached pages fill the rest and are evicted first.
 
@@ -69,31 +70,22 @@ class SlotManager:
     `write_through` is given the keys of cached pages as they are stored, while those are still sure to be there.
     """
 
-    def __init__(
-        self,
-        incarnation: int,
-        geometry: Geometry,
-        page_bytes: Sequence[int],
-        ranks: int,
-        packing: Packing = RAW,
-        send: Callable[[int, FromHost], None] = lambda client, message: None,
-        lower_tiers: Sequence[Container[Key]] = (),
-        write_through: Callable[[list[Key]], None] = lambda keys: None,
-    ) -> None:
-        self.geometry = geometry
-        self.page_bytes = page_bytes
-        self.pool = PagePool(geometry.slab_bytes)
+    incarnation: int
+    geometry: Geometry
+    page_bytes: Sequence[int]
+    ranks: int
+    packing: Packing = RAW
+    send: Callable[[int, FromHost], None] = lambda client, message: None
+    lower_tiers: Sequence[Container[Key]] = ()
+    write_through: Callable[[list[Key]], None] = lambda keys: None
+
+    def __post_init__(self) -> None:
+        self.pool = PagePool(self.geometry.slab_bytes)
         self.counters: Counter[str] = Counter()
         self.clients: dict[int, ClientSlots] = {}
-        self.limit_slabs = self.budget_slabs = geometry.slabs
-        self._incarnation = incarnation
-        self._ranks = ranks
-        self._packing = packing
-        self._send = send
-        self._lower_tiers = lower_tiers
-        self._write_through = write_through
-        self._slot_bytes = [*page_bytes, *packing.slot_bytes.values()]
-        self._quotas = QuotaEviction(self.pool, len(page_bytes))
+        self.limit_slabs = self.budget_slabs = self.geometry.slabs
+        self._slot_bytes = [*self.page_bytes, *self.packing.slot_bytes.values()]
+        self._quotas = QuotaEviction(self.pool, len(self.page_bytes))
         self._waiting: list[tuple[int, PrepareStore]] = []  # stores for which room is on its way
         self._announce()
 
@@ -134,7 +126,7 @@ class SlotManager:
             case ReleaseSuspended():
                 self._end_suspension(rank, message)
             case Purge():
-                self._send(rank, Slots(self._incarnation, message.handle, True, sizes=np.array([self.purge(message)])))
+                self.send(rank, Slots(self.incarnation, message.handle, True, sizes=np.array([self.purge(message)])))
             case EvictionConfig():
                 self._quotas.configure(message)
         self._serve_waiting()
@@ -176,7 +168,7 @@ class SlotManager:
     def wanted_slabs(self) -> int:
         """Return how many slabs should be committed by now."""
         sizes = [store.sizes for _, store in self._waiting]
-        counts = _count_by_size(*sizes, *map(self._packing.sizes, sizes))
+        counts = _count_by_size(*sizes, *map(self.packing.sizes, sizes))
         return min(self.limit_slabs, self.pool.slabs.needed(counts) + SLABS_AHEAD + len(self._slot_bytes))
 
     def committed(self, slabs: int) -> None:
@@ -197,7 +189,7 @@ class SlotManager:
 
     def shrink(self, most_slabs: int) -> None:
         """Give up some of the slabs beyond the budget, unless a copy is using the top one."""
-        granted_bytes = self.grant_bytes * self._ranks
+        granted_bytes = self.grant_bytes * self.ranks
         while sum(client.suspended_bytes for client in self.clients.values()) > granted_bytes and self._reclaim():
             pass
         self.pool.shrink(max(self.budget_slabs, self.pool.slabs.count - most_slabs))
@@ -205,19 +197,18 @@ class SlotManager:
         self._serve_waiting()
 
     def _announce(self) -> None:
-        self.grant_bytes = (
-            self.geometry._replace(slabs=self.limit_slabs).capacity_bytes(self._slot_bytes) // self._ranks
-        )
+        capacity_bytes = self.geometry._replace(slabs=self.limit_slabs).capacity_bytes(self._slot_bytes)
+        self.grant_bytes = capacity_bytes // self.ranks
         for rank in self.clients:
-            self._send(rank, Grant(self._incarnation, self.grant_bytes, self.pool.slabs.count, bool(self._lower_tiers)))
+            self.send(rank, Grant(self.incarnation, self.grant_bytes, self.pool.slabs.count, bool(self.lower_tiers)))
 
     def _answer(self, rank: int, op: int, indices: Ints, slots: Ints, fallbacks: Ints = NO_INTS) -> None:
         pool = self.pool
         columns = pool.offsets[slots], pool.sizes[slots], pool.offsets[fallbacks], pool.evict_order[slots]
-        self._send(rank, Slots(self._incarnation, op, True, indices, *columns))
+        self.send(rank, Slots(self.incarnation, op, True, indices, *columns))
 
     def _refuse(self, rank: int, op: int) -> None:
-        self._send(rank, Slots(self._incarnation, op, False))
+        self.send(rank, Slots(self.incarnation, op, False))
 
     def _try_store(self, rank: int, store: PrepareStore) -> bool:
         """Answer the store, unless room for it is on its way. Returns whether it was answered."""
@@ -229,8 +220,8 @@ class SlotManager:
         found = pool.find(store.keys)
         there = found != ABSENT
         lacking = ~there & allowed
-        if store.backup and self._lower_tiers:
-            lacking &= ~np.all([list(map(tier.__contains__, store.keys)) for tier in self._lower_tiers], axis=0)
+        if store.backup and self.lower_tiers:
+            lacking &= ~np.all([list(map(tier.__contains__, store.keys)) for tier in self.lower_tiers], axis=0)
         present = found[there]
         sizes = store.sizes[lacking]
         within_grant = store.owner is not None and client.suspended_bytes + total(store.sizes) <= self.grant_bytes
@@ -256,8 +247,8 @@ class SlotManager:
         client.ops[store.op] = opened
         pool.begin_copy(in_flight := opened.in_flight())
         pool.release(in_flight)
-        if cache and self._lower_tiers:
-            self._write_through(list(compress(store.keys, there.tolist())))
+        if cache and self.lower_tiers:
+            self.write_through(list(compress(store.keys, there.tolist())))
         if store.owner is None:
             pool.release(present)
         else:
@@ -274,7 +265,7 @@ class SlotManager:
     def _claim(self, sizes: Ints, *, pack: bool, growing: bool, within_grant: bool) -> Ints | Shortfall:
         """[2, pages] Each page's raw slot, and its packed one or ABSENT. A tier that can still grow evicts nothing."""
         pool = self.pool
-        both_sizes = np.stack([sizes, self._packing.sizes(sizes) if pack else np.zeros_like(sizes)])
+        both_sizes = np.stack([sizes, self.packing.sizes(sizes) if pack else np.zeros_like(sizes)])
         if optional := both_sizes[1].any() and not growing:  # while the tier grows, a store waits for its packed slots
             self._keep_headroom(*both_sizes.sum(axis=1).tolist())
         claimed = pool.claim(_count_by_size(*both_sizes), evict=not growing)
@@ -329,7 +320,7 @@ class SlotManager:
                 pool.release(published[duplicates])
             self.counters["stored_bytes"] += pool.bytes_of(published[published == written])
             if opened.cache:
-                self._write_through(keys)
+                self.write_through(keys)
             if opened.owner is not None:
                 pool.hold(published)
                 client.suspended[opened.owner].append(published)

@@ -16,22 +16,8 @@ from kvtide.core.packing import Packing
 from kvtide.core.pages.keys import Key
 from kvtide.core.pages.pool import Effect, Usage
 from kvtide.core.pages.slabs import Geometry
+from kvtide.core.protocol import host
 from kvtide.core.protocol.connector import Attach, Claim, Clear, EngineHello, EngineReport, Touch
-from kvtide.core.protocol.host import (
-    COORDINATOR,
-    NO_KEY_STATE,
-    Complete,
-    HostReport,
-    HostState,
-    KeyState,
-    PrepareLoad,
-    PrepareStore,
-    ReleaseSuspended,
-    SetSlabs,
-    Slots,
-    Stage,
-    Unpin,
-)
 from kvtide.core.protocol.rank import EvictionConfig, Outcome, Purge
 
 DRIVER = -3  # the source of JobDone, JobLate, PeerCalled and Tick
@@ -82,7 +68,7 @@ class HostTier:
         config: HostConfig,
         memory: HostMemory,
         lower_tiers: Sequence[LowerTier] = (),
-        key_state: KeyState = NO_KEY_STATE,
+        key_state: host.KeyState = host.NO_KEY_STATE,
         dial: Callable[[Any], PeerStream] | None = None,
     ) -> None:
         self.incarnation = incarnation
@@ -92,7 +78,7 @@ class HostTier:
         self._messages: dict[int, list[Any]] = defaultdict(list)
         self._outcomes: list[Outcome] = []
         self._has_coordinator = False
-        self._reported: HostState | None = None  # None until the coordinator has been told of every key
+        self._reported: host.HostState | None = None  # None until the coordinator has been told of every key
         self._tasks = Tasks()
         geometry, page_bytes, ranks, packing = config
         self.slots = SlotManager(
@@ -111,25 +97,25 @@ class HostTier:
         """Take a message from a client, COORDINATOR or DRIVER. Raises BadMessage for a connector's bad one."""
         match message:
             # From a client.
-            case PrepareStore() if self._serves_connectors:
+            case host.PrepareStore() if self._serves_connectors:
                 self._connectors.check(source, message)
                 self._connectors.store(source, message)
-            case PrepareLoad() if self._serves_connectors:
+            case host.PrepareLoad() if self._serves_connectors:
                 self._connectors.check(source, message)
                 if self._lower:
                     self._tasks.spawn(self._connectors.load(source, message))
                 else:
                     self.slots.handle(source, message)
-            case Complete():
+            case host.Complete():
                 self._connectors.cancel_load(source, message.op)
                 self.slots.handle(source, message)
-            case PrepareStore() | PrepareLoad() | ReleaseSuspended() | EvictionConfig():
+            case host.PrepareStore() | host.PrepareLoad() | host.ReleaseSuspended() | EvictionConfig():
                 self.slots.handle(source, message)
-            case Purge() if source != COORDINATOR:
+            case Purge() if source != host.COORDINATOR:
                 self.slots.handle(source, message)
                 for lower in self._lower:
                     self._tasks.spawn(lower.purge(message))
-            case Unpin():
+            case host.Unpin():
                 self.resizer.unpinned(source, message)
             case Attach():
                 self._connectors.attach(source, message, self.key_state)
@@ -137,7 +123,7 @@ class HostTier:
                 self._connectors.relay(source, message)
             case Touch():  # or from the coordinator
                 self._connectors.touch(message)
-            case Connected() if source != COORDINATOR:
+            case Connected() if source != host.COORDINATOR:
                 self.resizer.joined(source)
                 self.slots.join(source)
             case Rejected():
@@ -153,14 +139,14 @@ class HostTier:
                 self._reported = None
                 self.pool.report_all_keys()
                 self._connectors.coordinator_changed()
-            case SetSlabs():
+            case host.SetSlabs():
                 self.resizer.set_budget(message.slabs)
-            case KeyState():
+            case host.KeyState():
                 self.key_state = message
                 self._connectors.broadcast(message)
                 for lower in self._lower:
                     lower.save_key_state(message)
-            case Stage():
+            case host.Stage():
                 self._tasks.spawn(self._stage(message))
             case Purge():
                 self._tasks.spawn(self._purge(message))
@@ -182,12 +168,12 @@ class HostTier:
         messages, self._messages = self._messages, defaultdict(list)
         return HostOutput(self.pool.take_effects(), messages, jobs, logs)
 
-    def state(self) -> HostState:
+    def state(self) -> host.HostState:
         slots = self.slots
         counters = dict(self.counters)
         for tier in self._lower_tiers:
             counters.update(tier.counters)
-        return HostState(
+        return host.HostState(
             host=self.pool.usage()._replace(free=slots.total_bytes - self.pool.used_bytes, total=slots.total_bytes),
             committed_bytes=self.resizer.backed_slabs * slots.geometry.slab_bytes,
             grant_bytes=slots.grant_bytes,
@@ -207,20 +193,20 @@ class HostTier:
         outcomes, self._outcomes = self._outcomes, []
         if self._has_coordinator and ((state := self.state()) != self._reported or changes or below or outcomes):
             self._reported = state
-            self._send(COORDINATOR, HostReport(self.incarnation, state, changes, below, outcomes))
+            self._send(host.COORDINATOR, host.HostReport(self.incarnation, state, changes, below, outcomes))
 
     def _send(self, target: int, message: object) -> None:
         if target == SELF:
-            if isinstance(message, Slots):
+            if isinstance(message, host.Slots):
                 self._arena.answered(message)
-        elif target != COORDINATOR or self._has_coordinator:
+        elif target != host.COORDINATOR or self._has_coordinator:
             self._messages[target].append(message)
 
     def _write_through(self, keys: list[Key]) -> None:
         for lower in self._lower:
             lower.store(keys)
 
-    async def _stage(self, stage: Stage) -> None:
+    async def _stage(self, stage: host.Stage) -> None:
         await self._fetcher.stage(stage.keys, stage.label, stage.peer)
         self._outcomes.append(Outcome(stage.handle))
 

@@ -44,10 +44,8 @@ def size_skew(footprint: Footprint, growth_plan: GrowthPlan, kept_share: float) 
 
     At least `kept_share` of the bytes stay. The result is 1 if the last are no larger than the rest, now or at the end.
     """
-    sizes = (
-        footprint.bytes_for(footprint.blocks(np.stack([growth_plan.tokens, growth_plan.final_tokens])))
-        - growth_plan.shared_bytes
-    )
+    blocks = footprint.blocks(np.stack([growth_plan.tokens, growth_plan.final_tokens]))
+    sizes = footprint.bytes_for(blocks) - growth_plan.shared_bytes
     kept = np.maximum(sizes, 1).cumsum(axis=1)
     counts = np.arange(1, kept.shape[1] + 1) / kept.shape[1]
     return float((counts / np.maximum(kept / kept[:, -1:], kept_share)).max())

@@ -58,7 +58,7 @@ class ModelInfo(NamedTuple):
     tokenizer: bytes = b""  # a digest of its vocabulary
 
 
-# From a connector to its host tier, beside Reserve, Acquire and Done. The times of a Reserve count from now.
+# From a connector to its host tier, beside PrepareStore, PrepareLoad and Complete. Eviction orders count from now.
 
 
 class Attach(NamedTuple):
@@ -70,11 +70,11 @@ class Attach(NamedTuple):
 
 
 class Touch(NamedTuple):
-    """Set the times of those of these blocks that the tier has. From a connector, or from the coordinator."""
+    """Set the eviction order of those of these blocks that the tier has. From a connector, or from the coordinator."""
 
     keys: list[Key]
     evict_order: Ints  # counted from now
-    known_blocks: int  # the first so many are others' too, so their times only rise
+    known_blocks: int  # the first so many are others' too, so their order only rises
     clock: int = 0
 
 
@@ -94,14 +94,14 @@ class Refused(NamedTuple):
 
 
 class Claim(NamedTuple):
-    """Propose a model key for the weights that an engine has loaded. The next Memo has the key that was agreed."""
+    """Propose a model key for the weights that an engine has loaded. The next KeyState has the key that was agreed."""
 
     weights: Key  # a digest of the parameters and the settings
     model_key: Key
 
 
 class Clear(NamedTuple):
-    """Invalidate the whole model. The next Memo has its new epoch."""
+    """Invalidate the whole model. The next KeyState has its new epoch."""
 
 
 class EngineHello(NamedTuple):

@@ -92,9 +92,8 @@ def check_fits(request: Request, layout: Layout, rank: int, max_tokens: int) -> 
     """Why the request can never run on this rank, if so."""
     tokens = request.peak_tokens(layout)
     asked = f"{tokens:,} tokens ({len(request.tokens):,} of prompt)"
-    if tokens > layout.max_seq_len or (
-        request.keep is not None and len(request.tokens) >= layout.max_seq_len + bool(request.generated)
-    ):
+    cannot_shift = request.keep is not None and len(request.tokens) >= layout.max_seq_len + bool(request.generated)
+    if tokens > layout.max_seq_len or cannot_shift:
         return (
             f"{asked} do not fit the context of {layout.max_seq_len:,}. "
             "Shorten the prompt, lower max_new_tokens or raise --max-seq-len."

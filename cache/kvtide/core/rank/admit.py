@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -31,28 +32,23 @@ class Candidate(NamedTuple):
         return self.offer.lease == self.offer.request.handle
 
 
+@dataclass(eq=False)
 class Admitter:
     """Answers offers in order, and sends `Ready` once a request that it has declined could start.
 
     `Admission.decide` makes the decision, from what `occupancy`, `demand`, `room_bytes` and `projection` return.
     """
 
-    def __init__(
-        self,
-        config: RankConfig,
-        admission: Admission,
-        cache: CacheManager,
-        active: ActiveSequences,
-        events: list[Event],
-    ) -> None:
+    _config: RankConfig
+    _admission: Admission
+    _cache: CacheManager
+    _active: ActiveSequences
+    _events: list[Event]
+
+    def __post_init__(self) -> None:
         self.leases: dict[int, int] = {}  # reserved bytes, by handle
         self.pending: deque[Candidate] = deque()  # offers that have no answer yet
-        self.declines = Declines[Candidate](events)
-        self._config = config
-        self._admission = admission
-        self._cache = cache
-        self._active = active
-        self._events = events
+        self.declines = Declines[Candidate](self._events)
         self._recheck_at = self._refit_at = 0  # in steps
 
     def offer(self, offer: Offer) -> None:

@@ -47,26 +47,22 @@ class PendingOp:
     due_s: float | None = None  # of its copy. Set at the next tick, since the last one may be a long step ago
 
 
+@dataclass(eq=False)
 class HostClient:
     """Every copy has two phases: its pages and slots stay held until the mover reports, and only success publishes."""
 
-    def __init__(
-        self,
-        pool: PagePool,
-        page_bytes: tuple[int, ...],
-        incarnation: int,
-        counters: Counter[str],
-        unfilled_reservations: Callable[[], tuple[Ints, Ints]] = lambda: (NO_INTS, NO_INTS),
-    ) -> None:
+    _pool: PagePool
+    _page_bytes: tuple[int, ...]
+    _incarnation: int
+    _counters: Counter[str]
+    _unfilled_reservations: Callable[[], tuple[Ints, Ints]] = lambda: (NO_INTS, NO_INTS)
+
+    def __post_init__(self) -> None:
         self.grant_bytes = 0  # 0 while the tier is absent or does not answer
         self.leaving_bytes = 0  # of the pages that are being moved to the host tier
-        self._pool = pool
-        self._page_bytes = page_bytes
-        self._counters = counters
-        self._unfilled_reservations = unfilled_reservations
         self._eviction_config: EvictionConfig | None = None
         self._ops: dict[int, PendingOp] = {}
-        self._host = HostOps(incarnation, HOST_TIMEOUT_S, self.send, self._answered)
+        self._host = HostOps(self._incarnation, HOST_TIMEOUT_S, self.send, self._answered)
         self._copies: list[Copy] = []
         self._to_host: list[ToHost] = []
 

@@ -9,7 +9,6 @@ import numpy as np
 from kvtide.core.batch import Batch, Sampled
 from kvtide.core.config import RankConfig
 from kvtide.core.pages.arrays import Ints, nonzero, total
-from kvtide.core.pages.keys import page_keys
 from kvtide.core.policy.admission import Admission
 from kvtide.core.policy.quotas import QuotaEviction
 from kvtide.core.protocol import rank as messages
@@ -431,8 +430,7 @@ class Rank:
         self._suspects.pop(handle, None)
         if sequence.request.computed:  # it has been suspended, so the host tier may have its private blocks
             private = sequence.keys[self._tables.private_from[sequence.row] :]
-            groups = range(len(self.config.layout.groups))
-            keys = [key for group in groups for key in page_keys(private, group)]
+            keys = Prefix.whole(private, self.config.footprint).keys_from(0)
             self._host_client.send(ReleaseSuspended(handle, keys))
         self._remove(sequence)
         self._tables.close(sequence)

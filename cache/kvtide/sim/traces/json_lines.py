@@ -7,19 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, model_validator
 
 from kvtide.errors import InputError
-from kvtide.sim.traces.rows import (
-    BAILIAN,
-    MOONCAKE,
-    BlockTokens,
-    OutputTokens,
-    PromptTokens,
-    SessionTurn,
-    Time,
-    TraceRow,
-    blocks_of,
-    open_text,
-    parse_json,
-)
+from kvtide.sim.traces import rows
 from kvtide.sim.traces.times import parse_time
 from kvtide.sim.traces.weka import conversation_rows
 
@@ -27,16 +15,18 @@ from kvtide.sim.traces.weka import conversation_rows
 class _Line(BaseModel):
     model_config = ConfigDict(extra="allow")
 
-    timestamp: Time | str | None = None
-    input_length: PromptTokens = Field(validation_alias=AliasChoices("input_length", "input_tokens", "prompt_tokens"))
-    output_length: OutputTokens = Field(
+    timestamp: rows.Time | str | None = None
+    input_length: rows.PromptTokens = Field(
+        validation_alias=AliasChoices("input_length", "input_tokens", "prompt_tokens")
+    )
+    output_length: rows.OutputTokens = Field(
         validation_alias=AliasChoices("output_length", "output_tokens", "completion_tokens")
     )
     hash_ids: list[Annotated[int | str, Field(union_mode="left_to_right")]] | None = None
-    block_size: BlockTokens | None = None
+    block_size: rows.BlockTokens | None = None
     chat_id: Any = None  # only Bailian has it
     session_id: str | int | None = None
-    delay: Annotated[Time, Field(ge=0)] | None = None
+    delay: Annotated[rows.Time, Field(ge=0)] | None = None
     context_mode: str | None = None
 
     @model_validator(mode="after")
@@ -51,24 +41,25 @@ class _Line(BaseModel):
 _KEYS = {key.replace("_", ""): key for key in _Line.model_fields}
 
 
-def read_json_lines(path: Path) -> Iterator[TraceRow]:
-    with open_text(path) as lines:
+def read_json_lines(path: Path) -> Iterator[rows.TraceRow]:
+    with rows.open_text(path) as lines:
         for number, line in enumerate(lines, 1):
             text, where = line.strip(), f"{path}, line {number}"
             if '"requests"' in text and '"in"' in text:
                 yield from conversation_rows(text, where, number)
             elif text:
-                yield _row(parse_json(_Line, text, where, "A .jsonl has one request on each line"), where)
+                yield _row(rows.parse_json(_Line, text, where, "A .jsonl has one request on each line"), where)
 
 
-def _row(line: _Line, where: str) -> TraceRow:
+def _row(line: _Line, where: str) -> rows.TraceRow:
     try:
         time = parse_time(line.timestamp) if isinstance(line.timestamp, str) else line.timestamp
     except InputError as error:
         raise InputError(f"{where}: timestamp {error}.") from None
     turn = None
     if line.session_id is not None:
-        turn = SessionTurn(str(line.session_id), line.delay or 0, (line.context_mode or "").startswith("message_array"))
-    blocks = blocks_of(line.hash_ids or [], line.block_size)
-    trace_format = MOONCAKE if line.chat_id is None else BAILIAN
-    return TraceRow(trace_format, where, time, line.input_length, line.output_length, blocks, turn)
+        has_history = (line.context_mode or "").startswith("message_array")
+        turn = rows.SessionTurn(str(line.session_id), line.delay or 0, has_history)
+    blocks = rows.blocks_of(line.hash_ids or [], line.block_size)
+    trace_format = rows.MOONCAKE if line.chat_id is None else rows.BAILIAN
+    return rows.TraceRow(trace_format, where, time, line.input_length, line.output_length, blocks, turn)

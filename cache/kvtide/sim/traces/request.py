@@ -49,9 +49,8 @@ class TraceRequest:
     def keys(self, block_size: int) -> list[Key]:
         """Cheap substitutes for the keys of the full blocks, equal where the real keys are. No tokens are made."""
         scope, block_tokens, starts, lengths = self.prefix
-        chained = np.append(
-            _noise(2 * scope, spans(starts, lengths), 1), _noise(2 * self.serial + 1, _ZERO, 1)
-        ).cumsum()
+        named = _noise(2 * scope, spans(starts, lengths), 1)
+        chained = np.append(named, _noise(2 * self.serial + 1, _ZERO, 1)).cumsum()
         ends = np.arange(block_size - 1, self.prompt_tokens, block_size)
         ids = chained[np.minimum(ends // block_tokens, len(chained) - 1)] + ends.astype(np.uint64)
         keys: list[Key] = _noise(0, ids.view(np.int64), 4).view("V32").tolist()

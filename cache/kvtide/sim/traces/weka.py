@@ -8,45 +8,34 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from kvtide.errors import InputError
-from kvtide.sim.traces.rows import (
-    WEKA,
-    BlockTokens,
-    OutputTokens,
-    PromptTokens,
-    Time,
-    TraceRow,
-    blocks_of,
-    inner_suffix,
-    open_text,
-    parse_json,
-)
+from kvtide.sim.traces import rows
 
 
 class _Entry(BaseModel):
     """A request, or a subagent whose own requests are timed from its start."""
 
-    t: Time
-    prompt_tokens: PromptTokens | None = Field(None, alias="in")
-    out: OutputTokens | None = None
+    t: rows.Time
+    prompt_tokens: rows.PromptTokens | None = Field(None, alias="in")
+    out: rows.OutputTokens | None = None
     hash_ids: list[int] | None = None
     requests: list["_Entry"] | None = None
 
 
 class _Conversation(BaseModel):
-    block_size: BlockTokens
+    block_size: rows.BlockTokens
     hash_id_scope: Literal["local", "global"] = "local"
     requests: list[_Entry]
 
 
-def read_weka(path: Path) -> Iterator[TraceRow]:
+def read_weka(path: Path) -> Iterator[rows.TraceRow]:
     for number, (name, text) in enumerate(_files(path), 1):
         yield from conversation_rows(text, name, number)
 
 
-def conversation_rows(text: str, where: str, number: int) -> Iterator[TraceRow]:
+def conversation_rows(text: str, where: str, number: int) -> Iterator[rows.TraceRow]:
     """`number`, from 1, keeps this conversation's ids apart from the others'."""
     expected = "This is read as one of WEKA's conversations; name a file with one request on each line .jsonl"
-    conversation = parse_json(_Conversation, text, where, expected)
+    conversation = rows.parse_json(_Conversation, text, where, expected)
     scope = number if conversation.hash_id_scope == "local" else 0
     return _rows(conversation.requests, 0.0, scope, conversation.block_size, f"{where}: requests")
 
@@ -55,19 +44,16 @@ def _files(path: Path) -> Iterator[tuple[str, str]]:
     """The name and the text of each conversation, one at a time."""
     name = str(path)
     try:
-        if path.is_dir() or inner_suffix(path) == ".json":
+        if path.is_dir() or rows.inner_suffix(path) == ".json":
             for file in filter(_is_conversation, sorted(path.rglob("*"))) if path.is_dir() else [path]:
                 name = str(file)
-                with open_text(file) as stream:
+                with rows.open_text(file) as stream:
                     yield name, stream.read()
         else:
             with tarfile.open(path) as archive:  # not as a stream, which takes a cut between two files for the end
                 for member in archive:
-                    if (
-                        member.isfile()
-                        and _is_conversation(Path(member.name))
-                        and (data := archive.extractfile(member))
-                    ):
+                    wanted = member.isfile() and _is_conversation(Path(member.name))
+                    if wanted and (data := archive.extractfile(member)):
                         name = f"{path}/{member.name}"
                         yield name, data.read().decode("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -75,16 +61,15 @@ def _files(path: Path) -> Iterator[tuple[str, str]]:
 
 
 def _is_conversation(file: Path) -> bool:
-    return inner_suffix(file) == ".json" and not file.name.startswith(".")  # macOS adds a ._twin of every file
+    return rows.inner_suffix(file) == ".json" and not file.name.startswith(".")  # macOS adds a ._twin of every file
 
 
-def _rows(entries: list[_Entry], start: float, scope: int, block_tokens: int, where: str) -> Iterator[TraceRow]:
+def _rows(entries: list[_Entry], start: float, scope: int, block_tokens: int, where: str) -> Iterator[rows.TraceRow]:
     for index, entry in enumerate(entries):
         here, time = f"{where}.{index}", start + entry.t
         if entry.prompt_tokens is not None and entry.out is not None and entry.hash_ids is not None:
-            yield TraceRow(
-                WEKA, here, time, entry.prompt_tokens, entry.out, blocks_of(entry.hash_ids, block_tokens, scope)
-            )
+            blocks = rows.blocks_of(entry.hash_ids, block_tokens, scope)
+            yield rows.TraceRow(rows.WEKA, here, time, entry.prompt_tokens, entry.out, blocks)
         elif entry.requests is None:
             raise InputError(f"{here}: an entry needs `in`, `out` and `hash_ids`, or `requests` of its own.")
         yield from _rows(entry.requests or [], time, scope, block_tokens, f"{here}.requests")

@@ -6,16 +6,7 @@ from kvtide.core.host.connectors import FromConnector
 from kvtide.core.pages.footprint import UNBOUNDED
 from kvtide.core.pages.keys import Key
 from kvtide.core.pages.labels import DEAD
-from kvtide.core.protocol.connector import (
-    MAX_GROUPS,
-    Attach,
-    EngineHello,
-    Load,
-    Paging,
-    RequestFinished,
-    RequestStarted,
-    Touch,
-)
+from kvtide.core.protocol import connector
 from kvtide.core.protocol.host import PrepareStore, Unpin
 from kvtide.core.protocol.request import Request
 from kvtide.errors import BadMessage
@@ -32,12 +23,12 @@ SMALL = range(1 << 32)
 
 # An integer in a field that is not here may be anything from 0 to 2^63 - 1.
 RANGES: dict[type, dict[str, range]] = {
-    Attach: {"page_bytes": SIZES},
-    Paging: {"groups": SIZES, "block_size": TOKENS[1:], "max_seq_len": SIZES, "vocab_size": SIZES},
+    connector.Attach: {"page_bytes": SIZES},
+    connector.Paging: {"groups": SIZES, "block_size": TOKENS[1:], "max_seq_len": SIZES, "vocab_size": SIZES},
     PrepareStore: {"sizes": SIZES, "evict_order": EVICT_ORDERS, "labels": LABELS, "tenant_bytes": POOL_BYTES},
-    Touch: {"evict_order": EVICT_ORDERS, "clock": range(1)},  # only the coordinator sets the clock
-    EngineHello: {"pid": SMALL, "dp_rank": SMALL, "pool_bytes": POOL_BYTES, "max_batch_size": SIZES},
-    Load: {
+    connector.Touch: {"evict_order": EVICT_ORDERS, "clock": range(1)},  # only the coordinator sets the clock
+    connector.EngineHello: {"pid": SMALL, "dp_rank": SMALL, "pool_bytes": POOL_BYTES, "max_batch_size": SIZES},
+    connector.Load: {
         "prompts": TOKENS,
         "generated": TOKENS,
         "left": TOKENS_LEFT,
@@ -47,8 +38,8 @@ RANGES: dict[type, dict[str, range]] = {
         "cached_bytes": POOL_BYTES,
     },
     Request: {"left": TOKENS_LEFT, "label": LABELS},
-    RequestStarted: {"device_tokens": TOKENS, "host_tokens": TOKENS, "failed_tokens": TOKENS},
-    RequestFinished: {"generated": TOKENS},
+    connector.RequestStarted: {"device_tokens": TOKENS, "host_tokens": TOKENS, "failed_tokens": TOKENS},
+    connector.RequestFinished: {"generated": TOKENS},
 }
 
 
@@ -61,9 +52,9 @@ def check_keys(keys: list[Key]) -> None:
         raise BadMessage(f"a key has {BLOCK_KEY_BYTES} bytes, and at most one more that is not 0")
 
 
-def _paging(paging: Paging) -> None:
-    if not 0 < len(paging.groups) <= MAX_GROUPS:
-        raise BadMessage(f"Paging has {len(paging.groups):,} groups, and must have from 1 to {MAX_GROUPS}")
+def _paging(paging: connector.Paging) -> None:
+    if not 0 < len(paging.groups) <= connector.MAX_GROUPS:
+        raise BadMessage(f"Paging has {len(paging.groups):,} groups, and must have from 1 to {connector.MAX_GROUPS}")
     if any(kind in ("window", "chunked") and window is None for kind, window, _ in paging.groups):
         raise BadMessage("Paging has a group with a window of no size")
 
@@ -76,22 +67,22 @@ def _store(store: PrepareStore) -> None:
         raise BadMessage("PrepareStore names an owner, but a connector has no suspended sequences")
 
 
-def _touch(touch: Touch) -> None:
+def _touch(touch: connector.Touch) -> None:
     if len(touch.evict_order) != len(touch.keys):
         raise BadMessage("Touch must have an eviction order for each key")
 
 
-def _load(load: Load) -> None:
+def _load(load: connector.Load) -> None:
     if len({len(load.prompts), len(load.generated), len(load.left), len(load.exact), len(load.computed)}) > 1:
         raise BadMessage("the arrays of a Load differ in length")
 
 
 RELATIONS: dict[object, Check] = {
     list[Key]: check_keys,
-    Paging: _paging,
+    connector.Paging: _paging,
     PrepareStore: _store,
-    Touch: _touch,
-    Load: _load,
+    connector.Touch: _touch,
+    connector.Load: _load,
 }
 
 check_from_connector = Schema(RANGES, RELATIONS).check_of(FromConnector | Unpin)

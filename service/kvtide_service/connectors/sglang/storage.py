@@ -129,7 +129,7 @@ class KVTideStorage(HiCacheStorage):  # type: ignore[misc]
     set = batch_get = batch_set = get
 
     def _is_cleared(self, session: Session) -> bool:
-        """Whether the last `clear` has taken effect. It asks again after each other Memo, as of a new coordinator."""
+        """Whether the last `clear` has taken effect. It asks again after any other KeyState, as a new coordinator's."""
         now, before = session.key_context, self._cleared_from
         if self._clearing and now is not before:
             if before and now.epochs.root(Scope()) != before.epochs.root(Scope()):
@@ -158,9 +158,8 @@ class KVTideStorage(HiCacheStorage):  # type: ignore[misc]
                 client.claim(self._identity.claim(session.key_context))
             if not self._is_cleared(session):
                 return None
-            return await work(
-                session, session.key_context.epochs.root(Scope(model=self._identity.key(session.key_context)))
-            )
+            scope = Scope(model=self._identity.key(session.key_context))
+            return await work(session, session.key_context.epochs.root(scope))
 
         return self._call(run)
 

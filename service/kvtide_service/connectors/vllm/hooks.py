@@ -173,14 +173,12 @@ def hook_worker(config: Any, hello: Callable[[], object]) -> WorkerWeights | Non
     def models() -> list[nn.Module]:
         if not is_tested() or parallel.enable_elastic_ep:  # its workers come and go, and have no store in common
             return []
-        return [
-            model for model in (worker.get_model(), config.speculative_config and worker.get_draft_model()) if model
-        ]
+        draft = config.speculative_config and worker.get_draft_model()
+        return [model for model in (worker.get_model(), draft) if model]
 
     if shares_experts and not parallel.enable_elastic_ep:
-        weights = WorkerWeights(
-            models, dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size()
-        )
+        store = dist.distributed_c10d._get_default_store()
+        weights = WorkerWeights(models, store, dist.get_rank(), dist.get_world_size())
     else:
         weights = WorkerWeights(models, HashStore(), 0, 1)
     calls = {"hello": hello, "touch": weights.touch, "digest": weights.digest}

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from kvtide.core.pages.keys import Key
@@ -52,21 +53,19 @@ def known_digest(adapter: Adapter) -> Key | None:
     return digest.result() if digest and digest.done() and not digest.exception() else None
 
 
+@dataclass(eq=False)
 class RequestKeys:
     """A request's keys follow every change until it begins. After that, a change means that it stores no more."""
 
-    def __init__(
-        self,
-        identity: Identity,
-        sequences: dict[str, Sequence],
-        manager: Any,
-        device: Device,
-        hooks: EngineHooks,
-        client: Client,
-    ) -> None:
+    _identity: Identity
+    _sequences: dict[str, Sequence]
+    _manager: Any
+    _device: Device
+    _hooks: EngineHooks
+    _client: Client
+
+    def __post_init__(self) -> None:
         self.adapters = Adapters()
-        self._identity, self._sequences, self._manager = identity, sequences, manager
-        self._device, self._hooks, self._client = device, hooks, client
         self._key_context = KeyContext.of(NO_KEY_STATE)
         self._old_encodings = False  # vLLM's cache of encoded media may have some from earlier weights
         self._root_all()
@@ -100,7 +99,7 @@ class RequestKeys:
             sequence.root, sequence.shared, sequence.keys = root or private_key(), root is not None, []
 
     def follow_epochs(self) -> bool:
-        """Returns whether the coordinator has sent a new Memo."""
+        """Returns whether the coordinator has sent a new KeyState."""
         first = self._key_context
         for key_context in self._client.key_contexts():
             if key_context.key_state.version != (known := self._key_context).key_state.version:

@@ -79,7 +79,7 @@ def plan_of(config: Any, cache: Any, managers: Sequence[Any], shards: list[Shard
         model.max_model_len,
         model.get_vocab_size(),
     )
-    # Any block of the pool can serve any group. One of them is vLLM's stand-in for no block.
+    # Any block of the pool can serve any group. One of them is vLLM's null block.
     block_bytes = max(sum(stack.page_bytes for stack in every if stack.group == track.group) for track in tracks)
     tokenizer = b"" if model.skip_tokenizer_init else tokenizer_digest(model.tokenizer, model.tokenizer_revision)
     served = ModelInfo(model.served_model_name, b"", paging, shards[0].device, tokenizer)

@@ -16,7 +16,9 @@ from kvtide_service.connectors.vllm.keys import RequestKeys, known_digest
 from kvtide_service.connectors.vllm.sequence import Sequence
 
 REPORT_S = 0.05
-LINGER_S = 0.25  # a request's end sets its blocks' times, so it is told only once its last stores should have landed
+LINGER_S = (
+    0.25  # a request's end sets its blocks' eviction order, so it is sent only once its last stores should have landed
+)
 
 
 class Reporter:
@@ -46,16 +48,11 @@ class Reporter:
             if session:
                 self._hello = self._hello._replace(secret=session.key_context.key_state.secret)
             last = session
-            now = (
-                dict(self.counters),
-                len(self._sequences),
-                model_key,
-                self._hooks.is_paused,
-                time.monotonic() // HEARTBEAT_S,
-            )
+            counters = dict(self.counters)
+            now = counters, len(self._sequences), model_key, self._hooks.is_paused, time.monotonic() // HEARTBEAT_S
             if session and (events or changes or now != self._told):
                 self._told = now
-                session.send(EngineReport(self._load(), events, changes, self._new_adapters(), now[0], model_key))
+                session.send(EngineReport(self._load(), events, changes, self._new_adapters(), counters, model_key))
             await asyncio.sleep(REPORT_S)
 
     def _load(self) -> Load:

@@ -190,9 +190,8 @@ class SchedulerSide:
             _, generated, _, exact, _ = sequence.load()
             could_stop = not exact and request.status.name in ("FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED")
             keys = sequence.keys[request.num_prompt_tokens // self._size :] if sequence.shared else []
-            self._reporter.left.append(
-                (time.monotonic(), RequestFinished(sequence.handle, generated, could_stop, keys))
-            )
+            finished = RequestFinished(sequence.handle, generated, could_stop, keys)
+            self._reporter.left.append((time.monotonic(), finished))
 
     def _follow_weights(self, parameters: Key | None) -> None:
         if self._keys.follow_weights(parameters):

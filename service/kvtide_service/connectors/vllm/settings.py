@@ -135,9 +135,6 @@ def _default(field: Any) -> object:
 
 def _unusual_variables() -> Iterator[tuple[str, object]]:
     for name, value in envs.compile_factors().items():
-        if (
-            name.startswith("VLLM_")
-            and name in os.environ
-            and (KEYED_WORDS.search(name) or not IGNORED_WORDS.search(name))
-        ):
+        is_set = name.startswith("VLLM_") and name in os.environ
+        if is_set and (KEYED_WORDS.search(name) or not IGNORED_WORDS.search(name)):
             yield name, value

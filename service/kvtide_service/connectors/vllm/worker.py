@@ -33,9 +33,8 @@ class WorkerSide:
         self._tensors = tensors  # a pool that spans several of them does not own their memory
         for number, group in enumerate(cache.kv_cache_groups):
             layers = [group_kernel_blocks(tensors[name], cache.num_blocks) for name in group.layer_names]
-            for pool, stack in stacks_of(
-                number, layers, sorted({_backend(config, name) for name in group.layer_names})
-            ):
+            backends = sorted({_backend(config, name) for name in group.layer_names})
+            for pool, stack in stacks_of(number, layers, backends):
                 self._pools.append(pool)
                 stacks.append(stack)
         self._device, self._replicas = self._pools[0].device, cache.kv_tp_replicas

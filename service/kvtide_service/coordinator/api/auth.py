@@ -103,10 +103,9 @@ class Authorizer:
                 context.set_details(str(error))
             return None
 
-        wrap = (
-            grpc.stream_stream_rpc_method_handler if method.server_streaming else grpc.stream_unary_rpc_method_handler
-        )
-        return wrap(handle)
+        if method.server_streaming:
+            return grpc.stream_stream_rpc_method_handler(handle)
+        return grpc.stream_unary_rpc_method_handler(handle)
 
     def _let_in(self, name: str, role: Role, context: Any) -> str:
         header = dict(context.invocation_metadata()).get("authorization", "")

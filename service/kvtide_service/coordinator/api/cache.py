@@ -108,10 +108,8 @@ class CacheMethods:
 
     def _hashed_for_ranks(self, prompt: pb.Prompt, caller: Caller) -> dict[Key | None, Request]:
         """Hash a prompt for each `RankView.model_key`. Those differ while ranks are updated one after the other."""
-        rules, models = (
-            self._runtime.rules,
-            {rank.model_key for rank in self._runtime.core.cluster.ranks.values()} or {None},
-        )
+        rules = self._runtime.rules
+        models = {rank.model_key for rank in self._runtime.core.cluster.ranks.values()} or {None}
         scope = rules.scope(caller.tenant, prompt)
         return {model: rules.request(0, scope._replace(model=model or scope.model), prompt, 1) for model in models}
 

@@ -52,12 +52,10 @@ class HandoverMethods:
             return
         with self._turn(caller.tenant, node := rank.node) as stack:
             await self._runtime.wait_for(core.cache_ops.copy_out(scope, hashed.keys, rank), "export")
-            await self._runtime.wait_for(
-                core.cache_ops.stage(scope, hashed.keys, rank)
-            )  # it is answered after the new keys
-            match = core.cluster.directory.match(
-                Prefix.whole(hashed.keys, model.footprint), model.footprint, exact=True
-            )
+            # The host tier answers a Stage only after it has reported the new keys.
+            await self._runtime.wait_for(core.cache_ops.stage(scope, hashed.keys, rank))
+            prefix = Prefix.whole(hashed.keys, model.footprint)
+            match = core.cluster.directory.match(prefix, model.footprint, exact=True)
             tokens = match.tokens(node.host_tier | node.disk_tier)
             pages, header = await self._connect(stack, node), self._header(request.prompt, hashed, tokens)
             keys, digest = self._needed(hashed, tokens), _digest(header)
@@ -76,11 +74,8 @@ class HandoverMethods:
         scope, hashed = runtime.rules.hashed(caller.tenant, header.prompt)
         if len(hashed.tokens) != len(hashed.keys) * footprint.block_size:
             raise invalid("the header's prompt is not whole blocks, or the service runs with --no-prefix-reuse.")
-        open_ranks = [
-            rank
-            for rank in runtime.core.cluster.ranks.values()
-            if rank.node.state.host.total and not rank.node.draining
-        ]
+        ranks = runtime.core.cluster.ranks.values()
+        open_ranks = [rank for rank in ranks if rank.node.state.host.total and not rank.node.draining]
         if not open_ranks:
             raise error_for(StatusCode.UNAVAILABLE, "no node has a host tier to import into")
         node, keys = min(open_ranks, key=lambda rank: rank.load).node, self._needed(hashed, len(hashed.tokens))
@@ -207,6 +202,5 @@ async def _soon(step: Awaitable[T]) -> T:
     try:
         return await asyncio.wait_for(step, HANDOVER_S)
     except TimeoutError:
-        raise error_for(
-            StatusCode.DEADLINE_EXCEEDED, f"the stream has moved under 8 MiB in {HANDOVER_S:g} s."
-        ) from None
+        cause = f"the stream has moved under 8 MiB in {HANDOVER_S:g} s."
+        raise error_for(StatusCode.DEADLINE_EXCEEDED, cause) from None

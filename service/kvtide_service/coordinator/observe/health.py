@@ -54,10 +54,8 @@ class HttpProbes:
     @contextmanager
     def serving(self, listener: socket.socket) -> Iterator[None]:
         loop = asyncio.new_event_loop()
-        accepting, beating = (
-            loop.create_task(accept_connections(listener, self._answer)),
-            asyncio.create_task(self._heartbeat()),
-        )
+        accepting = loop.create_task(accept_connections(listener, self._answer))
+        beating = asyncio.create_task(self._heartbeat())
 
         def run() -> None:
             with listener, suppress(asyncio.CancelledError):
@@ -101,7 +99,6 @@ class HttpProbes:
         if request.method not in (b"GET", b"HEAD") or path not in (*probes, b"/metrics"):
             return HTTPStatus.NOT_FOUND, b"GET /metrics, /readyz or /livez\n"
         if path not in probes:
-            return HTTPStatus.OK, await asyncio.wrap_future(
-                asyncio.run_coroutine_threadsafe(self._scrape(), self._loop)
-            )
+            scraped = asyncio.run_coroutine_threadsafe(self._scrape(), self._loop)
+            return HTTPStatus.OK, await asyncio.wrap_future(scraped)
         return (HTTPStatus.OK, b"ok\n") if probes[path] else (HTTPStatus.SERVICE_UNAVAILABLE, b"not ok\n")

@@ -82,10 +82,9 @@ class StateCollector(Collector):
         waits = (({"cause": cause}, causes[cause]) for cause in get_args(Cause))
         yield _metric("waiting_requests", "Requests that are not running, by what they wait for.", waits)
         tiers = [("device", rank.node.name, str(rank.index), rank.state.device) for rank in core.cluster.ranks.values()]
-        tiers += [("host", node.name, "", node.state.host) for node in core.cluster.nodes.values()]
-        tiers += [
-            ("disk", node.name, "", node.state.disk) for node in core.cluster.nodes.values() if node.state.disk.total
-        ]
+        nodes = core.cluster.nodes.values()
+        tiers += [("host", node.name, "", node.state.host) for node in nodes]
+        tiers += [("disk", node.name, "", node.state.disk) for node in nodes if node.state.disk.total]
         occupancy = (
             ({"tier": tier, "state": state, "node": node, "rank": rank}, getattr(usage, state))
             for tier, node, rank, usage in tiers
