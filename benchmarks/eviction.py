@@ -34,7 +34,7 @@ def by_prefix(coordinator):
     def route(entry):
         prefix, work = Prefix.of(entry.request, footprint), dict.fromkeys(ranks, 0)
         for other in coordinator.entries():
-            work[next(at for at in (other.rank, other.home, other.pinned) if at is not None)] += len(
+            work[next(at for at in (other.rank, other.suspended_on, other.pinned_rank) if at is not None)] += len(
                 other.request.tokens
             )
         match = coordinator.cluster.directory.match(prefix, footprint)
@@ -57,7 +57,7 @@ def simulate(workload, device_tokens, host_tokens, eviction="learned", router=No
     cluster = Cluster(config, World(CostModel(step_s=step_s, packing=packing)))
     if router:
         route, submit = router(cluster.coordinator), cluster.model.submit
-        cluster.model.submit = lambda entry: setattr(entry, "pinned", route(entry)) or submit(entry)
+        cluster.model.submit = lambda entry: setattr(entry, "pinned_rank", route(entry)) or submit(entry)
     return Replay(cluster, workload).run()
 
 

@@ -32,7 +32,7 @@ class RankConfig:
     max_batch_size: int = 256
     max_prefill_tokens: int = 8192  # in one step
     draft_tokens: int = 0
-    async_scheduling: bool = False  # the shell may schedule a step before it has committed the last
+    async_scheduling: bool = False  # the driver may schedule a step before it has committed the last
 
     def __post_init__(self) -> None:
         if self.max_tokens < 2:

@@ -55,7 +55,7 @@ class Obstacles:
         run, longest = self._run, self._config.max_tokens
         if run.cluster.config.small_pool_bytes or self._config.capacity_bytes < 3 * run.layout.block_bytes:
             return
-        leases = [run.submit(self._prompt(1), 1, lease_s=1000) for _ in run.cluster.ranks]
+        leases = [run.submit(self._prompt(1), 1, lease_ttl_s=1000) for _ in run.cluster.ranks]
         self._await(lambda: all(lease and lease.end for lease in leases), "a lease is granted on an idle rank")
         large = run.submit(self._prompt(longest - 2), 2)
         waited_s = run.clock.now_s + 4

@@ -20,7 +20,7 @@ from kvtide.core.pages.pool import PagePool
 from kvtide.core.policy.learned_eviction import CLASSES, LearnedEviction
 from kvtide.core.protocol.epochs import BY_MODEL, PLAIN, Scope
 from kvtide.core.protocol.rank import Output
-from kvtide.core.protocol.request import Request, carried_on, new_request
+from kvtide.core.protocol.request import Request, new_request, with_generated
 from kvtide.core.protocol.shifts import SHIFTED_KV_LOST, shift_range
 from kvtide.engines.checking import expected_tokens
 from kvtide.errors import InputError
@@ -95,7 +95,7 @@ class Run:
         refusal = self.model.submit(entry)
         self.controls.submitted(entry)
         self.cluster.poll_soon()
-        ranks = (rank for rank in self.coordinator.cluster.ranks.values() if entry.pinned in (None, rank.index))
+        ranks = (rank for rank in self.coordinator.cluster.ranks.values() if entry.pinned_rank in (None, rank.index))
         largest = max((rank.max_tokens for rank in ranks), default=0)
         fits = request.peak_tokens(self.layout) <= largest and len(prompt) < self.layout.max_seq_len
         if refusal is None or refusal.kind == "too_large":
@@ -125,12 +125,12 @@ class Run:
         notices = self.coordinator.poll(self.clock.now_s).notices  # its messages are lost
         entries = list(self.model.entries.values())
         ended = [notice for notice in notices if isinstance(notice, Ended)]
-        for notice in [*ended, *(Ended(entry, "cancelled") for entry in entries if entry.lease_s)]:
+        for notice in [*ended, *(Ended(entry, "cancelled") for entry in entries if entry.lease_ttl_s)]:
             self._notice(notice)
         warm = self.cluster.restart_coordinator()
         self.controls.coordinator_lost()
         for entry in entries:
-            if not entry.lease_s:
+            if not entry.lease_ttl_s:
                 self._resend(entry)
         return warm
 
@@ -169,7 +169,7 @@ class Run:
         if len(self.cluster.nodes) < 2 or longest < 3:
             return
         prompt = self.random.integers(self.layout.vocab_size, size=self.random.integers(1, longest), dtype=np.uint32)
-        if not (first := self.submit(prompt, 1, pinned=0)):
+        if not (first := self.submit(prompt, 1, pinned_rank=0)):
             return
         self.calm()
         self.coordinator.cache_ops.offload(PLAIN, first.request.keys)
@@ -179,7 +179,7 @@ class Run:
             self.cluster.start_host(0)
             self.calm()
         self.world.faults = faults
-        second = self.submit(prompt, 1, pinned=1)
+        second = self.submit(prompt, 1, pinned_rank=1)
         end_s = self.clock.now_s + STORM_S
         while second and not second.end and self.clock.now_s < end_s and self.clock.advance():
             pass
@@ -208,8 +208,8 @@ class Run:
         if random.random() < 0.1:
             extras["deadline_s"] = int(self.clock.now_s) + 1
         if random.random() < 0.1:
-            extras["lease_s"] = 1
-        elif leases := [entry.handle for entry in self.model.entries.values() if entry.lease_s]:
+            extras["lease_ttl_s"] = 1
+        elif leases := [entry.handle for entry in self.model.entries.values() if entry.lease_ttl_s]:
             extras["lease"], lease = leases[0], self.model.entries[leases[0]].request
             prompt, count = lease.tokens, lease.left
         # A stop token that never comes makes a cap look loose, so that more is admitted than fits.
@@ -238,7 +238,7 @@ class Run:
         elif handles and act == "cancel":
             self.clients[handle := handles[random.integers(len(handles))]].may_be_cut_short = True
             self.model.cancel(handle)
-        elif handles and not self.model.entries[handle := handles[random.integers(len(handles))]].lease_s:
+        elif handles and not self.model.entries[handle := handles[random.integers(len(handles))]].lease_ttl_s:
             self._paused = True
             self.model.pause(handle)
             self.clock.after(random.random(), partial(self._resume, handle))
@@ -259,7 +259,7 @@ class Run:
         first = client.request
         request = self.request(first.tokens, first.left, lost.scope)
         request = request._replace(stop_tokens=first.stop_tokens, keep=first.keep)
-        request = carried_on(request, np.array(client.tokens, np.uint32), self.layout)
+        request = with_generated(request, np.array(client.tokens, np.uint32), self.layout)
         entry = RequestState(request, self.clock.now_s, lost.priority, lost.deadline_s, scope=lost.scope)
         if request.stopped or not request.left:
             self._notice(Ended(lost, "length"))
@@ -286,7 +286,7 @@ class Run:
         entry, client = notice.entry, self.clients[notice.entry.handle]
         if isinstance(notice, Started):
             self.controls.started(entry)
-        if entry.lease_s:
+        if entry.lease_ttl_s:
             client.end = Ended(entry, "cancelled")
         elif isinstance(notice, Ended):
             require(client.end is None, "faults: a request ends once")

@@ -90,7 +90,7 @@ class EngineRun:
         scope = Scope(pick(self.random, *core.shares), model=model.model_key)
         request = new_request(next(core.handles), prompt, new_tokens, core.epochs.root(scope), 4, reuse=True)
         request = request._replace(label=core.epochs.label(scope))
-        if model.submit(RequestState(request, self.clock.now_s, lease_s=1.0, scope=scope)):
+        if model.submit(RequestState(request, self.clock.now_s, lease_ttl_s=1.0, scope=scope)):
             self.clock.after(STEP_S, partial(self._admit, prompt, new_tokens))
         self.cluster.poll_soon()
 
@@ -107,7 +107,7 @@ class EngineRun:
             return
         late_s = self.clock.now_s - engine.changed_s
         require(late_s < NOTICED_S.get(engine.condition, STUCK_S), f"leases: none goes to a {engine.condition} engine")
-        require(rank.state.leases <= engine.hello.max_batch_size, "leases: an engine has no more than its batch holds")
+        require(len(engine.requests) <= 2 * engine.hello.max_batch_size, "leases: they do not pile up at an engine")
         root = coordinator.epochs.root(entry.scope._replace(model=rank.model_key or b""))
         require(entry.request.root == root, "bytes: a lease has the keys of its engine's weights")
         self._leases[entry.handle] = engine

@@ -75,7 +75,7 @@ class RankActor:
 
 
 class RankServer:
-    """The shell around a `Rank`. Messages are handled between steps, on the compute thread, so there is no lock."""
+    """The driver of a `Rank`. Messages are handled between steps, on the compute thread, so there is no lock."""
 
     def __init__(self, core: Rank, pool: Pool, hosted: Hosted) -> None:
         self._core = core

@@ -63,7 +63,7 @@ class Calls:
         self._reconnect_s = reconnect_s
         self._tokenizer = tokenizer
         self._weights = ""  # of the service that answers the current stream
-        self._give_up_s: float | None = 0.0  # None while the service answers. One that never has is not waited for
+        self._give_up_s: float | None = 0.0  # None while the service answers. No retry until it has once
         self._open: dict[int, _Call] = {}
         self._unsent: deque[tuple[int, pb.GenerateRequest | None]] = deque()
         self._numbers = count()

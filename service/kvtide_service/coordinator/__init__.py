@@ -1,1 +1,1 @@
-"""The coordinator's process: the shell around its core, and the gRPC front."""
+"""The coordinator's process: the driver of its core, and the gRPC front."""

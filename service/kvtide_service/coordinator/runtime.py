@@ -80,6 +80,7 @@ class Runtime:
         self.state = NO_MODEL_YET
         self.model_path = absolute_model(settings.model) if settings.hosts_engine else ""
         self.known_rules: Rules | None = None  # once a rank or an engine has said what it runs
+        self.error: Exception | None = None  # of the state machine, after which the service must exit
         self._links: dict[Target, Link] = {}
         self._waiters: dict[CacheTask, asyncio.Event] = {}
         self._poll_is_due = False
@@ -173,7 +174,7 @@ class Runtime:
         if self.calls.drop_unsent(call):  # its answer is cut short now, even if it had ended
             call.end = why or error_for(*FAILURES["cancelled"])
 
-    def break_off(self, calls: Iterable[Call], why: str) -> None:
+    def abort_for_retry(self, calls: Iterable[Call], why: str) -> None:
         """End these calls' streams, in a way that tells our clients to send the requests again."""
         error = error_for(StatusCode.UNAVAILABLE, why)
         for call in list(calls):
@@ -206,7 +207,7 @@ class Runtime:
         """Poll the state machine once all that is ready to run has run."""
         if not self._poll_is_due:
             self._poll_is_due = True
-            asyncio.get_running_loop().call_soon(self._poll)
+            asyncio.get_running_loop().call_soon(self._poll_or_fail)
 
     async def all_connected(self, ranks: int) -> None:
         """Wait for every host tier, and until this many hosted ranks have reported the grants that they were given."""
@@ -290,7 +291,7 @@ class Runtime:
     def _stream_tokens(self, output: Output) -> None:
         if self.events:
             if self._poll_is_due:  # KV events must hear of a request's start before its tokens
-                self._poll()
+                self._poll_or_fail()
             self.events.generated(output)
         calls = self.calls.by_handle
         for handle, token in zip(output.handles.repeat(output.counts).tolist(), output.tokens.tolist(), strict=True):
@@ -311,9 +312,15 @@ class Runtime:
             if not calls.add_logprobs(call, data):
                 self.cancel(call, error_for(StatusCode.INTERNAL, NO_LOGPROBS))
             elif call.behind > RESERVED_LOGPROB_TOKENS and not calls.has_room(call.tenant, share):
-                self.break_off(
+                self.abort_for_retry(
                     (one for one in calls.by_handle.values() if one.stream is call.stream), LOGPROBS_NOT_READ
                 )
+
+    def _poll_or_fail(self) -> None:
+        try:
+            self._poll()
+        except Exception as error:
+            self.error = error
 
     def _poll(self) -> None:
         self._poll_is_due = False

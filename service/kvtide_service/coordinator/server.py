@@ -73,7 +73,7 @@ class Service(NamedTuple):
         tiers = [rank.state.device for rank in core.cluster.ranks.values()]
         tiers += [node.state.host for node in core.cluster.nodes.values()]
         writing = self.runtime.settings.disk_path and any(tier.in_flight for tier in tiers)
-        return bool(writing) or any(not (entry.lease_s or entry.pause) for entry in core.entries())
+        return bool(writing) or any(not (entry.lease_ttl_s or entry.pause) for entry in core.entries())
 
 
 @asynccontextmanager
@@ -124,7 +124,7 @@ async def running_service(settings: Settings) -> AsyncIterator[Service]:
             finally:
                 gc.unfreeze()  # Triton reports whatever of its own is never collected as a leak
                 runtime.state = "stopping"
-                runtime.break_off(runtime.calls.by_handle.values(), "the service has stopped")
+                runtime.abort_for_retry(runtime.calls.by_handle.values(), "the service has stopped")
                 if watching:
                     watching.cancel()
                 await (fleet.abandon() if session.failed else fleet.stop())

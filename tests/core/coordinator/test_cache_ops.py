@@ -196,7 +196,7 @@ def test_a_prefetch_takes_only_the_room_that_nobody_is_promised():
     sim = Controlled(256, 1024)
     sim.run(PROMPT)
     sim.call("offload")
-    lease = sim.submit(tokens(2, 200), 25, lease_s=30)
+    lease = sim.submit(tokens(2, 200), 25, lease_ttl_s=30)
     sim.until(lambda: lease.end)
     task = sim.send("prefetch")
     sim.until(lambda: not task.waiting)

@@ -24,6 +24,7 @@ from kvtide.core.protocol.connector import (
     RequestStarted,
 )
 from kvtide.core.protocol.epochs import Scope
+from kvtide.core.protocol.host import HostReport, HostState
 from kvtide.core.protocol.request import new_request
 
 BLOCK, PAGE = 16, 1024
@@ -60,7 +61,7 @@ class Fleet:
         return new_request(next(self.core.handles), tokens, new_tokens, b"root", BLOCK, reuse=True)
 
     def ask(self, length, new_tokens):
-        entry = RequestState(self.request(length, new_tokens), self.now_s, lease_s=1000)
+        entry = RequestState(self.request(length, new_tokens), self.now_s, lease_ttl_s=1000)
         assert self.model.submit(entry) is None
         return entry
 
@@ -175,7 +176,7 @@ def test_a_lease_has_an_address_unless_one_server_has_all_the_ranks():
         fleet.report(dp_rank)
     assert [fleet.admit(20, 5).rank for _ in range(2)] == [0, 1]
     fleet.say(2, hello_of(2)._replace(address=""))
-    assert "Set `address`" in fleet.model.submit(RequestState(fleet.request(20, 5), 0, lease_s=1)).message
+    assert "Set `address`" in fleet.model.submit(RequestState(fleet.request(20, 5), 0, lease_ttl_s=1)).message
     fleet.say(3, hello_of(3))
     fleet.report(3)
     assert [fleet.admit(20, 5).rank for _ in range(2)] == [3, 3]
@@ -201,7 +202,7 @@ def test_each_served_model_has_its_own_ranks_and_queue():
     fleet.say(1, hello_of(1, served=SERVED._replace(name="second", paging=paging)))
     fleet.report(1)
     assert [fleet.admit(100, 600).rank for _ in range(3)] == [0, 0, None]
-    assert second.submit(entry := RequestState(fleet.request(100, 600), 0, lease_s=1)) is None
+    assert second.submit(entry := RequestState(fleet.request(100, 600), 0, lease_ttl_s=1)) is None
     fleet.settle()
     assert (entry.state, entry.rank, len(fleet.model.queue)) == ("running", 1, 1)
 
@@ -214,7 +215,7 @@ def test_a_rank_that_is_updated_stays_a_rank_and_is_searched_under_its_own_weigh
         return new_request(next(fleet.core.handles), tokens, 5, root, BLOCK, reuse=True)
 
     def lease():
-        entry = RequestState(request_under(SERVED.model_key), 0, lease_s=1000, scope=Scope(model=SERVED.model_key))
+        entry = RequestState(request_under(SERVED.model_key), 0, lease_ttl_s=1000, scope=Scope(model=SERVED.model_key))
         fleet.model.submit(entry)
         fleet.settle()
         fleet.model.cancel(entry.handle)
@@ -256,3 +257,39 @@ def test_a_lease_is_charged_for_what_its_engine_reports_to_have_generated():
     used, unused = fleet.admit(100, 600), fleet.admit(101, 600)
     fleet.report(0, [(100, 300, 300), (55, 400, 1)], steps=400)
     assert (used.generated, unused.generated) == (300, 0)
+
+
+def test_a_prefetch_that_follows_a_decline_is_answered_and_not_left_open():
+    fleet = Fleet(engines=0)
+    fleet.say(0, hello_of(0)._replace(max_batch_size=1))
+    fleet.report(0, [(10, 1, 5)])
+    entry = fleet.ask(100, 5)
+    keys = entry.with_weights(SERVED.model_key, fleet.core.epochs, BLOCK).keys
+    fleet.core.handle("node", HostReport(1, HostState(), [Change(True, keys)]), 0)
+    fleet.settle()
+    assert entry.scheduling.prefetched and not fleet.core.cache_ops.tasks
+    assert {target for target, _ in fleet.to_hosts} == {"node"}
+
+
+def test_prompts_are_hashed_under_the_new_weights_after_a_rolling_replacement():
+    fleet = Fleet()
+    fleet.say(1, hello_of(1, served=SERVED._replace(model_key=b"new")))
+    assert fleet.model.model_key == SERVED.model_key
+    fleet.say(0, None)
+    assert fleet.model.model_key == b"new"
+
+
+def test_a_lease_whose_request_has_finished_reserves_nothing():
+    fleet = Fleet()
+    fleet.admit(100, 1400)
+    fleet.report(0, [(100, 1, 1399)])
+    fleet.report(0)
+    assert fleet.admit(101, 1400).state == "running"
+
+
+def test_a_request_for_a_large_rank_that_is_down_may_be_tried_again():
+    fleet = Fleet()
+    fleet.say(1, hello_of(1, blocks=200))
+    fleet.say(1, None)
+    kinds = [fleet.model.submit(RequestState(fleet.request(length, 1), 0)).kind for length in (3000, 4000)]
+    assert kinds == ["no_ranks", "too_large"]

@@ -15,7 +15,7 @@ from kvtide.core.pages.slabs import Geometry
 from kvtide.core.protocol.epochs import BY_SALT, PLAIN, Epochs, Scope
 from kvtide.core.protocol.host import Complete, HostReport, HostState, KeyState, PrepareStore, ReleaseSuspended, Stage
 from kvtide.core.protocol.rank import Offer, Outcome, RankReport, RankState
-from kvtide.core.protocol.request import carried_on, new_request
+from kvtide.core.protocol.request import new_request, with_generated
 from kvtide.sim import io
 from simulated import BLOCK, LAYOUT, Sim, tokens
 
@@ -174,7 +174,7 @@ def test_a_request_that_is_sent_again_in_mid_answer_is_not_turned_away_by_a_full
     model = TwoNodes(max_queue=0).model
     fresh = new_request(1, tokens(0, 9), 5, b"", BLOCK, reuse=True)
     assert model.submit(RequestState(fresh, 0)).kind == "queue_full"
-    assert model.submit(RequestState(carried_on(fresh, tokens(1, 2), LAYOUT), 0)) is None
+    assert model.submit(RequestState(with_generated(fresh, tokens(1, 2), LAYOUT), 0)) is None
 
 
 @pytest.mark.parametrize("committed", [False, True])

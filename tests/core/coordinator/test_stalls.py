@@ -94,7 +94,7 @@ def test_under_guaranteed_no_evict_others_pass_a_request_that_an_endless_stream_
 @pytest.mark.parametrize("policy", POLICIES)
 def test_what_fits_beside_a_lease_passes_any_number_of_requests_that_do_not(policy):
     sim = slow(256, policy=policy)
-    lease = sim.submit(tokens(0, 1), 99, lease_s=1000)
+    lease = sim.submit(tokens(0, 1), 99, lease_ttl_s=1000)
     large = [sim.submit(tokens(seed, 10), 160) for seed in range(SCAN_DEPTH + 6)]
     wait(sim, 3)
     assert finishes(sim, sim.submit(tokens(99, 140), 2), 5)  # its demand is the larger, and it fits
@@ -106,7 +106,7 @@ def test_what_fits_beside_a_lease_passes_any_number_of_requests_that_do_not(poli
 
 def test_a_request_that_has_been_passed_is_not_starved_by_those_that_pass_it():
     sim, small = slow(256), []
-    lease = sim.submit(tokens(0, 1), 63, lease_s=1000)
+    lease = sim.submit(tokens(0, 1), 63, lease_ttl_s=1000)
     large = sim.submit(tokens(1, 240), 4)
     for seed in range(40):  # each outlasts the first wait for a rank to empty, and they overlap
         sim.clock.after(seed * 2, lambda seed=seed: large.end or small.append(sim.submit(tokens(seed + 2, 8), 45)))
@@ -121,7 +121,7 @@ def test_a_sequence_that_a_lease_keeps_suspended_does_not_keep_its_rank_idle():
     suspended = sim.submit(tokens(1, 150), 60)
     sim.until(lambda: suspended.tokens)
     sim.model.pause(suspended.request.handle)
-    lease = sim.submit(tokens(0, 1), 127, lease_s=1000)
+    lease = sim.submit(tokens(0, 1), 127, lease_ttl_s=1000)
     sim.until(lambda: lease.end)
     sim.model.resume(suspended.request.handle)
     assert finishes(sim, sim.submit(tokens(2, 10), 4), 6) and not suspended.end
@@ -175,7 +175,7 @@ def test_a_tenant_is_not_charged_for_the_part_of_a_cap_that_it_does_not_use(how)
     sim = Sim(4096, max_batch_size=2, cluster=TENANTS)
     backlog(sim, lambda: sim.clock.now_s > 0.2)
     stops = tuple(sim.expected(sim.request(tokens(0, 10), 1, ANN))) if how in ("stops", "lease used") else ()
-    first = sim.submit(tokens(0, 10), 4000, stops=stops, scope=ANN, lease_s=100 * how.startswith("lease"))
+    first = sim.submit(tokens(0, 10), 4000, stops=stops, scope=ANN, lease_ttl_s=100 * how.startswith("lease"))
     backlog(sim, lambda: sim.entry(first).started)
     if how == "lease used":
         first = sim.submit(tokens(0, 10), 4000, stops=stops, scope=ANN, lease=first.request.handle)
@@ -195,3 +195,15 @@ def test_a_tenant_pays_for_a_long_answer_as_it_is_generated():
     second = sim.submit(tokens(1, 10), 4, scope=ANN)  # nobody else was waiting, so she has no debt
     backlog(sim, lambda: second.tokens)
     assert sum(entry.started for entry in sim.entries.values() if entry.scope == BOB) <= 64 // 24 + 2
+
+
+def test_a_suspended_sequence_that_is_cancelled_does_not_keep_its_rank_closed():
+    sim = Sim(512, 512)
+    clients = [sim.submit(tokens(seed, 160), 300, stops=(1000,)) for seed in range(2)]
+    sim.until(lambda: sim.total("suspensions") and sim.model.queue)
+    (_, suspended), running = next(iter(sim.model.queue)), clients[0]
+    sim.clients[suspended.handle].may_be_cut_short = True
+    sim.model.cancel(suspended.handle)
+    small, cancelled_s = sim.submit(tokens(3, 8), 1), sim.clock.now_s
+    sim.until(lambda: small.end)
+    assert running.end is None and sim.clock.now_s < cancelled_s + 1

@@ -62,7 +62,7 @@ def test_cancelling_at_any_point_of_a_life_frees_everything(report):
 def test_a_look_up_for_a_request_that_is_declined_holds_nothing():
     sim, prompt = Sim(128, 1024), tokens(1, 65)
     sim.push_to_host(prompt)
-    lease = sim.submit(tokens(2, 1), 127, lease_s=20)
+    lease = sim.submit(tokens(2, 1), 127, lease_ttl_s=20)
     waiting = sim.submit(prompt, 1)
     sim.until(lambda: sim.clock.now_s > 5)
     assert lease.end and sim.entry(waiting).state == "waiting"

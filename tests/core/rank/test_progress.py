@@ -146,7 +146,7 @@ def test_a_suspension_moves_only_the_pages_that_are_needed():
 
 def test_a_suspended_sequence_resumes_on_a_rank_that_has_come_free():
     sim = Sim(256, 4096, ranks=2)
-    lease = sim.submit(tokens(0, 1), 255, lease_s=100)
+    lease = sim.submit(tokens(0, 1), 255, lease_ttl_s=100)
     sim.until(lambda: lease.end)
     clients = [sim.submit(tokens(seed, 40), 200) for seed in (1, 2)]
     sim.until(lambda: sim.total("suspensions"))
@@ -159,7 +159,7 @@ def test_a_suspended_sequence_resumes_on_a_rank_that_has_come_free():
 
 def test_a_lease_cannot_be_renewed_past_its_maximum_age():
     sim = Sim(64)
-    lease = sim.submit(tokens(0, 1), 63, lease_s=100)
+    lease = sim.submit(tokens(0, 1), 63, lease_ttl_s=100)
     sim.until(lambda: lease.end)
     entry = sim.model.entries[lease.request.handle]
     assert sim.model.renew(entry.handle, MAX_LEASE_AGE_S) == entry.arrival_s + entry.timing.queued_s + MAX_LEASE_AGE_S
@@ -167,7 +167,7 @@ def test_a_lease_cannot_be_renewed_past_its_maximum_age():
 
 def test_a_request_larger_than_its_lease_is_refused_and_the_lease_stands():
     sim = Sim(128)
-    lease = sim.submit(tokens(0, 1), 63, lease_s=100)
+    lease = sim.submit(tokens(0, 1), 63, lease_ttl_s=100)
     sim.until(lambda: lease.end)
     assert sim.submit(tokens(5, 60), 5, lease=lease.request.handle) is None
     client = sim.submit(tokens(5, 60), 4, lease=lease.request.handle)
@@ -177,14 +177,14 @@ def test_a_request_larger_than_its_lease_is_refused_and_the_lease_stands():
 
 def test_a_backlog_of_leases_is_not_paced():
     sim = Sim(4096)
-    leases = [sim.submit(tokens(seed, 16), 400, lease_s=100) for seed in range(200)]
+    leases = [sim.submit(tokens(seed, 16), 400, lease_ttl_s=100) for seed in range(200)]
     sim.until(lambda: sim.clock.now_s > 1)
     assert sum(bool(lease.end) for lease in leases) == 4096 // 416
 
 
 def test_sequences_do_not_grow_into_a_lease():
     sim = Sim(512, 2048)
-    lease = sim.submit(tokens(0, 8), 200, lease_s=100)
+    lease = sim.submit(tokens(0, 8), 200, lease_ttl_s=100)
     sim.until(lambda: lease.end)
     clients = [sim.submit(tokens(seed, 16), 200) for seed in (1, 2)]
     sim.until(lambda: sim.rank.state().room_bytes < 0 or all(client.end for client in clients))
@@ -193,7 +193,7 @@ def test_sequences_do_not_grow_into_a_lease():
 
 def test_the_rank_that_is_kept_for_a_large_request_is_not_one_with_a_lease():
     sim = Sim(512, ranks=2)
-    lease = sim.submit(tokens(0, 16), 100, lease_s=100)
+    lease = sim.submit(tokens(0, 16), 100, lease_ttl_s=100)
     for seed in range(60):
         sim.clock.after(seed * 0.2, partial(sim.submit, tokens(seed, 30), 40))
     sim.until(lambda: lease.end and sim.clock.now_s > 1)
@@ -204,7 +204,7 @@ def test_the_rank_that_is_kept_for_a_large_request_is_not_one_with_a_lease():
 
 def test_a_cancelled_requests_refusal_does_not_block_one_that_fits():
     sim = Sim(512)
-    sim.submit(tokens(0, 4), 296, lease_s=100)
+    sim.submit(tokens(0, 4), 296, lease_ttl_s=100)
     declined = sim.submit(tokens(1, 16), 220)
     sim.until(lambda: sim.entry(declined).wait)
     sim.cancel(declined)

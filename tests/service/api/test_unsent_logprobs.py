@@ -117,7 +117,7 @@ async def test_an_ended_call_whose_backlog_is_dropped_does_not_pass_for_a_whole_
     call = rig.open()
     rig.generate(call, TOKENS[:9])
     rig.runtime.finish(call, pb.Summary())
-    rig.runtime.break_off([call], "it has stalled")
+    rig.runtime.abort_for_retry([call], "it has stalled")
     assert await rig.read() == pb.MultiplexResponse() and rig.used_bytes == 0
 
 

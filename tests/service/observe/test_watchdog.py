@@ -8,7 +8,7 @@ from simulated import Sim, tokens
 def test_it_says_what_is_waited_for_once_nothing_has_moved_for_a_while(caplog):
     sim, calls = Sim(64), {}
     watchdog = Watchdog(sim.coordinator, calls)
-    lease = sim.submit(tokens(0, 1), 63, lease_s=100)
+    lease = sim.submit(tokens(0, 1), 63, lease_ttl_s=100)
     sim.until(lambda: lease.end)
     for now_s in (0, 2 * STALL_S):
         watchdog.check(now_s)
@@ -44,7 +44,7 @@ def test_a_rank_whose_copy_never_ends_is_down_and_then_hung_though_it_goes_on_st
 def test_it_names_a_request_that_stays_first_in_line_while_others_move(caplog):
     sim, calls = Sim(64), {}
     watchdog = Watchdog(sim.coordinator, calls)
-    sim.submit(tokens(0, 1), 7, lease_s=100)
+    sim.submit(tokens(0, 1), 7, lease_ttl_s=100)
     large = sim.submit(tokens(1, 60), 2)
     calls[large.request.handle] = Call(ResponseStream(), "tenant", request_id="large")
     sim.until(lambda: sim.clock.now_s > BLOCKED_S + 1)

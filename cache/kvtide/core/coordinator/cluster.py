@@ -18,7 +18,7 @@ from kvtide.layout.groups import Layout
 
 MAX_WINDOW = 64
 SMALLER = 0.75  # a request this much smaller than one that was declined is worth an offer
-SILENT_S = 2.0  # a rank that leaves an offer unanswered for this long gets no more
+OFFER_TIMEOUT_S = 2.0  # a rank that leaves an offer unanswered for this long gets no more
 SHORTLIST = 8  # placement scores this many of the least loaded ranks, and as many of those with the longest hits
 
 
@@ -29,7 +29,7 @@ class NodeView:
     disk_tier: Tiers
     incarnation: int = 0  # of its host tier; 0 while there is none
     state: HostState = field(default_factory=HostState)
-    holder: str = ""  # its name in a KeyState: that of the disk, if it has one, since that outlasts the process
+    holder: str = ""  # the id of what stores its KeyState: its disk, or without one its process
     key_state: KeyState = NO_KEY_STATE  # as the host tier had it when it connected
     address: Any = None  # where other host tiers reach it
     pid: int = 0
@@ -50,7 +50,7 @@ class Decline(NamedTuple):
     """What a rank has declined since it last said Ready: the earliest order, and the smallest demand."""
 
     order: Order
-    demand: float  # 0 if a smaller request would fare no better
+    demand: float  # a `Request.demand`, or 0 if the cause was not the size
     wait: WaitReason
 
 
@@ -74,7 +74,7 @@ class RankView:
     decline: Decline | None = None
     ran_short_s: float = -math.inf  # when it last suspended a sequence for want of room
     reserved_for: RequestState | None = None  # no request that is later than this one is offered here
-    suspect: RequestState | None = None  # the last one that it was offered
+    suspect: RequestState | None = None  # the last suspect request that it was offered
 
     @property
     def load(self) -> int:
@@ -90,7 +90,7 @@ class RankView:
         return match.tokens(self.tier), match.tokens(memory), match.tokens(memory | self.node.disk_tier)
 
     def takes_offers(self, now_s: float) -> bool:
-        return not self.state.unavailable and now_s - next(iter(self.offers.values()), now_s) < SILENT_S
+        return not self.state.unavailable and now_s - next(iter(self.offers.values()), now_s) < OFFER_TIMEOUT_S
 
     def might_take(self, order: Order, demand: int) -> bool:
         if self.reserved_for and order > self.reserved_for.order:

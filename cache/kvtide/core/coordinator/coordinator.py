@@ -51,7 +51,7 @@ class Coordinator:
     def is_idle(self, node: str) -> bool:
         """Whether no request runs there, is suspended there, or has a lease there."""
         here = {index for index, rank in self.cluster.ranks.items() if rank.node.name == node}
-        return all(here.isdisjoint((entry.rank, entry.home, entry.pinned)) for entry in self.entries())
+        return all(here.isdisjoint((entry.rank, entry.suspended_on, entry.pinned_rank)) for entry in self.entries())
 
     # Changes to the cluster.
 

@@ -24,8 +24,9 @@ from kvtide.core.protocol.rank import Backlog, Flush, Offer
 from kvtide.core.protocol.request import WaitReason
 
 SCAN_DEPTH = 64  # how many unplaced requests a smaller one may pass
+MAX_VISITED = 512  # requests that a scan goes past for any reason, except in a review
 PREFIX_WAIT_S = 2.0  # for how long a request may wait for the rank that has its prefix, while another is free
-REVIEW_S = 0.5  # between the scans that consider every rank, and look for stalls
+REVIEW_S = 0.5  # between the scans that consider every rank and request, and look for stalls
 BACKLOG_SAMPLE = 32
 NO_BACKLOG = Backlog(0, NO_INTS, NO_INTS, NO_INTS)
 STAGE_AHEAD = 8  # requests at the head of the queue whose prefixes are staged before a rank has room
@@ -37,20 +38,22 @@ class Scan:
 
     now_s: float
     every_rank: bool  # or only a shortlist
+    is_review: bool = False  # then it goes through the whole queue
     ranks: list[RankView] = field(default_factory=list)  # that are still open
     messages: Messages = field(default_factory=list)
     offers: list[tuple[RequestState, Offer]] = field(default_factory=list)
     resuming: dict[RankView, RequestState] = field(default_factory=dict)  # the suspended sequence that each waits for
     blocked: Order | None = None  # of the latest request that every rank had declined
-    passed: int = 0  # new requests that were not placed
-    unplaced_demand: float = math.inf  # the least among them
-    smaller_tokens: int = 0  # what the largest rank holds that is too small for them
+    visited: int = 0
+    unplaced: int = 0  # new requests that were not placed
+    unplaced_demand: float = math.inf  # the smallest `Request.demand` among them
+    smaller_tokens: int = 0  # the capacity of the largest rank that is too small for them
     max_tokens: float = math.inf  # larger ranks are closed
 
     def is_open(self, rank: RankView) -> bool:
         if rank.max_tokens > self.max_tokens or rank in self.resuming or not rank.takes_offers(self.now_s):
             return False
-        # Whatever follows a blocked request is later still, so only a small one could have a rank that has declined.
+        # Behind a blocked request, skip the ranks that have declined for some other reason than size.
         decline = rank.decline
         return not (self.blocked and decline and not decline.demand and self.blocked >= decline.order)
 
@@ -93,9 +96,9 @@ class Dispatcher:
             for entry in list(self._computing.values()):
                 if entry.rank is None or not self._ranks.all[entry.rank].takes_offers(now_s):
                     self.stopped_computing(entry)
-        scan = self._scan(Scan(now_s, every_rank=not self._ranks.are_many))
+        scan = self._scan(Scan(now_s, every_rank=not self._ranks.are_many, is_review=review))
         if review and self._ranks.are_many:
-            scan = self._scan(Scan(now_s, every_rank=True, messages=scan.messages))
+            scan = self._scan(Scan(now_s, every_rank=True, is_review=True, messages=scan.messages))
         if self._fetcher.has_sources:
             self._stage_ahead(scan)
         if review:
@@ -112,11 +115,14 @@ class Dispatcher:
         self._list_open_ranks(scan)
         largest_tokens = max((rank.max_tokens for rank in scan.ranks), default=0)
         for order, entry in self._queue.scan():
+            scan.visited += 1
+            if scan.visited > MAX_VISITED + len(scan.offers) and not scan.is_review:
+                break
             if entry.scheduling.awaits_key in self._computing or self._fetcher.is_staging(entry, scan.now_s):
                 continue
-            if scan.passed >= SCAN_DEPTH:  # only ranks that are too small for those requests stay open
+            if scan.unplaced >= SCAN_DEPTH:  # only ranks that are too small for those requests stay open
                 scan.max_tokens = largest_tokens = scan.smaller_tokens
-                scan.passed = scan.smaller_tokens = 0
+                scan.unplaced = scan.smaller_tokens = 0
                 scan.unplaced_demand = math.inf
                 self._list_open_ranks(scan)
             if not scan.ranks:
@@ -126,7 +132,7 @@ class Dispatcher:
                 continue
             hopeless = entry.request.demand >= scan.unplaced_demand and peak_tokens > scan.smaller_tokens
             if hopeless and entry not in self._stalls.passed:
-                scan.passed += 1
+                scan.unplaced += 1
             else:
                 self._place(scan, order, entry, peak_tokens)
         self._send_offers(scan)
@@ -142,29 +148,30 @@ class Dispatcher:
             entry.refresh_keys(self._epochs, self._footprint.block_size)
         matches: dict[Key | None, Match] = {}
         ranks = scan.ranks if scan.every_rank else self._shortlist_for(scan, entry, matches)
-        fitting = [rank for rank in ranks if self._may_go(entry, rank, peak_tokens)]
-        able = self._stalls.able_ranks(entry, order, fitting, scan.now_s)
-        if any(self._has_window(rank, entry) for rank in able):
-            busy = [] if entry.started else [rank for rank in fitting if rank not in able]
+        # It may run on the `eligible` ranks. Of those, the `busy` have declined one like it, and the `able` have not.
+        eligible = [rank for rank in ranks if self._may_go(entry, rank, peak_tokens)]
+        able = self._stalls.able_ranks(entry, order, eligible, scan.now_s)
+        if any(self._can_take_offer(rank, entry) for rank in able):
+            busy = [] if entry.started else [rank for rank in eligible if rank not in able]
             if self._try_offer(scan, entry, able, busy, matches):
                 return
-        elif entry in self._stalls.passed or not (fitting or entry.resumes_first):
+        elif entry in self._stalls.passed or not (eligible or entry.resumes_first):
             return
-        elif not entry.started and entry.pinned is None and not entry.is_suspect:
+        elif not entry.started and entry.pinned_rank is None and not entry.is_suspect:
             scan.unplaced_demand = min(scan.unplaced_demand, entry.request.demand)
             scan.smaller_tokens = max((rank.max_tokens for rank in ranks if rank.max_tokens < peak_tokens), default=0)
 
         if not entry.resumes_first and entry.scheduling.awaits_key not in self._computing:
-            scan.passed += 1
+            scan.unplaced += 1
         self._flush_if_useful(scan, entry, ranks)
-        if entry.home is not None and entry.resumes_first:
-            home = self._ranks.all[entry.home]
-            if home not in scan.resuming:
-                scan.resuming[home] = entry
+        if entry.suspended_on is not None and entry.resumes_first:
+            its_rank = self._ranks.all[entry.suspended_on]
+            if its_rank not in scan.resuming:
+                scan.resuming[its_rank] = entry
                 self._list_open_ranks(scan)
-        elif fitting and not able:
+        elif eligible and not able:
             if scan.blocked is None and not self._would_overtake_offer(entry):
-                self._stalls.reserve(entry, fitting, scan.now_s)
+                self._stalls.reserve(entry, eligible, scan.now_s)
             scan.blocked = order
             self._list_open_ranks(scan)
 
@@ -176,7 +183,7 @@ class Dispatcher:
 
     def _shortlist_for(self, scan: Scan, entry: RequestState, matches: dict[Key | None, Match]) -> list[RankView]:
         """Return the least loaded ranks, those that the request is tied to, and those with its longest hits."""
-        tied = entry.home, entry.pinned, self._stalls.reserved_rank(entry)
+        tied = entry.suspended_on, entry.pinned_rank, self._stalls.reserved_rank(entry)
         ranks = [self._ranks.all[index] for index in tied if index in self._ranks.all]
         if entry.suspension:
             ranks += self._ranks.all[entry.suspension.rank].node.ranks[:SHORTLIST]
@@ -190,13 +197,13 @@ class Dispatcher:
 
     def _match(self, entry: RequestState, model_key: Key | None, matches: dict[Key | None, Match]) -> Match:
         if model_key not in matches:
-            request = entry.under(model_key, self._epochs, self._footprint.block_size)
+            request = entry.with_weights(model_key, self._epochs, self._footprint.block_size)
             matches[model_key] = self._cluster.directory.match(Prefix.of(request, self._footprint), self._footprint)
         return matches[model_key]
 
     def _option(self, entry: RequestState, rank: RankView, matches: dict[Key | None, Match]) -> Option:
         if computed := entry.request.computed:
-            return Option(rank, computed if rank.index == entry.home else 0, computed, computed)
+            return Option(rank, computed if rank.index == entry.suspended_on else 0, computed, computed)
         return Option(rank, *rank.cached_tokens(self._match(entry, rank.model_key, matches)))
 
     def _choose(
@@ -209,7 +216,7 @@ class Dispatcher:
         else:
             mean_load = sum(option.rank.load for option in options) / len(options)
         choice = self._placement(entry.request, options[: len(able)], options[len(able) :], mean_load)
-        entry.bind(choice.best.rank.model_key, self._epochs, self._footprint.block_size)
+        entry.rekey_for(choice.best.rank.model_key, self._epochs, self._footprint.block_size)
         return choice, max(option.memory_tokens for option in options)
 
     def _try_offer(
@@ -223,14 +230,14 @@ class Dispatcher:
         """Offer the request to its best rank, or begin to stage its prefix there. Returns False if it does neither."""
         choice, best_tokens = self._choose(entry, able, busy, matches)
         option = choice.best
-        if not self._has_window(option.rank, entry):
+        if not self._can_take_offer(option.rank, entry):
             return False
         if self._awaits_rank(entry, choice, scan.now_s) or self._awaits_prefix(entry, option):
             return False
         if self._fetcher.has_sources and self._stage(scan, entry, option.rank, matches):
-            scan.passed += 1
+            scan.unplaced += 1
             return True
-        # Ranks with slow steps may decline it one after another, so that it always has one left to try.
+        # Count it as blocked from now. Ranks with slow steps may never all have declined it at the same time.
         if scan.blocked is None and not scan.offers and (busy or entry.started) and _was_declined(entry):
             self._stalls.blocked(entry, scan.now_s)
         scan.offers.append((entry, self._offer(entry, option, best_tokens, scan.now_s)))
@@ -246,20 +253,20 @@ class Dispatcher:
         entry.offered(rank.index, entry.ticket if keeps_ticket else next(self._tickets), best_tokens)
         rank.offered(entry, now_s)
         self._ranks.changed(rank)
-        if not (entry.started or entry.lease_s):
+        if not (entry.started or entry.lease_ttl_s):
             if entry.hit.access is None:
                 self._hit_stats.begin(entry, now_s)
             # Others wait for all of its prompt, so they must share a good part of it: the first quarter.
             new_keys = self._new_keys(entry, option)
             if new_keys and self._computing.setdefault(key := new_keys[len(new_keys) // 4], entry) is entry:
                 entry.scheduling.computes_key = key
-        skips_host = entry.lease_s or (entry.suspension and entry.suspension.load_failed)
+        skips_host = entry.lease_ttl_s or (entry.suspension and entry.suspension.kv_dropped)
         return Offer(
             entry.request,
             entry.ticket,
             expected_tokens=0 if skips_host else option.memory_tokens,
             started=entry.resumes_first,
-            lease=entry.handle if entry.lease_s else entry.lease,
+            lease=entry.handle if entry.lease_ttl_s else entry.lease,
             passed=passed,
             suspect=entry.is_suspect,
             estimate=(option.device_tokens, option.memory_tokens - option.device_tokens),
@@ -294,12 +301,12 @@ class Dispatcher:
                 matches: dict[Key | None, Match] = {}
                 peak_tokens = entry.request.peak_tokens(self._footprint.layout)
                 ranks = self._ranks.shortlist(scan.now_s) if self._ranks.are_many else self._ranks.all.values()
-                if fitting := [rank for rank in ranks if self._may_go(entry, rank, peak_tokens)]:
-                    self._stage(scan, entry, self._choose(entry, fitting, [], matches)[0].best.rank, matches)
+                if eligible := [rank for rank in ranks if self._may_go(entry, rank, peak_tokens)]:
+                    self._stage(scan, entry, self._choose(entry, eligible, [], matches)[0].best.rank, matches)
 
-    def _has_window(self, rank: RankView, entry: RequestState) -> bool:
-        """Whether to add to its unanswered offers. One to resume costs a look-up, so it should be likely to fit."""
-        if len(rank.offers) >= rank.window:
+    def _can_take_offer(self, rank: RankView, entry: RequestState) -> bool:
+        """Whether to add to the rank's unanswered offers. A resume costs a look-up, so it must be likely to fit."""
+        if entry.lease is None and len(rank.offers) >= rank.window:
             return False
         if not (entry.started and rank.offers):
             return True
@@ -310,7 +317,7 @@ class Dispatcher:
             return False
         if suspension := entry.suspension:
             return rank.index == suspension.rank or (suspension.portable and self._can_migrate_to(entry, rank))
-        allowed = not rank.node.draining if entry.pinned is None else entry.pinned == rank.index
+        allowed = not rank.node.draining if entry.pinned_rank is None else entry.pinned_rank == rank.index
         return allowed and peak_tokens <= rank.max_tokens
 
     def _would_share_blame(self, rank: RankView) -> bool:
@@ -319,7 +326,7 @@ class Dispatcher:
 
     def _can_migrate_to(self, entry: RequestState, rank: RankView) -> bool:
         """A rank that has run short since the suspension would soon suspend it again, so new requests go first."""
-        if entry.home is None or rank.node is not self._ranks.all[entry.home].node:
+        if entry.suspended_on is None or rank.node is not self._ranks.all[entry.suspended_on].node:
             return False
         has_room = rank.ran_short_s < entry.timing.waiting_since_s or not self._queue.has_new_entries()
         return has_room and entry.request.peak_tokens(self._footprint.layout) <= rank.max_tokens
@@ -349,7 +356,7 @@ class Dispatcher:
 
     def _awaits_prefix(self, entry: RequestState, option: Option) -> bool:
         """Whether to wait for a request that is computing much of the same new prefix."""
-        if entry.started or entry.lease or entry.lease_s or not self._computing:
+        if entry.started or entry.lease or entry.lease_ttl_s or not self._computing:
             return False
         entry.scheduling.awaits_key = next(filter(self._computing.__contains__, self._new_keys(entry, option)), None)
         if entry.scheduling.awaits_key:

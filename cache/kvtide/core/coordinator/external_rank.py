@@ -36,9 +36,9 @@ PAUSED = "it is paused"
 
 
 class ExternalRank:
-    """A lease holds room until the engine reports a request with a prompt of the same length, which then counts.
+    """Leases are matched to the engine's requests by the length of the prompt, and a matched one reserves nothing.
 
-    So a frontend passes nothing on to the engine, and requests that come without a lease are counted too.
+    Admission counts the unmatched leases and all of the engine's requests, also those that came without a lease.
     """
 
     def __init__(self, config: RankConfig, incarnation: int, now_s: float) -> None:
@@ -60,7 +60,7 @@ class ExternalRank:
             case Offer():
                 self._offer(message)
             case Backlog():
-                backlog = message._replace(exact=np.full_like(message.left, self._lease_is_exact))
+                backlog = message._replace(exact=np.full_like(message.left, self._lease_has_fixed_length))
                 self._admission.observe(backlog, len(self._load.prompts) + len(self._unused), 0)
             case Cancel(handle):
                 self.leases.pop(handle, None)
@@ -136,7 +136,7 @@ class ExternalRank:
             self._events.append(Declined(request.handle, decision))
 
     @property
-    def _lease_is_exact(self) -> bool:
+    def _lease_has_fixed_length(self) -> bool:
         """A lease does not say whether a token may stop its request. It is taken to be like those that run."""
         return bool(self._load.exact.all())
 
@@ -150,7 +150,7 @@ class ExternalRank:
             for handle, request in self.leases.items()
             if (counts := by_prompt[len(request.tokens)])
         }
-        self._unused = {handle: request for handle, request in self.leases.items() if handle not in generated}
+        self._unused = {handle: request for handle, request in self._unused.items() if handle not in generated}
         return generated
 
     # The `RankFacts` that admission asks for.
@@ -172,7 +172,7 @@ class ExternalRank:
         """An engine recomputes what overflows its pool, so no grant is counted."""
         prompts, generated, left = self._batch(candidate)
         zeros = np.zeros(len(self._unused) + 1, np.int64)
-        may_stop = np.append(self._load.exact, zeros + self._lease_is_exact) == 0
+        may_stop = np.append(self._load.exact, zeros + self._lease_has_fixed_length) == 0
         steps = self._admission.steps_left(generated, left, np.arange(len(left)), may_stop)
         tokens = prompts + generated
         return Projection(GrowthPlan(tokens, tokens + steps, steps, np.append(self._shared_bytes(), zeros)), 0, 0)

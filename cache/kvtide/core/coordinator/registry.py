@@ -69,12 +69,12 @@ class Registry:
         self._core = core
         self._outbox = outbox
         self._by_link: dict[Link, Engine] = {}
-        self._unnamed: set[Engine] = set()  # they have no address, and are not alone
+        self._without_address: set[Engine] = set()  # they have no address, and are not alone
         self._review_at_s = 0.0
 
     def handle(self, node: str, relayed: Relayed, now_s: float) -> None:
         core, link, message = self._core, (node, relayed.engine), relayed.message
-        with self._blaming(link, now_s):
+        with self._dropping_engine_on_error(link, now_s):
             if isinstance(message, EngineReport):
                 if engine := self._by_link.get(link):
                     self._engine_report(engine, message, relayed.clock, now_s)
@@ -115,8 +115,12 @@ class Registry:
 
     def deliver(self, now_s: float) -> bool:
         """Take the messages for external ranks out of the outbox, and act on them. Returns whether there were any."""
-        if not self.engines:
-            return False
+        delivered = False
+        while self.engines and self._deliver_once(now_s):  # an answer may cause further messages
+            delivered = True
+        return delivered
+
+    def _deliver_once(self, now_s: float) -> bool:
         messages, self._outbox.messages = self._outbox.messages, []
         by_engine = defaultdict[Engine, list[Message]](list)
         for target, message in messages:
@@ -127,7 +131,7 @@ class Registry:
             if isinstance(message, EvictionConfig):
                 self._outbox.send(engine.view.node.name, message)
         for engine, its_messages in by_engine.items():
-            with self._blaming(engine.link, now_s):
+            with self._dropping_engine_on_error(engine.link, now_s):
                 for message in its_messages:
                     engine.rank.handle(message)
                 self._rank_report(engine, now_s)
@@ -137,7 +141,7 @@ class Registry:
         self._outbox.notices.append(line)
 
     @contextmanager
-    def _blaming(self, link: Link | None, now_s: float) -> Iterator[None]:
+    def _dropping_engine_on_error(self, link: Link | None, now_s: float) -> Iterator[None]:
         """End one engine's link if what it has said cannot be used, so that the error does not reach the others."""
         try:
             yield
@@ -157,6 +161,7 @@ class Registry:
             if engine.link:
                 self._unlink(engine.link)
             engine.hello = hello
+            engine.requests.clear()  # their ends may have been lost with the link
             self._core.cluster.forget_keys(engine.view)
             self._outbox.keys(TiersReset(engine.view.index))
             self._core.cache_ops.send_eviction_config(engine.view.index)  # its host tier may be new
@@ -225,28 +230,28 @@ class Registry:
         if engine.link:
             self._unlink(engine.link)
         del self.engines[engine.view.index]
-        self._unnamed.discard(engine)
+        self._without_address.discard(engine)
         self._core.rank_lost(engine.view.index, now_s, lambda _: np.empty(0, np.uint32))
         self._check_addresses(engine.model)
+        _follow_weights(engine.model)
 
     def _check_addresses(self, model: ServedModel) -> None:
         """A lease without an address is of use only if one server has all the ranks."""
         engines = [engine for engine in self.engines.values() if engine.model is model]
         one_server = all(ranks == 1 for ranks in Counter(engine.hello.dp_rank for engine in engines).values())
-        unnamed = {engine for engine in engines if not (engine.hello.address or one_server)}
-        for engine in unnamed - self._unnamed:
+        without_address = {engine for engine in engines if not (engine.hello.address or one_server)}
+        for engine in without_address - self._without_address:
             self._log(LogLine("WARNING", f"rank {engine.view.index} gets no leases: {NO_ADDRESS}"))
-        self._unnamed = self._unnamed.difference(engines) | unnamed
-        model.no_ranks = f"no rank gets leases: {NO_ADDRESS}." if engines and len(unnamed) == len(engines) else ""
+        self._without_address = self._without_address.difference(engines) | without_address
+        model.no_ranks = (
+            f"no rank gets leases: {NO_ADDRESS}." if engines and len(without_address) == len(engines) else ""
+        )
         self._review_at_s = 0.0
 
     def _set_model_key(self, engine: Engine, model_key: bytes) -> None:
-        """New prompts are hashed under the key of some rank, so that most of them are hashed only once."""
-        model = engine.model
         if engine.view.model_key != model_key:
             engine.view.model_key = model_key
-            if all(rank.model_key != model.model_key for rank in model.ranks.all.values()):
-                model.model_key = model_key
+            _follow_weights(engine.model)
 
     def _engine_report(self, engine: Engine, report: EngineReport, clock: int, now_s: float) -> None:
         engine.has_reported = True
@@ -262,7 +267,9 @@ class Registry:
         self._rank_report(engine, now_s, report.changes)
 
     def _rank_report(self, engine: Engine, now_s: float, changes: Sequence[Change] = ()) -> None:
-        unavailable = NO_ADDRESS if engine in self._unnamed else "" if engine.has_reported else "its link is down"
+        unavailable = (
+            NO_ADDRESS if engine in self._without_address else "" if engine.has_reported else "its link is down"
+        )
         self._core.handle(engine.view.index, engine.rank.report(now_s, changes, unavailable), now_s)
 
     def _request_started(self, engine: Engine, event: RequestStarted, now_s: float) -> None:
@@ -293,6 +300,13 @@ class Registry:
             bonus = entry.hit.access.eviction_bonus
             order = bonus.evict_order(0, 0, len(keys), event.generated)
             self._outbox.send(engine.view.node.name, Touch(keys, order, bonus.known_blocks, bonus.clock))
+
+
+def _follow_weights(model: ServedModel) -> None:
+    """Have new prompts hashed under the key of some rank, so that most of them are hashed only once."""
+    keys = [rank.model_key for rank in model.ranks.all.values() if rank.model_key]
+    if keys and model.model_key not in keys:
+        model.model_key = keys[-1]
 
 
 def _process(hello: EngineHello) -> tuple[int, int]:

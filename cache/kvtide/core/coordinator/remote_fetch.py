@@ -36,7 +36,7 @@ class RemoteFetcher:
         Returns None if the request need not wait, and otherwise what to send to the node, if it can take more now.
         """
         node = rank.node
-        if entry.suspension and entry.suspension.load_failed:
+        if entry.suspension and entry.suspension.kv_dropped:
             return None
         if entry.request.computed or not node.state.host.total or entry.hit.staged_at(node.name):
             return None

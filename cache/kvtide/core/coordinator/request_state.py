@@ -1,4 +1,4 @@
-"""The coordinator's record of a request. Only the methods in this file change it.
+"""The coordinator's record of a request. Apart from `Scheduling`, only the methods in this file change it.
 
 waiting --offered--> offered --accepted--> running --ended
    ^                    |                     |
@@ -17,7 +17,7 @@ from kvtide.core.pages.labels import DEAD
 from kvtide.core.policy.eviction import PromptAccess
 from kvtide.core.protocol.epochs import PLAIN, Epochs, Scope
 from kvtide.core.protocol.rank import Accepted, Suspended
-from kvtide.core.protocol.request import TRIAL_TOKENS, Request, WaitReason, carried_on
+from kvtide.core.protocol.request import TRIAL_TOKENS, Request, WaitReason, with_generated
 from kvtide.layout.groups import Layout
 
 AGING_S = 1.0  # one point of priority is worth this much waiting, so nothing waits for ever
@@ -59,7 +59,7 @@ class Hit:
 @dataclass(slots=True)
 class Suspension:
     rank: int
-    load_failed: bool  # so the host tier is not tried again
+    kv_dropped: bool  # so the host tier is not tried again
     portable: bool = False  # it has no page left on the device, and so can resume on another rank of the node
     flushing: bool = False  # the rank has been told to make it so
 
@@ -74,7 +74,7 @@ class Timing:
 
 @dataclass(slots=True)
 class Scheduling:
-    """The notes that the queue and the dispatcher keep on a request. They alone write these."""
+    """The notes that the queue, the dispatcher and the served model keep on a request, and write themselves."""
 
     turn: float | None = None  # its place in the fair queue, if there are several tenants
     paid_tokens: int | None = None  # of its answer, that its tenant has been charged for. None until it starts
@@ -94,15 +94,15 @@ class RequestState:
     arrival_s: float
     priority: int = 0
     deadline_s: float = math.inf
-    lease_s: float = 0.0  # if set, it asks only for a lease of this term
-    lease: int | None = None  # the handle of the lease whose room it takes
+    lease_ttl_s: float = 0.0  # if set, it is a request for a lease, and not for generation
+    lease: int | None = None  # the handle of an earlier lease, whose room this request takes
     scope: Scope = PLAIN
 
     state: Literal["waiting", "offered", "running", "paused"] = "waiting"
     rank: int | None = None  # where it is offered or running
-    pinned: int | None = None  # the rank that has its lease
+    pinned_rank: int | None = None  # the rank that has its lease
     ticket: int = 0
-    started: bool = False  # it has been admitted, so its ticket is fixed
+    started: bool = False  # a rank has accepted it at some time
     requeued_s: float | None = None  # if set, it has given up its ticket, and waits like a request that came then
     pause: bool = False  # the caller has asked for it to be suspended
     stale: bool = False  # its scope has been invalidated since its keys were made
@@ -120,13 +120,13 @@ class RequestState:
         return self.request.handle
 
     @property
-    def home(self) -> int | None:
+    def suspended_on(self) -> int | None:
         """The rank on which it is suspended."""
         return self.suspension.rank if self.suspension else None
 
     @property
     def is_suspect(self) -> bool:
-        return self.losses >= SUSPECT_LOSSES and not self.lease_s
+        return self.losses >= SUSPECT_LOSSES and not self.lease_ttl_s
 
     @property
     def aged_s(self) -> float:
@@ -150,7 +150,7 @@ class RequestState:
         self.timing.waiting_since_s = self.arrival_s
         self.generated = self.request.generated
         if lease:
-            self.pinned = lease.rank
+            self.pinned_rank = lease.rank
             self.scheduling.paid_tokens = lease.scheduling.paid_tokens
 
     def waits_for(self, wait: WaitReason | None) -> None:
@@ -173,7 +173,7 @@ class RequestState:
                 self._found(event, node)
         self.state = "running"
         self.started = True
-        self.requeued_s = self.suspension = self.lease = self.pinned = self.wait = None
+        self.requeued_s = self.suspension = self.lease = self.pinned_rank = self.wait = None
 
     def progressed(self, generated: int) -> None:
         if generated >= self.request.generated + TRIAL_TOKENS:
@@ -183,10 +183,10 @@ class RequestState:
     def suspended(self, event: Suspended, rank: int, now_s: float) -> None:
         self.request = event.request
         self.requeued_s = now_s if event.preempted else None
-        self.suspension = Suspension(rank, event.load_failed)
+        self.suspension = Suspension(rank, event.kv_dropped)
         self.timing.waiting_since_s = now_s
         self.wait = event.wait or self.wait
-        if not event.load_failed:
+        if not event.kv_dropped:
             self.timing.suspensions += 1
         elif not self.request.computed:
             self.hit.failed_tokens = self.hit.tokens
@@ -204,16 +204,16 @@ class RequestState:
 
     def rank_lost(self, rank: int) -> None:
         """Forget a rank on which it was offered, running, suspended or leased."""
-        if self.home == rank:
+        if self.suspended_on == rank:
             self.suspension = None
-        if self.pinned == rank:
-            self.pinned = self.lease = None
+        if self.pinned_rank == rank:
+            self.pinned_rank = self.lease = None
         if self.rank == rank:
             self.losses += 1
 
     def restart_from(self, generated: Tokens, layout: Layout, now_s: float) -> None:
         """Go on from the tokens that its caller has received, after its KV was lost."""
-        self.request = carried_on(self.request, generated, layout)
+        self.request = with_generated(self.request, generated, layout)
         self.timing.waiting_since_s = now_s
 
     def set_pause(self, *, pause: bool) -> None:
@@ -251,16 +251,16 @@ class RequestState:
             self._keys_by_root[root] = chain(root, request.tokens[: len(request.keys) * block_size], block_size)
         return request._replace(root=root, keys=self._keys_by_root[root])
 
-    def under(self, model_key: Key | None, epochs: Epochs, block_size: int) -> Request:
+    def with_weights(self, model_key: Key | None, epochs: Epochs, block_size: int) -> Request:
         """Return the request with the keys that it has on a rank with these weights."""
         if model_key is None or model_key == self.scope.model:
             return self.request
         return self.with_root(epochs.root(self.scope._replace(model=model_key)), block_size)
 
-    def bind(self, model_key: Key | None, epochs: Epochs, block_size: int) -> None:
+    def rekey_for(self, model_key: Key | None, epochs: Epochs, block_size: int) -> None:
         """Take the keys of the rank that it is about to be offered to."""
         if model_key is not None:
-            self.request = self.under(model_key, epochs, block_size)
+            self.request = self.with_weights(model_key, epochs, block_size)
             self.scope = self.scope._replace(model=model_key)
 
     def accessed(self, access: PromptAccess) -> None:

@@ -107,14 +107,16 @@ class ServedModel:
         self._outbox = shared.outbox
         parts = shared.cluster, self.ranks, self.queue, self.stalls, self.hit_stats, shared.epochs, config.placement
         self._dispatcher = Dispatcher(footprint, *parts, count(shared.incarnation), config.expert_parallel)
-        self._idle: set[int] = set()  # granted leases and paused requests, which wait for nothing
+        self._leases_and_paused: set[int] = set()  # these wait for nothing
         self._with_lease: list[RequestState] = []  # submitted since the last poll
         self._deadlines: list[tuple[float, int]] = []  # a heap, with stale items
+        self._lost_tokens = 0  # the capacity of the last rank to be lost that was larger than all others
+        self._lost_s = -math.inf
         self._check_fit_at_s = self._resize_at_s = 0.0
 
     @property
     def has_work(self) -> bool:
-        return len(self.entries) > len(self._idle)
+        return len(self.entries) > len(self._leases_and_paused)
 
     @property
     def next_deadline_s(self) -> float:
@@ -130,7 +132,7 @@ class ServedModel:
             return refusal
         if lease:
             del self.entries[lease.handle]
-            self._idle.remove(lease.handle)
+            self._leases_and_paused.remove(lease.handle)
             self._with_lease.append(entry)
         entry.submitted(lease)
         self.entries[entry.handle] = entry
@@ -146,15 +148,16 @@ class ServedModel:
     def renew(self, handle: int, now_s: float) -> float | None:
         """Give a lease its term again, up to its maximum age. Returns when it ends, or None if it already has."""
         entry = self.entries.get(handle)
-        if entry is None or not entry.lease_s or entry.state != "running":
+        if entry is None or not entry.lease_ttl_s or entry.state != "running":
             return None
         granted_s = entry.arrival_s + entry.timing.queued_s
-        entry.renewed(min(now_s + entry.lease_s, granted_s + MAX_LEASE_AGE_S))
+        entry.renewed(min(now_s + entry.lease_ttl_s, granted_s + MAX_LEASE_AGE_S))
         self._watch_deadline(entry)
         return entry.deadline_s
 
     def pause(self, handle: int) -> None:
-        entry = self.entries[handle]
+        if (entry := self.entries.get(handle)) is None:
+            return
         entry.set_pause(pause=True)
         self._tell_ranks(entry, Pause(handle))
         if entry.state == "waiting":
@@ -162,10 +165,11 @@ class ServedModel:
             self._wait(entry)
 
     def resume(self, handle: int) -> None:
-        entry = self.entries[handle]
+        if (entry := self.entries.get(handle)) is None:
+            return
         entry.set_pause(pause=False)
         if entry.state == "paused":
-            self._idle.remove(handle)
+            self._leases_and_paused.remove(handle)
             self._wait(entry)
 
     def best_hit(self, keys: list[Key]) -> tuple[RankView | None, int]:
@@ -205,7 +209,9 @@ class ServedModel:
     def rank_lost(self, rank: RankView, now_s: float, generated: Callable[[int], Tokens]) -> None:
         """Put a dead rank's requests back in the queue. `generated` returns all that a handle has yielded."""
         index = rank.index
-        for entry in [entry for entry in self.entries.values() if index in (entry.rank, entry.home, entry.pinned)]:
+        for entry in [
+            entry for entry in self.entries.values() if index in (entry.rank, entry.suspended_on, entry.pinned_rank)
+        ]:
             if entry.state == "waiting":
                 self.queue.remove(entry)
             was_running = entry.rank == index and entry.state == "running"
@@ -219,12 +225,15 @@ class ServedModel:
                 self._end(entry, "stop" if request.stopped else "length")
             elif was_running and request.discarded:
                 self._end(entry, "failed", cause=SHIFTED_KV_LOST)
-            elif entry.losses >= MAX_LOSSES or (was_running and entry.lease_s):
+            elif entry.losses >= MAX_LOSSES or (was_running and entry.lease_ttl_s):
                 self._end(entry, "failed", cause=RANKS_DIED)
             elif entry.rank in (index, None):
                 self._wait(entry)
         self.stalls.rank_lost(rank)
         self.ranks.remove(rank)
+        if self.ranks.largest and rank.max_tokens > self.ranks.largest.max_tokens:
+            self._lost_tokens = rank.max_tokens
+            self._lost_s = now_s
         self.tiers_resized()
 
     def tiers_resized(self) -> None:
@@ -246,10 +255,10 @@ class ServedModel:
             self.resize_eviction(now_s)
             self._outbox.messages += self._dispatcher.run(now_s)
         while self._with_lease:
-            # A lease that has been used no longer expires, so it must not hold room while its request waits.
+            # Release the lease of a request that was not offered just now. Nothing else would ever end it.
             entry = self._with_lease.pop()
-            if entry.state != "offered" and entry.lease is not None and entry.pinned is not None:
-                self._outbox.send(entry.pinned, Cancel(entry.lease))
+            if entry.state != "offered" and entry.lease is not None and entry.pinned_rank is not None:
+                self._outbox.send(entry.pinned_rank, Cancel(entry.lease))
 
     def _check(self, entry: RequestState, lease: RequestState | None) -> Refusal | None:
         rank, layout = self.ranks.largest, self.footprint.layout
@@ -258,7 +267,7 @@ class ServedModel:
         if entry.request.discarded:
             return Refusal("kv_lost", SHIFTED_KV_LOST)
         if entry.lease is not None:
-            if lease is None or not lease.lease_s or lease.state != "running" or lease.rank is None:
+            if lease is None or not lease.lease_ttl_s or lease.state != "running" or lease.rank is None:
                 return Refusal("no_lease", NO_LEASE)
             asked, leased = entry.request.peak_tokens(layout), lease.request.peak_tokens(layout)
             if asked > leased:
@@ -266,8 +275,10 @@ class ServedModel:
                 return Refusal("beyond_lease", message)
             rank = self.ranks.all[lease.rank]
         if problem := check_fits(entry.request, layout, rank.index, rank.max_tokens):
+            if entry.arrival_s < self._lost_s + MAX_UNFIT_S and entry.request.peak_tokens(layout) <= self._lost_tokens:
+                return Refusal("no_ranks", "the rank that is large enough for this request is down. Try again later.")
             return Refusal("too_large", problem)
-        is_new = not (lease or entry.request.generated)  # one that is sent again goes on
+        is_new = not (lease or entry.request.generated)  # a resent request skips the limit
         if is_new and self.queue.is_full(entry, self._shared.config.max_queue):
             waiting = len(self.queue)
             return Refusal("queue_full", f"{waiting:,} requests are waiting, which is --max-queue. Try again later.")
@@ -278,7 +289,7 @@ class ServedModel:
         largest = self.ranks.largest
         largest_tokens = largest.max_tokens if largest and not largest.node.draining else 0
         tokens = entry.request.peak_tokens(self.footprint.layout)
-        unfit = tokens > largest_tokens and entry.home is None and entry.pinned is None
+        unfit = tokens > largest_tokens and entry.suspended_on is None and entry.pinned_rank is None
         return WaitReason("rank", tokens, largest_tokens) if unfit else None
 
     def _check_fit(self, now_s: float) -> None:
@@ -313,7 +324,7 @@ class ServedModel:
                     rank.ran_short_s = now_s
                     rank.declined(entry.order, 0, wait)
                 self._wait(entry)
-            case Portable() if entry.home == rank.index:
+            case Portable() if entry.suspended_on == rank.index:
                 entry.became_portable()
             case Finished(reason=reason, generated=generated):
                 self._end(entry, reason, generated)
@@ -324,13 +335,13 @@ class ServedModel:
         self._offer_answered(entry)
         self.stalls.forget(entry)
         rank.accepted()
-        if entry.home is not None and entry.home != rank.index:
+        if entry.suspended_on is not None and entry.suspended_on != rank.index:
             self._shared.counters["migrations"] += 1
-            self._outbox.send(entry.home, Cancel(entry.handle))
+            self._outbox.send(entry.suspended_on, Cancel(entry.handle))
         self.queue.charge(entry)
         entry.accepted(event, rank.node.name, now_s)
-        if entry.lease_s:
-            self._idle.add(entry.handle)
+        if entry.lease_ttl_s:
+            self._leases_and_paused.add(entry.handle)
             self.renew(entry.handle, now_s)
         self._outbox.notices.append(Started(entry, rank.index))
 
@@ -362,12 +373,12 @@ class ServedModel:
         entry.wait_again()
         if entry.pause:
             self.stalls.forget(entry)
-            self._idle.add(entry.handle)
+            self._leases_and_paused.add(entry.handle)
         else:
             self.queue.add(entry)
 
     def _tell_ranks(self, entry: RequestState, message: Cancel | Pause) -> None:
-        for index in {entry.rank, entry.home}:
+        for index in {entry.rank, entry.suspended_on}:
             if index is not None:
                 self._outbox.send(index, message)
 
@@ -378,7 +389,7 @@ class ServedModel:
         self._dispatcher.stopped_computing(entry)
         self.stalls.forget(entry)
         del self.entries[entry.handle]
-        self._idle.discard(entry.handle)
+        self._leases_and_paused.discard(entry.handle)
         entry.ended(generated)
         self.queue.settle(entry)
         self._shared.cache_ops.retention.released(entry)

@@ -65,9 +65,9 @@ class StallBreaker:
         return any(
             len(entry.request.tokens) >= len(other.request.tokens)
             and entry.request.left >= other.request.left
-            and bool(entry.lease_s) == bool(other.lease_s)
+            and bool(entry.lease_ttl_s) == bool(other.lease_ttl_s)
             for other in self.passed
-            if other.home is None and other.pinned is None and other.order < entry.order
+            if other.suspended_on is None and other.pinned_rank is None and other.order < entry.order
         )
 
     def blocked(self, entry: RequestState, now_s: float) -> float:
@@ -127,7 +127,7 @@ class StallBreaker:
             decline = rank.decline
             if (
                 decline
-                and decline.demand
+                and decline.wait.cause in PASSABLE
                 and not (rank.offers or decline.order in self._queue or decline.order in offered)
             ):
                 rank.decline = None
@@ -150,7 +150,7 @@ class StallBreaker:
             if state.endless and state.preempts:
                 stall.fewest = 0  # so that the next one follows without a new wait, if it has to
                 messages.append((rank.index, Preempt()))
-            elif entry.resumes_first and entry.home is not None:
+            elif entry.resumes_first and entry.suspended_on is not None:
                 if not state.running or state.room_bytes * IDLE_SHARE >= state.device.total:
                     self._queue.remove(entry)
                     entry.gave_up_ticket()

@@ -13,7 +13,7 @@ from kvtide.core.protocol.rank import Backlog
 from kvtide.core.protocol.request import WaitReason
 
 GRANT_SHARE = 0.95  # of the grant that the projection counts: suspension starts early, and moves pages in batches
-PACE = 0.995  # of the pool's byte-steps; at 1.0 any delay leaves a gap that the projection then has to wait out
+PACE = 0.995  # of the pool's byte-steps (bytes held x steps). At 1.0 no delay could ever be made up
 LOW_FILL = 0.75  # requests that would fill less of the pool than this if they started together are paced
 
 Candidate_contra = TypeVar("Candidate_contra", contravariant=True)

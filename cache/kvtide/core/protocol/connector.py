@@ -58,7 +58,7 @@ class ModelInfo(NamedTuple):
     tokenizer: bytes = b""  # a digest of its vocabulary
 
 
-# From a connector to its host tier, beside PrepareStore, PrepareLoad and Complete. Eviction orders count from now.
+# From a connector to its host tier, beside those in host.py. A store's eviction order counts from the tier's clock.
 
 
 class Attach(NamedTuple):
@@ -74,7 +74,7 @@ class Touch(NamedTuple):
 
     keys: list[Key]
     evict_order: Ints  # counted from now
-    known_blocks: int  # the first so many are others' too, so their order only rises
+    known_blocks: int  # the first so many are shared with other requests, so their order only rises
     clock: int = 0
 
 

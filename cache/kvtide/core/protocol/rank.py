@@ -128,7 +128,7 @@ class Prefilled(NamedTuple):
 class Suspended(NamedTuple):
     request: Request
     wait: WaitReason | None = None  # set if it was for lack of room, and then the rank will send Ready
-    load_failed: bool = False
+    kv_dropped: bool = False  # after a failed load or step, so it must not be looked up in the host tier again
     preempted: bool = False  # after a Preempt: it goes to the back of the queue
 
     @property

@@ -106,7 +106,7 @@ def check_fits(request: Request, layout: Layout, rank: int, max_tokens: int) -> 
     return None
 
 
-def carried_on(request: Request, generated: Tokens, layout: Layout) -> Request:
+def with_generated(request: Request, generated: Tokens, layout: Layout) -> Request:
     """The request after all these tokens, of which it may have some already. Its KV is whatever a look-up finds."""
     new = generated[request.generated :]
     tokens, keys = np.concatenate([request.tokens, new]), request.keys

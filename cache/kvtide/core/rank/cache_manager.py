@@ -19,7 +19,7 @@ from kvtide.core.rank.onboard import Onboarding
 
 
 class Actions(NamedTuple):
-    """What the shell must do, in this order."""
+    """What the driver must do, in this order."""
 
     effects: list[Effect]  # apply these to the pool's bytes
     copies: list[Copy]  # submit these to the mover
@@ -92,7 +92,8 @@ class CacheManager:
         While `onboarding.missing_bytes` is set, the copy waits for that much room, which the caller must make.
         """
         if onboarding.missing_bytes:
-            if self.tables.fill(sequence.row, onboarding.missing, evict=self.offloader.evicts):
+            shortfall = self.tables.fill(sequence.row, onboarding.missing, evict=self.offloader.evicts)
+            if shortfall:
                 return None
             onboarding.copy(self.tables.tables[:, sequence.row])
         if not onboarding.copying:

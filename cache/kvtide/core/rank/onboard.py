@@ -20,7 +20,7 @@ class Onboarding:
 
     def __init__(self, prefix: Prefix, expected_tokens: int, tables: BlockTables, host_client: HostClient) -> None:
         self.prefix = prefix
-        self.expected_tokens = min(expected_tokens, prefix.tokens)  # a shorter hit is looked up in the host tier
+        self.expected_tokens = min(expected_tokens, prefix.tokens)  # if the device has fewer, ask the host tier
         self.tokens = 0  # the length of the hit
         self.host_tokens = 0  # the host tier's share of the hit, by bytes
         self.missing: Flags = NO_FLAGS  # [groups, blocks] the pages of the hit that only the host tier has

@@ -36,7 +36,7 @@ class CoordinatorChanged(NamedTuple):
 
 
 class AddCounts(NamedTuple):
-    """Add what the shell has measured to the rank's counters."""
+    """Add what the driver has measured to the rank's counters."""
 
     counts: dict[str, int]
 
@@ -45,9 +45,9 @@ RankInput = ToRank | HostInput | CoordinatorChanged | AddCounts
 
 
 class Rank:
-    """The shell passes messages to `handle`, carries out the `Actions` of `schedule`, and `commit`s each batch.
+    """The driver passes messages to `handle`, carries out the `Actions` of `schedule`, and `commit`s each batch.
 
-    Nothing may come between `schedule` and `commit`, unless `config.async_scheduling` is set. Then the shell may
+    Nothing may come between `schedule` and `commit`, unless `config.async_scheduling` is set. Then the driver may
     handle messages and schedule one more step once it has launched the batch. The device must run batches, effects
     and copies in the order of their launch, as a CUDA stream does: only that makes it safe to free or move a page
     of a step in flight.
@@ -130,7 +130,7 @@ class Rank:
         return self.cache.take_actions(self._report(idle=batch is None), batch)
 
     def poll(self) -> Actions:
-        """Return what a commit has left to do, for a shell that does not want to wait for the next `schedule`."""
+        """Return what a commit has left to do, for a driver that does not want to wait for the next `schedule`."""
         return self.cache.take_actions(self._report(idle=False))
 
     def commit(self, batch: Batch, sampled: Sampled) -> Output:
@@ -374,7 +374,7 @@ class Rank:
         """Send a sequence back to the coordinator's queue, and keep none of its pages."""
         self._remove(sequence)
         self._offloader.suspend_without_pages(sequence, self.active.ticket.item(sequence.row), [])
-        self._events.append(Suspended(request, load_failed=True))
+        self._events.append(Suspended(request, kv_dropped=True))
         self.admitter.declines.ready()
 
     def _note_full(self, rows: Ints) -> None:

@@ -129,7 +129,7 @@ class KVTideStorage(HiCacheStorage):  # type: ignore[misc]
     set = batch_get = batch_set = get
 
     def _is_cleared(self, session: Session) -> bool:
-        """Whether the last `clear` has taken effect. It asks again after any other KeyState, as a new coordinator's."""
+        """Whether the last `clear` has taken effect. It is sent again, since the coordinator may be new."""
         now, before = session.key_context, self._cleared_from
         if self._clearing and now is not before:
             if before and now.epochs.root(Scope()) != before.epochs.root(Scope()):

@@ -16,9 +16,8 @@ from kvtide_service.connectors.vllm.keys import RequestKeys, known_digest
 from kvtide_service.connectors.vllm.sequence import Sequence
 
 REPORT_S = 0.05
-LINGER_S = (
-    0.25  # a request's end sets its blocks' eviction order, so it is sent only once its last stores should have landed
-)
+# A request's end sets its blocks' eviction order, so it is sent only once its last stores should have landed.
+LINGER_S = 0.25
 
 
 class Reporter:
@@ -26,8 +25,8 @@ class Reporter:
         self, hello: EngineHello, sequences: dict[str, Sequence], device: Device, keys: RequestKeys, hooks: EngineHooks
     ) -> None:
         self.counters: Counter[str] = Counter()
-        self.began: deque[RequestStarted] = deque()
-        self.left: deque[tuple[float, RequestFinished]] = deque()  # with when
+        self.started: deque[RequestStarted] = deque()
+        self.finished: deque[tuple[float, RequestFinished]] = deque()  # with when
         self._hello, self._sequences, self._device, self._keys = hello, sequences, device, keys
         self._hooks = hooks
         self._told: object = None
@@ -38,9 +37,9 @@ class Reporter:
         while True:
             session, changes = client.session, self._device.take_changes()
             model_key = self._keys.model_key
-            events: list[RequestStarted | RequestFinished] = [self.began.popleft() for _ in range(len(self.began))]
-            while self.left and self.left[0][0] < time.monotonic() - LINGER_S:
-                events.append(self.left.popleft()[1])
+            events: list[RequestStarted | RequestFinished] = [self.started.popleft() for _ in range(len(self.started))]
+            while self.finished and self.finished[0][0] < time.monotonic() - LINGER_S:
+                events.append(self.finished.popleft()[1])
             if session and not (session.greeted and session is last):
                 session.greeted, self._told, self._told_adapters = True, None, {}
                 session.send(self._hello._replace(served=self._hello.served._replace(model_key=model_key)))

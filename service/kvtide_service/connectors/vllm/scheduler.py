@@ -33,7 +33,7 @@ from kvtide_service.connectors.vllm.settings import describe
 
 GRACE_S = 0.001  # a tier that is well answers within this, so a miss need not cost its request a step
 IDLE_GRACE_S = 0.02  # with nothing else to run, empty steps would only keep the answer from being read
-# In one step, since each holds slots. With more requests than this waiting, a new one's is left until its turn comes.
+# Host look-ups in one step, since each pins slots. With more requests waiting, a new one is looked up only in its turn.
 MAX_LOOKUPS = 64
 
 
@@ -166,9 +166,9 @@ class SchedulerSide:
             if not sequence.announced:
                 self._announce(sequence)
             if full > sequence.noted:
-                self._note(sequence, range(sequence.noted, full), storing and sequence.shared)
+                self._record_blocks(sequence, range(sequence.noted, full), storing and sequence.shared)
                 sequence.noted = full
-        self._note_states(step.kv_connector_block_state.boundary_state_offloads, storing)
+        self._record_states(step.kv_connector_block_state.boundary_state_offloads, storing)
         self._reporter.counters["steps"] += bool(step.num_scheduled_tokens)
         if not self._flushed:
             self._flush()
@@ -191,7 +191,7 @@ class SchedulerSide:
             could_stop = not exact and request.status.name in ("FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED")
             keys = sequence.keys[request.num_prompt_tokens // self._size :] if sequence.shared else []
             finished = RequestFinished(sequence.handle, generated, could_stop, keys)
-            self._reporter.left.append((time.monotonic(), finished))
+            self._reporter.finished.append((time.monotonic(), finished))
 
     def _follow_weights(self, parameters: Key | None) -> None:
         if self._keys.follow_weights(parameters):
@@ -231,7 +231,7 @@ class SchedulerSide:
                     block = Block(sequence.keys[depth], number, page.block_id, depth, sequence.label)
                     yield block, page.block_hash is not None
 
-    def _note(self, sequence: Sequence, depths: range, storing: bool) -> None:
+    def _record_blocks(self, sequence: Sequence, depths: range, storing: bool) -> None:
         """Of a window, only what vLLM would keep itself is stored: no hit ends anywhere else."""
         sequence.extend(depths.stop, self._size)
         for block, kept in self._blocks(sequence, depths):
@@ -241,7 +241,7 @@ class SchedulerSide:
             if storing and (kind == "full" or (kept and kind != "state")):
                 self._orders.stores.append(block)
 
-    def _note_states(self, offered: dict[str, list[tuple[int, int, int]]], storing: bool) -> None:
+    def _record_states(self, offered: dict[str, list[tuple[int, int, int]]], storing: bool) -> None:
         """A recurrent state's place in the table does not say which tokens it has seen, so vLLM names each."""
         for request_id, states in offered.items():
             if not (storing and (sequence := self._sequences.get(request_id)) and sequence.shared):
@@ -261,4 +261,4 @@ class SchedulerSide:
             keys = sequence.keys[:blocks] if sequence.shared else []
             asked = Request(sequence.handle, tokens, sequence.max_tokens, sequence.root, keys, label=sequence.label)
             hits = sequence.device_tokens, sequence.host_tokens, sequence.failed_tokens
-            self._reporter.began.append(RequestStarted(asked, sequence.scope.salt, sequence.scope.adapter, *hits))
+            self._reporter.started.append(RequestStarted(asked, sequence.scope.salt, sequence.scope.adapter, *hits))

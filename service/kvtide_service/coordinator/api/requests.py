@@ -94,7 +94,7 @@ class RequestMethods:
         scope = runtime.rules.scope(caller.tenant, request.prompt)
         asked = runtime.rules.request(next(runtime.core.handles), scope, request.prompt, request.max_new_tokens)
         entry = RequestState(
-            asked, call.arrival_s, request.priority, lease_s=request.ttl_s or DEFAULT_LEASE_S, scope=scope
+            asked, call.arrival_s, request.priority, lease_ttl_s=request.ttl_s or DEFAULT_LEASE_S, scope=scope
         )
         runtime.submit(call, entry)
         tokenizer = runtime.rules.tokenizer_identity
@@ -132,7 +132,7 @@ class RequestMethods:
         return pb.Empty()
 
     async def _write(self, caller: Caller, message: Message, calls: Iterable[Call]) -> None:
-        timer = asyncio.get_running_loop().call_later(STALLED_READER_S, self._runtime.break_off, calls, NOT_READ)
+        timer = asyncio.get_running_loop().call_later(STALLED_READER_S, self._runtime.abort_for_retry, calls, NOT_READ)
         try:
             await caller.write(message)
         finally:
@@ -232,6 +232,7 @@ def _response(due: dict[Call, None], calls: dict[int, Call], open_calls: OpenCal
             numbers.append(call.number)
             counts.append(len(new))
             tokens += new
+        # It has not ended (both are None), ends with its stream, or still has logprobs to send.
         if call.end is call.stream.broken or (call.logprobs and call.behind):
             continue
         if isinstance(call.end, KVTideError):

@@ -14,7 +14,7 @@ from kvtide.core.coordinator.served_model import ServedModel
 from kvtide.core.pages.arrays import Tokens
 from kvtide.core.pages.keys import Key, digest
 from kvtide.core.protocol.epochs import Scope
-from kvtide.core.protocol.request import MAX_STOP_TOKENS, Request, carried_on, new_request
+from kvtide.core.protocol.request import MAX_STOP_TOKENS, Request, new_request, with_generated
 from kvtide.core.protocol.shifts import shift_range
 from kvtide.errors import InputError
 from kvtide.layout.groups import Layout
@@ -113,7 +113,7 @@ class Rules:
             keep=self._keep(message.shift_keep) if message.HasField("shift_keep") else None,
         )
         return (
-            carried_on(request, self._tokens("received", message.received), self.layout)
+            with_generated(request, self._tokens("received", message.received), self.layout)
             if message.received
             else request
         )

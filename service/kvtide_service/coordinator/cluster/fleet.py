@@ -73,6 +73,8 @@ class Fleet:
         """Raises if the fleet cannot go on. Ray restarts an actor only on its own node, so the rest is done here."""
         runtime = self._runtime
         while True:
+            if runtime.error:
+                raise runtime.error
             started = {name: on_node.actor_names for name, on_node in self._nodes.items()}
             actors = set(await asyncio.to_thread(ray.util.list_named_actors))
             found = await asyncio.to_thread(live_nodes)
