@@ -27,6 +27,7 @@ class Hosted(NamedTuple):
     gives_logprobs: bool = False  # the engine fills in `Sampled.logprobs`
     cannot_seed: str = ""  # why not, if a request's seed would not decide its tokens
     launch: Launch | None = None  # if set, the next step is planned while the device runs this one
+    forward_empty: Callable[[], None] | None = None  # a pass with no batch, for --expert-parallel
 
 
 Build = Callable[[Pool], Hosted]

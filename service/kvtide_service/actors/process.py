@@ -18,10 +18,19 @@ from kvtide_service.net.stream import SECRET_BYTES, Endpoint
 log = logging.getLogger(__name__)
 
 
+def node_address() -> str:
+    return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
+
+
 def node_listener() -> tuple[socket, Endpoint]:
     """Actors listen and the coordinator dials, so that a new coordinator can find them. Only Ray carries the secret."""
-    listener = listen((ray.util.get_node_ip_address(), 0))  # type: ignore[no-untyped-call]
+    listener = listen((node_address(), 0))
     return listener, Endpoint(listener.getsockname()[:2], secrets.token_bytes(SECRET_BYTES))
+
+
+def die(name: str, error: object) -> NoReturn:
+    log.error("%s failed, and will be restarted", name, exc_info=error if isinstance(error, BaseException) else None)
+    os._exit(1)
 
 
 def run_or_die(name: str, main: Coroutine[None, None, None]) -> None:
@@ -30,14 +39,8 @@ def run_or_die(name: str, main: Coroutine[None, None, None]) -> None:
     After any unexpected error its state cannot be trusted. So the process ends, and is replaced like any that dies.
     """
 
-    def die(error: object) -> NoReturn:
-        log.error(
-            "%s failed, and will be restarted", name, exc_info=error if isinstance(error, BaseException) else None
-        )
-        os._exit(1)
-
     def on_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        die(context.get("exception"))
+        die(name, context.get("exception"))
 
     def run() -> None:
         try:
@@ -45,7 +48,7 @@ def run_or_die(name: str, main: Coroutine[None, None, None]) -> None:
                 runner.get_loop().set_exception_handler(on_error)
                 runner.run(main)
         except BaseException as error:
-            die(error)
+            die(name, error)
 
     gc.freeze()  # or each full collection would walk torch and the model, in the middle of a step
     threading.Thread(target=run, name=name, daemon=True).start()

@@ -28,6 +28,7 @@ from kvtide.memory.pool import Pool, free_device_bytes
 from kvtide.transfer.background import BackgroundMover
 from kvtide.transfer.device import Staging
 from kvtide.transfer.open import open_mover
+from kvtide_service.actors.group import GroupMember, Rendezvous
 from kvtide_service.actors.hosting import Hosted, Load, Loaded, load_rank
 from kvtide_service.actors.process import node_listener, run_or_die
 from kvtide_service.logs import LogFormat, configure_logs
@@ -41,19 +42,38 @@ REDIAL_S = 0.1
 class RankActor:
     """Ray calls it only at start-up. `load` and `start` may be repeated by a coordinator that has restarted."""
 
-    def __init__(self, log_format: LogFormat) -> None:
+    def __init__(self, log_format: LogFormat, in_group: tuple[int, int] | None) -> None:
+        """`in_group` is its index in an expert-parallel group, and the group's size."""
         configure_logs(log_format)
+        self._group = GroupMember(*in_group) if in_group else None
         self._loaded: Loaded | None = None
         self._endpoint: Endpoint | None = None
 
     def ping(self) -> None:
         """Show that the process is alive. Ray's thread answers, so this works in the middle of a step."""
 
+    def pid_in_group(self, failed_pid: int) -> int:
+        """Return this process's id if it has joined its group, or else 0. It exits if it is the one that has failed."""
+        assert self._group
+        if os.getpid() == failed_pid:
+            self._group.leave("it has failed to start, or has lost the coordinator's link")
+        return os.getpid() if self._group.joined else 0
+
+    def open_group(self) -> Rendezvous:
+        assert self._group
+        return self._group.open()
+
+    def join_group(self, rendezvous: Rendezvous) -> None:
+        assert self._group
+        self._group.join(rendezvous)
+
     def load(self, load: Load) -> int | None:
         """Load the engine. Returns the pool's size, if the engine has allocated it."""
         if self._loaded is None:
             torch.set_num_threads(load.threads)
             self._device = load.device
+            if self._group:
+                self._group.init_torch(load.device)
             self._loaded = load_rank(load)
         return None if self._loaded.memory is None else len(self._loaded.memory)
 
@@ -68,7 +88,7 @@ class RankActor:
             pool = Pool(config.layout, config.geometry.size_bytes, self._device, self._loaded.memory)
             hosted = self._loaded.build(pool)
             config = replace(config, async_scheduling=hosted.launch is not None)
-            server = RankServer(Rank(config, time.time_ns()), pool, hosted)
+            server = RankServer(Rank(config, time.time_ns()), pool, hosted, self._group)
             listener, self._endpoint = node_listener()
             run_or_die("a rank", server.run(listener, self._endpoint.secret, arena, host))
         return self._endpoint
@@ -77,18 +97,22 @@ class RankActor:
 class RankServer:
     """The driver of a `Rank`. Messages are handled between steps, on the compute thread, so there is no lock."""
 
-    def __init__(self, core: Rank, pool: Pool, hosted: Hosted) -> None:
+    def __init__(self, core: Rank, pool: Pool, hosted: Hosted, group: GroupMember | None = None) -> None:
         self._core = core
         self._pool = pool
         self._runner = Runner(core, hosted.apply)
         self._engine = hosted.engine
         self._launch_batch = hosted.launch or self._run_at_once
+        self._group = group
         self._pipeline = Pipeline(self._runner, self._launch) if hosted.launch else None
         self._last_result_ns = 0
         try:
             self._runner.probe(self._engine.forward)
         except Exception as error:
             raise InputError(f"the engine cannot run one token: it raised {describe(error)}") from error
+        if group:
+            hosted = hosted._replace(identity=group.identity(hosted.identity))
+            self._launch_batch = group.in_step(self._launch_batch, hosted.forward_empty)
         key = model_key(core.config.layout, hosted.identity)
         weights = model_key(replace(core.config.layout, block_size=1), hosted.identity)
         self._hello = RankHello(
@@ -118,12 +142,15 @@ class RankServer:
 
     async def _step(self) -> None:
         loop = asyncio.get_running_loop()
+        if self._group:
+            self._group.wake = lambda: loop.call_soon_threadsafe(self._woken.set)
         while True:
             self._woken.clear()
             actions = self._runner.plan(time.monotonic())
             self._send([], actions)
             if (outputs := self._advance(actions.batch)) is not None:
                 self._send(outputs, self._runner.carry_out(self._core.poll()))
+            if outputs is not None or (self._group and self._group.fill_in()):
                 # The loop polls its sockets on the first pass, and runs what it found only after this task.
                 await asyncio.sleep(0)
                 await asyncio.sleep(0)

@@ -67,7 +67,7 @@ class Runtime:
         self.incarnation = time.time_ns()
         secret = b"" if settings.hosts_engine else secrets.token_bytes(32)
         options = settings.max_queue, settings.eviction, weights, settings.policy, secret, settings.keeps_events
-        self.core = Coordinator(CoordinatorConfig(*options), self.incarnation)
+        self.core = Coordinator(CoordinatorConfig(*options, expert_parallel=settings.expert_parallel), self.incarnation)
         self.calls = OpenCalls(int(settings.max_request_memory))
         self.request_log = RequestLog(every_request=settings.log_requests)
         self.watchdog = Watchdog(self.core, self.calls.by_handle)
@@ -259,6 +259,8 @@ class Runtime:
         for message in messages:
             if isinstance(message, RankHello):
                 self._add_rank(index, node, message)
+            elif index not in self.core.cluster.ranks:  # it is lost with its group, and its requests go on elsewhere
+                continue
             elif isinstance(message, Output):
                 self._stream_tokens(message)
                 self.watchdog.moved(now_s)

@@ -111,6 +111,7 @@ class Settings(Sizing):
         "or none, for vLLM and SGLang behind a connector.",
     )
     vllm_args: str = Field("", description="With --engine vllm, its engine arguments, as `vllm serve` takes them.")
+    expert_parallel: bool = Field(False, description="Share the experts among the ranks, which then step together.")
     socket: str = Field(DEFAULT_SOCKET, description="With --engine none, the abstract unix socket that engines call.")
     disk_path: Path | None = Field(None, description="A folder on each node, for a disk tier that outlasts restarts.")
     disk_size: Size | None = Field(None, description="The most that each node's disk tier may take, such as 500GiB.")
@@ -176,6 +177,12 @@ class Settings(Sizing):
     def _has_a_model(self) -> Self:
         if not self.model and self.engine != "none":
             raise ValueError(f"--model is missing. {Sizing.model_fields['model'].description}")
+        return self
+
+    @model_validator(mode="after")
+    def _can_share_experts(self) -> Self:
+        if self.expert_parallel and self.engine in ("transformers", "checking", "none"):
+            raise ValueError(f"--expert-parallel cannot apply under --engine {self.engine}. Use --engine vllm.")
         return self
 
     @model_validator(mode="after")

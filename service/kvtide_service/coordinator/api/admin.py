@@ -15,6 +15,11 @@ from kvtide_service.coordinator.runtime import Runtime
 
 log = logging.getLogger(__name__)
 
+NO_DRAIN_IN_GROUP = (
+    "under --expert-parallel every rank needs all the others, so no node can be drained. "
+    "Add a spare node and then stop this one: the group restarts with the spare, and keeps its requests."
+)
+
 
 class AdminMethods:
     def __init__(self, runtime: Runtime) -> None:
@@ -48,6 +53,8 @@ class AdminMethods:
     async def Drain(self, request: pb.DrainRequest, caller: Caller) -> pb.StatusResponse:
         runtime = self._runtime
         runtime.check_serving()
+        if runtime.settings.expert_parallel:
+            raise error_for(StatusCode.FAILED_PRECONDITION, NO_DRAIN_IN_GROUP)
         node = _node_named(request.node, {*runtime.budgets, *runtime.drains})
         others = {rank.node.name for rank in runtime.core.cluster.ranks.values()} - {node, *runtime.drains}
         if not (request.undo or others):

@@ -14,6 +14,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from kvtide.core.protocol.connector import ModelInfo
 from kvtide.errors import InputError, first_line
 from kvtide_service.actors.host.connectors import first_engine
+from kvtide_service.coordinator.cluster.group import RankGroup
 from kvtide_service.coordinator.cluster.node import NodeActors, NodePlan, settings_of
 from kvtide_service.coordinator.cluster.topology import (
     Node,
@@ -44,6 +45,8 @@ class Fleet:
         self._nodes: dict[str, NodeActors] = {}
         self._joining: dict[str, asyncio.Task[None]] = {}
         self._largest: Node  # of those that it starts with: a newcomer gets as many ranks
+        self._rank_group: RankGroup | None = None
+        self._spares: set[str] = set()  # nodes that the group has no ranks for
 
     async def start(self) -> None:
         """Returns once every rank can take requests. Raises InputError for whatever a rank refuses."""
@@ -56,7 +59,9 @@ class Fleet:
             if settings.ray_address:
                 await wait_for_nodes(settings.nodes)
             try:
-                await asyncio.gather(*[self._add(node).start(runtime.host_size) for node in await self._place()])
+                nodes = await self._place()
+                self._rank_group = RankGroup(nodes) if settings.expert_parallel else None
+                await asyncio.gather(*[self._add(node).start(runtime.host_size) for node in nodes])
             except RayTaskError as error:
                 if isinstance(error.cause, InputError):
                     raise error.cause from None
@@ -65,8 +70,9 @@ class Fleet:
             except RayActorError:
                 raise InputError("a rank or a host tier has died while starting. Check its node's memory.") from None
             await runtime.all_connected(self._ranks())
-        runtime.expected_ranks = self._ranks()
-        self._largest = max((on_node.node for on_node in self._nodes.values()), key=lambda node: len(node.ranks))
+        nodes = self._rank_group.first_nodes if self._rank_group else [one.node for one in self._nodes.values()]
+        runtime.expected_ranks = sum(len(node.ranks) for node in nodes)
+        self._largest = max(nodes, key=lambda node: len(node.ranks))
         runtime.begin()
 
     async def watch(self) -> None:
@@ -138,7 +144,13 @@ class Fleet:
         if not self._settings.hosts_engine:
             return self._engine_nodes({name: resources}).get(name)
         in_use = [on_node.node for on_node in self._nodes.values()]
-        return newcomer(name, resources, in_use, self._largest, self._settings.ranks)
+        if not self._rank_group:
+            return newcomer(name, resources, in_use, self._largest, self._settings.ranks)
+        node = newcomer(name, resources, in_use, self._largest, self._rank_group.size)
+        if not (node or name in self._spares) and newcomer(name, resources, [], self._largest, None):
+            self._spares.add(name)
+            log.warning("node %s stands by for a lost one: an expert-parallel group cannot grow", name[:8])
+        return node
 
     def _runs(self, model: Model) -> bool:
         """Whether this is the service's model. Under --engine none, the first that it hears of is."""
@@ -152,7 +164,8 @@ class Fleet:
 
     def _add(self, node: Node) -> NodeActors:
         assert self._model
-        on_node = self._nodes[node.id] = NodeActors(node, self._settings, self._model, self._runtime, self._name)
+        on_node = NodeActors(node, self._settings, self._model, self._runtime, self._name, self._rank_group)
+        self._nodes[node.id] = on_node
         return on_node
 
     async def _remove(self, name: str) -> None:
@@ -183,6 +196,8 @@ class Fleet:
         plans = [asyncio.wait_for(_plan_of(name), ADOPT_S) for name in actors if name.endswith("/host")]
         for node_plan in await asyncio.gather(*plans, return_exceptions=True):
             if isinstance(node_plan, NodePlan) and node_plan.settings == settings and self._runs(node_plan.model):
+                if node_plan.first_nodes and not self._rank_group:
+                    self._rank_group = RankGroup(node_plan.first_nodes)
                 try:
                     self._add(node_plan.node).adopt(node_plan)
                     log.info("node %s is taken over from the last coordinator", node_plan.node.id[:8])

@@ -19,6 +19,7 @@ from kvtide.memory.budget import NodeMemory, read_memory
 from kvtide.memory.folder import Folder
 from kvtide_service.actors.host.server import HostActor, HostPlan
 from kvtide_service.coordinator.cluster.budget import NodeBudget
+from kvtide_service.coordinator.cluster.group import RankGroup
 from kvtide_service.coordinator.cluster.supervisor import Supervisor
 from kvtide_service.coordinator.cluster.topology import Node
 from kvtide_service.coordinator.runtime import Runtime
@@ -46,6 +47,7 @@ class NodePlan(NamedTuple):
     configs: dict[int, RankConfig]
     for_ranks: Endpoint
     load_s: float  # that the ranks took to load the model
+    first_nodes: list[Node]  # those that an expert-parallel group started with
 
 
 def settings_of(settings: Settings) -> object:
@@ -55,7 +57,10 @@ def settings_of(settings: Settings) -> object:
 class NodeActors:
     """Actors are named after the service's address, and outlive a coordinator that is killed."""
 
-    def __init__(self, node: Node, settings: Settings, model: Model, runtime: Runtime, service: str) -> None:
+    def __init__(
+        self, node: Node, settings: Settings, model: Model, runtime: Runtime, service: str, rank_group: RankGroup | None
+    ) -> None:
+        self._rank_group = rank_group
         self.node, self.name = node, f"{service}/{node.id}"
         self._settings, self._model, self._runtime = settings, model, runtime
         self._device = "cuda" if node.gpus else "cpu"
@@ -82,6 +87,8 @@ class NodeActors:
 
     async def stop(self) -> None:
         await self.disconnect()
+        if self._rank_group:
+            self._rank_group.remove(self.node)
         for actor in self._actors.values():
             ray.kill(actor)
         if self._group:
@@ -99,6 +106,10 @@ class NodeActors:
         gpus = 10_000 // node.ranks_per_gpu / 10_000 if node.gpus else 0  # Ray counts in ten-thousandths
         places = (PlacementGroupSchedulingStrategy(group, at % group.bundle_count) for at in range(len(node.ranks)))
         ranks = [self._rank_actor(index, place, gpus) for index, place in zip(node.ranks, places, strict=True)]
+        if self._rank_group:
+            self._rank_group.actors |= zip(node.ranks, ranks, strict=True)
+            await asyncio.gather(*map(self._rank_group.join, node.ranks))
+            began_s = time.monotonic()  # it may have waited long for other nodes
         stated_bytes = self._stated_bytes()
         allocated = await asyncio.gather(*(self._load(actor, stated_bytes) for actor in ranks))
         load_s = time.monotonic() - began_s
@@ -110,7 +121,10 @@ class NodeActors:
         configs = {index: rank_config(settings, layout, size) for index, size in zip(node.ranks, pools, strict=True)}
         for_ranks = Endpoint(f"\0kvtide-{secrets.token_hex(8)}", secrets.token_bytes(SECRET_BYTES))
         for_ranks = for_ranks if node.ranks else engine_endpoint(settings.socket)
-        node_plan = NodePlan(settings_of(settings), self._model, node, memory, host_size, configs, for_ranks, load_s)
+        first_nodes = self._rank_group.first_nodes if self._rank_group else []
+        node_plan = NodePlan(
+            settings_of(settings), self._model, node, memory, host_size, configs, for_ranks, load_s, first_nodes
+        )
         self._actor(HostActor, "host", here, 0, node_plan)
         starts = [partial(self._start_rank, node_plan, budget, index) for index in node.ranks]
         await asyncio.gather(self._start_host(node_plan, budget), *(start() for start in starts))
@@ -121,6 +135,8 @@ class NodeActors:
         names = "host", *(f"rank/{index}" for index in self.node.ranks)
         self._actors = {name: ray.get_actor(f"{self.name}/{name}") for name in names}
         self._group = get_placement_group(self.name)
+        if self._rank_group:
+            self._rank_group.actors |= {index: self._actors[f"rank/{index}"] for index in self.node.ranks}
         self._keep_all(node_plan, self._budget(node_plan.memory, node_plan.host_size))
 
     async def _reserve(self) -> PlacementGroup:
@@ -146,6 +162,8 @@ class NodeActors:
         """Return the size of each rank's pool, or None if it is what the GPU has free."""
         if (stated := stated_pool_bytes(self._settings, self._model.layout)) is not None:
             return stated
+        if self._rank_group and self._rank_group.pool_bytes:
+            return self._rank_group.pool_bytes
         if not self.node.gpus:
             return CPU_POOL_BYTES
         if self._settings.engine == "vllm" and self.node.ranks_per_gpu > 1:
@@ -167,7 +185,8 @@ class NodeActors:
     def _rank_actor(self, index: int, strategy: object, gpus: float) -> Any:
         from kvtide_service.actors.rank import RankActor  # loads torch
 
-        return self._actor(RankActor, f"rank/{index}", strategy, gpus)
+        in_group = (index, self._rank_group.size) if self._rank_group else None
+        return self._actor(RankActor, f"rank/{index}", strategy, gpus, in_group)
 
     def _actor(self, kind: type, name: str, strategy: object, gpus: float, *arguments: object) -> Any:
         options = {"lifetime": "detached", "max_restarts": -1, "num_cpus": 0, "num_gpus": gpus}
@@ -189,6 +208,11 @@ class NodeActors:
         endpoint: Endpoint = await actor.start.remote(node_plan.configs[index], budget.arena, node_plan.for_ranks)
         return endpoint
 
+    async def _restart_rank(self, node_plan: NodePlan, budget: NodeBudget, index: int) -> Endpoint:
+        if self._rank_group:
+            await self._rank_group.rejoin(index)
+        return await self._start_rank(node_plan, budget, index)
+
     def _keep_all(self, node_plan: NodePlan, budget: NodeBudget) -> None:
         runtime, node, hung_s = self._runtime, self.node.id, self._settings.hung_s
         patience = max(hung_s, LEAST_START_S) + 3 * node_plan.load_s, min(hung_s, FROZEN_S)
@@ -199,12 +223,15 @@ class NodeActors:
             tokens = config.layout.tokens_in(config.capacity_bytes)
             sizes = f"{tokens:,}", f"{config.capacity_bytes:,}"
             log.info("rank %d: a pool of %s tokens (%s bytes) on %s", index, *sizes, self._device)
-            start, serve = partial(self._start_rank, node_plan, budget, index), partial(runtime.serve_rank, index, node)
+            start = partial(self._restart_rank, node_plan, budget, index)
+            serve = partial(runtime.serve_rank, index, node)
             is_hung = partial(runtime.watchdog.is_hung, index, hung_s)
             show = partial(self._show_fault, "rank", str(index))
-            kept.append(
-                Supervisor(f"rank {index}", self._actors[f"rank/{index}"], start, serve, show, *patience, is_hung)
-            )
+            actor = self._actors[f"rank/{index}"]
+            kept.append(Supervisor(f"rank {index}", actor, start, serve, show, *patience, is_hung))
+            if self._rank_group:
+                kept[-1].waits_for = self._rank_group.lacks
+                self._rank_group.pool_bytes = min(config.pool_bytes, self._rank_group.pool_bytes or config.pool_bytes)
         self._supervisors = [asyncio.create_task(one.keep()) for one in kept]
 
     def _show_fault(self, part: str, name: str, cause: str) -> None:

@@ -32,6 +32,7 @@ class Supervisor:
     start_s: float  # for how long it may take to come back
     frozen_s: float  # for how long it may leave a ping unanswered
     is_hung: Callable[[], bool] = lambda: False
+    waits_for: Callable[[], str] = lambda: ""  # why it cannot start yet, if so. That time is not part of `start_s`
 
     async def keep(self) -> None:
         """Until it is cancelled."""
@@ -44,8 +45,8 @@ class Supervisor:
 
     async def _connect_and_serve(self) -> None:
         try:
-            async with asyncio.timeout(self.start_s):
-                sock = await self._connect()
+            async with asyncio.timeout(self.start_s) as limit:
+                sock = await self._connect(limit)
             self.show_fault("")
             await self._serve_unless_it_hangs(sock)
             log.warning("lost %s; waiting for Ray to restart it", self.name)
@@ -55,8 +56,12 @@ class Supervisor:
             self.show_fault("it hung, and is being restarted")
             ray.kill(self.actor, no_restart=False)
 
-    async def _connect(self) -> socket:
+    async def _connect(self, limit: asyncio.Timeout) -> socket:
         while True:
+            while cause := self.waits_for():
+                self.show_fault(cause)
+                limit.reschedule(asyncio.get_running_loop().time() + self.start_s)
+                await asyncio.sleep(RECONNECT_S)
             try:
                 return (await asyncio.to_thread(dial, await self.start()))[0]
             except RayTaskError as error:
