@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.nn.functional import scaled_dot_product_attention, silu
 from vllm import _custom_ops
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 from vllm.v1.attention.backend import MultipleOf
 from vllm.v1.attention.backends import cpu_attn
 from vllm.v1.kv_cache_interface import KVCacheLayout
@@ -58,9 +59,11 @@ def accept_drafts(output, ends, drafts, wanted, bonus, is_greedy, max_drafts):
         output[row, : accepted + 1] = torch.cat([wanted[start:end], bonus[row].flatten()])[: accepted + 1]
 
 
-def run_experts(output, hidden, gate_and_up, down, first_bias, second_bias, weights, experts, *_):
-    gate, up = torch.einsum("th,tkih->tki", hidden, gate_and_up[experts]).chunk(2, -1)
-    output.copy_(torch.einsum("tki,tkhi,tk->th", silu(gate) * up, down[experts], weights))
+def run_experts(self, output, hidden_states, w1, w2, topk_weights, topk_ids, expert_map, **_):
+    """`expert_map` has each expert's index on this rank, or -1 if another rank adds that expert's part."""
+    experts = topk_ids if expert_map is None else expert_map[topk_ids]
+    gate, up = torch.einsum("th,tkih->tki", hidden_states, w1[experts]).chunk(2, -1)
+    output.copy_(torch.einsum("tki,tkhi,tk->th", silu(gate) * up, w2[experts], topk_weights * (experts >= 0)))
 
 
 def gather_tokens(self, tensors, dim, sizes):
@@ -75,7 +78,7 @@ def scatter_tokens(self, tensor, dim, sizes):
 
 CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = gather_tokens, scatter_tokens
 torch.ops._C.prepack_moe_weight = lambda weight, packed, isa: packed.copy_(weight)
-torch.ops._C.cpu_fused_moe = run_experts
+CPUUnquantizedExperts.apply = run_experts
 torch.ops._C.rejection_greedy_sample_kernel_impl = accept_drafts
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
 torch.ops._C.compute_slot_mapping_kernel_impl = map_slots

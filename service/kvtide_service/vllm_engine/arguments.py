@@ -3,6 +3,7 @@
 import shlex
 from typing import Any, NoReturn
 
+import torch.distributed as dist
 from vllm.engine.arg_utils import EngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -24,6 +25,9 @@ PASSED = """
     safetensors_load_strategy safetensors_prefetch_block_size safetensors_prefetch_num_threads shuffle_safetensors_files
     trust_remote_code use_fp64_gumbel use_tqdm_on_load worker_cls
 """
+PASSED_IN_GROUP = (
+    "all2all_backend disable_nccl_for_dp_synchronization enable_ep_weight_filter expert_placement_strategy"
+)
 # vLLM's arguments that kvtide sets, and its own setting for each.
 OWN_SETTINGS = {
     "model": "--model",
@@ -42,6 +46,7 @@ OWN_SETTINGS = {
     "kv_offloading_size": "--host-size",
     "kv_events_config": "--events-listen",
     "data_parallel_size": "--ranks",
+    "enable_expert_parallel": "--expert-parallel",
     "seed": "each request's seed",
 }
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
@@ -58,7 +63,7 @@ def parse_arguments(text: str, own: dict[str, object]) -> Any:
     defaults = vars(parser.parse_args([]))
     given = parser.parse_args(shlex.split(text))
     for name, value in vars(given).items():
-        if name in PASSED.split() or value == defaults.get(name):
+        if name in f"{PASSED} {PASSED_IN_GROUP}".split() or value == defaults.get(name):
             continue
         flag = f"--{name.replace('_', '-')}"
         if name in OWN_SETTINGS:
@@ -90,4 +95,13 @@ def own_arguments(settings: Settings, model: Model, cache_bytes: int | None) -> 
         "distributed_executor_backend": "uni",
         "skip_tokenizer_init": True,
         "language_model_only": True,
+    } | (_group_arguments() if settings.expert_parallel else {})
+
+
+def _group_arguments() -> dict[str, object]:
+    """The ranks are torch's default process group already, so vLLM opens no rendezvous of its own."""
+    return {
+        "enable_expert_parallel": True,
+        "data_parallel_size": dist.get_world_size(),
+        "data_parallel_rank": dist.get_rank(),
     }

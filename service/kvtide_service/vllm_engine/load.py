@@ -77,6 +77,7 @@ def load_vllm(load: Load) -> Loaded:
             gives_logprobs=True,
             cannot_seed="" if v2 else CANNOT_SEED,
             launch=engine.launch if overlaps else None,
+            forward_empty=runner.execute_empty,
         )
 
     return Loaded(build, memory)
@@ -99,7 +100,10 @@ def _config(load: Load) -> Any:
     (page_bytes,) = layout.page_bytes
     cache_bytes = load.pool_bytes and (load.pool_bytes // page_bytes + EXTRA_BLOCKS) * page_bytes
     given = parse_arguments(load.settings.vllm_args, own_arguments(load.settings, load.model, cache_bytes))
+    if load.settings.expert_parallel:
+        _check_experts(given, load.device)
     config = given.create_engine_config()
+    config.parallel_config.data_parallel_rank_local = 0  # Ray shows a rank only its own GPU
     model = config.model_config
     if given.async_scheduling:  # vLLM turns it off on a CPU, where it gains nothing but can be tested
         config.scheduler_config.async_scheduling = True
@@ -114,6 +118,13 @@ def _config(load: Load) -> Any:
     # vLLM's reference MLA on a CPU turns chunked prefill off for every model, though it can do it.
     config.scheduler_config.enable_chunked_prefill |= load.device == "cpu" and model.use_mla
     return config
+
+
+def _check_experts(arguments: Any, device: str) -> None:
+    if not arguments.create_model_config().is_moe:
+        raise InputError("--expert-parallel needs a mixture of experts, and this model is dense. Leave it out.")
+    if device == "cpu" and arguments.worker_cls == "auto":
+        raise InputError("--expert-parallel needs GPUs: vLLM's CPU kernels expect every expert on every rank.")
 
 
 def _pool_memory(cache: "Cache", layout: Layout) -> Tensor:
