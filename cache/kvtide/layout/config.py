@@ -26,9 +26,7 @@ def load_config(model: str) -> PretrainedConfig:
     settings = read_json(file)
     if not isinstance(settings, dict) or not isinstance(settings.get("model_type"), str):
         raise InputError(f"{file} names no model_type. Use the config.json that the model is published with.")
-    config = _from_settings(settings, str(file))
-    config.name_or_path = str(file.parent)
-    return config
+    return _from_settings(settings, str(file), str(file.parent))
 
 
 def model_dtype(config: PretrainedConfig, requested: Literal["auto"] | Dtype) -> Dtype:
@@ -52,12 +50,10 @@ def _from_hub(model: str) -> PretrainedConfig:
             f"model {model!r} is no folder or file here, and the hub gave no config for it: {gist(error)}. "
             "Check the name, the network and, for a gated model, HF_TOKEN."
         ) from error
-    config = _from_settings(settings, f"model {model!r}")
-    config.name_or_path = model
-    return config
+    return _from_settings(settings, f"model {model!r}", model)
 
 
-def _from_settings(settings: dict[str, Any], name: str) -> PretrainedConfig:
+def _from_settings(settings: dict[str, Any], name: str, name_or_path: str) -> PretrainedConfig:
     import transformers  # takes seconds, so a wrong path is reported first
 
     settings = _with_known_model_type(settings)
@@ -73,6 +69,7 @@ def _from_settings(settings: dict[str, Any], name: str) -> PretrainedConfig:
             config: PretrainedConfig = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # config classes reject a value with whatever its first use raises
             raise InputError(f"{name} is not a valid {model_type} config: {gist(error)}.") from error
+    config.name_or_path = name_or_path
     return config
 
 

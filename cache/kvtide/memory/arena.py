@@ -55,7 +55,6 @@ class Arena:
             raise
 
     def slab(self, slab: int) -> NDArray[np.uint8]:
-        """A view of one slab."""
         if not 0 <= slab < self.slabs:
             raise IndexError(f"there is no slab {slab} in an arena of {self.slabs}")
         if self._closed:

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from kvtide.core.packing import PackedFormat
-from kvtide.core.pages.arrays import Ints
 from kvtide.core.protocol.copy import Copy, Part, Report
 from kvtide.memory.pinning import PinnedArena
 from kvtide.transfer.device import StreamEvent
@@ -67,10 +66,7 @@ class BackgroundMover:
             if not self._lanes:
                 raise RuntimeError("the mover is closed")
             # Private arrays, so that what was checked is what gets copied.
-            parts = tuple(
-                p._replace(pages=_own(p.pages), offsets=_own(p.offsets), fallbacks=_own(p.fallbacks))
-                for p in copy.parts
-            )
+            parts = tuple(map(_with_own_arrays, copy.parts))
             self._lanes[copy.direction].put(copy._replace(parts=parts), self._copier.fence())
         except Exception as error:
             self._report(copy.id, error)
@@ -174,8 +170,10 @@ class _Lane:
         self._report(copy_id, outcome)
 
 
-def _own(numbers: Ints) -> Ints:
-    return numbers.astype(np.int64, casting="same_kind")
+def _with_own_arrays(part: Part) -> Part:
+    arrays = part.pages, part.offsets, part.fallbacks
+    pages, offsets, fallbacks = (array.astype(np.int64, casting="same_kind") for array in arrays)
+    return Part(part.group, pages, offsets, part.packed_bytes, fallbacks)
 
 
 def check_pools(pools: Sequence[Tensor]) -> None:

@@ -1,5 +1,3 @@
-"""kvtide bench"""
-
 import torch
 
 from kvtide.transfer.bench import bench_transfer

@@ -1,5 +1,3 @@
-"""kvtide demo"""
-
 import asyncio
 import logging
 import time

@@ -1,5 +1,3 @@
-"""kvtide doctor"""
-
 import resource
 from collections.abc import Iterator
 from contextlib import closing

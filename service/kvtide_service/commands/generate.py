@@ -1,5 +1,3 @@
-"""kvtide generate"""
-
 import json
 import sys
 from pathlib import Path

@@ -1,5 +1,3 @@
-"""kvtide budget, and kvtide drain"""
-
 import time
 from typing import Annotated
 

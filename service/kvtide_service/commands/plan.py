@@ -1,5 +1,3 @@
-"""kvtide plan"""
-
 from dataclasses import asdict
 from typing import Any
 

@@ -1,5 +1,3 @@
-"""kvtide serve"""
-
 import asyncio
 import logging
 import os

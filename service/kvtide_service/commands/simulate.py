@@ -1,5 +1,3 @@
-"""kvtide simulate"""
-
 from dataclasses import asdict
 
 from kvtide.core.packing import RAW

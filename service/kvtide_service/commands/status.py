@@ -1,5 +1,3 @@
-"""kvtide status, and kvtide top"""
-
 import time
 from collections import Counter
 from typing import Annotated, Any
@@ -120,21 +118,15 @@ def frame(now: pb.StatusResponse, before: pb.StatusResponse, elapsed_s: float) -
     def rate(rank: pb.RankStatus, name: str) -> int:
         return round((rank.counters[name] - earlier.get(rank.incarnation, Counter[str]())[name]) / elapsed_s)
 
-    ranks = (
-        (
-            *(rank.rank if rank.up else f"{rank.rank} silent", _bar(rank.device), rank.running, rank.suspended),
-            *(rate(rank, "generated_tokens"), size(rate(rank, "offload_bytes")), size(rate(rank, "onboard_bytes"))),
-        )
-        for rank in now.ranks
-    )
-    nodes = (
-        (
-            node.node[:8],
-            _bar(node.host),
-            *map(size, (node.host_budget.bytes, node.committed_bytes, node.borrowed_bytes)),
-        )
-        for node in now.nodes
-    )
+    ranks = []
+    for rank in now.ranks:
+        name = rank.rank if rank.up else f"{rank.rank} silent"
+        rates = rate(rank, "generated_tokens"), size(rate(rank, "offload_bytes")), size(rate(rank, "onboard_bytes"))
+        ranks.append((name, _bar(rank.device), rank.running, rank.suspended, *rates))
+    nodes = []
+    for node in now.nodes:
+        sizes = map(size, (node.host_budget.bytes, node.committed_bytes, node.borrowed_bytes))
+        nodes.append((node.node[:8], _bar(node.host), *sizes))
     return Group(
         *(headline(now), Text(LEGEND, style="dim"), ""),
         *(table(("rank", "device", "running", "suspended", "tokens/s", "offload/s", "onboard/s"), ranks, (0, 1)), ""),

@@ -275,9 +275,8 @@ class Runtime:
             self.core.add_rank(self.model, index, hello.incarnation, node, hello.max_tokens, hello.pid)
             self.poll_soon()
         else:
-            cause = self.faults["rank", str(index)] = (
-                "it has other weights than the first rank had. Restart the service"
-            )
+            cause = "it has other weights than the first rank had. Restart the service"
+            self.faults["rank", str(index)] = cause
             log.error("rank %d gets no requests: %s.", index, cause)
 
     def _from_host(self, node: str, messages: list[HostHello | HostReport | Relayed]) -> None:

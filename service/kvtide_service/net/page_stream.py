@@ -109,9 +109,8 @@ class PageStream:
         """Read pages straight into their slots, dropping those that have none. Returns which are intact."""
         intact = []
         for batch in batches(sizes, BATCH_BYTES):
-            pages = [
-                slot or np.empty(size, np.uint8).data for slot, size in zip(slots[batch], sizes[batch], strict=True)
-            ]
+            pairs = zip(slots[batch], sizes[batch], strict=True)
+            pages = [slot or np.empty(size, np.uint8).data for slot, size in pairs]
             sums = [memoryview(bytearray(CHECKSUM_BYTES)) for _ in pages]
             self._fill([part for pair in zip(pages, sums, strict=True) for part in pair])
             intact += [checksum(key, page) == sent for key, page, sent in zip(keys[batch], pages, sums, strict=True)]

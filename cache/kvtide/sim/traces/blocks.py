@@ -20,13 +20,11 @@ def with_block_size(rows: Sequence[TraceRow], stated: int | None) -> list[TraceR
     """
     unsized = [row for row in rows if row.blocks and not row.blocks.block_tokens]
     inferred = _infer(unsized) if unsized and not stated else 0
-    sized = [
-        row._replace(blocks=row.blocks._replace(block_tokens=stated or row.blocks.block_tokens or inferred))
-        if row.blocks
-        else row
-        for row in rows
-    ]
-    for row in sized:
+    sized = []
+    for row in rows:
+        if row.blocks:
+            row = row._replace(blocks=row.blocks._replace(block_tokens=stated or row.blocks.block_tokens or inferred))
+        sized.append(row)
         if row.blocks and not _matches(*_counts(row), row.blocks.block_tokens):
             raise InputError(
                 f"{row.where}: {_counts(row)[0]:,} hash_ids do not match a prompt of {row.prompt_tokens:,} tokens. "

@@ -104,9 +104,8 @@ class HostServer:
 
     async def _serve_coordinator(self, sock: socket) -> None:
         link = await Link.over(sock, self._from_coordinator)
-        link.send(
-            [HostHello(self.tier.incarnation, os.getpid(), self._holder, self.tier.key_state, self._peer_address)]
-        )
+        hello = HostHello(self.tier.incarnation, os.getpid(), self._holder, self.tier.key_state, self._peer_address)
+        link.send([hello])
         self.driver.connect(COORDINATOR, link.send)
         await link.closed.wait()
 

@@ -52,9 +52,8 @@ class CacheMethods:
         task = cache_ops.prefetch(scope, hashed.keys, rank)
         del request, hashed
         if task.skipped:
-            raise error_for(
-                StatusCode.RESOURCE_EXHAUSTED, "the rank has too many of your calls to do. Try again later."
-            )
+            cause = "the rank has too many of your calls to do. Try again later."
+            raise error_for(StatusCode.RESOURCE_EXHAUSTED, cause)
         await self._runtime.wait_for(task, "prefetch")
         if outcome := task.outcomes.get(rank.index):
             return pb.PrefetchResponse(rank=rank.index, device_tokens=outcome.tokens, moved_bytes=outcome.device_bytes)
@@ -99,10 +98,8 @@ class CacheMethods:
         task = runtime.core.cache_ops.invalidate(scope, MASKS[what], time.monotonic())
         await self._runtime.wait_for(task, "invalidate")
         if not task.recorded:
-            raise error_for(
-                StatusCode.UNAVAILABLE,
-                "a host tier has not recorded the invalidation, so it holds only until a restart. Try again.",
-            )
+            cause = "a host tier has not recorded the invalidation, so it holds only until a restart. Try again."
+            raise error_for(StatusCode.UNAVAILABLE, cause)
         freed = {"device_bytes": task.device_bytes, "host_bytes": task.host_bytes, "disk_bytes": task.disk_bytes}
         return pb.InvalidateResponse(**freed, unanswered_ranks=task.unanswered)
 

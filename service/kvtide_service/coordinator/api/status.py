@@ -1,6 +1,7 @@
 """The answer to Status."""
 
 import time
+from dataclasses import asdict
 
 from kvtide.core.coordinator.cluster import RankView
 from kvtide.core.coordinator.hit_stats import MISSES, TIERS, HitStats
@@ -87,9 +88,7 @@ def _node(runtime: Runtime, name: str) -> pb.NodeStatus:
         host=_usage(node.state.host),
         disk=_usage(node.state.disk),
         draining=node.draining,
-        host_budget=pb.Budget(
-            bytes=budget.bytes, bound_by=budget.bound_by, terms=budget.terms, explanation=explanation
-        ),
+        host_budget=pb.Budget(**asdict(budget), explanation=explanation),
         committed_bytes=node.state.committed_bytes,
         borrowed_bytes=node.state.borrowed_bytes,
         counters=node.state.counters,
