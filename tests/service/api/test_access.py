@@ -115,7 +115,7 @@ class Intruder:
 
     def Describe(self):
         assert [field.name for field, _ in self.bob.describe().ListFields()] == [
-            *("model", "vocab_size", "max_seq_len", "block_size")
+            *("model", "vocab_size", "max_seq_len", "block_size", "tokenizer")
         ]
 
     def Status(self):

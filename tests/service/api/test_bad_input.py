@@ -49,6 +49,7 @@ SCALARS = {
     Field.TYPE_BOOL: st.booleans(),
     Field.TYPE_DOUBLE: st.floats(0, 1) | st.floats(),
     Field.TYPE_INT32: edges(-(2**31), 2**31 - 1),
+    Field.TYPE_INT64: edges(-(2**63), 2**63 - 1),
     Field.TYPE_UINT32: edges(0, 2**32 - 1),
     Field.TYPE_UINT64: edges(0, 2**64 - 1),
     Field.TYPE_STRING: st.text(max_size=8) | st.just("x" * 5000),
