@@ -246,3 +246,14 @@ def test_a_long_step_does_not_make_the_host_tier_look_slow():
     sim.model.pause(client.request.handle)
     sim.until(lambda: getattr(sim.entry(client).suspension, "portable", False))
     assert (sim.total("host_timeouts"), sim.total("offload_bytes") > 0) == (0, True)
+
+
+def test_a_sequence_is_portable_only_once_the_host_tier_has_heard_that_its_pages_are_written():
+    sim = Sim(256, 512)
+    client = sim.submit(tokens(0, 64), 100)
+    sim.until(lambda: client.tokens)
+    sim.cluster.ranks[0].host.to_host._delay_s = lambda: 0.2
+    sim.model.pause(client.request.handle)
+    sim.cluster.poll_soon()
+    sim.until(lambda: getattr(sim.entry(client).suspension, "portable", False))
+    assert sim.cluster.host.pool.find(client.request.keys).all()

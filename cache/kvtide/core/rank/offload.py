@@ -1,6 +1,7 @@
 """Making room on the device: cached pages leave first, then the pages of suspended sequences."""
 
 from bisect import bisect_left, insort
+from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
@@ -47,6 +48,7 @@ class Offloader:
         self._resident: list[SuspendedSequence] = []  # those that may have pages to give up, in order
         self._stores: list[tuple[PendingOp, SuspendedSequence, Ints]] = []  # in flight, with indices into `pages`
         self._changed: set[int] = set()  # handles that may have become portable
+        self._confirming: deque[tuple[PendingOp | None, SuspendedSequence]] = deque()
 
     @property
     def evicts(self) -> bool:
@@ -165,11 +167,20 @@ class Offloader:
             self._host_client.release(op)
 
     def take_portable(self) -> list[int]:
-        """Return the handles of the sequences whose last page has left the device since the last call."""
-        portable = []
+        """Return the handles of the sequences whose last page has left the device since the last call.
+
+        Another rank's look-up could overtake this rank's last Complete. So an empty look-up follows that first.
+        """
         while self._changed:
             suspended = self.suspended.get(self._changed.pop())
             if suspended and not suspended.offloads and not suspended.resident.any():
+                self._confirming.append((None if self.evicts else self._host_client.look_up([]), suspended))
+        portable = []
+        while self._confirming and not ((op := self._confirming[0][0]) and op.answer is None):
+            _, suspended = self._confirming.popleft()
+            if op:
+                self._host_client.release(op)
+            if self.suspended.get(suspended.handle) is suspended:
                 portable.append(suspended.handle)
         return portable
 
