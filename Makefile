@@ -11,7 +11,7 @@ UNSHARE = unshare $(if $(filter 0,$(shell id -u)),-n,-rn)
 ISOLATED = $(shell $(UNSHARE) ip link set lo up 2>/dev/null && echo "$(UNSHARE) sh -c 'ip link set lo up && exec \"\$$@\"' --")
 BUILDAH := env BUILDAH_ISOLATION=chroot buildah --root $(CURDIR)/.tools/images --storage-driver vfs
 
-.PHONY: install demo test test-deploy test-engines test-servers test-vllm test-sglang test-image test-recovery soak lint proto
+.PHONY: smollm2 install demo test test-deploy test-engines test-servers test-hosted test-vllm test-sglang test-image test-recovery soak lint proto
 
 install: .venv/installed
 
@@ -59,10 +59,21 @@ ENGINE_TESTS = VLLM_TARGET_DEVICE=cpu VLLM_NO_USAGE_STATS=1 HF_HUB_OFFLINE=1 $(I
 
 # The engines are slow to import, so two sets of tests run at a time.
 test-engines: install
-	$(MAKE) -j2 --output-sync test-servers test-sglang test-vllm
+	$(MAKE) -j2 --output-sync test-hosted test-servers test-sglang test-vllm
 
-test-servers: install .venv-vllm/installed
+smollm2: install
 	$(BIN)/hf download -q HuggingFaceTB/SmolLM2-135M-Instruct --exclude '*/*' --exclude '*.bin'
+
+# --engine vllm: the V1 runner of the older vLLM, and then the V2 runners of both, under Triton's interpreter.
+HOSTED_TESTS = OMP_NUM_THREADS=1 $(ENGINE_TESTS) .venv-vllm/bin/pytest
+WITH_V2 := CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=1 PYTHONPATH=$(CURDIR)/.venv-vllm/triton
+
+test-hosted: smollm2 .venv-vllm/installed
+	$(HOSTED_TESTS) tests/vllm_engine
+	$(WITH_V2) $(HOSTED_TESTS) tests/vllm_engine/test_runner.py
+	$(WITH_V2):$(CURDIR)/.venv-vllm/newest $(HOSTED_TESTS) tests/vllm_engine
+
+test-servers: smollm2 .venv-vllm/installed
 	$(ENGINE_TESTS) $(BIN)/pytest -m engines tests/connectors
 
 test-vllm test-sglang: test-%: install .venv-%/installed

@@ -1,8 +1,9 @@
 """Lets vLLM's official wheel, which is built for CUDA, generate on a CPU: torch stands in for the missing kernels.
 
 Name `Worker` as the worker's class. The scheduler, the model runner and the connector's calls are vLLM's own. Pages
-have K and V side by side on their last axis, as under the GPU backends. It knows only causal attention, full or
-in a sliding window, and greedy sampling.
+have K and V side by side on their last axis, as under the GPU backends. It knows only causal attention: full,
+in a sliding window, or MLA. KV may be fp8, with scales of 1. The V1 runner samples only greedily. The V2 runner needs
+Triton on the path, CUDA_VISIBLE_DEVICES set and empty, and TRITON_INTERPRET=1.
 """
 
 from itertools import pairwise
@@ -10,11 +11,12 @@ from itertools import pairwise
 import torch
 import torch.distributed as dist
 from torch.nn.functional import scaled_dot_product_attention, silu
-from vllm import _custom_ops
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+from vllm.model_executor.layers.attention import mla_attention
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 from vllm.v1.attention.backend import MultipleOf
 from vllm.v1.attention.backends import cpu_attn
+from vllm.v1.attention.backends.mla import cpu_mla
 from vllm.v1.kv_cache_interface import KVCacheLayout
 from vllm.v1.worker import cpu_worker
 
@@ -30,7 +32,10 @@ def map_slots(starts, positions, table, slots, block_size):
 
 def write(self, layer, keys, values, cache, slots):
     """`cache` is [blocks, heads, block_size, 2 x head_dim]."""
-    cache[slots // cache.shape[2], :, slots % cache.shape[2]] = torch.cat([keys, values], -1)[: len(slots)]
+    new = torch.cat([keys, values], -1)[: len(slots)]
+    if cache.dtype == torch.uint8:
+        new = new.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+    cache[slots // cache.shape[2], :, slots % cache.shape[2]] = new
 
 
 def attend(self, layer, queries, keys, values, cache, batch, output, output_scale=None, output_block_scale=None):
@@ -44,12 +49,37 @@ def attend(self, layer, queries, keys, values, cache, batch, output, output_scal
         window = length if self.sliding_window == -1 else self.sliding_window
         first = max(0, first_new + 1 - window)  # the pages before that may have been freed
         pages = cache[batch.block_table[row, : -(-length // cache.shape[2])].long()]
+        if pages.dtype == torch.uint8:
+            pages = pages.view(torch.float8_e4m3fn).to(queries.dtype)
         keys, values = pages.transpose(0, 1).flatten(1, 2)[None, :, first:length].chunk(2, -1)
         mask = torch.ones(length - first_new, length, dtype=torch.bool).tril(first_new).triu(first_new + 1 - window)
         asked = queries[None, new].transpose(1, 2)
         found = scaled_dot_product_attention(asked, keys, values, mask[:, first:], scale=self.scale, enable_gqa=True)
         output[new] = found[0].transpose(0, 1)
     return output
+
+
+def write_latents(self, latents, rotated, cache, slots, *_, **__):
+    """`cache` is [blocks, block_size, latent + rotated]. vLLM's own code for a CPU takes it to be contiguous."""
+    if cache.numel():
+        slots = slots.flatten()
+        cache[slots // cache.shape[1], slots % cache.shape[1]] = torch.cat([latents, rotated[:, 0]], -1)[: len(slots)]
+
+
+def read_latents(cache, table, start, end):
+    positions = torch.arange(start, end)
+    return cache[table[positions // cache.shape[1]].long(), positions % cache.shape[1]]
+
+
+def gather_latents(*, src_cache, dst, block_table, starts, cu_seq_lens):
+    for table, start, (first, last) in zip(block_table, starts.tolist(), pairwise(cu_seq_lens.tolist()), strict=False):
+        dst[first:last] = read_latents(src_cache, table, start, start + last - first)
+
+
+def attend_latents(output, queries, cache, scale, tables, lengths):
+    for row, length in enumerate(lengths.tolist()):
+        latents = read_latents(cache, tables[row], 0, length)
+        output[row] = (queries[row] @ latents.T * scale).softmax(-1) @ latents[:, : output.shape[-1]]
 
 
 def accept_drafts(output, ends, drafts, wanted, bonus, is_greedy, max_drafts):
@@ -83,7 +113,11 @@ torch.ops._C.rejection_greedy_sample_kernel_impl = accept_drafts
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
 torch.ops._C.compute_slot_mapping_kernel_impl = map_slots
 torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1)
-_custom_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
+torch.ops._C.mla_decode_kvcache = attend_latents
+cpu_mla.CPUMLAImpl.do_kv_cache_update = write_latents
+getattr(mla_attention, "cpu_ops", mla_attention.ops).gather_mla_context_cache_cpu = gather_latents
+cpu_attn.ops.cpu_attn_get_scheduler_metadata = lambda **_: None
+cpu_attn.CPUAttentionBackend.supports_kv_cache_dtype = classmethod(lambda cls, dtype: True)
 cpu_attn.CPUAttentionBackendImpl.do_kv_cache_update = write
 cpu_attn.CPUAttentionBackendImpl.forward = attend
 cpu_attn.CPUAttentionBackend.get_supported_kernel_block_sizes = staticmethod(

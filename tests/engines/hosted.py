@@ -54,10 +54,8 @@ def at_once(job):
 class Hosted:
     def __init__(self, model, layout, pool_bytes, host_bytes=0, postpone=1, **settings):
         self.config, self.host_bytes = RankConfig(layout, pool_bytes, **settings), host_bytes
-        self.pool = Pool(layout, self.config.geometry.size_bytes, model.device)
-        self.pool.bytes.fill_(0xFF)  # NaN in every format
-        self.rank, engine = Rank(self.config, 1), TransformersEngine(model, self.pool)
-        self.runner, self.engine = Runner(self.rank, partial(apply_effect, engine.kv)), engine
+        self.rank = Rank(self.config, 1)
+        self.pool, self.engine, self.runner = self.equip(model)
         self.host = LocalHost(self.runner, self.pool, host_bytes)
         self.host.drain()
         self.host._threads.submit = at_once
@@ -69,6 +67,15 @@ class Hosted:
         self.coordinator.add_rank(self.model, 0, 1, "node", self.config.max_tokens)
         self.entries, self.notices = [], []
         self.on_step = lambda: None
+
+    def equip(self, model):
+        pool = Pool(self.config.layout, self.config.geometry.size_bytes, model.device)
+        pool.bytes.fill_(0xFF)  # NaN in every format
+        engine = TransformersEngine(model, pool)
+        return pool, engine, Runner(self.rank, partial(apply_effect, engine.kv))
+
+    def run(self, batch):
+        return self.runner.run(batch, self.engine.forward) if batch else []
 
     def __enter__(self):
         return self
@@ -100,13 +107,13 @@ class Hosted:
             actions = self.host.plan()
             if actions.report:
                 coordinator.handle(0, actions.report, 0.0)
-            if batch := actions.batch:
+            for handles, counts, tokens, logprobs in self.run(actions.batch):
+                for handle, data in logprobs or ():
+                    self.logprobs[handle] += data
+                for handle, token in zip(handles.repeat(counts), tokens.tolist(), strict=True):
+                    outputs[handle].append(token)
+            if actions.batch:
                 idle = 0
-                for handles, counts, tokens, logprobs in self.runner.run(batch, self.engine.forward):
-                    for handle, data in logprobs or ():
-                        self.logprobs[handle] += data
-                    for handle, token in zip(handles.repeat(counts), tokens.tolist(), strict=True):
-                        outputs[handle].append(token)
                 self.on_step()
             audit_rank(rank)
             audit_host(self.host.tier.slots, self.host_bytes)
