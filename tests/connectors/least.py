@@ -1,12 +1,14 @@
 """The least engine that can use the connectors' client."""
 
+import asyncio
 import os
+from functools import partial
 
 import numpy as np
 import torch
 
 from kvtide.core.pages.keys import chain
-from kvtide.core.protocol.connector import Attach, EngineHello, EngineReport, Load, ModelInfo, Paging
+from kvtide.core.protocol.connector import HEARTBEAT_S, Attach, EngineHello, EngineReport, Load, ModelInfo, Paging
 from kvtide.core.protocol.epochs import Scope
 from kvtide_service.connectors.client import Client
 from kvtide_service.connectors.copier import fence
@@ -49,6 +51,9 @@ class Engine:
     def register(self):
         async def greet(session):
             session.send(EngineHello(os.getpid(), SERVED, "http://here", 3, PAGES * PAGE_BYTES, 8))
-            session.send(EngineReport(Load(), [], [], {}, {}))
+            while True:
+                session.send(EngineReport(Load(), [], [], {}, {}))
+                await asyncio.sleep(HEARTBEAT_S)
 
-        self.call(greet)
+        self.client.post(partial(greet, until(lambda: self.client.session)))
+        self.client.flush()

@@ -54,6 +54,12 @@ def test_one_engine_loads_what_another_has_stored_packed(served, start, device):
     until(lambda: served.client.status().nodes[0].counters["packed_pages"] >= PAGES)
 
 
+def test_a_service_whose_engines_are_not_ranks_is_ready(served, start):
+    start()
+    status = until(lambda: (status := served.client.status()).ready and status)
+    assert not status.ranks
+
+
 def test_a_page_that_is_reused_during_its_copy_is_left_out(start):
     engine, tokens, looks = start(), [5] * (4 * BLOCK), iter(range(100))
     assert engine.store(tokens, lambda at: (at != 2) | (next(looks) == 0))

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 from benchmarks.peers.vllm_server import OWN_PROCESS, Server
 
-from connectors.service import serve_engines, settled, socket_name
+from connectors.service import host_pid, serve_engines, settled, socket_name, stopped
 from connectors.tiny_models import CACHED, FLAGS, Tiny, fresh, has_stored
 from serving import until
 
@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.engines, pytest.mark.timeout(900), pytest.mark.filterw
 def site(tmp_path_factory):
     models = [Tiny.random(tmp_path_factory.mktemp("weights"), "llama", seed) for seed in range(3)]
     with ExitStack() as stack:
-        served = stack.enter_context(serve_engines(socket_name()))
+        served = stack.enter_context(serve_engines(socket_name(), "--metrics-listen", "127.0.0.1:0"))
 
         def start(model, *flags):
             return stack.enter_context(Server(served.socket, *FLAGS, *flags, model=model.folder))
@@ -129,6 +129,51 @@ def test_vllms_metrics_have_the_connectors_bytes_and_times(site, old):
     after = counted(site.first, "store"), counted(site.second, "load")
     assert [now[0] - then[0] for then, now in zip(before, after, strict=True)] == [7 * page_bytes, 6 * page_bytes]
     assert all(now[1] > then[1] for then, now in zip(before, after, strict=True))
+
+
+def test_the_services_metrics_have_the_figures_of_status(site, old):
+    assert old.cached_by(site.second, store(site, old, site.first, fresh())) == CACHED
+    site.second.generate([1], 1)
+
+    def agree():
+        status, metric = site.served.client.status(), site.served.metric
+        prompt_tokens = sum(status.cache.hit_tokens.values()) + sum(status.cache.missed_tokens.values())
+        loaded = {rank.rank: rank.counters["onboard_bytes"] for rank in status.ranks}
+        rank = max(loaded, key=loaded.get)
+        return (
+            metric("hit_tokens_total", tier="host") == status.cache.hit_tokens["host"] >= CACHED
+            and metric("prompt_tokens_total") == prompt_tokens
+            and metric("transfer_bytes_total", rank=str(rank), direction="onboard") == loaded[rank] > 0
+        )
+
+    until(agree)
+
+
+@pytest.mark.parametrize("outage", ["paused", "stopped reporting"])
+def test_a_paused_or_frozen_replica_gets_no_leases_and_keeps_those_that_it_has(site, old, outage):
+    kv = site.served.client
+
+    def first():
+        return next(rank for rank in kv.status().ranks if rank.address == site.first.address)
+
+    leases = [kv.admit(store(site, old, site.first, fresh()), 1, ttl=120)]
+    assert leases[0].address == site.first.address
+    with ExitStack() as stack:
+        if outage == "paused":
+            site.first.post("/pause")
+            stack.callback(site.first.post, "/resume")
+        else:
+            stack.enter_context(stopped(first().pid))
+        until(lambda: outage in first().unavailable)
+        leases += [kv.admit(fresh(), 1, ttl=120) for _ in range(4)]
+        assert {lease.address for lease in leases[1:]} == {site.second.address}
+    until(lambda: not first().unavailable)
+    with stopped(host_pid(site.served)):
+        until(lambda: first().unavailable)
+    until(lambda: not any(rank.unavailable for rank in kv.status().ranks))
+    for lease in leases:
+        assert kv.renew(lease).rank == lease.rank
+        kv.release(lease)
 
 
 def test_a_replica_that_starts_from_the_updated_files_shares_with_one_updated_in_place(site, old):
