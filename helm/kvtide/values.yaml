@@ -17,6 +17,7 @@ disk:
 drainSeconds: 30
 
 # Other settings of `kvtide serve`, by their YAML keys, such as `kv_dtype: fp8`.
+# `engine: vllm` runs vLLM's model runner in each rank, and needs an image built with EXTRA=vllm.
 settings:
   log_format: json
 
@@ -37,7 +38,7 @@ worker:
   nodeSelector: {}
   tolerations: []
 
-# Run vLLM in each worker's pod, with the pod's GPUs, in place of kvtide's own engine. Frontends call Admit, and then
+# Run `vllm serve` in each worker's pod, with the pod's GPUs, in place of kvtide's ranks. Frontends call Admit, and then
 # the address that it returns, with the key `vllm` of the Secret NAME-auth.
 vllm:
   enabled: false

@@ -1,6 +1,7 @@
 """What the chart makes of its values."""
 
 import json
+import shlex
 
 import pytest
 
@@ -45,6 +46,7 @@ AWKWARD = """it's "a" $(POD_IP) $$ `id` {{ .Values }} # \\ é\n- two: lines"""
         ({"auth": {"tenants": ["a b"]}}, "tenants"),
         ({"tls": {"enabled": False, "clientCASecret": "clients"}}, "mutual TLS"),
         ({"vllm": {"enabled": True}}, "needs GPUs"),
+        ({"vllm": {"enabled": True}, "worker": {"gpus": 1}, "settings": {"engine": "vllm"}}, "Keep one of the two"),
         ({"vllm": {"args": ["--port=1"]}}, "args"),
         ({"disk": {"size": "lots"}}, "size"),
         ({"service": {"port": 70000}}, "port"),
@@ -58,14 +60,24 @@ def test_a_bad_value_is_rejected_by_name(values, cause):
 @pytest.mark.parametrize("example", EXAMPLES)
 @pytest.mark.parametrize("tls", [{}, {"enabled": False}, {"clientCASecret": "clients"}])
 def test_kvtide_accepts_the_config(example, tls):
-    release = render(example, tls=tls, settings={"device_tokens": 12_000_000, "prefix_reuse": False})
+    release = render(example, tls=tls, settings={"device_tokens": 12_000_000, "log_requests": True})
     settings = Settings(**release.config)
-    assert (settings.device_tokens, settings.prefix_reuse) == (12_000_000, False)
+    assert (settings.device_tokens, settings.log_requests) == (12_000_000, True)
     assert settings.nodes == release.workers["replicas"]
     assert (settings.device, settings.ranks) == {"cpu": ("cpu", 2), "vllm": ("auto", None)}.get(example, ("cuda", 4))
     assert (settings.engine == "none") == (example == "vllm")
     assert settings.allow_plaintext == (settings.tls_cert is None) == ("enabled" in tls)
     assert bool(settings.tls_client_ca) == ("clientCASecret" in tls)
+
+
+def test_the_deepseek_example_hosts_vllm_on_the_ranks_that_hold_the_gpus():
+    release = render("deepseek-r1", settings={"vllm_args": shlex.join(["--hf-overrides", AWKWARD])})
+    settings = Settings.load(release.config)
+    assert (settings.engine, settings.expert_parallel, settings.kv_dtype) == ("vllm", True, "fp8")
+    assert shlex.split(settings.vllm_args) == ["--hf-overrides", AWKWARD]
+    assert settings.host_size >= settings.ranks * settings.device_size
+    (ray,) = release.pods["worker"]["spec"]["containers"]
+    assert ray["resources"]["limits"]["nvidia.com/gpu"] == settings.ranks
 
 
 def test_every_setting_of_serve_is_in_the_schema_or_made_by_the_chart():

@@ -124,6 +124,11 @@ and first takes off what is in use (Ray's daemons: 1Gi is allowed), a reserve of
   "allow_plaintext" (or (not .Values.tls.enabled) (.Values.settings.allow_plaintext | default false))
 -}}
 {{- if .Values.vllm.enabled -}}
+{{- range $name := list "engine" "vllm_args" "expert_parallel" -}}
+{{- if get $.Values.settings $name -}}
+{{- fail (printf "settings.%s is for an engine in kvtide's ranks, and vllm.enabled runs `vllm serve` in their place. Keep one of the two." $name) -}}
+{{- end -}}
+{{- end -}}
 {{- $config = merge (dict "engine" "none") (omit $config "model" "ranks" "device") -}}
 {{- end -}}
 {{- if .Values.disk.volume -}}
