@@ -3,7 +3,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from kvtide.core.coordinator import external_rank, fair_queue, registry, stalls
+from kvtide.core.coordinator import external_rank, queue, registry, stalls
 from kvtide.core.pages.pool import PagePool
 from kvtide.core.rank import host_client, scheduler
 from kvtide.core.rank.active import ActiveSequences
@@ -103,8 +103,8 @@ def test_keeping_a_rank_for_a_request_that_cannot_start_beside_a_lease_is_caught
 
 
 def test_charging_a_tenant_its_whole_cap_is_caught(monkeypatch):
-    monkeypatch.setattr(fair_queue, "ADVANCE_TOKENS", 1 << 40)
-    monkeypatch.setattr(fair_queue.FairQueue, "settle", lambda self, entry: None)
+    monkeypatch.setattr(queue, "ADVANCE_TOKENS", 1 << 40)
+    monkeypatch.setattr(queue.FairQueue, "settle", lambda self, entry: None)
     assert "pays only for what it has used" in first_failure()
 
 

@@ -11,9 +11,8 @@ import numpy as np
 from kvtide.core.pages.keys import Key, digest
 from kvtide.core.pages.labels import TENANT_SHIFT
 from kvtide.core.protocol.connector import Claim
-from kvtide.core.protocol.epochs import BY_MODEL, MASKS, VACANT, Epochs
+from kvtide.core.protocol.epochs import BY_MODEL, MASKS, TENANT_PART, VACANT, Epochs, tenant_part
 from kvtide.core.protocol.host import KeyState
-from kvtide.core.protocol.salts import TENANT_PART, tenant_part
 
 
 class KeyContext(NamedTuple):

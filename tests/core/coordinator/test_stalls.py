@@ -3,7 +3,7 @@
 import pytest
 
 from kvtide.core.coordinator.dispatch import SCAN_DEPTH
-from kvtide.core.coordinator.fair_queue import ADVANCE_TOKENS
+from kvtide.core.coordinator.queue import ADVANCE_TOKENS
 from kvtide.core.coordinator.served_model import MAX_UNFIT_S
 from kvtide.core.protocol.epochs import Scope
 from kvtide.core.protocol.shifts import SHIFTED_KV_LOST

@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
-from kvtide.core.coordinator.cluster import Cluster, RankView
+from kvtide.core.coordinator.cluster import RankView
 from kvtide.core.coordinator.key_state import KeyStates
 from kvtide.core.coordinator.outputs import CacheTask, Outbox, Target
 from kvtide.core.coordinator.request_state import RequestState
@@ -21,28 +22,21 @@ VACANT_SHARE = 1e-9  # of a tenant that has been removed, so that its pages are 
 EVERYONE = "*"  # in whose name changes of priority are sent
 
 
+@dataclass(eq=False)
 class CacheOps:
     """Sends cache operations to the ranks and the host tiers, and collects their answers."""
 
-    def __init__(
-        self,
-        cluster: Cluster,
-        shares: Mapping[str, float],
-        epochs: Epochs,
-        key_states: KeyStates,
-        entries: Callable[[], Iterable[RequestState]],
-        handles: Iterator[int],
-        outbox: Outbox,
-    ) -> None:
-        self.retention = Retention(entries)
+    _ranks: dict[int, RankView]
+    _shares: Mapping[str, float]
+    _epochs: Epochs
+    _key_states: KeyStates
+    _entries: Callable[[], Iterable[RequestState]]
+    _handles: Iterator[int]
+    _outbox: Outbox
+
+    def __post_init__(self) -> None:
+        self.retention = Retention(self._entries)
         self.tasks: dict[int, CacheTask] = {}
-        self._ranks = cluster.ranks
-        self._shares = shares
-        self._epochs = epochs
-        self._key_states = key_states
-        self._entries = entries
-        self._handles = handles
-        self._outbox = outbox
         self._behind: set[Target] = set()  # ranks that were not sent some change of priority
         self._open: Counter[tuple[str, Target]] = Counter()  # by tenant and target
 

@@ -37,8 +37,8 @@ class Coordinator:
         self.epochs = Epochs(config.weights, incarnation, unnamed_first=bool(config.secret))
         self.key_states = KeyStates(self.epochs, self.cluster.nodes, incarnation, config.secret)
         self._outbox = Outbox(config.key_notices)
-        parts = self.cluster, self.shares, self.epochs, self.key_states, self.entries, self.handles, self._outbox
-        self.cache_ops = CacheOps(*parts)
+        parts = self.shares, self.epochs, self.key_states, self.entries, self.handles, self._outbox
+        self.cache_ops = CacheOps(self.cluster.ranks, *parts)
         self._shared = Shared(
             config, incarnation, self.cluster, self.epochs, self.cache_ops, self.counters, self._outbox
         )

@@ -58,31 +58,21 @@ class Scan:
         return not (self.blocked and decline and not decline.demand and self.blocked >= decline.order)
 
 
+@dataclass(eq=False)
 class Dispatcher:
-    def __init__(
-        self,
-        footprint: Footprint,
-        cluster: Cluster,
-        ranks: RanksByLoad,
-        queue: Queue,
-        stalls: StallBreaker,
-        hit_stats: HitStats,
-        epochs: Epochs,
-        placement: PlacementPolicy,
-        tickets: Iterator[int],
-        expert_parallel: bool,
-    ) -> None:
-        self._footprint = footprint
-        self._cluster = cluster
-        self._ranks = ranks
-        self._queue = queue
-        self._stalls = stalls
-        self._hit_stats = hit_stats
-        self._epochs = epochs
-        self._placement = placement
-        self._tickets = tickets
-        self._expert_parallel = expert_parallel
-        self._fetcher = RemoteFetcher(cluster)
+    _footprint: Footprint
+    _cluster: Cluster
+    _ranks: RanksByLoad
+    _queue: Queue
+    _stalls: StallBreaker
+    _hit_stats: HitStats
+    _epochs: Epochs
+    _placement: PlacementPolicy
+    _tickets: Iterator[int]
+    _expert_parallel: bool
+
+    def __post_init__(self) -> None:
+        self._fetcher = RemoteFetcher(self._cluster)
         self._review_at_s = 0.0
         self._computing: dict[Key, RequestState] = {}  # new prefixes that are being prefilled, by one of their keys
 

@@ -8,26 +8,10 @@ import numpy as np
 from kvtide.core.config import RankConfig
 from kvtide.core.pages.arrays import Ints, total
 from kvtide.core.pages.pool import Change, Usage
-from kvtide.core.policy.admission import Admission, Approval, Demand, Occupancy, Projection
-from kvtide.core.policy.declines import Declines
+from kvtide.core.policy.admission import Admission, Approval, Declines, Demand, Occupancy, Projection
 from kvtide.core.policy.peak import GrowthPlan
+from kvtide.core.protocol import rank as messages
 from kvtide.core.protocol.connector import HEARTBEAT_S, EngineReport, Load, RequestFinished
-from kvtide.core.protocol.rank import (
-    PROGRESS_STEPS,
-    Accepted,
-    Backlog,
-    Cancel,
-    Declined,
-    Event,
-    EvictionConfig,
-    Offer,
-    Outcome,
-    Prefetch,
-    Progress,
-    Purge,
-    RankReport,
-    RankState,
-)
 from kvtide.core.protocol.request import Request
 
 SILENT_S = 4 * HEARTBEAT_S
@@ -46,7 +30,7 @@ class ExternalRank:
         self._config = config
         self._incarnation = incarnation
         self._admission = Admission(config)
-        self._events: list[Event] = []
+        self._events: list[messages.Event] = []
         self._declines = Declines[Request](self._events)
         self._load = Load()
         self._counters: dict[str, int] = {}
@@ -57,17 +41,18 @@ class ExternalRank:
     def handle(self, message: object) -> None:
         """Take in what the coordinator has for a rank."""
         match message:
-            case Offer():
+            case messages.Offer():
                 self._offer(message)
-            case Backlog():
+            case messages.Backlog():
                 backlog = message._replace(exact=np.full_like(message.left, self._lease_has_fixed_length))
                 self._admission.observe(backlog, len(self._load.prompts) + len(self._unused), 0)
-            case Cancel(handle):
+            case messages.Cancel(handle):
                 self.leases.pop(handle, None)
                 self._unused.pop(handle, None)
                 self._recheck = True
-            case Purge() | Prefetch() | EvictionConfig() if message.handle:  # these concern only its host tier
-                self._events.append(Outcome(message.handle))
+            case messages.Purge() | messages.Prefetch() | messages.EvictionConfig() if message.handle:
+                # These concern only its host tier.
+                self._events.append(messages.Outcome(message.handle))
 
     def engine_report(self, report: EngineReport, now_s: float) -> None:
         load, last = report.load, self._load
@@ -79,8 +64,8 @@ class ExternalRank:
         self._heard_s = now_s
         self._recheck = True
         generated = self._match_leases()
-        if generated and load.steps // PROGRESS_STEPS != last.steps // PROGRESS_STEPS:
-            self._events.append(Progress(np.array(list(generated)), np.array(list(generated.values()))))
+        if generated and load.steps // messages.PROGRESS_STEPS != last.steps // messages.PROGRESS_STEPS:
+            self._events.append(messages.Progress(np.array(list(generated)), np.array(list(generated.values()))))
         may_stop = load.exact == 0
         self._admission.lengths.refit(load.generated[may_stop], (load.generated + load.left)[may_stop])
 
@@ -88,16 +73,16 @@ class ExternalRank:
         if event.could_stop:
             self._admission.lengths.record(event.generated, max_tokens)
 
-    def report(self, now_s: float, changes: Sequence[Change] = (), unavailable: str = "") -> RankReport:
+    def report(self, now_s: float, changes: Sequence[Change] = (), unavailable: str = "") -> messages.RankReport:
         """Return what has happened since the last call. `unavailable` is a cause that only the registry knows."""
         if self._recheck:
             self._recheck = False
             self._declines.recheck(lambda request: self._admission.decide(self, request))
         events = self._events.copy()
         self._events.clear()
-        return RankReport(self._incarnation, events, self._state(now_s, unavailable), list(changes))
+        return messages.RankReport(self._incarnation, events, self._state(now_s, unavailable), list(changes))
 
-    def _state(self, now_s: float, unavailable: str) -> RankState:
+    def _state(self, now_s: float, unavailable: str) -> messages.RankState:
         load, capacity = self._load, self._config.capacity_bytes
         silent_s = now_s - self._heard_s
         stalled_s = self._heard_s - self._stepped_s
@@ -111,7 +96,7 @@ class ExternalRank:
         prefill_tokens = max(0, context_tokens - total(load.computed))
         held_bytes = min(capacity, load.held_bytes)
         free_bytes = max(0, capacity - held_bytes - load.cached_bytes)
-        return RankState(
+        return messages.RankState(
             device=Usage(free_bytes, capacity - free_bytes - held_bytes, held_bytes, 0, capacity),
             running=len(load.prompts),
             leases=len(self.leases),
@@ -124,16 +109,16 @@ class ExternalRank:
             unavailable=unavailable,
         )
 
-    def _offer(self, offer: Offer) -> None:
+    def _offer(self, offer: messages.Offer) -> None:
         request = offer.request
         decision = self._admission.decide(self, request)
         if isinstance(decision, Approval):
             self._admission.admitted(decision)
             self.leases[request.handle] = self._unused[request.handle] = request
-            self._events.append(Accepted(request.handle, *offer.estimate))
+            self._events.append(messages.Accepted(request.handle, *offer.estimate))
         else:
             self._declines.add(offer, request, decision)
-            self._events.append(Declined(request.handle, decision))
+            self._events.append(messages.Declined(request.handle, decision))
 
     @property
     def _lease_has_fixed_length(self) -> bool:

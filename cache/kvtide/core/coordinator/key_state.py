@@ -2,9 +2,8 @@
 
 from kvtide.core.coordinator.cluster import NodeView
 from kvtide.core.pages.keys import Key
-from kvtide.core.protocol.epochs import Epochs
+from kvtide.core.protocol.epochs import Epochs, cache_salt
 from kvtide.core.protocol.host import NO_KEY_STATE, KeyState
-from kvtide.core.protocol.salts import cache_salt
 
 MAX_MODEL_KEYS = 256  # the oldest is dropped. An engine that still has those weights claims its key again
 
@@ -31,9 +30,8 @@ class KeyStates:
 
     def begin(self) -> bool:
         """Call it once the host tiers are there, before the first request. Returns whether the cache is warm."""
-        newest = max(
-            (node.key_state for node in self.holders), key=lambda key_state: key_state.version, default=NO_KEY_STATE
-        )
+        key_states = (node.key_state for node in self.holders)
+        newest = max(key_states, key=lambda key_state: key_state.version, default=NO_KEY_STATE)
         self.begun = True
         self._version = max(self._version, newest.version)
         self._model_keys = dict(newest.model_keys)

@@ -107,11 +107,7 @@ class Match:
         if self._footprint.sliding:
             present = np.zeros((len(self._runs), len(self.prefix.keys[0])), np.bool_)
             for row, runs in zip(present, self._runs, strict=True):
-                flags = (
-                    np.repeat([bool(tiers & wanted) for tiers, _ in runs], [blocks for _, blocks in runs])
-                    if runs
-                    else ()
-                )
+                flags = np.repeat([bool(tiers & wanted) for tiers, _ in runs], [blocks for _, blocks in runs])
                 row[: len(flags)] = flags
             return self.prefix.longest_hit(present, self._footprint)
         blocks = min(sum(blocks for _, blocks in takewhile(lambda run: run[0] & wanted, runs)) for runs in self._runs)

@@ -1,9 +1,14 @@
-"""The queue of one served model."""
+"""The queue of one served model: a plain one, and one that is fair among several tenants."""
 
+import heapq
 from bisect import bisect_left, insort
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import chain, islice
 
-from kvtide.core.coordinator.request_state import LEASED, Order, RequestState
+from kvtide.core.coordinator.request_state import LEASED, NEW, Order, RequestState
+
+ADVANCE_TOKENS = 256  # the most of an answer that is charged before it has been generated
 
 
 class Queue:
@@ -48,3 +53,105 @@ class Queue:
         """Return the first few that have no ticket to resume by."""
         at = bisect_left(self._items, ((LEASED,),))
         return [entry for _, entry in self._items[at : at + count]]
+
+
+@dataclass
+class TenantQueue:
+    """One tenant's new requests, by aged priority."""
+
+    share: float
+    served: float = 0.0  # the tokens that it has been charged for, over its share
+    items: list[tuple[float, int, RequestState]] = field(default_factory=list)
+
+
+class FairQueue(Queue):
+    """Weighted fair queueing by tokens across tenants. Priorities order only a tenant's own requests.
+
+    Ahead of all that are the requests that have started, have a lease, or have been first and found no room.
+    """
+
+    def __init__(self, shares: Mapping[str, float]) -> None:
+        super().__init__()
+        self._tenants = {tenant: TenantQueue(share) for tenant, share in shares.items()}
+        self._waiting: dict[str, TenantQueue] = {}  # those with items
+        self._tenants_items = 0
+        self._virtual_time = 0.0  # how far the least served tenant had come, at the latest charge
+
+    def __len__(self) -> int:
+        return len(self._items) + self._tenants_items
+
+    def __iter__(self) -> Iterator[tuple[Order, RequestState]]:
+        return chain(self._items, heapq.merge(*map(self._in_order, self._waiting.values())))
+
+    def scan(self) -> Iterator[tuple[Order, RequestState]]:
+        # A blocked request's turn must stop moving, or smaller requests of its own tenant could put it off for ever.
+        for first in [tenant.items[0][-1] for tenant in self._waiting.values()]:
+            if first.scheduling.blocked_s is not None:
+                self.remove(first)
+                super().add(first)
+        yield from self._items
+        for order, entry in heapq.merge(*map(self._in_order, self._waiting.values())):
+            entry.scheduling.turn = order[1]
+            yield order, entry
+
+    def add(self, entry: RequestState) -> None:
+        if entry.resumes_first or entry.lease or entry.scheduling.blocked_s is not None:
+            super().add(entry)
+            return
+        tenant = self._waiting[entry.scope.tenant] = self._tenants[entry.scope.tenant]
+        if not tenant.items:
+            tenant.served = max(tenant.served, self._virtual_time)  # no credit for the time that it was idle
+        insort(tenant.items, (entry.aged_s, entry.handle, entry))
+        self._tenants_items += 1
+
+    def remove(self, entry: RequestState) -> None:
+        items = self._tenants[entry.scope.tenant].items
+        at = bisect_left(items, (entry.aged_s, entry.handle))
+        if at == len(items) or items[at][-1] is not entry:
+            super().remove(entry)
+            return
+        del items[at]
+        self._tenants_items -= 1
+        if not items:
+            del self._waiting[entry.scope.tenant]
+
+    def charge(self, entry: RequestState) -> None:
+        if entry.scheduling.paid_tokens is None:
+            entry.scheduling.paid_tokens = entry.generated + min(entry.request.left, ADVANCE_TOKENS)
+            self._pay(entry, _first_charge(entry))
+        elif entry.generated > entry.scheduling.paid_tokens:
+            self.settle(entry)
+
+    def settle(self, entry: RequestState) -> None:
+        if entry.scheduling.paid_tokens is not None:
+            self._pay(entry, entry.generated - entry.scheduling.paid_tokens)
+            entry.scheduling.paid_tokens = entry.generated
+
+    def is_full(self, entry: RequestState, limit: int) -> bool:
+        """A tenant can always have its share of the limit, whatever the others have taken."""
+        tenant = self._tenants[entry.scope.tenant]
+        return len(self) >= limit and len(tenant.items) >= tenant.share * limit
+
+    def has_new_entries(self) -> bool:
+        return bool(self._tenants_items) or super().has_new_entries()
+
+    def new_entries(self, count: int) -> list[RequestState]:
+        return list(islice((entry for _, entry in self if not entry.resumes_first), count))
+
+    def _in_order(self, tenant: TenantQueue) -> Iterator[tuple[Order, RequestState]]:
+        turn = tenant.served
+        for _, handle, entry in tenant.items:
+            yield (NEW, turn, handle), entry
+            if entry.scheduling.paid_tokens is None:
+                turn += _first_charge(entry) / tenant.share
+
+    def _pay(self, entry: RequestState, tokens: int) -> None:
+        tenant = self._tenants[entry.scope.tenant]
+        if tokens > 0:  # so a tenant runs up no debt while nobody else waits
+            least_served = min(other.served for other in (tenant, *self._waiting.values()))
+            self._virtual_time = max(self._virtual_time, least_served)
+        tenant.served += tokens / tenant.share
+
+
+def _first_charge(entry: RequestState) -> int:
+    return len(entry.request.tokens) + min(entry.request.left, ADVANCE_TOKENS)

@@ -18,19 +18,7 @@ from kvtide.core.coordinator.request_state import Hit, RequestState
 from kvtide.core.coordinator.served_model import ServedModel
 from kvtide.core.pages.labels import TENANT_SHIFT
 from kvtide.core.pages.pool import Change
-from kvtide.core.protocol.connector import (
-    HEARTBEAT_S,
-    Claim,
-    Clear,
-    EngineHello,
-    EngineReport,
-    Expel,
-    ModelInfo,
-    Relayed,
-    RequestFinished,
-    RequestStarted,
-    Touch,
-)
+from kvtide.core.protocol import connector
 from kvtide.core.protocol.epochs import BY_MODEL, Scope
 from kvtide.core.protocol.prefix import Prefix
 from kvtide.core.protocol.rank import EvictionConfig
@@ -47,7 +35,7 @@ Link = tuple[str, int]  # a node, and the number that its host tier has given to
 
 @dataclass(eq=False)
 class Engine:
-    hello: EngineHello
+    hello: connector.EngineHello
     model: ServedModel
     view: RankView
     rank: ExternalRank
@@ -65,23 +53,23 @@ class Registry:
 
     def __init__(self, core: "Coordinator", outbox: Outbox) -> None:
         self.engines: dict[int, Engine] = {}  # by rank
-        self.refused: dict[Link, tuple[EngineHello, str]] = {}  # with the cause
+        self.refused: dict[Link, tuple[connector.EngineHello, str]] = {}  # with the cause
         self._core = core
         self._outbox = outbox
         self._by_link: dict[Link, Engine] = {}
         self._without_address: set[Engine] = set()  # they have no address, and are not alone
         self._review_at_s = 0.0
 
-    def handle(self, node: str, relayed: Relayed, now_s: float) -> None:
+    def handle(self, node: str, relayed: connector.Relayed, now_s: float) -> None:
         core, link, message = self._core, (node, relayed.engine), relayed.message
         with self._dropping_engine_on_error(link, now_s):
-            if isinstance(message, EngineReport):
+            if isinstance(message, connector.EngineReport):
                 if engine := self._by_link.get(link):
                     self._engine_report(engine, message, relayed.clock, now_s)
-            elif isinstance(message, Claim):
+            elif isinstance(message, connector.Claim):
                 if core.key_states.claim(*message):
                     core.cache_ops.send_key_state()
-            elif isinstance(message, Clear):
+            elif isinstance(message, connector.Clear):
                 self._log(LogLine("INFO", f"an engine of node {node[:8]} has invalidated the whole cache"))
                 core.cache_ops.invalidate(Scope(next(iter(core.shares))), BY_MODEL, now_s)
             else:
@@ -101,7 +89,7 @@ class Registry:
         """Notice the engines that have gone silent, and remove those that have lost their links."""
         if now_s < self._review_at_s:
             return
-        self._review_at_s = now_s + HEARTBEAT_S
+        self._review_at_s = now_s + connector.HEARTBEAT_S
         for engine in list(self.engines.values()):
             if engine.link is None:
                 engine.expires_s = min(engine.expires_s, now_s + RECONNECT_S)
@@ -111,7 +99,7 @@ class Registry:
                 self._rank_report(engine, now_s)
         for link, (hello, _) in list(self.refused.items()):
             if not self._refusal(hello):
-                self.handle(link[0], Relayed(link[1], hello, 0), now_s)
+                self.handle(link[0], connector.Relayed(link[1], hello, 0), now_s)
 
     def deliver(self, now_s: float) -> bool:
         """Take the messages for external ranks out of the outbox, and act on them. Returns whether there were any."""
@@ -151,9 +139,9 @@ class Registry:
             self._log(LogLine("ERROR", f"an engine of node {link[0][:8]} is dropped for an unusable message", error))
             if engine := self._by_link.get(link):
                 self._remove(engine, now_s)
-            self._outbox.send(link[0], Expel(link[1], repr(error)))
+            self._outbox.send(link[0], connector.Expel(link[1], repr(error)))
 
-    def _hello(self, link: Link, hello: EngineHello, now_s: float) -> None:
+    def _hello(self, link: Link, hello: connector.EngineHello, now_s: float) -> None:
         """An engine that has been here before keeps its rank and its leases, and is about to list its keys again."""
         known = [engine for engine in self.engines.values() if engine.view.node.name == link[0]]
         engine = next((engine for engine in known if _process(engine.hello) == _process(hello)), None)
@@ -177,15 +165,15 @@ class Registry:
         self._set_model_key(engine, hello.served.model_key)
         self._rank_report(engine, now_s)
 
-    def _model_for(self, hello: EngineHello) -> ServedModel | None:
+    def _model_for(self, hello: connector.EngineHello) -> ServedModel | None:
         layout = hello.served.paging.layout()
         return next((model for model in self._core.models if model.footprint.layout == layout), None)
 
-    def _config_for(self, hello: EngineHello) -> RankConfig:
+    def _config_for(self, hello: connector.EngineHello) -> RankConfig:
         layout = hello.served.paging.layout()
         return RankConfig(layout, hello.pool_bytes, self._core.config.policy, hello.max_batch_size)
 
-    def _refusal(self, hello: EngineHello) -> str:
+    def _refusal(self, hello: connector.EngineHello) -> str:
         if (model := self._model_for(hello)) is None:
             return "its pages, context or vocabulary differ from the first engine's. To change those, restart kvtide."
         others = (engine.hello.served for engine in self.engines.values() if engine.model is model and engine.link)
@@ -197,7 +185,7 @@ class Registry:
             return f"its pool of {hello.pool_bytes:,} bytes cannot hold one block."
         return ""
 
-    def _add(self, node: str, hello: EngineHello, now_s: float) -> Engine:
+    def _add(self, node: str, hello: connector.EngineHello, now_s: float) -> Engine:
         core, config, model = self._core, self._config_for(hello), self._model_for(hello)
         assert model
         for old in [engine for engine in self.engines.values() if engine.model is model and engine.link is None]:
@@ -253,13 +241,13 @@ class Registry:
             engine.view.model_key = model_key
             _follow_weights(engine.model)
 
-    def _engine_report(self, engine: Engine, report: EngineReport, clock: int, now_s: float) -> None:
+    def _engine_report(self, engine: Engine, report: connector.EngineReport, clock: int, now_s: float) -> None:
         engine.has_reported = True
         engine.model.adapters |= report.adapters
         engine.model.eviction.catch_up(clock)
         self._set_model_key(engine, report.model_key or engine.hello.served.model_key)
         for event in report.events:
-            if isinstance(event, RequestStarted):
+            if isinstance(event, connector.RequestStarted):
                 self._request_started(engine, event, now_s)
             else:
                 self._request_finished(engine, event)
@@ -272,7 +260,7 @@ class Registry:
         )
         self._core.handle(engine.view.index, engine.rank.report(now_s, changes, unavailable), now_s)
 
-    def _request_started(self, engine: Engine, event: RequestStarted, now_s: float) -> None:
+    def _request_started(self, engine: Engine, event: connector.RequestStarted, now_s: float) -> None:
         """Show the request to the eviction policy and count its hit, whether or not it had a lease."""
         core, model, request = self._core, engine.model, event.request
         if len(core.shares) > 1 and not request.label >> TENANT_SHIFT:
@@ -289,7 +277,7 @@ class Registry:
         model.hit_stats.prefilled(entry)
         self._outbox.keys(PromptSeen(entry))
 
-    def _request_finished(self, engine: Engine, event: RequestFinished) -> None:
+    def _request_finished(self, engine: Engine, event: connector.RequestFinished) -> None:
         """Tell the host tier in which order to evict the request's blocks."""
         entry = engine.requests.pop(event.handle, None)
         if entry is None or entry.hit.access is None:
@@ -299,7 +287,7 @@ class Registry:
         if keys := entry.request.keys + event.keys:
             bonus = entry.hit.access.eviction_bonus
             order = bonus.evict_order(0, 0, len(keys), event.generated)
-            self._outbox.send(engine.view.node.name, Touch(keys, order, bonus.known_blocks, bonus.clock))
+            self._outbox.send(engine.view.node.name, connector.Touch(keys, order, bonus.known_blocks, bonus.clock))
 
 
 def _follow_weights(model: ServedModel) -> None:
@@ -309,11 +297,11 @@ def _follow_weights(model: ServedModel) -> None:
         model.model_key = keys[-1]
 
 
-def _process(hello: EngineHello) -> tuple[int, int]:
+def _process(hello: connector.EngineHello) -> tuple[int, int]:
     return hello.pid, hello.incarnation
 
 
-def _same_model(one: ModelInfo, other: ModelInfo) -> bool:
+def _same_model(one: connector.ModelInfo, other: connector.ModelInfo) -> bool:
     """Whether a request for the one may go to the other. An engine that has no tokenizer takes any tokens."""
     same_tokens = one.tokenizer == other.tokenizer or not (one.tokenizer and other.tokenizer)
     return same_tokens and (one.name == other.name or one.model_key == other.model_key)

@@ -12,11 +12,10 @@ from kvtide.core.config import Policy
 from kvtide.core.coordinator.cache_ops import CacheOps
 from kvtide.core.coordinator.cluster import Cluster, RanksByLoad, RankView
 from kvtide.core.coordinator.dispatch import Dispatcher
-from kvtide.core.coordinator.fair_queue import FairQueue
 from kvtide.core.coordinator.hit_stats import HitStats
 from kvtide.core.coordinator.outputs import Ended, EndReason, Outbox, Started
 from kvtide.core.coordinator.placement import PlacementPolicy, least_cost
-from kvtide.core.coordinator.queue import Queue
+from kvtide.core.coordinator.queue import FairQueue, Queue
 from kvtide.core.coordinator.request_state import RequestState
 from kvtide.core.coordinator.stalls import StallBreaker
 from kvtide.core.pages.arrays import Tokens
@@ -24,23 +23,9 @@ from kvtide.core.pages.eviction import SHORT_ANSWER
 from kvtide.core.pages.footprint import Footprint
 from kvtide.core.pages.keys import Key
 from kvtide.core.policy.eviction_policies import new_eviction_policy
+from kvtide.core.protocol import rank as messages
 from kvtide.core.protocol.epochs import Epochs
 from kvtide.core.protocol.prefix import Prefix
-from kvtide.core.protocol.rank import (
-    Accepted,
-    Cancel,
-    Declined,
-    Event,
-    Failed,
-    Finished,
-    Outcome,
-    Pause,
-    Portable,
-    Prefilled,
-    Progress,
-    Ready,
-    Suspended,
-)
 from kvtide.core.protocol.request import WaitReason, check_fits
 from kvtide.core.protocol.shifts import SHIFTED_KV_LOST
 
@@ -142,7 +127,7 @@ class ServedModel:
 
     def cancel(self, handle: int, reason: EndReason = "cancelled") -> None:
         if entry := self.entries.get(handle):
-            self._tell_ranks(entry, Cancel(handle))
+            self._tell_ranks(entry, messages.Cancel(handle))
             self._end(entry, reason)
 
     def renew(self, handle: int, now_s: float) -> float | None:
@@ -159,7 +144,7 @@ class ServedModel:
         if (entry := self.entries.get(handle)) is None:
             return
         entry.set_pause(pause=True)
-        self._tell_ranks(entry, Pause(handle))
+        self._tell_ranks(entry, messages.Pause(handle))
         if entry.state == "waiting":
             self.queue.remove(entry)
             self._wait(entry)
@@ -194,12 +179,12 @@ class ServedModel:
 
     # From the coordinator.
 
-    def handle(self, rank: RankView, event: Event, now_s: float) -> None:
-        if isinstance(event, Ready):
+    def handle(self, rank: RankView, event: messages.Event, now_s: float) -> None:
+        if isinstance(event, messages.Ready):
             rank.decline = None
-        elif isinstance(event, Outcome):
+        elif isinstance(event, messages.Outcome):
             self._shared.cache_ops.answered(rank.index, event)
-        elif isinstance(event, Progress):
+        elif isinstance(event, messages.Progress):
             for handle, generated in zip(event.handles.tolist(), event.generated.tolist(), strict=True):
                 if entry := self.entries.get(handle):
                     self._progressed(entry, generated)
@@ -258,7 +243,7 @@ class ServedModel:
             # Release the lease of a request that was not offered just now. Nothing else would ever end it.
             entry = self._with_lease.pop()
             if entry.state != "offered" and entry.lease is not None and entry.pinned_rank is not None:
-                self._outbox.send(entry.pinned_rank, Cancel(entry.lease))
+                self._outbox.send(entry.pinned_rank, messages.Cancel(entry.lease))
 
     def _check(self, entry: RequestState, lease: RequestState | None) -> Refusal | None:
         rank, layout = self.ranks.largest, self.footprint.layout
@@ -302,11 +287,11 @@ class ServedModel:
             elif now_s - entry.scheduling.unfit_s >= MAX_UNFIT_S:
                 self._end(entry, "no_rank", cause=f"the request has waited for {MAX_UNFIT_S:.0f} s: {wait.explain()}.")
 
-    def _request_event(self, rank: RankView, entry: RequestState, event: Event, now_s: float) -> None:
+    def _request_event(self, rank: RankView, entry: RequestState, event: messages.Event, now_s: float) -> None:
         match event:
-            case Accepted():
+            case messages.Accepted():
                 self._accepted(rank, entry, event, now_s)
-            case Declined(wait=wait):
+            case messages.Declined(wait=wait):
                 if self.stalls.declined(entry, rank, now_s):
                     entry.waits_for(wait)
                 elif wait.cause != "paused":
@@ -314,30 +299,30 @@ class ServedModel:
                     rank.declined(entry.order, entry.request.demand, wait)
                     self._prefetch(rank, entry)
                 self._wait(entry)
-            case Prefilled():
+            case messages.Prefilled():
                 self.hit_stats.prefilled(entry)
                 self._dispatcher.stopped_computing(entry)
-            case Suspended(request, wait):
+            case messages.Suspended(request, wait):
                 self._progressed(entry, request.generated)
                 entry.suspended(event, rank.index, now_s)
                 if wait:
                     rank.ran_short_s = now_s
                     rank.declined(entry.order, 0, wait)
                 self._wait(entry)
-            case Portable() if entry.suspended_on == rank.index:
+            case messages.Portable() if entry.suspended_on == rank.index:
                 entry.became_portable()
-            case Finished(reason=reason, generated=generated):
+            case messages.Finished(reason=reason, generated=generated):
                 self._end(entry, reason, generated)
-            case Failed(cause=cause, generated=generated):
+            case messages.Failed(cause=cause, generated=generated):
                 self._end(entry, "failed", generated, cause)
 
-    def _accepted(self, rank: RankView, entry: RequestState, event: Accepted, now_s: float) -> None:
+    def _accepted(self, rank: RankView, entry: RequestState, event: messages.Accepted, now_s: float) -> None:
         self._offer_answered(entry)
         self.stalls.forget(entry)
         rank.accepted()
         if entry.suspended_on is not None and entry.suspended_on != rank.index:
             self._shared.counters["migrations"] += 1
-            self._outbox.send(entry.suspended_on, Cancel(entry.handle))
+            self._outbox.send(entry.suspended_on, messages.Cancel(entry.handle))
         self.queue.charge(entry)
         entry.accepted(event, rank.node.name, now_s)
         if entry.lease_ttl_s:
@@ -377,7 +362,7 @@ class ServedModel:
         else:
             self.queue.add(entry)
 
-    def _tell_ranks(self, entry: RequestState, message: Cancel | Pause) -> None:
+    def _tell_ranks(self, entry: RequestState, message: messages.Cancel | messages.Pause) -> None:
         for index in {entry.rank, entry.suspended_on}:
             if index is not None:
                 self._outbox.send(index, message)

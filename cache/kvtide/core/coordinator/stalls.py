@@ -85,14 +85,8 @@ class StallBreaker:
             state = rank.state
             endless, leased = state.endless > 0, state.leases > 0
             only_leased = leased and not state.running
-            return (
-                endless and not state.preempts,
-                leased,
-                only_leased,
-                rank.reserved_for is not entry,
-                endless,
-                rank.load,
-            )
+            never_empties = endless and not state.preempts
+            return never_empties, leased, only_leased, rank.reserved_for is not entry, endless, rank.load
 
         best = min(ranks, key=cost)
         self._unreserve(entry)
@@ -125,11 +119,9 @@ class StallBreaker:
         offered = {self._entries[handle].order for rank in ranks for handle in rank.offers}
         for rank in ranks:
             decline = rank.decline
-            if (
-                decline
-                and decline.wait.cause in PASSABLE
-                and not (rank.offers or decline.order in self._queue or decline.order in offered)
-            ):
+            if rank.offers or not (decline and decline.wait.cause in PASSABLE):
+                continue
+            if decline.order not in self._queue and decline.order not in offered:
                 rank.decline = None
 
     def check(self, resuming: dict[RankView, RequestState], now_s: float) -> Messages:

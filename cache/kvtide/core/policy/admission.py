@@ -1,7 +1,8 @@
 """Deciding whether a request may start on a rank, for every kind of rank. docs/admission.md has the reasoning."""
 
 import math
-from typing import NamedTuple, Protocol, TypeVar
+from collections.abc import Callable
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from kvtide.core.config import RankConfig
 from kvtide.core.pages.arrays import Flags, Ints
 from kvtide.core.policy.output_lengths import OutputLengths
 from kvtide.core.policy.peak import GrowthPlan, memory_time, peak_bytes, size_skew
-from kvtide.core.protocol.rank import Backlog
+from kvtide.core.protocol.rank import Backlog, Event, Offer, Ready
 from kvtide.core.protocol.request import WaitReason
 
 GRANT_SHARE = 0.95  # of the grant that the projection counts: suspension starts early, and moves pages in batches
@@ -17,7 +18,7 @@ PACE = 0.995  # of the pool's byte-steps (bytes held x steps). At 1.0 no delay c
 LOW_FILL = 0.75  # requests that would fill less of the pool than this if they started together are paced
 
 Candidate_contra = TypeVar("Candidate_contra", contravariant=True)
-Candidate = TypeVar("Candidate")
+Candidate = TypeVar("Candidate")  # whatever a rank needs in order to decide on an offer
 
 
 class Occupancy(NamedTuple):
@@ -157,3 +158,41 @@ class Admission:
         last = GrowthPlan(plan.tokens[-1:] + margin, plan.final_tokens[-1:] + margin, steps, plan.shared_bytes[-1:])
         swing = self.footprint.sequence_bytes(plan.final_tokens.item(-1)) / self.capacity_bytes / 2
         return float(memory_time(self.footprint, last)[0] / (1 - swing))
+
+
+class Declines(Generic[Candidate]):
+    """Retries declined offers on the rank, so that the coordinator need not offer them again until one could start.
+
+    It keeps the earliest and the smallest, and adds `Ready` to the rank's events when either may start.
+    """
+
+    def __init__(self, events: list[Event]) -> None:
+        self.wait: WaitReason | None = None  # why the earliest could not start, when it was last tried
+        self._events = events
+        self._watched: list[tuple[Offer, Candidate]] = []
+
+    def add(self, offer: Offer, candidate: Candidate, wait: WaitReason) -> None:
+        if offer.passed:
+            self.ready()  # its earlier refusal must not hold up the requests that pass it
+            return
+        watched = [*self._watched, (offer, candidate)]
+        earliest = min(watched, key=lambda one: one[0].ticket)
+        smallest = min(watched, key=lambda one: one[0].request.demand)
+        self._watched = [earliest] if earliest is smallest else [earliest, smallest]
+        if earliest[0] is offer:
+            self.wait = wait
+
+    def recheck(self, decide: Callable[[Candidate], object]) -> None:
+        """Report `Ready` if `decide` returns anything but a `WaitReason` for either offer."""
+        for _, candidate in reversed(self._watched):
+            decision = decide(candidate)
+            if not isinstance(decision, WaitReason):
+                self.ready()
+                return
+            self.wait = decision
+
+    def ready(self) -> None:
+        if self._watched:
+            self._watched = []
+            self.wait = None
+            self._events.append(Ready())

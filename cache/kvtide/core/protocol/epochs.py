@@ -1,5 +1,6 @@
-"""The root of each chain of keys. It covers an epoch, so to invalidate is to begin a new epoch."""
+"""The root of each chain of keys, with its epoch and its salt. To invalidate is to begin a new epoch."""
 
+import hmac
 import math
 from array import array
 from collections.abc import Iterable
@@ -17,6 +18,7 @@ BY_SALT, BY_ADAPTER, BY_MODEL = TENANT | SALT, TENANT | ADAPTER, 0
 MASKS = BY_SALT, BY_ADAPTER, TENANT, BY_MODEL
 VACANT = "*"  # stands for the tenant of a number that is not in use
 EXPLAIN_S = 600.0  # for how long misses are traced to an invalidation, which takes a second hash of the prompt
+TENANT_PART = 40  # the characters that name the tenant. A whole salt has 72, and vLLM takes up to 128
 
 
 class Scope(NamedTuple):
@@ -125,3 +127,20 @@ class Epochs:
         model = digest(scope.model, scope.adapter_digest) if scope.adapter_digest else scope.model
         tenant = self._names[scope.tenant].encode()
         return root_key(digest(model, tenant, b"%d" % epoch), scope.salt, scope.adapter.encode())
+
+
+def tenant_part(secret: bytes, tenant: str) -> str:
+    """How each of a tenant's salts begins. It cannot be guessed, and does not depend on the tenant's token."""
+    return f"kvtide-{_signed(secret, tenant)}-"
+
+
+def cache_salt(secret: bytes, tenant: str, salt: str) -> str:
+    """Return a lease's salt, by which a connector tells whose a request is. The engine itself knows no tenants.
+
+    It covers the salt that the tenant has asked for. Knowing one of them does not help to guess another.
+    """
+    return tenant_part(secret, tenant) + _signed(secret, tenant, salt)
+
+
+def _signed(secret: bytes, *fields: str) -> str:
+    return hmac.digest(secret, digest(*map(str.encode, fields)), "sha256")[:16].hex()

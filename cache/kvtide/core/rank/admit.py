@@ -9,8 +9,7 @@ import numpy as np
 
 from kvtide.core.config import RankConfig
 from kvtide.core.pages.arrays import Ints, appended, total
-from kvtide.core.policy.admission import Admission, Approval, Demand, Occupancy, Projection
-from kvtide.core.policy.declines import Declines
+from kvtide.core.policy.admission import Admission, Approval, Declines, Demand, Occupancy, Projection
 from kvtide.core.policy.peak import GrowthPlan
 from kvtide.core.protocol.rank import Accepted, Declined, Event, Offer
 from kvtide.core.protocol.request import Request, WaitReason
