@@ -2,8 +2,8 @@
 
 Name `Worker` as the worker's class. The scheduler, the model runner and the connector's calls are vLLM's own. Pages
 have K and V side by side on their last axis, as under the GPU backends. It knows only causal attention: full,
-in a sliding window, or MLA. KV may be fp8, with scales of 1. The V1 runner samples only greedily. The V2 runner needs
-Triton on the path, CUDA_VISIBLE_DEVICES set and empty, and TRITON_INTERPRET=1.
+in a sliding window, or MLA. KV may be fp8, with scales of 1. The V2 runner needs Triton
+on the path, CUDA_VISIBLE_DEVICES set and empty, and TRITON_INTERPRET=1.
 """
 
 from itertools import pairwise
@@ -84,6 +84,13 @@ def attend_latents(output, queries, cache, scale, tables, lengths):
         output[row] = (queries[row] @ latents.T * scale).softmax(-1) @ latents[:, : output.shape[-1]]
 
 
+def sample(logits, seeds):
+    generators = (torch.Generator().manual_seed(seed) for seed in seeds.tolist())
+    return torch.cat(
+        [row.multinomial(1, generator=one) for row, one in zip(logits.softmax(-1), generators, strict=True)]
+    )
+
+
 def accept_drafts(output, ends, drafts, wanted, bonus, is_greedy, max_drafts):
     """Each request gets the model's own tokens, up to the first that differs from its draft."""
     for row, (start, end) in enumerate(pairwise([0, *ends.tolist()])):
@@ -116,6 +123,7 @@ torch.ops._C.init_cpu_memory_env = lambda nodes: None
 torch.ops._C.compute_slot_mapping_kernel_impl = map_slots
 torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1)
 torch.ops._C.cpu_topk_topp_exact = lambda logits, k, p: logits.copy_(apply_top_k_top_p_pytorch(logits, k, p))
+torch.ops._C.fused_gumbel_argmax = sample
 torch.ops._C.mla_decode_kvcache = attend_latents
 cpu_mla.CPUMLAImpl.do_kv_cache_update = write_latents
 getattr(mla_attention, "cpu_ops", mla_attention.ops).gather_mla_context_cache_cpu = gather_latents

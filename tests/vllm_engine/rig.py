@@ -31,6 +31,14 @@ MLA = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 32, "v_h
 sys.path.append(str(HERE))
 
 
+def tiny_llama(folder):
+    return Tiny.random(folder, "llama")
+
+
+def tiny_gemma(folder):
+    return Tiny.random(folder, "gemma3_text", sliding_window=20, layer_types=["sliding_attention", "full_attention"])
+
+
 def tiny_mla(folder):
     return Tiny.random(folder, "deepseek_v3", first_k_dense_replace=2, **MLA)
 
@@ -80,25 +88,34 @@ class HostedVllm(Hosted):
 class Plain:
     """vLLM under its own scheduler, in this process, with no prefix cache."""
 
-    def __init__(self, model, **arguments):
-        with patch.dict(os.environ, ENVIRONMENT | HOSTED_ENVIRONMENT):  # vLLM reads its variables once in a process
+    def __init__(self, model, device="cpu", **arguments):
+        defaults = {
+            "dtype": "float32",
+            "block_size": BLOCK,
+            "max_model_len": MAX_SEQ_LEN,
+            "max_num_seqs": 8,
+            "kv_cache_memory_bytes": 64 << 20,
+            "gpu_memory_utilization": 0.01,
+            "enable_prefix_caching": False,
+            "skip_tokenizer_init": True,
+            "generation_config": "vllm",
+        }
+        if device == "cpu":
+            defaults |= {"enforce_eager": True, "worker_cls": "vllm_on_cpu.Worker"}
+            defaults |= {"kernel_config": {"enable_jit_warmup": False}, "compilation_config": {"custom_ops": ["none"]}}
+        # vLLM reads its variables once in a process, and a hosted engine may follow in this one.
+        with patch.dict(os.environ, (ENVIRONMENT if device == "cpu" else {}) | HOSTED_ENVIRONMENT):
             from vllm import LLM
 
-            defaults = {
-                "dtype": "float32",
-                "enforce_eager": True,
-                "worker_cls": "vllm_on_cpu.Worker",
-                "kernel_config": {"enable_jit_warmup": False},
-                "compilation_config": {"custom_ops": ["none"]},
-                "block_size": BLOCK,
-                "max_model_len": MAX_SEQ_LEN,
-                "max_num_seqs": 8,
-                "kv_cache_memory_bytes": 64 << 20,
-                "enable_prefix_caching": False,
-                "skip_tokenizer_init": True,
-                "generation_config": "vllm",
-            }
             self._llm = LLM(str(model), **defaults | arguments)
+
+    def score(self, tokens):
+        """The logprob of each token after the first."""
+        from vllm import SamplingParams
+
+        params = SamplingParams(max_tokens=1, prompt_logprobs=0)
+        (found,) = self._llm.generate({"prompt_token_ids": tokens}, params, use_tqdm=False)
+        return [scores[token].logprob for token, scores in zip(tokens[1:], found.prompt_logprobs[1:], strict=True)]
 
     def outputs(self, prompts, new_tokens, **sampling):
         from vllm import SamplingParams

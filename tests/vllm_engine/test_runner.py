@@ -5,7 +5,7 @@ import pytest
 
 from connectors.tiny_models import VOCAB, Tiny
 from kvtide.core.batch import LOGPROB, Sampling
-from vllm_engine.rig import V2, HostedVllm, Plain, load_here, tiny_mla
+from vllm_engine.rig import V2, HostedVllm, Plain, load_here, tiny_gemma, tiny_llama, tiny_mla
 
 NEW = 20
 SYSTEM = np.random.default_rng(0).integers(VOCAB - 1, size=37).tolist()
@@ -101,6 +101,16 @@ def test_seeded_tokens_equal_plain_vllms_through_suspensions(hosted, plain, want
     assert hosted.rank.counters["suspensions"] > suspensions
 
 
+@v1_only
+def test_two_ranks_of_the_v1_runner_do_not_sample_alike(llama):
+    def samples():
+        with HostedVllm(llama.folder) as hosted:
+            assert hosted.hosted.cannot_seed
+            return hosted.generate([[1]], NEW, sampling=Sampling(2.0, top_k=8))
+
+    assert samples() != samples()
+
+
 def test_logprobs_equal_plain_vllms(hosted, plain):
     hosted.generate(PROMPTS[::3], 4, sampling=Sampling(logprobs=3))
     for data, output in zip(hosted.logprobs.values(), plain.outputs(PROMPTS[::3], 4, logprobs=3), strict=True):
@@ -116,21 +126,15 @@ def test_a_sequence_may_fill_a_pool_that_is_shorter_than_the_context(hosted, pla
     assert hosted.generate([prompt], 3) == plain.generate([prompt], 3)
 
 
-def gemma(folder):
-    return Tiny.random(folder, "gemma3_text", sliding_window=20, layer_types=["sliding_attention", "full_attention"])
-
-
 @v1_only
 @pytest.mark.parametrize(
     ("make", "settings", "arguments"),
     [
         pytest.param(tiny_mla, {}, {}, id="mla"),
-        pytest.param(gemma, {}, {}, id="some windows"),
+        pytest.param(tiny_gemma, {}, {}, id="some windows"),
         pytest.param(lambda folder: Tiny.random(folder, "mistral", sliding_window=20), {}, {}, id="all windows"),
-        pytest.param(lambda folder: Tiny.random(folder, "llama"), {"dtype": "bf16"}, {"dtype": "bfloat16"}, id="bf16"),
-        pytest.param(
-            lambda folder: Tiny.random(folder, "llama"), {"kv_dtype": "fp8"}, {"kv_cache_dtype": "fp8"}, id="fp8"
-        ),
+        pytest.param(tiny_llama, {"dtype": "bf16"}, {"dtype": "bfloat16"}, id="bf16"),
+        pytest.param(tiny_llama, {"kv_dtype": "fp8"}, {"kv_cache_dtype": "fp8"}, id="fp8"),
     ],
 )
 def test_other_models_and_formats_give_plain_vllms_tokens(make, settings, arguments, tmp_path):
@@ -148,6 +152,6 @@ def test_the_identity_follows_the_weights_and_the_settings_that_change_kv(llama,
         return load_here(folder, *arguments, **settings)[1].build(None).identity
 
     first = identity(llama.folder)
-    assert identity(llama.folder, "--no-use-tqdm-on-load", device_tokens=64, max_batch_size=2) == first
+    assert identity(llama.folder, "--safetensors-load-strategy", "eager", device_tokens=64, max_batch_size=2) == first
     assert identity(llama.folder, "--hf-overrides", '{"rms_norm_eps": 0.01}') != first
     assert identity(llama.changed(tmp_path, lambda layer: layer.mlp.up_proj.weight.mul_(2)).folder) != first

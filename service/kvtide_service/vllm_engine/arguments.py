@@ -1,13 +1,14 @@
 """From --vllm-args and kvtide's settings to vLLM's config."""
 
 import shlex
+from argparse import Namespace
 from typing import Any, NoReturn
 
 import torch.distributed as dist
 from vllm.engine.arg_utils import EngineArgs
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-from kvtide.errors import InputError
+from kvtide.errors import InputError, first_line
 from kvtide_service.settings.config import Settings
 from kvtide_service.settings.sizing import Model
 from kvtide_service.vllm_engine.layout import USE_CONNECTOR
@@ -23,11 +24,14 @@ PASSED = """
     offload_backend offload_group_size offload_num_in_group offload_params offload_prefetch_step optimization_level
     performance_mode pt_load_map_location quantization quantization_config release_weight_page_cache
     safetensors_load_strategy safetensors_prefetch_block_size safetensors_prefetch_num_threads shuffle_safetensors_files
-    trust_remote_code use_fp64_gumbel use_tqdm_on_load worker_cls
-"""
-PASSED_IN_GROUP = (
-    "all2all_backend disable_nccl_for_dp_synchronization enable_ep_weight_filter expert_placement_strategy"
-)
+    trust_remote_code use_fp64_gumbel worker_cls
+""".split()  # noqa: SIM905
+PASSED_IN_GROUP = [
+    "all2all_backend",
+    "disable_nccl_for_dp_synchronization",
+    "enable_ep_weight_filter",
+    "expert_placement_strategy",
+]
 # vLLM's arguments that kvtide sets, and its own setting for each.
 OWN_SETTINGS = {
     "model": "--model",
@@ -50,29 +54,44 @@ OWN_SETTINGS = {
     "seed": "each request's seed",
 }
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+_ABSENT = object()
 
 
 class _Parser(FlexibleArgumentParser):  # type: ignore[misc]
     def error(self, message: str) -> NoReturn:
-        raise InputError(f"vLLM cannot read --vllm-args: {message.rstrip('.')}.")
+        raise ValueError(message)
 
 
 def parse_arguments(text: str, own: dict[str, object]) -> Any:
     """Return vLLM's `EngineArgs` for a command line and kvtide's own values. Refuses what cannot apply."""
     parser = EngineArgs.add_cli_args(_Parser(add_help=False))
-    defaults = vars(parser.parse_args([]))
-    given = parser.parse_args(shlex.split(text))
-    for name, value in vars(given).items():
-        if name in f"{PASSED} {PASSED_IN_GROUP}".split() or value == defaults.get(name):
+    words = shlex.split(text)
+    try:
+        given = parser.parse_args(words)
+    except (OSError, ValueError) as error:
+        raise InputError(f"vLLM cannot read --vllm-args: {first_line(error)}.") from None
+    # argparse leaves alone what the namespace has, so this also shows an argument that is given its default.
+    stated = parser.parse_args(words, Namespace(**dict.fromkeys(OWN_SETTINGS, _ABSENT)))
+    for name, setting in OWN_SETTINGS.items():
+        if getattr(stated, name) is not _ABSENT:
+            raise InputError(f"--vllm-args cannot have {_flag(name)}, which kvtide decides. Use {setting}.")
+    for name, default in vars(parser.parse_args([])).items():
+        if name in PASSED or getattr(given, name) == default:
             continue
-        flag = f"--{name.replace('_', '-')}"
-        if name in OWN_SETTINGS:
-            raise InputError(f"--vllm-args cannot have {flag}, which kvtide decides. Use {OWN_SETTINGS[name]}.")
-        raise InputError(f"--vllm-args has {flag}, which --engine vllm cannot apply. Leave it out. Or: {USE_CONNECTOR}")
+        if name not in PASSED_IN_GROUP:
+            raise InputError(
+                f"--vllm-args has {_flag(name)}, which --engine vllm cannot apply. Leave it out. Or: {USE_CONNECTOR}"
+            )
+        if not own.get("enable_expert_parallel"):
+            raise InputError(f"--vllm-args has {_flag(name)}, which needs --expert-parallel.")
     if not given.logprobs_mode.endswith("_logprobs"):
         raise InputError("--logprobs-mode in --vllm-args must be raw_logprobs or processed_logprobs.")
     vars(given).update(own)
     return EngineArgs.from_cli_args(given)
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def own_arguments(settings: Settings, model: Model, cache_bytes: int | None) -> dict[str, object]:
@@ -95,6 +114,7 @@ def own_arguments(settings: Settings, model: Model, cache_bytes: int | None) -> 
         "distributed_executor_backend": "uni",
         "skip_tokenizer_init": True,
         "language_model_only": True,
+        "use_tqdm_on_load": False,
     } | (_group_arguments() if settings.expert_parallel else {})
 
 

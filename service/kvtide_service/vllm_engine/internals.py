@@ -64,6 +64,7 @@ class ModelRunner:
         output = SchedulerOutput.make_empty()
         output.num_scheduled_tokens = step.counts
         output.total_num_scheduled_tokens = step.total
+        output.num_common_prefix_blocks = [0]
         output.scheduled_new_reqs = [self._new_request(request) for request in step.new]
         output.finished_req_ids = {request.name for request in step.new}
         cached = output.scheduled_cached_reqs

@@ -2,16 +2,19 @@
 
 import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from typing import TYPE_CHECKING, Any
 
 import torch
+from pydantic import ValidationError
 from torch import Tensor
 
 from kvtide.core.pages.keys import Key, digest
 from kvtide.engines.eos import read_eos_tokens
-from kvtide.errors import InputError
+from kvtide.errors import InputError, first_line
 from kvtide.layout.groups import Layout
 from kvtide.memory.pool import Pool
 from kvtide.ops.effects import move_pages
@@ -52,12 +55,11 @@ def load_vllm(load: Load) -> Loaded:
     from kvtide_service.vllm_engine import internals  # vLLM reads some of its variables as it is imported
 
     layout = load.model.layout
-    config = _config(load)
-    v2 = internals.is_v2(config)
-    overlaps = v2 and config.scheduler_config.async_scheduling
-    if not v2:  # kvtide does not send what V1 needs in order to run ahead
-        config.scheduler_config.async_scheduling = False
-    runner, cache = internals.start(config)
+    with _vllm_refusals():
+        config = _config(load)
+        v2 = internals.is_v2(config)
+        config.scheduler_config.async_scheduling &= v2  # kvtide does not send what V1 needs in order to run ahead
+        runner, cache = internals.start(config)
     if not config.scheduler_config.enable_chunked_prefill:
         raise InputError(f"--engine vllm cannot run this model, which must see a prompt at once. {USE_CONNECTOR}")
     if not v2:
@@ -76,7 +78,7 @@ def load_vllm(load: Load) -> Loaded:
             CANNOT_SHIFT,
             gives_logprobs=True,
             cannot_seed="" if v2 else CANNOT_SEED,
-            launch=engine.launch if overlaps else None,
+            launch=engine.launch if config.scheduler_config.async_scheduling else None,
             forward_empty=runner.execute_empty,
         )
 
@@ -91,6 +93,16 @@ def check_version() -> None:
         raise InputError(f"--engine vllm needs vLLM, which is not installed. {advice}") from None
     if found not in VERSIONS:
         raise InputError(f"--engine vllm has not been tested with vLLM {found}. {advice} Or: {USE_CONNECTOR}")
+
+
+@contextmanager
+def _vllm_refusals() -> Iterator[None]:
+    """Turn vLLM's complaint about a setting into one line. The first line of pydantic's own says nothing."""
+    try:
+        yield
+    except ValidationError as error:
+        cause = error.errors()[0]["msg"].removeprefix("Value error, ")
+        raise InputError(f"vLLM cannot start: {first_line(ValueError(cause))}.") from None
 
 
 def _config(load: Load) -> Any:
