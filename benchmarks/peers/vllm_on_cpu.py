@@ -20,7 +20,7 @@ from vllm.v1.attention.backends.mla import cpu_mla
 from vllm.v1.kv_cache_interface import KVCacheLayout
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 from vllm.v1.worker import cpu_worker
-from vllm.v1.worker.gpu.sample import sampler
+from vllm.v1.worker.gpu.sample import sampler, states
 
 
 class Worker(cpu_worker.CPUWorker):
@@ -122,7 +122,6 @@ torch.ops._C.rejection_greedy_sample_kernel_impl = accept_drafts
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
 torch.ops._C.compute_slot_mapping_kernel_impl = map_slots
 torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1)
-torch.ops._C.cpu_topk_topp_exact = lambda logits, k, p: logits.copy_(apply_top_k_top_p_pytorch(logits, k, p))
 torch.ops._C.fused_gumbel_argmax = sample
 torch.ops._C.mla_decode_kvcache = attend_latents
 cpu_mla.CPUMLAImpl.do_kv_cache_update = write_latents
@@ -135,5 +134,6 @@ cpu_attn.CPUAttentionBackend.get_supported_kernel_block_sizes = staticmethod(
     lambda kv_cache_spec=None: [MultipleOf(16)]
 )
 cpu_attn.CPUAttentionBackend.supported_kv_cache_layouts = classmethod(lambda cls: tuple(KVCacheLayout))
+sampler.apply_top_k_top_p = states.apply_top_k_top_p = lambda *arguments, **_: apply_top_k_top_p_pytorch(*arguments)
 sampler.get_num_nans = lambda logits: logits.isnan().sum(-1, dtype=torch.int32)  # the interpreter lacks isnan
 cpu_worker.get_visible_memory_node = lambda *_: [0]  # it wants a NUMA node for each DP rank
