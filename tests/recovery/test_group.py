@@ -28,7 +28,8 @@ NEW_TOKENS = 150
 
 @pytest.fixture(scope="module")
 def group():
-    with two_nodes(env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}) as cluster:
+    with two_nodes({"num_cpus": 0}, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}) as cluster:
+        cluster.add_node()  # the head gets no rank, since it cannot be killed
         flags = "--engine", "coupled:load", "--expert-parallel", "--ranks", RANKS, "--hung-s", 6
         flags += "--ray-address", cluster.address, "--nodes", 2, "--device-tokens", 4096, "--host-size", "1MiB"
         with Supervised(*flags, env=cluster.env) as service:
@@ -109,12 +110,14 @@ def test_a_new_coordinator_takes_the_group_over_and_restarts_it_when_an_engine_r
     whole(group.client, unlike=pids)
 
 
-def test_the_group_waits_for_a_node_to_replace_a_lost_one_and_takes_no_more(group):
+def test_the_group_waits_for_a_node_to_replace_that_of_rank_0_and_takes_no_more(group):
     kv, cluster = group.client, group.cluster
+    whole(kv)
+    node = next(rank.node for rank in kv.status().ranks if rank.rank == 0)
     with pytest.raises(KVTideError, match="no node can be drained"):
-        kv.drain(cluster.nodes[1])
+        kv.drain(node)
     with busy(kv) as pids:
-        cluster.kill_node(cluster.nodes[1])
+        cluster.kill_node(node)
         until(lambda: any("waits for a node" in fault.cause for fault in kv.status().faults))
         cluster.add_node()
     pids = whole(kv, unlike=pids)

@@ -113,7 +113,7 @@ def _config(load: Load) -> Any:
     cache_bytes = load.pool_bytes and (load.pool_bytes // page_bytes + EXTRA_BLOCKS) * page_bytes
     given = parse_arguments(load.settings.vllm_args, own_arguments(load.settings, load.model, cache_bytes))
     if load.settings.expert_parallel:
-        _check_experts(given, load.device)
+        check_experts(given, load.device)
     config = given.create_engine_config()
     config.parallel_config.data_parallel_rank_local = 0  # Ray shows a rank only its own GPU
     model = config.model_config
@@ -132,7 +132,7 @@ def _config(load: Load) -> Any:
     return config
 
 
-def _check_experts(arguments: Any, device: str) -> None:
+def check_experts(arguments: Any, device: str) -> None:
     if not arguments.create_model_config().is_moe:
         raise InputError("--expert-parallel needs a mixture of experts, and this model is dense. Leave it out.")
     if device == "cpu" and arguments.worker_cls == "auto":
