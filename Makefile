@@ -68,10 +68,12 @@ smollm2: install
 HOSTED_TESTS = OMP_NUM_THREADS=1 $(ENGINE_TESTS) .venv-vllm/bin/pytest
 WITH_V2 := CUDA_VISIBLE_DEVICES= TRITON_INTERPRET=1 PYTHONPATH=$(CURDIR)/.venv-vllm/triton
 
+SLOW_UNDER_V2 := --ignore=tests/vllm_engine/test_experts.py  # two more minutes. Set this to nothing to run it too
+
 test-hosted: smollm2 .venv-vllm/installed
 	$(HOSTED_TESTS) tests/vllm_engine
 	$(WITH_V2) $(HOSTED_TESTS) tests/vllm_engine/test_runner.py
-	$(WITH_V2):$(CURDIR)/.venv-vllm/newest $(HOSTED_TESTS) tests/vllm_engine
+	$(WITH_V2):$(CURDIR)/.venv-vllm/newest $(HOSTED_TESTS) tests/vllm_engine $(SLOW_UNDER_V2)
 
 test-servers: smollm2 .venv-vllm/installed
 	$(ENGINE_TESTS) $(BIN)/pytest -m engines tests/connectors
