@@ -31,6 +31,11 @@ def test_a_seed_always_runs_the_same_way():
     assert run_seed(7) == run_seed(7)
 
 
+@pytest.mark.parametrize("seed", [11735, 12436])
+def test_a_request_that_is_always_on_offer_somewhere_still_gets_an_endless_stream_preempted(seed):
+    assert run_seed(seed)["beside_endless_streams"]
+
+
 def first_failure():
     with pytest.raises(AssertionError) as raised:
         for seed in range(SEEDS):

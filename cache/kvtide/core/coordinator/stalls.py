@@ -137,13 +137,15 @@ class StallBreaker:
                 stall.rank = rank.index
                 stall.fewest = state.running + state.leases
                 stall.since_s = now_s
-            if now_s - stall.since_s < stall.limit_s or entry.state != "waiting" or not rank.decline:
+            # It may be on offer to some other rank at every check, so that is no reason to wait.
+            if now_s - stall.since_s < stall.limit_s or not rank.decline:
                 continue
             if state.endless and state.preempts:
                 stall.fewest = 0  # so that the next one follows without a new wait, if it has to
                 messages.append((rank.index, Preempt()))
             elif entry.resumes_first and entry.suspended_on is not None:
-                if not state.running or state.room_bytes * IDLE_SHARE >= state.device.total:
+                is_idle = not state.running or state.room_bytes * IDLE_SHARE >= state.device.total
+                if is_idle and entry.state == "waiting":
                     self._queue.remove(entry)
                     entry.gave_up_ticket()
                     self._queue.add(entry)
