@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 from connectors.tiny_models import VOCAB, Tiny
 from kvtide.core.batch import LOGPROB, Sampling
@@ -73,6 +74,8 @@ def test_only_the_request_whose_logits_are_nan_fails(hosted, wanted):
     found = hosted.generate([PROMPTS[0], [1, POISON, 2], PROMPTS[1]], 5)
     assert found == [wanted[0][:5], [], wanted[1][:5]]
     assert hosted.rank.counters["failed_requests"] == failed + 1
+    hosted.generate([PROMPTS[0]], 1)  # the pages that were freed last are zeroed as the next step is planned
+    assert not hosted.pool.bytes.view(torch.float32).isnan().any()
 
 
 @v2_only

@@ -24,6 +24,7 @@ class Sampling(NamedTuple):
     top_p: float = 1.0
     seed: int = 0
     logprobs: int | None = None  # if set, report each token's logprob, and those of this many likeliest tokens
+    seed_given: bool = True  # if not, an engine may use random numbers of its own
 
 
 @dataclass(slots=True)

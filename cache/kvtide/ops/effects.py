@@ -2,7 +2,7 @@
 
 import torch
 
-from kvtide.core.pages.pool import Effect, Moved, Spliced
+from kvtide.core.pages.pool import Effect, Freed, Moved, Spliced
 from kvtide.memory.pool import Pool
 from kvtide.ops.paged import PagedKV
 
@@ -27,3 +27,9 @@ def move_pages(pool: Pool, effect: Effect) -> None:
         ends = (torch.from_numpy(offsets // size).to(pages.device, non_blocking=True) for offsets in (sources, targets))
         for source, target in zip(*(torch.split(end, max(1, MOVE_BYTES // size)) for end in ends), strict=True):
             pages.index_copy_(0, target, pages.index_select(0, source))
+
+
+@torch.inference_mode()
+def zero_pages(pool: Pool, freed: Freed) -> None:
+    pages = pool.pages(pool.layout.page_bytes.index(freed.size))
+    pages.index_fill_(0, torch.from_numpy(freed.offsets // freed.size).to(pages.device, non_blocking=True), 0)

@@ -41,6 +41,7 @@ class Load(NamedTuple):
     device: str
     threads: int
     pool_bytes: int | None  # None if it is to be measured
+    rank: int = 0
 
 
 class Loaded(NamedTuple):

@@ -103,7 +103,10 @@ class Settings(Sizing):
     nodes: int = Field(0, ge=0, description="With --ray-address, wait until this many nodes with CPUs have joined.")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="cuda, cpu, or cuda if there is one.")
     device_fraction: float = Field(
-        0.9, gt=0, le=1, description="The share of a GPU's free memory for its pools, if they have no size."
+        0.9,
+        gt=0,
+        le=1,
+        description="The share of a GPU's free memory for pools that have no size. Under vllm, of all of it.",
     )
     engine: str = Field(
         "transformers",

@@ -7,6 +7,10 @@ import numpy as np
 
 from kvtide.core.batch import Batch, Sampled
 from kvtide.core.pages.arrays import Flags, Ints, spans, total
+from kvtide.core.pages.pool import Effect, Freed
+from kvtide.errors import NotFiniteError
+from kvtide.memory.pool import Pool
+from kvtide.ops.effects import move_pages, zero_pages
 from kvtide_service.vllm_engine.step import NewRequest, Step, StepResult
 
 FIRST_BLOCK = 1  # page n of the pool is vLLM's block n + 1, since vLLM writes padding to block 0
@@ -19,12 +23,19 @@ class VllmEngine:
     def __init__(self, launch: Callable[[Step], Callable[[], StepResult]], rows: int) -> None:
         self._launch = launch
         self._names = np.array([str(row) for row in range(rows)], object)
+        self._has_seen_nan = False
         # What the runner has, by row.
         self._sequence_ids = np.full(rows, UNKNOWN)
         self._table_edits = np.zeros(rows, np.int64)
         self._computed = np.zeros(rows, np.int64)
         self._blocks = np.zeros(rows, np.int64)
         self._prompt_tokens = np.zeros(rows, np.int64)
+
+    def apply(self, pool: Pool, effect: Effect) -> None:
+        """Once a step has given NaN, this zeroes each page that is freed. A kernel may read past a sequence's end."""
+        move_pages(pool, effect)
+        if self._has_seen_nan and isinstance(effect, Freed):
+            zero_pages(pool, effect)
 
     def forward(self, batch: Batch) -> Sampled:
         return self.launch(batch)()
@@ -40,7 +51,8 @@ class VllmEngine:
         def result() -> Sampled:
             try:
                 return _in_order(wait(), names, batch.samples)
-            except Exception:
+            except Exception as error:
+                self._has_seen_nan |= isinstance(error, NotFiniteError)
                 self._forget()
                 raise
 

@@ -74,10 +74,17 @@ class ModelRunner:
         cached.new_block_ids = step.blocks
         for at in step.replaced:
             self._replace_table(cached, at)
-        self._executor.execute_model(output, non_block=True)
-        future = self._executor.sample_tokens(None, non_block=True)
-        if future.done():
-            future.result()  # raise now, before a later step is launched
+        try:
+            self._executor.execute_model(output, non_block=True)
+            future = self._executor.sample_tokens(None, non_block=True)
+            if future.done():
+                future.result()  # raise now, before a later step is launched
+        except Exception:
+            if self._v2:  # or these writes would race with those of the retry, which may use the same rows
+                runner = self._executor.driver_worker.model_runner
+                for state in runner.req_states, runner.model_state, runner.block_tables:
+                    state.apply_staged_writes()
+            raise
         return lambda: _result(future.result())
 
     def execute_empty(self) -> None:
@@ -105,7 +112,7 @@ class ModelRunner:
         )
         # Set afterwards, since the constructor refuses a high temperature, and takes a seed of -1 for none.
         params.temperature = max(params.temperature, sampling.temperature)
-        if self._v2 and sampling.temperature:
+        if self._v2 and sampling.temperature and sampling.seed_given:  # a seed turns off the fused sampler
             params.seed = int.from_bytes(sampling.seed.to_bytes(8), signed=True)
         return NewRequestData(
             req_id=request.name,

@@ -8,6 +8,7 @@ from kvtide_service.settings.config import Settings
 from kvtide_service.settings.sizing import Model
 
 USE_CONNECTOR = "Run `vllm serve` with kvtide's connector, beside --engine none: see docs/connectors.md."
+MLA_BLOCK_SIZE = 64  # FlashMLA takes no other, and vLLM would fall back to a slower kernel
 CANNOT_SHIFT = (
     "shift_keep is set, but --engine vllm cannot shift a context. Leave it out, or use --engine transformers."
 )
@@ -31,6 +32,8 @@ def vllm_model(settings: Settings, model: Model) -> Model:
         raise InputError(
             "--engine vllm attends as the model's config says. Leave out --max-attention-window and --sink-tokens."
         )
+    if layout.groups[0].kind == "mla" and "block_size" not in settings.model_fields_set:
+        layout = replace(layout, block_size=MLA_BLOCK_SIZE)
     return model._replace(layout=replace(layout, groups=(_one_group(layout),)))
 
 

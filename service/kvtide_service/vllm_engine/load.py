@@ -17,7 +17,6 @@ from kvtide.engines.eos import read_eos_tokens
 from kvtide.errors import InputError, first_line
 from kvtide.layout.groups import Layout
 from kvtide.memory.pool import Pool
-from kvtide.ops.effects import move_pages
 from kvtide_service.actors.hosting import Hosted, Load, Loaded
 from kvtide_service.connectors.identity import settings_digest
 from kvtide_service.connectors.parameters import parameters_digest
@@ -72,7 +71,7 @@ def load_vllm(load: Load) -> Loaded:
         engine = VllmEngine(runner.launch, load.settings.max_batch_size)
         return Hosted(
             engine,
-            partial(move_pages, pool),
+            partial(engine.apply, pool),
             identity,
             eos_tokens,
             CANNOT_SHIFT,
@@ -116,6 +115,8 @@ def _config(load: Load) -> Any:
         check_experts(given, load.device)
     config = given.create_engine_config()
     config.parallel_config.data_parallel_rank_local = 0  # Ray shows a rank only its own GPU
+    if not load.settings.expert_parallel:
+        config.parallel_config.data_parallel_index = load.rank  # so that no two ranks write one compile cache
     model = config.model_config
     if given.async_scheduling:  # vLLM turns it off on a CPU, where it gains nothing but can be tested
         config.scheduler_config.async_scheduling = True

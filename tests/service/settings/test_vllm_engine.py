@@ -3,8 +3,9 @@
 import pytest
 
 from kvtide.errors import InputError
+from kvtide.layout.groups import Group, Layout
 from kvtide_service.settings.config import Settings
-from kvtide_service.settings.sizing import resolve_model
+from kvtide_service.settings.sizing import Model, resolve_model
 from kvtide_service.vllm_engine import load
 from kvtide_service.vllm_engine.layout import vllm_model
 from serving import small_model
@@ -48,3 +49,10 @@ def test_only_a_tested_version_of_vllm_is_taken(monkeypatch):
     monkeypatch.setattr(load, "version", lambda name: "0.34.0")
     with pytest.raises(InputError, match=r"not been tested with vLLM 0\.34\.0\. Install 0\.33\.0 or .*connector"):
         load.check_version()
+
+
+@pytest.mark.parametrize(("given", "block_size"), [({}, 64), ({"block_size": 32}, 32)])
+def test_mla_has_the_blocks_of_flash_mla_unless_a_size_is_given(given, block_size):
+    model = Model(Layout((Group("mla", (0,), 1, 576),), 32, "bf16", 4096, 100), "bf16")
+    settings = Settings.load({"model": "any", "engine": "vllm", **given})
+    assert vllm_model(settings, model).layout.block_size == block_size

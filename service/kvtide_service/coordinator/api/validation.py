@@ -109,7 +109,7 @@ class Rules:
         logprobs = self._logprobs(message.logprobs) if message.HasField("logprobs") else None
         request = self.request(handle, scope, message.prompt, message.max_new_tokens)._replace(
             stop_tokens=(*eos, *message.stop_tokens),
-            sampling=Sampling(message.temperature, top_k, top_p, seed, logprobs),
+            sampling=Sampling(message.temperature, top_k, top_p, seed, logprobs, message.HasField("seed")),
             keep=self._keep(message.shift_keep) if message.HasField("shift_keep") else None,
         )
         return (

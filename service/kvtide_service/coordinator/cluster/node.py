@@ -111,7 +111,7 @@ class NodeActors:
             await asyncio.gather(*map(self._rank_group.join, node.ranks))
             began_s = time.monotonic()  # it may have waited long for other nodes
         stated_bytes = self._stated_bytes()
-        allocated = await asyncio.gather(*(self._load(actor, stated_bytes) for actor in ranks))
+        allocated = await asyncio.gather(*(self._load(index, stated_bytes) for index in node.ranks))
         load_s = time.monotonic() - began_s
         # All are measured before any takes its pool, so the result does not depend on their order.
         pools = [
@@ -170,12 +170,12 @@ class NodeActors:
             raise InputError("vLLM cannot measure a GPU that ranks share. Set --device-size or --device-tokens.")
         return None
 
-    async def _load(self, rank: Any, pool_bytes: int | None) -> int | None:
+    async def _load(self, index: int, pool_bytes: int | None) -> int | None:
         from kvtide_service.actors.hosting import Load  # loads torch
 
         threads = max(1, self.node.cpus // len(self.node.ranks))
-        load = Load(self._settings, self._model, self._device, threads, pool_bytes)
-        allocated_bytes: int | None = await rank.load.remote(load)
+        load = Load(self._settings, self._model, self._device, threads, pool_bytes, index)
+        allocated_bytes: int | None = await self._actors[f"rank/{index}"].load.remote(load)
         return allocated_bytes
 
     async def _measured_bytes(self, rank: Any) -> int:
@@ -204,7 +204,7 @@ class NodeActors:
 
     async def _start_rank(self, node_plan: NodePlan, budget: NodeBudget, index: int) -> Endpoint:
         actor = self._actors[f"rank/{index}"]
-        await self._load(actor, node_plan.configs[index].pool_bytes)
+        await self._load(index, node_plan.configs[index].pool_bytes)
         endpoint: Endpoint = await actor.start.remote(node_plan.configs[index], budget.arena, node_plan.for_ranks)
         return endpoint
 
