@@ -75,7 +75,8 @@ class Controls:
         reaches = (
             _shared_tokens(self._prompts[other.handle], self._prompts[entry.handle])
             for other in self.entries
-            if other is not entry and other.scope == entry.scope
+            if other is not entry or entry.losses  # a rank may run it, and die before its Accepted arrives
+            if other.scope == entry.scope
             if self._started_s.get(other.handle, math.inf) >= since_s
         )
         hit = entry.hit.tokens
