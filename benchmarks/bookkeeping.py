@@ -1,6 +1,6 @@
 """What kvtide's bookkeeping costs, beside vLLM's and SGLang's own classes. benchmarks/peers/install.sh installs those.
 
-python benchmarks/bookkeeping.py [requests] [decode] [scaling] [memory] [--peers vllm sglang] [--toy]
+python benchmarks/bookkeeping.py [requests] [decode] [hosted] [scaling] [memory] [--peers vllm sglang] [--toy]
 """
 
 import argparse
@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 from contextlib import ExitStack
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -82,6 +83,19 @@ def decode(sides, sizes):
             yield f"{tokens:,}", block_size, *(f"{one:,.0f}" for one in us), *(f"{one / us[0]:.1f}x" for one in us[1:])
 
 
+def hosted(sides, sizes):
+    """A decode step under --engine vllm. Both schedulers run in vLLM's process, since the adapter imports vLLM."""
+    yield "context", "block", "steps in flight", "kvtide and its adapter", "vllm", "kvtide / vllm"
+    if not (side := sides.get("vllm")):
+        return
+    for tokens, block_size, overlap in product(sizes.prompts, BLOCK_SIZES, (False, True)):
+        for maker in ("hosted", "decoding"):
+            side("make", maker, maker, block_size, sizes.sequences, tokens, overlap)
+        steps = {maker: lambda _, maker=maker: side("steps", maker, 64) for maker in ("hosted", "decoding")}
+        (ours,), (theirs,) = interleaved(sizes.rounds // 3, steps).values()
+        yield f"{tokens:,}", block_size, 2 if overlap else 1, f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.3f}"
+
+
 def scaling(sides, sizes):
     side, pool_tokens, tokens = sides["kvtide"], sizes.pool_tokens, sizes.prompts[0]
 
@@ -107,7 +121,7 @@ def memory(sides, sizes):
             yield tier, f"{blocks:,}", *(f"{size:.0f}" for size in columns)
 
 
-TABLES = {"requests": requests, "decode": decode, "scaling": scaling, "memory": memory}
+TABLES = {"requests": requests, "decode": decode, "hosted": hosted, "scaling": scaling, "memory": memory}
 FULL = {"prompts": (1024, 12288), "pool_tokens": 1 << 20, "sequences": 512, "waiting": 1000, "rounds": 15}
 TOY = {"prompts": (128,), "pool_tokens": 1 << 12, "sequences": 8, "waiting": 10, "rounds": 3}
 

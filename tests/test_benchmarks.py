@@ -1,20 +1,23 @@
-"""Each benchmark runs at a toy size, with no peer installed, and fills its tables."""
+"""Each benchmark runs at a toy size and fills its tables. Only those marked `engines` need a peer."""
 
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 BENCHMARKS = Path(__file__).parent.parent / "benchmarks"
+WITH_VLLM = BENCHMARKS.parent / ".venv-vllm/bin/python"
 
 
-def run(script, *arguments):
-    command = [sys.executable, BENCHMARKS / script, "--toy", *arguments]
-    return subprocess.run(command, capture_output=True, text=True, timeout=200)
+def run(script, *arguments, python=sys.executable):
+    command = [python, BENCHMARKS / script, "--toy", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=800)
 
 
-def tables(script, *arguments):
+def tables(script, *arguments, **options):
     """By name, the rows below each table's headings."""
-    result = run(script, *arguments)
+    result = run(script, *arguments, **options)
     assert result.returncode == 0, result.stderr
     parts = result.stdout.strip().split("\n\n")
     return {
@@ -25,7 +28,8 @@ def tables(script, *arguments):
 
 def test_bookkeeping_fills_every_table():
     found = tables("bookkeeping.py", "--peers")
-    assert {name: len(rows) for name, rows in found.items()} == {"requests": 4, "decode": 2, "scaling": 3, "memory": 4}
+    sizes = {"requests": 4, "decode": 2, "hosted": 0, "scaling": 3, "memory": 4}
+    assert {name: len(rows) for name, rows in found.items()} == sizes
     assert all(float(row[-1].replace(",", "").rstrip("x")) > 0 for rows in found.values() for row in rows)
 
 
@@ -58,3 +62,18 @@ def test_the_supply_benchmark_loads_from_a_disk_and_from_a_peer():
 def test_the_coordinator_benchmark_gives_a_rate():
     ((ranks, *_, rate),) = tables("coordinator.py")["saturation"]
     assert ranks == "2" and int(rate.replace(",", "")) > 0
+
+
+@pytest.mark.engines
+def test_a_hosted_step_is_timed_beside_vllms_scheduler():
+    rows = tables("bookkeeping.py", "hosted", "--peers", "vllm")["hosted"]
+    assert [row[2] for row in rows] == ["1", "2", "1", "2"] and all(float(row[-1]) > 0 for row in rows)
+
+
+@pytest.mark.engines
+@pytest.mark.timeout(900)
+def test_under_pressure_hosted_vllm_gives_plain_vllms_answers_and_recomputes_nothing():
+    rows = tables("hosted_vllm.py", "pressure", python=WITH_VLLM)["pressure"]
+    plain, offloading, kvtide = (int(row[3].replace(",", "")) for row in rows)
+    assert plain > offloading >= kvtide == 0
+    assert all(int(row[4]) > 0 and row[8] == "40 of 40" for row in rows)

@@ -22,10 +22,11 @@ def layout_of(block_size):
 
 
 class Kvtide:
-    def __init__(self, block_size, pool_tokens, max_new_tokens=1, max_batch_size=512):
+    def __init__(self, block_size, pool_tokens, max_new_tokens=1, max_batch_size=512, overlap=False):
         layout = self._layout = layout_of(block_size)
         pool_bytes = pool_tokens * layout.bytes_per_token
-        config = RankConfig(layout, pool_bytes, max_batch_size=max_batch_size, max_prefill_tokens=4 * MAX_SEQ_LEN)
+        limits = {"max_batch_size": max_batch_size, "max_prefill_tokens": 4 * MAX_SEQ_LEN}
+        config = RankConfig(layout, pool_bytes, async_scheduling=overlap, **limits)
         self.rank, self.coordinator = Rank(config, 1), Coordinator(CoordinatorConfig(1 << 30), 1)
         self.model = self.coordinator.serve("model", config.footprint)
         self.coordinator.add_rank(self.model, 0, 1, "node", config.max_tokens)
@@ -90,13 +91,13 @@ def _forward(batch):
     return Sampled(batch.samples.astype(np.int64), np.full(np.count_nonzero(batch.samples), SAMPLED_TOKEN, np.uint32))
 
 
-def decoding(block_size, sequences, tokens):
-    kvtide = Kvtide(block_size, sequences * (tokens + MAX_NEW_TOKENS + block_size), MAX_NEW_TOKENS)
+def decoding_rank(block_size, sequences, tokens, overlap=False):
+    kvtide = Kvtide(block_size, sequences * (tokens + MAX_NEW_TOKENS + block_size), MAX_NEW_TOKENS, overlap=overlap)
     for at in range(sequences):
         kvtide.submit(prompts(at, 1, tokens - at % block_size)[0])
     while (state := kvtide.rank.state()).running < sequences or state.prefill_tokens:
         kvtide.turn()
-    return kvtide.step
+    return kvtide
 
 
 def queued(block_size, pool_tokens, waiting, tokens):
@@ -117,6 +118,6 @@ if __name__ == "__main__":
     obey(
         cache=lambda *sizes: Kvtide(*sizes).cache,
         whole=lambda *sizes: Kvtide(*sizes).whole,
-        decoding=decoding,
+        decoding=lambda *sizes: decoding_rank(*sizes).step,
         queued=queued,
     )

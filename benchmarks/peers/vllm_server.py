@@ -1,7 +1,11 @@
-"""Running the official `vllm serve` on a CPU, from .venv-vllm, and calling it."""
+"""Running the official `vllm serve` on a CPU, from .venv-vllm, and calling it.
+
+As a script, it prints the arguments with which vLLM runs on a CPU.
+"""
 
 import json
 import os
+import shlex
 import signal
 import socket
 import subprocess
@@ -28,6 +32,8 @@ ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
 }
+STAND_INS = "--enforce-eager", "--worker-cls", "vllm_on_cpu.Worker", "--compilation-config", '{"custom_ops": ["none"]}'
+STAND_INS += "--kernel-config", '{"enable_jit_warmup": false}'
 OWN_PROCESS = "--distributed-executor-backend", "mp"  # for a single worker
 CONNECTOR = {
     "kv_connector": "KVTideConnector",
@@ -53,9 +59,8 @@ class Server:
     def __init__(self, kvtide_socket, *flags, model=SMOLLM2):
         port = free_port()
         self.address, self._log = f"http://127.0.0.1:{port}", tempfile.NamedTemporaryFile("w")  # noqa: SIM115
-        command = [VLLM, "serve", model, "--host", "127.0.0.1", "--port", port, "--dtype", "float32", "--enforce-eager"]
+        command = [VLLM, "serve", model, "--host", "127.0.0.1", "--port", port, "--dtype", "float32", *STAND_INS]
         command += "--max-model-len", 2048, "--block-size", 16, "--kv-cache-memory-bytes", 256 << 20
-        command += "--worker-cls", "vllm_on_cpu.Worker", "--compilation-config", '{"custom_ops": ["none"]}'
         if kvtide_socket:
             options = {"kv_connector_extra_config": {"socket": kvtide_socket, "address": self.address}}
             command += "--kv-transfer-config", json.dumps(CONNECTOR | options)
@@ -122,3 +127,7 @@ class Server:
 
     def reload_weights(self, folder):
         self.post("/collective_rpc", method="reload_weights", kwargs={"weights_path": str(folder)})
+
+
+if __name__ == "__main__":
+    print(shlex.join(STAND_INS))

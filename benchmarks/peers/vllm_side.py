@@ -7,11 +7,13 @@ from pathlib import Path
 from time import thread_time_ns
 
 import torch
+from hosted_side import hosted
 from side import MAX_NEW_TOKENS, MAX_SEQ_LEN, SAMPLED_TOKEN, STOP_TOKEN, VOCAB, obey, prompts
 from vllm.config import CacheConfig, ModelConfig, SchedulerConfig, VllmConfig
 from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import register_all_kvcache_specs
 from vllm.v1.kv_cache_interface import FullAttentionSpec, KVCacheConfig, KVCacheGroupSpec
@@ -28,16 +30,17 @@ MODEL = {
 
 
 class Vllm:
-    def __init__(self, model, block_size, pool_tokens, max_new_tokens):
+    def __init__(self, model, block_size, pool_tokens, max_new_tokens, overlap=False):
         cache = CacheConfig(block_size=block_size, enable_prefix_caching=True)
         limits = {"max_num_seqs": 512, "max_num_batched_tokens": 4 * MAX_SEQ_LEN, "max_model_len": MAX_SEQ_LEN}
-        scheduling = SchedulerConfig(**limits, is_encoder_decoder=False, async_scheduling=False)
+        scheduling = SchedulerConfig(**limits, is_encoder_decoder=False, async_scheduling=overlap)
         config = VllmConfig(model_config=model, cache_config=cache, scheduler_config=scheduling)
         blocks = config.cache_config.num_gpu_blocks = pool_tokens // block_size + 1  # one is its null block
         register_all_kvcache_specs(config)
         spec = FullAttentionSpec(block_size=block_size, num_kv_heads=1, head_size=1, dtype=torch.bfloat16)
         pool = KVCacheConfig(num_blocks=blocks, kv_cache_tensors=[], kv_cache_groups=[KVCacheGroupSpec(["0"], spec)])
-        self.scheduler = Scheduler(
+        self._overlap, self._in_flight = overlap, []
+        self.scheduler = (AsyncScheduler if overlap else Scheduler)(
             vllm_config=config,
             kv_cache_config=pool,
             structured_output_manager=StructuredOutputManager(config),
@@ -72,9 +75,11 @@ class Vllm:
     def step(self):
         start = thread_time_ns()
         work = self.scheduler.schedule()
-        spent, output = thread_time_ns() - start, self._forward(work)
+        spent = thread_time_ns() - start
+        self._in_flight.append((work, self._forward(work)))
         start = thread_time_ns()
-        self.scheduler.update_from_output(work, output)
+        if len(self._in_flight) == 2 or not self._overlap:
+            self.scheduler.update_from_output(*self._in_flight.pop(0))
         return spent + thread_time_ns() - start
 
     def _forward(self, work):
@@ -89,8 +94,8 @@ def main(folder):
     Path(folder, "config.json").write_text(json.dumps(MODEL))
     model = ModelConfig(folder, skip_tokenizer_init=True, dtype="bfloat16", max_model_len=MAX_SEQ_LEN)
 
-    def decoding(block_size, sequences, tokens):
-        vllm = Vllm(model, block_size, sequences * (tokens + MAX_NEW_TOKENS), MAX_NEW_TOKENS)
+    def decoding(block_size, sequences, tokens, overlap=False):
+        vllm = Vllm(model, block_size, sequences * (tokens + MAX_NEW_TOKENS), MAX_NEW_TOKENS, overlap)
         for at in range(sequences):
             vllm.scheduler.add_request(vllm.request(prompts(at, 1, tokens - at % block_size)[0]))
         while not all(request.num_output_tokens for request in vllm.scheduler.requests.values()):
@@ -101,6 +106,7 @@ def main(folder):
         cache=lambda *sizes: Vllm(model, *sizes, 1).cache,
         whole=lambda *sizes: Vllm(model, *sizes, 1).whole,
         decoding=decoding,
+        hosted=hosted,
     )
 
 

@@ -6,7 +6,7 @@ import sys
 from contextlib import contextmanager
 from unittest.mock import patch
 
-from benchmarks.peers.vllm_server import ENVIRONMENT, HERE
+from benchmarks.peers.vllm_server import ENVIRONMENT, HERE, STAND_INS
 
 import serving
 from connectors.tiny_models import Tiny
@@ -24,8 +24,6 @@ V2 = "TRITON_INTERPRET" in os.environ  # on a CPU, vLLM's V2 runner needs Triton
 BLOCK = 16
 MAX_SEQ_LEN = 512
 SIZES = {"block_size": BLOCK, "max_seq_len": MAX_SEQ_LEN, "max_batch_size": 8, "max_prefill_tokens": 64}
-STAND_INS = "--enforce-eager", "--worker-cls", "vllm_on_cpu.Worker", "--compilation-config", '{"custom_ops": ["none"]}'
-STAND_INS += "--kernel-config", '{"enable_jit_warmup": false}'
 MLA = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 32, "v_head_dim": 32, "q_lora_rank": 32}
 
 sys.path.append(str(HERE))
