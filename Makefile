@@ -11,7 +11,7 @@ UNSHARE = unshare $(if $(filter 0,$(shell id -u)),-n,-rn)
 ISOLATED = $(shell $(UNSHARE) ip link set lo up 2>/dev/null && echo "$(UNSHARE) sh -c 'ip link set lo up && exec \"\$$@\"' --")
 BUILDAH := env BUILDAH_ISOLATION=chroot buildah --root $(CURDIR)/.tools/images --storage-driver vfs
 
-.PHONY: smollm2 install demo test test-deploy test-engines test-servers test-hosted test-vllm test-sglang test-image test-recovery soak lint proto
+.PHONY: smollm2 install demo demo-vllm test test-deploy test-engines test-servers test-hosted test-vllm test-sglang test-image test-recovery soak lint proto
 
 install: .venv/installed
 
@@ -22,6 +22,24 @@ install: .venv/installed
 
 demo: install
 	$(BIN)/kvtide demo
+
+# With a GPU, vLLM is installed whole. Without one, torch stands in for its kernels.
+ifneq ($(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),)
+demo-vllm: .venv-gpu/installed
+	PATH="$(CURDIR)/.venv-gpu/bin:$$PATH" kvtide demo --engine vllm
+else
+# vLLM would warn of each kernel that it lacks.
+ONLY_ERRORS := VLLM_CONFIGURE_LOGGING=1 VLLM_LOGGING_LEVEL=ERROR PYTHONWARNINGS=ignore
+demo-vllm: .venv-vllm/installed
+	PYTHONPATH=$(CURDIR)/benchmarks/peers VLLM_CPU_OMP_THREADS_BIND=nobind $(ONLY_ERRORS) .venv-vllm/bin/kvtide demo \
+		--engine vllm --vllm-args "$$(.venv-vllm/bin/python benchmarks/peers/vllm_server.py)"
+endif
+
+# vLLM pins its own torch, which is not the one in constraints.txt.
+.venv-gpu/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-gpu
+	.venv-gpu/bin/pip install -e '.[vllm]'
+	touch $@
 
 # The tests that start services get the machine to themselves. The others share it, a core to each.
 SERVICE_TESTS := tests/service tests/connectors tests/test_benchmarks.py

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -33,11 +33,15 @@ def serve(settings: Settings) -> None:
 
 
 @app.command()
-def demo(as_json: JsonFlag = False) -> None:
+def demo(
+    engine: Annotated[Literal["transformers", "vllm"], typer.Option(help="What runs the model.")] = "transformers",
+    vllm_args: Annotated[str, typer.Option(help=Settings.model_fields["vllm_args"].description)] = "",
+    as_json: JsonFlag = False,
+) -> None:
     """Hold conversations with a small model on pools that are too small, and check every token."""
     from kvtide_service.commands.demo import demo
 
-    raise typer.Exit(0 if demo(as_json=as_json) else 1)
+    raise typer.Exit(0 if demo(engine, vllm_args, as_json=as_json) else 1)
 
 
 @app.command()

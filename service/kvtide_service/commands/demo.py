@@ -22,6 +22,9 @@ log = logging.getLogger(__name__)
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ANSWER_TOKENS = 32
 POOL_TOKENS = 224  # room to start four first turns or two second ones, but not to finish them
+SETTINGS = {"ranks": 2, "dtype": "fp32", "device_tokens": POOL_TOKENS, "block_size": 16, "listen": "127.0.0.1:0"}
+VLLM_LIMITS = {"max_seq_len": 512, "max_batch_size": 8, "max_prefill_tokens": 512}  # its start-up grows with these
+REFERENCES = {"transformers": "transformers' generate", "vllm": "vLLM under its own scheduler"}
 SYSTEM = (
     "You are the guide at a small science museum. Visitors of all ages come to your desk with questions. "
     "Answer each one clearly and kindly, in plain words and in full sentences, and stay on the subject."
@@ -46,13 +49,11 @@ class Turn:
     first_token_s: float
 
 
-def demo(*, as_json: bool) -> bool:
-    """Returns whether every token was the one that transformers gives."""
+def demo(engine: str, vllm_args: str, *, as_json: bool) -> bool:
+    """Returns whether every token was the one that the engine gives without kvtide."""
+    settings = _settings(engine, vllm_args)
     log.info("loading %s, which is downloaded on the first run", MODEL)
     tokenizer, model = _load()
-    settings = Settings.model_construct(
-        model=MODEL, ranks=2, dtype="fp32", device_tokens=POOL_TOKENS, block_size=16, listen="127.0.0.1:0"
-    )
     total = sum(map(len, CONVERSATIONS)) + 2
     with progress() as bar:
         talking = bar.add_task("talking to kvtide", total=total)
@@ -60,10 +61,11 @@ def demo(*, as_json: bool) -> bool:
         if held is None:
             return False
         turns, cold, warm = held
-        log.info("comparing with transformers' own generate")
+        log.info("comparing with %s", REFERENCES[engine])
+        reference = _vllm_reference(settings) if engine == "vllm" else partial(_reference, model)
         references = {tuple(turn.prompt): turn.result.tokens for turn in [*turns, cold]}
-        for prompt in bar.track(references, description="checking with transformers"):
-            references[prompt] = _reference(model, list(prompt))
+        for prompt in bar.track(references, description=f"checking with {engine}"):
+            references[prompt] = reference(list(prompt))
     everything = [*turns, cold, warm]
     summary: dict[str, Any] = {
         "identical": all(turn.result.tokens == references[tuple(turn.prompt)] for turn in everything),
@@ -78,8 +80,15 @@ def demo(*, as_json: bool) -> bool:
     if as_json:
         print_json(summary)
     else:
-        _show(tokenizer, turns, summary, len(cold.prompt))
+        _show(tokenizer, turns, summary, len(cold.prompt), REFERENCES[engine])
     return bool(summary["identical"])
+
+
+def _settings(engine: str, vllm_args: str) -> Settings:
+    """Give every setting a value, so that no KVTIDE_* variable changes the demo."""
+    defaults = {name: field.default for name, field in Settings.model_fields.items()}
+    limits = VLLM_LIMITS if engine == "vllm" else {}
+    return Settings.load(defaults | SETTINGS | limits | {"model": MODEL, "engine": engine, "vllm_args": vllm_args})
 
 
 def _load() -> tuple[Any, Any]:
@@ -132,7 +141,13 @@ def _reference(model: Any, prompt: list[int]) -> list[int]:
     return tokens[len(prompt) :]
 
 
-def _show(tokenizer: Any, turns: list[Turn], summary: dict[str, Any], prompt_tokens: int) -> None:
+def _vllm_reference(settings: Settings) -> Callable[[list[int]], list[int]]:
+    from kvtide_service.vllm_engine.reference import plain_vllm
+
+    return plain_vllm(settings, ANSWER_TOKENS)
+
+
+def _show(tokenizer: Any, turns: list[Turn], summary: dict[str, Any], prompt_tokens: int, reference: str) -> None:
     for turn in turns:
         result, cached = turn.result, turn.result.cached
         hit = f"rank {result.rank}, {len(turn.prompt)} tokens: {cached.device} device hits, {cached.host} host hits"
@@ -148,6 +163,6 @@ def _show(tokenizer: Any, turns: list[Turn], summary: dict[str, Any], prompt_tok
         "cached tokens": f"{hits['device']:,} from the device, {hits['host']:,} from the host tier",
         "suspensions": summary["suspensions"],
         "first token": f"{first['cold']} ms cold, {first['warm']} ms warm, for a prompt of {prompt_tokens} tokens",
-        "output": f"{summary['tokens']:,} tokens, {verdict} transformers' generate",
+        "output": f"{summary['tokens']:,} tokens, {verdict} {reference}",
     }
     print_facts(facts)

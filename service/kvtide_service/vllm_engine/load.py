@@ -46,11 +46,9 @@ ENVIRONMENT = {
 
 
 def load_vllm(load: Load) -> Loaded:
-    """Start the runner. The variables in ENVIRONMENT that the user has set keep their values."""
     check_version()
     started_s = time.time()
-    for name, value in (ENVIRONMENT | ({"VLLM_TARGET_DEVICE": "cpu"} if load.device == "cpu" else {})).items():
-        os.environ.setdefault(name, value)
+    set_environment(load.device)
     from kvtide_service.vllm_engine import internals  # vLLM reads some of its variables as it is imported
 
     layout = load.model.layout
@@ -82,6 +80,12 @@ def load_vllm(load: Load) -> Loaded:
         )
 
     return Loaded(build, memory)
+
+
+def set_environment(device: str) -> None:
+    """Set the variables in ENVIRONMENT. Those that the user has set keep their values."""
+    for name, value in (ENVIRONMENT | ({"VLLM_TARGET_DEVICE": "cpu"} if device == "cpu" else {})).items():
+        os.environ.setdefault(name, value)
 
 
 def check_version() -> None:
