@@ -82,6 +82,7 @@ def test_a_long_prefill_in_pieces_matches_generate(name, tiny, folder, monkeypat
 
 def test_one_long_sequence_does_not_pad_the_short_ones(tiny, monkeypatch):
     driver = Driver(tiny("llama"), rows=16, tokens=1024, block_size=64)
+    driver.engine.kv.pool.bytes.zero_()  # the step attends to KV that no earlier one has written
     gather, sizes = driver.engine.kv.gather, []
     monkeypatch.setattr(driver.engine.kv, "gather", lambda *args: sizes.append(args[1].shape) or gather(*args))
     driver.engine.forward(driver.batch(range(16), [1023, *range(15)], 1))
