@@ -39,7 +39,10 @@ def test_when_ray_fails_the_service_exits_with_one_line_and_leaves_nothing(name,
     assert not list(folder.glob("kvtide-*"))
 
 
-def test_a_lost_rank_shows_until_it_is_back_and_a_terminal_that_closes_drains_the_service():
+def test_a_lost_rank_shows_until_it_is_back_and_a_terminal_that_closes_drains_the_service(request):
+    # Under nohup the service would inherit that SIGHUP is ignored, and would keep to that.
+    earlier = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, earlier))
     flags = "--device-tokens", 4096, "--drain-s", 60, "--metrics-listen", "127.0.0.1:0"
     with serve_checking(*flags) as served, ThreadPoolExecutor() as threads:
         kv = served.client
