@@ -1,0 +1,1 @@
+"""`kvtide gateway`: OpenAI's API over HTTP, as a stateless client of the gRPC service."""

@@ -1,0 +1,55 @@
+"""How a request fails, in the form that OpenAI's clients read."""
+
+from typing import Any
+
+from grpc import StatusCode
+
+from kvtide_service.client.errors import KVTideError
+
+RETRY_AFTER_S = 1
+
+_STATUSES = {
+    StatusCode.INVALID_ARGUMENT: 400,
+    StatusCode.FAILED_PRECONDITION: 400,
+    StatusCode.UNAUTHENTICATED: 401,
+    StatusCode.PERMISSION_DENIED: 403,
+    StatusCode.ALREADY_EXISTS: 409,
+    StatusCode.RESOURCE_EXHAUSTED: 429,
+    StatusCode.UNAVAILABLE: 503,
+    StatusCode.CANCELLED: 503,
+    StatusCode.DEADLINE_EXCEEDED: 504,
+}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class ApiError(Exception):
+    """An HTTP status with OpenAI's error body. `param` names the field of the request that is at fault."""
+
+    def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.param = param
+        self.code = code
+
+    @property
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+    @property
+    def headers(self) -> dict[str, str]:
+        if self.status == 401:
+            return {"WWW-Authenticate": "Bearer"}
+        return {"Retry-After": str(RETRY_AFTER_S)} if self.status in (429, 503) else {}
+
+
+def bad_field(name: str, message: str) -> ApiError:
+    """Return the 400 for one field of the body. The message is a whole sentence, which names the field."""
+    return ApiError(400, message, param=name)
+
+
+def api_error(error: ApiError | KVTideError) -> ApiError:
+    """Return what the caller is told. A handler may let an error of the gRPC client pass, and it ends up here."""
+    if isinstance(error, ApiError):
+        return error
+    return ApiError(_STATUSES.get(error.code, 500), str(error))
