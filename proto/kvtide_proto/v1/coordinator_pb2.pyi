@@ -173,16 +173,18 @@ class MultiplexResponse(_message.Message):
     def __init__(self, calls: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., ends: _Optional[_Iterable[_Union[MultiplexResponse.End, _Mapping]]] = ..., weights: _Optional[str] = ..., tokenizer: _Optional[str] = ..., logprobs: _Optional[_Mapping[int, Logprobs]] = ...) -> None: ...
 
 class AdmitRequest(_message.Message):
-    __slots__ = ("prompt", "max_new_tokens", "priority", "ttl_s")
+    __slots__ = ("prompt", "max_new_tokens", "priority", "ttl_s", "sequences")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     MAX_NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     TTL_S_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     prompt: Prompt
     max_new_tokens: int
     priority: int
     ttl_s: float
-    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., max_new_tokens: _Optional[int] = ..., priority: _Optional[int] = ..., ttl_s: _Optional[float] = ...) -> None: ...
+    sequences: int
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., max_new_tokens: _Optional[int] = ..., priority: _Optional[int] = ..., ttl_s: _Optional[float] = ..., sequences: _Optional[int] = ...) -> None: ...
 
 class LeaseId(_message.Message):
     __slots__ = ("lease_id",)
@@ -191,7 +193,7 @@ class LeaseId(_message.Message):
     def __init__(self, lease_id: _Optional[int] = ...) -> None: ...
 
 class Lease(_message.Message):
-    __slots__ = ("lease_id", "rank", "cached", "expires_in_s", "address", "dp_rank", "cache_salt", "tokenizer")
+    __slots__ = ("lease_id", "rank", "cached", "expires_in_s", "address", "dp_rank", "cache_salt", "tokenizer", "request_id")
     LEASE_ID_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     CACHED_FIELD_NUMBER: _ClassVar[int]
@@ -200,6 +202,7 @@ class Lease(_message.Message):
     DP_RANK_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     lease_id: int
     rank: int
     cached: CachedTokens
@@ -208,7 +211,8 @@ class Lease(_message.Message):
     dp_rank: int
     cache_salt: str
     tokenizer: str
-    def __init__(self, lease_id: _Optional[int] = ..., rank: _Optional[int] = ..., cached: _Optional[_Union[CachedTokens, _Mapping]] = ..., expires_in_s: _Optional[float] = ..., address: _Optional[str] = ..., dp_rank: _Optional[int] = ..., cache_salt: _Optional[str] = ..., tokenizer: _Optional[str] = ...) -> None: ...
+    request_id: str
+    def __init__(self, lease_id: _Optional[int] = ..., rank: _Optional[int] = ..., cached: _Optional[_Union[CachedTokens, _Mapping]] = ..., expires_in_s: _Optional[float] = ..., address: _Optional[str] = ..., dp_rank: _Optional[int] = ..., cache_salt: _Optional[str] = ..., tokenizer: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
 
 class RequestId(_message.Message):
     __slots__ = ("request_id",)

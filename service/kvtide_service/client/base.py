@@ -95,6 +95,7 @@ class BaseClient(ABC):
         *,
         salt: str | None = None,
         adapter: str | None = None,
+        sequences: int = 1,
         priority: int = 0,
         ttl: float = 0,
         timeout: float | None = None,
@@ -102,7 +103,9 @@ class BaseClient(ABC):
         """Wait for room on a rank. The lease ends `ttl` seconds after it was granted or last renewed."""
         prompt = requests.prompt(token_ids, salt, adapter)
         with requests.checked():
-            request = pb.AdmitRequest(prompt=prompt, max_new_tokens=max_new_tokens, priority=priority, ttl_s=ttl)
+            request = pb.AdmitRequest(
+                prompt=prompt, max_new_tokens=max_new_tokens, sequences=sequences, priority=priority, ttl_s=ttl
+            )
         return self._call("Admit", request, Lease.of, timeout)
 
     @unary

@@ -85,6 +85,7 @@ class Lease:
     address: str  # of an engine behind a connector
     dp_rank: int  # within that engine
     cache_salt: str = ""  # pass it to that engine as cache_salt. It is empty for a hosted rank
+    request_id: str = ""  # pass it to that engine as X-Request-Id
 
     @classmethod
     def of(cls, lease: pb.Lease) -> Self:
@@ -96,6 +97,7 @@ class Lease:
             address=lease.address,
             dp_rank=lease.dp_rank,
             cache_salt=lease.cache_salt,
+            request_id=lease.request_id,
         )
 
     def renewed(self, answer: pb.Lease) -> Self:

@@ -12,6 +12,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
+from kvtide.core.protocol.lease import LEASE_TOKEN
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_proto.v1.coordinator_pb2_grpc import CoordinatorStub
 from kvtide_service import AsyncClient, Cached, DeadlineExceeded, InvalidRequest, NotFound, Overloaded
@@ -210,6 +211,18 @@ def test_a_full_queue_turns_requests_away_and_status_says_what_each_waits_for(kv
 
     leases = fill_both_ranks(kv)
     assert [result.tokens for result in asyncio.run(main())] == [answer([index], 30) for index in range(QUEUE)]
+
+
+def test_a_lease_keeps_its_token_and_on_a_hosted_rank_stands_for_one_sequence(kv):
+    first, second = kv.admit([1, 2, 3], 4), kv.admit([1, 2, 3], 4)
+    assert LEASE_TOKEN.fullmatch(first.request_id)
+    assert kv.renew(first).request_id == first.request_id != second.request_id
+    with pytest.raises(NotFound):
+        kv.suspend(first.request_id)
+    kv.release(first)
+    kv.release(second)
+    with pytest.raises(InvalidRequest, match="sequences is 2"):
+        kv.admit([1, 2, 3], 4, sequences=2)
 
 
 def test_a_lease_lasts_while_it_is_renewed_and_then_expires(kv):

@@ -260,6 +260,8 @@ class Dispatcher:
             passed=passed,
             suspect=entry.is_suspect,
             estimate=(option.device_tokens, option.memory_tokens - option.device_tokens),
+            lease_tag=entry.lease_tag,
+            sequences=entry.sequences,
         )
 
     def _send_offers(self, scan: Scan) -> None:

@@ -97,6 +97,8 @@ class RequestState:
     lease_ttl_s: float = 0.0  # if set, it is a request for a lease, and not for generation
     lease: int | None = None  # the handle of an earlier lease, whose room this request takes
     scope: Scope = PLAIN
+    lease_tag: int = 0  # by which an engine's requests are matched to this lease
+    sequences: int = 1  # that this lease stands for
 
     state: Literal["waiting", "offered", "running", "paused"] = "waiting"
     rank: int | None = None  # where it is offered or running

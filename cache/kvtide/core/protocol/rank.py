@@ -21,6 +21,8 @@ class Offer(NamedTuple):
     passed: bool = False  # later requests may overtake it. If it is declined, it is offered again without a Ready
     suspect: bool = False  # ranks have died while running it, so report Progress once it has TRIAL_TOKENS more
     estimate: tuple[int, int] = (0, 0)  # of its hit on the device and in the host tier, for a rank that cannot look
+    lease_tag: int = 0  # by which an engine's requests are matched to the lease
+    sequences: int = 1  # that the lease stands for
 
 
 class Backlog(NamedTuple):

@@ -13,6 +13,7 @@ from grpc import StatusCode
 
 from kvtide.core.coordinator.request_state import RequestState
 from kvtide.core.coordinator.served_model import NO_LEASE
+from kvtide.core.protocol.lease import LEASE_TOKEN_PREFIX, lease_tag
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.errors import KVTideError, error_for, invalid
 from kvtide_service.coordinator.api.auth import Caller
@@ -26,6 +27,7 @@ from kvtide_service.limits import (
     MAX_CALLS_PER_STREAM,
     MAX_LEASE_ID,
     MAX_LEASE_S,
+    MAX_LEASE_SEQUENCES,
     MAX_PRIORITY,
     STALLED_READER_S,
 )
@@ -89,12 +91,20 @@ class RequestMethods:
     async def Admit(self, request: pb.AdmitRequest, caller: Caller) -> pb.Lease:
         runtime = self._runtime
         call = Call(ResponseStream(), caller.tenant, lease_id=1 + secrets.randbelow(MAX_LEASE_ID))
+        call.request_id = LEASE_TOKEN_PREFIX + secrets.token_hex(12)
+        within("sequences", request.sequences, 0, 1 if runtime.settings.hosts_engine else MAX_LEASE_SEQUENCES)
         within("ttl_s", request.ttl_s, 0, MAX_LEASE_S)
         within("priority", request.priority, -MAX_PRIORITY, MAX_PRIORITY)
         scope = runtime.rules.scope(caller.tenant, request.prompt)
         asked = runtime.rules.request(next(runtime.core.handles), scope, request.prompt, request.max_new_tokens)
         entry = RequestState(
-            asked, call.arrival_s, request.priority, lease_ttl_s=request.ttl_s or DEFAULT_LEASE_S, scope=scope
+            asked,
+            call.arrival_s,
+            request.priority,
+            lease_ttl_s=request.ttl_s or DEFAULT_LEASE_S,
+            scope=scope,
+            lease_tag=lease_tag(call.request_id, scope.salt),
+            sequences=request.sequences or 1,
         )
         runtime.submit(call, entry)
         tokenizer = runtime.rules.tokenizer_identity
@@ -106,7 +116,7 @@ class RequestMethods:
             raise
         if isinstance(call.end, KVTideError):
             raise call.end
-        lease = self._lease(call.lease_id, entry)
+        lease = self._lease(call, entry)
         lease.tokenizer = tokenizer
         return lease
 
@@ -114,7 +124,7 @@ class RequestMethods:
         entry = self._entry(caller.tenant, request.lease_id)
         if self._runtime.model.renew(entry.handle, time.monotonic()) is None:
             raise error_for(StatusCode.NOT_FOUND, NO_LEASE)
-        return self._lease(request.lease_id, entry)
+        return self._lease(self._runtime.calls.by_handle[entry.handle], entry)
 
     async def Release(self, request: pb.LeaseId, caller: Caller) -> pb.Empty:
         if call := self._runtime.calls.by_name.get((caller.tenant, request.lease_id)):
@@ -138,8 +148,8 @@ class RequestMethods:
         finally:
             timer.cancel()
 
-    def _lease(self, lease_id: int, entry: RequestState) -> pb.Lease:
-        lease = pb.Lease(lease_id=lease_id, rank=entry.rank, cached=cached_of(entry))
+    def _lease(self, call: Call, entry: RequestState) -> pb.Lease:
+        lease = pb.Lease(lease_id=call.lease_id, request_id=call.request_id, rank=entry.rank, cached=cached_of(entry))
         lease.expires_in_s = entry.deadline_s - time.monotonic()
         if rank := self._runtime.core.cluster.ranks.get(lease.rank):
             lease.address = rank.address
