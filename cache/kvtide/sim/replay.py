@@ -3,21 +3,23 @@
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from kvtide.core.coordinator.hit_stats import MISSES
+from kvtide.core.coordinator.hit_stats import MISSES, TIERS
 from kvtide.core.coordinator.outputs import Ended, Started
 from kvtide.core.coordinator.request_state import RequestState
 from kvtide.core.pages.keys import root_key
+from kvtide.core.protocol.rank import Output
 from kvtide.core.protocol.request import new_request
 from kvtide.sim.cluster import Cluster
 from kvtide.sim.ranks import SimRank
 from kvtide.sim.traces import TraceRequest
 from kvtide.sim.workload import Workload, byte_steps
 
-WEDGED_S = 600.0  # with requests open and no step anywhere
+WEDGED_S = 600.0  # with requests open, none still to come, and no step anywhere
 ROOT = root_key(b"")
 MAX_SAMPLES = 2000
 MAX_QUEUED_TOKENS = 1 << 26  # later arrivals wait as lengths alone, so that an overload does not fill real memory
@@ -37,16 +39,20 @@ class Sample(NamedTuple):
 class Spread(NamedTuple):
     median: float
     p99: float
+    max: float
+    mean: float
 
     @classmethod
     def of(cls, values: list[float]) -> "Spread":
-        return cls(*np.percentile(values or [0], [50, 99]).tolist())
+        median, p99, most = np.percentile(values or [0], [50, 99, 100]).tolist()
+        return cls(median, p99, most, float(np.mean(values or [0])))
 
 
 @dataclass(frozen=True)
 class ReplayResult:
     finished: int
     refused: int
+    timed_out: int
     first_refusal: str
     wedged: bool
     steps: int  # the busiest rank's
@@ -64,8 +70,29 @@ class ReplayResult:
     estimated_hit_rates: dict[float, float]  # at so many times the memory
     seconds: float
     tokens_per_s: float
-    queue_wait_s: Spread
+    requests_per_s: float
+    queue_wait_s: Spread  # also of those that timed out
+    first_token_s: Spread
     suspended_s: Spread
+    conversations: int
+    conversation_s: Spread  # from sending the first turn to the end of the last, with the think times
+
+
+class _Turn(NamedTuple):
+    """A request that has been sent."""
+
+    conversation: list[TraceRequest]
+    number: int
+    sent_s: float
+    began_s: float  # when the conversation's first turn was sent
+
+    @property
+    def traced(self) -> TraceRequest:
+        return self.conversation[self.number]
+
+    @property
+    def is_last(self) -> bool:
+        return self.number == len(self.conversation) - 1
 
 
 class Replay:
@@ -73,79 +100,127 @@ class Replay:
         self.samples: list[Sample] = []
         self._cluster, self._workload, self._on_end = cluster, workload, on_end
         self._clock, self._footprint = cluster.clock, cluster.config.rank.footprint
-        self._unsent = deque(workload.requests)
-        self._arrived: deque[tuple[float, TraceRequest]] = deque()
-        self._open: dict[int, tuple[int, int]] = {}  # prompt and output tokens, by handle
+        self._unsent = deque(workload.conversations())
+        self._sends_due = 0
+        self._last_sent_s = 0.0
+        self._arrived: deque[_Turn] = deque()
+        self._open: dict[int, _Turn] = {}  # by handle
         self._queued: set[int] = set()
+        self._without_token: set[int] = set()
         self._totals: Counter[str] = Counter()
         self._byte_steps = self._mean_context = self._max_context = 0.0
         self._queue_waits_s: list[float] = []
+        self._first_tokens_s: list[float] = []
         self._suspended_s: list[float] = []
+        self._conversations_s: list[float] = []
         self._first_refusal = ""
         self._queued_tokens = self._batches = self._host_peak = self._host_peak_held = 0
         self._sample_every_s, self._sample_at_s = cluster.world.cost.step_s, 0.0
         cluster.on_notice, cluster.on_step = self._notice, self._step
+        cluster.on_output = self._output
 
     def run(self) -> ReplayResult:
         workload, cluster, clock = self._workload, self._cluster, self._clock
         while clock.advance():  # until the host tier has given its grants
             pass
         start_s = clock.now_s
-        if workload.concurrency:
-            for client in range(min(workload.concurrency, len(workload.requests))):
-                clock.after(workload.ramp_s * client / workload.concurrency, self._send_next)
+        if workload.clients:
+            for client in range(min(workload.clients, len(self._unsent))):
+                self._begin_after(workload.ramp_s * client / workload.clients)
         else:
             for request in workload.requests:
-                clock.after(request.arrival_s / workload.speedup, self._send_next)
-        while clock.advance() and clock.now_s - cluster.last_output_s < WEDGED_S:
+                self._begin_after(request.arrival_s / workload.speedup)
+        while clock.advance() and not self._is_stuck():
             pass
         return self._outcome(cluster.last_output_s - start_s)
 
-    def _send_next(self) -> None:
-        if self._unsent:
-            if not self._open:
-                self._cluster.last_output_s = self._clock.now_s
-            self._arrived.append((self._clock.now_s, self._unsent.popleft()))
-            self._submit()
+    def _is_stuck(self) -> bool:
+        """A request may wait for any time while others run, or for a turn that is still to come."""
+        return (
+            not self._sends_due and self._clock.now_s - max(self._cluster.last_output_s, self._last_sent_s) > WEDGED_S
+        )
+
+    def _begin_after(self, delay_s: float) -> None:
+        """Send the first turn of the next conversation."""
+        self._send_after(delay_s, self._unsent.popleft(), 0, self._clock.now_s + delay_s)
+
+    def _send_after(self, delay_s: float, conversation: list[TraceRequest], number: int, began_s: float) -> None:
+        self._sends_due += 1
+        self._clock.after(
+            delay_s, partial(self._send, _Turn(conversation, number, self._clock.now_s + delay_s, began_s))
+        )
+
+    def _send(self, turn: _Turn) -> None:
+        self._sends_due -= 1
+        self._last_sent_s = turn.sent_s
+        self._arrived.append(turn)
+        self._submit()
 
     def _submit(self) -> None:
-        coordinator, layout, cap = self._cluster.coordinator, self._footprint.layout, self._workload.max_new_tokens
         while self._arrived and self._queued_tokens < MAX_QUEUED_TOKENS:
-            arrival_s, traced = self._arrived.popleft()
-            handle, output = next(coordinator.handles), min(traced.output_tokens, cap or traced.output_tokens)
-            prompt = traced.prompt(layout.vocab_size)
-            request = new_request(handle, prompt, cap or output, ROOT, layout.block_size, reuse=self._workload.reuse)
-            entry = RequestState(request._replace(stop_tokens=(output,) if cap else ()), arrival_s)
+            turn = self._arrived.popleft()
+            entry = self._entry(turn)
             if refusal := self._cluster.model.submit(entry):
                 self._first_refusal = self._first_refusal or refusal.message
-                self._ended()
+                self._go_on(turn)
                 continue
-            self._open[handle] = len(prompt), output
-            self._queued.add(handle)
-            self._queued_tokens += len(prompt)
+            self._open[entry.handle] = turn
+            self._queued.add(entry.handle)
+            self._without_token.add(entry.handle)
+            self._queued_tokens += turn.traced.prompt_tokens
         self._cluster.poll_soon()
+
+    def _entry(self, turn: _Turn) -> RequestState:
+        workload, layout, traced = self._workload, self._footprint.layout, turn.traced
+        handle, cap = next(self._cluster.coordinator.handles), workload.max_new_tokens
+        prompt = traced.prompt(layout.vocab_size)
+        request = new_request(
+            handle, prompt, cap or traced.output_tokens, ROOT, layout.block_size, reuse=workload.reuse
+        )
+        if cap:
+            request = request._replace(stop_tokens=(min(traced.output_tokens, cap),))
+        return RequestState(request, turn.sent_s, deadline_s=turn.sent_s + workload.timeout_s)
 
     def _notice(self, notice: Started | Ended) -> None:
         entry = notice.entry
-        prompt, output = self._open[entry.handle]
-        if isinstance(notice, Ended):
-            del self._open[entry.handle]
-            hit = entry.hit
-            self._totals.update(prompt=prompt, output=output, device=hit.device_tokens, host=hit.host_tokens)
-            self._byte_steps += byte_steps(self._footprint, prompt, output)
-            self._queue_waits_s.append(entry.timing.queued_s)
-            self._suspended_s.append(entry.timing.suspended_s)
-            self._ended()
-        elif entry.handle in self._queued:
+        if entry.handle in self._queued:
             self._queued.remove(entry.handle)
-            self._queued_tokens -= prompt
+            self._queued_tokens -= self._open[entry.handle].traced.prompt_tokens
             if self._arrived:
                 self._submit()
+        if isinstance(notice, Ended):
+            turn = self._open.pop(entry.handle)
+            self._without_token.discard(entry.handle)
+            self._queue_waits_s.append(entry.timing.queued_s if entry.started else self._clock.now_s - turn.sent_s)
+            if notice.reason == "deadline":
+                self._totals["timed_out"] += 1
+            else:
+                self._count(entry, turn.traced.prompt_tokens)
+            self._go_on(turn)
 
-    def _ended(self) -> None:
+    def _output(self, output: Output) -> None:
+        if self._without_token:
+            for handle in self._without_token.intersection(output.handles[output.counts > 0].tolist()):
+                self._without_token.remove(handle)
+                self._first_tokens_s.append(self._clock.now_s - self._open[handle].sent_s)
+
+    def _count(self, entry: RequestState, prompt_tokens: int) -> None:
+        hit = entry.hit
+        self._totals.update(finished=1, prompt=prompt_tokens, output=entry.generated)
+        self._totals.update(device=hit.device_tokens, host=hit.host_tokens, disk=hit.disk_tokens)
+        self._byte_steps += byte_steps(self._footprint, prompt_tokens, entry.generated)
+        self._suspended_s.append(entry.timing.suspended_s)
+
+    def _go_on(self, turn: _Turn) -> None:
+        """After a turn has ended in any way, its client sends the next, or takes another conversation."""
         self._on_end()
-        if self._workload.concurrency:
-            self._clock.after(0, self._send_next)
+        if not turn.is_last:
+            following = turn.number + 1
+            self._send_after(turn.conversation[following].think_s, turn.conversation, following, turn.began_s)
+            return
+        self._conversations_s.append(self._clock.now_s - turn.began_s)
+        if self._unsent:
+            self._begin_after(0)
 
     def _step(self, rank: SimRank) -> None:
         host = self._cluster.host.pool
@@ -179,8 +254,9 @@ class Replay:
         # With drafts a step yields several tokens, and the bound falls in proportion.
         tokens_a_step = max(1.0, totals["output"] / max(1, self._batches))
         return ReplayResult(
-            finished=len(self._queue_waits_s),
+            finished=totals["finished"],
             refused=cluster.coordinator.counters["refused"],
+            timed_out=totals["timed_out"],
             first_refusal=self._first_refusal,
             wedged=bool(self._open),
             steps=max(counter["steps"] for counter in counters),
@@ -192,12 +268,16 @@ class Replay:
             recomputed_tokens=ranks["recomputed_tokens"],
             host_peak_bytes=self._host_peak,
             host_peak_held_bytes=self._host_peak_held,
-            hit_rate=(totals["device"] + totals["host"]) / max(1, totals["prompt"]),
-            cached_tokens={"device": totals["device"], "host": totals["host"]},
+            hit_rate=sum(totals[tier] for tier in TIERS) / max(1, totals["prompt"]),
+            cached_tokens={tier: totals[tier] for tier in TIERS},
             missed_tokens={reason: hit_stats.tokens[reason] for reason in MISSES},
             estimated_hit_rates=hit_stats.estimates(),
             seconds=max(0.0, seconds),
             tokens_per_s=totals["output"] / seconds if seconds > 0 else 0.0,
+            requests_per_s=totals["finished"] / seconds if seconds > 0 else 0.0,
             queue_wait_s=Spread.of(self._queue_waits_s),
+            first_token_s=Spread.of(self._first_tokens_s),
             suspended_s=Spread.of(self._suspended_s),
+            conversations=len(self._conversations_s),
+            conversation_s=Spread.of(self._conversations_s),
         )

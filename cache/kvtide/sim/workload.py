@@ -1,7 +1,9 @@
 """What to send to a simulated cluster, and when."""
 
+import math
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,6 +20,20 @@ class Workload:
     speedup: float = 1
     max_new_tokens: int | None = None  # a loose cap that every request declares, in place of its real length
     reuse: bool = True
+    agents: int | None = None  # in place of `concurrency`: clients that each send one conversation, turn by turn
+    timeout_s: float = math.inf  # each request's deadline, from when it is sent. Its agent then goes on to the next
+
+    @property
+    def clients(self) -> int | None:
+        return self.agents or self.concurrency
+
+    def conversations(self) -> list[list[TraceRequest]]:
+        """The requests that a client sends in a row. Without agents, each request stands alone."""
+        turns = defaultdict(list)
+        for index, request in enumerate(self.requests):
+            named = self.agents and request.conversation is not None
+            turns[request.conversation if named else ("alone", index)].append(request)
+        return list(turns.values())
 
 
 def synthetic(
@@ -49,6 +65,22 @@ def conversations(count: int, turns: int, seed: int = 0) -> list[TraceRequest]:
         prefix = TraceBlocks(int(which), 512, np.zeros(1, np.int64), blocks[which, turn : turn + 1])
         lengths = 512 * int(blocks[which, turn]) + 100, int(outputs[which, turn])
         requests.append(TraceRequest(float(times[which, turn]), *lengths, serial, prefix))
+    return requests
+
+
+def agent_turns(
+    count: int, turns: int, prompt_tokens: int, output_tokens: int, max_think_s: float, spread: float = 0, seed: int = 0
+) -> list[TraceRequest]:
+    """Conversations whose prompts grow evenly from half of `prompt_tokens` to all of it, with uniform think times."""
+    thinks_s = np.random.default_rng([seed, 1]).uniform(0, max_think_s, (count, turns))
+    requests: list[TraceRequest] = []
+    for which, last in enumerate(synthetic(count, prompt_tokens, output_tokens, spread, seed)):
+        # Every turn has its conversation's serial, and so a prefix of the same tokens.
+        lengths = np.linspace(last.prompt_tokens, last.prompt_tokens / 2, turns)[::-1]
+        requests += (
+            replace(last, prompt_tokens=math.ceil(length), conversation=which, think_s=think_s)
+            for length, think_s in zip(lengths.tolist(), thinks_s[which].tolist(), strict=True)
+        )
     return requests
 
 

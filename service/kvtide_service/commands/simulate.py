@@ -1,12 +1,13 @@
+import math
 from dataclasses import asdict
 
 from kvtide.core.packing import RAW
 from kvtide.errors import InputError
 from kvtide.sim.cluster import Cluster, ClusterConfig
-from kvtide.sim.replay import Replay, ReplayResult
+from kvtide.sim.replay import Replay, ReplayResult, Spread
 from kvtide.sim.sweep import keyed, sweep_point, sweep_sizes
-from kvtide.sim.traces import Trace, load_trace
-from kvtide.sim.workload import Workload, synthetic
+from kvtide.sim.traces import Selection, Trace, TraceRequest, load_trace
+from kvtide.sim.workload import Workload, agent_turns, synthetic
 from kvtide.sim.world import CostModel, World
 from kvtide_service.commands.plan import planned_budget, planned_host_bytes
 from kvtide_service.commands.show import estimates, misses, out, print_facts, print_json, progress, size, table
@@ -14,6 +15,8 @@ from kvtide_service.settings.sizing import rank_config, resolve_model, stated_po
 from kvtide_service.settings.workloads import Simulation
 
 DEFAULT_REQUESTS = 1000
+DEFAULT_TURNS = 20
+DEFAULT_THINK_S = 10.0
 SWEEP_BLOCK_SIZE = 512  # for a trace of large blocks, where smaller ones take longer and change little
 BAR = 40
 
@@ -23,11 +26,12 @@ def simulate(settings: Simulation, *, as_json: bool) -> None:
         from kvtide.sim import plot  # matplotlib takes a second to import
 
         plot.check_plot_path(settings.plot)
-    trace = _load_trace(settings)
     if settings.sweep:
-        _sweep(settings, trace, as_json=as_json)
+        _sweep(settings, _load_trace(settings), as_json=as_json)
         return
-    workload, config = _workload(settings, trace), _cluster(settings)
+    config = _cluster(settings)
+    trace = _load_trace(settings, _selection(settings, config) if settings.agents else None)
+    workload = _workload(settings, trace)
     cost = CostModel(
         step_s=settings.step_ms / 1000,
         prefill_tokens_per_s=settings.prefill_rate,
@@ -40,16 +44,27 @@ def simulate(settings: Simulation, *, as_json: bool) -> None:
         replay = Replay(Cluster(config, World(cost, settings.seed)), workload, lambda: bar.advance(task))
         outcome = replay.run()
     if as_json:
-        spreads = {"queue_wait_s": outcome.queue_wait_s._asdict(), "suspended_s": outcome.suspended_s._asdict()}
+        spreads = {name: value._asdict() for name, value in vars(outcome).items() if isinstance(value, Spread)}
         inputs = {"host_bytes": config.host_bytes, "cost_model": asdict(cost), "trace": trace and _trace_json(trace)}
         print_json(asdict(outcome) | spreads | inputs)
     else:
-        print_facts(({"trace": _trace_text(trace)} if trace else {}) | _facts(outcome, config, cost))
+        print_facts(({"trace": _trace_text(trace)} if trace else {}) | _facts(outcome, config, cost, workload))
     if settings.plot:
         plot.plot_over_time(replay.samples, settings.plot)
 
 
-def _load_trace(settings: Simulation) -> Trace | None:
+def _selection(settings: Simulation, config: ClusterConfig) -> Selection:
+    return Selection(
+        conversations=settings.conversations,
+        min_turns=settings.min_turns,
+        max_turns=settings.max_turns,
+        max_tokens=min(config.rank.layout.max_seq_len, config.rank.max_tokens),
+        max_think_s=math.inf if settings.max_think_s is None else settings.max_think_s,
+        subagents=settings.subagents,
+    )
+
+
+def _load_trace(settings: Simulation, selection: Selection | None = None) -> Trace | None:
     if not settings.trace:
         return None
     return load_trace(
@@ -58,19 +73,27 @@ def _load_trace(settings: Simulation) -> Trace | None:
         time_unit=settings.trace_time_unit,
         block_size=settings.trace_block_size,
         token_s=settings.step_ms / 1000,
+        selection=selection,
     )
 
 
 def _trace_json(trace: Trace) -> dict[str, object]:
-    return trace._asdict() | {"requests": len(trace.requests), "seconds": trace.requests[-1].arrival_s}
+    return trace._asdict() | {"requests": len(trace.requests), "seconds": _span_s(trace)}
+
+
+def _span_s(trace: Trace) -> float:
+    return max(request.arrival_s for request in trace.requests)
 
 
 def _trace_text(trace: Trace) -> str:
     times = {None: "no times", "dates": "times as dates"}.get(trace.time_unit, f"times in {trace.time_unit}")
     blocks = f"blocks of {trace.block_size} tokens" if trace.block_size else "no block ids"
     skipped = f"; {trace.skipped:,} rows with no prompt are left out" if trace.skipped else ""
-    requests = f"{len(trace.requests):,} requests over {trace.requests[-1].arrival_s:,.1f} s"
-    return f"read as {trace.format}, with {times} and {blocks}: {requests}{skipped}"
+    requests = f"{len(trace.requests):,} requests over {_span_s(trace):,.1f} s"
+    too_long = (
+        f"; {trace.too_long:,} conversations end at a turn too long for the model or the pool" if trace.too_long else ""
+    )
+    return f"read as {trace.format}, with {times} and {blocks}: {requests}{skipped}{too_long}"
 
 
 def _sweep(settings: Simulation, trace: Trace | None, *, as_json: bool) -> None:
@@ -105,14 +128,29 @@ def _workload(settings: Simulation, trace: Trace | None) -> Workload:
     if trace and not (settings.isl or settings.osl):
         requests = trace.requests
     elif settings.isl and settings.osl and not trace:
-        count = settings.requests or DEFAULT_REQUESTS
-        requests = synthetic(count, settings.isl, settings.osl, settings.spread, settings.seed)
+        requests = _synthetic(settings, settings.isl, settings.osl)
     else:
         raise InputError("say what to simulate: either --trace FILE, or both --isl and --osl.")
     concurrency = settings.concurrency or (len(requests) if settings.ramp_s else None)
     return Workload(
-        requests, concurrency, settings.ramp_s, settings.speedup, settings.max_new_tokens, settings.prefix_reuse
+        requests,
+        concurrency=concurrency,
+        ramp_s=settings.ramp_s,
+        speedup=settings.speedup,
+        max_new_tokens=settings.max_new_tokens,
+        reuse=settings.prefix_reuse,
+        agents=settings.agents,
+        timeout_s=settings.timeout_s or math.inf,
     )
+
+
+def _synthetic(settings: Simulation, isl: int, osl: int) -> list[TraceRequest]:
+    if not settings.agents:
+        return synthetic(settings.requests or DEFAULT_REQUESTS, isl, osl, settings.spread, settings.seed)
+    turns = settings.max_turns or DEFAULT_TURNS
+    count = settings.conversations or math.ceil((settings.requests or 2 * settings.agents * turns) / turns)
+    max_think_s = DEFAULT_THINK_S if settings.max_think_s is None else settings.max_think_s
+    return agent_turns(count, turns, isl, osl, max_think_s, settings.spread, settings.seed)[: settings.requests]
 
 
 def _cluster(settings: Simulation) -> ClusterConfig:
@@ -126,22 +164,25 @@ def _cluster(settings: Simulation) -> ClusterConfig:
     return ClusterConfig(rank, settings.ranks or 1, host_bytes, eviction=settings.eviction)
 
 
-def _facts(outcome: ReplayResult, config: ClusterConfig, cost: CostModel) -> dict[str, str]:
+def _facts(outcome: ReplayResult, config: ClusterConfig, cost: CostModel, workload: Workload) -> dict[str, str]:
     refusal = f" (the first: {outcome.first_refusal})" if outcome.refused else ""
     cached, share = outcome.cached_tokens, outcome.bound_steps / max(1, outcome.steps)
     wedged = ", and the rest WEDGED" if outcome.wedged else ""
     stepping = "in lockstep" if cost.lockstep else "stepping freely"
-    return {
+    timed_out = f", {outcome.timed_out:,} timed out" if outcome.timed_out else ""
+    facts = {
         "simulated": f"{config.ranks} x {size(config.rank.capacity_bytes)} of pool, "
         f"{size(config.host_bytes)} of host tier, {config.rank.policy}",
         "cost model": f"{cost.step_s * 1000:g} ms a step, {cost.prefill_tokens_per_s:,.0f} prompt tokens/s, "
         f"{cost.link_bytes_per_s / 1e9:g} GB/s, ranks {stepping}",
-        "requests": f"{outcome.finished:,} finished, {outcome.refused:,} refused{refusal}{wedged}",
-        "throughput": f"{outcome.tokens_per_s:,.0f} tokens/s over {outcome.seconds:,.0f} s",
+        "requests": f"{outcome.finished:,} finished, {outcome.refused:,} refused{refusal}{timed_out}{wedged}",
+        "throughput": f"{outcome.tokens_per_s:,.0f} tokens/s and {outcome.requests_per_s:,.3f} requests/s "
+        f"over {outcome.seconds:,.0f} s",
         "steps": f"{outcome.steps:,}; the memory-time bound is {outcome.bound_steps:,.0f}, or {share:.3f} of that",
         "mean batch": f"{outcome.mean_batch:.1f}, with a balance of {outcome.balance:.2f} across ranks",
-        "queue wait": f"median {outcome.queue_wait_s.median:,.2f} s, p99 {outcome.queue_wait_s.p99:,.2f} s",
-        "time suspended": f"median {outcome.suspended_s.median:,.2f} s, p99 {outcome.suspended_s.p99:,.2f} s",
+        "queue wait": _times(outcome.queue_wait_s),
+        "first token": _times(outcome.first_token_s),
+        "time suspended": _times(outcome.suspended_s),
         "suspensions": f"{outcome.suspensions:,}, of which {outcome.migrations:,} resumed on another rank",
         "recomputed": f"{outcome.recomputed_tokens:,} tokens",
         "host tier peak": f"{size(outcome.host_peak_bytes)} used, {size(outcome.host_peak_held_bytes)} held",
@@ -150,3 +191,11 @@ def _facts(outcome: ReplayResult, config: ClusterConfig, cost: CostModel) -> dic
         "missed": misses(outcome.missed_tokens),
         "at other sizes": estimates(outcome.estimated_hit_rates),
     }
+    if workload.agents:
+        facts["conversations"] = f"{outcome.conversations:,}, {workload.agents:,} at a time"
+        facts["a conversation"] = f"mean {outcome.conversation_s.mean:,.2f} s, {_times(outcome.conversation_s)}"
+    return facts
+
+
+def _times(spread: Spread) -> str:
+    return f"median {spread.median:,.2f} s, p99 {spread.p99:,.2f} s, longest {spread.max:,.2f} s"

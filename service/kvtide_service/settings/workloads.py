@@ -8,6 +8,9 @@ from pydantic import Field, model_validator
 from kvtide_service.settings.config import Sizing
 from kvtide_service.settings.quantities import Size
 
+_ONLY_FOR_AGENTS = {"conversations", "min_turns", "max_turns", "max_think_s", "subagents"}
+_NOT_FOR_AGENTS = {"concurrency", "speedup", "sweep"}
+
 
 class Planning(Sizing):
     host_tokens: int | None = Field(None, ge=0, description="The node's host tier in tokens, in place of --host-size.")
@@ -43,6 +46,23 @@ class Simulation(Planning):
         description="Clients that each send a request when their last has ended. "
         "By default a trace keeps its times, and other requests all come at once.",
     )
+    agents: int | None = Field(
+        None,
+        ge=1,
+        description="Conversations at a time. Each turn is sent when the last is answered and its think time is over.",
+    )
+    conversations: int | None = Field(
+        None, ge=1, le=1_000_000, description="With --agents: how many. By default all of a trace, or twice --agents."
+    )
+    min_turns: int = Field(1, ge=1, description="With --agents: leave out conversations with fewer turns that fit.")
+    max_turns: int | None = Field(
+        None, ge=1, le=100_000, description="With --agents: cut conversations to this many turns. With no trace, 20."
+    )
+    max_think_s: float | None = Field(
+        None, ge=0, description="With --agents: the longest pause before a turn. With no trace, 10."
+    )
+    subagents: bool = Field(True, description="With --agents: replay WEKA's subagents, each as a conversation.")
+    timeout_s: float | None = Field(None, gt=0, description="Give each request a deadline, this long after it is sent.")
     ramp_s: float = Field(0, ge=0, description="Seconds over which the clients start.")
     speedup: float = Field(1, gt=0, description="How much faster than recorded a trace arrives.")
     spread: float = Field(0, ge=0, le=4, description="Vary lengths around --isl and --osl: the sigma of a log-normal.")
@@ -64,3 +84,11 @@ class Simulation(Planning):
     plot: Path | None = Field(
         None, description="Draw occupancy and the queue over time, or the sweep, into this image file."
     )
+
+    @model_validator(mode="after")
+    def _one_kind_of_client(self) -> Self:
+        for name in sorted(self.model_fields_set & (_NOT_FOR_AGENTS if self.agents else _ONLY_FOR_AGENTS)):
+            raise ValueError(f"--{name.replace('_', '-')} {'does not go with' if self.agents else 'needs'} --agents.")
+        if self.max_turns and self.min_turns > self.max_turns:
+            raise ValueError(f"--min-turns is {self.min_turns}, more than --max-turns. Lower it.")
+        return self

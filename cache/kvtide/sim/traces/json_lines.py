@@ -59,7 +59,7 @@ def _row(line: _Line, where: str) -> rows.TraceRow:
     turn = None
     if line.session_id is not None:
         has_history = (line.context_mode or "").startswith("message_array")
-        turn = rows.SessionTurn(str(line.session_id), line.delay or 0, has_history)
+        turn = rows.SessionTurn(str(line.session_id), line.delay, has_history)
     blocks = rows.blocks_of(line.hash_ids or [], line.block_size)
     trace_format = rows.MOONCAKE if line.chat_id is None else rows.BAILIAN
     return rows.TraceRow(trace_format, where, time, line.input_length, line.output_length, blocks, turn)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from kvtide.errors import InputError
 from kvtide.sim.traces.blocks import with_block_size, with_history
+from kvtide.sim.traces.conversations import Selection, in_conversations, needed_rows, select
 from kvtide.sim.traces.json_lines import read_json_lines
 from kvtide.sim.traces.request import TraceBlocks, TraceRequest
 from kvtide.sim.traces.rows import TimeUnit, TraceRow, inner_suffix
@@ -33,11 +34,12 @@ _READERS = {
 class Trace(NamedTuple):
     """A trace's requests, and how the file was read."""
 
-    requests: list[TraceRequest]  # in order of arrival, the first at 0
+    requests: list[TraceRequest]  # in order of arrival, the first at 0. With a selection, by conversation
     format: str
     time_unit: str | None  # s, ms, us, ns or dates. None if it has no times
     block_size: int | None  # the tokens that an id stands for. None if it has no ids
     skipped: int  # rows with an empty prompt, which is how BurstGPT records a failed request
+    too_long: int = 0  # conversations that a selection has cut short or left out, for a turn that does not fit
 
 
 def read_trace(path: Path, limit: int | None = None) -> list[TraceRequest]:
@@ -52,15 +54,17 @@ def load_trace(
     time_unit: TimeUnit | None = None,
     block_size: int | None = None,
     token_s: float = 0.03,
+    selection: Selection | None = None,
 ) -> Trace:
     """Read a trace. `time_unit` and `block_size` replace what its format and its values suggest.
 
     `limit` keeps the first requests as they are stored, so of WEKA's it keeps whole conversations but for the last.
     `token_s` is the time of one output token, for turns that are timed from the end of the answer before them.
+    With a `selection`, the requests are the turns of conversations, for `Workload.agents`.
     """
     if limit is not None and limit < 1:
         raise InputError(f"a limit of {limit} leaves no request of {path}. Make it at least 1.")
-    rows, skipped = _read_rows(path.expanduser(), limit)
+    rows, skipped = _read_rows(path.expanduser(), limit, selection)
     rows = with_block_size(rows, block_size)
     block_size = next((row.blocks.block_tokens for row in rows if row.blocks), None)
     time_unit = time_unit or time_unit_of(rows)
@@ -79,16 +83,25 @@ def load_trace(
         for serial, (arrival_s, row) in enumerate(zip(arrivals_s, rows, strict=True))
     ]
     requests.sort(key=lambda request: request.arrival_s)
+    too_long = 0
+    if selection:
+        if not (block_size or any(row.turn for row in rows)):
+            raise InputError(
+                f"{path} has neither sessions nor block ids, so its requests form no conversations. "
+                "Use --concurrency in place of --agents."
+            )
+        conversations = in_conversations(requests, [row.turn.session if row.turn else None for row in rows], block_size)
+        requests, too_long = select(conversations, selection, [_delay_s(row, time_unit) for row in rows], token_s)
     shown_unit = "dates" if isinstance(rows[0].time, datetime) else time_unit
-    return Trace(requests, rows[0].format.name, shown_unit, block_size, skipped)
+    return Trace(requests, rows[0].format.name, shown_unit, block_size, skipped, too_long)
 
 
-def _read_rows(path: Path, limit: int | None) -> tuple[list[TraceRow], int]:
+def _read_rows(path: Path, limit: int | None, selection: Selection | None) -> tuple[list[TraceRow], int]:
     """The first rows that have a prompt, and how many before their end have none."""
     rows: list[TraceRow] = []
     skipped = 0
     try:
-        for row in _rows(path):
+        for row in needed_rows(_rows(path), selection) if selection else _rows(path):
             if not row.prompt_tokens:
                 skipped += 1
                 continue
@@ -121,7 +134,12 @@ def _arrivals_s(rows: Sequence[TraceRow], time_unit: TimeUnit | None, token_s: f
         arrival_s = stated_s or 0.0
         if row.turn:
             if stated_s is None:
-                arrival_s = answered_s[row.turn.session] + row.turn.delay / PER_SECOND[time_unit or "ms"]
+                arrival_s = answered_s[row.turn.session] + (_delay_s(row, time_unit) or 0.0)
             answered_s[row.turn.session] = arrival_s + max(row.output_tokens, 1) * token_s
         arrivals_s.append(arrival_s)
     return arrivals_s
+
+
+def _delay_s(row: TraceRow, time_unit: TimeUnit | None) -> float | None:
+    """How long after the answer before it a turn is sent, if the trace says."""
+    return row.turn.delay / PER_SECOND[time_unit or "ms"] if row.turn and row.turn.delay is not None else None

@@ -38,6 +38,8 @@ class TraceRequest:
     output_tokens: int
     serial: int = 0  # its place in the trace, which seeds the tokens that it shares with no other request
     prefix: TraceBlocks = field(default=TraceBlocks(), compare=False, repr=False)
+    conversation: int | None = None  # shared by the turns that one agent sends
+    think_s: float = 0.0  # how long its agent waits after the answer before it
 
     def prompt(self, vocab_size: int) -> Tokens:
         """[prompt_tokens] token ids: the blocks that the trace names, then tokens of its own."""

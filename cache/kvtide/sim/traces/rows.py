@@ -40,11 +40,12 @@ VIDUR = TraceFormat("Vidur", "s", 16, ids_cover_answer=True)
 
 
 class SessionTurn(NamedTuple):
-    """A request's place in one of AIPerf's sessions."""
+    """A request's place in one of AIPerf's sessions, or one of WEKA's conversations."""
 
     session: str
-    delay: float  # after the answer before it, in the trace's time unit
+    delay: float | None  # after the answer before it, in the trace's time unit
     has_history: bool  # its prompt already holds the earlier turns
+    record: str | None = None  # WEKA: the session that it is stored with. That is its own, unless it is a subagent's
 
 
 class TraceRow(NamedTuple):

@@ -18,6 +18,7 @@ class _Entry(BaseModel):
     prompt_tokens: rows.PromptTokens | None = Field(None, alias="in")
     out: rows.OutputTokens | None = None
     hash_ids: list[int] | None = None
+    think_time: rows.Time | None = None
     requests: list["_Entry"] | None = None
 
 
@@ -37,7 +38,20 @@ def conversation_rows(text: str, where: str, number: int) -> Iterator[rows.Trace
     expected = "This is read as one of WEKA's conversations; name a file with one request on each line .jsonl"
     conversation = rows.parse_json(_Conversation, text, where, expected)
     scope = number if conversation.hash_id_scope == "local" else 0
-    return _rows(conversation.requests, 0.0, scope, conversation.block_size, f"{where}: requests")
+    record = f"{where}: requests"
+
+    def rows_of(entries: list[_Entry], start: float, session: str) -> Iterator[rows.TraceRow]:
+        for index, entry in enumerate(entries):
+            here, time = f"{session}.{index}", start + entry.t
+            if entry.prompt_tokens is not None and entry.out is not None and entry.hash_ids is not None:
+                blocks = rows.blocks_of(entry.hash_ids, conversation.block_size, scope)
+                turn = rows.SessionTurn(session, entry.think_time, has_history=True, record=record)
+                yield rows.TraceRow(rows.WEKA, here, time, entry.prompt_tokens, entry.out, blocks, turn)
+            elif entry.requests is None:
+                raise InputError(f"{here}: an entry needs `in`, `out` and `hash_ids`, or `requests` of its own.")
+            yield from rows_of(entry.requests or [], time, f"{here}.requests")
+
+    return rows_of(conversation.requests, 0.0, record)
 
 
 def _files(path: Path) -> Iterator[tuple[str, str]]:
@@ -62,14 +76,3 @@ def _files(path: Path) -> Iterator[tuple[str, str]]:
 
 def _is_conversation(file: Path) -> bool:
     return rows.inner_suffix(file) == ".json" and not file.name.startswith(".")  # macOS adds a ._twin of every file
-
-
-def _rows(entries: list[_Entry], start: float, scope: int, block_tokens: int, where: str) -> Iterator[rows.TraceRow]:
-    for index, entry in enumerate(entries):
-        here, time = f"{where}.{index}", start + entry.t
-        if entry.prompt_tokens is not None and entry.out is not None and entry.hash_ids is not None:
-            blocks = rows.blocks_of(entry.hash_ids, block_tokens, scope)
-            yield rows.TraceRow(rows.WEKA, here, time, entry.prompt_tokens, entry.out, blocks)
-        elif entry.requests is None:
-            raise InputError(f"{here}: an entry needs `in`, `out` and `hash_ids`, or `requests` of its own.")
-        yield from _rows(entry.requests or [], time, scope, block_tokens, f"{here}.requests")
