@@ -15,13 +15,17 @@ import pytest
 from benchmarks.peers.vllm_server import OWN_PROCESS, SMOLLM2, Server, free_port
 
 from connectors.service import ROOT, host_pid, serve_engines, settled, socket_name, stopped
+from gateway.bodies import CHATS, PLAIN, TEMPLATES
 from kvtide.memory.arena import Arena
+from kvtide_service.gateway.prompts import Prompts
+from kvtide_service.gateway.request import CHAT, COMPLETIONS
 from kvtide_service.net.stream import dial, engine_endpoint
 from serving import alive, kill_all, until
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(900), pytest.mark.filterwarnings("ignore:deprecated")]
 
 NEW_TOKENS, CACHED = 12, 128
+FIRST_FLAGS = *OWN_PROCESS, "--trust-request-chat-template"
 
 
 def question(word):
@@ -34,7 +38,7 @@ def site():
     """The engines start first, so they find kvtide by themselves."""
     with ExitStack() as stack:
         name = socket_name()
-        first, second = (stack.enter_context(Server(name, *flags)) for flags in (OWN_PROCESS, ()))
+        first, second = (stack.enter_context(Server(name, *flags)) for flags in (FIRST_FLAGS, ()))
         first.wait_ready(), second.wait_ready()
         alone = first.generate(question("tangerine"), NEW_TOKENS)[0]
         site = SimpleNamespace(socket=name, first=first, second=second, alone=alone, stack=stack)
@@ -54,6 +58,13 @@ def cold(site, server, word):
     assert cached == 0
     until(lambda: settled(site.served) >= before + CACHED * site.served.client.status().bytes_per_token)
     return tokens
+
+
+@pytest.mark.parametrize("template", [None, *TEMPLATES])
+def test_the_gateway_tokenizes_as_vllm_does(site, template):
+    prompts, option = Prompts(SMOLLM2, 100_000, TEMPLATES.get(template)), {"chat_template": TEMPLATES.get(template)}
+    for path, body in [*((CHAT, body | option) for body in CHATS), *((COMPLETIONS, body) for body in PLAIN)]:
+        assert prompts.tokenize(path, body, "ann")[0].tolist() == site.first.post("/tokenize", **body)["tokens"], body
 
 
 def test_the_same_tokens_come_cold_after_a_reset_from_a_second_instance_and_after_a_restart(site):
