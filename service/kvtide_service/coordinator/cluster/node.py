@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import secrets
 import time
 from functools import partial
@@ -173,7 +174,8 @@ class NodeActors:
     async def _load(self, index: int, pool_bytes: int | None) -> int | None:
         from kvtide_service.actors.hosting import Load  # loads torch
 
-        threads = max(1, self.node.cpus // len(self.node.ranks))
+        stated = os.environ.get("OMP_NUM_THREADS", "")  # read here, since Ray sets it in every actor
+        threads = max(1, int(stated) if stated.isdecimal() else self.node.cpus // len(self.node.ranks))
         load = Load(self._settings, self._model, self._device, threads, pool_bytes, index)
         allocated_bytes: int | None = await self._actors[f"rank/{index}"].load.remote(load)
         return allocated_bytes
