@@ -99,6 +99,8 @@ class RequestState:
     scope: Scope = PLAIN
     lease_tag: int = 0  # by which an engine's requests are matched to this lease
     sequences: int = 1  # that this lease stands for
+    session: str = ""  # the client's name for its conversation, within its tenant
+    ends_session: bool = False  # the client has said that no turn follows this one
 
     state: Literal["waiting", "offered", "running", "paused"] = "waiting"
     rank: int | None = None  # where it is offered or running

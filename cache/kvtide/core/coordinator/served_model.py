@@ -157,6 +157,12 @@ class ServedModel:
             self._leases_and_paused.remove(handle)
             self._wait(entry)
 
+    def end_session(self, tenant: str, session: str) -> None:
+        """Note that no further turn of this session will come."""
+        for entry in self.entries.values():
+            if (entry.scope.tenant, entry.session) == (tenant, session):
+                entry.ends_session = True
+
     def best_hit(self, keys: list[Key]) -> tuple[RankView | None, int]:
         """Return the rank that can load the most of a prompt, from the nearest tier if several can, and its tokens."""
         match = self._shared.cluster.directory.match(Prefix.whole(keys, self.footprint), self.footprint)
