@@ -257,3 +257,21 @@ def test_a_sequence_is_portable_only_once_the_host_tier_has_heard_that_its_pages
     sim.cluster.poll_soon()
     sim.until(lambda: getattr(sim.entry(client).suspension, "portable", False))
     assert sim.cluster.host.pool.find(client.request.keys).all()
+
+
+def test_a_short_prompt_does_not_wait_for_a_long_prefill():
+    sim = Sim(2048, max_prefill_tokens=32)
+    long = sim.submit(tokens(1, 1600), 1)
+    sim.until(lambda: sim.total("steps"))
+    short = sim.submit(tokens(2, 48), 1)
+    sim.until(lambda: short.tokens)
+    assert sim.total("steps") <= 6 and not long.tokens
+
+
+def test_short_prompts_leave_a_long_prefill_half_of_each_step():
+    sim = Sim(4096, max_prefill_tokens=32)
+    long = sim.submit(tokens(1, 320), 1)
+    for seed in range(2, 100):
+        sim.submit(tokens(seed, 16), 1)
+    sim.until(lambda: long.tokens)
+    assert sim.total("steps") <= 320 // 16 + 1

@@ -11,6 +11,24 @@ from kvtide.core.rank.active import ActiveSequences
 from kvtide.core.rank.cache_manager import CacheManager
 
 
+def prefill_chunks(backlog: Ints, budget: int) -> Ints:
+    """Share a step's prefill budget among rows that have this many tokens to prefill, and are in ticket order.
+
+    Half of it goes first to the rows that have at most half as much left as an earlier one, the shortest first.
+    """
+    if total(backlog) <= budget:
+        return backlog
+    short = np.where(2 * backlog <= np.maximum.accumulate(backlog), backlog, 0)
+    order = short.argsort(kind="stable")
+    short[order] = _first_come(short[order], budget // 2)
+    return short + _first_come(backlog - short, budget - total(short))
+
+
+def _first_come(wanted: Ints, budget: int) -> Ints:
+    given: Ints = np.minimum(wanted, np.maximum(budget - (wanted.cumsum() - wanted), 0))
+    return given
+
+
 class BatchBuilder:
     """A sequence grows in two stages: first its reservation, which never exceeds the pool, and then its pages.
 
@@ -174,9 +192,8 @@ class BatchBuilder:
         prefilling = length - starts > 1
         prefills = int(np.count_nonzero(prefilling))
         if prefills:
-            backlog = np.where(prefilling, length - starts, 0)
-            allowed = np.maximum(self._config.max_prefill_tokens - (backlog.cumsum() - backlog), 0)
-            ends = np.where(prefilling, np.minimum(length, starts + allowed), length)
+            chunks = prefill_chunks(np.where(prefilling, length - starts, 0), self._config.max_prefill_tokens)
+            ends = np.where(prefilling, starts + chunks, length)
             ends = np.minimum(ends, self._active.final_length[rows])
         ends = self._with_drafts(rows, ends, length)
         if prefills and self._footprint.sliding:
