@@ -57,6 +57,8 @@ def plan(settings: Planning, as_json: JsonFlag = False) -> None:
 @with_settings(Simulation)
 def simulate(settings: Simulation, as_json: JsonFlag = False) -> None:
     """Run a workload or a trace through the real scheduler, in virtual time."""
+    if settings.gpu and "torch" in sys.modules and sys.modules["torch"] is None:
+        del sys.modules["torch"]  # undo `hide_torch`, since the estimate counts the model's weights
     from kvtide_service.commands.simulate import simulate
 
     simulate(settings, as_json=as_json)

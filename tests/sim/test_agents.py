@@ -18,7 +18,9 @@ STEP_A_SECOND = CostModel(step_s=1, prefill_tokens_per_s=1e12)
 
 
 def replay(workload, cost=STEP_A_SECOND, **cluster):
-    config = ClusterConfig(RankConfig(LAYOUT, LAYOUT.bytes_for(4096), max_prefill_tokens=512), 1, **{"host_bytes": 0} | cluster)
+    config = ClusterConfig(
+        RankConfig(LAYOUT, LAYOUT.bytes_for(4096), max_prefill_tokens=512), 1, **{"host_bytes": 0} | cluster
+    )
     return Replay(Cluster(config, World(cost)), workload).run()
 
 

@@ -30,9 +30,9 @@ class ClusterConfig:
     max_queue: int = 1 << 30
     eviction: str = "learned"
     weights: tuple[tuple[str, float], ...] = (("", 1.0),)  # by tenant
-    disk_bytes: int = 0  # only for a world with real bytes
+    disk_bytes: int = 0  # for each node
     small_pool_bytes: int = 0  # if set, the pool of every rank but the first
-    nodes: int = 1  # the ranks are dealt out to them in turn. More than one needs a world with real bytes
+    nodes: int = 1  # the ranks are dealt out to them in turn
     expert_parallel: bool = False  # whoever kills a rank must kill all of them
 
 

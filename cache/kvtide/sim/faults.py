@@ -19,6 +19,7 @@ from kvtide.errors import NotFiniteError
 from kvtide.memory.moves import apply_moves
 from kvtide.sim.world import Bytes, CostModel, CrashError, TimedMover, World
 
+SPOILS = 0.05  # the chance that a page is damaged when it is read from a disk or received from a peer
 UNPACKABLE = 0.25  # the share of pages that travel raw although they would pack
 RAISES, NOT_FINITE, CRASHES = BAD_TOKENS = 1 << 20, 1 << 21, 1 << 22  # what each does to an engine that runs it
 
@@ -62,6 +63,15 @@ class FaultyWorld(World):
 
     def arena(self, size_bytes: int) -> Bytes:
         return np.full(size_bytes, POISON, np.uint8)
+
+    def save_page(self, slot: memoryview) -> bytes:
+        return bytes(slot)
+
+    def restore_page(self, saved: bytes, slot: memoryview | None) -> bool:
+        intact = not self.chance(SPOILS)
+        if slot:
+            slot[:] = saved if intact else bytes([POISON]) * len(saved)
+        return intact
 
     def apply_to_arena(self, arena: Bytes, effects: list[Effect]) -> None:
         for effect in effects:

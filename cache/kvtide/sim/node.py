@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from kvtide.core.host.tasks import Job, JobLate
+from kvtide.core.host.tasks import Job, JobDone, JobLate
 from kvtide.core.host.tier import DRIVER, HostConfig, HostTier, PeerCalled
 from kvtide.core.protocol.host import COORDINATOR, NO_KEY_STATE
 from kvtide.memory.host_driver import HostDriver
@@ -129,11 +129,21 @@ class SimNode:
     def _run_job(self, host: HostTier, job: Job[Any], waited_s: float) -> None:
         if host is not self.host:
             return
+        busy_until_s = self._disks_busy_until_s()
         done = job.run()
         if isinstance(done.value, BlockingIOError):
             pause_s = max(self.world.cost.message_s, waited_s / 2)
             self.world.clock.after(pause_s, partial(self._run_job, host, job, waited_s + pause_s))
+        elif self._disks_busy_until_s() > busy_until_s:  # the job has moved bytes, which queue behind earlier ones
+            self.world.clock.at(self._disks_busy_until_s(), partial(self._end_job, host, done))
         else:
+            self._end_job(host, done)
+
+    def _disks_busy_until_s(self) -> float:
+        return max((disk.busy_until_s for disk in self.disks), default=0.0)
+
+    def _end_job(self, host: HostTier, done: JobDone) -> None:
+        if host is self.host:
             self.receive(DRIVER, [done])
 
     def _time_out(self, host: HostTier, job: Job[Any]) -> None:

@@ -136,9 +136,9 @@ class Replay:
 
     def _is_stuck(self) -> bool:
         """A request may wait for any time while others run, or for a turn that is still to come."""
-        return (
-            not self._sends_due and self._clock.now_s - max(self._cluster.last_output_s, self._last_sent_s) > WEDGED_S
-        )
+        if self._sends_due or self._clock.now_s - max(self._cluster.last_output_s, self._last_sent_s) < WEDGED_S:
+            return False
+        return not any(rank.batch for rank in self._cluster.ranks.values())
 
     def _begin_after(self, delay_s: float) -> None:
         """Send the first turn of the next conversation."""

@@ -12,12 +12,14 @@ from numpy.typing import NDArray
 
 from kvtide.core.batch import Batch, Sampled
 from kvtide.core.packing import Packing
-from kvtide.core.pages.arrays import spans
+from kvtide.core.pages.arrays import spans, total
+from kvtide.core.pages.footprint import first_visible
 from kvtide.core.pages.pool import Effect
 from kvtide.core.protocol.copy import Copy, Report
 from kvtide.core.rank.scheduler import Rank
 from kvtide.engines.engine import Engine
 from kvtide.engines.runner import Runner
+from kvtide.layout.groups import Group, Layout
 from kvtide.transfer.mover import Mover
 
 Bytes = NDArray[np.uint8]
@@ -64,7 +66,11 @@ class CrashError(Exception):
 
 @dataclass(frozen=True)
 class CostModel:
-    """A step takes `step_s`, plus its prompt tokens at the prefill rate. Copies queue on each rank's link."""
+    """A step takes `step_s`, plus its prompt tokens at the prefill rate. Copies queue on each rank's link.
+
+    If their rates are set, a step also takes the time to read its sequences' KV, and for its prompt tokens to attend
+    to the tokens before them.
+    """
 
     step_s: float = 0.03
     prefill_tokens_per_s: float = 30_000
@@ -74,9 +80,41 @@ class CostModel:
     lockstep: bool = False  # whether ranks step together, as under attention DP with shared experts
     draft_acceptance: float = 0.7
     packing: float = 1.0  # how many times smaller every page is in the host tier and on the link
+    kv_bytes_per_s: float | None = None
+    attention_pairs_per_s: float | None = None  # of a prompt token and one that it attends to, in every layer
+    disk_bytes_per_s: float = 5e9  # reads and writes share it
+    disk_latency_s: float = 1e-3
 
     def duration_s(self, batch: Batch) -> float:
-        return self.step_s + (int(batch.counts.sum()) - len(batch.counts)) / self.prefill_tokens_per_s
+        prompt_tokens = total(batch.counts) - len(batch.counts)
+        duration_s = self.step_s + prompt_tokens / self.prefill_tokens_per_s
+        if self.kv_bytes_per_s:
+            duration_s += _kv_bytes(batch) / self.kv_bytes_per_s
+        if self.attention_pairs_per_s and prompt_tokens:
+            duration_s += _attention_pairs(batch) / self.attention_pairs_per_s
+        return duration_s
+
+
+def attention_groups(layout: Layout) -> list[Group]:
+    return [group for group in layout.groups if not (group.state or group.indexer or group.draft)]
+
+
+def _kv_bytes(batch: Batch) -> float:
+    """Return the bytes that a step reads: each sequence's recurrent state, and the KV within each group's window."""
+    layout, ends = batch.layout, batch.starts + batch.counts
+    return sum(
+        page_bytes
+        * (len(ends) if group.state else total(ends - first_visible(group, batch.starts)) / layout.block_size)
+        for group, page_bytes in zip(layout.groups, layout.page_bytes, strict=True)
+    )
+
+
+def _attention_pairs(batch: Batch) -> float:
+    """Return how many tokens a step's prompt tokens attend to, as the mean over the attention layers."""
+    positions = spans(batch.starts, batch.counts - 1)
+    groups = attention_groups(batch.layout)
+    pairs = sum(len(group.layers) * total(positions + 1 - first_visible(group, positions)) for group in groups)
+    return pairs / max(1, sum(len(group.layers) for group in groups))
 
 
 class World:
@@ -89,15 +127,24 @@ class World:
         return self.cost.message_s
 
     def io_s(self) -> float:
-        """Return how long one call to a disk or a peer takes."""
-        return 10 * self.message_s()
+        """Return how long one call to a disk or a peer takes, beside the time for its bytes."""
+        return self.cost.disk_latency_s
 
     def packing(self, page_bytes: tuple[int, ...]) -> Packing:
         sizes = {size: math.ceil(size / self.cost.packing) for size in page_bytes}
         return Packing({raw: packed for raw, packed in sizes.items() if packed < raw})
 
     def arena(self, size_bytes: int) -> Bytes:
-        return np.empty(0, np.uint8)
+        """Return an arena that takes no memory, but whose slots have their sizes."""
+        return np.broadcast_to(np.uint8(0), size_bytes)
+
+    def save_page(self, slot: memoryview) -> bytes:
+        """Return what a disk or a peer keeps of a page."""
+        return b""
+
+    def restore_page(self, saved: bytes, slot: memoryview | None) -> bool:
+        """Put a saved page into a slot, if it has one. Returns whether the page is intact."""
+        return True
 
     def apply_to_arena(self, arena: Bytes, effects: list[Effect]) -> None:
         pass

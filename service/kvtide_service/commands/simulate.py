@@ -1,9 +1,12 @@
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from typing import Any
 
 from kvtide.core.packing import RAW
 from kvtide.errors import InputError
+from kvtide.layout.resolve import load_config
 from kvtide.sim.cluster import Cluster, ClusterConfig
+from kvtide.sim.gpus import GPUS, estimate_cost
 from kvtide.sim.replay import Replay, ReplayResult, Spread
 from kvtide.sim.sweep import keyed, sweep_point, sweep_sizes
 from kvtide.sim.traces import Selection, Trace, TraceRequest, load_trace
@@ -27,30 +30,48 @@ def simulate(settings: Simulation, *, as_json: bool) -> None:
 
         plot.check_plot_path(settings.plot)
     if settings.sweep:
-        _sweep(settings, _load_trace(settings), as_json=as_json)
+        _sweep(settings, _load_trace(settings, settings.step_ms / 1000), as_json=as_json)
         return
-    config = _cluster(settings)
-    trace = _load_trace(settings, _selection(settings, config) if settings.agents else None)
+    config, cost = _cluster(settings), _cost(settings)
+    trace = _load_trace(settings, cost.step_s, _selection(settings, config) if settings.agents else None)
     workload = _workload(settings, trace)
-    cost = CostModel(
-        step_s=settings.step_ms / 1000,
-        prefill_tokens_per_s=settings.prefill_rate,
-        link_bytes_per_s=settings.link_rate,
-        lockstep=settings.lockstep,
-        draft_acceptance=settings.draft_acceptance,
-    )
     with progress() as bar:
         task = bar.add_task("simulating", total=len(workload.requests))
         replay = Replay(Cluster(config, World(cost, settings.seed)), workload, lambda: bar.advance(task))
         outcome = replay.run()
     if as_json:
         spreads = {name: value._asdict() for name, value in vars(outcome).items() if isinstance(value, Spread)}
-        inputs = {"host_bytes": config.host_bytes, "cost_model": asdict(cost), "trace": trace and _trace_json(trace)}
+        inputs = {
+            "host_bytes": config.host_bytes,
+            "disk_bytes": config.disk_bytes,
+            "cost_model": asdict(cost),
+            "trace": trace and _trace_json(trace),
+        }
         print_json(asdict(outcome) | spreads | inputs)
     else:
         print_facts(({"trace": _trace_text(trace)} if trace else {}) | _facts(outcome, config, cost, workload))
     if settings.plot:
         plot.plot_over_time(replay.samples, settings.plot)
+
+
+def _cost(settings: Simulation) -> CostModel:
+    """What the settings state goes before a GPU's estimate, and that before the defaults."""
+    terms: dict[str, tuple[str, Any]] = {
+        "step_ms": ("step_s", settings.step_ms / 1000),
+        "prefill_rate": ("prefill_tokens_per_s", settings.prefill_rate),
+        "link_rate": ("link_bytes_per_s", settings.link_rate),
+        "kv_read_rate": ("kv_bytes_per_s", settings.kv_read_rate),
+        "attention_rate": ("attention_pairs_per_s", settings.attention_rate),
+        "disk_rate": ("disk_bytes_per_s", settings.disk_rate),
+        "disk_latency_ms": ("disk_latency_s", settings.disk_latency_ms / 1000),
+        "lockstep": ("lockstep", settings.lockstep),
+        "draft_acceptance": ("draft_acceptance", settings.draft_acceptance),
+    }
+    if not settings.gpu:
+        return CostModel(**dict(terms.values()))
+    model = resolve_model(settings)
+    estimate = estimate_cost(GPUS[settings.gpu], load_config(settings.model), model.layout, model.dtype)
+    return replace(estimate, **dict(term for name, term in terms.items() if name in settings.model_fields_set))
 
 
 def _selection(settings: Simulation, config: ClusterConfig) -> Selection:
@@ -64,7 +85,7 @@ def _selection(settings: Simulation, config: ClusterConfig) -> Selection:
     )
 
 
-def _load_trace(settings: Simulation, selection: Selection | None = None) -> Trace | None:
+def _load_trace(settings: Simulation, token_s: float, selection: Selection | None = None) -> Trace | None:
     if not settings.trace:
         return None
     return load_trace(
@@ -72,7 +93,7 @@ def _load_trace(settings: Simulation, selection: Selection | None = None) -> Tra
         settings.requests,
         time_unit=settings.trace_time_unit,
         block_size=settings.trace_block_size,
-        token_s=settings.step_ms / 1000,
+        token_s=token_s,
         selection=selection,
     )
 
@@ -161,20 +182,22 @@ def _cluster(settings: Simulation) -> ClusterConfig:
         )
     rank = rank_config(settings, layout, pool_bytes)
     host_bytes = planned_host_bytes(planned_budget(settings, layout, RAW))
-    return ClusterConfig(rank, settings.ranks or 1, host_bytes, eviction=settings.eviction)
+    return ClusterConfig(
+        rank, settings.ranks or 1, host_bytes, eviction=settings.eviction, disk_bytes=int(settings.disk_size or 0)
+    )
 
 
 def _facts(outcome: ReplayResult, config: ClusterConfig, cost: CostModel, workload: Workload) -> dict[str, str]:
     refusal = f" (the first: {outcome.first_refusal})" if outcome.refused else ""
     cached, share = outcome.cached_tokens, outcome.bound_steps / max(1, outcome.steps)
     wedged = ", and the rest WEDGED" if outcome.wedged else ""
-    stepping = "in lockstep" if cost.lockstep else "stepping freely"
+    disk = f", {size(config.disk_bytes)} of disk" if config.disk_bytes else ""
+    from_disk = f", {cached['disk']:,} from the disk" if config.disk_bytes else ""
     timed_out = f", {outcome.timed_out:,} timed out" if outcome.timed_out else ""
     facts = {
         "simulated": f"{config.ranks} x {size(config.rank.capacity_bytes)} of pool, "
-        f"{size(config.host_bytes)} of host tier, {config.rank.policy}",
-        "cost model": f"{cost.step_s * 1000:g} ms a step, {cost.prefill_tokens_per_s:,.0f} prompt tokens/s, "
-        f"{cost.link_bytes_per_s / 1e9:g} GB/s, ranks {stepping}",
+        f"{size(config.host_bytes)} of host tier{disk}, {config.rank.policy}",
+        "cost model": _cost_text(cost, config),
         "requests": f"{outcome.finished:,} finished, {outcome.refused:,} refused{refusal}{timed_out}{wedged}",
         "throughput": f"{outcome.tokens_per_s:,.0f} tokens/s and {outcome.requests_per_s:,.3f} requests/s "
         f"over {outcome.seconds:,.0f} s",
@@ -187,7 +210,7 @@ def _facts(outcome: ReplayResult, config: ClusterConfig, cost: CostModel, worklo
         "recomputed": f"{outcome.recomputed_tokens:,} tokens",
         "host tier peak": f"{size(outcome.host_peak_bytes)} used, {size(outcome.host_peak_held_bytes)} held",
         "hit rate": f"{outcome.hit_rate:.1%}: {cached['device']:,} tokens from the device, "
-        f"{cached['host']:,} from the host",
+        f"{cached['host']:,} from the host{from_disk}",
         "missed": misses(outcome.missed_tokens),
         "at other sizes": estimates(outcome.estimated_hit_rates),
     }
@@ -195,6 +218,19 @@ def _facts(outcome: ReplayResult, config: ClusterConfig, cost: CostModel, worklo
         facts["conversations"] = f"{outcome.conversations:,}, {workload.agents:,} at a time"
         facts["a conversation"] = f"mean {outcome.conversation_s.mean:,.2f} s, {_times(outcome.conversation_s)}"
     return facts
+
+
+def _cost_text(cost: CostModel, config: ClusterConfig) -> str:
+    terms = (
+        f"{cost.step_s * 1000:.4g} ms a step",
+        cost.kv_bytes_per_s and f"KV read at {cost.kv_bytes_per_s / 1e9:,.0f} GB/s",
+        f"{cost.prefill_tokens_per_s:,.0f} prompt tokens/s",
+        cost.attention_pairs_per_s and f"attention at {cost.attention_pairs_per_s:.3g} pairs/s",
+        f"a link of {cost.link_bytes_per_s / 1e9:g} GB/s",
+        config.disk_bytes and f"a disk of {cost.disk_bytes_per_s / 1e9:g} GB/s and {cost.disk_latency_s * 1000:g} ms",
+        "ranks in lockstep" if cost.lockstep else "ranks stepping freely",
+    )
+    return ", ".join(str(term) for term in terms if term)
 
 
 def _times(spread: Spread) -> str:

@@ -81,7 +81,7 @@ class Sizing(BaseSettings):
     @classmethod
     def _plain_number(cls, value: object, info: ValidationInfo) -> object:
         kind = cls.model_fields[str(info.field_name)].annotation
-        if kind in (int, int | None) or info.field_name == "prefill_rate":
+        if kind in (int, int | None) or info.field_name in ("prefill_rate", "attention_rate"):
             check_count(value)
         if isinstance(value, bool) and kind in (int, int | None, float):
             raise ValueError("it should be a number")

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from kvtide_service.settings.config import Sizing
 from kvtide_service.settings.quantities import Size
@@ -78,12 +78,35 @@ class Simulation(Planning):
     link_rate: Size = Field(
         Size(50 * 10**9), gt=0, description="Cost model: bytes a second between a rank and the host, each way."
     )
+    kv_read_rate: Size | None = Field(
+        None, gt=0, description="Cost model: bytes a second at which a step reads its KV."
+    )
+    attention_rate: float | None = Field(
+        None, gt=0, description="Cost model: pairs a second of a prompt token and an earlier one that it attends to."
+    )
+    gpu: str | None = Field(
+        None, description="Cost model: estimate the rates that are not set, for a GPU such as h100."
+    )
+    disk_size: Size | None = Field(None, description="A disk tier below the host tier, such as 2TiB.")
+    disk_rate: Size = Field(
+        Size(5 * 10**9), gt=0, description="Cost model: bytes a second that the disk reads or writes."
+    )
+    disk_latency_ms: float = Field(1, ge=0, description="Cost model: each read or write of the disk, beside its bytes.")
     lockstep: bool = Field(False, description="Cost model: ranks step together, at the pace of the slowest.")
     seed: int = Field(0, ge=0, description="For lengths and draft acceptance.")
     sweep: bool = Field(False, description="Show a trace's hit rate against memory, for both kinds of eviction.")
     plot: Path | None = Field(
         None, description="Draw occupancy and the queue over time, or the sweep, into this image file."
     )
+
+    @field_validator("gpu")
+    @classmethod
+    def _is_a_gpu(cls, name: str | None) -> str | None:
+        from kvtide.sim.gpus import GPUS  # loads numpy, which --help does without
+
+        if name is not None and name.lower() not in GPUS:
+            raise ValueError(f"use one of {', '.join(GPUS)}")
+        return name and name.lower()
 
     @model_validator(mode="after")
     def _one_kind_of_client(self) -> Self:
