@@ -34,7 +34,7 @@ class Prompt(_message.Message):
     def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., packed_tokens: _Optional[bytes] = ..., salt: _Optional[str] = ..., adapter: _Optional[str] = ..., tokenizer: _Optional[str] = ...) -> None: ...
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("prompt", "max_new_tokens", "request_id", "ignore_eos", "stop_tokens", "temperature", "top_k", "top_p", "seed", "priority", "timeout_s", "lease_id", "shift_keep", "resend", "received", "weights", "logprobs")
+    __slots__ = ("prompt", "max_new_tokens", "request_id", "ignore_eos", "stop_tokens", "temperature", "top_k", "top_p", "seed", "priority", "timeout_s", "lease_id", "shift_keep", "resend", "received", "weights", "logprobs", "session", "ends_session")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     MAX_NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
@@ -52,6 +52,8 @@ class GenerateRequest(_message.Message):
     RECEIVED_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    ENDS_SESSION_FIELD_NUMBER: _ClassVar[int]
     prompt: Prompt
     max_new_tokens: int
     request_id: str
@@ -69,7 +71,9 @@ class GenerateRequest(_message.Message):
     received: _containers.RepeatedScalarFieldContainer[int]
     weights: str
     logprobs: int
-    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., max_new_tokens: _Optional[int] = ..., request_id: _Optional[str] = ..., ignore_eos: bool = ..., stop_tokens: _Optional[_Iterable[int]] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., priority: _Optional[int] = ..., timeout_s: _Optional[float] = ..., lease_id: _Optional[int] = ..., shift_keep: _Optional[int] = ..., resend: bool = ..., received: _Optional[_Iterable[int]] = ..., weights: _Optional[str] = ..., logprobs: _Optional[int] = ...) -> None: ...
+    session: str
+    ends_session: bool
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., max_new_tokens: _Optional[int] = ..., request_id: _Optional[str] = ..., ignore_eos: bool = ..., stop_tokens: _Optional[_Iterable[int]] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., priority: _Optional[int] = ..., timeout_s: _Optional[float] = ..., lease_id: _Optional[int] = ..., shift_keep: _Optional[int] = ..., resend: bool = ..., received: _Optional[_Iterable[int]] = ..., weights: _Optional[str] = ..., logprobs: _Optional[int] = ..., session: _Optional[str] = ..., ends_session: bool = ...) -> None: ...
 
 class Logprobs(_message.Message):
     __slots__ = ("values", "top_token_ids", "top_values")
@@ -173,27 +177,39 @@ class MultiplexResponse(_message.Message):
     def __init__(self, calls: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., ends: _Optional[_Iterable[_Union[MultiplexResponse.End, _Mapping]]] = ..., weights: _Optional[str] = ..., tokenizer: _Optional[str] = ..., logprobs: _Optional[_Mapping[int, Logprobs]] = ...) -> None: ...
 
 class AdmitRequest(_message.Message):
-    __slots__ = ("prompt", "max_new_tokens", "priority", "ttl_s", "sequences")
+    __slots__ = ("prompt", "max_new_tokens", "priority", "ttl_s", "sequences", "session", "ends_session")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     MAX_NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     TTL_S_FIELD_NUMBER: _ClassVar[int]
     SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    ENDS_SESSION_FIELD_NUMBER: _ClassVar[int]
     prompt: Prompt
     max_new_tokens: int
     priority: int
     ttl_s: float
     sequences: int
-    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., max_new_tokens: _Optional[int] = ..., priority: _Optional[int] = ..., ttl_s: _Optional[float] = ..., sequences: _Optional[int] = ...) -> None: ...
+    session: str
+    ends_session: bool
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., max_new_tokens: _Optional[int] = ..., priority: _Optional[int] = ..., ttl_s: _Optional[float] = ..., sequences: _Optional[int] = ..., session: _Optional[str] = ..., ends_session: bool = ...) -> None: ...
 
 class LeaseId(_message.Message):
-    __slots__ = ("lease_id",)
+    __slots__ = ("lease_id", "end_session")
     LEASE_ID_FIELD_NUMBER: _ClassVar[int]
+    END_SESSION_FIELD_NUMBER: _ClassVar[int]
     lease_id: int
-    def __init__(self, lease_id: _Optional[int] = ...) -> None: ...
+    end_session: str
+    def __init__(self, lease_id: _Optional[int] = ..., end_session: _Optional[str] = ...) -> None: ...
+
+class SessionId(_message.Message):
+    __slots__ = ("session",)
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    session: str
+    def __init__(self, session: _Optional[str] = ...) -> None: ...
 
 class Lease(_message.Message):
-    __slots__ = ("lease_id", "rank", "cached", "expires_in_s", "address", "dp_rank", "cache_salt", "tokenizer", "request_id")
+    __slots__ = ("lease_id", "rank", "cached", "expires_in_s", "address", "dp_rank", "cache_salt", "tokenizer", "request_id", "session")
     LEASE_ID_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     CACHED_FIELD_NUMBER: _ClassVar[int]
@@ -203,6 +219,7 @@ class Lease(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
     lease_id: int
     rank: int
     cached: CachedTokens
@@ -212,7 +229,8 @@ class Lease(_message.Message):
     cache_salt: str
     tokenizer: str
     request_id: str
-    def __init__(self, lease_id: _Optional[int] = ..., rank: _Optional[int] = ..., cached: _Optional[_Union[CachedTokens, _Mapping]] = ..., expires_in_s: _Optional[float] = ..., address: _Optional[str] = ..., dp_rank: _Optional[int] = ..., cache_salt: _Optional[str] = ..., tokenizer: _Optional[str] = ..., request_id: _Optional[str] = ...) -> None: ...
+    session: str
+    def __init__(self, lease_id: _Optional[int] = ..., rank: _Optional[int] = ..., cached: _Optional[_Union[CachedTokens, _Mapping]] = ..., expires_in_s: _Optional[float] = ..., address: _Optional[str] = ..., dp_rank: _Optional[int] = ..., cache_salt: _Optional[str] = ..., tokenizer: _Optional[str] = ..., request_id: _Optional[str] = ..., session: _Optional[str] = ...) -> None: ...
 
 class RequestId(_message.Message):
     __slots__ = ("request_id",)

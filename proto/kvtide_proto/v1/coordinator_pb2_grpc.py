@@ -61,6 +61,11 @@ class CoordinatorStub(object):
                 request_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.LeaseId.SerializeToString,
                 response_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.Empty.FromString,
                 _registered_method=True)
+        self.EndSession = channel.unary_unary(
+                '/kvtide.v1.Coordinator/EndSession',
+                request_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.SessionId.SerializeToString,
+                response_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.Empty.FromString,
+                _registered_method=True)
         self.Suspend = channel.unary_unary(
                 '/kvtide.v1.Coordinator/Suspend',
                 request_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.RequestId.SerializeToString,
@@ -168,6 +173,13 @@ class CoordinatorServicer(object):
 
     def Release(self, request, context):
         """Releasing a lease that has ended is not an error.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def EndSession(self, request, context):
+        """A hint that no more requests of a session will come, so no room is kept for it. An unknown one is not an error.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -295,6 +307,11 @@ def add_CoordinatorServicer_to_server(servicer, server):
             'Release': grpc.unary_unary_rpc_method_handler(
                     servicer.Release,
                     request_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.LeaseId.FromString,
+                    response_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.Empty.SerializeToString,
+            ),
+            'EndSession': grpc.unary_unary_rpc_method_handler(
+                    servicer.EndSession,
+                    request_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.SessionId.FromString,
                     response_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.Empty.SerializeToString,
             ),
             'Suspend': grpc.unary_unary_rpc_method_handler(
@@ -504,6 +521,33 @@ class Coordinator(object):
             target,
             '/kvtide.v1.Coordinator/Release',
             kvtide__proto_dot_v1_dot_coordinator__pb2.LeaseId.SerializeToString,
+            kvtide__proto_dot_v1_dot_coordinator__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def EndSession(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvtide.v1.Coordinator/EndSession',
+            kvtide__proto_dot_v1_dot_coordinator__pb2.SessionId.SerializeToString,
             kvtide__proto_dot_v1_dot_coordinator__pb2.Empty.FromString,
             options,
             channel_credentials,

@@ -9,11 +9,11 @@ from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_proto.v1.coordinator_pb2_grpc import CoordinatorStub
 from kvtide_service.client import requests
 from kvtide_service.client.channel import Access, Target
+from kvtide_service.client.environment import default_address, with_environment
 from kvtide_service.client.errors import closed, invalid
 from kvtide_service.client.requests import Options, Range, TokenIds
 from kvtide_service.client.results import Event, Hit, Lease, Result, hits_of
 from kvtide_service.client.tokenizer import KnownTokenizer
-from kvtide_service.net.addresses import DEFAULT_ADDRESS
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -63,9 +63,9 @@ class BaseClient(ABC):
 
     _channel: Any
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, **access: Unpack[Access]) -> None:
-        self.address = address
-        self._target = Target(address, **access)
+    def __init__(self, address: str | None = None, **access: Unpack[Access]) -> None:
+        self.address = address or default_address()
+        self._target = Target(self.address, **with_environment(access))
         self._tokenizer = KnownTokenizer()
         self._closed = False
 
@@ -99,12 +99,23 @@ class BaseClient(ABC):
         priority: int = 0,
         ttl: float = 0,
         timeout: float | None = None,
+        session: str | None = None,
+        ends_session: bool = False,
     ) -> Lease:
-        """Wait for room on a rank. The lease ends `ttl` seconds after it was granted or last renewed."""
+        """Wait for room on a rank. The lease ends `ttl` seconds after it was granted or last renewed.
+
+        `timeout` is the call's gRPC deadline, so the service knows it too.
+        """
         prompt = requests.prompt(token_ids, salt, adapter)
         with requests.checked():
             request = pb.AdmitRequest(
-                prompt=prompt, max_new_tokens=max_new_tokens, sequences=sequences, priority=priority, ttl_s=ttl
+                prompt=prompt,
+                max_new_tokens=max_new_tokens,
+                sequences=sequences,
+                priority=priority,
+                ttl_s=ttl,
+                session=session,
+                ends_session=ends_session,
             )
         return self._call("Admit", request, Lease.of, timeout)
 
@@ -114,9 +125,17 @@ class BaseClient(ABC):
         return self._call("Renew", pb.LeaseId(lease_id=lease.id), lease.renewed)
 
     @unary
-    def release(self, lease: Lease) -> None:
-        """End a lease, and free its room."""
-        return self._call("Release", pb.LeaseId(lease_id=lease.id), lambda _: None)
+    def release(self, lease: Lease, *, ends_session: bool = False) -> None:
+        """End a lease, and free its room. With `ends_session`, also end the session that `admit` was given."""
+        request = pb.LeaseId(lease_id=lease.id, end_session=lease.session if ends_session else None)
+        return self._call("Release", request, lambda _: None)
+
+    @unary
+    def end_session(self, session: str) -> None:
+        """Say that no more requests of a session will come, so that no room is kept for it."""
+        with requests.checked():
+            request = pb.SessionId(session=session)
+        return self._call("EndSession", request, lambda _: None)
 
     @unary
     def suspend(self, request_id: str) -> None:

@@ -41,6 +41,8 @@ class Options(TypedDict, total=False):
     lease: Lease | None
     shift_keep: int | None  # shift a full context, and keep this many leading tokens
     logprobs: int | None  # report each token's logprob, and those of this many likeliest tokens: 0 to 20
+    session: str | None  # a hint: the conversation that the request belongs to
+    ends_session: bool  # a hint: it is that conversation's last request
 
 
 @contextmanager
@@ -90,6 +92,8 @@ def generate_request(token_ids: TokenIds, max_new_tokens: int, **options: Unpack
             lease_id=lease.id if lease else None,
             shift_keep=options.get("shift_keep"),
             logprobs=options.get("logprobs"),
+            session=options.get("session"),
+            ends_session=options.get("ends_session"),
         )
 
 

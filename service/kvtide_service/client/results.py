@@ -86,6 +86,7 @@ class Lease:
     dp_rank: int  # within that engine
     cache_salt: str = ""  # pass it to that engine as cache_salt. It is empty for a hosted rank
     request_id: str = ""  # pass it to that engine as X-Request-Id
+    session: str = ""  # as given to `admit`
 
     @classmethod
     def of(cls, lease: pb.Lease) -> Self:
@@ -98,6 +99,7 @@ class Lease:
             dp_rank=lease.dp_rank,
             cache_salt=lease.cache_salt,
             request_id=lease.request_id,
+            session=lease.session,
         )
 
     def renewed(self, answer: pb.Lease) -> Self:

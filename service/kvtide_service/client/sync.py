@@ -16,7 +16,6 @@ from kvtide_service.client.channel import Access
 from kvtide_service.client.errors import KVTideError, from_rpc, guarded, translated
 from kvtide_service.client.readiness import POLL_S, Readiness
 from kvtide_service.client.results import Event, Result
-from kvtide_service.net.addresses import DEFAULT_ADDRESS
 
 
 class BlockingInbox(SimpleQueue[Event | KVTideError]):
@@ -32,7 +31,7 @@ class BlockingInbox(SimpleQueue[Event | KVTideError]):
 class Client(BaseClient):
     """A connection to a kvtide service. Any number of threads may share it."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, **access: Unpack[Access]) -> None:
+    def __init__(self, address: str | None = None, **access: Unpack[Access]) -> None:
         super().__init__(address, **access)
         self._channel = self._target.channel(grpc)
         self._calls: Calls | None = None

@@ -122,7 +122,8 @@ async def _converse(tokenizer: Any, advance: Callable[[], None], service: Servic
         messages.append({"role": "assistant", "content": answer})
         return turn
 
-    async with AsyncClient(service.address) as client:
+    # The KVTIDE_* variables for a token and TLS are meant for another service.
+    async with AsyncClient(service.address, token=None, tls_ca=None, tls_cert=None, tls_key=None) as client:
         chats = [[{"role": "system", "content": SYSTEM}] for _ in CONVERSATIONS]
         rounds = [await asyncio.gather(*map(speak, chats, questions)) for questions in zip(*CONVERSATIONS, strict=True)]
         turns = [turn for conversation in zip(*rounds, strict=True) for turn in conversation]

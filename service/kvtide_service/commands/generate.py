@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from kvtide.errors import InputError, first_line
+from kvtide_service.client.requests import Options
 from kvtide_service.client.results import Event
 from kvtide_service.client.sync import Client
 from kvtide_service.commands.show import printable
@@ -26,6 +27,8 @@ def generate(
             help="Print a line of JSON for each token: its logprob, and this many likeliest tokens (0 to 20)."
         ),
     ] = None,
+    session: Annotated[str | None, typer.Option(help="A hint: the conversation that this belongs to.")] = None,
+    ends_session: Annotated[bool, typer.Option("--ends-session", help="A hint: it is its last request.")] = False,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
     tokenizer_name: Annotated[
         str | None, typer.Option("--tokenizer", help="By default that of the service's model.")
@@ -50,7 +53,8 @@ def generate(
     if max_new_tokens is None:
         max_new_tokens = max(1, min(DEFAULT_NEW_TOKENS, service.max_seq_len - len(tokens)))
     printer: Any = Printer(tokenizer, skip_special_tokens=True)
-    for event in client.stream(tokens, max_new_tokens, temperature=temperature, seed=seed, logprobs=logprobs):
+    options = Options(temperature=temperature, seed=seed, logprobs=logprobs, session=session, ends_session=ends_session)
+    for event in client.stream(tokens, max_new_tokens, **options):
         if logprobs is None:
             printer.put(np.array(event.tokens, np.int64))
             if event.result:

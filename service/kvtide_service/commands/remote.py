@@ -1,7 +1,6 @@
 """The flags with which a command reaches a running service."""
 
 import inspect
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,31 +8,28 @@ from typing import Annotated, Any
 
 import typer
 
+from kvtide_service.client import environment
 from kvtide_service.client.errors import Denied, Unavailable, error_for
 from kvtide_service.client.sync import Client
 from kvtide_service.net.addresses import DEFAULT_ADDRESS
-from kvtide_service.settings.files import read_file
 from kvtide_service.settings.flags import signed
 
 
 @contextmanager
 def _connect(
-    address: Annotated[str, typer.Argument(envvar="KVTIDE_ADDRESS", help="HOST:PORT.")] = DEFAULT_ADDRESS,
+    address: Annotated[str, typer.Argument(envvar=environment.ADDRESS, help="HOST:PORT.")] = DEFAULT_ADDRESS,
     token_file: Annotated[
-        Path | None, typer.Option(envvar="KVTIDE_TOKEN_FILE", help="A file with a token. By default $KVTIDE_TOKEN.")
+        Path | None, typer.Option(envvar=environment.TOKEN_FILE, help="A file with a token. By default $KVTIDE_TOKEN.")
     ] = None,
-    tls_ca: Annotated[Path | None, typer.Option(envvar="KVTIDE_TLS_CA", help="Use TLS, and trust this CA.")] = None,
-    # KVTIDE_TLS_CERT and KVTIDE_TLS_KEY are the service's own.
-    tls_cert: Annotated[Path | None, typer.Option(envvar="KVTIDE_CLIENT_CERT", help="For mutual TLS.")] = None,
-    tls_key: Annotated[Path | None, typer.Option(envvar="KVTIDE_CLIENT_KEY", help="Its private key.")] = None,
+    tls_ca: Annotated[Path | None, typer.Option(envvar=environment.TLS_CA, help="Use TLS, and trust this CA.")] = None,
+    tls_cert: Annotated[Path | None, typer.Option(envvar=environment.CLIENT_CERT, help="For mutual TLS.")] = None,
+    tls_key: Annotated[Path | None, typer.Option(envvar=environment.CLIENT_KEY, help="Its private key.")] = None,
     allow_plaintext: Annotated[
         bool,
-        typer.Option("--allow-plaintext", envvar="KVTIDE_ALLOW_PLAINTEXT", help="Send the token without TLS."),
+        typer.Option("--allow-plaintext", envvar=environment.ALLOW_PLAINTEXT, help="Send the token without TLS."),
     ] = False,
 ) -> Iterator[Client]:
-    token = os.environ.get("KVTIDE_TOKEN") or None
-    if token_file:
-        token = read_file(token_file).decode("utf-8-sig", "replace")
+    token = environment.read_token(token_file)
     try:
         with Client(
             address, token=token, tls_ca=tls_ca, tls_cert=tls_cert, tls_key=tls_key, allow_plaintext=allow_plaintext

@@ -64,7 +64,10 @@ class Intruder:
             self.bob.renew(self.lease)
 
     def Release(self):
-        self.bob.release(self.lease)
+        self.bob.release(self.lease, ends_session=True)
+
+    def EndSession(self):
+        self.bob.end_session(self.lease.session)
 
     def Suspend(self):
         with pytest.raises(NotFound):
@@ -131,7 +134,7 @@ class Intruder:
 def test_a_tenant_cannot_see_hit_alter_or_cancel_what_is_anothers(secured, client_of, channel, secrets, seed, method):
     ann, tokens = client_of("ann"), prompt(seed, 64)
     ann.generate(tokens, 2)
-    lease = ann.admit([1], 9, ttl=60)
+    lease = ann.admit([1], 9, ttl=60, session="hers")
     streams = [ann.stream([1], 10**7, shift_keep=0, request_id=name) for name in ("running", "paused")]
     for stream in streams:
         next(stream)

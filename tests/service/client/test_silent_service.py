@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
+from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_proto.v1.coordinator_pb2_grpc import CoordinatorServicer, add_CoordinatorServicer_to_server
 from kvtide_service import AsyncClient, Cancelled, Client, DeadlineExceeded, KVTideError
 
@@ -19,6 +20,9 @@ def address():
         def Multiplex(self, requests, context):
             over.wait()
             return iter(())
+
+        def Admit(self, request, context):
+            return pb.Lease(expires_in_s=context.time_remaining())
 
     over, server = threading.Event(), grpc.server(ThreadPoolExecutor())
     add_CoordinatorServicer_to_server(Silent(), server)
@@ -41,6 +45,14 @@ def test_a_timeout_holds_without_the_services_help(address):
     assert pickle.loads(pickle.dumps(raised.value)).code == grpc.StatusCode.DEADLINE_EXCEEDED
     with pytest.raises(Cancelled):
         client.generate([1])
+
+
+def test_the_timeout_of_admit_is_its_grpc_deadline(address):
+    async def main():
+        async with AsyncClient(address) as client:
+            return await client.admit([1], 1, timeout=600)
+
+    assert asyncio.run(main()).expires_in_s == pytest.approx(600, abs=100)
 
 
 def test_a_call_to_loopback_goes_past_any_proxy(address, monkeypatch):

@@ -28,6 +28,7 @@ ROLES: dict[str, Role] = {
     "Coordinator.Admit": "tenant",
     "Coordinator.Renew": "tenant",
     "Coordinator.Release": "tenant",
+    "Coordinator.EndSession": "tenant",
     "Coordinator.Suspend": "tenant",
     "Coordinator.Resume": "tenant",
     "Coordinator.Lookup": "tenant",

@@ -95,6 +95,7 @@ class RequestMethods:
         within("sequences", request.sequences, 0, 1 if runtime.settings.hosts_engine else MAX_LEASE_SEQUENCES)
         within("ttl_s", request.ttl_s, 0, MAX_LEASE_S)
         within("priority", request.priority, -MAX_PRIORITY, MAX_PRIORITY)
+        check_name("session", request.session)
         scope = runtime.rules.scope(caller.tenant, request.prompt)
         asked = runtime.rules.request(next(runtime.core.handles), scope, request.prompt, request.max_new_tokens)
         entry = RequestState(
@@ -105,6 +106,8 @@ class RequestMethods:
             scope=scope,
             lease_tag=lease_tag(call.request_id, scope.salt),
             sequences=request.sequences or 1,
+            session=request.session,
+            ends_session=request.ends_session,
         )
         runtime.submit(call, entry)
         tokenizer = runtime.rules.tokenizer_identity
@@ -127,8 +130,18 @@ class RequestMethods:
         return self._lease(self._runtime.calls.by_handle[entry.handle], entry)
 
     async def Release(self, request: pb.LeaseId, caller: Caller) -> pb.Empty:
+        check_name("end_session", request.end_session)
         if call := self._runtime.calls.by_name.get((caller.tenant, request.lease_id)):
             self._runtime.cancel(call)
+        if request.end_session:
+            self._end_session(caller.tenant, request.end_session)
+        return pb.Empty()
+
+    async def EndSession(self, request: pb.SessionId, caller: Caller) -> pb.Empty:
+        check_name("session", request.session)
+        if not request.session:
+            raise invalid("session is empty. Give the one that the requests had.")
+        self._end_session(caller.tenant, request.session)
         return pb.Empty()
 
     async def Suspend(self, request: pb.RequestId, caller: Caller) -> pb.Empty:
@@ -148,8 +161,14 @@ class RequestMethods:
         finally:
             timer.cancel()
 
+    def _end_session(self, tenant: str, session: str) -> None:
+        for model in self._runtime.core.models:
+            model.end_session(tenant, session)
+        self._runtime.poll_soon()
+
     def _lease(self, call: Call, entry: RequestState) -> pb.Lease:
         lease = pb.Lease(lease_id=call.lease_id, request_id=call.request_id, rank=entry.rank, cached=cached_of(entry))
+        lease.session = entry.session
         lease.expires_in_s = entry.deadline_s - time.monotonic()
         if rank := self._runtime.core.cluster.ranks.get(lease.rank):
             lease.address = rank.address
@@ -172,6 +191,7 @@ class RequestMethods:
     def _submit(self, call: Call, message: pb.GenerateRequest) -> None:
         runtime = self._runtime
         check_name("request_id", message.request_id)
+        check_name("session", message.session)
         call.request_id = message.request_id or secrets.token_hex(12)
         within("priority", message.priority, -MAX_PRIORITY, MAX_PRIORITY)
         scope = runtime.rules.scope(call.tenant, message.prompt)
@@ -185,11 +205,18 @@ class RequestMethods:
             reason = pb.FINISH_REASON_STOP if request.stopped else pb.FINISH_REASON_LENGTH
             runtime.finish(call, pb.Summary(request_id=call.request_id, finish_reason=reason))
             return
-        lease = self._entry(call.tenant, message.lease_id).handle if message.lease_id else None
-        deadline_s = call.arrival_s + (message.timeout_s or math.inf)
-        runtime.submit(
-            call, RequestState(request, call.arrival_s, message.priority, deadline_s, lease=lease, scope=scope)
+        lease = self._entry(call.tenant, message.lease_id) if message.lease_id else None
+        entry = RequestState(
+            request,
+            call.arrival_s,
+            message.priority,
+            deadline_s=call.arrival_s + (message.timeout_s or math.inf),
+            lease=lease.handle if lease else None,
+            scope=scope,
+            session=message.session or (lease.session if lease else ""),
+            ends_session=message.ends_session or bool(lease and lease.ends_session),
         )
+        runtime.submit(call, entry)
         self._resends.remember(call.tenant, call.request_id)
         call.tokens, call.sent = array("I", message.received), len(message.received)
         if request.sampling.logprobs is not None:
