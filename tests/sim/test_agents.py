@@ -57,6 +57,17 @@ def test_an_agent_goes_on_after_a_turn_that_is_refused_or_times_out():
     assert (outcome.refused, outcome.timed_out, outcome.finished, outcome.conversations) == (1, 1, 1, 1)
 
 
+@pytest.mark.parametrize(
+    ("hints", "expected"), [(False, [("", False)] * 3), (True, [("7", False), ("7", True), ("8", True)])]
+)
+def test_turns_carry_hints_only_if_asked_to(hints, expected):
+    cluster, seen = Cluster(ClusterConfig(RankConfig(LAYOUT, LAYOUT.bytes_for(512)), 1, 0), World(CostModel())), []
+    submit = cluster.model.submit
+    cluster.model.submit = lambda entry: seen.append((entry.session, entry.ends_session)) or submit(entry)
+    Replay(cluster, Workload(turns(7, 0, 0) + turns(8, 0), agents=1, session_hints=hints)).run()
+    assert seen == expected
+
+
 def test_a_synthetic_turn_begins_with_the_prompt_before_it():
     first, second, third, other, *_ = agent_turns(2, 3, 400, 10, max_think_s=5)
     assert [turn.prompt_tokens for turn in (first, second, third)] == [200, 300, 400]

@@ -2,7 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -179,7 +179,10 @@ class Replay:
         )
         if cap:
             request = request._replace(stop_tokens=(min(traced.output_tokens, cap),))
-        return RequestState(request, turn.sent_s, deadline_s=turn.sent_s + workload.timeout_s)
+        entry = RequestState(request, turn.sent_s, deadline_s=turn.sent_s + workload.timeout_s)
+        if workload.session_hints and traced.conversation is not None:
+            return replace(entry, session=str(traced.conversation), ends_session=turn.is_last)
+        return entry
 
     def _notice(self, notice: Started | Ended) -> None:
         entry = notice.entry

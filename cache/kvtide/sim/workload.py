@@ -22,6 +22,7 @@ class Workload:
     reuse: bool = True
     agents: int | None = None  # in place of `concurrency`: clients that each send one conversation, turn by turn
     timeout_s: float = math.inf  # each request's deadline, from when it is sent. Its agent then goes on to the next
+    session_hints: bool = False  # whether a turn names its conversation, and says if it is the last
 
     @property
     def clients(self) -> int | None:

@@ -162,6 +162,7 @@ def _workload(settings: Simulation, trace: Trace | None) -> Workload:
         reuse=settings.prefix_reuse,
         agents=settings.agents,
         timeout_s=settings.timeout_s or math.inf,
+        session_hints=settings.session_hints,
     )
 
 

@@ -8,7 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from kvtide_service.settings.config import Sizing
 from kvtide_service.settings.quantities import Size
 
-_ONLY_FOR_AGENTS = {"conversations", "min_turns", "max_turns", "max_think_s", "subagents"}
+_ONLY_FOR_AGENTS = {"conversations", "min_turns", "max_turns", "max_think_s", "subagents", "session_hints"}
 _NOT_FOR_AGENTS = {"concurrency", "speedup", "sweep"}
 
 
@@ -62,6 +62,7 @@ class Simulation(Planning):
         None, ge=0, description="With --agents: the longest pause before a turn. With no trace, 10."
     )
     subagents: bool = Field(True, description="With --agents: replay WEKA's subagents, each as a conversation.")
+    session_hints: bool = Field(False, description="With --agents: turns name their session, and say when it ends.")
     timeout_s: float | None = Field(None, gt=0, description="Give each request a deadline, this long after it is sent.")
     ramp_s: float = Field(0, ge=0, description="Seconds over which the clients start.")
     speedup: float = Field(1, gt=0, description="How much faster than recorded a trace arrives.")
