@@ -401,18 +401,22 @@ class DrainRequest(_message.Message):
     def __init__(self, node: _Optional[str] = ..., undo: bool = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("model", "vocab_size", "max_seq_len", "block_size", "tokenizer")
+    __slots__ = ("model", "vocab_size", "max_seq_len", "max_request_tokens", "eos_tokens", "block_size", "tokenizer")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_SEQ_LEN_FIELD_NUMBER: _ClassVar[int]
+    MAX_REQUEST_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    EOS_TOKENS_FIELD_NUMBER: _ClassVar[int]
     BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_FIELD_NUMBER: _ClassVar[int]
     model: str
     vocab_size: int
     max_seq_len: int
+    max_request_tokens: int
+    eos_tokens: _containers.RepeatedScalarFieldContainer[int]
     block_size: int
     tokenizer: str
-    def __init__(self, model: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_seq_len: _Optional[int] = ..., block_size: _Optional[int] = ..., tokenizer: _Optional[str] = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_seq_len: _Optional[int] = ..., max_request_tokens: _Optional[int] = ..., eos_tokens: _Optional[_Iterable[int]] = ..., block_size: _Optional[int] = ..., tokenizer: _Optional[str] = ...) -> None: ...
 
 class SetBudgetRequest(_message.Message):
     __slots__ = ("bytes", "node")

@@ -76,6 +76,11 @@ class CoordinatorStub(object):
                 request_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.RequestId.SerializeToString,
                 response_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.Empty.FromString,
                 _registered_method=True)
+        self.Stop = channel.unary_unary(
+                '/kvtide.v1.Coordinator/Stop',
+                request_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.RequestId.SerializeToString,
+                response_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.Empty.FromString,
+                _registered_method=True)
         self.Lookup = channel.unary_unary(
                 '/kvtide.v1.Coordinator/Lookup',
                 request_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.LookupRequest.SerializeToString,
@@ -194,6 +199,13 @@ class CoordinatorServicer(object):
 
     def Resume(self, request, context):
         """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Stop(self, request, context):
+        """Ends a request as a stop token would, with its summary. It is for a caller that has found a stop string.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -321,6 +333,11 @@ def add_CoordinatorServicer_to_server(servicer, server):
             ),
             'Resume': grpc.unary_unary_rpc_method_handler(
                     servicer.Resume,
+                    request_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.RequestId.FromString,
+                    response_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.Empty.SerializeToString,
+            ),
+            'Stop': grpc.unary_unary_rpc_method_handler(
+                    servicer.Stop,
                     request_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.RequestId.FromString,
                     response_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.Empty.SerializeToString,
             ),
@@ -601,6 +618,33 @@ class Coordinator(object):
             request,
             target,
             '/kvtide.v1.Coordinator/Resume',
+            kvtide__proto_dot_v1_dot_coordinator__pb2.RequestId.SerializeToString,
+            kvtide__proto_dot_v1_dot_coordinator__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Stop(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvtide.v1.Coordinator/Stop',
             kvtide__proto_dot_v1_dot_coordinator__pb2.RequestId.SerializeToString,
             kvtide__proto_dot_v1_dot_coordinator__pb2.Empty.FromString,
             options,

@@ -148,6 +148,11 @@ class BaseClient(ABC):
         return self._call("Resume", pb.RequestId(request_id=request_id), lambda _: None)
 
     @unary
+    def stop(self, request_id: str) -> None:
+        """End a request as a stop token would, so that it has a result. It is for a caller that finds a stop string."""
+        return self._call("Stop", pb.RequestId(request_id=request_id), lambda _: None)
+
+    @unary
     def lookup(self, token_ids: TokenIds, *, salt: str | None = None, adapter: str | None = None) -> list[Hit]:
         """Return how much of a prompt each rank could take from the cache, the best rank first."""
         return self._call("Lookup", pb.LookupRequest(prompt=requests.prompt(token_ids, salt, adapter)), hits_of)

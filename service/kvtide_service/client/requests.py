@@ -57,14 +57,19 @@ def checked() -> Iterator[None]:
 def packed(token_ids: TokenIds) -> bytes:
     if isinstance(token_ids, str | bytes):
         raise invalid("a prompt is a list of token ids, not text. Tokenize it first.")
+    tokens = token_ids if isinstance(token_ids, array) and token_ids.typecode == "I" else _as_array(token_ids)
+    if len(tokens) > MAX_PROMPT_TOKENS:
+        raise invalid(f"the prompt has {len(tokens):,} tokens, and the limit is {MAX_PROMPT_TOKENS:,}.")
+    return tokens.tobytes()
+
+
+def _as_array(token_ids: TokenIds) -> "array[int]":
     values, tokens = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids, array("I")
     try:
         tokens.fromlist(values if isinstance(values, list) else list(values))  # faster than the constructor
     except (TypeError, OverflowError) as error:
         raise invalid(f"a prompt is a flat list of token ids, from 0 up: {error}") from None
-    if len(tokens) > MAX_PROMPT_TOKENS:
-        raise invalid(f"the prompt has {len(tokens):,} tokens, and the limit is {MAX_PROMPT_TOKENS:,}.")
-    return tokens.tobytes()
+    return tokens
 
 
 def prompt(token_ids: TokenIds, salt: str | None, adapter: str | None) -> pb.Prompt:
@@ -102,6 +107,11 @@ def _seed(seed: int | None) -> int | None:
     return None if seed is None or seed == -1 else operator.index(seed) % 2**64
 
 
+def sibling_seed(seed: int, index: int) -> int:
+    """Return the seed of one of several samples, of which the first has `seed`."""
+    return (seed + index) % 2**64
+
+
 def siblings(first: pb.GenerateRequest, n: int) -> list[pb.GenerateRequest]:
     """`n` requests that differ only in id and seed."""
     if n < 1:
@@ -113,5 +123,5 @@ def siblings(first: pb.GenerateRequest, n: int) -> list[pb.GenerateRequest]:
         if index:
             request.lease_id = 0
         if first.HasField("seed"):
-            request.seed = (first.seed + index) % 2**64
+            request.seed = sibling_seed(first.seed, index)
     return requests

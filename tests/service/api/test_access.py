@@ -77,6 +77,10 @@ class Intruder:
         with pytest.raises(NotFound):
             self.bob.resume("paused")
 
+    def Stop(self):
+        with pytest.raises(NotFound):
+            self.bob.stop("running")
+
     def Lookup(self):
         assert {hit.cached for salt in (None, "ann") for hit in self.bob.lookup(self.tokens, salt=salt)} == {Cached()}
 
@@ -118,7 +122,8 @@ class Intruder:
 
     def Describe(self):
         assert [field.name for field, _ in self.bob.describe().ListFields()] == [
-            *("model", "vocab_size", "max_seq_len", "block_size", "tokenizer")
+            *("model", "vocab_size", "max_seq_len", "block_size", "tokenizer"),
+            "max_request_tokens",
         ]
 
     def Status(self):

@@ -107,6 +107,16 @@ def test_a_stream_yields_the_tokens_and_then_the_result(kv):
     assert all(event.result is None for event in events[:-1])
 
 
+def test_a_request_that_is_stopped_has_a_result(kv):
+    kv.generate(tokens := prompt(31, 40), 1)
+    events = kv.stream(tokens, request_id="stopped", **ENDLESS)
+    next(events)
+    kv.stop("stopped")
+    result = list(events)[-1].result
+    assert (result.finish_reason, result.cached.total) == ("stop", 32)
+    assert result.tokens[:1] == answer(tokens, 1)
+
+
 def test_a_stop_token_ends_the_answer(kv):
     expected = answer(tokens := prompt(4, 9), 12)
     result = kv.generate(tokens, 100, stop_tokens=[expected[-1]])

@@ -27,10 +27,14 @@ class AdminMethods:
 
     async def Describe(self, request: pb.Empty, caller: Caller) -> pb.Description:
         runtime, layout = self._runtime, self._runtime.model.footprint.layout
+        largest = runtime.model.ranks.largest
+        hosted = runtime.known_rules.hosted if runtime.known_rules else None
         return pb.Description(
             model=runtime.model_path or runtime.model.name,
             vocab_size=layout.vocab_size,
             max_seq_len=layout.max_seq_len,
+            max_request_tokens=min(layout.max_seq_len, largest.max_tokens) if largest else layout.max_seq_len,
+            eos_tokens=hosted.eos_tokens if hosted else (),
             block_size=layout.block_size,
             tokenizer=runtime.rules.tokenizer_identity if runtime.state == "serving" and runtime.known_rules else "",
         )

@@ -31,6 +31,7 @@ ROLES: dict[str, Role] = {
     "Coordinator.EndSession": "tenant",
     "Coordinator.Suspend": "tenant",
     "Coordinator.Resume": "tenant",
+    "Coordinator.Stop": "tenant",
     "Coordinator.Lookup": "tenant",
     "Coordinator.Prefetch": "tenant",
     "Coordinator.Offload": "tenant",

@@ -154,6 +154,11 @@ class RequestMethods:
         self._runtime.poll_soon()
         return pb.Empty()
 
+    async def Stop(self, request: pb.RequestId, caller: Caller) -> pb.Empty:
+        self._runtime.model.cancel(self._entry(caller.tenant, request.request_id).handle, "stop")
+        self._runtime.poll_soon()
+        return pb.Empty()
+
     async def _write(self, caller: Caller, message: Message, calls: Iterable[Call]) -> None:
         timer = asyncio.get_running_loop().call_later(STALLED_READER_S, self._runtime.abort_for_retry, calls, NOT_READ)
         try:
