@@ -106,6 +106,9 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and raises what it likes
             raise bad_field("messages", f"The model's chat template refuses these messages: {error}") from None
 
+    def reads(self, variable: str) -> bool:
+        return variable in str(self._tokenizer.chat_template)  # a model may have several, by name
+
     def _variables(self, chat: Chat) -> dict[str, Any]:
         if reserved := self._reserved & chat.chat_template_kwargs.keys():
             raise bad_field("chat_template_kwargs", f"chat_template_kwargs may not set {min(reserved)}.")

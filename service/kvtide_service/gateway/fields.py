@@ -17,6 +17,4 @@ def parse(model: type[Fields], body: Mapping[str, Any]) -> Fields:
     except ValidationError as error:
         first = error.errors(include_input=False)[0]
     name = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in first["loc"]).removeprefix(".")
-    if first["type"] == "extra_forbidden":
-        raise bad_field(name, f"{name} is not supported in front of hosted ranks. Leave it out.")
-    raise bad_field(name, f"{name}: {first['msg'].removeprefix('Value error, ')}.")
+    raise bad_field(name, f"{name}: {first['msg']}.")

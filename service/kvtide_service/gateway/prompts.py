@@ -14,6 +14,7 @@ from kvtide_service.gateway.errors import ApiError, bad_field
 from kvtide_service.gateway.fields import parse
 from kvtide_service.gateway.request import CHAT, COMPLETIONS, ApiRequest
 from kvtide_service.gateway.responses import as_chat
+from kvtide_service.gateway.vocabulary import Vocabulary
 
 THREADS = 4
 MAX_PROMPTS = 1024  # in one request
@@ -41,7 +42,8 @@ class Prompts:
             raise ValueError(f"{model} has no tokenizer.json. Name a folder or a model that has one with --tokenizer.")
         tokenizer.chat_template = chat_template or tokenizer.chat_template
         self.tokenizer = tokenizer.backend_tokenizer
-        self._template = ChatTemplate(tokenizer)
+        self.template = ChatTemplate(tokenizer)
+        self.vocabulary = Vocabulary(self.tokenizer)
         self._encoder = Encoder(self.tokenizer)
         self._max_seq_len = max_seq_len
 
@@ -54,17 +56,15 @@ class Prompts:
         """As `tokens`, in this thread. Requests with an equal `owner` reuse each other's work."""
         options = parse(Tokenizing, body)
         if path == COMPLETIONS:
-            prompts = _plain_prompts(body.get("prompt"))
+            prompts = plain_prompts(body.get("prompt"))
         else:
-            prompts = [self._template.render(parse(Chat, body if path == CHAT else as_chat(body)))]
+            prompts = [self.template.render(parse(Chat, body if path == CHAT else as_chat(body)))]
         special = path == COMPLETIONS if options.add_special_tokens is None else options.add_special_tokens
         limit = self._max_seq_len if options.truncate_prompt_tokens is None else None
         try:
             encoded = [self._encoder.encode(p, owner, special, limit) if isinstance(p, str) else p for p in prompts]
         except TooLong:
-            field = {CHAT: "messages", COMPLETIONS: "prompt"}.get(path, "input")
-            message = f"{field} has more tokens than the model's maximum context length, {self._max_seq_len:,}."
-            raise ApiError(400, message, param=field, code="context_length_exceeded") from None
+            raise too_long(path, "far more tokens", self._max_seq_len) from None
         return [self._truncated(tokens, options) for tokens in encoded]
 
     def _truncated(self, tokens: Tokens, options: Tokenizing) -> Tokens:
@@ -74,7 +74,14 @@ class Prompts:
         return tokens[len(tokens) - keep :] if options.truncation_side == "left" else tokens[:keep]
 
 
-def _plain_prompts(prompt: object) -> "list[str | Tokens]":
+def too_long(path: str, size: str, max_seq_len: int) -> ApiError:
+    """Agent frameworks look for this code and these words, and then shorten their conversation."""
+    field = {CHAT: "messages", COMPLETIONS: "prompt"}.get(path, "input")
+    message = f"This model's maximum context length is {max_seq_len} tokens, and {field} has {size}."
+    return ApiError(400, message, param=field, code="context_length_exceeded")
+
+
+def plain_prompts(prompt: object) -> "list[str | Tokens]":
     """Return the prompts in the `prompt` field, which is a text, token ids, or a list of either."""
     several = prompt if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list) else None
     prompts: list[Any] = several or [prompt]
