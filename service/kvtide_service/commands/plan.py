@@ -10,6 +10,7 @@ from kvtide.errors import InputError
 from kvtide.layout.groups import Layout
 from kvtide.memory.budget import Budget, read_memory, resolve_budget
 from kvtide.sim.workload import byte_steps
+from kvtide_service.commands.host_needed import Need, for_agents, for_requests
 from kvtide_service.commands.show import out, print_facts, print_json, size, table
 from kvtide_service.settings.sizing import rank_config, resolve_model, stated_pool_bytes
 from kvtide_service.settings.workloads import Planning
@@ -69,11 +70,32 @@ def plan(settings: Planning, *, as_json: bool) -> None:
         "concurrency": _concurrency(config, ranks, host_bytes, settings.isl, settings.osl)
         if config and settings.isl and settings.osl
         else None,
+        "host_needed": _host_needed(settings, layout, config, packing),
     }
     if as_json:
         print_json(result)
     else:
         _show(settings, layout, budget, result)
+
+
+def _host_needed(
+    settings: Planning, layout: Layout, config: RankConfig | None, packing: Packing
+) -> dict[str, Any] | None:
+    """The `--host-size` for `--concurrency` or `--agents`. Without lengths, each reaches the longest sequence."""
+    ranks, longest = settings.ranks or 1, config.max_tokens if config else layout.max_seq_len
+    isl, osl = settings.isl or 1, settings.osl or longest - 1
+    if settings.agents:
+        need = for_agents(settings.agents, layout, config, ranks, isl + osl)
+    elif not settings.concurrency:
+        return None
+    elif config:
+        need = for_requests(settings.concurrency, config, ranks, isl, osl)
+    else:
+        raise InputError("--concurrency needs the size of each rank's pool. Set --device-tokens or --device-size.")
+    if isl + osl > longest:
+        need = Need(None, f"The longest sequence is {longest:,} tokens, so each would be refused.")
+    host_bytes = need.tokens and _budget_bytes_for(need.tokens, layout, ranks, packing)
+    return need._asdict() | {"bytes": host_bytes, "sequence_tokens": isl + osl}
 
 
 def _concurrency(config: RankConfig, ranks: int, host_bytes: int, isl: int, osl: int) -> dict[str, int]:
@@ -121,4 +143,9 @@ def _show(settings: Planning, layout: Layout, budget: Budget, result: dict[str, 
         )
         workload = f"{settings.isl:,} in, {settings.osl:,} out"
         facts[workload] = counts if held["at_full_length"] else "never fits, and would be refused"
+    if need := result["host_needed"]:
+        clients = f"{settings.agents:,} agents" if settings.agents else f"{settings.concurrency:,} requests"
+        host_size = f"a host tier of {size(need['bytes'])}" if need["bytes"] else "no host tier"
+        verdict = "no host tier is enough" if need["bytes"] is None else f"need {host_size}"
+        facts[clients] = f"of up to {need['sequence_tokens']:,} tokens: {verdict}. {need['reason']}"
     print_facts(facts)

@@ -9,13 +9,28 @@ from kvtide_service.settings.config import Sizing
 from kvtide_service.settings.quantities import Size
 
 _ONLY_FOR_AGENTS = {"conversations", "min_turns", "max_turns", "max_think_s", "subagents", "session_hints"}
-_NOT_FOR_AGENTS = {"concurrency", "speedup", "sweep"}
+_NOT_FOR_AGENTS = {"speedup", "sweep"}
 
 
 class Planning(Sizing):
     host_tokens: int | None = Field(None, ge=0, description="The node's host tier in tokens, in place of --host-size.")
-    isl: int | None = Field(None, ge=1, le=1 << 24, description="Tokens in each prompt.")
+    isl: int | None = Field(None, ge=1, le=1 << 24, description="Tokens in each prompt; with --agents, in the last.")
     osl: int | None = Field(None, ge=1, le=1 << 24, description="Tokens in each answer.")
+    concurrency: int | None = Field(
+        None, ge=1, le=1 << 24, description="Requests at a time: clients that each send one when their last has ended."
+    )
+    agents: int | None = Field(
+        None,
+        ge=1,
+        le=1 << 24,
+        description="Conversations at a time. Each turn is sent when the last is answered and its think time is over.",
+    )
+
+    @model_validator(mode="after")
+    def _one_kind_of_client(self) -> Self:
+        if self.concurrency and self.agents:
+            raise ValueError("--concurrency counts requests, and --agents conversations. Set one.")
+        return self
 
     @model_validator(mode="after")
     def _one_host_size(self) -> Self:
@@ -39,17 +54,6 @@ class Simulation(Planning):
     )
     requests: int | None = Field(
         None, ge=1, le=10_000_000, description="How many. By default all of a trace, or 1,000."
-    )
-    concurrency: int | None = Field(
-        None,
-        ge=1,
-        description="Clients that each send a request when their last has ended. "
-        "By default a trace keeps its times, and other requests all come at once.",
-    )
-    agents: int | None = Field(
-        None,
-        ge=1,
-        description="Conversations at a time. Each turn is sent when the last is answered and its think time is over.",
     )
     conversations: int | None = Field(
         None, ge=1, le=1_000_000, description="With --agents: how many. By default all of a trace, or twice --agents."
@@ -110,7 +114,7 @@ class Simulation(Planning):
         return name and name.lower()
 
     @model_validator(mode="after")
-    def _one_kind_of_client(self) -> Self:
+    def _agents_flags_agree(self) -> Self:
         for name in sorted(self.model_fields_set & (_NOT_FOR_AGENTS if self.agents else _ONLY_FOR_AGENTS)):
             raise ValueError(f"--{name.replace('_', '-')} {'does not go with' if self.agents else 'needs'} --agents.")
         if self.max_turns and self.min_turns > self.max_turns:

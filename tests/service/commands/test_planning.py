@@ -152,3 +152,55 @@ def test_simulate_shows_how_it_read_a_trace_and_can_be_told(model, tmp_path):
 def test_simulate_names_what_is_missing(model, flags, cause):
     with pytest.raises(InputError, match=cause):
         run("simulate", model, flags)
+
+
+def simulated_with_planned_host(model, flags, more=""):
+    """The outcomes with the host tier that `plan` asks for, and with half of it."""
+    needed = json.loads(run("plan", model, f"{flags} --json"))["host_needed"]["bytes"]
+    return [json.loads(run("simulate", model, f"{flags} {more} --host-size {needed // n}B --json")) for n in (1, 2)]
+
+
+@pytest.mark.parametrize(("count", "ranks", "isl", "osl"), [(40, 1, 64, 448), (60, 2, 128, 512), (24, 1, 400, 200)])
+def test_the_host_tier_planned_for_a_concurrency_starts_all_the_requests_together(count, ranks, isl, osl, model):
+    flags = f"--ranks {ranks} --device-tokens 10240 --isl {isl} --osl {osl} --concurrency {count}"
+    enough, half = simulated_with_planned_host(model, flags, f"--requests {count}")
+    assert enough["queue_wait_s"]["max"] < 1 < half["queue_wait_s"]["max"]
+    assert enough["recomputed_tokens"] == 0
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_host_tier_planned_for_agents_keeps_their_contexts(ranks, model):
+    flags = f"--ranks {ranks} --device-tokens 2048 --isl 500 --osl 8 --agents 24"
+    enough, half = simulated_with_planned_host(model, flags, "--max-turns 4 --max-think-s 3")
+    assert enough["missed_tokens"]["evicted"] < half["missed_tokens"]["evicted"] / 10
+    assert (enough["finished"], enough["conversations"]) == (192, 48)
+
+
+@pytest.mark.parametrize("clients", ["--agents 4", "--concurrency 8"])
+def test_no_host_tier_is_planned_for_what_the_pools_hold(clients, model):
+    flags = f"--device-tokens 4096 --isl 500 --osl 8 {clients}"
+    assert "need no host tier" in run("plan", model, flags)
+    outcome = json.loads(run("simulate", model, f"{flags} --requests 80 --host-size 0 --json"))
+    assert (outcome["missed_tokens"]["evicted"], outcome["suspensions"]) == (0, 0)
+    assert outcome["queue_wait_s"]["max"] < 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ("--concurrency 9", "only 8 of their prompts"),
+        ("--concurrency 8 --max-batch-size 7", "--max-batch-size"),
+        ("--concurrency 8 --policy guaranteed_no_evict", "suspends none"),
+        ("--agents 1 --max-seq-len 599", "refused"),
+    ],
+)
+def test_plan_says_why_no_host_tier_is_enough(flags, reason, model):
+    needed = json.loads(run("plan", model, f"--device-tokens 4096 --isl 500 --osl 100 {flags} --json"))["host_needed"]
+    assert needed["bytes"] is None and reason in needed["reason"]
+
+
+def test_a_stated_rate_goes_before_a_gpus_estimate(model):
+    flags = "--device-tokens 512 --isl 64 --osl 4 --requests 2 --json --step-ms 7"
+    plain, estimated = (json.loads(run("simulate", model, flags + gpu))["cost_model"] for gpu in ("", " --gpu H100"))
+    assert (plain["step_s"], plain["kv_bytes_per_s"], plain["attention_pairs_per_s"]) == (0.007, None, None)
+    assert (estimated["step_s"], estimated["kv_bytes_per_s"]) == (0.007, pytest.approx(2.68e12))
