@@ -45,8 +45,8 @@ def run(cache, sequence, tokens=(), accepted=None):
             if group.state:
                 snapshots, table, start = cache.state(layer)[0], step.block_tables[number][0], step.starts[0]
                 total = snapshots[table[(start - 1) // BLOCK], 0].item() if start else 0
-                for page, token in zip(step.slot_mappings[number] // BLOCK, step.tokens, strict=True):
-                    snapshots[page] = total = total + token.item()
+                pages = step.slot_mappings[number][step.snapshots] // BLOCK
+                snapshots[pages] = total + step.tokens.cumsum(0)[step.snapshots, None].float()
             else:
                 cache.write(step, layer, *[step.tokens[:, None, None].expand(-1, 1, 64).float()] * 2)
     cache.commit(step, accepted)
@@ -213,6 +213,17 @@ def test_tokens_computed_again_after_an_edit_do_not_get_their_old_pages(make):
     assert cache.read(sequence, 0)[0][8:, 0, 0].tolist() == twin.tokens[8:]
 
 
+def test_a_step_has_states_only_where_prompts_part_and_at_its_end(make):
+    cache, system = make(FULL, STATE, blocks=64), list(range(9))
+    steps = [run(cache, cache.open(system + [token] * 21)) for token in (50, 51, 52)]
+    assert [(step.starts[0], step.snapshots.tolist()) for step in steps] == [
+        (0, [27, 29]),
+        (0, [7, 27, 29]),
+        (8, [19, 21]),
+    ]
+    assert cache.state(4)[0][steps[2].slot_mappings[1][-1] // BLOCK, 0] == sum(system) + 52 * 21
+
+
 @pytest.mark.parametrize("length", [7, 8, 9])
 def test_state_is_restored_to_the_very_token_around_a_block_edge(make, length):
     cache, prompt = make(FULL, STATE, blocks=8, host_bytes=1 << 20), PROMPT[:length]
@@ -226,7 +237,8 @@ def test_state_is_restored_to_the_very_token_around_a_block_edge(make, length):
     cache.suspend(first)
     assert total(second, [1]) == [sum(prompt) + 1]
     cache.close(second)
-    flush(cache, blocks=8)
+    for token in range(200, 206):
+        cache.close(filled(cache, [token] * 2 * BLOCK))
     again = cache.open(prompt)
     assert again.cached == (0, (length - 1) // BLOCK * BLOCK)
     assert total(again, []) == [sum(prompt)]
@@ -376,17 +388,18 @@ def test_an_open_step_takes_only_its_own_commit(make):
     for message, misuse in {
         r"cannot accept \[14\] of \[13\]": lambda: cache.commit(step, [14]),
         "only to a block's edge": lambda: cache.commit(step, [7]),
+        "edge that has a snapshot": lambda: cache.commit(step, [8]),
         "a step is open": lambda: cache.fork(sequence),
         r"Give it \[\[13, 1, 64\], ": lambda: cache.write(step, 0, torch.zeros(13, 1, 64)),
     }.items():
         with pytest.raises(InputError, match=message):
             misuse()
-    cache.commit(step, np.array([8]))
+    cache.commit(step, np.array([12]))
     with pytest.raises(InputError, match="not the open step"):
         cache.commit(step)
     with pytest.raises(InputError, match="state layers"):
         cache.remove(sequence, 1, 2)
-    assert sequence.tokens == PROMPT[:8]
+    assert sequence.tokens == PROMPT[:12]
 
 
 def test_device_tokens_count_the_indexer_too():

@@ -16,9 +16,13 @@ OFFLOAD_STEPS = 4  # an offload takes a step to get its slots, and one or two to
 
 
 def pool_bytes_for(layout: Layout, tokens: int) -> int:
-    """Return the size of a pool that holds every whole block of this many tokens, however its slabs are cut."""
-    pool_bytes = layout.bytes_for(tokens)
-    needed_bytes = tokens // layout.block_size * layout.block_bytes
+    """Return the size of a pool that holds every whole block of this many tokens, however its slabs are cut.
+
+    They may be cached, or be one running sequence, which needs two whole snapshots of any recurrent state.
+    """
+    whole = tokens - tokens % layout.block_size
+    needed_bytes = max(layout.bytes_for(whole), Footprint(layout).sequence_bytes(whole))
+    pool_bytes = max(layout.bytes_for(tokens), needed_bytes)
     while (geometry := pool_geometry(layout.page_bytes, pool_bytes)).capacity_bytes(layout.page_bytes) < needed_bytes:
         pool_bytes = geometry.size_bytes + geometry.slab_bytes
     return pool_bytes
@@ -42,7 +46,7 @@ class RankConfig:
                 f"a pool of {self.pool_bytes:,} bytes{cut} cannot hold one block, which takes {least:,}. "
                 "Raise --device-tokens or lower --block-size."
             )
-        if self.draft_tokens and any(group.state for group in self.layout.groups):
+        if self.draft_tokens and self.layout.state_bytes:
             raise InputError("recurrent state cannot roll back a rejected draft. Leave out --draft-tokens.")
 
     @cached_property

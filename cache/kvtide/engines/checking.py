@@ -50,6 +50,7 @@ def expected_logprobs(tokens: Tokens, vocab_size: int) -> Logprobs:
 class CheckingEngine:
     """A token's KV is a hash of all the tokens up to it. Every step verifies all the KV that attention would read.
 
+    Recurrent state is such a hash too, with its position, and each step verifies the one that it starts from.
     Freed pages and rejected drafts are poisoned, so a stale read cannot pass by luck.
     """
 
@@ -79,7 +80,9 @@ class CheckingEngine:
             seen = ~new & visible(group, positions, batch.starts[owners])
             edited[owners[seen][self._verify(batch, number, batch.rows[owners[seen]], records[seen])]] = True
         records["hash"][edited[owners]] = EDITED
-        self._write(batch, batch.rows[owners[new]], records[new])
+        for number, group in enumerate(self._layout.groups):
+            written = lasts if group.state else new  # a step leaves only the state after its last token
+            self._write(batch, number, batch.rows[owners[written]], records[written])
         return self._sample(batch, states, ends, edited)
 
     def apply(self, effect: Effect) -> None:
@@ -104,7 +107,8 @@ class CheckingEngine:
             records = np.empty(len(ends), RECORD)
             records["hash"] = np.where(depth < accepted, np.where(edited, np.uint64(EDITED), states), np.uint64(POISON))
             records["token"], records["position"] = tokens[:, depth], ends + depth
-            self._write(batch, batch.rows[depth < drafts], records[depth < drafts])
+            for group in range(len(self._slots)):
+                self._write(batch, group, batch.rows[depth < drafts], records[depth < drafts])
         counts = (accepted + 1) * batch.samples
         kept = tokens[np.arange(tokens.shape[1]) < counts[:, None]]
         return Sampled(counts, kept, expected_logprobs(kept, self._layout.vocab_size) if batch.wants_logprobs else None)
@@ -118,9 +122,8 @@ class CheckingEngine:
         pages, places = batch.locate(group, rows, records["position"].astype(np.int64))
         return pages, places % self._slots[group].shape[1]
 
-    def _write(self, batch: Batch, rows: Ints, records: NDArray[np.void]) -> None:
-        for group, slots in enumerate(self._slots):
-            slots[self._where(batch, group, rows, records)] = self._fill(group, records)
+    def _write(self, batch: Batch, group: int, rows: Ints, records: NDArray[np.void]) -> None:
+        self._slots[group][self._where(batch, group, rows, records)] = self._fill(group, records)
 
     def _verify(self, batch: Batch, group: int, rows: Ints, records: NDArray[np.void]) -> NDArray[np.bool_]:
         """Returns which of the tokens have edited KV, which only a sequence that has been shifted may see."""

@@ -100,7 +100,7 @@ class Runner(CacheDriver):
             return []
         if rank.counters["engine_errors"].bit_count() == 1:  # ever more rarely, since it may happen at every step
             log.warning("the engine raised %r, and the step is run again in parts", describe(error))
-        if any(group.state for group in batch.layout.groups):  # a step overwrites recurrent state, so none runs twice
+        if batch.layout.state_bytes:  # a step overwrites recurrent state, so none runs twice
             for row in batch.rows.tolist():
                 rank.recompute(row)
             return []

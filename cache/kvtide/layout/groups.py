@@ -18,6 +18,9 @@ ELEMENT_BYTES: dict[KVDtype, int] = {"fp32": 4, "fp16": 2, "bf16": 2, "fp8": 1}
 RUN_ELEMENTS = 32
 RUN_BYTES: dict[KVDtype, int] = {"q8_0": 34, "q4_0": 18}
 
+# A snapshot of recurrent state that saves this many tokens is cached as long as KV is. Sizes allow for one in so many.
+SNAPSHOT_TOKENS = 4096
+
 
 def vector_bytes(kv_dtype: KVDtype, elements: int) -> int:
     """The bytes of one head's vector for one token."""
@@ -132,23 +135,35 @@ class Layout:
         return sum(self.page_bytes)
 
     @cached_property
+    def state_bytes(self) -> int:
+        """One snapshot of all recurrent state."""
+        return sum(size for group, size in zip(self.groups, self.page_bytes, strict=True) if group.kind == "state")
+
+    @cached_property
+    def cached_block_bytes(self) -> int:
+        """What a block takes in a cache: a page of every attention group, and its share of a snapshot."""
+        blocks = max(1, min(SNAPSHOT_TOKENS, self.max_seq_len) // self.block_size)
+        return self.block_bytes - self.state_bytes + -(-self.state_bytes // blocks)
+
+    @cached_property
     def bytes_per_token(self) -> int:
         """The usual measure of a model: all attention layers, windows ignored; no draft layers, indexer or state."""
         return sum(g.token_bytes(self.kv_dtype) for g in self.groups if not (g.indexer or g.draft))
 
     def bytes_for(self, tokens: int) -> int:
-        """The bytes that this many tokens take in a cache, where each block has a page of every group."""
-        return tokens * self.block_bytes // self.block_size
+        """The bytes that this many tokens take in a cache."""
+        return tokens * self.cached_block_bytes // self.block_size
 
     def tokens_in(self, size_bytes: int) -> int:
         """The tokens that a cache of this size holds, in whole blocks, with any indexer and recurrent state."""
-        return size_bytes // self.block_bytes * self.block_size
+        return size_bytes // self.cached_block_bytes * self.block_size
 
     def describe(self) -> dict[str, object]:
         """The layout as JSON. `groups` are the model's own layers; `extra_groups` are an indexer's and the drafts'."""
         return {
             "bytes_per_token": self.bytes_per_token,
-            "block_bytes": self.block_bytes,
+            "block_bytes": self.cached_block_bytes,
+            "snapshot_bytes": self.state_bytes,
             "groups": [g.describe() for g in self.groups if not (g.indexer or g.draft)],
             "extra_groups": [g.describe() for g in self.groups if g.indexer or g.draft],
             "kv_shared_layers": len(self.shared_layers),

@@ -24,6 +24,7 @@ from kvtide.errors import InputError, KVLostError
 from kvtide.layout.groups import KVDtype, Layout
 from kvtide.library.arguments import accepted_counts, check_at_least, check_length, packed_tokens, resolve_model
 from kvtide.library.handles import Cached, Handle, Step
+from kvtide.library.states import check_roll_back, inner_snapshots
 from kvtide.library.tiers import Tiers, TierUsage
 from kvtide.ops.paged import PagedKV, Scales
 from kvtide.ops.rope import Rope
@@ -112,7 +113,7 @@ class KVCache:
         if shortfall := self._onboard(handle):
             return shortfall
         # Only now, since a call that lacked room will be made again, and that is no reuse.
-        self._eviction_policy.resize(sum(tier.total for tier in self._tiers.usage()) // self.layout.block_bytes)
+        self._eviction_policy.resize(sum(tier.total for tier in self._tiers.usage()) // self.layout.cached_block_bytes)
         handle.access = self._eviction_policy.begin(request)
         self._eviction_policy.found(handle.access, handle.computed)
         self._tables.set_eviction_bonus(self._running(handle), handle.access.eviction_bonus)
@@ -146,7 +147,8 @@ class KVCache:
             raise InputError(f"sequence {counts.argmin()} of the step has nothing to run. Give it a token.")
         tables.ensure_width(longest)
         growth = tables.footprint.blocks(starts + counts) - tables.allocated[rows]
-        if shortfall := self._tiers.with_room(lambda evict: tables.grow(rows, growth, evict=evict)):
+        inner = inner_snapshots(tables, rows, starts + counts)
+        if shortfall := self._tiers.with_room(lambda evict: tables.grow(rows, growth, evict=evict, snapshots=inner)):
             return shortfall
         tables.append(rows, added, new)
         batch = tables.batch(rows, starts, counts, starts + counts == lengths, 0 * counts)
@@ -161,8 +163,7 @@ class KVCache:
         ends = step.starts + kept
         still_open = rows >= 0
         short = still_open & (kept < step.counts)
-        if (ends[short] % self.layout.block_size).any() and any(group.state for group in self.layout.groups):
-            raise InputError("recurrent state can roll back only to a block's edge. Accept all, or close the sequence.")
+        check_roll_back(self._tables, rows[short], ends[short])
         for at in np.flatnonzero(short).tolist():
             step.sequences[at].note_roll_back(end := int(ends[at]))
             self._tables.truncate(self._running(step.sequences[at]), end)

@@ -13,6 +13,7 @@ from kvtide.core.pages.arrays import NO_INTS, Ints, Tokens
 from kvtide.core.policy.eviction import PromptAccess
 from kvtide.core.protocol.request import Request
 from kvtide.core.rank.block_tables import BlockTables, Sequence
+from kvtide.library.states import snapshot_indices
 
 State = Literal["running", "suspended", "closed"]
 
@@ -86,6 +87,7 @@ class Step:
     lengths: Tensor  # int32 [n] starts + counts
     block_tables: tuple[Tensor, ...]  # for each group, int32 [n, blocks] page numbers
     slot_mappings: tuple[Tensor, ...]  # for each group, int64 [tokens] page number * block_size + place
+    snapshots: Ints  # indices into `tokens`: the recurrent state after each goes into the page of that token's slot
 
     @cached_property
     def count_of(self) -> dict[Handle, int]:
@@ -106,6 +108,5 @@ class Step:
         tokens, where, *mappings = torch.as_tensor(np.vstack([batch.input_ids(), positions, slots]), device=device)
         narrow = (torch.as_tensor(values.astype(np.int32), device=device) for values in (edges, lengths, tables))
         query_starts, ends, block_tables = narrow
-        return cls(
-            handles, batch.starts, batch.counts, tokens, where, query_starts, ends, tuple(block_tables), tuple(mappings)
-        )
+        tensors = tokens, where, query_starts, ends, tuple(block_tables), tuple(mappings)
+        return cls(handles, batch.starts, batch.counts, *tensors, snapshot_indices(batch))

@@ -62,6 +62,8 @@ def audit_rank(rank: Rank) -> None:
         (sequences.computed[shifted] == sequences.length[shifted] - 1).all(),
         "faults: a shifted context is not recomputed from the tokens that remain",
     )
+    states = np.count_nonzero(tables[footprint.states], axis=2)
+    require((states <= 2).all(), "accounting: a sequence holds no more states than it reserves")
     counted = sequences.tables[:, rows[~sequences.sharing.exempt[rows]]]
     lasting = np.delete(counted, footprint.sliding, axis=0)
     pages, users = np.unique(lasting[lasting != ABSENT], return_counts=True)

@@ -30,6 +30,8 @@ def random_layout(random: Generator) -> Layout:
         ("full", "chunked"),
         ("full", "state"),
     )
+    if "state" in kinds:
+        kinds = pick(random, kinds, kinds, ("state", "window", "full"), ("state",))
     groups = []
     for index, kind in enumerate(kinds):
         layers = tuple(range(3 * index, 3 * index + int(random.integers(1, 4))))

@@ -6,14 +6,20 @@ from typing import NamedTuple
 import numpy as np
 
 from kvtide.core.pages.arrays import NO_INTS, Ints
+from kvtide.core.pages.footprint import Footprint
 from kvtide.core.pages.keys import Key, root_key
 from kvtide.core.pages.pool import ABSENT, PagePool, Shortfall
+from kvtide.core.pages.slabs import pool_geometry
 from kvtide.core.policy.eviction import EvictionPolicy
 from kvtide.core.policy.eviction_policies import new_eviction_policy
+from kvtide.core.protocol.prefix import Prefix
 from kvtide.core.protocol.request import Request
+from kvtide.core.rank.block_tables import BlockTables
+from kvtide.layout.groups import Layout
 from kvtide.sim.traces import TraceRequest
 
 POINTS = 9
+PROMPT_SNAPSHOTS = 3  # the most that one prompt adds
 
 
 class KeyedRequest(NamedTuple):
@@ -60,18 +66,57 @@ def hit_tokens(requests: Sequence[KeyedRequest], policy: EvictionPolicy, block_s
     return np.array(hits)
 
 
-def sweep_sizes(requests: Sequence[KeyedRequest], block_size: int) -> list[int]:
-    """Doubling sizes in tokens, the last of which holds every block of the trace."""
+def hit_tokens_with_state(
+    requests: Sequence[KeyedRequest], policy: EvictionPolicy, layout: Layout, cache_bytes: int
+) -> Ints:
+    """Like `hit_tokens`, for a model with recurrent state. A rank's block tables decide which snapshots stay."""
+    footprint = Footprint(layout)
+    geometry = pool_geometry(layout.page_bytes, cache_bytes)
+    pool = PagePool(geometry.slab_bytes)
+    pool.grow(geometry.slabs, min(cache_bytes, geometry.capacity_bytes(layout.page_bytes)))
+    tables = BlockTables(footprint, pool, 1)
+    root = root_key(b"")
+    hits = []
+    for keys, prompt_tokens, output_tokens in requests:
+        request = Request(0, np.zeros(prompt_tokens, np.uint32), output_tokens, root, keys)
+        access = policy.begin(request)
+        prefix = Prefix.of(request, footprint)
+        pages = prefix.find(pool)
+        hits.append(prefix.longest_hit(pages != ABSENT, footprint))
+        policy.found(access, hits[-1])
+        request = request._replace(eviction_bonus=access.eviction_bonus)
+        sequence = tables.open(request, prompt_tokens + output_tokens)
+        rows = np.array([sequence.row])
+        tables.attach(sequence.row, pages, hits[-1])
+        for edge in *tables.snapshot_plan(sequence.row).edges, len(keys):
+            if tables.grow(rows, edge - tables.allocated[rows], evict=True):
+                break
+            tables.advance_row(sequence.row, edge * layout.block_size)
+        tables.append(rows, np.array([output_tokens]), np.zeros(output_tokens, np.uint32))
+        tables.close(sequence)
+        policy.end(access, output_tokens)
+        pool.take_changes()
+        pool.take_effects()
+    return np.array(hits)
+
+
+def sweep_sizes(requests: Sequence[KeyedRequest], layout: Layout) -> list[int]:
+    """Doubling sizes in tokens, the last of which holds every block and every snapshot of the trace."""
+    block_size = layout.block_size
     blocks = len({key for request in requests for key in request.keys})
+    blocks += PROMPT_SNAPSHOTS * len(requests) * layout.state_bytes // layout.cached_block_bytes
     top = max(0, blocks - 1).bit_length()
     return [block_size << power for power in range(max(0, top + 1 - POINTS), top + 1)]
 
 
-def sweep_point(requests: Sequence[KeyedRequest], block_size: int, cache_tokens: int) -> Point:
+def sweep_point(requests: Sequence[KeyedRequest], layout: Layout, cache_tokens: int) -> Point:
+    block_size = layout.block_size
     blocks, total = max(1, cache_tokens // block_size), sum(request.prompt_tokens for request in requests)
 
     def rate(eviction: str) -> float:
         policy = new_eviction_policy(eviction, block_size, blocks)
+        if layout.state_bytes:
+            return int(hit_tokens_with_state(requests, policy, layout, layout.bytes_for(cache_tokens)).sum()) / total
         return int(hit_tokens(requests, policy, block_size, blocks).sum()) / total
 
     return Point(cache_tokens, rate("learned"), rate("lru"))

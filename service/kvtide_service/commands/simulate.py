@@ -121,13 +121,13 @@ def _sweep(settings: Simulation, trace: Trace | None, *, as_json: bool) -> None:
     if not trace:
         raise InputError("a sweep needs prompts that share prefixes. Give it --trace FILE.")
     layout = resolve_model(settings).layout
-    block_size = settings.block_size
-    if "block_size" not in settings.model_fields_set and (trace.block_size or SWEEP_BLOCK_SIZE) > block_size:
-        block_size = SWEEP_BLOCK_SIZE
+    if "block_size" not in settings.model_fields_set and (trace.block_size or SWEEP_BLOCK_SIZE) > layout.block_size:
+        layout = replace(layout, block_size=SWEEP_BLOCK_SIZE)
+    block_size = layout.block_size
     requests = keyed(trace.requests, block_size)
     with progress() as bar:
-        sizes = bar.track(sweep_sizes(requests, block_size), description="sweeping")
-        points = [sweep_point(requests, block_size, tokens) for tokens in sizes]
+        sizes = bar.track(sweep_sizes(requests, layout), description="sweeping")
+        points = [sweep_point(requests, layout, tokens) for tokens in sizes]
     if as_json:
         rows = [point._asdict() | {"cache_bytes": layout.bytes_for(point.cache_tokens)} for point in points]
         print_json({"block_size": block_size, "sweep": rows, "trace": _trace_json(trace)})

@@ -174,9 +174,10 @@ class Cluster:
 
     def cache_blocks(self, layout: Layout, ranks: Iterable[RankView]) -> int:
         """Return what these ranks and all host tiers hold. A tier that packs has more blocks than its bytes say."""
-        device_blocks = sum(rank.state.device.total for rank in ranks) // layout.block_bytes
+        device_blocks = sum(rank.state.device.total for rank in ranks) // layout.cached_block_bytes
+        groups = sum(group.kind != "state" for group in layout.groups) or 1  # few blocks have a state
         return device_blocks + sum(
-            max(node.state.host.total // layout.block_bytes, self.directory.sizes[node.host_tier] // len(layout.groups))
+            max(node.state.host.total // layout.cached_block_bytes, self.directory.sizes[node.host_tier] // groups)
             for node in self.nodes.values()
         )
 

@@ -52,7 +52,7 @@ def least_cost(request: Request, able: list[Option], busy: list[Option], mean_lo
         quota = math.inf
         if tenant < len(rank.state.quota_tokens):
             quota = rank.state.quota_tokens[tenant]
-            free_tokens = rank.state.device.free * rank.footprint.block_size // rank.footprint.layout.block_bytes
+            free_tokens = rank.footprint.layout.tokens_in(rank.state.device.free)
             prefill_cost += QUOTA_COST * max(0, new_tokens - max(quota, free_tokens))
         return prefill_cost, max(level, load), len(rank.offers) >= rank.window, -quota, load, rank.index
 

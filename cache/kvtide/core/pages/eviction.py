@@ -28,6 +28,7 @@ class EvictionBonus(NamedTuple):
     known_blocks: int = 0  # how many of its leading blocks earlier requests also had
     known: tuple[int, int] = (0, 0)  # for those blocks. Never less than `new`, so that no block outlasts its prefix
     new: tuple[int, int] = (0, 0)  # for the other blocks
+    lifetime: int = 0  # for how many requests the cache keeps a block that has no bonus
 
     def evict_order(self, now: int, start: int, end: int, generated: int) -> Ints:
         """Return the eviction order of blocks `start .. end`, if they are released when the clock is at `now`."""

@@ -55,8 +55,13 @@ class Footprint:
             for group, sinks in zip(layout.groups, self.sink_blocks, strict=True)
         ]
         self.sliding = [group for group, most in enumerate(self.max_pages) if most < UNBOUNDED]  # these drop old blocks
-        self.sliding_bytes = sum(self.page_bytes[group] for group in self.sliding)
-        self.lasting_bytes = layout.block_bytes - self.sliding_bytes  # a block's bytes in the groups that keep all
+        self.states = [group for group in self.sliding if layout.groups[group].kind == "state"]
+        self.windows = [group for group in self.sliding if group not in self.states]
+        self.attention = [group for group in range(len(layout.groups)) if group not in self.states]
+        # A block's bytes in some of the groups.
+        self.attention_bytes = sum(self.page_bytes[group] for group in self.attention)
+        self.window_bytes = sum(self.page_bytes[group] for group in self.windows)
+        self.lasting_bytes = self.attention_bytes - self.window_bytes  # in those that keep all
 
     def blocks(self, tokens: Count) -> Count:
         return (tokens + (self.block_size - 1)) // self.block_size
@@ -67,6 +72,13 @@ class Footprint:
         for group in self.sliding:
             total += np.minimum(blocks, self.max_pages[group]) * self.page_bytes[group]
         return total
+
+    def growth_bytes(self, blocks: Ints) -> Ints:
+        """Return the bytes that each sequence takes to add this many blocks in a step. Only the last has a state."""
+        if not self.states:
+            return blocks * self.attention_bytes
+        grows: Ints = np.minimum(blocks, 1)
+        return blocks * self.attention_bytes + grows * self.layout.state_bytes
 
     def sequence_bytes(self, tokens: int) -> int:
         return int(self.bytes_for(self.blocks(tokens)))

@@ -91,7 +91,7 @@ class EvictionPolicy(ABC):
             for start, end, class_ in parts
             if end > start
         ]
-        bonus = EvictionBonus(clock, seen, *self._bonuses(features, blocks, seen))
+        bonus = EvictionBonus(clock, seen, *self._bonuses(features, blocks, seen), lifetime=int(self._lifetime))
         return PromptAccess(bonus, len(request.tokens), seen * self._block_size, history, spans)
 
     def found(self, access: PromptAccess, cached_tokens: int) -> None:

@@ -74,9 +74,10 @@ class BatchBuilder:
             return None
         config = self._config
         tables = self._tables
-        block_bytes = config.layout.block_bytes
+        growth_bytes = self._footprint.growth_bytes
         evicts = self._offloader.evicts
         starts, length = self._positions(rows)
+        tables.release_states(rows, starts)  # a row reserves two, so one that runs ahead cannot wait for its commit
         ends = self._ends(rows, starts, length)
         final = self._active.final_length[rows]
         allocated = tables.allocated[rows]
@@ -84,24 +85,24 @@ class BatchBuilder:
 
         blocks = self._footprint.blocks(np.minimum(ends + config.preallocated_tokens, final))
         growth = np.where(runs, np.maximum(blocks - allocated, 0), 0)
-        now_bytes = total(growth) * block_bytes
+        now_bytes = total(growth_bytes(growth))
         room = tables.pool.room_bytes(evict=evicts)
         if now_bytes + other_bytes > room or not self._reserve(rows[runs], blocks[runs], whole=True).all():
             blocks = self._footprint.blocks(ends)
             runs[runs] = self._reserve(rows[runs], blocks[runs], whole=False)
             growth = np.where(runs, np.maximum(blocks - allocated, 0), 0)
-            now_bytes = total(growth) * block_bytes
+            now_bytes = total(growth_bytes(growth))
 
         soon_bytes = now_bytes
         if not evicts:  # offload now what the next allocation will need, so that it finds its pages free
             prefilled = np.minimum(ends + OFFLOAD_STEPS * (ends - starts), length)
             ahead = np.minimum(prefilled + (config.lookahead_tokens + config.preallocated_tokens), final)
-            soon_bytes = total(np.maximum(self._footprint.blocks(ahead) - allocated, growth)) * block_bytes
+            soon_bytes = total(growth_bytes(np.maximum(self._footprint.blocks(ahead) - allocated, growth)))
         self._offloader.make_room(now_bytes + other_bytes, soon_bytes + other_bytes)
         if now_bytes:
             room = tables.pool.room_bytes(evict=evicts)
             growing = growth > 0
-            served = growing if now_bytes <= room else growing & (growth.cumsum() <= room // block_bytes)
+            served = growing if now_bytes <= room else growing & (growth_bytes(growth).cumsum() <= room)
             if tables.grow(rows[served], growth[served], evict=evicts):
                 runs &= ~growing  # a copy in flight keeps a slab from being cleared
             elif served is not growing:
@@ -192,12 +193,22 @@ class BatchBuilder:
         prefilling = length - starts > 1
         prefills = int(np.count_nonzero(prefilling))
         if prefills:
-            chunks = prefill_chunks(np.where(prefilling, length - starts, 0), self._config.max_prefill_tokens)
-            ends = np.where(prefilling, starts + chunks, length)
+            backlog = np.where(prefilling, self._cut_at_snapshots(rows, starts, length) - starts, 0)
+            chunks = prefill_chunks(backlog, self._config.max_prefill_tokens)
+            ends = self._cut_at_snapshots(rows, starts, np.where(prefilling, starts + chunks, length))
             ends = np.minimum(ends, self._active.final_length[rows])
         ends = self._with_drafts(rows, ends, length)
-        if prefills and self._footprint.sliding:
+        if prefills and self._footprint.windows:
             ends = np.minimum(ends, self._window_limit(rows, prefills) * self._footprint.block_size)
+        return ends
+
+    def _cut_at_snapshots(self, rows: Ints, starts: Ints, ends: Ints) -> Ints:
+        """Return these ends of chunks, each moved back as far as recurrent state requires."""
+        if not self._footprint.states:
+            return ends
+        ends = ends.copy()
+        for at in np.flatnonzero(ends - starts > 1).tolist():
+            ends[at] = self._tables.snapshot_plan(rows.item(at)).chunk_end(starts.item(at), ends.item(at))
         return ends
 
     def _window_limit(self, rows: Ints, prefills: int) -> Ints:
@@ -207,13 +218,13 @@ class BatchBuilder:
         for the part of its prompt that comes after the chunk.
         """
         footprint = self._footprint
-        block_bytes = self._config.layout.block_bytes
+        block_bytes = footprint.attention_bytes
         spanned = [
             self._tables.first_live[group, rows] + (footprint.max_pages[group] - footprint.sink_blocks[group])
-            for group in footprint.sliding
+            for group in footprint.windows
         ]
         spare = self._config.capacity_bytes - self._tables.reserved_bytes - len(rows) * block_bytes
-        blocks: Ints = np.minimum.reduce(spanned) + max(0, spare) // (footprint.sliding_bytes * prefills)
+        blocks: Ints = np.minimum.reduce(spanned) + max(0, spare) // (footprint.window_bytes * prefills)
         later: Ints = np.maximum(self._tables.reserved[rows] - blocks, 0)
         return blocks + later * footprint.lasting_bytes // block_bytes
 

@@ -1,5 +1,6 @@
 """The sequences that have pages on a device: their tokens, their block tables and their reservations."""
 
+from collections import abc
 from dataclasses import dataclass
 from typing import cast
 
@@ -12,6 +13,7 @@ from kvtide.core.pages.footprint import Footprint
 from kvtide.core.pages.keys import Key, block_key, chain, page_keys, private_key
 from kvtide.core.pages.labels import DEAD
 from kvtide.core.pages.pool import ABSENT, PagePool, Shortfall
+from kvtide.core.policy.snapshots import SnapshotPlan
 from kvtide.core.protocol.prefix import Prefix, Successors
 from kvtide.core.protocol.request import Request
 from kvtide.core.rank.sharing import Sharing
@@ -22,6 +24,7 @@ class Sequence:
     request: Request  # as it was admitted
     row: int
     keys: list[Key]  # of its first blocks, as far as they have been hashed
+    hit_blocks: int = 0  # that it found cached, unless they were its own from before a suspension
 
     def parent_key(self, block: int) -> Key:
         return self.keys[block - 1] if block else self.request.root
@@ -33,6 +36,9 @@ class BlockTables:
     A table has pages from `first_live` up to `allocated`, and for its sinks. The page that a sequence writes to has
     no key and no other reference. A reservation is room in the pool that is set aside, whether or not pages fill it
     yet. Anyone may read the arrays, and only this class writes them.
+
+    A state group's page holds the state after the last computed token of its block, and most blocks never get one.
+    Between steps a row has two at most: the one that it writes to, and that of its last full block, in case it ends.
     """
 
     def __init__(self, footprint: Footprint, pool: PagePool, rows: int) -> None:
@@ -95,6 +101,13 @@ class BlockTables:
         sequence.request = sequence.request._replace(eviction_bonus=eviction_bonus)
         self.clock = max(self.clock, eviction_bonus.clock)
 
+    def snapshot_plan(self, row: int) -> SnapshotPlan:
+        sequence = self.by_row[row]
+        request = sequence.request
+        prompt_tokens = len(request.tokens) - request.generated if self.private_from.item(row) else 0
+        known_blocks = request.eviction_bonus.known_blocks
+        return SnapshotPlan.of(self.footprint.block_size, prompt_tokens, sequence.hit_blocks, known_blocks)
+
     def ensure_width(self, tokens: int) -> None:
         """Widen the arrays, if need be, so that a row can have this many tokens."""
         if tokens > self.token_ids.shape[1]:
@@ -146,9 +159,15 @@ class BlockTables:
         self.computed[row] = computed
         self.allocated[row] = blocks
         self.published[row] = computed // self.footprint.block_size
+        if computed != (sequence := self.by_row[row]).request.computed:
+            sequence.hit_blocks = blocks
 
-    def allocate(self, rows: Ints | int, counts: list[int], *, evict: bool) -> list[Ints] | Shortfall:
-        """Claim `counts[group]` pages of each group, all or none: all for one row, or each for the row beside it."""
+    def allocate(self, row: int, counts: list[int], *, evict: bool) -> list[Ints] | Shortfall:
+        """Claim `counts[group]` pages of each group for a row, all or none."""
+        return self._allocate([row] * len(counts), counts, evict=evict)
+
+    def _allocate(self, owners: abc.Sequence[Ints | int], counts: list[int], *, evict: bool) -> list[Ints] | Shortfall:
+        """Like `allocate`. `owners[group]` is one row for all of the group's pages, or a row for each."""
         sizes = self.footprint.page_bytes
         wants = dict.fromkeys(sizes, 0)
         for group in self._groups:
@@ -160,8 +179,8 @@ class BlockTables:
         for group, size in enumerate(sizes):
             some = claimed[size][: counts[group]]
             claimed[size] = claimed[size][counts[group] :]
-            self.sharing.add_new(rows, group, some)
-            self.pool.set_labels(some, self.labels[rows])
+            self.sharing.add_new(owners[group], group, some)
+            self.pool.set_labels(some, self.labels[owners[group]])
             pages.append(some)
         return pages
 
@@ -173,15 +192,26 @@ class BlockTables:
         self.tables[:, row, : holes.shape[1]][holes] = joined(pages)
         return None
 
-    def grow(self, rows: Ints, counts: Ints, *, evict: bool) -> Shortfall | None:
-        """Add `counts` blocks to the ends of these rows."""
+    def grow(
+        self, rows: Ints, counts: Ints, *, evict: bool, snapshots: abc.Sequence[tuple[int, int]] = ()
+    ) -> Shortfall | None:
+        """Add `counts` blocks to the ends of these rows.
+
+        A state group gets pages only for each row's last new block, and for the `snapshots`, which are (row, block).
+        """
         allocated = self.allocated[rows]
-        each, blocks = _cells(rows, allocated, counts)
-        pages = self.allocate(each, [total(counts)] * len(self._groups), evict=evict)
+        cells = [_cells(rows, allocated, counts)] * len(self._groups)
+        wanted = [total(counts)] * len(self._groups)
+        for group in self.footprint.states:
+            lasts = np.stack([rows, allocated + counts - 1], axis=1)[counts > 0]
+            each, blocks = np.vstack([lasts, *snapshots]).T
+            cells[group] = each, blocks
+            wanted[group] = len(blocks)
+        pages = self._allocate([owners for owners, _ in cells], wanted, evict=evict)
         if isinstance(pages, Shortfall):
             return pages
         for group in self._groups:
-            self.tables[group, each, blocks] = pages[group]
+            self.tables[group][cells[group]] = pages[group]
         self.allocated[rows] = allocated + counts
         return None
 
@@ -201,10 +231,11 @@ class BlockTables:
         published = self.published[rows]
         if len(due := (full > published).nonzero()[0]):
             self._publish_rows(rows[due], published[due], full[due])
-        for group in self.footprint.sliding:
+        for group in self.footprint.windows:
             first = self.footprint.first_live(group, computed)
             for at in np.flatnonzero(first > self.first_live[group, rows]).tolist():
                 self._slide(group, rows.item(at), first.item(at))
+        self.release_states(rows, computed)
 
     def advance_row(self, row: int, computed: int) -> None:
         """The same as `advance` for one row, in plain ints, which is several times faster."""
@@ -216,13 +247,23 @@ class BlockTables:
             sequence = self.by_row[row]
             self._extend_keys(sequence, end)
             keys = sequence.keys[start:end]
-            for group in self._groups:
+            for group in self.footprint.attention:
                 self._publish(group, row, slice(start, end), page_keys(keys, group))
+            self._publish_states(row, start, end)
             tokens = as_blocks(self.token_ids[row, start * size : end * size], size)
             self.successors.record([sequence.parent_key(start), *keys[:-1]], tokens)
             self.published[row] = end
-        for group in self.footprint.sliding:
+        for group in self.footprint.windows:
             self._slide(group, row, self.footprint.first_live(group, computed))
+        for group in self.footprint.states:
+            self._release_states(group, row, computed // size - 1)
+
+    def release_states(self, rows: Ints, computed: Ints) -> None:
+        """Release these rows' states from before the last full block of `computed` tokens."""
+        for group in self.footprint.states:
+            first = computed // self.footprint.block_size - 1
+            for at in np.flatnonzero(first > self.first_live[group, rows]).tolist():
+                self._release_states(group, rows.item(at), first.item(at))
 
     def truncate(self, sequence: Sequence, end: int) -> None:
         """Cut a sequence off within the step that is being committed, as when draft tokens are rejected."""
@@ -304,10 +345,19 @@ class BlockTables:
                 self._extend_keys(sequence, end)
                 keys += sequence.keys[start:end]
                 parents += sequence.keys[start : end - 1]
-        for group in self._groups:
+        for group in self.footprint.attention:
             self._publish(group, each, blocks, page_keys(keys, group))
+        if self.footprint.states:
+            for row, start, end in zip(rows.tolist(), starts.tolist(), ends.tolist(), strict=True):
+                self._publish_states(row, start, end)
         self.successors.record(parents, tokens)
         self.published[rows] = ends
+
+    def _publish_states(self, row: int, start: int, end: int) -> None:
+        for group in self.footprint.states:
+            blocks = start + np.flatnonzero(self.tables[group, row, start:end])
+            keys = [self.by_row[row].keys[block] for block in blocks.tolist()]
+            self._publish(group, row, blocks, page_keys(keys, group))
 
     def _publish(self, group: int, rows: Ints | int, blocks: Ints | slice, keys: list[Key]) -> None:
         """Give these pages their keys. Where a key has a page already, the row takes that one and frees its own."""
@@ -335,6 +385,26 @@ class BlockTables:
             table.fill(ABSENT)
             self.first_live[group, row] = first
 
+    def _release_states(self, group: int, row: int, first: int) -> None:
+        """Release a row's states before block `first`. Only those of its snapshot plan stay cached."""
+        if (was := self.first_live.item(group, row)) < first:
+            plan = self.snapshot_plan(row)
+            for block in (was + np.flatnonzero(self.tables[group, row, was:first])).tolist():
+                page = self.tables[group, row, block : block + 1]
+                if keep := block + 1 in plan.edges:
+                    self._order_states(group, row, [block], self.by_row[row].request.left)
+                self.pool.release(page, keep=keep)
+                page.fill(ABSENT)
+            self.first_live[group, row] = first
+
+    def _order_states(self, group: int, row: int, blocks: list[int], new_tokens: int) -> None:
+        """Set the eviction order of these states, for a row that generates `new_tokens` since it was opened."""
+        request = self.by_row[row].request
+        plan = self.snapshot_plan(row)
+        generated = request.generated + new_tokens
+        order = [plan.evict_order(block + 1, request.eviction_bonus, self.clock, generated) for block in blocks]
+        self.pool.raise_evict_order(self.tables[group, row, blocks], np.array(order, np.int64))
+
     def _trim(self, row: int, blocks: int) -> None:
         """Release a row's pages from this block on. Those that other requests may reuse stay cached."""
         end = self.allocated.item(row)
@@ -343,8 +413,11 @@ class BlockTables:
             self._release(row, private, end, keep=False)
         if blocks < private:
             order = self._evict_order(row, 0, end)
-            for group in self._groups:
+            for group in self.footprint.attention:
                 self.pool.raise_evict_order(self.tables[group, row, :end], order)
+            for group in self.footprint.states:
+                held = np.flatnonzero(self.tables[group, row, :end]).tolist()
+                self._order_states(group, row, held, self.length.item(row) - len(self.by_row[row].request.tokens))
             self._release(row, blocks, private, keep=True)
         self.allocated[row] = min(end, blocks)
 

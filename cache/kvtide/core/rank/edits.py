@@ -43,7 +43,7 @@ def reuse_part_of_block(sequences: BlockTables, sequence: Sequence, *, evict: bo
     parent = sequence.parent_key(block)
     guess = sequences.successors.guess(parent)
     mine = sequences.token_ids[row, computed : computed + most]
-    if mine.item(0) != guess.item(0) or any(group.state for group in footprint.layout.groups):
+    if mine.item(0) != guess.item(0) or footprint.states:
         return 0
     gained = int(np.append(mine == guess[:most], False).argmin())
     key = chain(parent, guess, footprint.block_size)

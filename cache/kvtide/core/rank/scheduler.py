@@ -257,7 +257,7 @@ class Rank:
         layout = self.config.layout
         reserved_bytes = self.config.footprint.bytes_for(self._tables.reserved[rows])
         left_bytes = self._quotas.quota_left_bytes(self._tables.labels[rows], reserved_bytes)
-        return tuple((left_bytes * (layout.block_size / layout.block_bytes)).astype(np.int64).tolist())
+        return tuple((left_bytes * (layout.block_size / layout.cached_block_bytes)).astype(np.int64).tolist())
 
     def _admit(self, candidate: Candidate) -> None:
         offer, onboarding = candidate
