@@ -28,7 +28,7 @@ def planned_budget(settings: Planning, layout: Layout, packing: Packing) -> Budg
 def _budget_bytes_for(tokens: int, layout: Layout, ranks: int, packing: Packing) -> int:
     """The budget of a host tier that holds every whole block of this many tokens, however its slabs are cut."""
     budget_bytes = layout.bytes_for(tokens)
-    needed_bytes = tokens // layout.block_size * layout.block_bytes
+    needed_bytes = layout.bytes_for(tokens - tokens % layout.block_size)
     while (lacking_bytes := needed_bytes - _usable_host_bytes(budget_bytes, layout, ranks, packing)) > 0:
         budget_bytes += max(lacking_bytes, packing.geometry(layout.page_bytes, budget_bytes).slab_bytes)
     return budget_bytes
@@ -127,9 +127,10 @@ def _show(settings: Planning, layout: Layout, budget: Budget, result: dict[str, 
     pool = "set --device-tokens or --device-size to see what it holds"
     if device:
         pool = f"{size(device['bytes'])}, {device['tokens']:,} tokens; sequences up to {device['longest_sequence']:,}"
+    in_a_block = "its share of a snapshot" if layout.state_bytes else "a page of every group"
     facts = {
         "a token": f"{layout.bytes_per_token:,} bytes of attention KV in {layout.kv_dtype}",
-        "a cached block": f"{layout.block_size:,} tokens, {size(layout.block_bytes)} with a page of every group",
+        "a cached block": f"{layout.block_size:,} tokens, {size(layout.cached_block_bytes)} with {in_a_block}",
         "the longest sequence": f"{layout.max_seq_len:,} tokens, {size(result['longest_sequence_bytes'])}",
         "each rank's pool": pool,
         "the host tier": f"{size(host['bytes'])}, {host['tokens']:,} tokens; "

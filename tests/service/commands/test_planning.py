@@ -42,23 +42,28 @@ def test_plan_gives_tokens_per_tier_the_budget_and_the_concurrency(model):
 @pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "glm_moe_dsa", "qwen3_next", "mamba2"])
 def test_a_count_of_tokens_is_what_fits_with_indexers_and_state(model_type, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
-    plan = json.loads(run("plan", tmp_path, "--ranks 3 --device-tokens 3200 --host-tokens 64000 --json"))
-    for tier, asked in ("device", 3200), ("host", 64000):
+    plan = json.loads(run("plan", tmp_path, "--ranks 3 --device-tokens 64000 --host-tokens 256000 --json"))
+    for tier, asked in ("device", 64000), ("host", 256000):
         blocks = plan[tier]["bytes"] // plan["block_bytes"]
         assert asked <= plan[tier]["tokens"] == 32 * blocks <= 1.1 * asked
 
 
 def test_a_hybrid_model_hits_all_the_tokens_that_its_host_tier_was_sized_for(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3_next"}))
-    rows = [(at, 512, [at]) for at in range(8)] + [(8 + at, 513, [at, 100 + at]) for at in range(8)]
-    records = ({"timestamp": 5000 * at, "input_length": n, "output_length": 1, "hash_ids": ids} for at, n, ids in rows)
+    prompts = [list(range(100 * at, 100 * at + 25)) for at in range(4)] * 2
+    records = (
+        {"timestamp": 5000 * at, "input_length": 24 * 512 + 1, "output_length": 1, "hash_ids": ids}
+        for at, ids in enumerate(prompts)
+    )
     (tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, records)))
     flags = f"--trace {tmp_path}/trace.jsonl --json"
-    outcome = json.loads(run("simulate", tmp_path, f"--device-tokens 1024 --host-tokens 4608 {flags}"))
-    assert sum(outcome["cached_tokens"].values()) == 8 * 512
-    block_bytes = json.loads(run("plan", tmp_path, "--json"))["block_bytes"]
-    for point in json.loads(run("simulate", tmp_path, f"--sweep {flags}"))["sweep"]:
-        assert point["cache_bytes"] == point["cache_tokens"] // 32 * block_bytes
+    outcome = json.loads(run("simulate", tmp_path, f"--device-tokens 12800 --host-tokens 49152 {flags}"))
+    assert sum(outcome["cached_tokens"].values()) == 4 * 24 * 512
+    plan = json.loads(run("plan", tmp_path, "--json"))
+    assert plan["block_bytes"] == 32 * (plan["bytes_per_token"] + plan["snapshot_bytes"] / 4096)
+    sweep = json.loads(run("simulate", tmp_path, f"--sweep --block-size 32 {flags}"))["sweep"]
+    assert all(point["cache_bytes"] == point["cache_tokens"] // 32 * plan["block_bytes"] for point in sweep)
+    assert (sweep[0]["lru"], sweep[-1]["lru"]) == (0, outcome["hit_rate"])
 
 
 def test_plan_cuts_the_host_tier_up_as_a_gpu_node_does(model):
