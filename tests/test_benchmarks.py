@@ -59,6 +59,11 @@ def test_the_supply_benchmark_loads_from_a_disk_and_from_a_peer():
     assert all(int(found[name][0][-1].rstrip("%")) > 0 for name in ("disk", "fetch"))
 
 
+def test_looking_for_prefix_breaks_is_timed_beside_hashing():
+    ((length, *times),) = tables("prefix_breaks.py")["cost"]
+    assert length == "1,000" and len(times) == 4 and all(int(time) > 0 for time in times)
+
+
 def test_the_coordinator_benchmark_gives_a_rate():
     ((ranks, *_, rate),) = tables("coordinator.py")["saturation"]
     assert ranks == "2" and int(rate.replace(",", "")) > 0

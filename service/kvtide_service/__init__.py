@@ -16,7 +16,7 @@ if TYPE_CHECKING:
         Unavailable,
     )
     from kvtide_service.client.requests import Range
-    from kvtide_service.client.results import Cached, Event, Hit, Lease, Result
+    from kvtide_service.client.results import Cached, Event, Hit, Lease, PrefixBreak, Result
     from kvtide_service.client.sync import Client
 
 __all__ = [
@@ -33,6 +33,7 @@ __all__ = [
     "Lease",
     "NotFound",
     "Overloaded",
+    "PrefixBreak",
     "Range",
     "Result",
     "Unavailable",

@@ -107,8 +107,18 @@ class CachedTokens(_message.Message):
     disk: int
     def __init__(self, device: _Optional[int] = ..., host: _Optional[int] = ..., disk: _Optional[int] = ...) -> None: ...
 
+class PrefixBreak(_message.Message):
+    __slots__ = ("token", "lost_tokens", "exact")
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    LOST_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    EXACT_FIELD_NUMBER: _ClassVar[int]
+    token: int
+    lost_tokens: int
+    exact: bool
+    def __init__(self, token: _Optional[int] = ..., lost_tokens: _Optional[int] = ..., exact: bool = ...) -> None: ...
+
 class Summary(_message.Message):
-    __slots__ = ("request_id", "finish_reason", "rank", "cached", "suspensions", "queued_s", "suspended_s")
+    __slots__ = ("request_id", "finish_reason", "rank", "cached", "suspensions", "queued_s", "suspended_s", "prefix_break")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
@@ -116,6 +126,7 @@ class Summary(_message.Message):
     SUSPENSIONS_FIELD_NUMBER: _ClassVar[int]
     QUEUED_S_FIELD_NUMBER: _ClassVar[int]
     SUSPENDED_S_FIELD_NUMBER: _ClassVar[int]
+    PREFIX_BREAK_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     finish_reason: FinishReason
     rank: int
@@ -123,7 +134,8 @@ class Summary(_message.Message):
     suspensions: int
     queued_s: float
     suspended_s: float
-    def __init__(self, request_id: _Optional[str] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., rank: _Optional[int] = ..., cached: _Optional[_Union[CachedTokens, _Mapping]] = ..., suspensions: _Optional[int] = ..., queued_s: _Optional[float] = ..., suspended_s: _Optional[float] = ...) -> None: ...
+    prefix_break: PrefixBreak
+    def __init__(self, request_id: _Optional[str] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., rank: _Optional[int] = ..., cached: _Optional[_Union[CachedTokens, _Mapping]] = ..., suspensions: _Optional[int] = ..., queued_s: _Optional[float] = ..., suspended_s: _Optional[float] = ..., prefix_break: _Optional[_Union[PrefixBreak, _Mapping]] = ...) -> None: ...
 
 class MultiplexRequest(_message.Message):
     __slots__ = ("open", "cancel")
@@ -209,7 +221,7 @@ class SessionId(_message.Message):
     def __init__(self, session: _Optional[str] = ...) -> None: ...
 
 class Lease(_message.Message):
-    __slots__ = ("lease_id", "rank", "cached", "expires_in_s", "address", "dp_rank", "cache_salt", "tokenizer", "request_id", "session")
+    __slots__ = ("lease_id", "rank", "cached", "expires_in_s", "address", "dp_rank", "cache_salt", "tokenizer", "request_id", "session", "prefix_break")
     LEASE_ID_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     CACHED_FIELD_NUMBER: _ClassVar[int]
@@ -220,6 +232,7 @@ class Lease(_message.Message):
     TOKENIZER_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
+    PREFIX_BREAK_FIELD_NUMBER: _ClassVar[int]
     lease_id: int
     rank: int
     cached: CachedTokens
@@ -230,7 +243,8 @@ class Lease(_message.Message):
     tokenizer: str
     request_id: str
     session: str
-    def __init__(self, lease_id: _Optional[int] = ..., rank: _Optional[int] = ..., cached: _Optional[_Union[CachedTokens, _Mapping]] = ..., expires_in_s: _Optional[float] = ..., address: _Optional[str] = ..., dp_rank: _Optional[int] = ..., cache_salt: _Optional[str] = ..., tokenizer: _Optional[str] = ..., request_id: _Optional[str] = ..., session: _Optional[str] = ...) -> None: ...
+    prefix_break: PrefixBreak
+    def __init__(self, lease_id: _Optional[int] = ..., rank: _Optional[int] = ..., cached: _Optional[_Union[CachedTokens, _Mapping]] = ..., expires_in_s: _Optional[float] = ..., address: _Optional[str] = ..., dp_rank: _Optional[int] = ..., cache_salt: _Optional[str] = ..., tokenizer: _Optional[str] = ..., request_id: _Optional[str] = ..., session: _Optional[str] = ..., prefix_break: _Optional[_Union[PrefixBreak, _Mapping]] = ...) -> None: ...
 
 class RequestId(_message.Message):
     __slots__ = ("request_id",)

@@ -98,7 +98,7 @@ def generate_request(token_ids: TokenIds, max_new_tokens: int, **options: Unpack
             shift_keep=options.get("shift_keep"),
             logprobs=options.get("logprobs"),
             session=options.get("session"),
-            ends_session=options.get("ends_session"),
+            ends_session=options.get("ends_session", False),
         )
 
 

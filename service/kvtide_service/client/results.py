@@ -23,6 +23,20 @@ class Cached(NamedTuple):
         return cls(cached.device, cached.host, cached.disk)
 
 
+class PrefixBreak(NamedTuple):
+    """The prompt repeats much of a recent one, but after a change that no hit can pass."""
+
+    token: int  # the index of the first that differs
+    lost_tokens: int  # that would have been hit without the change
+    exact: bool  # or `token` is an estimate from the blocks' keys
+
+    @classmethod
+    def of(cls, message: pb.Summary | pb.Lease) -> Self | None:
+        if not message.HasField("prefix_break"):
+            return None
+        return cls(message.prefix_break.token, message.prefix_break.lost_tokens, message.prefix_break.exact)
+
+
 @dataclass(frozen=True, slots=True)
 class Result:
     tokens: list[int]  # all that were generated, with the stop token if one ended it
@@ -35,6 +49,7 @@ class Result:
     suspended_s: float
     logprobs: list[float] | None = None  # one for each token, if the request asks
     top_logprobs: list[dict[int, float]] | None = None  # for each token, by token id, the likeliest first
+    prefix_break: PrefixBreak | None = None
 
     @classmethod
     def of(
@@ -55,6 +70,7 @@ class Result:
             summary.suspended_s,
             logprobs,
             top_logprobs,
+            PrefixBreak.of(summary),
         )
 
 
@@ -87,6 +103,7 @@ class Lease:
     cache_salt: str = ""  # pass it to that engine as cache_salt. It is empty for a hosted rank
     request_id: str = ""  # pass it to that engine as X-Request-Id
     session: str = ""  # as given to `admit`
+    prefix_break: PrefixBreak | None = None
 
     @classmethod
     def of(cls, lease: pb.Lease) -> Self:
@@ -100,6 +117,7 @@ class Lease:
             cache_salt=lease.cache_salt,
             request_id=lease.request_id,
             session=lease.session,
+            prefix_break=PrefixBreak.of(lease),
         )
 
     def renewed(self, answer: pb.Lease) -> Self:

@@ -67,6 +67,12 @@ def generate(
                 f"{result.cached.total:,} of the prompt's {len(tokens):,} were cached",
                 file=sys.stderr,
             )
+            if found := result.prefix_break:
+                print(
+                    f"the prompt parts from a recent one {'at' if found.exact else 'near'} token {found.token:,}, "
+                    f"which cost {found.lost_tokens:,} cached tokens",
+                    file=sys.stderr,
+                )
 
 
 def _print_logprobs(event: Event, tokenizer: Any) -> None:

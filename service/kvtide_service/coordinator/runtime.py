@@ -16,7 +16,7 @@ from grpc import StatusCode
 
 from kvtide.core.coordinator.cluster import RankView
 from kvtide.core.coordinator.coordinator import Coordinator
-from kvtide.core.coordinator.outputs import CacheTask, Ended, LogLine, Message, Notice, Started, Target
+from kvtide.core.coordinator.outputs import CacheTask, Ended, LogLine, Message, Notice, PrefixBroke, Started, Target
 from kvtide.core.coordinator.request_state import RequestState
 from kvtide.core.coordinator.served_model import CoordinatorConfig, ServedModel
 from kvtide.core.pages.arrays import Tokens
@@ -352,6 +352,8 @@ class Runtime:
                 waiter.set()
         elif isinstance(notice, LogLine):
             log.log(getattr(logging, notice.level), "%s", notice.text, exc_info=notice.error)
+        elif isinstance(notice, PrefixBroke):
+            self.request_log.prefix_broke(notice.entry, self.calls.by_handle.get(notice.entry.handle))
         elif not isinstance(notice, Started | Ended):
             if self.events:
                 self.events.handle(notice)
@@ -374,6 +376,11 @@ def cached_of(entry: RequestState) -> pb.CachedTokens:
     return pb.CachedTokens(device=entry.hit.device_tokens, host=entry.hit.host_tokens, disk=entry.hit.disk_tokens)
 
 
+def prefix_break_of(entry: RequestState) -> pb.PrefixBreak | None:
+    found = entry.hit.prefix_break
+    return pb.PrefixBreak(token=found.token, lost_tokens=len(found.lost), exact=found.exact) if found else None
+
+
 def _end_of(call: Call, ended: Ended) -> pb.Summary | KVTideError:
     if ended.cause:
         return error_for(StatusCode.UNAVAILABLE if ended.reason == "no_rank" else StatusCode.INTERNAL, ended.cause)
@@ -388,4 +395,5 @@ def _end_of(call: Call, ended: Ended) -> pb.Summary | KVTideError:
         suspensions=timing.suspensions,
         queued_s=timing.queued_s,
         suspended_s=timing.suspended_s,
+        prefix_break=prefix_break_of(ended.entry),
     )

@@ -9,6 +9,7 @@ import numpy as np
 from kvtide.core.coordinator.cluster import RankView
 from kvtide.core.coordinator.key_state import KeyStates
 from kvtide.core.coordinator.outputs import CacheTask, Outbox, Target
+from kvtide.core.coordinator.prefix_breaks import PrefixBreaks
 from kvtide.core.coordinator.request_state import RequestState
 from kvtide.core.coordinator.retention import Retention
 from kvtide.core.pages.keys import Key
@@ -36,6 +37,7 @@ class CacheOps:
 
     def __post_init__(self) -> None:
         self.retention = Retention(self._entries)
+        self.prefix_breaks = PrefixBreaks(self._shares)
         self.tasks: dict[int, CacheTask] = {}
         self._behind: set[Target] = set()  # ranks that were not sent some change of priority
         self._open: Counter[tuple[str, Target]] = Counter()  # by tenant and target
@@ -49,6 +51,7 @@ class CacheOps:
             if purge.covers(entry.request.label):
                 entry.invalidated()
         self.retention.purge(purge)
+        self.prefix_breaks.purge(purge)
         nodes, key_state = [node.name for node in self._key_states.holders], self._key_states.next()
         for node in nodes:
             if self._open[scope.tenant, node] < MAX_CACHE_OPS:

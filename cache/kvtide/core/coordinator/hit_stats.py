@@ -2,21 +2,27 @@
 
 from collections import Counter
 
+from kvtide.core.coordinator.outputs import Outbox, PrefixBroke
+from kvtide.core.coordinator.prefix_breaks import PrefixBreaks
 from kvtide.core.coordinator.request_state import RequestState
 from kvtide.core.policy.eviction import EvictionPolicy
 from kvtide.core.protocol.epochs import Epochs
 
 TIERS = ("device", "host", "disk")
-MISSES = ("never_seen", "evicted", "invalidated", "load_failed", "elsewhere")
+MISSES = ("never_seen", "prefix_break", "evicted", "invalidated", "load_failed", "elsewhere")
 
 
 class HitStats:
     """Shows each prompt to the eviction policy, and counts each of its tokens once: as a hit, or as a kind of miss."""
 
-    def __init__(self, eviction: EvictionPolicy, epochs: Epochs, block_size: int) -> None:
+    def __init__(
+        self, eviction: EvictionPolicy, epochs: Epochs, breaks: PrefixBreaks, outbox: Outbox, block_size: int
+    ) -> None:
         self.tokens: Counter[str] = Counter()
         self._eviction = eviction
         self._epochs = epochs
+        self._breaks = breaks
+        self._outbox = outbox
         self._block_size = block_size
 
     @property
@@ -32,6 +38,12 @@ class HitStats:
                 access = access._replace(seen_tokens=seen_tokens, invalidated=True)
         entry.accessed(access)
 
+    def started(self, entry: RequestState) -> None:
+        """Look for a break in the prefix of a request or a lease, once its hit is known."""
+        hit = entry.hit
+        known_tokens = max(hit.tokens, hit.best_tokens, hit.access.seen_tokens if hit.access else 0)
+        entry.compared(self._breaks.observe(entry, known_tokens, self._block_size))
+
     def prefilled(self, entry: RequestState) -> None:
         """Count a prompt. Only now is it known that its hit in the host tier has arrived."""
         hit, prompt_tokens = entry.hit, len(entry.request.tokens)
@@ -41,11 +53,16 @@ class HitStats:
         seen_tokens = min(hit.access.seen_tokens, (prompt_tokens - 1) // self._block_size * self._block_size)
         self._eviction.found(hit.access, max(hit.tokens, hit.best_tokens))
         self.tokens.update(device=hit.device_tokens, host=hit.host_tokens, disk=hit.disk_tokens)
+        lost = range(0)
+        if hit.prefix_break:
+            lost = hit.prefix_break.lost
+            self._outbox.notices.append(PrefixBroke(entry))
         counted = hit.tokens
         for reason, end in (
             ("load_failed", hit.failed_tokens),
             ("elsewhere", hit.best_tokens),
-            ("invalidated" if hit.access.invalidated else "evicted", seen_tokens),
+            ("invalidated" if hit.access.invalidated else "evicted", max(seen_tokens, lost.start)),
+            ("prefix_break", lost.stop),
             ("never_seen", prompt_tokens),
         ):
             self.tokens[reason] += max(0, end - counted)

@@ -80,6 +80,12 @@ class PromptSeen(NamedTuple):
     entry: RequestState
 
 
+class PrefixBroke(NamedTuple):
+    """A request has been prefilled, and its `hit` has a prefix break."""
+
+    entry: RequestState
+
+
 class LogLine(NamedTuple):
     level: Literal["INFO", "WARNING", "ERROR"]
     text: str
@@ -87,7 +93,7 @@ class LogLine(NamedTuple):
 
 
 KeyNotice = TiersReset | KeysChanged | PromptSeen  # for KV events
-Notice = Started | Ended | CacheTask | LogLine | KeyNotice
+Notice = Started | Ended | CacheTask | PrefixBroke | LogLine | KeyNotice
 
 
 class Outputs(NamedTuple):

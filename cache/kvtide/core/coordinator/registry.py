@@ -274,6 +274,7 @@ class Registry:
         entry = engine.requests[request.handle] = RequestState(request, now_s, scope=scope, hit=hit)
         model.resize_eviction(now_s)
         model.hit_stats.begin(entry, now_s)
+        model.hit_stats.started(entry)
         model.hit_stats.prefilled(entry)
         self._outbox.keys(PromptSeen(entry))
 

@@ -36,6 +36,14 @@ class Staged(NamedTuple):
     with_peer_tokens: int
 
 
+class PrefixBreak(NamedTuple):
+    """Where a prompt parted from an earlier one that it nearly continues."""
+
+    token: int  # the index of the first that differs
+    exact: bool  # or the earlier prompt's tokens were no longer kept, and it parted there or a little later
+    lost: range  # the tokens that would have been hit otherwise
+
+
 @dataclass(slots=True)
 class Hit:
     """Where the prompt's KV was found, for the caller's summary and for the hit statistics."""
@@ -47,6 +55,7 @@ class Hit:
     failed_tokens: int = 0  # the hit that a failed load cost it
     staged: tuple[Staged, ...] = ()
     access: PromptAccess | None = None  # what the eviction policy has made of the prompt
+    prefix_break: PrefixBreak | None = None
 
     @property
     def tokens(self) -> int:
@@ -270,6 +279,9 @@ class RequestState:
     def accessed(self, access: PromptAccess) -> None:
         self.hit.access = access
         self.request = self.request._replace(eviction_bonus=access.eviction_bonus)
+
+    def compared(self, prefix_break: PrefixBreak | None) -> None:
+        self.hit.prefix_break = prefix_break
 
     def staged(self, staged: Staged) -> None:
         self.hit.staged += (staged,)

@@ -86,7 +86,9 @@ class ServedModel:
         config = shared.config
         self.queue = FairQueue(config.shares) if len(config.weights) > 1 else Queue()
         self.eviction = new_eviction_policy(config.eviction, footprint.block_size)
-        self.hit_stats = HitStats(self.eviction, shared.epochs, footprint.block_size)
+        self.hit_stats = HitStats(
+            self.eviction, shared.epochs, shared.cache_ops.prefix_breaks, shared.outbox, footprint.block_size
+        )
         self.stalls = StallBreaker(self.ranks, self.queue, self.entries)
         self._shared = shared
         self._outbox = shared.outbox
@@ -330,7 +332,10 @@ class ServedModel:
             self._shared.counters["migrations"] += 1
             self._outbox.send(entry.suspended_on, messages.Cancel(entry.handle))
         self.queue.charge(entry)
+        is_new = not (entry.started or entry.request.generated)
         entry.accepted(event, rank.node.name, now_s)
+        if is_new:
+            self.hit_stats.started(entry)
         if entry.lease_ttl_s:
             self._leases_and_paused.add(entry.handle)
             self.renew(entry.handle, now_s)

@@ -20,7 +20,7 @@ from kvtide_service.coordinator.api.auth import Caller
 from kvtide_service.coordinator.api.resends import Resends
 from kvtide_service.coordinator.api.streams import Call, OpenCalls, ResponseStream, UnsentLogprobs
 from kvtide_service.coordinator.api.validation import check_name, within
-from kvtide_service.coordinator.runtime import Runtime, cached_of
+from kvtide_service.coordinator.runtime import Runtime, cached_of, prefix_break_of
 from kvtide_service.limits import (
     DEFAULT_LEASE_S,
     LOGPROB_MESSAGE_BYTES,
@@ -172,8 +172,14 @@ class RequestMethods:
         self._runtime.poll_soon()
 
     def _lease(self, call: Call, entry: RequestState) -> pb.Lease:
-        lease = pb.Lease(lease_id=call.lease_id, request_id=call.request_id, rank=entry.rank, cached=cached_of(entry))
-        lease.session = entry.session
+        lease = pb.Lease(
+            lease_id=call.lease_id,
+            request_id=call.request_id,
+            rank=entry.rank,
+            cached=cached_of(entry),
+            session=entry.session,
+            prefix_break=prefix_break_of(entry),
+        )
         lease.expires_in_s = entry.deadline_s - time.monotonic()
         if rank := self._runtime.core.cluster.ranks.get(lease.rank):
             lease.address = rank.address

@@ -15,6 +15,7 @@ from kvtide_service.logs import fields
 log = logging.getLogger(__name__)
 
 WAIT_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+TOKEN_BUCKETS = tuple(1 << power for power in range(4, 21))
 WARNINGS_PER_S = 10
 DENIALS = ("unauthenticated", "permission_denied", "resource_exhausted")
 CONTROLS = ("invalidate", "prefetch", "offload", "export", "import", "retain")
@@ -44,12 +45,34 @@ class RequestLog:
         self._denials = counters("denied_calls", "Calls that were stopped before their method.", "reason", DENIALS)
         self._queue_wait = waits("queue_wait", "From a request's arrival to its first start.")
         self._first_token = waits("time_to_first_token", "From a request's arrival to its first token.")
+        self._break_position = Histogram(
+            "kvtide_prefix_break_position_tokens",
+            "The token at which a prompt parted from an earlier one that it nearly continues.",
+            buckets=TOKEN_BUCKETS,
+            registry=self.registry,
+        )
 
     def started(self, entry: RequestState) -> None:
         self._queue_wait.observe(entry.timing.queued_s)
 
     def first_token(self, call: Call) -> None:
         self._first_token.observe(time.monotonic() - call.arrival_s)
+
+    def prefix_broke(self, entry: RequestState, call: Call | None) -> None:
+        """A request that an engine behind a connector has started has no call."""
+        found = entry.hit.prefix_break
+        assert found
+        self._break_position.observe(found.token)
+        if self._every_request:
+            facts = fields(
+                request_id=call.request_id if call else None,
+                tenant=entry.scope.tenant,
+                prompt_tokens=len(entry.request.tokens),
+                parted_at=found.token,
+                exact=found.exact,
+                lost_tokens=len(found.lost),
+            )
+            log.info("prefix broke", extra=facts)
 
     def ended(self, call: Call, end: pb.Summary | KVTideError) -> None:
         code = end.code if isinstance(end, KVTideError) else StatusCode.OK
