@@ -1,4 +1,4 @@
-"""The digest of a model's tokenizer, which tells whether two models mean the same by each token id."""
+"""Where a model's tokenizer is, and its digest, which tells whether two models mean the same by each token id."""
 
 import json
 from pathlib import Path
@@ -9,6 +9,12 @@ from kvtide.core.pages.keys import digest
 
 FAST_TOKENIZER = "tokenizer.json"
 OTHER_VOCABULARIES = ("*.model", "tokenizer.model.*", "*.tiktoken", "tekken.json", "vocab.*", "added_tokens.json")
+
+
+def absolute_model(name: str) -> str:
+    """Return a name that means this model in any working folder, since ranks and callers each have their own."""
+    path = Path(name).expanduser()
+    return str(path.absolute()) if path.exists() else name
 
 
 def tokenizer_digest(name: str, revision: str | None = None) -> bytes:

@@ -189,7 +189,7 @@ class MultiplexResponse(_message.Message):
     def __init__(self, calls: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., ends: _Optional[_Iterable[_Union[MultiplexResponse.End, _Mapping]]] = ..., weights: _Optional[str] = ..., tokenizer: _Optional[str] = ..., logprobs: _Optional[_Mapping[int, Logprobs]] = ...) -> None: ...
 
 class AdmitRequest(_message.Message):
-    __slots__ = ("prompt", "max_new_tokens", "priority", "ttl_s", "sequences", "session", "ends_session")
+    __slots__ = ("prompt", "max_new_tokens", "priority", "ttl_s", "sequences", "session", "ends_session", "request_id")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     MAX_NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
@@ -197,6 +197,7 @@ class AdmitRequest(_message.Message):
     SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     ENDS_SESSION_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     prompt: Prompt
     max_new_tokens: int
     priority: int
@@ -204,7 +205,8 @@ class AdmitRequest(_message.Message):
     sequences: int
     session: str
     ends_session: bool
-    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., max_new_tokens: _Optional[int] = ..., priority: _Optional[int] = ..., ttl_s: _Optional[float] = ..., sequences: _Optional[int] = ..., session: _Optional[str] = ..., ends_session: bool = ...) -> None: ...
+    request_id: str
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., max_new_tokens: _Optional[int] = ..., priority: _Optional[int] = ..., ttl_s: _Optional[float] = ..., sequences: _Optional[int] = ..., session: _Optional[str] = ..., ends_session: bool = ..., request_id: _Optional[str] = ...) -> None: ...
 
 class LeaseId(_message.Message):
     __slots__ = ("lease_id", "end_session")
@@ -415,7 +417,7 @@ class DrainRequest(_message.Message):
     def __init__(self, node: _Optional[str] = ..., undo: bool = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("model", "vocab_size", "max_seq_len", "max_request_tokens", "eos_tokens", "block_size", "tokenizer")
+    __slots__ = ("model", "vocab_size", "max_seq_len", "max_request_tokens", "eos_tokens", "block_size", "tokenizer", "tokenizer_source", "served_name", "hosted", "tenant", "engines", "cache_salt")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_SEQ_LEN_FIELD_NUMBER: _ClassVar[int]
@@ -423,6 +425,12 @@ class Description(_message.Message):
     EOS_TOKENS_FIELD_NUMBER: _ClassVar[int]
     BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_SOURCE_FIELD_NUMBER: _ClassVar[int]
+    SERVED_NAME_FIELD_NUMBER: _ClassVar[int]
+    HOSTED_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    ENGINES_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     model: str
     vocab_size: int
     max_seq_len: int
@@ -430,7 +438,13 @@ class Description(_message.Message):
     eos_tokens: _containers.RepeatedScalarFieldContainer[int]
     block_size: int
     tokenizer: str
-    def __init__(self, model: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_seq_len: _Optional[int] = ..., max_request_tokens: _Optional[int] = ..., eos_tokens: _Optional[_Iterable[int]] = ..., block_size: _Optional[int] = ..., tokenizer: _Optional[str] = ...) -> None: ...
+    tokenizer_source: str
+    served_name: str
+    hosted: bool
+    tenant: str
+    engines: _containers.RepeatedScalarFieldContainer[str]
+    cache_salt: str
+    def __init__(self, model: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_seq_len: _Optional[int] = ..., max_request_tokens: _Optional[int] = ..., eos_tokens: _Optional[_Iterable[int]] = ..., block_size: _Optional[int] = ..., tokenizer: _Optional[str] = ..., tokenizer_source: _Optional[str] = ..., served_name: _Optional[str] = ..., hosted: bool = ..., tenant: _Optional[str] = ..., engines: _Optional[_Iterable[str]] = ..., cache_salt: _Optional[str] = ...) -> None: ...
 
 class SetBudgetRequest(_message.Message):
     __slots__ = ("bytes", "node")

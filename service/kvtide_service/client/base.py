@@ -101,6 +101,7 @@ class BaseClient(ABC):
         timeout: float | None = None,
         session: str | None = None,
         ends_session: bool = False,
+        request_id: str | None = None,
     ) -> Lease:
         """Wait for room on a rank. The lease ends `ttl` seconds after it was granted or last renewed.
 
@@ -116,6 +117,7 @@ class BaseClient(ABC):
                 ttl_s=ttl,
                 session=session,
                 ends_session=ends_session,
+                request_id=request_id,
             )
         return self._call("Admit", request, Lease.of, timeout)
 
@@ -208,9 +210,9 @@ class BaseClient(ABC):
         return self._call("Drain", pb.DrainRequest(node=node, undo=undo))
 
     @unary
-    def describe(self) -> pb.Description:
+    def describe(self, timeout: float = 30) -> pb.Description:
         """Return the served model and its limits."""
-        return self._call("Describe", pb.Empty())
+        return self._call("Describe", pb.Empty(), timeout=timeout)
 
     @unary
     def set_budget(self, size_bytes: int, *, node: str = "") -> pb.StatusResponse:

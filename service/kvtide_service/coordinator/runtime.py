@@ -36,8 +36,8 @@ from kvtide_service.limits import RESERVED_LOGPROB_TOKENS
 from kvtide_service.net.stream import Link
 from kvtide_service.net.wire import HostHello, RankHello
 from kvtide_service.settings.config import Settings
-from kvtide_service.settings.sizing import Model, absolute_model
-from kvtide_service.tokenizer_digest import tokenizer_digest
+from kvtide_service.settings.sizing import Model
+from kvtide_service.tokenizer_digest import absolute_model, tokenizer_digest
 
 log = logging.getLogger(__name__)
 

@@ -1,6 +1,5 @@
 """From the settings to a layout and a rank's config."""
 
-from pathlib import Path
 from typing import NamedTuple
 
 from kvtide.core.config import RankConfig, pool_bytes_for
@@ -14,12 +13,6 @@ class Model(NamedTuple):
     layout: Layout
     dtype: Dtype
     served: ModelInfo | None = None  # under --engine none, by the first engine
-
-
-def absolute_model(name: str) -> str:
-    """Return a name that means this model in any working folder, since ranks and callers each have their own."""
-    path = Path(name).expanduser()
-    return str(path.absolute()) if path.exists() else name
 
 
 def resolve_model(sizing: Sizing) -> Model:

@@ -123,8 +123,9 @@ class Intruder:
     def Describe(self):
         assert [field.name for field, _ in self.bob.describe().ListFields()] == [
             *("model", "vocab_size", "max_seq_len", "block_size", "tokenizer"),
-            "max_request_tokens",
+            *("tokenizer_source", "served_name", "hosted", "tenant", "max_request_tokens"),
         ]
+        assert self.bob.describe().tenant == "bob"
 
     def Status(self):
         with pytest.raises(Denied, match="operator"):

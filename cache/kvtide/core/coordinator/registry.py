@@ -200,6 +200,7 @@ class Registry:
         view.dp_rank = hello.dp_rank
         model.name = hello.served.name
         model.tokenizer = hello.served.tokenizer
+        model.tokenizer_source = hello.served.tokenizer_source
         engine = self.engines[index] = Engine(hello, model, view, ExternalRank(config, view.incarnation, now_s))
         place = f"process {hello.pid} of node {node[:8]}, at {hello.address!r}"
         self._log(LogLine("INFO", f"rank {index} is {place}, with a pool of {hello.pool_bytes:,} bytes"))

@@ -56,6 +56,7 @@ class ModelInfo(NamedTuple):
     paging: Paging
     device: str  # of its pool
     tokenizer: bytes = b""  # a digest of its vocabulary
+    tokenizer_source: str = ""  # the hub name or the path from which a frontend can load it
 
 
 # From a connector to its host tier, beside those in host.py. A store's eviction order counts from the tier's clock.

@@ -13,7 +13,7 @@ from kvtide_service.connectors.identity import Identity, settings_digest
 from kvtide_service.connectors.vllm.messages import Lane, Shard
 from kvtide_service.connectors.vllm.settings import Described
 from kvtide_service.net.stream import network_namespace
-from kvtide_service.tokenizer_digest import tokenizer_digest
+from kvtide_service.tokenizer_digest import absolute_model, tokenizer_digest
 
 # By the exact type of a group's manager: their subclasses keep or rewrite pages by rules of their own.
 KINDS: dict[str, Kind] = {
@@ -82,7 +82,8 @@ def plan_of(config: Any, cache: Any, managers: Sequence[Any], shards: list[Shard
     # Any block of the pool can serve any group. One of them is vLLM's null block.
     block_bytes = max(sum(stack.page_bytes for stack in every if stack.group == track.group) for track in tracks)
     tokenizer = b"" if model.skip_tokenizer_init else tokenizer_digest(model.tokenizer, model.tokenizer_revision)
-    served = ModelInfo(model.served_model_name, b"", paging, shards[0].device, tokenizer)
+    source = absolute_model(model.tokenizer) if tokenizer else ""
+    served = ModelInfo(model.served_model_name, b"", paging, shards[0].device, tokenizer, source)
     form = settings_digest(paging, list(stacks.items()))
     return Plan(served, tracks, lanes, (cache.num_blocks - 1) * block_bytes, form)
 

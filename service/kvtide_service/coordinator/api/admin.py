@@ -26,18 +26,27 @@ class AdminMethods:
         self._runtime = runtime
 
     async def Describe(self, request: pb.Empty, caller: Caller) -> pb.Description:
-        runtime, layout = self._runtime, self._runtime.model.footprint.layout
-        largest = runtime.model.ranks.largest
+        runtime, model = self._runtime, self._runtime.model
+        layout, largest = model.footprint.layout, model.ranks.largest
         hosted = runtime.known_rules.hosted if runtime.known_rules else None
-        return pb.Description(
-            model=runtime.model_path or runtime.model.name,
+        description = pb.Description(
+            model=runtime.model_path or model.name,
             vocab_size=layout.vocab_size,
             max_seq_len=layout.max_seq_len,
             max_request_tokens=min(layout.max_seq_len, largest.max_tokens) if largest else layout.max_seq_len,
             eos_tokens=hosted.eos_tokens if hosted else (),
             block_size=layout.block_size,
-            tokenizer=runtime.rules.tokenizer_identity if runtime.state == "serving" and runtime.known_rules else "",
+            tokenizer_source=runtime.model_path or model.tokenizer_source,
+            served_name=model.name,
+            hosted=runtime.settings.hosts_engine,
+            tenant=caller.tenant if runtime.settings.tokens_file else "",
         )
+        if runtime.state == "serving" and runtime.known_rules:
+            description.tokenizer = runtime.rules.tokenizer_identity
+            if not hosted:
+                description.engines.extend(sorted({rank.address for rank in model.ranks.all.values()}))
+                description.cache_salt = runtime.rules.scope(caller.tenant, pb.Prompt()).salt
+        return description
 
     async def Status(self, request: pb.Empty, caller: Caller) -> pb.StatusResponse:
         return status_of(self._runtime)

@@ -13,7 +13,7 @@ from grpc import StatusCode
 
 from kvtide.core.coordinator.request_state import RequestState
 from kvtide.core.coordinator.served_model import NO_LEASE
-from kvtide.core.protocol.lease import LEASE_TOKEN_PREFIX, lease_tag
+from kvtide.core.protocol.lease import LEASE_TOKEN, LEASE_TOKEN_PREFIX, lease_tag
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.errors import KVTideError, error_for, invalid
 from kvtide_service.coordinator.api.auth import Caller
@@ -91,7 +91,7 @@ class RequestMethods:
     async def Admit(self, request: pb.AdmitRequest, caller: Caller) -> pb.Lease:
         runtime = self._runtime
         call = Call(ResponseStream(), caller.tenant, lease_id=1 + secrets.randbelow(MAX_LEASE_ID))
-        call.request_id = LEASE_TOKEN_PREFIX + secrets.token_hex(12)
+        call.request_id = _with_token(request.request_id)
         within("sequences", request.sequences, 0, 1 if runtime.settings.hosts_engine else MAX_LEASE_SEQUENCES)
         within("ttl_s", request.ttl_s, 0, MAX_LEASE_S)
         within("priority", request.priority, -MAX_PRIORITY, MAX_PRIORITY)
@@ -262,6 +262,11 @@ class RequestMethods:
                 if cancelled := calls.pop(number, None):
                     self._runtime.cancel(cancelled)
                     stream.due.pop(cancelled, None)
+
+
+def _with_token(request_id: str) -> str:
+    check_name("request_id", request_id)
+    return request_id if LEASE_TOKEN.search(request_id) else request_id + LEASE_TOKEN_PREFIX + secrets.token_hex(12)
 
 
 def _response(due: dict[Call, None], calls: dict[int, Call], open_calls: OpenCalls) -> pb.MultiplexResponse:
