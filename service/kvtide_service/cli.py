@@ -9,13 +9,15 @@ import typer
 from kvtide.errors import InputError
 from kvtide_service.client.errors import KVTideError
 from kvtide_service.commands.generate import generate
+from kvtide_service.commands.imports import hide_torch
 from kvtide_service.commands.nodes import budget, drain
 from kvtide_service.commands.remote import with_client
 from kvtide_service.commands.show import plain
 from kvtide_service.commands.status import status, top
 from kvtide_service.logs import configure_logs
 from kvtide_service.settings.config import Settings, parse_size
-from kvtide_service.settings.flags import JsonFlag, with_settings
+from kvtide_service.settings.flags import JsonFlag, with_fields, with_settings
+from kvtide_service.settings.gateway import GatewaySettings
 from kvtide_service.settings.workloads import Planning, Simulation
 
 app = typer.Typer(help="A distributed KV cache for LLM serving.", add_completion=False, pretty_exceptions_enable=False)
@@ -30,6 +32,15 @@ def serve(settings: Settings) -> None:
     from kvtide_service.commands.serve import serve
 
     serve(settings)
+
+
+@app.command()
+@with_fields(GatewaySettings)
+def gateway(settings: GatewaySettings) -> None:
+    """Serve OpenAI's API over HTTP, in front of the service at ADDRESS."""
+    from kvtide_service.commands.gateway import gateway
+
+    gateway(settings)
 
 
 @app.command()
@@ -109,12 +120,6 @@ def main() -> None:
         if not hasattr(error, "format_message"):  # typer's usage errors, whose class has moved between versions
             raise
         _fail(error.format_message(), 2)
-
-
-def hide_torch() -> None:
-    """For a process that only reads a config. transformers would import torch for that, which doubles its time."""
-    sys.modules["torch"] = None  # type: ignore[assignment]
-    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # that torch is missing
 
 
 def _fail(message: str, code: int) -> None:

@@ -2,15 +2,37 @@
 
 import json
 import logging
+import time
 from datetime import UTC, datetime
 from typing import Literal
 
 LogFormat = Literal["text", "json"]
 
+WARNINGS_PER_S = 10
+WAIT_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+
 
 def fields(**values: object) -> dict[str, object]:
     """For a logger's `extra`."""
     return {"fields": values}
+
+
+class Warnings:
+    """Warnings that clients cause. They decide how many there are, so a flood is counted and not written."""
+
+    def __init__(self, log: logging.Logger) -> None:
+        self._log = log
+        self._second = self._warnings = self._skipped = 0
+
+    def warn(self, message: str, **facts: object) -> None:
+        if (second := int(time.monotonic())) != self._second:
+            self._second, self._warnings = second, 0
+        self._warnings += 1
+        if self._warnings > WARNINGS_PER_S:
+            self._skipped += 1
+        else:
+            self._log.warning(message, extra=fields(**facts, **({"skipped": self._skipped} if self._skipped else {})))
+            self._skipped = 0
 
 
 class _Text(logging.Formatter):

@@ -4,10 +4,13 @@ import os
 import signal
 import sys
 from collections.abc import Awaitable, Callable
+from contextlib import closing
 from typing import TypeVar
 
 from kvtide_service.cluster import RayFailed
+from kvtide_service.commands.child_gateway import ChildGateway
 from kvtide_service.commands.show import plain
+from kvtide_service.commands.signals import cancel_on_signals, stop_signals
 from kvtide_service.coordinator.server import Service, running_service
 from kvtide_service.logs import configure_logs
 from kvtide_service.settings.config import Settings
@@ -20,43 +23,33 @@ T = TypeVar("T")
 def serve(settings: Settings) -> None:
     async def until_stopped(service: Service) -> None:
         log.info("listening on %s", service.address)
+        gateway.start(service.gateway_address)
         try:
             await asyncio.shield(service.failed)
         except asyncio.CancelledError:
             log.info("draining, for up to %g s; a second signal stops at once", settings.drain_s)
-            await service.drain(settings.drain_s)
+            await asyncio.gather(service.drain(settings.drain_s), gateway.drain())
             if service.failed.done():
                 service.failed.result()
 
     configure_logs(settings.log_format)
     if settings.log_format == "json":
         os.environ["RAY_DISABLE_WORKER_LOG_PREFIX"] = "1"  # Ray forwards the actors' lines, which must stay JSON
-    with_service(settings, until_stopped)
+    with closing(ChildGateway(settings)) as gateway:
+        with_service(settings, until_stopped)
     log.info("stopped")
 
 
 def with_service(settings: Settings, work: Callable[[Service], Awaitable[T]]) -> T | None:
     """Run `work` beside the service. Ctrl-C, SIGTERM or SIGHUP cancels it, and then the result is None."""
-    signals = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
-        signals.append(signal.SIGHUP)
 
     async def main() -> T:
-        task = asyncio.current_task()
-        assert task
-
-        def stop(number: int) -> None:
-            """A terminal that closes may send SIGHUP twice, which is no order to stop at once."""
-            if number != signal.SIGHUP or not task.cancelling():
-                task.cancel()
-
         # Parts of the start block the loop, and only an exception can interrupt those.
-        for number in signals:
+        for number in stop_signals():
             signal.signal(number, signal.default_int_handler)
         try:
             async with running_service(settings) as service:
-                for number in signals:
-                    asyncio.get_running_loop().add_signal_handler(number, stop, number)
+                cancel_on_signals()
                 return await work(service)
         except RayFailed as error:
             print("kvtide:", plain(str(error)), file=sys.stderr, flush=True)

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import os
 import socket
 import time
 from collections.abc import AsyncIterator
@@ -14,7 +13,6 @@ import grpc
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from kvtide.errors import InputError
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.cluster import ray_session
 from kvtide_service.coordinator.api.admin import AdminMethods
@@ -27,9 +25,9 @@ from kvtide_service.coordinator.observe.health import Health, HttpProbes
 from kvtide_service.coordinator.observe.publishers import publishing
 from kvtide_service.coordinator.runtime import Runtime
 from kvtide_service.limits import DEFAULT_LEASE_S, MAX_CALLS_PER_TENANT, MAX_CONNECTIONS, message_bytes
-from kvtide_service.net.addresses import is_loopback, split_address
-from kvtide_service.net.credentials import read_ca, read_key_pair
-from kvtide_service.net.listeners import listen
+from kvtide_service.net.addresses import is_loopback, split_address, with_port
+from kvtide_service.net.credentials import TLS_IS_OFF, read_ca, read_key_pair
+from kvtide_service.net.listeners import listen_at
 from kvtide_service.settings.config import Settings
 from kvtide_service.settings.sizing import Model, rank_config, resolve_model, stated_pool_bytes
 from kvtide_service.vllm_engine.layout import vllm_model
@@ -61,6 +59,7 @@ class Service(NamedTuple):
     address: str
     runtime: Runtime
     failed: "asyncio.Future[None]"  # ends only if the service cannot go on
+    gateway_address: str  # with --gateway-listen, where that gateway calls: on loopback, and with no TLS
 
     async def drain(self, timeout_s: float) -> None:
         """Take no more requests, and give the open ones this long, and the disks what they have left behind."""
@@ -80,7 +79,7 @@ class Service(NamedTuple):
 async def running_service(settings: Settings) -> AsyncIterator[Service]:
     """The whole service, ready for requests. What is cheap to check is checked before anything slow starts."""
     tenants, tls = Tenants(settings.tokens_file), _tls(settings)
-    _listen("--listen", settings.listen).close()  # gRPC would find out too, but later, and would not say why
+    listen_at("--listen", settings.listen).close()  # gRPC would find out too, but later, and would not say why
     model = _hosted_model(settings) if settings.hosts_engine else None
     runtime = Runtime(settings, tenants.weights)
     if model:
@@ -88,8 +87,8 @@ async def running_service(settings: Settings) -> AsyncIterator[Service]:
         settings = settings.model_copy(update={"model": runtime.model_path})
     with ExitStack() as stack:
         if settings.metrics_listen:
-            listener = _listen("--metrics-listen", settings.metrics_listen)
-            log.info("metrics on http://%s/metrics", _with_port(settings.metrics_listen, listener.getsockname()[1]))
+            listener = listen_at("--metrics-listen", settings.metrics_listen)
+            log.info("metrics on http://%s/metrics", with_port(settings.metrics_listen, listener.getsockname()[1]))
             stack.enter_context(HttpProbes(runtime).serving(listener))
 
         def publish() -> None:
@@ -114,13 +113,14 @@ async def running_service(settings: Settings) -> AsyncIterator[Service]:
         session = stack.enter_context(ray_session(settings.ray_address))
         from kvtide_service.coordinator.cluster.fleet import Fleet  # imports Ray, which must be confined first
 
-        async with _grpc_server(runtime, Authorizer(tenants, runtime.request_log), tls) as address:
+        async with _grpc_server(runtime, Authorizer(tenants, runtime.request_log), tls) as (address, for_gateway):
             fleet = Fleet(settings, model, runtime, f"{socket.gethostname()}:{split_address(address)[1]}")
             watching = None
             try:
                 if model:
                     await session.guard(start())
-                yield Service(address, runtime, watching := asyncio.ensure_future(session.guard(run())))
+                watching = asyncio.ensure_future(session.guard(run()))
+                yield Service(address, runtime, watching, for_gateway)
             finally:
                 gc.unfreeze()  # Triton reports whatever of its own is never collected as a leak
                 runtime.state = "stopping"
@@ -133,7 +133,7 @@ async def running_service(settings: Settings) -> AsyncIterator[Service]:
 @asynccontextmanager
 async def _grpc_server(
     runtime: Runtime, authorizer: Authorizer, tls: grpc.ServerCredentials | None
-) -> AsyncIterator[str]:
+) -> AsyncIterator[tuple[str, str]]:
     services = [module.DESCRIPTOR.services_by_name.values()[0] for module in (pb, health_pb2, reflection_pb2)]
     names = [service.full_name for service in services]
     ours = RequestMethods(runtime), CacheMethods(runtime), HandoverMethods(runtime), AdminMethods(runtime)
@@ -144,9 +144,12 @@ async def _grpc_server(
     server = grpc.aio.server(handlers=handlers, options=list(options.items()))
     address = runtime.settings.listen
     port = server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
+    for_gateway = ""
+    if runtime.settings.gateway_listen:  # it knows neither the certificate's CA nor the name in it
+        for_gateway = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
     await server.start()
     try:
-        yield _with_port(address, port)
+        yield with_port(address, port), for_gateway
     finally:
         await server.stop(grace=0.2)
         # gRPC prints a traceback for each call whose task is still winding up when the loop closes.
@@ -172,19 +175,7 @@ def _hosted_model(settings: Settings) -> Model:
 def _tls(settings: Settings) -> grpc.ServerCredentials | None:
     if not (settings.tls_cert and settings.tls_key):
         if not is_loopback(settings.listen):
-            log.warning("TLS is off: whoever can read this traffic can take its tokens and prompts")
+            log.warning(TLS_IS_OFF)
         return None
     client_ca = read_ca(settings.tls_client_ca) if settings.tls_client_ca else None
     return grpc.ssl_server_credentials([read_key_pair(settings.tls_key, settings.tls_cert)], client_ca, bool(client_ca))
-
-
-def _listen(flag: str, address: str) -> socket.socket:
-    try:
-        return listen(split_address(address))
-    except OSError as error:
-        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "the host is not known"
-        raise InputError(f"cannot listen on {address}: {cause}. Set {flag} to another address.") from None
-
-
-def _with_port(address: str, port: int) -> str:
-    return f"{address.rpartition(':')[0]}:{port}"

@@ -9,27 +9,43 @@ from typing import Any
 
 import orjson
 
+from kvtide.core.protocol.lease import LEASE_TOKEN_PREFIX
 from kvtide_service.client.aio import AsyncClient
+from kvtide_service.gateway.callers import Caller
 from kvtide_service.gateway.errors import ApiError, bad_field
+from kvtide_service.limits import MAX_NAME_BYTES
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
-ID_PREFIXES = {CHAT: "chatcmpl-", COMPLETIONS: "cmpl-"}
+RESPONSES = "/v1/responses"
+# The inference paths, with what vLLM puts before a request's id on each. No other path reaches an engine.
+ID_PREFIXES = {CHAT: "chatcmpl-", COMPLETIONS: "cmpl-", RESPONSES: "resp_"}
 
 DEFAULT_TIMEOUT_S = 600.0  # that of OpenAI's client
-TIMEOUT_HEADERS = ("x-stainless-timeout", "x-stainless-read-timeout")
+MAX_TIMEOUT_S = 86_400.0
+TIMEOUT_HEADERS = "x-stainless-read-timeout", "x-stainless-timeout"  # of its clients for Python, and for the rest
+SESSION_HEADER = "x-session-id"
+
+Headers = Mapping[str, str]  # by lower-case name
 
 
 @dataclass(slots=True)
 class ApiRequest:
     path: str
-    body: dict[str, Any]  # `model` has been checked, and `kv_hints` read
-    kv: AsyncClient  # it has the caller's token
-    id: str  # of the response, and of the request in the service's logs: "chatcmpl-..." or "cmpl-..."
-    deadline_s: float  # on the monotonic clock
+    headers: Headers
+    body: dict[str, Any]  # without kv_hints, which only the gateway reads
+    size_bytes: int  # of the body as it came
+    caller: Caller
+    id: str  # of the response, and of the request in the logs. It ends in the token of its lease
+    timeout_s: float  # for how long the client waits for the first byte, and for each later one
+    deadline_s: float  # for the first byte, on the monotonic clock
     salt: str | None  # the caller's own cache_salt
     session: str | None
     session_ends: bool  # this request is the session's last
+
+    @property
+    def kv(self) -> AsyncClient:
+        return self.caller.kv
 
     @property
     def left_s(self) -> float:
@@ -38,3 +54,59 @@ class ApiRequest:
     @property
     def streams(self) -> bool:
         return bool(self.body.get("stream"))
+
+
+def new_request_id(path: str) -> str:
+    return ID_PREFIXES[path] + LEASE_TOKEN_PREFIX + secrets.token_hex(12)
+
+
+def read_request(path: str, headers: Headers, data: bytes | bytearray, caller: Caller, request_id: str) -> ApiRequest:
+    try:
+        body = orjson.loads(data)
+    except orjson.JSONDecodeError as error:
+        raise ApiError(400, f"the body is not valid JSON: {error}.") from None
+    if not isinstance(body, dict):
+        raise ApiError(400, "the body must be a JSON object.")
+    timeout_s = _timeout_s(headers)
+    return ApiRequest(
+        path=path,
+        headers=headers,
+        body=body,
+        size_bytes=len(data),
+        caller=caller,
+        id=request_id,
+        timeout_s=timeout_s,
+        deadline_s=time.monotonic() + timeout_s,
+        salt=_name("cache_salt", body.get("cache_salt")),
+        session=_name("session_id", body.get("session_id")) or _name("X-Session-ID", headers.get(SESSION_HEADER)),
+        session_ends=_ends_session(body.pop("kv_hints", None)),
+    )
+
+
+def _timeout_s(headers: Headers) -> float:
+    for name in TIMEOUT_HEADERS:
+        if name in headers:
+            try:
+                timeout_s = float(headers[name])
+            except ValueError:
+                timeout_s = math.nan
+            if not timeout_s >= 0:
+                raise ApiError(400, f"the header {name} must be a number of seconds.")
+            return min(timeout_s or 1, MAX_TIMEOUT_S)  # some clients round down to whole seconds
+    return DEFAULT_TIMEOUT_S
+
+
+def _name(field: str, value: object) -> str | None:
+    if value is None or (isinstance(value, str) and value.isprintable() and len(value.encode()) <= MAX_NAME_BYTES):
+        return value or None
+    raise bad_field(field, f"{field} must be printable text of up to {MAX_NAME_BYTES} bytes.")
+
+
+def _ends_session(hints: Any) -> bool:
+    """Read vLLM's envelope of hints. As there, an action that is not known is skipped."""
+    if hints is None:
+        return False
+    try:
+        return any(action["action_type"].endswith((".release", ".invalidate")) for action in hints["actions"])
+    except (TypeError, KeyError, AttributeError):
+        raise bad_field("kv_hints", 'kv_hints must be like {"actions": [{"action_type": "cpu.release"}]}.') from None

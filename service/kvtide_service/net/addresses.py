@@ -19,3 +19,7 @@ def is_loopback(address: str) -> bool:
         return host == "localhost" or ipaddress.ip_address(host).is_loopback
     except ValueError:
         return False
+
+
+def with_port(address: str, port: int) -> str:
+    return f"{address.rpartition(':')[0]}:{port}"

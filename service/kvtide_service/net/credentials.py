@@ -5,14 +5,29 @@ import ssl
 from pathlib import Path
 
 from kvtide.errors import InputError
+from kvtide_service.net.addresses import is_loopback
 from kvtide_service.settings.files import read_file
 
 MAX_TOKEN_CHARS = 1024
+TLS_IS_OFF = "TLS is off: whoever can read this traffic can take its tokens and prompts"
 
 
 def check_token(token: str, whose: str) -> None:
     if not re.fullmatch(rf"[!-~]{{1,{MAX_TOKEN_CHARS}}}", token):
         raise InputError(f"{whose} should be one word of up to {MAX_TOKEN_CHARS:,} printable ASCII characters.")
+
+
+def check_listener(
+    address: str, cert: Path | None, key: Path | None, client_ca: Path | None, allow_plaintext: bool
+) -> None:
+    """The rule for every port that takes tokens."""
+    if bool(cert) != bool(key) or (client_ca and not cert):
+        raise InputError("TLS needs both --tls-cert and --tls-key.")
+    if not (is_loopback(address) or cert or allow_plaintext):
+        raise InputError(
+            f"{address} is beyond loopback, where tokens and prompts would travel in clear text. "
+            "Set --tls-cert and --tls-key, or --allow-plaintext if something else encrypts the traffic."
+        )
 
 
 def read_ca(file: Path | str) -> bytes:

@@ -1,10 +1,14 @@
 """Accepting connections from peers that may never speak, or may come in floods."""
 
 import asyncio
+import os
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import NoReturn
+
+from kvtide.errors import InputError
+from kvtide_service.net.addresses import split_address
 
 HANDSHAKE_S = 5.0
 MAX_HANDSHAKES = 128
@@ -24,6 +28,15 @@ def listen(address: tuple[str, int] | str) -> socket.socket:
     sock = socket.create_server(address, family=family, backlog=256, dualstack_ipv6=both)
     sock.setblocking(False)
     return sock
+
+
+def listen_at(flag: str, address: str) -> socket.socket:
+    """Listen at the HOST:PORT that a flag names."""
+    try:
+        return listen(split_address(address))
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "the host is not known"
+        raise InputError(f"cannot listen on {address}: {cause}. Set {flag} to another address.") from None
 
 
 async def accept_connections(

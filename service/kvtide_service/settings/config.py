@@ -15,6 +15,7 @@ from kvtide_service.connectors.options import A_SOCKET_NAME, DEFAULT_SOCKET, SOC
 from kvtide_service.limits import MIN_DISK_BYTES
 from kvtide_service.logs import LogFormat
 from kvtide_service.net.addresses import DEFAULT_ADDRESS, is_loopback, split_address
+from kvtide_service.net.credentials import check_listener
 from kvtide_service.settings.files import read_yaml
 from kvtide_service.settings.quantities import A_SIZE, NumbersAsWritten, Size, Windows, check_count
 
@@ -99,6 +100,7 @@ class Settings(Sizing):
 
     model: str = Field("", description=Sizing.model_fields["model"].description)
     listen: str = Field(DEFAULT_ADDRESS, description="HOST:PORT for gRPC. Port 0 takes any free port.")
+    gateway_listen: str | None = Field(None, description="HOST:PORT for OpenAI's API: also run a `kvtide gateway`.")
     ray_address: str | None = Field(None, description="A Ray cluster to join. By default kvtide starts its own.")
     nodes: int = Field(0, ge=0, description="With --ray-address, wait until this many nodes with CPUs have joined.")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="cuda, cpu, or cuda if there is one.")
@@ -197,7 +199,9 @@ class Settings(Sizing):
             )
         return self
 
-    @field_validator("listen", "metrics_listen", "events_listen", "events_replay_listen", "events_connect")
+    @field_validator(
+        "listen", "gateway_listen", "metrics_listen", "events_listen", "events_replay_listen", "events_connect"
+    )
     @classmethod
     def _host_and_port(cls, address: str | None) -> str | None:
         if address is not None:
@@ -235,17 +239,10 @@ class Settings(Sizing):
 
     @model_validator(mode="after")
     def _safe_to_listen(self) -> Self:
-        if bool(self.tls_cert) != bool(self.tls_key) or (self.tls_client_ca and not self.tls_cert):
-            raise ValueError("TLS needs both --tls-cert and --tls-key.")
-        if is_loopback(self.listen):
-            return self
-        if not self.tokens_file:
-            raise ValueError(f"{self.listen} is beyond loopback, where anyone could call it. Set --tokens-file.")
-        if not (self.tls_cert or self.allow_plaintext):
-            raise ValueError(
-                f"{self.listen} is beyond loopback, where tokens and prompts would travel in clear text. "
-                "Set --tls-cert and --tls-key, or --allow-plaintext if something else encrypts the traffic."
-            )
+        for address in filter(None, (self.listen, self.gateway_listen)):
+            if not (is_loopback(address) or self.tokens_file):
+                raise ValueError(f"{address} is beyond loopback, where anyone could call it. Set --tokens-file.")
+            check_listener(address, self.tls_cert, self.tls_key, self.tls_client_ca, self.allow_plaintext)
         return self
 
 

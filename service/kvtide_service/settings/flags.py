@@ -38,6 +38,20 @@ def with_settings(kind: type[S]) -> Callable[[Callable[..., None]], Callable[...
     return decorate
 
 
+def with_fields(kind: Callable[..., object]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """As `with_settings`, for a dataclass whose fields are annotated for typer."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        added = signature(kind).parameters
+
+        def run(**arguments: Any) -> None:
+            command(kind(**{name: arguments.pop(name) for name in added}), **arguments)
+
+        return signed(run, command, added.values())
+
+    return decorate
+
+
 def signed(run: Callable[..., None], command: Callable[..., None], added: Iterable[Parameter]) -> Callable[..., None]:
     """Make `run` look like `command` to typer, without the first parameter and with these at the end."""
     own = list(signature(command).parameters.values())[1:]

@@ -108,7 +108,7 @@ def sized(path):
         return error
 print(*map(sized, sorted(Path({str(tmp_path)!r}).iterdir())), sep="\\n")
 """
-    hidden = "from kvtide_service.cli import hide_torch; hide_torch()"
+    hidden = "from kvtide_service.commands.imports import hide_torch; hide_torch()"
     without = subprocess.run([sys.executable, "-c", hidden + script], capture_output=True, text=True, check=True)
     with redirect_stdout(here := StringIO()):
         exec(script, {})

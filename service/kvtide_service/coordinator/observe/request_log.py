@@ -10,13 +10,11 @@ from kvtide.core.coordinator.request_state import RequestState
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.errors import KVTideError
 from kvtide_service.coordinator.api.streams import Call
-from kvtide_service.logs import fields
+from kvtide_service.logs import WAIT_BUCKETS_S, Warnings, fields
 
 log = logging.getLogger(__name__)
 
-WAIT_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 TOKEN_BUCKETS = tuple(1 << power for power in range(4, 21))
-WARNINGS_PER_S = 10
 DENIALS = ("unauthenticated", "permission_denied", "resource_exhausted")
 CONTROLS = ("invalidate", "prefetch", "offload", "export", "import", "retain")
 OUTCOMES = (
@@ -29,7 +27,7 @@ class RequestLog:
     def __init__(self, *, every_request: bool) -> None:
         self.registry = CollectorRegistry()
         self._every_request = every_request
-        self._second = self._warnings = self._skipped = 0
+        self._warnings = Warnings(log)
 
         def counters(name: str, text: str, label: str, values: tuple[str, ...]) -> dict[str, Counter]:
             """Each series exists from the start, or its first increase would be lost to a rate."""
@@ -95,7 +93,7 @@ class RequestLog:
         if usual:
             log.info("request ended", extra=fields(**facts))
         else:
-            self._warn("request failed", **facts)
+            self._warnings.warn("request failed", **facts)
 
     def controlled(self, method: str, size_bytes: int = 0) -> None:
         self._controls[method].inc()
@@ -104,15 +102,4 @@ class RequestLog:
 
     def denied(self, method: str, tenant: str | None, peer: str, error: KVTideError) -> None:
         self._denials[error.code.name.lower()].inc()
-        self._warn("call denied", method=method, tenant=tenant, peer=peer, cause=str(error))
-
-    def _warn(self, message: str, **facts: object) -> None:
-        """Clients decide how many of these there are, so a flood is counted and not written."""
-        if (second := int(time.monotonic())) != self._second:
-            self._second, self._warnings = second, 0
-        self._warnings += 1
-        if self._warnings > WARNINGS_PER_S:
-            self._skipped += 1
-        else:
-            log.warning(message, extra=fields(**facts, **({"skipped": self._skipped} if self._skipped else {})))
-            self._skipped = 0
+        self._warnings.warn("call denied", method=method, tenant=tenant, peer=peer, cause=str(error))

@@ -81,7 +81,8 @@ class Completion:
         self.choices = [Choice(i, len(prompt), options, vocabulary, eos) for i, prompt in enumerate(self._prompts)]
 
     def head(self, kind: str) -> Json:
-        return {"id": self._request.id, "object": kind, "created": int(time.time()), "model": self._description.model}
+        model = self._description.served_name
+        return {"id": self._request.id, "object": kind, "created": int(time.time()), "model": model}
 
     def usage(self) -> Json:
         return usage(self.choices, self.options.n)

@@ -1,0 +1,90 @@
+"""An engine behind a connector that computes nothing: it registers as a rank, and answers OpenAI's API as vLLM would.
+
+    python benchmarks/free_server.py SOCKET PORT [TOKENIZER]
+
+A stream has `max_tokens` chunks, each written by itself, and the body's `pause_ms` lies between them.
+"""
+
+import asyncio
+import os
+import sys
+import time
+from contextlib import asynccontextmanager, closing, suppress
+
+import orjson
+import uvloop
+from aiohttp import web
+
+from kvtide.core.protocol.connector import HEARTBEAT_S, Attach, EngineHello, EngineReport, Load, ModelInfo, Paging
+from kvtide_service.connectors.client import Client
+from kvtide_service.connectors.options import Options
+
+MODEL = "free"
+CONTEXT, BLOCK, PAGE_BYTES = 1 << 17, 16, 4096
+PAGING = Paging((("full", None, PAGE_BYTES),), BLOCK, "fp16", CONTEXT, 1 << 18)
+
+
+class FreeServer:
+    def __init__(self, socket, port, tokenizer="", pool_tokens=1 << 22):
+        self.address = f"http://127.0.0.1:{port}"
+        self.models = [{"id": MODEL, "object": "model", "parent": None}]
+        self._socket, self._port = socket, port
+        served = ModelInfo(MODEL, b"free", PAGING, "cpu", tokenizer_source=tokenizer)
+        self._hello = EngineHello(os.getpid(), served, self.address, 0, pool_tokens // BLOCK * PAGE_BYTES, 1024, port)
+
+    @asynccontextmanager
+    async def running(self):
+        app = web.Application(client_max_size=64 << 20)
+        app.add_routes([web.post("/v1/{path:.*}", self.complete), web.get("/{path:v1/models|health}", self._models)])
+        runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.01)
+        await runner.setup()
+        await web.TCPSite(runner, "127.0.0.1", self._port, backlog=1024).start()
+        with closing(Client(Options(self._socket), Attach((PAGE_BYTES,), self._hello.served, True))) as client:
+            client.post(lambda: self._report(client))
+            client.flush()
+            try:
+                yield
+            finally:
+                await runner.cleanup()
+
+    async def complete(self, request):
+        body = orjson.loads(await request.read())
+        chat = request.path.endswith("chat/completions")
+        choice = {"index": 0, "finish_reason": None} | ({"delta": {"content": " a"}} if chat else {"text": " a"})
+        answer = {"id": ("chatcmpl-" if chat else "cmpl-") + request.headers.get("X-Request-Id", "")}
+        answer |= {"object": "chunk", "created": int(time.time()), "model": MODEL, "choices": [choice]}
+        if not body.get("stream"):
+            return web.Response(body=orjson.dumps(answer), content_type="application/json")
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        event, due_s = b"data: %b\n\n" % orjson.dumps(answer), time.monotonic()
+        with suppress(ConnectionError):
+            await response.prepare(request)
+            for _ in range(body.get("max_tokens", 16)):
+                await response.write(event)
+                due_s += body.get("pause_ms", 0) / 1e3
+                await asyncio.sleep(max(0, due_s - time.monotonic()))
+            await response.write_eof(b"data: [DONE]\n\n")
+        return response
+
+    async def _models(self, request):
+        return web.json_response({"object": "list", "data": self.models})
+
+    async def _report(self, client):
+        """It reports no requests, so each lease counts in full until it is released."""
+        while True:
+            if session := client.session:
+                if not session.greeted:
+                    session.greeted = True
+                    session.send(self._hello)
+                self._hello = self._hello._replace(secret=session.key_context.key_state.secret)
+                session.send(EngineReport(Load(), [], [], {}, {}))
+            await asyncio.sleep(HEARTBEAT_S / 2)
+
+
+async def main(socket, port, tokenizer=""):
+    async with FreeServer(socket, int(port), tokenizer).running():
+        await asyncio.Future()
+
+
+if __name__ == "__main__":
+    uvloop.run(main(*sys.argv[1:]))

@@ -1,0 +1,47 @@
+"""Reading requests' bodies, within limits on their size, their time and their memory in all."""
+
+import asyncio
+from contextlib import AsyncExitStack
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from kvtide_service.gateway.errors import ApiError
+
+MAX_BODY_BYTES = 32 << 20
+MAX_OPEN_BYTES = 1 << 30  # in the bodies of all open requests
+BODY_S = 60.0
+
+
+class Bodies:
+    def __init__(self) -> None:
+        self._open_bytes = 0
+
+    async def read(self, http: web.Request, stack: AsyncExitStack) -> bytearray:
+        """Return a request's body, which counts against the limit until `stack` closes."""
+        if http.headers.get("Content-Encoding", "identity") != "identity":
+            raise ApiError(415, "the body must not be compressed.")
+        _check_size(http.content_length or 0)
+        data = bytearray()
+        stack.callback(self._forget, data)
+        try:
+            async with asyncio.timeout(BODY_S):
+                async for part in http.content.iter_any():
+                    _check_size(len(data) + len(part))
+                    if self._open_bytes + len(part) > MAX_OPEN_BYTES:
+                        raise ApiError(429, f"the gateway's open requests take {MAX_OPEN_BYTES:,} bytes. Try later.")
+                    data += part
+                    self._open_bytes += len(part)
+        except TimeoutError:
+            raise ApiError(408, f"the body has not arrived within {BODY_S:g} s.") from None
+        except (web.RequestPayloadError, HttpProcessingError):
+            raise ApiError(400, "the body's chunks are malformed.") from None
+        return data
+
+    def _forget(self, data: bytearray) -> None:
+        self._open_bytes -= len(data)
+
+
+def _check_size(size_bytes: int) -> None:
+    if size_bytes > MAX_BODY_BYTES:
+        raise ApiError(413, f"the body has more than {MAX_BODY_BYTES:,} bytes, which is the limit.")

@@ -1,0 +1,147 @@
+"""API keys. A key is a tenant's token, which only the service can verify."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from hashlib import sha256
+
+from grpc import StatusCode
+
+from kvtide.errors import InputError
+from kvtide_proto.v1 import coordinator_pb2 as pb
+from kvtide_service.client.aio import AsyncClient
+from kvtide_service.client.errors import DeadlineExceeded, Denied, Unavailable, error_for
+from kvtide_service.gateway.errors import ApiError
+from kvtide_service.net.addresses import is_loopback
+from kvtide_service.settings.gateway import GatewaySettings
+
+RECHECK_S = 1.0  # a request that comes this long after the last check of its key has the key checked again
+CHECK_TIMEOUT_S = 5.0
+LATELY_S = 3600.0  # for how long a key is served after its last check, while the service is down
+MAX_SALTS = 1024  # that are remembered for each caller
+
+NO_KEY = b""
+OPEN_TO_ALL = "the gateway listens beyond loopback, where anyone could call it. Start the service with --tokens-file."
+
+
+@dataclass(eq=False)
+class Caller:
+    """A tenant whose key the service has accepted."""
+
+    kv: AsyncClient  # it has the key as its token
+    digest: bytes = NO_KEY  # of the key
+    description: pb.Description = field(default_factory=pb.Description)  # the last of a service that could serve
+    checked_s: float = 0.0
+    verified_s: float = 0.0
+    service_is_up: bool = False  # at the last check
+    _lease_salts: dict[str, str] = field(default_factory=dict)  # by the caller's own salt, the oldest first
+
+    async def check(self) -> None:
+        """Ask the service whether it knows the key, and what it serves."""
+        self.checked_s = time.monotonic()
+        try:
+            description = await self.kv.describe(timeout=CHECK_TIMEOUT_S)
+            if not description.tokenizer:
+                raise error_for(StatusCode.UNAVAILABLE, "it is starting or draining")
+            if not (description.hosted or description.engines):
+                raise error_for(StatusCode.UNAVAILABLE, "no engine is a rank")
+        except (Unavailable, DeadlineExceeded) as error:
+            self.service_is_up = False
+            if not self.is_trusted:
+                raise ApiError(503, f"the service at {self.kv.address} is not ready: {error}.") from None
+        else:
+            self.description = description
+            self.verified_s = time.monotonic()
+            self.service_is_up = True
+
+    @property
+    def is_trusted(self) -> bool:
+        return bool(self.verified_s) and time.monotonic() - self.verified_s < LATELY_S
+
+    def remember_salt(self, own_salt: str | None, lease_salt: str) -> None:
+        if own_salt:
+            self._lease_salts[own_salt] = lease_salt
+            if len(self._lease_salts) > MAX_SALTS:
+                del self._lease_salts[next(iter(self._lease_salts))]
+
+    def salt_without_lease(self, own_salt: str | None) -> str:
+        """Return the salt that a lease would have. One that no lease has had is made up, within the tenant's keys."""
+        tenant_salt = self.description.cache_salt
+        if not (own_salt and tenant_salt):
+            return own_salt or tenant_salt  # the operator has no salt but its own
+        return self._lease_salts.get(own_salt) or tenant_salt + sha256(own_salt.encode()).hexdigest()[:32]
+
+
+class Callers:
+    """Keeps a client for each key that is valid, so there are no more of them than the service has tokens."""
+
+    def __init__(self, settings: GatewaySettings) -> None:
+        self._latest: Caller | None = None  # the last that was added
+        self._needs_keys = False
+        self._settings = settings
+        self._by_key: dict[bytes, Caller] = {}  # by digest, so that the time of a look-up says nothing about a key
+
+    async def authenticate(self, authorization: str) -> Caller:
+        """Return the caller that an Authorization header names. If the service has no tokens, all callers are one."""
+        scheme, _, key = authorization.partition(" ")
+        key = key.strip() if scheme.lower() == "bearer" and NO_KEY not in self._by_key else ""
+        digest = sha256(key.encode(errors="replace")).digest() if key else NO_KEY
+        try:
+            known = self._by_key.get(digest)
+            return await (self._check_if_due(known) if known else self._add(key, digest))
+        except Denied:
+            if authorization and known and digest == NO_KEY:  # the service has come back with tokens
+                return await self.authenticate(authorization)
+            raise _unknown_key(key) from None
+
+    async def anyone(self) -> Caller | None:
+        """Return some caller, by which to learn what is served. The gateway has no token of its own."""
+        with suppress(Denied):
+            if known := self._latest:
+                return await self._check_if_due(known)
+            if not self._needs_keys:
+                return await self._add("", NO_KEY)
+        self._needs_keys = True
+        return None
+
+    async def close(self) -> None:
+        for caller in list(self._by_key.values()):
+            await caller.kv.close()
+
+    async def _check_if_due(self, caller: Caller) -> Caller:
+        if time.monotonic() - caller.checked_s < RECHECK_S and caller.is_trusted:
+            return caller
+        try:
+            await caller.check()
+        except Denied:
+            self._by_key.pop(caller.digest, None)
+            self._latest = None
+            await caller.kv.close()
+            raise
+        self._check_exposure(caller)
+        return caller
+
+    async def _add(self, key: str, digest: bytes) -> Caller:
+        try:
+            caller = Caller(self._settings.client(key or None))
+        except InputError:  # no token looks like this
+            raise _unknown_key(key) from None
+        kept = None
+        try:
+            await caller.check()
+            self._check_exposure(caller)
+            caller.digest = digest if caller.description.tenant else NO_KEY
+            self._latest = kept = self._by_key.setdefault(caller.digest, caller)
+            return kept
+        finally:
+            if kept is not caller:
+                await caller.kv.close()
+
+    def _check_exposure(self, caller: Caller) -> None:
+        if not (caller.description.tenant or is_loopback(self._settings.listen)):
+            raise ApiError(503, OPEN_TO_ALL)
+
+
+def _unknown_key(key: str) -> ApiError:
+    message = "the service does not know this API key." if key else "send a tenant's token as the API key."
+    return ApiError(401, message, code="invalid_api_key")

@@ -1,0 +1,55 @@
+"""What a request asks of an engine, in the terms of a lease."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from kvtide_service.gateway.errors import bad_field
+from kvtide_service.gateway.request import COMPLETIONS, ApiRequest
+from kvtide_service.limits import MAX_LEASE_SEQUENCES
+
+UNKNOWN_PROMPT = [0]  # stands in for one that cannot be tokenized here. The engine reports its real length
+COMPLETION_TOKENS = 16  # the default max_tokens of a plain completion. A chat may fill the context
+LENGTH_FIELDS = "max_completion_tokens", "max_tokens", "max_output_tokens"
+
+# With these a caller could make an engine read or send another's KV, call another host, or outrun its lease.
+REFUSED_FIELDS = frozenset(
+    {"kv_transfer_params", "ec_transfer_params", "background"}
+    | {"bootstrap_host", "bootstrap_port", "bootstrap_room", "session_params"}
+    | {"data_parallel_rank", "routed_dp_rank", "disagg_prefill_dp_rank"}
+)
+
+
+class Choice(NamedTuple):
+    """What the `model` field has chosen."""
+
+    engines: Sequence[str]  # the addresses of those that have it
+    adapter: str | None = None
+
+
+class Demand(NamedTuple):
+    choice: Choice
+    tokens: Sequence[int]  # of the longest prompt
+    max_new_tokens: int
+    sequences: int
+
+
+def check_fields(body: dict[str, Any]) -> None:
+    """Refuse the fields that must not reach an engine. vLLM also takes them from `vllm_xargs`."""
+    for name in REFUSED_FIELDS.intersection(body):
+        if body[name] is not None and body[name] is not False:
+            raise bad_field(name, f"{name} is not accepted: kvtide decides where a request and its KV go.")
+    if isinstance(extra := body.get("vllm_xargs"), dict):
+        check_fields({name: extra[name] for name in REFUSED_FIELDS.intersection(extra)})
+
+
+def demand_of(request: ApiRequest, choice: Choice, prompts: Sequence[Sequence[int]]) -> Demand:
+    """A value that is out of range is not refused here. The engine does that, in its own words."""
+    body = request.body
+    tokens = max(prompts, key=len, default=UNKNOWN_PROMPT)
+    room = max(1, request.caller.description.max_seq_len - len(tokens))
+    asked = next((body[name] for name in LENGTH_FIELDS if isinstance(body.get(name), int)), None)
+    if asked is None:
+        asked = COMPLETION_TOKENS if request.path == COMPLETIONS and "max_tokens" not in body else room
+    choices = body["n"] if isinstance(body.get("n"), int) else 1
+    sequences = choices * max(1, len(prompts))
+    return Demand(choice, tokens, min(max(1, asked), room), min(max(1, sequences), MAX_LEASE_SEQUENCES))

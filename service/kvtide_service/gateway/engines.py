@@ -1,0 +1,95 @@
+"""The gateway's connections to vLLM and SGLang, and the models that each of them lists."""
+
+import asyncio
+import math
+import socket
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import aiohttp
+
+from kvtide_service.client.environment import read_token
+from kvtide_service.net.credentials import check_token
+
+IDLE_S = 4.0  # both engines close a connection that has been idle for 5 s
+CONNECT_S = 5.0
+PROBE_S = 5  # between TCP's probes of a silent engine. Three that go unanswered mean that its machine has gone
+LIST_S = 1.0  # for how long the engines' lists of models are used before they are read again
+LIST_TIMEOUT = aiohttp.ClientTimeout(total=5)
+
+
+class Model(NamedTuple):
+    name: str
+    parent: str | None = None  # set for a LoRA adapter
+
+    def is_called(self, name: str) -> bool:
+        """SGLang takes an adapter as `model:adapter`."""
+        return name == self.name or (bool(self.parent) and name == f"{self.parent}:{self.name}")
+
+
+class Engines:
+    def __init__(self, key_file: Path | None) -> None:
+        self.headers = {"Content-Type": "application/json"}  # for every call of an engine
+        if key_file:
+            check_token(key := (read_token(key_file) or "").strip(), f"the key in {key_file}")
+            self.headers["Authorization"] = f"Bearer {key}"
+        self.http = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_S, socket_factory=_probed_socket),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=("Accept-Encoding",),
+        )
+        self._models: dict[str, list[Model]] = {}  # by address, of the engines that have answered
+        self._listing: asyncio.Task[None] | None = None
+        self._listed_s = -math.inf
+
+    async def models(self, addresses: Sequence[str]) -> dict[str, list[Model]]:
+        """Return the models of each engine that answers."""
+        await asyncio.shield(self._list_soon(addresses))
+        return self._models
+
+    async def find(self, name: str, addresses: Sequence[str]) -> dict[str, Model]:
+        """Return the model of this name on each engine that has it. Only a name that is new waits for the engines."""
+        listing = self._list_soon(addresses)
+        if not self._having(name):
+            await asyncio.shield(listing)
+        return self._having(name)
+
+    async def close(self) -> None:
+        if self._listing:
+            self._listing.cancel()
+        await self.http.close()
+
+    def _having(self, name: str) -> dict[str, Model]:
+        return {address: one for address, models in self._models.items() for one in models if one.is_called(name)}
+
+    def _list_soon(self, addresses: Sequence[str]) -> "asyncio.Task[None]":
+        if self._listing is None or (self._listing.done() and time.monotonic() - self._listed_s > LIST_S):
+            self._listing = asyncio.create_task(self._list_all(list(addresses)))
+        return self._listing
+
+    async def _list_all(self, addresses: list[str]) -> None:
+        lists = await asyncio.gather(*map(self._list, addresses))
+        self._models = {address: models for address, models in zip(addresses, lists, strict=True) if models}
+        self._listed_s = time.monotonic()
+
+    async def _list(self, address: str) -> list[Model]:
+        with suppress(aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError):
+            async with self.http.get(url(address, "/v1/models"), headers=self.headers, timeout=LIST_TIMEOUT) as answer:
+                return [Model(str(card["id"]), card.get("parent")) for card in (await answer.json())["data"]]
+        return []
+
+
+def url(address: str, path: str) -> str:
+    return address.rstrip("/") + path
+
+
+def _probed_socket(address_info: Any) -> socket.socket:
+    sock = socket.socket(*address_info[:3])
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, PROBE_S)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, PROBE_S)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 3)
+    return sock

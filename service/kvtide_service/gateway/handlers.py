@@ -1,0 +1,201 @@
+"""The gateway's HTTP paths."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, aclosing, suppress
+from typing import Any
+
+import aiohttp
+import orjson
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from kvtide_service.client.errors import KVTideError
+from kvtide_service.gateway import hosted
+from kvtide_service.gateway.bodies import Bodies
+from kvtide_service.gateway.callers import Caller
+from kvtide_service.gateway.errors import ApiError, api_error
+from kvtide_service.gateway.gateway import Gateway, unknown_model
+from kvtide_service.gateway.observe import Outcome
+from kvtide_service.gateway.proxy import EVENT_STREAM, Answer, forward
+from kvtide_service.gateway.request import ID_PREFIXES, RESPONSES, ApiRequest, new_request_id, read_request
+from kvtide_service.logs import fields
+
+log = logging.getLogger(__name__)
+
+JSON = "application/json"
+STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # so that no proxy holds events back
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+
+class Handlers:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._bodies = Bodies()
+        self._started = int(time.time())
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            *(web.post(path, self._infer) for path in ID_PREFIXES),
+            web.get("/v1/models", _with_errors(self._models)),
+            web.get("/v1/models/{name:.+}", _with_errors(self._model)),
+            web.get("/health", _with_errors(self._health)),
+            web.get("/livez", self._alive),
+            web.get("/metrics", self._metrics),
+            web.route("*", "/{path:.*}", _with_errors(self._no_path)),
+        ]
+
+    async def _infer(self, http: web.Request) -> web.StreamResponse:
+        observer, began_s = self._gateway.observer, time.monotonic()
+        path = http.match_info.get_info()["path"]
+        outcome = Outcome(new_request_id(path))
+        headers = {"X-Request-Id": outcome.request_id}
+        stream = None
+        observer.began()
+        try:
+            async with AsyncExitStack() as stack:
+                caller = await self._caller(http)  # a stranger's body is never read
+                outcome.tenant = caller.description.tenant
+                data = await self._bodies.read(http, stack)
+                request = read_request(path, http.headers, data, caller, outcome.request_id)
+                answer = await self._answer(request, await stack.enter_async_context(AsyncExitStack()))
+                observer.first_byte(time.monotonic() - began_s)
+                headers["Content-Type"] = answer.content_type
+                if answer.rest is None:
+                    outcome.status = answer.status
+                    outcome.cause = "the engine has answered so"
+                    return web.Response(status=answer.status, body=answer.first, headers=headers)
+                stream = web.StreamResponse(status=answer.status, headers=headers | STREAM_HEADERS)
+                with suppress(_HungUp):
+                    await _relay(http, stream, answer.first, answer.rest)
+                    outcome.status = answer.status
+                return stream
+        except Exception as cause:
+            error = _as_api_error(cause, outcome.request_id)
+            outcome.status = error.status
+            outcome.cause = str(error)
+            return await _break_off(http, stream, error) if stream is not None else _error_response(error, headers)
+        finally:
+            observer.ended(outcome, time.monotonic() - began_s)
+
+    async def _answer(self, request: ApiRequest, stack: AsyncExitStack) -> Answer:
+        async with asyncio.timeout(request.left_s):
+            if request.caller.description.hosted:
+                return await self._hosted_answer(request, stack)
+            return await forward(self._gateway, request, stack)
+
+    async def _hosted_answer(self, request: ApiRequest, stack: AsyncExitStack) -> Answer:
+        if request.path == RESPONSES:
+            raise ApiError(404, f"{RESPONSES} needs an engine behind a connector. Use /v1/chat/completions.")
+        await self._gateway.choose(request)
+        description = request.caller.description
+        prompts = await self._gateway.prompts(description)
+        if not request.streams:
+            return Answer(200, JSON, orjson.dumps(await hosted.complete(request, prompts, description)))
+        chunks = await stack.enter_async_context(aclosing(hosted.stream(request, prompts, description)))
+        events = await stack.enter_async_context(aclosing(_events(chunks)))
+        return Answer(200, EVENT_STREAM, await anext(events), events)
+
+    async def _models(self, http: web.Request) -> web.Response:
+        return _json({"object": "list", "data": await self._cards(http)})
+
+    async def _model(self, http: web.Request) -> web.Response:
+        name = http.match_info["name"]
+        for card in await self._cards(http):
+            if card["id"] == name:
+                return _json(card)
+        raise unknown_model(name)
+
+    async def _cards(self, http: web.Request) -> list[dict[str, Any]]:
+        caller = await self._caller(http)
+        description = caller.description
+        common = {"object": "model", "created": self._started, "owned_by": "kvtide"}
+        # vLLM's own fields. Its benchmarks load their tokenizer from `root`.
+        common |= {"root": description.tokenizer_source or None, "max_model_len": description.max_seq_len}
+        return [{"id": model.name, "parent": model.parent} | common for model in await self._gateway.models(caller)]
+
+    async def _caller(self, http: web.Request) -> Caller:
+        return await self._gateway.callers.authenticate(http.headers.get("Authorization", ""))
+
+    async def _health(self, http: web.Request) -> web.Response:
+        await self._gateway.check_health()
+        return await self._alive(http)
+
+    async def _alive(self, http: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    async def _metrics(self, http: web.Request) -> web.Response:
+        metrics = generate_latest(self._gateway.observer.registry)
+        return web.Response(body=metrics, headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    async def _no_path(self, http: web.Request) -> web.Response:
+        raise ApiError(404, f"the gateway serves POST {', '.join(ID_PREFIXES)}, and GET /v1/models, /health, /metrics.")
+
+
+class _HungUp(Exception):
+    """The client has closed its connection, or has not read for too long."""
+
+
+async def _relay(http: web.Request, stream: web.StreamResponse, first: bytes, rest: AsyncIterator[bytes]) -> None:
+    """A write waits while the client's buffers are full, so a slow reader takes no more of the gateway's memory."""
+    try:
+        await stream.prepare(http)
+        await stream.write(first)
+        async for data in rest:
+            await stream.write(data)
+        await stream.write_eof()
+    except OSError:
+        if http.transport is None or http.transport.is_closing():
+            raise _HungUp from None
+        raise
+
+
+async def _events(chunks: AsyncIterator[Any]) -> AsyncGenerator[bytes, None]:
+    async for chunk in chunks:
+        yield _event(chunk)
+    yield b"data: [DONE]\n\n"
+
+
+def _event(value: object) -> bytes:
+    return b"data: %b\n\n" % orjson.dumps(value)
+
+
+async def _break_off(http: web.Request, stream: web.StreamResponse, error: ApiError) -> web.StreamResponse:
+    """End a stream with an error event and with no last chunk, so that no client takes it for a whole answer."""
+    with suppress(OSError):
+        await stream.write(b"\n\n" + _event(error.body))
+    if http.transport:
+        http.transport.close()
+    return stream
+
+
+def _as_api_error(error: Exception, request_id: str = "") -> ApiError:
+    if isinstance(error, ApiError | KVTideError):
+        return api_error(error)
+    if isinstance(error, TimeoutError):
+        return ApiError(504, "the request ran out of time.")
+    if isinstance(error, aiohttp.ClientError):
+        return ApiError(502, "the engine failed in the middle of its answer.")
+    log.error("a request has met a fault in the gateway", exc_info=error, extra=fields(request_id=request_id))
+    return ApiError(500, "the gateway has failed. See its log.")
+
+
+def _with_errors(handler: Handler) -> Handler:
+    async def handle(http: web.Request) -> web.StreamResponse:
+        try:
+            return await handler(http)
+        except Exception as error:
+            return _error_response(_as_api_error(error), {})
+
+    return handle
+
+
+def _error_response(error: ApiError, headers: dict[str, str]) -> web.Response:
+    return _json(error.body, error.status, headers | error.headers)
+
+
+def _json(value: object, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
+    return web.Response(status=status, body=orjson.dumps(value), headers=(headers or {}) | {"Content-Type": JSON})

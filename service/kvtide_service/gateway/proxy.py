@@ -1,0 +1,75 @@
+"""Passing a request on to vLLM or SGLang, and to another engine if that one fails before its first byte."""
+
+import re
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack
+from typing import NamedTuple
+
+import aiohttp
+
+from kvtide.errors import first_line
+from kvtide_service.gateway.engines import CONNECT_S, url
+from kvtide_service.gateway.errors import ApiError
+from kvtide_service.gateway.gateway import Gateway
+from kvtide_service.gateway.request import SESSION_HEADER, ApiRequest
+from kvtide_service.gateway.routing import Route
+
+MAX_ATTEMPTS = 3  # a request that kills engines must not go round all of them
+PASSED_HEADERS = SESSION_HEADER, "traceparent", "tracestate"
+EVENT_STREAM = "text/event-stream"
+# An engine sends a stream's 200 before it runs the request, and then reports its own failure as the first event.
+SERVER_ERROR_EVENT = re.compile(rb'data: \{"error":[^\n]*"code": ?5\d\d\b')
+KEY_REFUSED = "the engine refuses the gateway's key. Put its --api-key into the gateway's --engine-key-file."
+
+
+class Answer(NamedTuple):
+    status: int
+    content_type: str
+    first: bytes  # the whole body, or the start of a stream
+    rest: AsyncIterator[bytes] | None = None  # of a stream
+
+
+async def forward(gateway: Gateway, request: ApiRequest, stack: AsyncExitStack) -> Answer:
+    """Return once an engine has begun to answer. The lease and the connection are kept until `stack` closes."""
+    demand = await gateway.demand(request)
+    tried: list[str] = []
+    while True:
+        route = await stack.enter_async_context(gateway.router.route(request, demand, tried))
+        tried.append(route.address)
+        is_last = len(tried) == MAX_ATTEMPTS
+        try:
+            answer = await _call(gateway, request, route, stack)
+        except aiohttp.ClientError as error:
+            gateway.observer.engine_failed(request.id, route.address, first_line(error))
+            if is_last:
+                raise ApiError(502, "no engine could be reached. See the gateway's log.") from None
+        else:
+            if not _is_failure(answer):
+                return answer
+            gateway.observer.engine_failed(request.id, route.address, f"an error under status {answer.status}")
+            if is_last or set(tried).issuperset(demand.choice.engines):
+                return answer
+        await stack.aclose()
+
+
+async def _call(gateway: Gateway, request: ApiRequest, route: Route, stack: AsyncExitStack) -> Answer:
+    passed = {name: value for name in PASSED_HEADERS if (value := request.headers.get(name)) and value.isprintable()}
+    call = gateway.engines.http.post(
+        url(route.address, request.path),
+        data=route.body,
+        headers=passed | gateway.engines.headers | route.headers,
+        allow_redirects=False,
+        timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_S, sock_read=request.timeout_s),
+    )
+    response = await stack.enter_async_context(call)
+    if response.status == 401:
+        raise ApiError(502, KEY_REFUSED)
+    content_type = response.headers.get("Content-Type", "application/json")
+    if content_type.startswith(EVENT_STREAM):
+        return Answer(response.status, content_type, await response.content.readany(), response.content.iter_any())
+    return Answer(response.status, content_type, await response.read())
+
+
+def _is_failure(answer: Answer) -> bool:
+    """A 404 counts, since another engine may have the adapter that this one has just unloaded."""
+    return answer.status >= 500 or answer.status == 404 or bool(SERVER_ERROR_EVENT.match(answer.first))

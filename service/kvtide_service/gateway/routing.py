@@ -1,0 +1,123 @@
+"""Taking a lease for a request, and saying how its engine is to be called. It knows no HTTP library."""
+
+import asyncio
+import random
+import time
+from collections.abc import AsyncIterator, Collection, Coroutine
+from contextlib import asynccontextmanager, suppress
+from typing import NamedTuple
+
+import orjson
+
+from kvtide_service.client.aio import AsyncClient
+from kvtide_service.client.errors import KVTideError, NotFound, Unavailable
+from kvtide_service.client.results import Lease
+from kvtide_service.gateway.demand import Demand
+from kvtide_service.gateway.errors import ApiError
+from kvtide_service.gateway.observe import Observer
+from kvtide_service.gateway.request import ID_PREFIXES, ApiRequest
+
+RENEWALS_PER_TERM = 3
+RELEASE_S = 2.0  # that a gateway which stops waits for its last releases
+NO_ADDRESS = "the engine has not said where it is called. Set `address` in its connector's options."
+
+
+class Route(NamedTuple):
+    address: str  # of the engine, such as http://10.0.0.7:8000
+    headers: dict[str, str]  # that the gateway sets
+    body: bytes
+
+
+class Router:
+    def __init__(self, observer: Observer) -> None:
+        self._observer = observer
+        self._releases: set[asyncio.Task[None]] = set()
+
+    @asynccontextmanager
+    async def route(self, request: ApiRequest, demand: Demand, failed: Collection[str] = ()) -> AsyncIterator[Route]:
+        """Wait for a lease, and keep it until the block ends. The `failed` engines are used only if no other is left.
+
+        A request goes without a lease, and under the same salt, if the service is down or offers an engine that will
+        not do. The engine reports it all the same, so later leases count it.
+        """
+        engines = demand.choice.engines
+        usable = [address for address in engines if address not in failed] or engines
+        lease = await self._admit(request, demand)
+        # An engine that has come since the caller's last check is not listed yet.
+        unlisted = lease and not demand.choice.adapter and lease.address not in engines
+        if lease and (lease.address in usable or unlisted):
+            renewing = asyncio.create_task(_renew(request.kv, lease))
+            try:
+                yield _route(request, lease.address, lease.cache_salt, lease.dp_rank)
+            finally:
+                renewing.cancel()
+                self._in_background(_release(request.kv, lease))
+            return
+        if lease:
+            self._in_background(_release(request.kv, lease))
+        self._observer.without_lease("other_engine" if lease else "service_down")
+        yield _route(request, random.choice(usable), request.caller.salt_without_lease(request.salt), None)
+
+    async def close(self) -> None:
+        if self._releases:
+            await asyncio.wait(self._releases, timeout=RELEASE_S)
+
+    async def _admit(self, request: ApiRequest, demand: Demand) -> Lease | None:
+        if not request.caller.service_is_up:
+            return None
+        began_s = time.monotonic()
+        try:
+            lease = await request.kv.admit(
+                demand.tokens,
+                demand.max_new_tokens,
+                salt=request.salt,
+                adapter=demand.choice.adapter,
+                sequences=demand.sequences,
+                timeout=request.left_s,
+                session=request.session,
+                ends_session=request.session_ends,
+                request_id=request.id,
+            )
+        except Unavailable:
+            return None
+        self._observer.admitted(time.monotonic() - began_s)
+        request.caller.remember_salt(request.salt, lease.cache_salt)
+        return lease
+
+    def _in_background(self, release: Coroutine[None, None, None]) -> None:
+        """No answer waits for a release, and a request that is cancelled does not cancel it."""
+        task = asyncio.create_task(release)
+        self._releases.add(task)
+        task.add_done_callback(self._releases.discard)
+
+
+def _route(request: ApiRequest, address: str, salt: str, dp_rank: int | None) -> Route:
+    """Both engines end up answering with the request's id, though each reads it from another place."""
+    if not address:
+        raise ApiError(503, NO_ADDRESS)
+    headers = {"x-request-id": request.id.removeprefix(ID_PREFIXES[request.path])}
+    if dp_rank is not None:
+        headers["x-data-parallel-rank"] = str(dp_rank)
+    try:
+        body = orjson.dumps(request.body | {"cache_salt": salt or None, "request_id": request.id, "rid": request.id})
+    except orjson.JSONEncodeError:
+        raise ApiError(400, "the body is nested too deeply.") from None
+    return Route(address, headers, body)
+
+
+async def _renew(kv: AsyncClient, lease: Lease) -> None:
+    """The request goes on even if its lease is lost."""
+    interval_s = lease.expires_in_s / RENEWALS_PER_TERM
+    while True:
+        await asyncio.sleep(interval_s)
+        try:
+            await kv.renew(lease)
+        except NotFound:
+            return
+        except KVTideError:
+            continue
+
+
+async def _release(kv: AsyncClient, lease: Lease) -> None:
+    with suppress(KVTideError):  # then it expires
+        await kv.release(lease)

@@ -1,0 +1,63 @@
+"""The settings of `kvtide gateway`. Each field is also its flag."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kvtide.errors import InputError
+from kvtide_service.client import environment
+from kvtide_service.client.aio import AsyncClient
+from kvtide_service.logs import LogFormat
+from kvtide_service.net.addresses import DEFAULT_ADDRESS, split_address
+from kvtide_service.net.credentials import check_listener
+
+
+def _flag(name: str, text: str, variable: str = "", **options: Any) -> Any:
+    envvar = variable or f"KVTIDE_GATEWAY_{name.upper().replace('-', '_')}"
+    return typer.Option(f"--{name}", envvar=envvar, help=text, **options)
+
+
+@dataclass(frozen=True)
+class GatewaySettings:
+    address: Annotated[str, typer.Argument(envvar=environment.ADDRESS, help="The service's.")] = DEFAULT_ADDRESS
+    listen: Annotated[str, _flag("listen", "HOST:PORT. Port 0 takes any free port.")] = "127.0.0.1:8080"
+    tls_cert: Annotated[Path | None, _flag("tls-cert", "The gateway's certificate chain, as PEM.")] = None
+    tls_key: Annotated[Path | None, _flag("tls-key", "Its private key, as PEM.")] = None
+    tls_client_ca: Annotated[Path | None, _flag("tls-client-ca", "Demand a client certificate from this CA.")] = None
+    tls_ca: Annotated[
+        Path | None, _flag("tls-ca", "Call the service with TLS, and trust this CA.", environment.TLS_CA)
+    ] = None
+    client_cert: Annotated[
+        Path | None, _flag("client-cert", "For mutual TLS with the service.", environment.CLIENT_CERT)
+    ] = None
+    client_key: Annotated[Path | None, _flag("client-key", "Its private key.", environment.CLIENT_KEY)] = None
+    allow_plaintext: Annotated[
+        bool, _flag("allow-plaintext", "Take and send keys beyond loopback without TLS.", environment.ALLOW_PLAINTEXT)
+    ] = False
+    engine_key_file: Annotated[Path | None, _flag("engine-key-file", "A file with the engines' --api-key.")] = None
+    tokenizer: Annotated[str, _flag("tokenizer", "A Hugging Face name or a folder. By default the service's.")] = ""
+    chat_template: Annotated[Path | None, _flag("chat-template", "A Jinja file. By default the tokenizer's.")] = None
+    drain_s: Annotated[float, _flag("drain-s", "Seconds that open requests get after a signal.", min=0)] = 30
+    log_format: Annotated[LogFormat, _flag("log-format", "Or json, one object on each line.")] = "text"
+    log_requests: Annotated[bool, _flag("log-requests", "Log every request, not only those that fail.")] = False
+
+    def __post_init__(self) -> None:
+        for name, address in ("--listen", self.listen), ("the service's address", self.address):
+            try:
+                split_address(address)
+            except ValueError as error:
+                raise InputError(f"{name} cannot be {address!r}: {error}.") from None
+        check_listener(self.listen, self.tls_cert, self.tls_key, self.tls_client_ca, self.allow_plaintext)
+
+    def client(self, token: str | None) -> AsyncClient:
+        """Return a client of the service. It has this token or none, whatever the gateway's environment holds."""
+        return AsyncClient(
+            self.address,
+            token=token,
+            tls_ca=self.tls_ca,
+            tls_cert=self.client_cert,
+            tls_key=self.client_key,
+            allow_plaintext=self.allow_plaintext,
+        )
