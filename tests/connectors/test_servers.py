@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import openai
 import psutil
 import pytest
-from benchmarks.peers.vllm_server import OWN_PROCESS, SMOLLM2, Server, free_port
+from benchmarks.peers.vllm_server import OWN_PROCESS, SMOLLM2, Server, call, free_port
 
 from connectors.service import ROOT, host_pid, serve_engines, settled, socket_name, stopped
 from gateway.bodies import CHATS, PLAIN, TEMPLATES
@@ -47,7 +47,7 @@ def site():
 
 
 def start_kvtide(site):
-    site.served = site.stack.enter_context(serve_engines(site.socket))
+    site.served = site.stack.enter_context(serve_engines(site.socket, "--log-requests"))
     until(lambda: len(site.served.client.status().ranks) == 2, 120)
 
 
@@ -79,6 +79,13 @@ def test_the_same_tokens_come_cold_after_a_reset_from_a_second_instance_and_afte
     site.second = site.stack.enter_context(Server(site.socket)).wait_ready()
     assert site.second.generate(question("tangerine"), NEW_TOKENS) == (tokens, CACHED)
     until(lambda: site.served.client.status().cache.hit_tokens["host"] == 3 * CACHED)
+
+
+def test_a_timestamp_is_logged_as_a_prefix_break_under_the_session_of_the_header(site):
+    for time in 1, 2:
+        body = {"prompt": [5, 6, 7, time, *range(1000, 1400)], "max_tokens": 1}
+        call(f"{site.first.address}/v1/completions", body, {"X-Session-ID": "task"}).close()
+    until(lambda: 'session="task" prompt_tokens=404 parted_at=3 exact=true lost_tokens=400' in site.served.log)
 
 
 def test_corrupt_bytes_in_the_host_tier_would_change_the_tokens(site):

@@ -26,7 +26,9 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def served(model):
     port = free_port(2)
-    with serve_engines(socket_name(), "--events-listen", f"127.0.0.1:{port}") as served:
+    with serve_engines(
+        socket_name(), "--events-listen", f"127.0.0.1:{port}", "--metrics-listen", "127.0.0.1:0"
+    ) as served:
         served.events = f"tcp://127.0.0.1:{port}"
         with modelless.Engine(model, served.socket):
             served.client.wait_ready(timeout=60)

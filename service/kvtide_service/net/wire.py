@@ -50,6 +50,7 @@ MESSAGES: dict[int, type] = {
     7: connector.Paging,
     8: connector.ModelInfo,
     9: connector.Load,
+    10: connector.Hint,
     # From the coordinator to a rank.
     16: rank.Offer,
     17: rank.Backlog,

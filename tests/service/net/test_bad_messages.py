@@ -20,6 +20,7 @@ from kvtide.core.protocol.connector import (
     Claim,
     EngineHello,
     EngineReport,
+    Hint,
     Load,
     ModelInfo,
     Paging,
@@ -52,6 +53,7 @@ HELLO = EngineHello(1, SERVED, "http://here", 0, 100 * PAGE, 8)
 REQUEST = new_request(1, np.arange(2 * BLOCK + 1, dtype=np.uint32), 5, bytes(32), BLOCK, reuse=True)
 KEYS = REQUEST.keys
 LAST_ASK = 1 << 61
+HINTS = Hint("retain", "a", 9.0), Hint("invalidate", "a"), Hint("invalidate")
 
 
 def pair(value):
@@ -71,7 +73,7 @@ SESSION = [
         LOAD, [RequestStarted(REQUEST, "", "", 16, 16, 0)], [Change(True, KEYS)], {"poet": bytes(32)}, {"steps": 1}
     ),
     Complete(2),
-    EngineReport(LOAD, [RequestFinished(1, 3, True, [b"k" * 32])], [Change(False, KEYS)], {}, {}),
+    EngineReport(LOAD, [RequestFinished(1, 3, True, [b"k" * 32], HINTS)], [Change(False, KEYS)], {}, {}),
     Unpin(0, 0),
 ]
 STRANGE = [None, True, -1, 0, 3, 1 << 27, 1 << 47, (1 << 63) - 1, 1 << 63, 0.5, "", "state", b"", b"k" * 33, [], (), {}]

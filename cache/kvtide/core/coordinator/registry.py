@@ -12,6 +12,7 @@ import numpy as np
 
 from kvtide.core.config import RankConfig
 from kvtide.core.coordinator.cluster import RankView
+from kvtide.core.coordinator.engine_hints import EngineHints
 from kvtide.core.coordinator.external_rank import ExternalRank
 from kvtide.core.coordinator.outputs import LogLine, Message, Outbox, PromptSeen, TiersReset
 from kvtide.core.coordinator.request_state import Hit, RequestState
@@ -56,6 +57,7 @@ class Registry:
         self.refused: dict[Link, tuple[connector.EngineHello, str]] = {}  # with the cause
         self._core = core
         self._outbox = outbox
+        self._hints = EngineHints(core.cache_ops.retention)
         self._by_link: dict[Link, Engine] = {}
         self._without_address: set[Engine] = set()  # they have no address, and are not alone
         self._review_at_s = 0.0
@@ -251,7 +253,7 @@ class Registry:
             if isinstance(event, connector.RequestStarted):
                 self._request_started(engine, event, now_s)
             else:
-                self._request_finished(engine, event)
+                self._request_finished(engine, event, now_s)
         engine.rank.engine_report(report, now_s)
         self._rank_report(engine, now_s, report.changes)
 
@@ -272,14 +274,16 @@ class Registry:
         hit = Hit(event.device_tokens, event.host_tokens, 0, max(elsewhere, default=0), event.failed_tokens)
         weights = engine.view.model_key or b"", model.adapters.get(event.adapter, b"")
         scope = Scope(core.epochs.tenant_of(request.label), event.salt, event.adapter, *weights)
-        entry = engine.requests[request.handle] = RequestState(request, now_s, scope=scope, hit=hit)
+        entry = engine.requests[request.handle] = RequestState(
+            request, now_s, scope=scope, session=event.session, hit=hit
+        )
         model.resize_eviction(now_s)
         model.hit_stats.begin(entry, now_s)
         model.hit_stats.started(entry)
         model.hit_stats.prefilled(entry)
         self._outbox.keys(PromptSeen(entry))
 
-    def _request_finished(self, engine: Engine, event: connector.RequestFinished) -> None:
+    def _request_finished(self, engine: Engine, event: connector.RequestFinished, now_s: float) -> None:
         """Tell the host tier in which order to evict the request's blocks."""
         entry = engine.requests.pop(event.handle, None)
         if entry is None or entry.hit.access is None:
@@ -290,6 +294,8 @@ class Registry:
             bonus = entry.hit.access.eviction_bonus
             order = bonus.evict_order(0, 0, len(keys), event.generated)
             self._outbox.send(engine.view.node.name, connector.Touch(keys, order, bonus.known_blocks, bonus.clock))
+        if event.hints:
+            self._hints.apply(engine.model, entry, event.hints, keys, now_s)
 
 
 def _follow_weights(model: ServedModel) -> None:

@@ -232,6 +232,9 @@ class RequestState:
     def set_pause(self, *, pause: bool) -> None:
         self.pause = pause
 
+    def session_ended(self) -> None:
+        self.ends_session = True
+
     def wait_again(self) -> None:
         self.state = "paused" if self.pause else "waiting"
         self.rank = None

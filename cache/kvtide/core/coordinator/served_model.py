@@ -160,11 +160,11 @@ class ServedModel:
             self._leases_and_paused.remove(handle)
             self._wait(entry)
 
-    def end_session(self, tenant: str, session: str) -> None:
-        """Note that no further turn of this session will come."""
+    def end_session(self, tenant: str, session: str, salt: str | None = None) -> None:
+        """Note that no further turn of this session will come. With `salt`, a session of another salt is left alone."""
         for entry in self.entries.values():
-            if (entry.scope.tenant, entry.session) == (tenant, session):
-                entry.ends_session = True
+            if (entry.scope.tenant, entry.session) == (tenant, session) and salt in (None, entry.scope.salt):
+                entry.session_ended()
 
     def best_hit(self, keys: list[Key]) -> tuple[RankView | None, int]:
         """Return the rank that can load the most of a prompt, from the nearest tier if several can, and its tokens."""

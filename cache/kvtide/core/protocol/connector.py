@@ -5,7 +5,7 @@ Such an engine talks only to its node's host tier, which passes on what is meant
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from kvtide.core.pages.arrays import NO_INTS, Ints
 from kvtide.core.pages.keys import Key
@@ -141,6 +141,15 @@ class RequestStarted(NamedTuple):
     device_tokens: int
     host_tokens: int
     failed_tokens: int  # the hit that a failed load cost it
+    session: str = ""  # the client's name for its conversation
+
+
+class Hint(NamedTuple):
+    """What a request asks for its own blocks, or for those that an earlier request has retained under a name."""
+
+    action: Literal["retain", "release", "invalidate"]
+    name: str = ""  # to invalidate with none means the request's own
+    ttl_s: float = 0.0  # of a retain
 
 
 class RequestFinished(NamedTuple):
@@ -150,6 +159,7 @@ class RequestFinished(NamedTuple):
     generated: int
     could_stop: bool  # a token could have stopped it, and nobody cancelled it
     keys: list[Key]  # of the blocks beyond its prompt's
+    hints: tuple[Hint, ...] = ()
 
 
 class EngineReport(NamedTuple):

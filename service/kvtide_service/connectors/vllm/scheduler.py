@@ -23,6 +23,7 @@ from kvtide_service.connectors.client import Client
 from kvtide_service.connectors.options import Options
 from kvtide_service.connectors.session import HOLD_S
 from kvtide_service.connectors.vllm.device import Device
+from kvtide_service.connectors.vllm.hints import hints_of, session_of
 from kvtide_service.connectors.vllm.hooks import EngineHooks
 from kvtide_service.connectors.vllm.keys import RequestKeys
 from kvtide_service.connectors.vllm.layout import plan_of
@@ -190,7 +191,7 @@ class SchedulerSide:
             _, generated, _, exact, _ = sequence.load()
             could_stop = not exact and request.status.name in ("FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED")
             keys = sequence.keys[request.num_prompt_tokens // self._size :] if sequence.shared else []
-            finished = RequestFinished(sequence.handle, generated, could_stop, keys)
+            finished = RequestFinished(sequence.handle, generated, could_stop, keys, hints_of(request))
             self._reporter.finished.append((time.monotonic(), finished))
 
     def _follow_weights(self, parameters: Key | None) -> None:
@@ -261,4 +262,6 @@ class SchedulerSide:
             keys = sequence.keys[:blocks] if sequence.shared else []
             asked = Request(sequence.handle, tokens, sequence.max_tokens, sequence.root, keys, label=sequence.label)
             hits = sequence.device_tokens, sequence.host_tokens, sequence.failed_tokens
-            self._reporter.started.append(RequestStarted(asked, sequence.scope.salt, sequence.scope.adapter, *hits))
+            self._reporter.started.append(
+                RequestStarted(asked, sequence.scope.salt, sequence.scope.adapter, *hits, session=session_of(request))
+            )

@@ -65,6 +65,7 @@ class RequestLog:
             facts = fields(
                 request_id=call.request_id if call else None,
                 tenant=entry.scope.tenant,
+                session=entry.session,
                 prompt_tokens=len(entry.request.tokens),
                 parted_at=found.token,
                 exact=found.exact,
