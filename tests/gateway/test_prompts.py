@@ -113,6 +113,6 @@ def test_the_event_loop_runs_while_a_long_request_is_tokenized(prompts, monkeypa
 
     async def main():
         asyncio.get_running_loop().call_soon(loop_ran.set)
-        return await prompts.tokens(SimpleNamespace(path=CHAT, body={}, kv="ann", salt=None, size_bytes=100_000))
+        return await prompts.tokens(SimpleNamespace(path=CHAT, body={}, caller="ann", salt=None, size_bytes=100_000))
 
     assert asyncio.run(main())

@@ -16,6 +16,7 @@ from kvtide_service.gateway.request import CHAT, COMPLETIONS, ApiRequest
 from kvtide_service.gateway.responses import as_chat
 from kvtide_service.gateway.vocabulary import Vocabulary
 
+INLINE_BYTES = 2048  # a body this short takes under a millisecond, and a thread would add to that
 THREADS = 4
 MAX_PROMPTS = 1024  # in one request
 
@@ -49,7 +50,9 @@ class Prompts:
 
     async def tokens(self, request: ApiRequest) -> list[Tokens]:
         """Return the tokens of each of the request's prompts. A long request does not hold up the event loop."""
-        arguments = request.path, request.body, (request.kv, request.salt)
+        arguments = request.path, request.body, (request.caller, request.salt)
+        if request.size_bytes <= INLINE_BYTES:
+            return self.tokenize(*arguments)
         return await asyncio.get_running_loop().run_in_executor(_threads, self.tokenize, *arguments)
 
     def tokenize(self, path: str, body: Mapping[str, Any], owner: Hashable) -> list[Tokens]:
