@@ -59,6 +59,8 @@ class Completion:
         if len(tokens) * options.n > MAX_CHOICES:
             raise bad_field("n", f"n asks for {len(tokens) * options.n:,} choices, and the limit is {MAX_CHOICES:,}.")
         for prompt in tokens:
+            if not prompt:
+                raise bad_field("prompt", "prompt has no tokens, and needs at least one.")
             if len(prompt) + (options.most_tokens or 1) > description.max_seq_len:
                 asked = f"{len(prompt):,} tokens, and with max_tokens {len(prompt) + (options.most_tokens or 1):,}"
                 raise too_long(request.path, asked, description.max_seq_len)
