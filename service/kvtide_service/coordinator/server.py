@@ -25,8 +25,8 @@ from kvtide_service.coordinator.observe.health import Health, HttpProbes
 from kvtide_service.coordinator.observe.publishers import publishing
 from kvtide_service.coordinator.runtime import Runtime
 from kvtide_service.limits import DEFAULT_LEASE_S, MAX_CALLS_PER_TENANT, MAX_CONNECTIONS, message_bytes
-from kvtide_service.net.addresses import is_loopback, split_address, with_port
-from kvtide_service.net.credentials import TLS_IS_OFF, read_ca, read_key_pair
+from kvtide_service.net.addresses import split_address, with_port
+from kvtide_service.net.credentials import grpc_server_tls
 from kvtide_service.net.listeners import listen_at
 from kvtide_service.settings.config import Settings
 from kvtide_service.settings.sizing import Model, rank_config, resolve_model, stated_pool_bytes
@@ -78,7 +78,10 @@ class Service(NamedTuple):
 @asynccontextmanager
 async def running_service(settings: Settings) -> AsyncIterator[Service]:
     """The whole service, ready for requests. What is cheap to check is checked before anything slow starts."""
-    tenants, tls = Tenants(settings.tokens_file), _tls(settings)
+    tenants, tls = (
+        Tenants(settings.tokens_file),
+        grpc_server_tls(settings.listen, settings.tls_cert, settings.tls_key, settings.tls_client_ca),
+    )
     listen_at("--listen", settings.listen).close()  # gRPC would find out too, but later, and would not say why
     model = _hosted_model(settings) if settings.hosts_engine else None
     runtime = Runtime(settings, tenants.weights)
@@ -170,12 +173,3 @@ def _hosted_model(settings: Settings) -> Model:
         *(layout.block_size, f"{layout.max_seq_len:,}", settings.policy),
     )
     return model
-
-
-def _tls(settings: Settings) -> grpc.ServerCredentials | None:
-    if not (settings.tls_cert and settings.tls_key):
-        if not is_loopback(settings.listen):
-            log.warning(TLS_IS_OFF)
-        return None
-    client_ca = read_ca(settings.tls_client_ca) if settings.tls_client_ca else None
-    return grpc.ssl_server_credentials([read_key_pair(settings.tls_key, settings.tls_cert)], client_ca, bool(client_ca))

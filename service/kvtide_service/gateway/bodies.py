@@ -1,12 +1,14 @@
 """Reading requests' bodies, within limits on their size, their time and their memory in all."""
 
 import asyncio
+from collections.abc import AsyncIterable
 from contextlib import AsyncExitStack
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from kvtide_service.gateway.errors import ApiError
+from kvtide_service.gateway.request import Headers
 
 MAX_BODY_BYTES = 32 << 20
 MAX_OPEN_BYTES = 1 << 30  # in the bodies of all open requests
@@ -17,16 +19,16 @@ class Bodies:
     def __init__(self) -> None:
         self._open_bytes = 0
 
-    async def read(self, http: web.Request, stack: AsyncExitStack) -> bytearray:
+    async def read(self, headers: Headers, parts: AsyncIterable[bytes], stack: AsyncExitStack) -> bytearray:
         """Return a request's body, which counts against the limit until `stack` closes."""
-        if http.headers.get("Content-Encoding", "identity") != "identity":
+        if headers.get("content-encoding", "identity") != "identity":
             raise ApiError(415, "the body must not be compressed.")
-        _check_size(http.content_length or 0)
+        _check_size(int(headers.get("content-length", 0)))
         data = bytearray()
         stack.callback(self._forget, data)
         try:
             async with asyncio.timeout(BODY_S):
-                async for part in http.content.iter_any():
+                async for part in parts:
                     _check_size(len(data) + len(part))
                     if self._open_bytes + len(part) > MAX_OPEN_BYTES:
                         raise ApiError(429, f"the gateway's open requests take {MAX_OPEN_BYTES:,} bytes. Try later.")

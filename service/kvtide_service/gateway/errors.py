@@ -1,10 +1,15 @@
 """How a request fails, in the form that OpenAI's clients read."""
 
+import logging
 from typing import Any
 
+import aiohttp
 from grpc import StatusCode
 
 from kvtide_service.client.errors import KVTideError
+from kvtide_service.logs import fields
+
+log = logging.getLogger(__name__)
 
 RETRY_AFTER_S = 1
 
@@ -48,8 +53,15 @@ def bad_field(name: str, message: str) -> ApiError:
     return ApiError(400, message, param=name)
 
 
-def api_error(error: ApiError | KVTideError) -> ApiError:
-    """Return what the caller is told. A handler may let an error of the gRPC client pass, and it ends up here."""
+def as_api_error(error: Exception, request_id: str = "") -> ApiError:
+    """Return what the caller is told. A handler may let any error pass, and it ends up here."""
     if isinstance(error, ApiError):
         return error
-    return ApiError(_STATUSES.get(error.code, 500), str(error))
+    if isinstance(error, KVTideError):
+        return ApiError(_STATUSES.get(error.code, 500), str(error))
+    if isinstance(error, TimeoutError):
+        return ApiError(504, "the request ran out of time.")
+    if isinstance(error, aiohttp.ClientError):
+        return ApiError(502, "the engine failed in the middle of its answer.")
+    log.error("a request has met a fault in the gateway", exc_info=error, extra=fields(request_id=request_id))
+    return ApiError(500, "the gateway has failed. See its log.")

@@ -2,11 +2,14 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Sequence
+from typing import Any
 
 from kvtide.errors import InputError
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.errors import KVTideError
+from kvtide_service.gateway.bodies import Bodies
 from kvtide_service.gateway.callers import Caller, Callers
 from kvtide_service.gateway.demand import Choice, Demand, check_fields, demand_of
 from kvtide_service.gateway.engines import Engines, Model
@@ -29,6 +32,8 @@ class Gateway:
         self._chat_template = _read_template(settings)
         self._keyless = settings.client(None)  # for the service's health
         self._loading: tuple[tuple[str, str, int], asyncio.Task[Prompts | None]] | None = None
+        self._started = int(time.time())
+        self.bodies = Bodies()
         self.observer = Observer(every_request=settings.log_requests)
         self.callers = Callers(settings)
         self.router = Router(self.observer)
@@ -63,6 +68,14 @@ class Gateway:
         if not (by_engine := await self.engines.models(description.engines)):
             raise ApiError(503, "no engine answers at its address. If they have an --api-key, set --engine-key-file.")
         return list(dict.fromkeys(model for models in by_engine.values() for model in models))
+
+    async def cards(self, caller: Caller) -> list[dict[str, Any]]:
+        """Return the models as /v1/models lists them."""
+        description = caller.description
+        common = {"object": "model", "created": self._started, "owned_by": "kvtide"}
+        # vLLM's own fields. Its benchmarks load their tokenizer from `root`.
+        common |= {"root": description.tokenizer_source or None, "max_model_len": description.max_seq_len}
+        return [{"id": model.name, "parent": model.parent} | common for model in await self.models(caller)]
 
     async def choose(self, request: ApiRequest) -> Choice:
         """Find the request's `model`. Without one it gets the served model, as in vLLM."""

@@ -1,29 +1,22 @@
 """The gateway's HTTP paths."""
 
 import asyncio
-import logging
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, aclosing, suppress
 from typing import Any
 
-import aiohttp
 import orjson
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from kvtide_service.client.errors import KVTideError
 from kvtide_service.gateway import hosted
-from kvtide_service.gateway.bodies import Bodies
 from kvtide_service.gateway.callers import Caller
-from kvtide_service.gateway.errors import ApiError, api_error
+from kvtide_service.gateway.errors import ApiError, as_api_error
 from kvtide_service.gateway.gateway import Gateway, unknown_model
 from kvtide_service.gateway.observe import Outcome
 from kvtide_service.gateway.proxy import EVENT_STREAM, Answer, forward
 from kvtide_service.gateway.request import ID_PREFIXES, RESPONSES, ApiRequest, new_request_id, read_request
-from kvtide_service.logs import fields
-
-log = logging.getLogger(__name__)
 
 JSON = "application/json"
 STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # so that no proxy holds events back
@@ -34,18 +27,21 @@ Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 class Handlers:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
-        self._bodies = Bodies()
-        self._started = int(time.time())
 
-    def routes(self) -> list[web.RouteDef]:
+    def routes(self, with_metrics: bool) -> list[web.RouteDef]:
         return [
             *(web.post(path, self._infer) for path in ID_PREFIXES),
             web.get("/v1/models", _with_errors(self._models)),
             web.get("/v1/models/{name:.+}", _with_errors(self._model)),
+            *(route for route in self.probe_routes() if with_metrics or route.path != "/metrics"),
+            web.route("*", "/{path:.*}", _with_errors(self._no_path)),
+        ]
+
+    def probe_routes(self) -> list[web.RouteDef]:
+        return [
             web.get("/health", _with_errors(self._health)),
             web.get("/livez", self._alive),
             web.get("/metrics", self._metrics),
-            web.route("*", "/{path:.*}", _with_errors(self._no_path)),
         ]
 
     async def _infer(self, http: web.Request) -> web.StreamResponse:
@@ -59,7 +55,7 @@ class Handlers:
             async with AsyncExitStack() as stack:
                 caller = await self._caller(http)  # a stranger's body is never read
                 outcome.tenant = caller.description.tenant
-                data = await self._bodies.read(http, stack)
+                data = await self._gateway.bodies.read(http.headers, http.content.iter_any(), stack)
                 request = read_request(path, http.headers, data, caller, outcome.request_id)
                 answer = await self._answer(request, await stack.enter_async_context(AsyncExitStack()))
                 observer.first_byte(time.monotonic() - began_s)
@@ -74,7 +70,7 @@ class Handlers:
                     outcome.status = answer.status
                 return stream
         except Exception as cause:
-            error = _as_api_error(cause, outcome.request_id)
+            error = as_api_error(cause, outcome.request_id)
             outcome.status = error.status
             outcome.cause = str(error)
             return await _break_off(http, stream, error) if stream is not None else _error_response(error, headers)
@@ -100,22 +96,14 @@ class Handlers:
         return Answer(200, EVENT_STREAM, await anext(events), events)
 
     async def _models(self, http: web.Request) -> web.Response:
-        return _json({"object": "list", "data": await self._cards(http)})
+        return _json({"object": "list", "data": await self._gateway.cards(await self._caller(http))})
 
     async def _model(self, http: web.Request) -> web.Response:
         name = http.match_info["name"]
-        for card in await self._cards(http):
+        for card in await self._gateway.cards(await self._caller(http)):
             if card["id"] == name:
                 return _json(card)
         raise unknown_model(name)
-
-    async def _cards(self, http: web.Request) -> list[dict[str, Any]]:
-        caller = await self._caller(http)
-        description = caller.description
-        common = {"object": "model", "created": self._started, "owned_by": "kvtide"}
-        # vLLM's own fields. Its benchmarks load their tokenizer from `root`.
-        common |= {"root": description.tokenizer_source or None, "max_model_len": description.max_seq_len}
-        return [{"id": model.name, "parent": model.parent} | common for model in await self._gateway.models(caller)]
 
     async def _caller(self, http: web.Request) -> Caller:
         return await self._gateway.callers.authenticate(http.headers.get("Authorization", ""))
@@ -132,7 +120,7 @@ class Handlers:
         return web.Response(body=metrics, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def _no_path(self, http: web.Request) -> web.Response:
-        raise ApiError(404, f"the gateway serves POST {', '.join(ID_PREFIXES)}, and GET /v1/models, /health, /metrics.")
+        raise ApiError(404, f"the gateway serves POST {', '.join(ID_PREFIXES)}, and GET /v1/models and /health.")
 
 
 class _HungUp(Exception):
@@ -172,23 +160,12 @@ async def _break_off(http: web.Request, stream: web.StreamResponse, error: ApiEr
     return stream
 
 
-def _as_api_error(error: Exception, request_id: str = "") -> ApiError:
-    if isinstance(error, ApiError | KVTideError):
-        return api_error(error)
-    if isinstance(error, TimeoutError):
-        return ApiError(504, "the request ran out of time.")
-    if isinstance(error, aiohttp.ClientError):
-        return ApiError(502, "the engine failed in the middle of its answer.")
-    log.error("a request has met a fault in the gateway", exc_info=error, extra=fields(request_id=request_id))
-    return ApiError(500, "the gateway has failed. See its log.")
-
-
 def _with_errors(handler: Handler) -> Handler:
     async def handle(http: web.Request) -> web.StreamResponse:
         try:
             return await handler(http)
         except Exception as error:
-            return _error_response(_as_api_error(error), {})
+            return _error_response(as_api_error(error), {})
 
     return handle
 

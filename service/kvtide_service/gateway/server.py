@@ -5,7 +5,8 @@ import logging
 import resource
 import socket
 import ssl
-from contextlib import aclosing, suppress
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager, suppress
 
 from aiohttp import web
 
@@ -14,6 +15,7 @@ from kvtide_service.gateway.gateway import Gateway
 from kvtide_service.gateway.handlers import Handlers
 from kvtide_service.net.addresses import is_loopback, with_port
 from kvtide_service.net.credentials import TLS_IS_OFF, read_ca, read_key_pair
+from kvtide_service.net.listeners import listen_at
 from kvtide_service.settings.gateway import GatewaySettings
 
 log = logging.getLogger(__name__)
@@ -33,9 +35,9 @@ async def serve_http(settings: GatewaySettings, listener: socket.socket) -> None
     # Each connection inherits this. The kernel then also finds a client whose machine has gone.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * STALLED_READER_S))
     logging.getLogger("aiohttp.server").disabled = True  # it logs each malformed request with its bytes, keys included
-    async with aclosing(Gateway(settings)) as gateway:
+    async with aclosing(Gateway(settings)) as gateway, probe_server(gateway, settings.metrics_listen):
         app = web.Application()
-        app.add_routes(Handlers(gateway).routes())
+        app.add_routes(Handlers(gateway).routes(with_metrics=not settings.metrics_listen))
         runner = web.AppRunner(
             app,
             handler_cancellation=True,  # a client that hangs up frees its room
@@ -57,6 +59,23 @@ async def serve_http(settings: GatewaySettings, listener: socket.socket) -> None
             await asyncio.Future()
         finally:
             await runner.cleanup()
+
+
+@asynccontextmanager
+async def probe_server(gateway: Gateway, address: str | None) -> AsyncIterator[None]:
+    """Serve health and metrics at an address of their own, if there is one, for callers that have no certificate."""
+    app = web.Application()
+    app.add_routes(Handlers(gateway).probe_routes())
+    runner = web.AppRunner(app, shutdown_timeout=0.01, keepalive_timeout=IDLE_S, access_log=None)
+    await runner.setup()
+    try:
+        if address:
+            listener = listen_at("--metrics-listen", address)
+            await web.SockSite(runner, listener).start()
+            log.info("the gateway's metrics are on http://%s", with_port(address, listener.getsockname()[1]))
+        yield
+    finally:
+        await runner.cleanup()
 
 
 def _tls(settings: GatewaySettings) -> ssl.SSLContext | None:

@@ -1,12 +1,17 @@
 """What clients and the service both know about tokens and certificates."""
 
+import logging
 import re
 import ssl
 from pathlib import Path
 
+import grpc
+
 from kvtide.errors import InputError
 from kvtide_service.net.addresses import is_loopback
 from kvtide_service.settings.files import read_file
+
+log = logging.getLogger(__name__)
 
 MAX_TOKEN_CHARS = 1024
 TLS_IS_OFF = "TLS is off: whoever can read this traffic can take its tokens and prompts"
@@ -28,6 +33,17 @@ def check_listener(
             f"{address} is beyond loopback, where tokens and prompts would travel in clear text. "
             "Set --tls-cert and --tls-key, or --allow-plaintext if something else encrypts the traffic."
         )
+
+
+def grpc_server_tls(
+    address: str, cert: Path | None, key: Path | None, client_ca: Path | None
+) -> grpc.ServerCredentials | None:
+    if not (cert and key):
+        if not is_loopback(address):
+            log.warning(TLS_IS_OFF)
+        return None
+    clients = read_ca(client_ca) if client_ca else None
+    return grpc.ssl_server_credentials([read_key_pair(key, cert)], clients, bool(clients))
 
 
 def read_ca(file: Path | str) -> bytes:

@@ -23,6 +23,9 @@ def _flag(name: str, text: str, variable: str = "", **options: Any) -> Any:
 class GatewaySettings:
     address: Annotated[str, typer.Argument(envvar=environment.ADDRESS, help="The service's.")] = DEFAULT_ADDRESS
     listen: Annotated[str, _flag("listen", "HOST:PORT. Port 0 takes any free port.")] = "127.0.0.1:8080"
+    metrics_listen: Annotated[
+        str | None, _flag("metrics-listen", "HOST:PORT for /metrics, in place of --listen, and for /health. No TLS.")
+    ] = None
     tls_cert: Annotated[Path | None, _flag("tls-cert", "The gateway's certificate chain, as PEM.")] = None
     tls_key: Annotated[Path | None, _flag("tls-key", "Its private key, as PEM.")] = None
     tls_client_ca: Annotated[Path | None, _flag("tls-client-ca", "Demand a client certificate from this CA.")] = None
@@ -44,7 +47,10 @@ class GatewaySettings:
     log_requests: Annotated[bool, _flag("log-requests", "Log every request, not only those that fail.")] = False
 
     def __post_init__(self) -> None:
-        for name, address in ("--listen", self.listen), ("the service's address", self.address):
+        addresses = {"--listen": self.listen, "the service's address": self.address}
+        if self.metrics_listen is not None:
+            addresses["--metrics-listen"] = self.metrics_listen
+        for name, address in addresses.items():
             try:
                 split_address(address)
             except ValueError as error:

@@ -127,3 +127,11 @@ def test_a_log_line_has_the_responses_id_and_nothing_that_the_client_wrote(secre
     answer = create(model="free", prompt="tide", extra_body={"cache_salt": "pepper"})
     (facts,) = until(lambda: [record.fields for record in caplog.records if record.message == "request ended"])
     assert facts | {"elapsed_s": 0} == {"request_id": answer.id, "tenant": "ann", "status": 200, "elapsed_s": 0}
+
+
+def test_metrics_can_have_a_port_of_their_own(start):
+    front, probes = start(metrics_listen=f"127.0.0.1:{(port := free_port())}"), Front(f"http://127.0.0.1:{port}")
+    with probes.http:
+        until(probes.healthy)
+        assert probes.metric("open_requests") == 0
+        assert front.http.get("/metrics").status_code == probes.http.get("/v1/models").status_code == 404
