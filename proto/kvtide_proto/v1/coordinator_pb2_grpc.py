@@ -164,7 +164,7 @@ class CoordinatorServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Admit(self, request, context):
-        """Waits for room on a rank, and sets it aside for as long as the lease is renewed.
+        """Waits for room on a rank, and sets it aside for as long as the lease is renewed. The call's deadline bounds the wait.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

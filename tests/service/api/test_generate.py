@@ -325,3 +325,9 @@ def test_status_as_json_has_every_tier_and_the_budget_with_its_terms(kv, served)
     assert (node["host"]["total"], node["disk"]["total"]) == (4 << 20, 0)
     assert node["host_budget"]["bytes"] == node["host_budget"]["terms"][node["host_budget"]["bound_by"]] == 4 << 20
     assert "bound by host_size" in served.log
+
+
+def test_the_deadline_of_admit_does_not_shorten_its_lease(client_of):
+    lease = client_of("ann").admit([1], 1, ttl=300, timeout=60)
+    client_of("ann").release(lease)
+    assert lease.expires_in_s > 60

@@ -96,12 +96,14 @@ class RequestMethods:
         within("ttl_s", request.ttl_s, 0, MAX_LEASE_S)
         within("priority", request.priority, -MAX_PRIORITY, MAX_PRIORITY)
         check_name("session", request.session)
+        left_s = caller.context.time_remaining()
         scope = runtime.rules.scope(caller.tenant, request.prompt)
         asked = runtime.rules.request(next(runtime.core.handles), scope, request.prompt, request.max_new_tokens)
         entry = RequestState(
             asked,
             call.arrival_s,
             request.priority,
+            deadline_s=math.inf if left_s is None else call.arrival_s + left_s,
             lease_ttl_s=request.ttl_s or DEFAULT_LEASE_S,
             scope=scope,
             lease_tag=lease_tag(call.request_id, scope.salt),
