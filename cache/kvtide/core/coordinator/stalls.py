@@ -62,13 +62,18 @@ class StallBreaker:
         """Whether a new request is at least as large as an earlier one that is being passed, and so cannot start."""
         if not self.passed or entry.started or entry.lease or entry in self.passed:
             return False
-        return any(
-            len(entry.request.tokens) >= len(other.request.tokens)
-            and entry.request.left >= other.request.left
-            and bool(entry.lease_ttl_s) == bool(other.lease_ttl_s)
-            for other in self.passed
-            if other.suspended_on is None and other.pinned_rank is None and other.order < entry.order
-        )
+        tokens, left = len(entry.request.tokens), entry.request.left
+        for other in self.passed:  # a review asks this of the whole queue, so the cheap comparisons come first
+            if (
+                tokens >= len(other.request.tokens)
+                and left >= other.request.left
+                and bool(entry.lease_ttl_s) == bool(other.lease_ttl_s)
+                and other.suspended_on is None
+                and other.pinned_rank is None
+                and other.order < entry.order
+            ):
+                return True
+        return False
 
     def blocked(self, entry: RequestState, now_s: float) -> float:
         """Note that the first request in line has found no room. Returns for how long that has been so."""
