@@ -16,13 +16,13 @@ from kvtide.core.protocol.epochs import BY_SALT, PLAIN, Epochs, Scope
 from kvtide.core.protocol.host import Complete, HostReport, HostState, KeyState, PrepareStore, ReleaseSuspended, Stage
 from kvtide.core.protocol.rank import Offer, Outcome, RankReport, RankState
 from kvtide.core.protocol.request import new_request, with_generated
-from kvtide.sim import io
+from kvtide.sim import faults
 from simulated import BLOCK, LAYOUT, Sim, tokens
 
 
 @pytest.fixture
 def sim(monkeypatch):
-    monkeypatch.setattr(io, "SPOILS", 0)
+    monkeypatch.setattr(faults, "SPOILS", 0)
     return Sim(256, 256, cluster={"disk_bytes": 1 << 20})
 
 
