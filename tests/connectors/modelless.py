@@ -247,7 +247,8 @@ class Engine(core.EngineCore):
     def add(self, prompt, new_tokens=1, meaning="", **options):
         """`meaning` is whatever else should decide its KV, such as an adapter's weights."""
         sampling = SamplingParams(max_tokens=new_tokens, ignore_eos=True, **options.pop("sampling", {}))
-        request = Request(next(self._names), list(prompt), sampling, None, block_hasher=self._hasher, **options)
+        name = options.pop("request_id", None) or next(self._names)
+        request = Request(name, list(prompt), sampling, None, block_hasher=self._hasher, **options)
         hashes = self._hashes[request.request_id] = [crc32(meaning.encode()) >> 1]
         media = {one.mm_position.offset: one.identifier for one in request.mm_features}
         for position, token in enumerate(prompt):

@@ -1,9 +1,11 @@
 """The connector between vLLM's real scheduler and the real service."""
 
+import asyncio
 import inspect
 import os
 import signal
 import time
+from contextlib import suppress
 from functools import partial
 from unittest.mock import patch
 
@@ -20,14 +22,15 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1 import kv_cache_interface as kv
 from vllm.v1.request import RequestStatus
 
-from connectors.modelless import BLOCK, CHUNKED, FULL, MLA, SHORT_WINDOW, STATE, WINDOW, model_folder
+from connectors.modelless import BLOCK, CHUNKED, FULL, MLA, PAGE_BYTES, SHORT_WINDOW, STATE, WINDOW, model_folder
 from connectors.service import host_pid, socket_name, stopped
 from connectors.vllm_rig import fresh, landed, stored
 from kvtide.errors import InputError
 from kvtide.transfer.background import IssuedCopy
 from kvtide.transfer.cpu import CpuCopier
 from kvtide_service import DeadlineExceeded
-from kvtide_service.connectors.vllm import KVTideConnector
+from kvtide_service.connectors import pages
+from kvtide_service.connectors.vllm import KVTideConnector, worker
 from kvtide_service.connectors.vllm.scheduler import MAX_LOOKUPS
 from serving import until
 
@@ -113,6 +116,83 @@ def test_preempted_and_cancelled_requests_leave_only_right_bytes(served, start, 
     assert any(request.num_preemptions for request in loading)
     assert {request.status.name for request in requests} == {"FINISHED_LENGTH_CAPPED", "FINISHED_ABORTED"}
     assert sum(engine.hit(list(request.all_token_ids)) for request in requests) > 0
+
+
+def preempt_the_second(served, engine):
+    """Two requests outgrow a pool of 24 blocks. Returns them once the host tier holds the second's pages."""
+    requests = [engine.add(fresh(8 * BLOCK), 8 * BLOCK) for _ in range(2)]
+    until(lambda: served.client.status().ranks)
+    while not requests[1].num_preemptions:
+        engine.step()
+    until(lambda: held_blocks(served) >= 11)
+    return requests
+
+
+def held_blocks(served):
+    return served.client.status().nodes[0].host.held // PAGE_BYTES
+
+
+def test_a_preempted_request_is_held_in_the_host_tier_until_it_resumes(served, start):
+    engine = start(blocks=25)
+    requests = preempt_the_second(served, engine)
+    while requests[1].status != RequestStatus.RUNNING:
+        engine.step()
+    until(lambda: not held_blocks(served))
+    engine.finish()
+    recomputed = engine.computed_tokens - 2 * (16 * BLOCK - 1)
+    assert recomputed <= 2 * BLOCK
+    until(lambda: served.client.status().ranks[0].counters["suspensions"] == 1)
+    until(lambda: served.client.status().ranks[0].counters["recomputed_tokens"] == recomputed)
+
+
+def test_a_request_that_is_preempted_while_its_prompt_is_being_stored_loses_none_of_it(served, start, monkeypatch):
+    async def slow_store(*arguments):
+        await asyncio.sleep(0.2)
+        return await pages.store(*arguments)
+
+    monkeypatch.setattr(worker, "store", slow_store)
+    monkeypatch.setattr(worker, "PREEMPTION_WAIT_S", 30)
+    engine = start(blocks=17)
+    requests = [engine.add(fresh(4 * BLOCK), 3) for _ in range(4)]
+    engine.finish()
+    assert requests[-1].num_preemptions
+    assert engine.computed_tokens == 4 * (4 * BLOCK + 2)
+
+
+@pytest.mark.parametrize("end", ["abort", "update", "invalidate"])
+def test_a_preempted_request_is_held_no_longer_once_its_pages_are_of_no_use(served, start, end):
+    engine = start(blocks=25)
+    _, preempted = preempt_the_second(served, engine)
+    if end == "abort":
+        engine.scheduler.finish_requests(preempted.request_id, RequestStatus.FINISHED_ABORTED)
+    elif end == "update":
+        engine.update(b"other weights")
+    else:
+        served.client.invalidate(salt="")
+    until(lambda: engine.step() or not held_blocks(served))
+    assert preempted.status != RequestStatus.RUNNING
+    engine.finish()
+
+
+def test_a_leases_token_is_found_in_the_ids_of_its_requests_and_counts_only_with_its_salt(served, start):
+    engine, kv = start(), served.client
+    until(lambda: [rank for rank in kv.status().ranks if rank.up])
+    lease = kv.admit(fresh(1500), 10, salt="ours", sequences=2, ttl=60)
+
+    def fits_beside_it(salt):
+        names = (f"{choice}_cmpl-{lease.request_id}-0-{salt}" for choice in range(2))
+        for name in names:
+            engine.add(fresh(30), request_id=name, cache_salt=salt)
+        until(lambda: kv.status().ranks[0].running == 2)
+        engine.finish()
+        until(lambda: not kv.status().ranks[0].running)
+        with suppress(DeadlineExceeded):
+            kv.release(kv.admit(fresh(2000), 40, timeout=0.5))
+            return True
+
+    assert not fits_beside_it("theirs")
+    assert fits_beside_it(lease.cache_salt)
+    kv.release(lease)
 
 
 def test_a_deep_queue_is_looked_up_a_few_at_a_time_and_loses_no_hit(served, start):

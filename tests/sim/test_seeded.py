@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from kvtide.core.coordinator import external_rank, queue, registry, stalls
+from kvtide.core.host.connectors import Connectors
 from kvtide.core.pages.pool import PagePool
 from kvtide.core.rank import host_client, scheduler
 from kvtide.core.rank.active import ActiveSequences
@@ -24,6 +25,7 @@ def test_every_promise_holds_under_every_kind_of_fault():
     exercised |= {"engine_errors", "failed_requests", "killed_ranks", "shifted_kv_lost", "preemptions"}
     exercised |= {"beside_endless_streams", "beside_leases", "beside_a_lost_rank", "after_a_large_cap"}
     exercised |= {"leases", "connector_hits", "engine_fault_paused", "engine_fault_host", "engine_fault_update"}
+    exercised |= {"engine_preemptions", "connector_holds"}
     assert exercised | {"refusals", "shifts", "ended_cancelled", "ended_deadline", "refused"} <= set(seen)
 
 
@@ -134,5 +136,12 @@ def test_failing_a_whole_batch_for_one_request_is_caught(monkeypatch):
 def test_it_catches_a_lease_that_is_given_or_lost_wrongly(monkeypatch, module, name, value, broken):
     monkeypatch.setattr(module, name, value)
     with pytest.raises(AssertionError, match=broken):
+        for seed in range(SEEDS):
+            seeded.EngineRun(seed).run()
+
+
+def test_pages_that_stay_held_after_a_preempted_request_has_resumed_are_caught(monkeypatch):
+    monkeypatch.setattr(Connectors, "release", lambda self, client, release: None)
+    with pytest.raises(AssertionError, match="nothing stays held"):
         for seed in range(SEEDS):
             seeded.EngineRun(seed).run()

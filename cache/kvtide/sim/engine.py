@@ -1,15 +1,28 @@
-"""A simulated engine behind a connector. It stores each prompt in its host tier, and checks what it loads."""
+"""A simulated engine behind a connector. It stores each prompt in its host tier, and checks what it loads.
+
+Like vLLM, it preempts its latest requests when its pool overflows.
+"""
 
 from collections import Counter
-from itertools import count
+from dataclasses import dataclass
+from itertools import accumulate, count
 from typing import Literal
 
 import numpy as np
 
 from kvtide.core.pages.keys import Key
 from kvtide.core.pages.pool import Change
-from kvtide.core.protocol.connector import EngineHello, EngineReport, Load, RequestFinished, RequestStarted, Reregister
-from kvtide.core.protocol.host import Complete, PrepareLoad, PrepareStore, Slots
+from kvtide.core.protocol.connector import (
+    EngineHello,
+    EngineReport,
+    HoldSuspended,
+    Load,
+    LoadRow,
+    RequestFinished,
+    RequestStarted,
+    Reregister,
+)
+from kvtide.core.protocol.host import Complete, PrepareLoad, PrepareStore, ReleaseSuspended, Slots
 from kvtide.core.protocol.request import Request
 from kvtide.sim.audit import require
 from kvtide.sim.node import SimNode
@@ -20,13 +33,36 @@ PAGE_BYTES = 32  # a page holds its own key
 Condition = Literal["running", "paused", "frozen", "dead"]
 
 
+@dataclass(eq=False)
+class Sequence:
+    request: Request  # with its lease's handle
+    tag: int
+    number: int  # the engine's own
+    generated: int = 0
+    running: bool = False
+
+    @property
+    def computed(self) -> int:
+        return len(self.request.tokens) + self.generated - 1 if self.running else 0
+
+    def load(self) -> LoadRow:
+        return (
+            len(self.request.tokens),
+            self.generated,
+            self.request.left - self.generated,
+            True,
+            self.computed,
+            self.tag,
+        )
+
+
 class SimEngine:
     def __init__(self, hello: EngineHello, node: SimNode, client: int) -> None:
         self.hello = hello
         self.node = node
         self.condition: Condition = "running"
         self.changed_s = 0.0  # when its condition last changed
-        self.requests: dict[int, tuple[Request, int]] = {}  # each with the tokens that it has generated
+        self.sequences: list[Sequence] = []  # in order of arrival
         self.counters: Counter[str] = Counter()
         self._ops = count()
         self._events: list[RequestStarted | RequestFinished] = []
@@ -35,32 +71,72 @@ class SimEngine:
 
     def connect(self, client: int) -> None:
         self.link = self.node.connect(client, self._receive)
+        self._held: set[int] = set()  # the sequences whose pages it has asked this link's host tier to hold
         self._open: dict[int, PrepareLoad | PrepareStore] = {}
         self._say_hello()
 
-    def add(self, request: Request) -> None:
-        self.requests[request.handle] = request, 0
-        self._events.append(RequestStarted(request, "", "", 0, 0, 0))
+    def add(self, request: Request, tag: int) -> None:
+        self.sequences.append(Sequence(request, tag, next(self._ops)))
+
+    def update_weights(self, model_key: Key) -> None:
+        self.hello = self.hello._replace(served=self.hello.served._replace(model_key=model_key))
+        for sequence in self.sequences:
+            self._end_hold(sequence)
+
+    def step(self) -> None:
+        """Run the earliest requests that fit, and preempt the others."""
+        if self.condition in ("frozen", "dead"):
+            return
+        stored = []
+        if self.condition == "running" and self.sequences:
+            self.counters["steps"] += 1
+            needed = accumulate(self._bytes(len(one.request.tokens) + one.generated) for one in self.sequences)
+            for sequence, needed_bytes in list(zip(self.sequences, needed, strict=True)):
+                if needed_bytes <= self.hello.pool_bytes:
+                    stored += self._run(sequence)
+                elif sequence.running:
+                    self._preempt(sequence)
+        self._cached += stored
+        self._report([Change(True, stored)])
+
+    def _run(self, sequence: Sequence) -> list[Key]:
+        """Generate a token. Returns the blocks that are cached from now on."""
+        request = sequence.request
+        if not sequence.generated:
+            self._events.append(
+                RequestStarted(request._replace(handle=sequence.number), "", "", 0, 0, 0, lease_tag=sequence.tag)
+            )
+        if not sequence.running:
+            sequence.running = True
+            self._load_and_store(request)
+            self._end_hold(sequence)
+        sequence.generated += 1
+        if sequence.generated < request.left:
+            return []
+        self.sequences.remove(sequence)
+        self._events.append(RequestFinished(sequence.number, request.left, False, []))
+        return request.keys
+
+    def _load_and_store(self, request: Request) -> None:
         sizes, zeros = np.full(len(request.keys), PAGE_BYTES), np.zeros(len(request.keys), np.int64)
         load = PrepareLoad(next(self._ops), request.keys)
         store = PrepareStore(next(self._ops), request.keys, sizes, None, zeros, zeros + request.label)
         self._open |= {load.op: load, store.op: store}
         self.link.send([load, store])
 
-    def step(self) -> None:
-        if self.condition in ("frozen", "dead"):
-            return
-        stored = []
-        if self.condition == "running" and self.requests:
-            self.counters["steps"] += 1
-            for handle, (request, generated) in list(self.requests.items()):
-                self.requests[handle] = request, generated + 1
-                if generated + 1 == request.left:
-                    del self.requests[handle]
-                    self._events.append(RequestFinished(handle, request.left, False, []))
-                    stored += request.keys
-        self._cached += stored
-        self._report([Change(True, stored)])
+    def _preempt(self, sequence: Sequence) -> None:
+        sequence.running = False
+        self.counters["engine_preemptions"] += 1
+        self._held.add(sequence.number)
+        self.link.send([HoldSuspended(sequence.number, sequence.request.keys)])
+
+    def _end_hold(self, sequence: Sequence) -> None:
+        if sequence.number in self._held:
+            self._held.remove(sequence.number)
+            self.link.send([ReleaseSuspended(sequence.number, [])])
+
+    def _bytes(self, tokens: int) -> int:
+        return PAGE_BYTES * -(-tokens // self.hello.served.paging.block_size)
 
     def _say_hello(self) -> None:
         self.link.send([self.hello])
@@ -68,12 +144,9 @@ class SimEngine:
             self._report([Change(True, self._cached.copy())])
 
     def _report(self, changes: list[Change]) -> None:
-        rows = [(len(request.tokens), done, request.left - done, 1) for request, done in self.requests.values()]
-        prompts, generated, left, exact = np.array(rows, np.int64).reshape(-1, 4).T
-        computed = prompts + generated
-        held_bytes = PAGE_BYTES * int(np.ceil(computed / self.hello.served.paging.block_size).sum())
-        paused = self.condition == "paused"
-        load = Load(prompts, generated, left, exact, computed, held_bytes, 0, self.counters["steps"], paused)
+        rows = [sequence.load() for sequence in self.sequences]
+        held_bytes = sum(self._bytes(sequence.computed) for sequence in self.sequences)
+        load = Load.of(rows, held_bytes, 0, self.counters["steps"], paused=self.condition == "paused")
         self.link.send([EngineReport(load, self._events, changes, {}, {}, self.hello.served.model_key)])
         self._events = []
 

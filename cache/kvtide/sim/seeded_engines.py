@@ -12,9 +12,11 @@ from kvtide.core.config import Policy, RankConfig
 from kvtide.core.coordinator.external_rank import SILENT_S
 from kvtide.core.coordinator.outputs import Ended, Started
 from kvtide.core.coordinator.request_state import RequestState
+from kvtide.core.host.tier import HostTier
 from kvtide.core.pages.arrays import Tokens
 from kvtide.core.protocol.connector import EngineHello, ModelInfo, Paging
 from kvtide.core.protocol.epochs import Scope
+from kvtide.core.protocol.lease import NO_TAG
 from kvtide.core.protocol.request import new_request
 from kvtide.sim.audit import audit_host, require
 from kvtide.sim.cluster import Cluster, ClusterConfig
@@ -45,7 +47,7 @@ class EngineRun:
         self.cluster = Cluster(config, self.world)
         self.cluster.on_notice = self._notice
         for node in self.cluster.nodes:
-            node.on_change = lambda host: audit_host(host.slots, host_bytes)
+            node.on_change = partial(self._audit, host_bytes)
         self.counters: Counter[str] = Counter()
         self._numbers = count(1)
         self._engines = [self._new_engine(place) for place in range(pick(random, 1, 2, 3, 3, 20))]
@@ -63,7 +65,16 @@ class EngineRun:
         self._step()
         while self._unserved or self.cluster.model.entries or clock.now_s < STORM_S:
             require(clock.advance() and clock.now_s < STUCK_S, "progress: every request gets a lease, which then ends")
+        while any(client.suspended for node in self.cluster.nodes for client in node.host.slots.clients.values()):
+            require(clock.advance() and clock.now_s < STUCK_S, "accounting: nothing stays held for a preempted request")
         return sum((engine.counters for engine in self._engines), self.counters)
+
+    def _audit(self, host_bytes: int, host: HostTier) -> None:
+        slots = host.slots
+        audit_host(slots, host_bytes)
+        for client in slots.clients.values():
+            require(client.suspended_bytes <= slots.grant_bytes, "budget: an engine holds no more than its grant")
+            self.counters["connector_holds"] += bool(client.suspended_bytes)
 
     def _new_engine(self, place: int) -> SimEngine:
         number, nodes = next(self._numbers), self.cluster.nodes
@@ -77,7 +88,7 @@ class EngineRun:
         for engine in self._engines:
             engine.step()
         for handle, engine in list(self._leases.items()):
-            if engine.condition == "dead" or handle not in engine.requests:
+            if engine.condition == "dead" or all(one.request.handle != handle for one in engine.sequences):
                 del self._leases[handle]
                 model.cancel(handle)
             else:
@@ -90,7 +101,11 @@ class EngineRun:
         scope = Scope(pick(self.random, *core.shares), model=model.model_key)
         request = new_request(next(core.handles), prompt, new_tokens, core.epochs.root(scope), 4, reuse=True)
         request = request._replace(label=core.epochs.label(scope))
-        if model.submit(RequestState(request, self.clock.now_s, lease_ttl_s=1.0, scope=scope)):
+        tag, sequences = next(self._numbers), pick(self.random, 1, 1, 3)
+        entry = RequestState(
+            request, self.clock.now_s, lease_ttl_s=1.0, scope=scope, lease_tag=tag, sequences=sequences
+        )
+        if model.submit(entry):
             self.clock.after(STEP_S, partial(self._admit, prompt, new_tokens))
         self.cluster.poll_soon()
 
@@ -107,11 +122,14 @@ class EngineRun:
             return
         late_s = self.clock.now_s - engine.changed_s
         require(late_s < NOTICED_S.get(engine.condition, STUCK_S), f"leases: none goes to a {engine.condition} engine")
-        require(len(engine.requests) <= 2 * engine.hello.max_batch_size, "leases: they do not pile up at an engine")
+        leases = len({sequence.request.handle for sequence in engine.sequences})
+        require(leases <= 2 * engine.hello.max_batch_size, "leases: they do not pile up at an engine")
         root = coordinator.epochs.root(entry.scope._replace(model=rank.model_key or b""))
         require(entry.request.root == root, "bytes: a lease has the keys of its engine's weights")
         self._leases[entry.handle] = engine
-        engine.add(entry.request)
+        tag = pick(self.random, entry.lease_tag, NO_TAG)  # not every frontend sends the token
+        for _ in range(entry.sequences):
+            engine.add(entry.request, tag)
 
     def _meddle(self) -> None:
         place = int(self.random.integers(len(self._engines)))
@@ -133,11 +151,12 @@ class EngineRun:
             engine.link.hang_up()
             self.clock.after(later_s, partial(self._reconnect, engine))
         elif act == "update":
-            served = SERVED._replace(model_key=b"weights %d" % self.random.integers(3))
-            engine.hello = engine.hello._replace(served=served)
+            engine.update_weights(b"weights %d" % self.random.integers(3))
         elif engine.condition == "running":
             self._set(place, cast(Condition, act))
             self.clock.after(later_s, partial(self._set, place, "running"))
+            self._unserved += 1  # one more request, for when the coordinator must have noticed
+            self.clock.after(NOTICED_S[act] + STEP_S, partial(self._admit, np.zeros(1, np.uint32), 1))
 
     def _reconnect(self, engine: SimEngine) -> None:
         if engine.condition != "dead" and not engine.link.to_host.open:

@@ -95,6 +95,10 @@ class Client:
         self._posted.append(start)
         return future
 
+    def tell(self, session: Session, message: object) -> None:
+        """Send a message that has no answer. Only the engine's thread calls this, and it need not `flush`."""
+        self._loop.call_soon_threadsafe(session.send, message)
+
     def flush(self) -> None:
         if self._posted:
             self._loop.call_soon_threadsafe(self._start_posted)

@@ -109,6 +109,7 @@ MESSAGES: dict[int, type] = {
     106: connector.Expel,
     107: connector.Claim,
     108: connector.Clear,
+    109: connector.HoldSuspended,
 }
 VERSION = 1  # raise it when a field changes its meaning or its place while the types stay as they are
 MAX_LIST_ITEMS = 1 << 28  # msgpack sets room aside for as many as a list announces

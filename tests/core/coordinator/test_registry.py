@@ -25,6 +25,7 @@ from kvtide.core.protocol.connector import (
 )
 from kvtide.core.protocol.epochs import Scope
 from kvtide.core.protocol.host import HostReport, HostState
+from kvtide.core.protocol.lease import NO_TAG, lease_tag
 from kvtide.core.protocol.request import new_request
 
 BLOCK, PAGE = 16, 1024
@@ -49,24 +50,28 @@ class Fleet:
         self.core.handle("node", Relayed(engine, message, 0), self.now_s)
         self.settle()
 
-    def report(self, engine, running=(), steps=0, held_blocks=None, events=(), paused=False):
+    def report(self, engine, running=(), steps=0, held_blocks=None, events=(), paused=False, tags=0):
         """`running` has each request's prompt length, generated tokens and tokens left."""
         prompts, generated, left = np.array(running, np.int64).reshape(-1, 3).T
         held = (-(-(prompts + generated) // BLOCK)).sum() if held_blocks is None else held_blocks
-        load = Load(prompts, generated, left, 0 * left + 1, prompts + generated, held * PAGE, 0, steps, paused)
+        columns = prompts, generated, left, 0 * left + 1, prompts + generated, 0 * left + tags
+        load = Load(*columns, held * PAGE, 0, steps, paused)
         self.say(engine, EngineReport(load, list(events), [], {}, {}))
 
     def request(self, length, new_tokens):
         tokens = np.random.default_rng(next(self._seeds)).integers(1000, size=length).astype(np.uint32)
         return new_request(next(self.core.handles), tokens, new_tokens, b"root", BLOCK, reuse=True)
 
-    def ask(self, length, new_tokens):
-        entry = RequestState(self.request(length, new_tokens), self.now_s, lease_ttl_s=1000)
+    def grant(self, blocks):
+        self.core.handle("node", HostReport(1, HostState(grant_bytes=blocks * PAGE), []), self.now_s)
+
+    def ask(self, length, new_tokens, **terms):
+        entry = RequestState(self.request(length, new_tokens), self.now_s, lease_ttl_s=1000, **terms)
         assert self.model.submit(entry) is None
         return entry
 
-    def admit(self, length, new_tokens):
-        entry = self.ask(length, new_tokens)
+    def admit(self, length, new_tokens, **terms):
+        entry = self.ask(length, new_tokens, **terms)
         self.settle()
         return entry
 
@@ -285,6 +290,68 @@ def test_a_lease_whose_request_has_finished_reserves_nothing():
     fleet.report(0, [(100, 1, 1399)])
     fleet.report(0)
     assert fleet.admit(101, 1400).state == "running"
+
+
+@pytest.mark.parametrize("tag", [NO_TAG, 5])
+def test_a_lease_whose_request_came_and_went_between_two_reports_reserves_nothing(tag):
+    fleet = Fleet()
+    lease = fleet.admit(100, 1400, lease_tag=5)
+    fleet.report(0, events=[RequestStarted(lease.request, "", "", 0, 0, 0, lease_tag=tag)])
+    assert fleet.admit(101, 1400).state == "running"
+
+
+def test_a_token_covers_all_of_a_leases_requests_whatever_their_lengths_and_no_others():
+    fleet = Fleet()
+    lease, other = fleet.admit(100, 300, lease_tag=5, sequences=3), fleet.admit(100, 300, lease_tag=6)
+    later = fleet.admit(100, 300)
+    assert [entry.state for entry in (lease, other, later)] == ["running", "running", "waiting"]
+    fleet.report(0, [(100, 70, 1), (30, 70, 1), (100, 90, 1)], steps=70, tags=[5, 5, 99])
+    assert (lease.generated, other.generated, later.state) == (140, 0, "running")
+    assert fleet.core.cluster.ranks[0].state.prefill_tokens == 200
+
+
+def test_the_same_token_with_another_salt_is_another_tag():
+    token = "kvt" + "0f" * 12
+    ids = token, f"cmpl-{token}-1-9f3a12bc", f"2_chatcmpl-ours-{token}_0-9f3a12bc"
+    assert len({lease_tag(request_id, "salt") for request_id in ids} - {NO_TAG, lease_tag(token, "another")}) == 1
+    assert lease_tag(token, "salt") != lease_tag(token, "another")
+    assert lease_tag("cmpl-9f3a12bc9f3a12bc-0", "salt") == NO_TAG
+
+
+def test_a_lease_for_more_sequences_than_could_ever_fit_gets_an_idle_engine():
+    assert Fleet().admit(100, 600, sequences=1000).state == "running"
+
+
+def test_a_release_frees_its_requests_room_before_the_engine_reports_their_end():
+    fleet = Fleet()
+    lease = fleet.admit(1000, 100, lease_tag=5)
+    fleet.report(0, [(1000, 90, 10)], tags=5)
+    later = fleet.admit(1000, 100)
+    assert later.state == "waiting"
+    fleet.model.cancel(lease.handle)
+    fleet.settle()
+    assert later.state == "running"
+
+
+@pytest.mark.parametrize(("grant", "holds", "leases"), [(0, True, 5), (50, True, 8), (500, True, 13), (500, False, 5)])
+def test_the_grant_counts_if_the_engine_keeps_preempted_requests_in_the_host_tier(grant, holds, leases):
+    fleet = Fleet(engines=0)
+    fleet.grant(grant)
+    fleet.say(0, hello_of(0)._replace(holds_preempted=holds))
+    fleet.report(0)
+    assert [fleet.admit(128, 160).state for _ in range(leases + 1)] == ["running"] * leases + ["waiting"]
+    assert fleet.core.cluster.ranks[0].state.grant_bytes == holds * grant * PAGE
+
+
+def test_a_prefix_that_leases_share_is_counted_once_before_their_engine_has_computed_it():
+    fleet, stem = Fleet(), np.arange(60 * BLOCK, dtype=np.uint32)
+    prompts = (np.append(stem, np.full(20, n, np.uint32)) for n in range(12))
+    requests = (new_request(next(fleet.core.handles), tokens, 20, b"root", BLOCK, reuse=True) for tokens in prompts)
+    entries = [RequestState(request, 0, lease_ttl_s=1000) for request in requests]
+    for entry in entries:
+        fleet.model.submit(entry)
+    fleet.settle()
+    assert {entry.state for entry in entries} == {"running"}
 
 
 def test_a_request_for_a_large_rank_that_is_down_may_be_tried_again():

@@ -5,13 +5,17 @@ from kvtide.core.host.tasks import JobDone
 from kvtide.core.host.tier import DRIVER, Connected, Disconnected, HostConfig, HostTier
 from kvtide.core.packing import RAW
 from kvtide.core.pages.eviction import EvictionBonus
+from kvtide.core.pages.pool import ABSENT
 from kvtide.core.pages.slabs import Geometry
-from kvtide.core.protocol.connector import Attach, ModelInfo, Paging, Refused, Touch
-from kvtide.core.protocol.host import Complete, PrepareStore
+from kvtide.core.protocol.connector import Attach, EngineHello, HoldSuspended, ModelInfo, Paging, Refused, Touch
+from kvtide.core.protocol.host import Complete, PrepareStore, ReleaseSuspended
 from kvtide.sim.node import SimArena
 from kvtide.sim.world import CostModel, World
 
 PAGE = 1024
+MODEL = ModelInfo("model", b"", Paging((("full", None, PAGE),), 16, "fp32", 64, 50), "cpu")
+HELLO = EngineHello(1, MODEL, "", 0, 4 * PAGE, 8)
+A, B, C, D = (letter * 32 for letter in (b"a", b"b", b"c", b"d"))
 
 
 @pytest.fixture
@@ -43,10 +47,40 @@ def test_an_engine_whose_pages_have_another_size_is_told_so(tier):
 
 
 def test_only_an_attached_engine_that_has_a_model_and_is_no_rank_counts_as_cache_only(tier):
-    model = ModelInfo("model", b"", Paging((("full", None, PAGE),), 16, "fp32", 64, 50), "cpu")
-    for client, attach in enumerate([Attach((PAGE,), model), Attach((PAGE,)), Attach((PAGE,), model, is_rank=True)], 1):
+    for client, attach in enumerate([Attach((PAGE,), MODEL), Attach((PAGE,)), Attach((PAGE,), MODEL, is_rank=True)], 1):
         tier.handle(client, Connected())
         tier.handle(client, attach)
     assert tier.state().cache_only_engines == 1
     tier.handle(1, Disconnected())
     assert tier.state().cache_only_engines == 0
+
+
+def store(tier, *keys):
+    """One at a time, and returns which of A and B the tier then has."""
+    for key in keys:
+        tier.handle(0, PrepareStore(0, [key], np.array([PAGE]), None))
+        tier.handle(0, Complete(0, written=True))
+    return (tier.pool.find([A, B]) != ABSENT).tolist()
+
+
+def test_a_preempted_requests_pages_are_held_until_released_even_if_they_are_stored_later(tier):
+    tier.handle(0, HELLO)
+    store(tier, A)
+    tier.handle(0, HoldSuspended(7, [A, B]))
+    assert store(tier, B, C, D) == [True, True]
+    tier.handle(0, ReleaseSuspended(7, []))
+    assert store(tier, C, D) == [False, False]
+
+
+def test_engines_share_the_grant_and_hold_only_the_first_pages_that_fit_theirs(tier):
+    tier.handle(0, HELLO)
+    store(tier, A, B)
+    tier.handle(0, HoldSuspended(7, [A, B]))
+    for client, hello in (1, HELLO), (2, HELLO._replace(holds_preempted=False)):
+        tier.handle(client, Connected())
+        tier.handle(client, hello)
+    assert (tier.state().grant_bytes, tier.state().host.held) == (PAGE, 0)
+    tier.handle(0, HoldSuspended(8, [A, B]))
+    assert store(tier, C, D) == [True, False]
+    tier.handle(0, Disconnected())
+    assert (tier.state().grant_bytes, tier.state().host.held) == (2 * PAGE, 0)

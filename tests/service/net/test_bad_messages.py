@@ -21,6 +21,7 @@ from kvtide.core.protocol.connector import (
     EngineHello,
     EngineReport,
     Hint,
+    HoldSuspended,
     Load,
     ModelInfo,
     Paging,
@@ -29,7 +30,7 @@ from kvtide.core.protocol.connector import (
     RequestStarted,
     Touch,
 )
-from kvtide.core.protocol.host import Complete, PrepareLoad, PrepareStore, Slots, Unpin
+from kvtide.core.protocol.host import Complete, PrepareLoad, PrepareStore, ReleaseSuspended, Slots, Unpin
 from kvtide.core.protocol.rank import Purge
 from kvtide.core.protocol.request import new_request
 from kvtide.memory.budget import read_memory
@@ -60,7 +61,7 @@ def pair(value):
     return np.array([value, value], np.int64)
 
 
-LOAD = Load(pair(33), pair(1), pair(4), pair(0), pair(33), 6 * PAGE, PAGE, 1)
+LOAD = Load(pair(33), pair(1), pair(4), pair(0), pair(33), pair(0), 6 * PAGE, PAGE, 1)
 STORE = PrepareStore(1, KEYS, pair(PAGE), None, pair(7), pair(0))
 SESSION = [
     Attach((PAGE,), SERVED),
@@ -69,6 +70,8 @@ SESSION = [
     Complete(1, True),
     PrepareLoad(2, KEYS),
     Touch(KEYS, pair(9), 1),
+    HoldSuspended(1, KEYS),
+    ReleaseSuspended(1, []),
     EngineReport(
         LOAD, [RequestStarted(REQUEST, "", "", 16, 16, 0)], [Change(True, KEYS)], {"poet": bytes(32)}, {"steps": 1}
     ),

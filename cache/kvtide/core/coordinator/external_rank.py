@@ -1,40 +1,65 @@
 """The rank of an engine that is behind a connector and schedules for itself. It grants leases by the engine's load."""
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from kvtide.core.config import RankConfig
-from kvtide.core.pages.arrays import Ints, total
+from kvtide.core.coordinator.cluster import NodeView
+from kvtide.core.coordinator.external_leases import Lease, Leases
+from kvtide.core.pages.arrays import NO_INTS, Ints, total
 from kvtide.core.pages.pool import Change, Usage
 from kvtide.core.policy.admission import Admission, Approval, Declines, Demand, Occupancy, Projection
 from kvtide.core.policy.peak import GrowthPlan
 from kvtide.core.protocol import rank as messages
-from kvtide.core.protocol.connector import HEARTBEAT_S, EngineReport, Load, RequestFinished
-from kvtide.core.protocol.request import Request
+from kvtide.core.protocol.connector import HEARTBEAT_S, EngineReport, Load, RequestFinished, RequestStarted
+from kvtide.core.protocol.request import WaitReason
 
 SILENT_S = 4 * HEARTBEAT_S
 STALLED_S = 30.0  # with requests and without a step
 PAUSED = "it is paused"
+# Of the pool, that leases may ask for beyond its room. Their requests wait in the engine, and start in the very step in
+# which there is room, where one that is leased only then would still have to come from its frontend.
+QUEUE_SHARE = 1 / 16
+
+
+class Batch(NamedTuple):
+    """Requests, whether they run, wait, have been preempted or have yet to reach the engine."""
+
+    tokens: Ints = NO_INTS  # of the prompt, and generated
+    generated: Ints = NO_INTS
+    left: Ints = NO_INTS
+    exact: Ints = NO_INTS
+    shared_bytes: Ints = NO_INTS  # of its pages, that are counted for another request
+
+    @property
+    def final_tokens(self) -> Ints:
+        """The most that each needs pages for. Its last token is never run."""
+        return self.tokens + self.left - 1
 
 
 class ExternalRank:
-    """Leases are matched to the engine's requests by the length of the prompt, and a matched one reserves nothing.
+    """Admission counts the unused leases and all of the engine's requests, also those that came without a lease.
 
-    Admission counts the unmatched leases and all of the engine's requests, also those that came without a lease.
+    It also counts the grant of the host tier on `node`, which is None if the engine keeps no preempted KV there.
     """
 
-    def __init__(self, config: RankConfig, incarnation: int, now_s: float) -> None:
-        self.leases: dict[int, Request] = {}
+    def __init__(self, config: RankConfig, node: NodeView | None, incarnation: int, now_s: float) -> None:
+        self.leases = Leases()
         self._config = config
+        self._node = node
         self._incarnation = incarnation
         self._admission = Admission(config)
         self._events: list[messages.Event] = []
-        self._declines = Declines[Request](self._events)
+        self._declines = Declines[Lease](self._events)
         self._load = Load()
+        self._running = Batch()  # that load, less the requests whose leases have been released since
+        self._lengths_are_exact = (
+            True  # of the last requests that it had. A lease does not say, and is taken to be alike
+        )
         self._counters: dict[str, int] = {}
-        self._unused: dict[int, Request] = {}  # the leases whose requests the engine has not reported
         self._heard_s = self._stepped_s = now_s
         self._recheck = False
 
@@ -44,12 +69,10 @@ class ExternalRank:
             case messages.Offer():
                 self._offer(message)
             case messages.Backlog():
-                backlog = message._replace(exact=np.full_like(message.left, self._lease_has_fixed_length))
-                self._admission.observe(backlog, len(self._load.prompts) + len(self._unused), 0)
+                backlog = message._replace(exact=np.full_like(message.left, self._lengths_are_exact))
+                self._admission.observe(backlog, self._requests(), self._grant_bytes)
             case messages.Cancel(handle):
-                self.leases.pop(handle, None)
-                self._unused.pop(handle, None)
-                self._recheck = True
+                self._release(handle)
             case messages.Purge() | messages.Prefetch() | messages.EvictionConfig() if message.handle:
                 # These concern only its host tier.
                 self._events.append(messages.Outcome(message.handle))
@@ -63,9 +86,14 @@ class ExternalRank:
         self._counters = report.counters
         self._heard_s = now_s
         self._recheck = True
-        generated = self._match_leases()
-        if generated and load.steps // messages.PROGRESS_STEPS != last.steps // messages.PROGRESS_STEPS:
-            self._events.append(messages.Progress(np.array(list(generated)), np.array(list(generated.values()))))
+        self.leases.match(load, [event for event in report.events if isinstance(event, RequestStarted)])
+        self._running = Batch(
+            load.prompts + load.generated, load.generated, load.left, load.exact, self._shared_bytes(load)
+        )
+        if load.steps // messages.PROGRESS_STEPS != last.steps // messages.PROGRESS_STEPS:
+            self._report_progress(load)
+        if len(load.exact):
+            self._lengths_are_exact = bool(load.exact.all())
         may_stop = load.exact == 0
         self._admission.lengths.refit(load.generated[may_stop], (load.generated + load.left)[may_stop])
 
@@ -77,7 +105,7 @@ class ExternalRank:
         """Return what has happened since the last call. `unavailable` is a cause that only the registry knows."""
         if self._recheck:
             self._recheck = False
-            self._declines.recheck(lambda request: self._admission.decide(self, request))
+            self._declines.recheck(self._decide)
         events = self._events.copy()
         self._events.clear()
         return messages.RankReport(self._incarnation, events, self._state(now_s, unavailable), list(changes))
@@ -92,17 +120,18 @@ class ExternalRank:
             unavailable = "it has requests, and takes no step"
         elif load.paused:
             unavailable = PAUSED
-        context_tokens = total(load.prompts + load.generated) + sum(len(one.tokens) for one in self._unused.values())
-        prefill_tokens = max(0, context_tokens - total(load.computed))
+        unused_tokens = sum(lease.sequences * len(lease.request.tokens) for lease in self.leases.unused.values())
+        prefill_tokens = max(0, total(load.prompts + load.generated - load.computed)) + unused_tokens
         held_bytes = min(capacity, load.held_bytes)
         free_bytes = max(0, capacity - held_bytes - load.cached_bytes)
         return messages.RankState(
             device=Usage(free_bytes, capacity - free_bytes - held_bytes, held_bytes, 0, capacity),
             running=len(load.prompts),
             leases=len(self.leases),
-            context_tokens=context_tokens,
+            context_tokens=total(self._running.tokens) + unused_tokens,
             prefill_tokens=prefill_tokens,
             room_bytes=max(0, capacity - load.held_bytes - self._config.footprint.sequence_bytes(prefill_tokens)),
+            grant_bytes=self._grant_bytes,
             counters=self._counters,
             wait=self._declines.wait,
             stuck_s=max(silent_s, stalled_s),
@@ -110,68 +139,96 @@ class ExternalRank:
         )
 
     def _offer(self, offer: messages.Offer) -> None:
-        request = offer.request
-        decision = self._admission.decide(self, request)
+        request, config = offer.request, self._config
+        # The engine runs the rest when there is room. Counting them all could make a lease wait for ever.
+        most = config.capacity_bytes // config.footprint.sequence_bytes(len(request.tokens) + request.left)
+        lease = Lease(request, offer.lease_tag, max(1, min(offer.sequences, config.max_batch_size, most)))
+        decision = self._decide(lease)
         if isinstance(decision, Approval):
             self._admission.admitted(decision)
-            self.leases[request.handle] = self._unused[request.handle] = request
+            self.leases.add(lease)
             self._events.append(messages.Accepted(request.handle, *offer.estimate))
         else:
-            self._declines.add(offer, request, decision)
+            self._declines.add(offer, lease, decision)
             self._events.append(messages.Declined(request.handle, decision))
 
-    @property
-    def _lease_has_fixed_length(self) -> bool:
-        """A lease does not say whether a token may stop its request. It is taken to be like those that run."""
-        return bool(self._load.exact.all())
+    def _decide(self, lease: Lease) -> Approval | WaitReason:
+        lease.shared_blocks = self.leases.shared_blocks(lease.request.keys)
+        return self._admission.decide(self, lease)
 
-    def _match_leases(self) -> dict[int, int]:
-        """Find the unused leases. Returns what the others' requests have generated, for which tenants are charged."""
-        by_prompt = defaultdict[int, list[int]](list)
-        for prompt, count in sorted(zip(self._load.prompts.tolist(), self._load.generated.tolist(), strict=True)):
-            by_prompt[prompt].append(count)
-        generated = {
-            handle: min(request.left, counts.pop())  # the oldest lease has the request that is furthest on
-            for handle, request in self.leases.items()
-            if (counts := by_prompt[len(request.tokens)])
-        }
-        self._unused = {handle: request for handle, request in self._unused.items() if handle not in generated}
-        return generated
+    def _release(self, handle: int) -> None:
+        """A frontend releases a lease when its requests have ended, which the engine may take a while to report."""
+        if (lease := self.leases.remove(handle)) and lease.tag_seen:
+            others = [row for row, owner in enumerate(self.leases.owners) if owner is not lease]
+            self.leases.owners = [self.leases.owners[row] for row in others]
+            self._running = Batch(*(column[others] for column in self._running))
+        self._recheck = True
 
-    # The `RankFacts` that admission asks for.
+    def _report_progress(self, load: Load) -> None:
+        """Tenants are charged for what their leases' requests have generated."""
+        generated = Counter[int]()
+        for lease, count in zip(self.leases.owners, load.generated.tolist(), strict=True):
+            if lease:
+                generated[lease.request.handle] += min(count, lease.request.left)
+        if generated:
+            self._events.append(messages.Progress(np.array(list(generated)), np.array(list(generated.values()))))
 
-    def occupancy(self, candidate: Request) -> Occupancy:
-        requests = len(self._load.prompts) + len(self._unused)
-        return Occupancy(requests, requests, 0, paced=True)
+    def _shared_bytes(self, load: Load) -> Ints:
+        """The engine does not say who shares pages, so what sharing saves is spread over all that hold any."""
+        holding = self._bytes(load.computed)
+        spread = (holding * max(0, 1 - load.held_bytes / max(1, total(holding)))).astype(np.int64)
+        expected = np.array([lease.shared_blocks if lease else 0 for lease in self.leases.owners], np.int64)
+        return np.where(holding > 0, spread, expected * self._config.footprint.lasting_bytes)
 
-    def demand(self, candidate: Request) -> Demand:
-        prompts, generated, left = self._batch(candidate)
-        needed_bytes = self._config.footprint.sequence_bytes(len(candidate.tokens))
-        return Demand(needed_bytes, total(self._bytes(prompts + generated + left - 1)))
+    # The `RankFacts` that admission asks for. A candidate may stand for several sequences.
+
+    def occupancy(self, candidate: Lease) -> Occupancy:
+        requests = self._requests()
+        return Occupancy(requests + candidate.sequences - 1, requests, 0, paced=True)
+
+    def demand(self, candidate: Lease) -> Demand:
+        worst_bytes = total(self._bytes(self._batch(candidate).final_tokens))
+        return Demand(self._needed_bytes(self._expected([candidate])), worst_bytes)
 
     def room_bytes(self) -> int:
-        prompts, generated, _ = self._batch()
-        return self._config.capacity_bytes - total(self._bytes(prompts + generated)) + total(self._shared_bytes())
+        return int((1 + QUEUE_SHARE) * self._config.capacity_bytes) - self._needed_bytes(self._batch())
 
-    def projection(self, candidate: Request) -> Projection:
-        """An engine recomputes what overflows its pool, so no grant is counted."""
-        prompts, generated, left = self._batch(candidate)
-        zeros = np.zeros(len(self._unused) + 1, np.int64)
-        may_stop = np.append(self._load.exact, zeros + self._lease_has_fixed_length) == 0
-        steps = self._admission.steps_left(generated, left, np.arange(len(left)), may_stop)
-        tokens = prompts + generated
-        return Projection(GrowthPlan(tokens, tokens + steps, steps, np.append(self._shared_bytes(), zeros)), 0, 0)
+    def projection(self, candidate: Lease) -> Projection:
+        batch = self._batch(candidate)
+        steps = self._admission.steps_left(batch.generated, batch.left, np.arange(len(batch.left)), batch.exact == 0)
+        return Projection(
+            GrowthPlan(batch.tokens, batch.tokens + steps, steps, batch.shared_bytes), 0, self._grant_bytes
+        )
 
-    def _batch(self, *more: Request) -> Ints:
-        """Return the prompt lengths, generated tokens and tokens left of the requests and the unused leases."""
-        coming = [(len(request.tokens), 0, request.left) for request in (*self._unused.values(), *more)]
-        return np.hstack([self._load[:3], np.array(coming, np.int64).reshape(-1, 3).T])
+    @property
+    def _grant_bytes(self) -> int:
+        return self._node.state.grant_bytes if self._node else 0
+
+    def _requests(self) -> int:
+        return len(self._running.tokens) + sum(lease.sequences for lease in self.leases.unused.values())
+
+    def _batch(self, *more: Lease) -> Batch:
+        """Return the engine's requests, and then those that are to come."""
+        expected = self._expected([*self.leases.unused.values(), *more])
+        return Batch(*map(np.concatenate, zip(self._running, expected, strict=True)))
+
+    def _expected(self, leases: list[Lease]) -> Batch:
+        block_bytes = self._config.footprint.lasting_bytes
+        rows = [
+            (
+                len(lease.request.tokens),
+                0,
+                lease.request.left,
+                self._lengths_are_exact,
+                lease.shared_blocks * block_bytes,
+            )
+            for lease in leases
+            for _ in range(lease.sequences)
+        ]
+        return Batch(*np.array(rows, np.int64).reshape(-1, len(Batch._fields)).T)
+
+    def _needed_bytes(self, batch: Batch) -> int:
+        return total(self._bytes(batch.tokens) - batch.shared_bytes)
 
     def _bytes(self, tokens: Ints) -> Ints:
         return self._config.footprint.bytes_for(self._config.footprint.blocks(tokens))
-
-    def _shared_bytes(self) -> Ints:
-        """The engine does not say who shares pages, so what sharing saves is spread over all that hold any."""
-        holding = self._bytes(self._load.computed)
-        shared: Ints = (holding * max(0, 1 - self._load.held_bytes / max(1, total(holding)))).astype(np.int64)
-        return shared

@@ -203,7 +203,8 @@ class Registry:
         model.name = hello.served.name
         model.tokenizer = hello.served.tokenizer
         model.tokenizer_source = hello.served.tokenizer_source
-        engine = self.engines[index] = Engine(hello, model, view, ExternalRank(config, view.incarnation, now_s))
+        rank = ExternalRank(config, view.node if hello.holds_preempted else None, view.incarnation, now_s)
+        engine = self.engines[index] = Engine(hello, model, view, rank)
         place = f"process {hello.pid} of node {node[:8]}, at {hello.address!r}"
         self._log(LogLine("INFO", f"rank {index} is {place}, with a pool of {hello.pool_bytes:,} bytes"))
         self._check_addresses(model)

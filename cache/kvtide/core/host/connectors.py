@@ -5,18 +5,22 @@ from collections.abc import Callable
 from kvtide.core.host.fetch import PageFetcher
 from kvtide.core.host.slots import SlotManager
 from kvtide.core.pages.eviction import DEPTH_BITS
+from kvtide.core.pages.keys import Key
 from kvtide.core.protocol import connector
-from kvtide.core.protocol.host import COORDINATOR, Complete, KeyState, PrepareLoad, PrepareStore
+from kvtide.core.protocol.host import COORDINATOR, Complete, KeyState, PrepareLoad, PrepareStore, ReleaseSuspended
 from kvtide.errors import BadMessage
 
 ForCoordinator = connector.Claim | connector.Clear | connector.EngineHello | connector.EngineReport
-FromConnector = PrepareStore | PrepareLoad | Complete | connector.Attach | connector.Touch | ForCoordinator
+ForSlots = PrepareStore | PrepareLoad | Complete | connector.Touch | connector.HoldSuspended | ReleaseSuspended
+FromConnector = connector.Attach | ForSlots | ForCoordinator
 
 
 class Connectors:
     """Checks the connectors' operations, relays their reports to the coordinator, and keeps their eviction clock.
 
     The clock is the coordinator's count of requests. While no engine is a rank, it is a count of the stores.
+    The engines that hold their preempted requests' pages here have equal grants, and cannot borrow: the rest of the
+    tier is needed for the pages of running requests, which are stored as they fill.
     """
 
     def __init__(self, slots: SlotManager, fetcher: PageFetcher, send: Callable[[int, object], None]) -> None:
@@ -26,6 +30,8 @@ class Connectors:
         self._send = send
         self._attached: set[int] = set()
         self._registered: set[int] = set()
+        self._granted: set[int] = set()
+        self._awaited: dict[tuple[int, int], set[Key]] = {}  # pages to hold once they are stored, by client and owner
         self._staging: dict[tuple[int, int], PrepareLoad] = {}  # loads that wait for a lower tier, by client and op
         self._clock = 0
 
@@ -48,8 +54,7 @@ class Connectors:
 
     def check(self, client: int, op: PrepareStore | PrepareLoad) -> None:
         """Raise BadMessage for an operation that would leave the pool's counts wrong."""
-        if len(set(op.keys)) < len(op.keys):
-            raise BadMessage(f"{type(op).__name__} names a page twice")
+        _check_distinct(op)
         if (client, op.op) in self._staging or self._slots.is_open(client, op.op):
             raise BadMessage(f"operation {op.op} is open already")
         if isinstance(op, PrepareStore) and not set(op.sizes.tolist()).issubset(self._slots.page_bytes):
@@ -71,6 +76,22 @@ class Connectors:
     def cancel_load(self, client: int, op: int) -> None:
         self._staging.pop((client, op), None)
 
+    def hold(self, client: int, hold: connector.HoldSuspended) -> None:
+        _check_distinct(hold)
+        if client in self._granted and (absent := self._slots.hold(client, hold.owner, hold.keys)):
+            self._awaited[client, hold.owner] = set(absent)
+
+    def stored(self, keys: list[Key]) -> None:
+        """Hold those of these new pages that belong to a preempted request."""
+        for (client, owner), awaited in self._awaited.items():
+            if not awaited.isdisjoint(keys):
+                self._slots.hold(client, owner, [key for key in keys if key in awaited])
+                awaited.difference_update(keys)
+
+    def release(self, client: int, release: ReleaseSuspended) -> None:
+        self._awaited.pop((client, release.owner), None)
+        self._slots.handle(client, release)
+
     def touch(self, touch: connector.Touch) -> None:
         self._clock = max(self._clock, touch.clock)
         if len(set(touch.keys)) == len(touch.keys):  # the coordinator passes on whatever keys an engine has reported
@@ -79,6 +100,9 @@ class Connectors:
     def relay(self, client: int, message: ForCoordinator) -> None:
         if isinstance(message, connector.EngineHello | connector.EngineReport):
             self._registered.add(client)
+        if isinstance(message, connector.EngineHello) and message.holds_preempted and client not in self._granted:
+            self._granted.add(client)
+            self._slots.share_among(len(self._granted))
         self._send(COORDINATOR, connector.Relayed(client, message, self._clock))
 
     def broadcast(self, key_state: KeyState) -> None:
@@ -89,6 +113,12 @@ class Connectors:
         self._staging = {(other, op): load for (other, op), load in self._staging.items() if other != client}
         self._attached.discard(client)
         self.cache_only.discard(client)
+        if client in self._granted:
+            self._granted.remove(client)
+            self._awaited = {(other, owner): keys for (other, owner), keys in self._awaited.items() if other != client}
+            for owner in list(self._slots.clients[client].suspended):
+                self._slots.handle(client, ReleaseSuspended(owner, []))
+            self._slots.share_among(len(self._granted) or 1)
         if client in self._registered:
             self._registered.remove(client)
             self._send(COORDINATOR, connector.Relayed(client, None, self._clock))
@@ -97,3 +127,8 @@ class Connectors:
         for client in self._registered:
             self._send(client, connector.Reregister())
         self._registered.clear()
+
+
+def _check_distinct(message: PrepareStore | PrepareLoad | connector.HoldSuspended) -> None:
+    if len(set(message.keys)) < len(message.keys):
+        raise BadMessage(f"{type(message).__name__} names a page twice")

@@ -139,6 +139,24 @@ class SlotManager:
         self.clients[rank].ops[op] = OpenOp(present[::-1])
         return found
 
+    def hold(self, rank: int, owner: int, keys: list[Key]) -> list[Key]:
+        """Hold the first of these pages for a suspended sequence, within the grant. Returns the absent keys."""
+        pool, client = self.pool, self.clients[rank]
+        found = pool.find(keys)
+        present = found[found != ABSENT]
+        held = present[pool.sizes[present].cumsum() <= self.grant_bytes - client.suspended_bytes]
+        pool.hold(held)
+        client.suspended.setdefault(owner, []).append(held)
+        client.suspended_bytes += pool.bytes_of(held)
+        return list(compress(keys, (found == ABSENT).tolist()))
+
+    def share_among(self, ranks: int) -> None:
+        """Set the grants for this many ranks, and take back what any holds beyond its new one."""
+        self.ranks = ranks
+        self._announce()
+        while self._reclaim():
+            pass
+
     def touch(self, blocks: list[Key], evict_order: Ints, known_blocks: int) -> None:
         """Set the eviction order of those of these blocks that the tier has. That of the known blocks only rises."""
         pool = self.pool

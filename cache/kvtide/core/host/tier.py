@@ -17,7 +17,7 @@ from kvtide.core.pages.keys import Key
 from kvtide.core.pages.pool import Effect, Usage
 from kvtide.core.pages.slabs import Geometry
 from kvtide.core.protocol import host
-from kvtide.core.protocol.connector import Attach, Claim, Clear, EngineHello, EngineReport, Touch
+from kvtide.core.protocol.connector import Attach, Claim, Clear, EngineHello, EngineReport, HoldSuspended, Touch
 from kvtide.core.protocol.rank import EvictionConfig, Outcome, Purge
 
 DRIVER = -3  # the source of JobDone, JobLate, PeerCalled and Tick
@@ -106,6 +106,10 @@ class HostTier:
                     self._tasks.spawn(self._connectors.load(source, message))
                 else:
                     self.slots.handle(source, message)
+            case HoldSuspended():
+                self._connectors.hold(source, message)
+            case host.ReleaseSuspended() if self._serves_connectors:
+                self._connectors.release(source, message)
             case host.Complete():
                 self._connectors.cancel_load(source, message.op)
                 self.slots.handle(source, message)
@@ -203,6 +207,7 @@ class HostTier:
             self._messages[target].append(message)
 
     def _write_through(self, keys: list[Key]) -> None:
+        self._connectors.stored(keys)
         for lower in self._lower:
             lower.store(keys)
 

@@ -7,9 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from kvtide.core.pages.arrays import NO_INTS, Ints
 from kvtide.core.pages.keys import Key
 from kvtide.core.pages.pool import Change
+from kvtide.core.protocol.lease import NO_TAG
 from kvtide.core.protocol.request import Request
 from kvtide.layout.groups import Group, Kind, KVDtype, Layout
 
@@ -79,6 +82,16 @@ class Touch(NamedTuple):
     clock: int = 0
 
 
+class HoldSuspended(NamedTuple):
+    """Hold a preempted request's pages until ReleaseSuspended, as far as the engine's grant goes.
+
+    Those that are stored later are held too, since a request may be preempted before its last stores have ended.
+    """
+
+    owner: int
+    keys: list[Key]  # block after block
+
+
 # From a host tier to a connector.
 
 
@@ -116,6 +129,10 @@ class EngineHello(NamedTuple):
     max_batch_size: int
     incarnation: int = 0  # by which an engine that says hello again keeps its rank and its leases
     secret: bytes = b""  # of the last coordinator that it was a rank of
+    holds_preempted: bool = True  # whether it keeps a preempted request's KV in the host tier, and so has a grant
+
+
+LoadRow = tuple[int, int, int, bool, int, int]  # one request's values in the arrays of a Load
 
 
 class Load(NamedTuple):
@@ -126,10 +143,16 @@ class Load(NamedTuple):
     left: Ints = NO_INTS  # at most
     exact: Ints = NO_INTS  # 1 where no token can stop it sooner
     computed: Ints = NO_INTS  # tokens that have KV
+    lease_tags: Ints = NO_INTS  # see lease.py
     held_bytes: int = 0
     cached_bytes: int = 0
     steps: int = 0
     paused: bool = False  # or asleep
+
+    @classmethod
+    def of(cls, rows: list[LoadRow], held_bytes: int, cached_bytes: int, steps: int, *, paused: bool) -> "Load":
+        prompts, generated, left, exact, computed, lease_tags = np.array(rows, np.int64).reshape(-1, 6).T
+        return cls(prompts, generated, left, exact, computed, lease_tags, held_bytes, cached_bytes, steps, paused)
 
 
 class RequestStarted(NamedTuple):
@@ -142,6 +165,7 @@ class RequestStarted(NamedTuple):
     host_tokens: int
     failed_tokens: int  # the hit that a failed load cost it
     session: str = ""  # the client's name for its conversation
+    lease_tag: int = NO_TAG
 
 
 class Hint(NamedTuple):

@@ -2,12 +2,14 @@
 
 from operator import itemgetter
 
+import numpy as np
+
 from kvtide.core.host.connectors import FromConnector
 from kvtide.core.pages.footprint import UNBOUNDED
 from kvtide.core.pages.keys import Key
 from kvtide.core.pages.labels import DEAD
 from kvtide.core.protocol import connector
-from kvtide.core.protocol.host import PrepareStore, Unpin
+from kvtide.core.protocol.host import PrepareStore, ReleaseSuspended, Unpin
 from kvtide.core.protocol.request import Request
 from kvtide.errors import BadMessage
 from kvtide_service.net.schema import Check, Schema
@@ -64,7 +66,12 @@ def _store(store: PrepareStore) -> None:
     if len(store.sizes) != pages or {len(store.evict_order), len(store.labels)} - {0, pages}:
         raise BadMessage("PrepareStore needs a size for each key, and an eviction order and a label for each or none")
     if store.owner is not None:
-        raise BadMessage("PrepareStore names an owner, but a connector has no suspended sequences")
+        raise BadMessage("PrepareStore names an owner, but a connector holds pages with HoldSuspended")
+
+
+def _release(release: ReleaseSuspended) -> None:
+    if release.discard:
+        raise BadMessage("ReleaseSuspended has keys to discard, but a connector has no private pages")
 
 
 def _touch(touch: connector.Touch) -> None:
@@ -73,7 +80,7 @@ def _touch(touch: connector.Touch) -> None:
 
 
 def _load(load: connector.Load) -> None:
-    if len({len(load.prompts), len(load.generated), len(load.left), len(load.exact), len(load.computed)}) > 1:
+    if len({len(column) for column in load if isinstance(column, np.ndarray)}) > 1:
         raise BadMessage("the arrays of a Load differ in length")
 
 
@@ -81,6 +88,7 @@ RELATIONS: dict[object, Check] = {
     list[Key]: check_keys,
     connector.Paging: _paging,
     PrepareStore: _store,
+    ReleaseSuspended: _release,
     connector.Touch: _touch,
     connector.Load: _load,
 }

@@ -92,10 +92,8 @@ class RequestKeys:
             root = key_context.epochs.root(sequence.scope._replace(model=self.model_key, adapter_digest=content))
         if root == sequence.root or (root is None and sequence.root and not sequence.shared):
             return
-        sequence.release(self._client)
-        if sequence.began:
-            sequence.shared = False
-        else:
+        sequence.stop_sharing(self._client)
+        if not sequence.began:
             sequence.root, sequence.shared, sequence.keys = root or private_key(), root is not None, []
 
     def follow_epochs(self) -> bool:
@@ -146,8 +144,8 @@ class RequestKeys:
         self._device.purge(covers)
         for sequence in self._sequences.values():
             if sequence.began and covers(sequence.label):
-                request, sequence.shared = sequence.request, False
-                sequence.release(self._client)  # one that was preempted may hold a look-up
+                request = sequence.request
+                sequence.stop_sharing(self._client)
                 groups = self._manager.get_blocks(request.request_id).blocks
                 self._device.evict({block.block_id for blocks in groups for block in blocks if not block.is_null})
                 request.cache_salt = private_key().hex()  # so nobody can hit what vLLM caches of it from now on

@@ -17,6 +17,7 @@ from kvtide.core.pages.footprint import Footprint
 from kvtide.core.pages.keys import Key
 from kvtide.core.protocol.connector import Attach, EngineHello, RequestFinished, RequestStarted
 from kvtide.core.protocol.epochs import Scope
+from kvtide.core.protocol.lease import lease_tag
 from kvtide.core.protocol.prefix import Prefix
 from kvtide.core.protocol.request import Request
 from kvtide_service.connectors.client import Client
@@ -28,7 +29,7 @@ from kvtide_service.connectors.vllm.hooks import EngineHooks
 from kvtide_service.connectors.vllm.keys import RequestKeys
 from kvtide_service.connectors.vllm.layout import plan_of
 from kvtide_service.connectors.vllm.messages import Block, Orders, Progress, Shard
-from kvtide_service.connectors.vllm.reporter import Reporter
+from kvtide_service.connectors.vllm.reporter import VllmReporter
 from kvtide_service.connectors.vllm.sequence import Lookup, Sequence
 from kvtide_service.connectors.vllm.settings import describe
 
@@ -73,7 +74,7 @@ class SchedulerSide:
             config.scheduler_config.max_num_seqs,
             time.time_ns(),
         )
-        self._reporter = Reporter(hello, self._sequences, self._device, self._keys, hooks)
+        self._reporter = VllmReporter(hello, self._sequences, self._device, self._keys, hooks)
         self._client.post(partial(self._reporter.run, self._client))
         self._client.flush()
 
@@ -83,7 +84,8 @@ class SchedulerSide:
     def add(self, request: Any) -> None:
         lora = request.lora_request
         scope = Scope(salt=request.cache_salt or "", adapter=lora.lora_name if lora else "")
-        sequence = Sequence(request, next(self._handles), scope, time.monotonic())
+        tag = lease_tag(request.request_id, scope.salt)
+        sequence = Sequence(request, next(self._handles), scope, time.monotonic(), tag)
         self._keys.add(sequence)
         self._sequences[request.request_id] = sequence
         self._waiting += 1
@@ -159,11 +161,16 @@ class SchedulerSide:
 
     def orders(self, step: Any) -> Orders:
         storing = self._client.session is not None and not self._hooks.stale
+        for sequence in filter(None, map(self._sequences.get, step.preempted_req_ids or ())):
+            self._preempted(sequence)
         for request_id, tokens in step.num_scheduled_tokens.items():
             sequence = self._sequences[request_id]
+            if sequence.preempted:
+                self._resumed(sequence)
             request = sequence.request
             # Drafts, and tokens that an earlier step is still sampling, are not among its tokens.
-            full = min(request.num_computed_tokens + tokens, request.num_tokens) // self._size
+            sequence.computed = min(request.num_computed_tokens + tokens, request.num_tokens)
+            full = sequence.computed // self._size
             if not sequence.announced:
                 self._announce(sequence)
             if full > sequence.noted:
@@ -186,13 +193,25 @@ class SchedulerSide:
         if (sequence := self._sequences.pop(request.request_id, None)) is None:
             return
         sequence.release(self._client)
+        sequence.end_hold(self._client)
         self._waiting -= not sequence.began
         if sequence.announced:
-            _, generated, _, exact, _ = sequence.load()
+            _, generated, _, exact, *_ = sequence.load()
             could_stop = not exact and request.status.name in ("FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED")
             keys = sequence.keys[request.num_prompt_tokens // self._size :] if sequence.shared else []
-            finished = RequestFinished(sequence.handle, generated, could_stop, keys, hints_of(request))
-            self._reporter.finished.append((time.monotonic(), finished))
+            self._reporter.finished(RequestFinished(sequence.handle, generated, could_stop, keys, hints_of(request)))
+
+    def _preempted(self, sequence: Sequence) -> None:
+        sequence.preempted = self._orders.preempts = True
+        self._reporter.counters["suspensions"] += 1
+        if sequence.shared and sequence.noted:
+            prefix = Prefix.whole(sequence.keys[: sequence.noted], self._footprint)
+            sequence.hold(self._client, prefix.select(np.ones((len(prefix.keys), sequence.noted), np.bool_)))
+
+    def _resumed(self, sequence: Sequence) -> None:
+        sequence.preempted = False
+        sequence.end_hold(self._client)
+        self._reporter.counters["recomputed_tokens"] += max(0, sequence.computed - sequence.request.num_computed_tokens)
 
     def _follow_weights(self, parameters: Key | None) -> None:
         if self._keys.follow_weights(parameters):
@@ -262,6 +281,5 @@ class SchedulerSide:
             keys = sequence.keys[:blocks] if sequence.shared else []
             asked = Request(sequence.handle, tokens, sequence.max_tokens, sequence.root, keys, label=sequence.label)
             hits = sequence.device_tokens, sequence.host_tokens, sequence.failed_tokens
-            self._reporter.started.append(
-                RequestStarted(asked, sequence.scope.salt, sequence.scope.adapter, *hits, session=session_of(request))
-            )
+            names = sequence.scope.salt, sequence.scope.adapter
+            self._reporter.started.append(RequestStarted(asked, *names, *hits, session_of(request), sequence.lease_tag))

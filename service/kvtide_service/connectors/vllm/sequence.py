@@ -12,8 +12,9 @@ import numpy as np
 from kvtide.core.pages.arrays import as_blocks
 from kvtide.core.pages.footprint import UNBOUNDED
 from kvtide.core.pages.keys import Key, digest, link
+from kvtide.core.protocol.connector import HoldSuspended, LoadRow
 from kvtide.core.protocol.epochs import Scope
-from kvtide.core.protocol.host import Slots
+from kvtide.core.protocol.host import ReleaseSuspended, Slots
 from kvtide_service.connectors.client import Client
 from kvtide_service.connectors.session import Session
 
@@ -33,6 +34,7 @@ class Sequence:
     handle: int
     scope: Scope
     arrival_s: float
+    lease_tag: int
     label: int = 0
     root: Key = b""
     shared: bool = False  # its root is one that others arrive at, so the tier is of use
@@ -41,6 +43,9 @@ class Sequence:
     stale_s: float = 0.0  # when to look again, if it is still waiting
     loadable: range = range(0)  # the blocks of the hit that vLLM was last told of
     noted: int = 0  # blocks that have been stored, or passed over, since it was last given its pages
+    computed: int = 0  # tokens that had KV after its last step
+    preempted: bool = False  # and it has had no step since
+    held_in: Session | None = None  # whose host tier holds its pages meanwhile
     began: bool = False  # it has been given pages, so its root is fixed
     announced: bool = False  # to the coordinator
     device_tokens: int = 0
@@ -70,13 +75,31 @@ class Sequence:
         if lookup and (not lookup.hold.done() or lookup.hold.result()):
             client.post(partial(lookup.session.release, lookup.hold))
 
-    def load(self) -> tuple[int, int, int, bool, int]:
-        """Its column of a `Load`."""
+    def hold(self, client: Client, keys: list[Key]) -> None:
+        """Have the host tier hold these pages until `end_hold`."""
+        if session := client.session:
+            self.held_in = session
+            client.tell(session, HoldSuspended(self.handle, keys))
+
+    def end_hold(self, client: Client) -> None:
+        if self.held_in:
+            client.tell(self.held_in, ReleaseSuspended(self.handle, []))
+            self.held_in = None
+
+    def stop_sharing(self, client: Client) -> None:
+        """Its keys are no longer those of its KV, or no longer those that others arrive at."""
+        self.shared = False
+        self.release(client)
+        self.end_hold(client)
+
+    def load(self) -> LoadRow:
+        """Its row of a `Load`."""
         request, sampling = self.request, self.request.sampling_params
         generated = request.num_output_tokens
         exact = not sampling or (sampling.ignore_eos and not (sampling.stop or sampling.stop_token_ids))
         left = max(1, self.max_tokens - generated)
-        return request.num_prompt_tokens, generated, left, exact, min(request.num_computed_tokens, request.num_tokens)
+        computed = min(request.num_computed_tokens, request.num_tokens)
+        return request.num_prompt_tokens, generated, left, exact, computed, self.lease_tag
 
 
 def has_keys(request: Any, media_is_hashed: bool) -> bool:

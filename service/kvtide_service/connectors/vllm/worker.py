@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any
 
@@ -24,6 +24,9 @@ from kvtide_service.connectors.vllm.messages import Block, Lane, Orders, Progres
 from kvtide_service.connectors.vllm.stacks import stacks_of
 from kvtide_service.net.stream import network_namespace
 
+# For how long a step that preempts a request waits for the stores of the blocks that it is about to overwrite.
+PREEMPTION_WAIT_S = 0.25
+
 
 class WorkerSide:
     """A store holds no block of vLLM's. Each block's uses are counted, and a store of an earlier one is void."""
@@ -44,6 +47,7 @@ class WorkerSide:
         self._client: Client | None = None
         self._uses = np.zeros(len(self._pools[0]), np.int64)
         self._loads: dict[str, Future[bool | None] | None] = {}
+        self._stores: list[tuple[Future[None], Ints]] = []  # that may be under way, each with vLLM's blocks
         self._told, self._weights_touched = Counter[str](), False
         self.weights = hook_worker(config, self.hello)
 
@@ -63,6 +67,9 @@ class WorkerSide:
         self._client, self._told = None, Counter()
 
     def before_step(self, orders: Orders) -> None:
+        if orders.preempts and self._client and self._client.session:
+            racing = [future for future, blocks in self._stores if np.isin(blocks, orders.reused).any()]
+            wait(racing, PREEMPTION_WAIT_S)
         if orders.reused:
             self._uses[orders.reused] += 1
 
@@ -81,7 +88,8 @@ class WorkerSide:
         # Workers that hold the same bytes all load them, and share the stores out.
         if mine := [block for block in orders.stores if block.depth % self._replicas == self._replica]:
             pages = self._pages(orders.lanes, mine)
-            client.post(partial(self._store, client, pages, self._uses[pages.numbers], after))
+            future = client.post(partial(self._store, client, pages, self._uses[pages.numbers], after))
+            self._stores = [*(earlier for earlier in self._stores if not earlier[0].done()), (future, pages.numbers)]
         client.flush()
 
     def ended_loads(self) -> dict[str, bool]:
