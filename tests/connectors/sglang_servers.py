@@ -56,7 +56,7 @@ def save_model(folder, weights):
 class Server:
     def __init__(self, process, port, backend, log_file):
         self._backend = backend
-        self._process, self._url, self._log_file = process, f"http://127.0.0.1:{port}", log_file
+        self._process, self.address, self._log_file = process, f"http://127.0.0.1:{port}", log_file
 
     @property
     def log(self):
@@ -66,14 +66,14 @@ class Server:
         def ready():
             assert self._process.poll() is None, self.log[-3000:]
             with suppress(requests.ConnectionError):
-                return requests.get(f"{self._url}/model_info", timeout=60).ok
+                return requests.get(f"{self.address}/model_info", timeout=60).ok
 
         until(ready, 280)
         return self
 
     def post(self, path, method="POST", **body):
         headers = {"Authorization": f"Bearer {ADMIN_KEY}"}
-        response = requests.request(method, self._url + path, json=body, headers=headers, timeout=120, stream=True)
+        response = requests.request(method, self.address + path, json=body, headers=headers, timeout=120, stream=True)
         assert response.ok, response.text
         return response
 
@@ -96,9 +96,10 @@ class Server:
 
 
 @contextmanager
-def sglang_server(model, socket, *arguments, env=os.environ):
-    backend = json.dumps(BACKEND | {"prefetch_threshold": PAGE, "kvtide": {"socket": socket, "wait_s": 30}})
+def sglang_server(model, socket, *arguments, env=os.environ, is_rank=False):
     port = free_port()
+    options = {"socket": socket, "wait_s": 30} | ({"address": f"http://127.0.0.1:{port}"} if is_rank else {})
+    backend = json.dumps(BACKEND | {"prefetch_threshold": PAGE, "kvtide": options})
     flags = (
         f"--model-path {model} --port {port} --skip-tokenizer-init --page-size {PAGE} --max-total-tokens 4096 "
         "--max-running-requests 8 --sleep-on-idle --enable-hierarchical-cache --hicache-ratio 2 "

@@ -10,12 +10,14 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import msgspec  # type: ignore[import-not-found]  # SGLang installs it
 from sglang.srt.arg_groups.arg_utils import namespace_of
-from sglang.srt.runtime_context import get_exec, get_parallel, get_server_args
+from sglang.srt.runtime_context import get_disagg, get_exec, get_parallel, get_server_args
 from torch import nn
+
+from kvtide_service.connectors.sglang.requests import EngineRequest, Snapshot
 
 TESTED_VERSIONS = ("0.5.23", "1.0.1")
 
@@ -49,6 +51,14 @@ def after(owner: object, method: str, call: Callable[..., object]) -> None:
         return result
 
     setattr(owner, method, wrapped)
+
+
+class Limits(NamedTuple):
+    max_seq_len: int
+    vocab_size: int
+    pool_tokens: int
+    max_batch_size: int
+    dp_rank: int
 
 
 class Scheduler:
@@ -119,10 +129,49 @@ class Scheduler:
             after(scheduler, "_maybe_namespace_elastic_radix_cache", name)
             after(scheduler.tree_cache, "reset", flushed)
 
-        if self.starting:
-            after(scheduler, "init_request_dispatcher", wrap)
-        else:
-            wrap()
+        self._once_started(wrap)
+
+    def wrap_loop(self, observe: Callable[[Snapshot, list[EngineRequest]], None]) -> Callable[[], None]:
+        """`observe` is called before each step, with the requests that are new, until the result is called."""
+        scheduler, arrivals, flushes, stopped = self._scheduler, list[EngineRequest](), 0, False
+
+        def queued(request: Any, is_retracted: bool = False) -> None:
+            if not (is_retracted or stopped):
+                arrivals.append(EngineRequest(request))
+
+        def flushed() -> None:
+            nonlocal flushes
+            flushes += 1
+
+        def before_step(*_: object) -> None:
+            if not stopped:
+                observe(self._snapshot(flushes), arrivals)
+                arrivals.clear()
+
+        def stop() -> None:
+            nonlocal stopped
+            stopped = True
+
+        after(scheduler, "_add_request_to_queue", queued)
+        after(scheduler, "process_input_requests", before_step)
+        self._once_started(lambda: after(scheduler.tree_cache, "reset", flushed))
+        return stop
+
+    @property
+    def is_first_worker(self) -> bool:
+        """Whether it is the one that speaks for its DP rank."""
+        parallel = get_parallel()
+        return not (parallel.pp_rank or parallel.attn_tp_rank or parallel.attn_cp_rank)
+
+    @property
+    def is_disaggregated(self) -> bool:
+        return bool(get_disagg().disaggregation_mode != "null")
+
+    @property
+    def limits(self) -> Limits:
+        scheduler, model = self._scheduler, self._scheduler.model_config
+        sizes = scheduler.max_total_num_tokens, scheduler.max_running_requests
+        return Limits(model.context_len, model.vocab_size, *sizes, get_parallel().dp_rank or 0)
 
     def models(self) -> Iterator[nn.Module]:
         """This worker's shards of the model and of any draft model."""
@@ -184,6 +233,24 @@ class Scheduler:
         embeddings = getattr(sys.modules.get("sglang.srt.managers.mm_schedule"), "embedding_cache", None)
         if embeddings is not None:
             embeddings.clear()
+
+    def _once_started(self, wrap: Callable[[], None]) -> None:
+        if self.starting:
+            after(self._scheduler, "init_request_dispatcher", wrap)
+        else:
+            wrap()
+
+    def _snapshot(self, flushes: int) -> Snapshot:
+        scheduler = self._scheduler
+        batches = [scheduler.running_batch, scheduler.last_batch]
+        batches += [*getattr(scheduler, "running_mbs", ()), *getattr(scheduler, "mbs", ())]  # of a pipeline
+        requests = [*scheduler.waiting_queue, scheduler.chunked_req]
+        for batch in batches:
+            requests += () if batch is None else batch.reqs
+        cached = scheduler.tree_cache.evictable_size()
+        held = scheduler.max_total_num_tokens - scheduler.token_to_kv_pool_allocator.available_size() - cached
+        paused = self.paused or not self.has_whole_weights
+        return Snapshot(requests, max(0, held), cached, self.steps, flushes, paused)
 
     def _runners(self) -> list[Any]:
         workers = filter(None, (self._scheduler.tp_worker, self._scheduler.draft_worker))

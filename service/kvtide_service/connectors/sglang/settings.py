@@ -11,9 +11,11 @@ from sglang.srt.runtime_context import get_lora, get_model, get_serving, get_spe
 from torch import Tensor
 
 from kvtide.core.pages.keys import Key, digest
+from kvtide.core.protocol.connector import ModelInfo
 from kvtide_service.connectors.files import weights_digest
 from kvtide_service.connectors.identity import Identity, private_key, settings_digest
 from kvtide_service.connectors.sglang.internals import given_settings
+from kvtide_service.tokenizer_digest import absolute_model, tokenizer_digest
 
 # Settings that need no part of their own in a key: it covers them otherwise, or they change KV only by rounding, as the
 # batch does. Any other that is given is a part, so one that a later SGLang adds costs hits and never gives a wrong one.
@@ -98,6 +100,18 @@ class KeyParts:
 
     def _files(self, name: str, revision: str | None = None) -> Key | None:
         return weights_digest(name, revision, "", self._started_s)
+
+
+def served_name() -> str:
+    return str(get_serving().served_model_name or get_model().model_path)
+
+
+def with_tokenizer(served: ModelInfo) -> ModelInfo:
+    serving = get_serving()
+    tokenizer = b"" if serving.skip_tokenizer_init else tokenizer_digest(serving.tokenizer_path, get_model().revision)
+    return served._replace(
+        tokenizer=tokenizer, tokenizer_source=absolute_model(serving.tokenizer_path) if tokenizer else ""
+    )
 
 
 def _without_provenance(config: object) -> object:

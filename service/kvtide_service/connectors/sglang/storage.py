@@ -1,34 +1,42 @@
 """The backend's side of HiCache's interface. SGLang calls it from threads of its own, and no step waits for those."""
 
 import asyncio
+import logging
+import os
+import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import wait
 from contextlib import suppress
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import torch
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorage
-from sglang.srt.runtime_context import get_model
 from torch import Tensor
 
 from kvtide.core.pages.keys import Key, digest
-from kvtide.core.protocol.connector import Attach, Clear, ModelInfo, Paging, Touch
+from kvtide.core.protocol.connector import Attach, Clear, EngineHello, ModelInfo, Paging, Touch
 from kvtide.core.protocol.epochs import Scope
 from kvtide.core.protocol.host import NO_KEY_STATE
 from kvtide.errors import InputError
+from kvtide.layout.groups import KVDtype
 from kvtide_service.connectors.client import Client
 from kvtide_service.connectors.identity import KeyContext
 from kvtide_service.connectors.options import Options
 from kvtide_service.connectors.pages import Pages, as_pool, evict_order, load, store
 from kvtide_service.connectors.session import Session
 from kvtide_service.connectors.sglang.internals import Scheduler
-from kvtide_service.connectors.sglang.settings import KeyParts
-from kvtide_service.connectors.sglang.watch import watch_weights
+from kvtide_service.connectors.sglang.reporter import SglangReporter
+from kvtide_service.connectors.sglang.settings import KeyParts, served_name, with_tokenizer
+from kvtide_service.connectors.sglang.watch import Digest, DigestWatch, watch_weights
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 UNKNOWN = 1 << 24  # for the context and the vocabulary, which matter only to an engine that is a rank
+NO_RANK = "SGLang is a rank only where kvtide can follow its weights, and without prefill/decode disaggregation."
 
 
 class KVTideStorage(HiCacheStorage):  # type: ignore[misc]
@@ -41,6 +49,7 @@ class KVTideStorage(HiCacheStorage):  # type: ignore[misc]
         self._config = storage_config
         self._options = Options.of(storage_config.extra_config.get("kvtide", {}))
         self._client: Client | None = None
+        self._stop_reporting: Callable[[], None] = lambda: None
         self._clearing = False
         self._cleared_from: KeyContext | None = None  # what the coordinator had last said when it was asked to clear
         storage_config.extra_config["interface_v1"] = 1  # so that pages come as places in its pool, and not as copies
@@ -60,13 +69,19 @@ class KVTideStorage(HiCacheStorage):  # type: ignore[misc]
         self._identity = parts.identity(self._watch.configs, files_key, self._digest.result())
         unconnected = KeyContext.of(NO_KEY_STATE)
         page_bytes = pool[0].numel()
-        paging = Paging(
-            (("full", None, page_bytes),), size, "bf16" if first.dtype == torch.bfloat16 else "fp16", UNKNOWN, UNKNOWN
-        )
-        served = ModelInfo(get_model().model_path, self._identity.key(unconnected), paging, "cpu")
-        self._client = Client(self._options, Attach((page_bytes,), served), [pool])
+        known = scheduler if isinstance(self._watch, DigestWatch) else None  # a version whose insides are known
+        max_seq_len, vocab_size = known.limits[:2] if known else (UNKNOWN, UNKNOWN)
+        kv_dtype: KVDtype = "bf16" if first.dtype == torch.bfloat16 else "fp16"
+        paging = Paging((("full", None, page_bytes),), size, kv_dtype, max_seq_len, vocab_size)
+        served = ModelInfo(served_name(), self._identity.key(unconnected), paging, "cpu")
+        is_rank = bool(self._options.address and known and not known.is_disaggregated)
+        if self._options.address and not is_rank:
+            log.warning("kvtide's option `address` is ignored: %s", NO_RANK)
+        self._client = Client(self._options, Attach((page_bytes,), served, is_rank), [pool])
         self._client.claim(self._identity.claim(unconnected))
         self._client.settle()
+        if known and is_rank and known.is_first_worker:
+            self._register(known, self._client, served)
 
     def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: Any) -> None:
         if host_pool is not self.mem_pool_host:
@@ -120,6 +135,7 @@ class KVTideStorage(HiCacheStorage):  # type: ignore[misc]
         self._call(op)
 
     def close(self) -> None:
+        self._stop_reporting()
         if self._client:
             self._client.close()
 
@@ -127,6 +143,35 @@ class KVTideStorage(HiCacheStorage):  # type: ignore[misc]
         raise NotImplementedError("kvtide's backend has only HiCache's interface_v1")
 
     set = batch_get = batch_set = get
+
+    def _register(self, scheduler: Scheduler, client: Client, served: ModelInfo) -> None:
+        """Become a rank. It gets no grant, since SGLang frees a retracted request's KV without storing it."""
+        limits = scheduler.limits
+        hello = EngineHello(
+            os.getpid(),
+            with_tokenizer(served),
+            self._options.address,
+            limits.dp_rank,
+            served.paging.layout().bytes_for(limits.pool_tokens),
+            limits.max_batch_size,
+            time.time_ns(),
+            holds_preempted=False,
+        )
+        cache_tokens = max(limits.pool_tokens, self.mem_pool_host.size)
+        reporter = SglangReporter(
+            hello, cache_tokens, lambda key_context: self._model_key(self._watch.digest(), key_context)
+        )
+        self._stop_reporting = scheduler.wrap_loop(reporter.observe)
+        client.post(partial(reporter.run, client))
+        client.flush()
+
+    def _model_key(self, latest: Digest | None, key_context: KeyContext) -> Key:
+        """Return the key of the weights with this digest, or while that is unknown the last. In the client's thread."""
+        if self._client and latest and latest is not self._digest and latest.done():
+            self._digest = latest
+            self._identity.update(latest.result())
+            self._client.claim(self._identity.claim(key_context))
+        return self._identity.key(key_context)
 
     def _is_cleared(self, session: Session) -> bool:
         """Whether the last `clear` has taken effect. It is sent again, since the coordinator may be new."""
@@ -147,18 +192,14 @@ class KVTideStorage(HiCacheStorage):  # type: ignore[misc]
 
     def _with_root(self, work: Callable[[Session, Key], Coroutine[Any, Any, T]]) -> T | None:
         """Run `work` with the root of the keys for the weights that computed SGLang's KV. None if those are unknown."""
-        client, latest = self._client, self._watch.digest()
-        if not (client and latest and wait([latest], self._options.wait_s).done):
+        latest = self._watch.digest()
+        if not (latest and wait([latest], self._options.wait_s).done):
             return None
 
         async def run(session: Session) -> T | None:
-            if latest is not self._digest:
-                self._digest = latest
-                self._identity.update(latest.result())
-                client.claim(self._identity.claim(session.key_context))
+            scope = Scope(model=self._model_key(latest, session.key_context))
             if not self._is_cleared(session):
                 return None
-            scope = Scope(model=self._identity.key(session.key_context))
             return await work(session, session.key_context.epochs.root(scope))
 
         return self._call(run)
