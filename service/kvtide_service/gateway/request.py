@@ -25,6 +25,7 @@ DEFAULT_TIMEOUT_S = 600.0  # that of OpenAI's client
 MAX_TIMEOUT_S = 86_400.0
 TIMEOUT_HEADERS = "x-stainless-read-timeout", "x-stainless-timeout"  # of its clients for Python, and for the rest
 SESSION_HEADER = "x-session-id"
+REQUEST_FIELDS = {"cache_salt", "session_id", "kv_hints"}  # of the body, that `read_request` applies
 
 Headers = Mapping[str, str]  # by lower-case name
 
@@ -33,7 +34,7 @@ Headers = Mapping[str, str]  # by lower-case name
 class ApiRequest:
     path: str
     headers: Headers
-    body: dict[str, Any]  # without kv_hints, which only the gateway reads
+    body: dict[str, Any]
     size_bytes: int  # of the body as it came
     caller: Caller
     id: str  # of the response, and of the request in the logs. It ends in the token of its lease
@@ -79,7 +80,7 @@ def read_request(path: str, headers: Headers, data: bytes | bytearray, caller: C
         deadline_s=time.monotonic() + timeout_s,
         salt=_name("cache_salt", body.get("cache_salt")),
         session=_name("session_id", body.get("session_id")) or _name("X-Session-ID", headers.get(SESSION_HEADER)),
-        session_ends=_ends_session(body.pop("kv_hints", None)),
+        session_ends=_ends_session(body.get("kv_hints")),
     )
 
 

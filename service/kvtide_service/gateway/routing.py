@@ -41,7 +41,7 @@ class Router:
         not do. The engine reports it all the same, so later leases count it.
         """
         engines = demand.choice.engines
-        usable = [address for address in engines if address not in failed] or engines
+        usable = [address for address in engines if address and address not in failed] or engines
         lease = await self._admit(request, demand)
         # An engine that has come since the caller's last check is not listed yet.
         unlisted = lease and not demand.choice.adapter and lease.address not in engines

@@ -87,6 +87,14 @@ def test_a_stop_string_ends_the_request_and_keeps_its_usage(plain, secured):
     assert count <= json.loads(line)["generated_tokens"] < 4000
 
 
+def test_a_clients_salt_keeps_prompts_apart_and_session_hints_do_not(plain):
+    def cached(**fields):
+        return plain(prompt(42, 33), max_tokens=1, extra_body=fields).usage.prompt_tokens_details.cached_tokens
+
+    hints = {"session_id": "s", "kv_hints": {"actions": [{"action_type": "cpu.retain"}]}}
+    assert [cached(), cached(**hints), cached(cache_salt="a"), cached(cache_salt="a")] == [0, 32, 0, 32]
+
+
 def test_a_stop_token_is_counted_and_not_written(plain):
     new = answer(tokens := prompt(41, 9), 30)
     end = next(at for at in range(5, 30) if TOKENIZER.decode([new[at]]) and new[at] not in new[:at])

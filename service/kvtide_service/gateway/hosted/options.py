@@ -11,7 +11,7 @@ from kvtide_service.gateway.chat import TEXT_KEYS, Chat, ChatTemplate, Message
 from kvtide_service.gateway.errors import ApiError, bad_field
 from kvtide_service.gateway.fields import parse
 from kvtide_service.gateway.prompts import Tokenizing
-from kvtide_service.gateway.request import CHAT
+from kvtide_service.gateway.request import CHAT, REQUEST_FIELDS
 
 MAX_CHOICES = 1024  # of all a request's prompts together
 MAX_STOPS = 64
@@ -104,7 +104,7 @@ class ChatOptions(Options):
         return self.top_logprobs if self.logprobs else None
 
 
-_COMMON_FIELDS = {*LABELS, *Tokenizing.model_fields}
+_COMMON_FIELDS = {*LABELS, *REQUEST_FIELDS, *Tokenizing.model_fields}
 _CHAT_FIELDS = {*_COMMON_FIELDS, *ChatOptions.model_fields, *Chat.model_fields}
 _PLAIN_FIELDS = {*_COMMON_FIELDS, *PlainOptions.model_fields, "prompt"}
 
