@@ -3,6 +3,7 @@
     python benchmarks/free_server.py SOCKET PORT [TOKENIZER]
 
 A stream has `max_tokens` chunks, each written by itself, and the body's `pause_ms` lies between them.
+An answer's `system_fingerprint` has the port and the request's salt.
 """
 
 import asyncio
@@ -53,6 +54,7 @@ class FreeServer:
         choice = {"index": 0, "finish_reason": None} | ({"delta": {"content": " a"}} if chat else {"text": " a"})
         answer = {"id": ("chatcmpl-" if chat else "cmpl-") + request.headers.get("X-Request-Id", "")}
         answer |= {"object": "chunk", "created": int(time.time()), "model": MODEL, "choices": [choice]}
+        answer["system_fingerprint"] = f"{self._port} {body.get('cache_salt')}"
         if not body.get("stream"):
             return web.Response(body=orjson.dumps(answer), content_type="application/json")
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})

@@ -69,6 +69,13 @@ def test_the_coordinator_benchmark_gives_a_rate():
     assert ranks == "2" and int(rate.replace(",", "")) > 0
 
 
+@pytest.mark.engines  # for its tokenizer
+def test_the_gateway_benchmark_times_requests_and_chunks():
+    found = tables("gateway.py")
+    assert [row[0] for row in found["latency"]] == ["direct", "kvtide"]
+    assert [row[1] for row in found["chunks"] if row[3]] == ["kvtide", "kvtide"]
+
+
 @pytest.mark.engines
 def test_a_hosted_step_is_timed_beside_vllms_scheduler():
     rows = tables("bookkeeping.py", "hosted", "--peers", "vllm")["hosted"]
