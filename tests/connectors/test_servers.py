@@ -2,29 +2,37 @@
 
 import json
 import os
-import socket
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
+from itertools import product
 from types import SimpleNamespace
 
 import openai
 import psutil
 import pytest
-from benchmarks.peers.vllm_server import OWN_PROCESS, SMOLLM2, Server, call, free_port
+from benchmarks.peers.vllm_server import ENVIRONMENT, OWN_PROCESS, SMOLLM2, VLLM, Server, call
 
-from connectors.service import ROOT, host_pid, serve_engines, settled, socket_name, stopped
+from connectors.service import host_pid, serve_engines, settled, socket_name, stopped
 from gateway.bodies import CHATS, PLAIN, TEMPLATES
+from gateways import Front, gateway
 from kvtide.memory.arena import Arena
 from kvtide_service.gateway.prompts import Prompts
 from kvtide_service.gateway.request import CHAT, COMPLETIONS
 from kvtide_service.net.stream import dial, engine_endpoint
-from serving import alive, kill_all, until
+from serving import alive, kill_all, serve, until
 
-pytestmark = [pytest.mark.engines, pytest.mark.timeout(900), pytest.mark.filterwarnings("ignore:deprecated")]
+pytestmark = [pytest.mark.engines, pytest.mark.timeout(900)]
 
 NEW_TOKENS, CACHED = 12, 128
+ENDLESS = {"ignore_eos": True}
+RUN_EACH = """
+import sys
+from vllm.entrypoints.cli.main import main
+for line in sys.argv[1:]:
+    sys.argv = line.split()
+    main()
+"""
 FIRST_FLAGS = *OWN_PROCESS, "--trust-request-chat-template"
 
 
@@ -99,29 +107,24 @@ def test_corrupt_bytes_in_the_host_tier_would_change_the_tokens(site):
     assert site.second.generate(question("walnut"), NEW_TOKENS) == (tokens, 0)
 
 
-def test_the_example_frontend_spreads_requests_and_follows_their_prefixes(site):
-    port, kv = free_port(), site.served.client
-    command = sys.executable, ROOT / "examples/admit_frontend.py", SMOLLM2, "--kvtide", site.served.address
-    frontend = site.stack.enter_context(subprocess.Popen([*command, "--port", str(port)]))
-    site.stack.callback(frontend.kill)
-    client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
+@pytest.fixture(scope="module")
+def front(site):
+    with gateway(site.served.address) as front:
+        until(front.healthy, 120)
+        yield front
 
-    def listening():
-        assert frontend.poll() is None
-        with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-            return True
+
+def test_the_gateway_spreads_requests_and_follows_their_prefixes(site, front):
+    kv = site.served.client
 
     def ask(word):
-        pieces = client.completions.create(model=SMOLLM2, prompt=question(word), temperature=0, stream=True)
+        pieces = front.openai().completions.create(model=SMOLLM2, prompt=question(word), temperature=0, stream=True)
         return "".join(piece.choices[0].text for piece in pieces).lower()
 
     def steps():
         site.served.wait_idle()
         return [rank.counters["steps"] for rank in kv.status().ranks]
 
-    until(listening, 120)
-    with pytest.raises(openai.BadRequestError, match="length is 0"):
-        client.completions.create(model=SMOLLM2, prompt=[])
     words, before = ["banana", "orange"], steps()
     with ThreadPoolExecutor() as threads:
         assert all(word in answer for word, answer in zip(words, threads.map(ask, words), strict=True))
@@ -129,6 +132,42 @@ def test_the_example_frontend_spreads_requests_and_follows_their_prefixes(site):
     hits = kv.status().cache.hit_tokens["device"]
     list(map(ask, words))
     until(lambda: kv.status().cache.hit_tokens["device"] == hits + 2 * CACHED)
+
+
+def test_vllms_own_features_and_refusals_pass_through_the_gateway(site, front):
+    direct, client = Front(site.first.address).openai(), front.openai()
+    chat = {"model": SMOLLM2, "messages": [{"role": "user", "content": "Count from 1 to 9."}], "max_tokens": 12}
+    chat |= {"n": 2, "seed": 3, "stop": "3", "logit_bias": {"2": -100}, "logprobs": True}
+    ours, theirs = client.chat.completions.create(**chat), direct.chat.completions.create(**chat)
+    assert [choice.message for choice in ours.choices] == [choice.message for choice in theirs.choices]
+    assert ours.id == ours._request_id and ours.choices[1].logprobs.content
+    response = client.responses.create(model=SMOLLM2, input="Name a colour.", max_output_tokens=4)
+    assert response.id == response._request_id and response.output_text
+    with pytest.raises(openai.BadRequestError, match="top_p"):
+        client.chat.completions.create(**chat, top_p=2, stream=True)
+    assert front.metric("untokenized_requests_total") == front.metric("requests_without_lease_total") == 0
+
+    with client.completions.create(
+        model=SMOLLM2, prompt="1", max_tokens=2000, stream=True, extra_body=ENDLESS
+    ) as stream:
+        next(stream)
+    site.served.wait_idle()
+
+
+def test_vllm_bench_serve_runs_clean_against_both_kinds_of_rank(front, tmp_path):
+    """The runs share a process, since importing vLLM takes longer than they do."""
+    flags = "--engine", "checking", "--device", "cpu", "--device-tokens", 2048, "--host-size", "16MiB"
+    with serve("--model", SMOLLM2, *flags, "--gateway-listen", "127.0.0.1:0") as served:
+        urls = front.url, Front.in_log(lambda: served.log).url
+        apis = ("openai", "/v1/completions"), ("openai-chat", "/v1/chat/completions")
+        runs = [
+            f"vllm bench serve --base-url {url} --backend {backend} --endpoint {path} --num-prompts 4 --ignore-eos "
+            f"--random-input-len 24 --random-output-len 6 --save-result --result-filename {tmp_path / str(number)}"
+            for number, (url, (backend, path)) in enumerate(product(urls, apis))
+        ]
+        subprocess.run([VLLM.with_name("python"), "-c", RUN_EACH, *runs], env=os.environ | ENVIRONMENT, check=True)
+    results = [json.loads(path.read_text()) for path in tmp_path.iterdir()]
+    assert [(one["completed"], one["failed"], one["total_output_tokens"]) for one in results] == [(4, 0, 24)] * 4
 
 
 def test_a_kvtide_that_hangs_or_is_killed_in_mid_run_fails_no_request(site):

@@ -1,18 +1,20 @@
-"""The openai client, through the example frontend, to a service that runs the example engine."""
+"""The openai client, through the gateway, to a service that runs the example engine."""
 
+import asyncio
 import os
-import socket
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import openai
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from serving import free_port, serve, until
+from gateways import Front
+from kvtide_service.gateway.callers import Callers
+from kvtide_service.gateway.errors import ApiError
+from kvtide_service.settings.gateway import GatewaySettings
+from serving import serve
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -22,27 +24,17 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def served():
     env = os.environ | {"PYTHONPATH": os.pathsep.join([str(EXAMPLES), *sys.path])}
     sizes = "--dtype", "fp32", "--device-tokens", 2048, "--block-size", 8, "--max-prefill-tokens", 32
-    with serve("--model", MODEL, "--engine", "plugin_engine:load", *sizes, env=env) as served:
+    flags = "--engine", "plugin_engine:load", "--gateway-listen", "127.0.0.1:0"
+    with serve("--model", MODEL, *flags, *sizes, env=env) as served:
         yield served
 
 
 @pytest.fixture(scope="module")
 def chat(served):
-    def listening():
-        assert frontend.poll() is None
-        with socket.socket() as sock:
-            return sock.connect_ex(("127.0.0.1", port)) == 0
-
-    port = free_port()
-    with subprocess.Popen([sys.executable, EXAMPLES / "openai_frontend.py", served.address, str(port)]) as frontend:
-        try:
-            until(listening, 120)
-            client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
-            yield lambda text, **options: client.chat.completions.create(
-                model=MODEL, messages=[{"role": "user", "content": text}], temperature=0, **options
-            )
-        finally:
-            frontend.terminate()
+    create = Front.in_log(lambda: served.log).openai().chat.completions.create
+    return lambda text, **options: create(
+        model=MODEL, messages=[{"role": "user", "content": text}], temperature=0, **options
+    )
 
 
 def test_streamed_and_whole_answers_are_those_of_generate_and_the_second_is_a_hit(chat):
@@ -75,13 +67,7 @@ def test_streamed_and_whole_answers_are_those_of_generate_and_the_second_is_a_hi
         torch.testing.assert_close(found, wanted[:3].topk(2).values[:, [0, 0, 1]], atol=1e-3, rtol=0)
 
 
-def test_a_refusal_keeps_its_cause_and_hanging_up_frees_the_request(chat, served):
-    with pytest.raises(openai.BadRequestError, match="its pool holds"):
-        chat("Hello", max_tokens=4000, stream=True)
-    with pytest.raises(openai.BadRequestError, match="stop"):
-        chat("Hello", stop=["."])
-    with pytest.raises(openai.BadRequestError, match="needs logprobs"):
-        chat("Hello", top_logprobs=2)
-    with chat("Count from 1 to 500.", max_tokens=1500, stream=True) as stream:
-        next(stream)
-    assert served.wait_idle().counters["ended_cancelled"] == 1
+def test_a_gateway_beyond_loopback_serves_nobody_in_front_of_a_service_without_tokens(served):
+    callers = Callers(GatewaySettings(served.address, "0.0.0.0:8080", allow_plaintext=True))
+    with pytest.raises(ApiError, match="--tokens-file"):
+        asyncio.run(callers.authenticate("Bearer anything"))
