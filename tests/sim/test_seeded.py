@@ -10,8 +10,8 @@ from kvtide.core.rank import host_client, scheduler
 from kvtide.core.rank.active import ActiveSequences
 from kvtide.core.rank.block_tables import BlockTables
 from kvtide.engines.runner import Runner
-from kvtide.sim import io, seeded
-from kvtide.sim.faults import FaultyMover
+from kvtide.sim import seeded
+from kvtide.sim.faults import FaultyMover, FaultyWorld
 from kvtide.sim.seeded import run_seed
 
 SEEDS = 300
@@ -94,8 +94,8 @@ def test_committing_a_step_to_the_next_sequence_in_its_row_is_caught(monkeypatch
 
 
 def test_publishing_a_page_that_a_disk_or_a_peer_has_damaged_is_caught_as_wrong_bytes(monkeypatch):
-    copy = io._copy
-    monkeypatch.setattr(io, "_copy", lambda *arguments: copy(*arguments) or True)
+    restore = FaultyWorld.restore_page
+    monkeypatch.setattr(FaultyWorld, "restore_page", lambda *arguments: restore(*arguments) or True)
     assert "was written" in first_failure()
 
 
