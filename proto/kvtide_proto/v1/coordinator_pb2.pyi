@@ -34,7 +34,7 @@ class Prompt(_message.Message):
     def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., packed_tokens: _Optional[bytes] = ..., salt: _Optional[str] = ..., adapter: _Optional[str] = ..., tokenizer: _Optional[str] = ...) -> None: ...
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("prompt", "max_new_tokens", "request_id", "ignore_eos", "stop_tokens", "temperature", "top_k", "top_p", "seed", "priority", "timeout_s", "lease_id", "shift_keep", "resend", "received", "weights", "logprobs", "session", "ends_session")
+    __slots__ = ("prompt", "max_new_tokens", "request_id", "ignore_eos", "stop_tokens", "temperature", "top_k", "top_p", "seed", "priority", "timeout_s", "lease_id", "shift_keep", "resend", "received", "weights", "logprobs", "session", "ends_session", "start_timeout_s")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     MAX_NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
@@ -54,6 +54,7 @@ class GenerateRequest(_message.Message):
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     ENDS_SESSION_FIELD_NUMBER: _ClassVar[int]
+    START_TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
     prompt: Prompt
     max_new_tokens: int
     request_id: str
@@ -73,7 +74,8 @@ class GenerateRequest(_message.Message):
     logprobs: int
     session: str
     ends_session: bool
-    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., max_new_tokens: _Optional[int] = ..., request_id: _Optional[str] = ..., ignore_eos: bool = ..., stop_tokens: _Optional[_Iterable[int]] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., priority: _Optional[int] = ..., timeout_s: _Optional[float] = ..., lease_id: _Optional[int] = ..., shift_keep: _Optional[int] = ..., resend: bool = ..., received: _Optional[_Iterable[int]] = ..., weights: _Optional[str] = ..., logprobs: _Optional[int] = ..., session: _Optional[str] = ..., ends_session: bool = ...) -> None: ...
+    start_timeout_s: float
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., max_new_tokens: _Optional[int] = ..., request_id: _Optional[str] = ..., ignore_eos: bool = ..., stop_tokens: _Optional[_Iterable[int]] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., seed: _Optional[int] = ..., priority: _Optional[int] = ..., timeout_s: _Optional[float] = ..., lease_id: _Optional[int] = ..., shift_keep: _Optional[int] = ..., resend: bool = ..., received: _Optional[_Iterable[int]] = ..., weights: _Optional[str] = ..., logprobs: _Optional[int] = ..., session: _Optional[str] = ..., ends_session: bool = ..., start_timeout_s: _Optional[float] = ...) -> None: ...
 
 class Logprobs(_message.Message):
     __slots__ = ("values", "top_token_ids", "top_values")

@@ -37,6 +37,7 @@ class Options(TypedDict, total=False):
     seed: int | None  # -1 is the same as None
     priority: int  # -100 to 100; each point counts as a second spent in the queue
     timeout: float | None  # seconds, for the whole request
+    start_timeout: float | None  # in its place: seconds until the request starts
     request_id: str | None
     lease: Lease | None
     shift_keep: int | None  # shift a full context, and keep this many leading tokens
@@ -80,7 +81,7 @@ def generate_request(token_ids: TokenIds, max_new_tokens: int, **options: Unpack
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(f"unknown option {min(unknown)!r}; the options are {', '.join(Options.__annotations__)}")
     message = prompt(token_ids, options.get("salt"), options.get("adapter"))
-    lease, timeout = options.get("lease"), options.get("timeout")
+    lease = options.get("lease")
     with checked():
         return pb.GenerateRequest(
             prompt=message,
@@ -93,13 +94,19 @@ def generate_request(token_ids: TokenIds, max_new_tokens: int, **options: Unpack
             top_p=options.get("top_p"),
             seed=_seed(options.get("seed")),
             priority=options.get("priority"),
-            timeout_s=None if timeout is None else max(timeout, 1e-9),
+            timeout_s=_timeout_s(options.get("timeout")),
+            start_timeout_s=_timeout_s(options.get("start_timeout")),
             lease_id=lease.id if lease else None,
             shift_keep=options.get("shift_keep"),
             logprobs=options.get("logprobs"),
             session=options.get("session"),
             ends_session=options.get("ends_session", False),
         )
+
+
+def _timeout_s(timeout: float | None) -> float | None:
+    """In a message 0 means none, but a caller's 0 has already run out."""
+    return None if timeout is None else max(timeout, 1e-9)
 
 
 def _seed(seed: int | None) -> int | None:

@@ -147,6 +147,22 @@ def test_a_deadline_frees_everything_whether_running_or_waiting(kv):
         kv.release(lease)
 
 
+def test_a_start_timeout_ends_a_wait_and_not_a_request_that_runs(kv):
+    stream = kv.stream(prompt(7, 50), start_timeout=1, request_id="outlasts it", **ENDLESS)
+    next(stream)
+    with pytest.raises(DeadlineExceeded):
+        kv.generate(prompt(8, 50), timeout=1, **ENDLESS)
+    kv.suspend("outlasts it")  # only an open request can be
+    stream.close()
+    leases = fill_both_ranks(kv)
+    with pytest.raises(DeadlineExceeded):
+        kv.generate(prompt(7, 50), 5, start_timeout=0.2)
+    for lease in leases:
+        kv.release(lease)
+    with pytest.raises(InvalidRequest, match="Set one"):
+        kv.generate([1], timeout=1, start_timeout=1)
+
+
 def test_a_client_that_is_killed_frees_its_request_and_its_lease(kv, served):
     script = (
         f"from kvtide_service import Client; kv = Client({served.address!r}); kv.admit([1], 9, ttl=1);"

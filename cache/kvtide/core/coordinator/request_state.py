@@ -103,6 +103,7 @@ class RequestState:
     arrival_s: float
     priority: int = 0
     deadline_s: float = math.inf
+    deadline_is_for_start: bool = False  # then it has none once it has started
     lease_ttl_s: float = 0.0  # if set, it is a request for a lease, and not for generation
     lease: int | None = None  # the handle of an earlier lease, whose room this request takes
     scope: Scope = PLAIN
@@ -184,6 +185,8 @@ class RequestState:
             self.timing.queued_s += waited_s
             if not self.request.generated:
                 self._found(event, node)
+        if self.deadline_is_for_start:
+            self.deadline_s = math.inf
         self.state = "running"
         self.started = True
         self.requeued_s = self.suspension = self.lease = self.pinned_rank = self.wait = None

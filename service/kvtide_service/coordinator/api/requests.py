@@ -219,11 +219,13 @@ class RequestMethods:
             runtime.finish(call, pb.Summary(request_id=call.request_id, finish_reason=reason))
             return
         lease = self._entry(call.tenant, message.lease_id) if message.lease_id else None
+        start_timeout_s = 0.0 if message.received else message.start_timeout_s
         entry = RequestState(
             request,
             call.arrival_s,
             message.priority,
-            deadline_s=call.arrival_s + (message.timeout_s or math.inf),
+            deadline_s=call.arrival_s + (message.timeout_s or start_timeout_s or math.inf),
+            deadline_is_for_start=bool(start_timeout_s),
             lease=lease.handle if lease else None,
             scope=scope,
             session=message.session or (lease.session if lease else ""),

@@ -94,6 +94,9 @@ class Rules:
         within("top_k", message.top_k, -1, math.inf)
         top_k = min(max(message.top_k, 0), self.layout.vocab_size)
         within("timeout_s", message.timeout_s, 0, math.inf)
+        within("start_timeout_s", message.start_timeout_s, 0, math.inf)
+        if message.timeout_s and message.start_timeout_s:
+            raise invalid("the request has both timeout_s and start_timeout_s. Set one.")
         within("temperature", message.temperature, 0, 1e6)
         within("top_p", top_p := message.top_p if message.HasField("top_p") else 1.0, 1e-9, 1)
         most = min(

@@ -128,7 +128,8 @@ class Completion:
             salt=request.salt,
             session=request.session,
             ends_session=request.session_ends,
-            timeout=None if options.stream else request.left_s,  # a stream's deadline is only for its first chunk
+            timeout=None if options.stream else request.left_s,
+            start_timeout=request.left_s if options.stream else None,  # a stream's deadline is for its first chunk
             temperature=options.temperature,
             top_k=options.top_k,
             top_p=options.top_p,
