@@ -1,5 +1,6 @@
 """API keys. A key is a tenant's token, which only the service can verify."""
 
+import asyncio
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -18,6 +19,7 @@ from kvtide_service.settings.gateway import GatewaySettings
 RECHECK_S = 1.0  # a request that comes this long after the last check of its key has the key checked again
 CHECK_TIMEOUT_S = 5.0
 LATELY_S = 3600.0  # for how long a key is served after its last check, while the service is down
+MAX_NEW_KEYS = 8  # that are being checked at once. Each takes a connection to the service, and anyone can send one
 MAX_SALTS = 1024  # that are remembered for each caller
 
 NO_KEY = b""
@@ -78,6 +80,7 @@ class Callers:
     def __init__(self, settings: GatewaySettings) -> None:
         self._latest: Caller | None = None  # the last that was added
         self._needs_keys = False
+        self._new_keys = asyncio.Semaphore(MAX_NEW_KEYS)
         self._settings = settings
         self._by_key: dict[bytes, Caller] = {}  # by digest, so that the time of a look-up says nothing about a key
 
@@ -122,8 +125,12 @@ class Callers:
         return caller
 
     async def _add(self, key: str, digest: bytes) -> Caller:
+        async with self._new_keys:
+            return self._by_key.get(digest) or self._by_key.get(NO_KEY) or await self._check_new(key, digest)
+
+    async def _check_new(self, key: str, digest: bytes) -> Caller:
         try:
-            caller = Caller(self._settings.client(key or None))
+            caller = Caller(self._settings.client(key))
         except InputError:  # no token looks like this
             raise _unknown_key(key) from None
         kept = None

@@ -1,6 +1,7 @@
 """What a gateway knows: its callers, the served model with its tokenizer, and the engines. It serves no HTTP itself."""
 
 import asyncio
+import gc
 import logging
 import time
 from collections.abc import Sequence
@@ -30,7 +31,7 @@ class Gateway:
     def __init__(self, settings: GatewaySettings) -> None:
         self._settings = settings
         self._chat_template = _read_template(settings)
-        self._keyless = settings.client(None)  # for the service's health
+        self._keyless = settings.client("")  # for the service's health
         self._loading: tuple[tuple[str, str, int], asyncio.Task[Prompts | None]] | None = None
         self._started = int(time.time())
         self.bodies = Bodies()
@@ -40,6 +41,7 @@ class Gateway:
         self.engines = Engines(settings.engine_key_file)
 
     async def aclose(self) -> None:
+        gc.unfreeze()
         await self.router.close()
         await self.engines.close()
         await self.callers.close()
@@ -131,10 +133,12 @@ class Gateway:
             log.warning("the engines have no tokenizer, so only prompts of token ids are placed by their prefixes")
             return None
         try:
-            return Prompts(source, max_seq_len, self._chat_template)
+            prompts = Prompts(source, max_seq_len, self._chat_template)
         except Exception as error:  # transformers raises errors of every kind
             log.error("cannot load the tokenizer of %s. Set --tokenizer to a folder that has it: %s", source, error)
             return None
+        gc.freeze()  # or each full collection would walk transformers, and hold up every stream
+        return prompts
 
 
 def unknown_model(name: str) -> ApiError:

@@ -57,11 +57,11 @@ class GatewaySettings:
                 raise InputError(f"{name} cannot be {address!r}: {error}.") from None
         check_listener(self.listen, self.tls_cert, self.tls_key, self.tls_client_ca, self.allow_plaintext)
 
-    def client(self, token: str | None) -> AsyncClient:
-        """Return a client of the service. It has this token or none, whatever the gateway's environment holds."""
+    def client(self, key: str) -> AsyncClient:
+        """Return a client of the service that has this API key, whatever the gateway's environment holds."""
         return AsyncClient(
             self.address,
-            token=token,
+            token=key or "none",  # which no tenant has. A client without a token would not turn TLS on
             tls_ca=self.tls_ca,
             tls_cert=self.client_cert,
             tls_key=self.client_key,
