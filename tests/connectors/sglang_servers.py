@@ -96,17 +96,18 @@ class Server:
 
 
 @contextmanager
-def sglang_server(model, socket, *arguments, env=os.environ, is_rank=False):
+def sglang_server(model, socket, *arguments, env=os.environ, is_rank=False, has_tokenizer=False):
     port = free_port()
     options = {"socket": socket, "wait_s": 30} | ({"address": f"http://127.0.0.1:{port}"} if is_rank else {})
     backend = json.dumps(BACKEND | {"prefetch_threshold": PAGE, "kvtide": options})
     flags = (
-        f"--model-path {model} --port {port} --skip-tokenizer-init --page-size {PAGE} --max-total-tokens 4096 "
+        f"--model-path {model} --port {port} --page-size {PAGE} --max-total-tokens 4096 "
         "--max-running-requests 8 --sleep-on-idle --enable-hierarchical-cache --hicache-ratio 2 "
         "--hicache-storage-backend dynamic --hicache-storage-prefetch-policy wait_complete"
     )
     command = [sys.executable, ROOT / "benchmarks/peers/sglang_server.py", *flags.split(), *map(str, arguments)]
     command += ["--hicache-storage-backend-extra-config", backend, "--admin-api-key", ADMIN_KEY]
+    command += [] if has_tokenizer else ["--skip-tokenizer-init"]
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(command, stdout=log, stderr=log, env=env, start_new_session=True)
         server = Server(process, port, backend, log)
