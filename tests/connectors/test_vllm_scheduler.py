@@ -325,9 +325,12 @@ def test_admit_goes_where_the_prefix_is_and_waits_for_room(served, start):
     engines["one"].step()
     until(lambda: any(rank.running for rank in kv.status().ranks))
     with pytest.raises(DeadlineExceeded):
-        kv.admit(fresh(), 300, timeout=0.5)
+        kv.admit(fresh(25 * BLOCK), 50, timeout=0.5)
     engines["one"].finish()
-    assert kv.admit(fresh(), 300, timeout=30).address == "one"
+    later = kv.admit(fresh(25 * BLOCK), 50, timeout=30)
+    assert later.address == "one"
+    kv.release(lease)
+    kv.release(later)
 
 
 def test_vllms_own_decoder_reads_all_of_our_events(served, start, tmp_path):
