@@ -13,6 +13,12 @@ from kvtide.layout.groups import Layout
 Policy = Literal["max_utilization", "guaranteed_no_evict"]
 
 OFFLOAD_STEPS = 4  # an offload takes a step to get its slots, and one or two to be copied and reported
+FREE_SHARE = 16  # cached pages are offloaded until one part in this many of the pool is free
+
+
+def spare_bytes(pool_bytes: int, grant_bytes: int) -> int:
+    """Return how much of its pool a rank keeps free, if it has this much of a host tier to offload to."""
+    return min(pool_bytes // FREE_SHARE, grant_bytes)
 
 
 def pool_bytes_for(layout: Layout, tokens: int) -> int:

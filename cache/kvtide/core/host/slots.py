@@ -240,6 +240,8 @@ class SlotManager:
         lacking = ~there & allowed
         if store.backup and self.lower_tiers:
             lacking &= ~np.all([list(map(tier.__contains__, store.keys)) for tier in self.lower_tiers], axis=0)
+        if store.evicted and not (growing or self.lower_tiers) and total(store.sizes) > pool.free_bytes:
+            lacking &= store.evict_order >= pool.coldest_order()  # no page gives way to a colder one
         present = found[there]
         sizes = store.sizes[lacking]
         within_grant = store.owner is not None and client.suspended_bytes + total(store.sizes) <= self.grant_bytes

@@ -266,6 +266,10 @@ class PagePool:
             self._index.remove(pages)
             self.keyed[pages] = False
 
+    def coldest_order(self) -> int:
+        """Return a lower bound on the next victim's order. Only the default evictor goes by that order alone."""
+        return self._evictor.peek(0)[0] if self.cached_bytes and isinstance(self._evictor, HeapEvictor) else EVICT_FIRST
+
     def hold_coldest(self, size_bytes: int) -> Ints:
         """Hold and return the pages that `evict` would free, so that they can be offloaded first."""
         pages = self._pop_victims(size_bytes)

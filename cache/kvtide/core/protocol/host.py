@@ -26,6 +26,7 @@ class PrepareStore(NamedTuple):
     prepacked: bool = False  # the pages come from another tier, where some may be packed already
     backup: bool = False  # the device keeps them, so they are wanted only on their way to the disk
     orphaned: bool = False  # its owner has gone while it waited
+    evicted: bool = False  # the device is only making room, so a full tier may leave out those colder than its own
 
 
 class PrepareLoad(NamedTuple):

@@ -19,7 +19,8 @@ from kvtide.core.rank.host_ops import NO_GRANT, HostOps
 HOST_TIMEOUT_S = 5.0  # a host tier that takes longer to answer counts as absent until its next message
 COPY_CHECK_S = 1.0  # how often to ask the mover about a copy that it has not reported
 
-StoreMode = Literal["move", "copy", "backup"]  # a backup is a copy that is meant for the disk under the host tier
+# An eviction is a move that the tier may skip. A backup is a copy that is meant for the disk under the host tier.
+StoreMode = Literal["move", "evict", "copy", "backup"]
 
 
 class HostLost(NamedTuple):
@@ -103,8 +104,9 @@ class HostClient:
         pool = self._pool
         pool.begin_copy(pages)
         keys = pool.keys_of(pages)
-        store = PrepareStore(0, keys, pool.sizes[pages], owner, pool.evict_order[pages], pool.labels[pages])
-        moving = [pages] if mode == "move" else []
+        columns = pool.evict_order[pages], pool.labels[pages]
+        store = PrepareStore(0, keys, pool.sizes[pages], owner, *columns, evicted=mode == "evict")
+        moving = [pages] if mode in ("move", "evict") else []
         if mode == "backup":
             store = store._replace(backup=True)
         elif owner is None and (tenants := len(pool.tenant_bytes)):
@@ -113,7 +115,7 @@ class HostClient:
             store = store._replace(tenant_bytes=pool.tenant_bytes - pool.by_tenant(leaving) + coming)
         op = self._open(store, keys, pages)
         op.background = owner is None
-        if mode == "move":
+        if moving:
             op.frees_pages = True
             self.leaving_bytes += pool.bytes_of(pages)
         return op

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kvtide.core.config import spare_bytes
 from kvtide.core.pages.arrays import NO_INTS, Flags, Ints, nonzero
 from kvtide.core.pages.keys import Key
 from kvtide.core.protocol.host import ReleaseSuspended
@@ -13,8 +14,6 @@ from kvtide.core.protocol.prefix import Prefix
 from kvtide.core.protocol.request import Request
 from kvtide.core.rank.block_tables import BlockTables, Sequence
 from kvtide.core.rank.host_client import HostClient, PendingOp, StoreMode
-
-FREE_SHARE = 16  # cached pages are offloaded until one part in this many of the pool is free
 
 
 @dataclass
@@ -115,7 +114,7 @@ class Offloader:
         cold = self._pool.hold_coldest(min(size_bytes, self._host_client.grant_bytes))
         if not len(cold):
             return None
-        op = self._host_client.offload(cold)
+        op = self._host_client.offload(cold, mode="evict")
         self._pool.release(cold)
         return op
 
@@ -123,9 +122,9 @@ class Offloader:
         """Start to free `soon_bytes`. A suspended sequence's KV is dropped only to free `now_bytes`."""
         grant_bytes = self._host_client.grant_bytes
         if grant_bytes and self._pool.cached_bytes:
-            spare_bytes = min(self._pool.total_bytes // FREE_SHARE, grant_bytes)
-            if self._lacking(soon_bytes + spare_bytes // 2) > 0:
-                while op := self.offload_coldest(self._lacking(soon_bytes + spare_bytes)):
+            free_bytes = spare_bytes(self._pool.total_bytes, grant_bytes)
+            if self._lacking(soon_bytes + free_bytes // 2) > 0:
+                while op := self.offload_coldest(self._lacking(soon_bytes + free_bytes)):
                     self._host_client.release(op)
         for place in reversed(range(len(self._resident))):
             if self._lacking(soon_bytes if grant_bytes else now_bytes) <= 0:
