@@ -113,7 +113,11 @@ class KVCache:
         if shortfall := self._onboard(handle):
             return shortfall
         # Only now, since a call that lacked room will be made again, and that is no reuse.
-        self._eviction_policy.resize(sum(tier.total for tier in self._tiers.usage()) // self.layout.cached_block_bytes)
+        usage = self._tiers.usage()
+        block_bytes = self.layout.cached_block_bytes
+        self._eviction_policy.resize(
+            sum(tier.total for tier in usage) // block_bytes, sum(tier.held for tier in usage) // block_bytes
+        )
         handle.access = self._eviction_policy.begin(request)
         self._eviction_policy.found(handle.access, handle.computed)
         self._tables.set_eviction_bonus(self._running(handle), handle.access.eviction_bonus)

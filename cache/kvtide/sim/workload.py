@@ -69,6 +69,16 @@ def conversations(count: int, turns: int, seed: int = 0) -> list[TraceRequest]:
     return requests
 
 
+def with_system_prompt(requests: Sequence[TraceRequest], blocks: int) -> list[TraceRequest]:
+    """These `documents` or `conversations`, all after the same prefix of this many blocks of 512 tokens."""
+    longer = []
+    for request in requests:
+        scope, _, starts, lengths = request.prefix
+        prefix = TraceBlocks(0, 512, np.append(-blocks, starts + (scope << 32)), np.append(blocks, lengths))
+        longer.append(replace(request, prompt_tokens=512 * blocks + request.prompt_tokens, prefix=prefix))
+    return longer
+
+
 def agent_turns(
     count: int, turns: int, prompt_tokens: int, output_tokens: int, max_think_s: float, spread: float = 0, seed: int = 0
 ) -> list[TraceRequest]:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from kvtide import InputError, KVCache
+from kvtide.core.config import RankConfig
 from kvtide.core.pages.eviction import EvictionBonus, HeapEvictor
 from kvtide.core.pages.keys import root_key
 from kvtide.core.policy import reuse_history
@@ -13,9 +14,13 @@ from kvtide.core.policy.eviction import EvictionPolicy
 from kvtide.core.policy.eviction_policies import EVICTION_POLICIES, new_eviction_policy
 from kvtide.core.policy.reuse_history import ReuseHistory
 from kvtide.core.protocol.request import new_request
+from kvtide.layout.groups import Group, Layout
+from kvtide.sim.cluster import Cluster, ClusterConfig
 from kvtide.sim.faults import Faults
+from kvtide.sim.replay import Replay
 from kvtide.sim.sweep import hit_tokens, keyed
-from kvtide.sim.workload import conversations, documents
+from kvtide.sim.workload import Workload, conversations, documents, with_system_prompt
+from kvtide.sim.world import CostModel, World
 from simulated import BLOCK, LAYOUT, Sim, tokens
 
 AT = np.arange(1200)
@@ -70,6 +75,16 @@ def test_a_loop_hits_in_proportion_to_the_cache_and_the_estimate_follows():
     assert runs[1][0] > 0.35  # of 0.48, had it kept the same 220 blocks from the start
     for (rate, shadow), (twice, _) in pairwise(runs):
         assert rate + shadow[2] - shadow[1] == pytest.approx(twice, abs=0.03)
+
+
+@pytest.mark.parametrize("system_blocks", [0, 12])
+def test_a_loop_hits_in_the_room_that_running_requests_and_copies_leave(system_blocks):
+    """The whole simulator, with 16 requests at a time. Documents come back 600 times, and LRU has none of them."""
+    layout = Layout((Group("full", (0,), 1, 64),), 512, "bf16", 1 << 16, 1000)
+    config = ClusterConfig(RankConfig(layout, 80 * layout.block_bytes), 2, 120 * layout.block_bytes)
+    requests = with_system_prompt(documents(AT[:700] % 100, 4, 100, 2), system_blocks)
+    result = Replay(Cluster(config, World(CostModel())), Workload(requests, 16)).run()
+    assert result.missed_tokens["evicted"] < 480 * 4 * 512
 
 
 def test_old_bonuses_do_not_keep_new_blocks_out_once_the_traffic_has_changed():
@@ -164,6 +179,30 @@ def test_the_host_tiers_copy_of_what_is_on_a_device_gives_way_first():
     sim.push_to_host(older, loaded)
     keys, host = sim.run(loaded).request.keys, sim.cluster.host.pool
     assert set(host.keys_of(host.hold_coldest(host.bytes_of(host.find(keys))))) == set(keys)
+
+
+def test_a_full_host_tier_gives_up_no_page_for_a_colder_one():
+    sim = Sim(8 * BLOCK, 8 * BLOCK)
+    sim.push_to_host(tokens(0, 4 * BLOCK + 1), tokens(1, 4 * BLOCK + 1))
+    begin = sim.model.eviction.begin
+    sim.model.eviction.begin = lambda request: begin(request)._replace(eviction_bonus=EvictionBonus(new=(-99, -99)))
+    sim.run(tokens(2, 8 * BLOCK - 1))
+    before, stored_bytes = cached_keys(sim)[0], sim.total("offload_bytes")
+    sim.run(tokens(3, 8 * BLOCK - 1))
+    assert (cached_keys(sim)[0], sim.total("offload_bytes")) == (before, stored_bytes)
+    assert len(before) == 8
+
+
+def test_held_pages_and_second_copies_are_no_room_for_the_policy():
+    sim, prompt = Sim(16 * BLOCK, ranks=2), tokens(0, 4 * BLOCK + 1)
+    cluster = sim.coordinator.cluster
+    for rank in range(2):
+        client = sim.submit(prompt, 2 * BLOCK - 2)
+        sim.entry(client).pinned_rank = rank
+        sim.until(lambda rank=rank: cluster.ranks[rank].state.running)
+        assert cluster.occupied_blocks(LAYOUT, cluster.ranks.values()) >= 5
+        sim.calm()
+    assert cluster.occupied_blocks(LAYOUT, cluster.ranks.values()) == 5  # the prompt, and a block of the answer
 
 
 def test_every_prompt_token_is_a_hit_or_has_the_reason_for_its_miss():

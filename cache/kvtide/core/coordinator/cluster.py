@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple
 
+from kvtide.core.config import spare_bytes
 from kvtide.core.coordinator.prefix_directory import Match, PrefixDirectory, Tiers, each_tier
 from kvtide.core.coordinator.request_state import Order, RequestState
 from kvtide.core.pages.footprint import Footprint
@@ -175,11 +176,22 @@ class Cluster:
     def cache_blocks(self, layout: Layout, ranks: Iterable[RankView]) -> int:
         """Return what these ranks and all host tiers hold. A tier that packs has more blocks than its bytes say."""
         device_blocks = sum(rank.state.device.total for rank in ranks) // layout.cached_block_bytes
-        groups = sum(group.kind != "state" for group in layout.groups) or 1  # few blocks have a state
+        groups = _keys_per_block(layout)
         return device_blocks + sum(
             max(node.state.host.total // layout.cached_block_bytes, self.directory.sizes[node.host_tier] // groups)
             for node in self.nodes.values()
         )
+
+    def occupied_blocks(self, layout: Layout, ranks: Iterable[RankView]) -> int:
+        """Return how many of `cache_blocks` cannot cache a block now: they are held, kept free, or second copies."""
+        occupied_bytes = sum(node.state.host.held for node in self.nodes.values())
+        for rank in ranks:
+            device = rank.state.device
+            occupied_bytes += device.held + device.in_flight + spare_bytes(device.total, rank.state.grant_bytes)
+        # Keys that only a disk has hide some copies, so this errs on the low side.
+        disk_keys = sum(self.directory.sizes[node.disk_tier] for node in self.nodes.values())
+        copies = max(0, sum(self.directory.sizes.values()) - disk_keys - self.directory.distinct_keys)
+        return occupied_bytes // layout.cached_block_bytes + copies // _keys_per_block(layout)
 
     def _replace_tier(self, old: Tiers, owner: RankView | NodeView) -> Tiers:
         self._remove_tier(old)
@@ -190,6 +202,10 @@ class Cluster:
     def _remove_tier(self, tier: Tiers) -> None:
         if self._owners.pop(tier, None):
             self.directory.remove_tier(tier)
+
+
+def _keys_per_block(layout: Layout) -> int:
+    return sum(group.kind != "state" for group in layout.groups) or 1  # few blocks have a state
 
 
 class RanksByLoad:

@@ -23,6 +23,10 @@ class PrefixDirectory:
         self._removed: Tiers = 0  # whose bits some keys may still have
         self._removed_keys = 0
 
+    @property
+    def distinct_keys(self) -> int:
+        return len(self._tiers)
+
     def add_tier(self) -> Tiers:
         tier = ~self._taken & (self._taken + 1)  # the lowest free bit
         self._taken |= tier

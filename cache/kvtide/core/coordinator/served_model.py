@@ -236,7 +236,8 @@ class ServedModel:
     def resize_eviction(self, now_s: float) -> None:
         if now_s >= self._resize_at_s:
             self._resize_at_s = now_s + RESIZE_S
-            self.eviction.resize(self._shared.cluster.cache_blocks(self.footprint.layout, self.ranks.all.values()))
+            cluster, layout, ranks = self._shared.cluster, self.footprint.layout, self.ranks.all.values()
+            self.eviction.resize(cluster.cache_blocks(layout, ranks), cluster.occupied_blocks(layout, ranks))
 
     def poll(self, now_s: float) -> None:
         while self.next_deadline_s <= now_s:
@@ -245,8 +246,9 @@ class ServedModel:
                 self.cancel(handle, "deadline")
         if now_s >= self._check_fit_at_s:
             self._check_fit(now_s)
-        if self.queue:
+        if self.has_work:
             self.resize_eviction(now_s)
+        if self.queue:
             self._outbox.messages += self._dispatcher.run(now_s)
         while self._with_lease:
             # Release the lease of a request that was not offered just now. Nothing else would ever end it.

@@ -13,6 +13,7 @@ import numpy as np
 from kvtide.core.pages.arrays import Floats
 from kvtide.core.pages.eviction import SHORT_ANSWER, EvictionBonus
 from kvtide.core.policy import reuse_model
+from kvtide.core.policy.occupancy import Occupancy
 from kvtide.core.policy.reuse_history import MAX_SERIAL, ReuseHistory
 from kvtide.core.protocol.request import Request
 
@@ -41,6 +42,7 @@ class PromptAccess(NamedTuple):
     seen_tokens: int  # the longest prefix that an earlier prompt had, cached or not
     history: ReuseHistory
     spans: list[tuple[int, int]]  # the serial and the class of each span that was added to the history
+    reuses: list[tuple[int, int, int]]  # the class, the age bucket and the count of the blocks that it repeats
     invalidated: bool = False  # whether the seen prefix has been invalidated since
 
 
@@ -57,6 +59,8 @@ class EvictionPolicy(ABC):
         self._block_size = block_size
         self._cache_blocks = max(MIN_BLOCKS, cache_blocks)
         self.history = ReuseHistory(self._cache_blocks)
+        self._occupied = Occupancy()
+        self._rooms = np.array(SIZES) * self._cache_blocks  # the blocks that are left for caching, at each size
         self._now = 0  # requests so far
         self._clock_offset = 0  # how far the tiers' clock is ahead of `_now`
         self._last_refit = 0
@@ -65,6 +69,7 @@ class EvictionPolicy(ABC):
         self._reused = np.zeros((self.classes, reuse_model.AGES))  # blocks, since the last refit
         self._reused_squares = 0.0  # the sum of the squared sizes of those reuses, which gives their typical size
         self._found = 0.0  # how many of those blocks the real cache had
+        self._wanted = 0  # all blocks of the prompts since then, but those that another request held
         self._shadow_lru = np.ones((len(SIZES), *self._reused.shape))
         self._lru_hits = np.zeros(len(SIZES))  # the shadow LRU cache's, in blocks, up to the last refit
 
@@ -77,13 +82,19 @@ class EvictionPolicy(ABC):
         clock = self._clock_offset + self._now
         blocks = len(request.keys)
         if not blocks:
-            return PromptAccess(EvictionBonus(clock), len(request.tokens), 0, history, [])
+            return PromptAccess(EvictionBonus(clock), len(request.tokens), 0, history, [], [])
+        self._wanted += blocks
         lookup = history.look_up(request.keys)
         known = 0  # counts sampled blocks, unlike `seen`
         previous = None
+        reuses = []
         for start, known, previous in history.matches(lookup):
-            self._count_reuse(previous, known - start)
+            history.waiting[previous] = max(0, history.waiting.item(previous) - (known - start))
+            age = bisect(reuse_model.LIMITS, self._now - history.ended.item(previous))
+            reuses.append((history.classes.item(previous), age, (known - start) * history.one_in))
         seen = lookup.blocks.item(known - 1) + 1 if known else 0
+        if previous is not None and blocks > seen > history.prompt_blocks.item(previous) - history.one_in:
+            history.waiting[previous] = 0  # only its answer is left, which a prompt that goes on from it repeats
         features = self._classify(blocks, seen, previous)
         parts = (0, known, features.known_class), (known, len(lookup.blocks), features.new_class)
         spans = [
@@ -92,19 +103,37 @@ class EvictionPolicy(ABC):
             if end > start
         ]
         bonus = EvictionBonus(clock, seen, *self._bonuses(features, blocks, seen), lifetime=int(self._lifetime))
-        return PromptAccess(bonus, len(request.tokens), seen * self._block_size, history, spans)
+        return PromptAccess(bonus, len(request.tokens), seen * self._block_size, history, spans, reuses)
 
     def found(self, access: PromptAccess, cached_tokens: int) -> None:
-        """Record how much of the prompt the real cache had, on any rank."""
-        self._found += min(cached_tokens, access.seen_tokens) / self._block_size
+        """Record how much of the prompt the real cache had, on any rank.
+
+        The shadow caches are credited only now too, so that the two are compared on the same requests. Blocks that
+        another request holds are left out, since every cache has those.
+        """
+        held = 0
+        for class_, age, blocks in access.reuses:
+            if age == reuse_model.RUNNING_AGE:
+                held += blocks
+            else:
+                self._reused[class_, age] += blocks
+                self._reused_squares += blocks * blocks
+        self._wanted -= held
+        self._found += max(0, min(cached_tokens, access.seen_tokens) / self._block_size - held)
 
     def end(self, access: PromptAccess, generated: int) -> None:
-        """Record that the request has finished. Its blocks age from now on."""
-        for serial, class_ in access.spans:
-            access.history.finish(serial, self._now, class_ + 1 if generated < SHORT_ANSWER else class_)
+        """Record that the request has finished. Its blocks age from now on, those of its answer with the last span."""
+        answer_blocks = (access.prompt_tokens % self._block_size + generated) // self._block_size
+        for serial, class_ in reversed(access.spans):
+            access.history.finish(serial, self._now, class_ + 1 if generated < SHORT_ANSWER else class_, answer_blocks)
+            answer_blocks = 0
 
-    def resize(self, cache_blocks: int) -> None:
-        """Set the size of all tiers together. A history that is too large, too small or out of serials starts again."""
+    def resize(self, cache_blocks: int, occupied_blocks: int = 0) -> None:
+        """Set the size of all tiers together, and how much of it cannot be used for caching just now.
+
+        A history that is too large, too small or out of serials starts again.
+        """
+        self._occupied.record(occupied_blocks)
         self._cache_blocks = max(MIN_BLOCKS, cache_blocks)
         if not 0.9 <= self._cache_blocks / self.history.cache_blocks <= 1.5 or self.history.last_serial > MAX_SERIAL:
             self.history = ReuseHistory(self._cache_blocks)
@@ -114,7 +143,7 @@ class EvictionPolicy(ABC):
         self._clock_offset = max(self._clock_offset, clock - self._now)
 
     def estimates(self) -> dict[float, float]:
-        """The tokens that a cache of each of `SIZES` would have hit so far."""
+        """The tokens that a cache of each of `SIZES` would have hit so far, beyond what running requests held."""
         hits = self._lru_hits + self._hits_since_refit(self._shadow_lru) + self._gain_over_lru()
         return dict(zip(SIZES, (hits * self._block_size).tolist(), strict=True))
 
@@ -133,14 +162,6 @@ class EvictionPolicy(ABC):
         """How many more blocks than LRU this policy would have hit so far, at each of `SIZES`."""
         return np.zeros(len(SIZES))
 
-    def _count_reuse(self, span: int, sampled_blocks: int) -> None:
-        history = self.history
-        history.waiting[span] -= sampled_blocks
-        blocks = sampled_blocks * history.one_in
-        age = bisect(reuse_model.LIMITS, self._now - history.ended.item(span))
-        self._reused[history.classes.item(span), age] += blocks
-        self._reused_squares += blocks * blocks
-
     def _hits_since_refit(self, shadow_cache: Floats) -> Floats:
         return shadow_cache.reshape(len(SIZES), -1) @ self._reused.ravel()
 
@@ -152,8 +173,10 @@ class EvictionPolicy(ABC):
         cells += history.classes[used] * reuse_model.AGES
         waiting = np.bincount(cells, history.waiting[used], self._reused.size).astype(np.float64)
         waiting = waiting.reshape(self._reused.shape) * history.one_in
+        waiting[:, reuse_model.RUNNING_AGE] = 0  # these count as occupied
 
-        sizes = np.array(SIZES) * self._cache_blocks
+        self._occupied.end_period()
+        sizes = self._rooms = np.maximum(MIN_BLOCKS, np.array(SIZES) * self._cache_blocks - self._occupied.mean)
         youngest_first = -np.arange(reuse_model.AGES, dtype=float)[None]
         by_age = reuse_model.kept(youngest_first, waiting.sum(axis=0), sizes)
         lifetimes = np.where(waiting.sum() > sizes, by_age[:, 0] @ np.diff(reuse_model.EDGES), self._now)
@@ -163,7 +186,7 @@ class EvictionPolicy(ABC):
         self._lru_hits += self._hits_since_refit(self._shadow_lru)
         self._shadow_lru[:] = by_age
         self._reused[:] = 0
-        self._reused_squares = self._found = 0
+        self._reused_squares = self._found = self._wanted = 0
         self._last_refit = self._now
         self._next_refit = self._now + max(int(np.clip(self._lifetime / 2, *REFIT_EVERY)), len(cells) // 256)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from kvtide.core.pages.arrays import Floats
 from kvtide.core.policy import reuse_model
-from kvtide.core.policy.eviction import REAL_SIZE, SIZES, Bonus, EvictionPolicy, PromptFeatures
+from kvtide.core.policy.eviction import MIN_BLOCKS, REAL_SIZE, SIZES, Bonus, EvictionPolicy, PromptFeatures
 
 TURNS = (1, 2, 3, 6)
 NEW_TOKENS = (2560,)
@@ -19,11 +19,11 @@ CLASSES = math.prod(FEATURES)
 MEMORY, MIN_MEMORY = 16, 4000
 RECENT, MIN_RECENT = 8, 200
 WARM_UP = 3  # LRU lifetimes. Before that, nothing is known of the blocks that are reused late
-LONGEST_KEEP = 12  # LRU lifetimes, which is as far as the history reaches
 UNSEEN_AGES = 2  # age buckets by which a class may be kept beyond the greatest age at which it has been seen
-FILL = 0.9  # share of the cache that is planned for: planning for too much evicts blocks just before their reuse
-# The shadow cache's hits over LRU's that turn bonuses on, and that keep them on. The real cache pays for each switch.
-ON_MARGIN, OFF_MARGIN = 1.08, 1.0
+FILL = 0.9  # share of the room that is planned for: planning for too much evicts blocks just before their reuse
+# The lead over LRU that turns bonuses on, and that keeps them on, as a share of LRU's hits or of its misses, whichever
+# are fewer. The real cache pays for each switch.
+ON_MARGIN, OFF_MARGIN = 0.08, 0.03
 COLLAPSE_SHARE, COLLAPSE_REUSES = 0.5, 8
 SCATTER = 159  # 256 over the golden ratio, which spreads successive conversations evenly over the sample buckets
 
@@ -42,14 +42,17 @@ class LearnedEviction(EvictionPolicy):
         self._sample_share = 0.0  # of the conversations, which get to keep the classes that fit only in part
         self._bonuses_expire = 0  # when the longest bonus given so far runs out
         self._enabled = np.zeros(len(SIZES), np.bool_)  # whether a cache of each size would give bonuses
+        self._enabled_at = 0  # when the real cache's were last turned on
+        # LRU's lifetime then. Bonuses are relative to it, and if it moved, earlier blocks would gain on later ones.
+        self._base_lifetime = 0.0
         self._shadow_learned = np.ones_like(self._shadow_lru)
         # Decaying sums, from which the reuse rates are fitted.
         self._reuses = np.zeros_like(self._reused)
         self._exposure = np.zeros_like(self._reused)  # blocks times the requests for which they waited
         self._squares = 0.0
-        # Decaying sums of hits: of LRU's and the learned shadow cache, and of the real and the latter with bonuses on.
-        self._recent_hits = np.zeros((2, len(SIZES)))
-        self._enabled_hits = np.zeros(2)
+        # Decaying sums: the hits of LRU's and of the learned shadow cache, and LRU's misses.
+        self._recent = np.zeros((3, len(SIZES)))
+        self._enabled_hits = np.zeros(2)  # likewise, with bonuses on: the real hits, and those that were expected
         # Hits over LRU's while bonuses were on, up to the last refit.
         self._shadow_gain = np.zeros(len(SIZES))
         self._real_gain = 0.0
@@ -58,14 +61,24 @@ class LearnedEviction(EvictionPolicy):
         history = self.history
         turn = long_gap = 0
         bucket = self._now * SCATTER % 256
-        # A prompt continues a conversation if it repeats most of an earlier one. A shared system prompt is not enough.
-        if previous is not None and 2 * seen_blocks > history.prompt_blocks.item(previous):
+        if previous is not None and self._continues(previous, seen_blocks):
             turn = history.turns.item(previous) + 1
             bucket = history.sample_buckets.item(previous)
             long_gap = int(self._now - history.ended.item(previous) > LONG_GAP * self._lifetime)
         growth = bisect(NEW_TOKENS, (blocks - seen_blocks) * self._block_size)
         known_class = 2 * ((bisect(TURNS, turn) * FEATURES[2] + long_gap) * FEATURES[3] + growth)
         return PromptFeatures(turn, bucket, known_class, known_class + CLASSES // 2)
+
+    def _continues(self, previous: int, seen_blocks: int) -> bool:
+        """Whether a prompt is the next turn after that of this span, and does not just share its system prompt.
+
+        It must repeat most of that prompt, and some of its new blocks if it had any.
+        """
+        history = self.history
+        previous_blocks: int = history.prompt_blocks.item(previous)
+        if history.classes.item(previous) < CLASSES // 2:  # a span of known blocks
+            return previous_blocks - seen_blocks < 2 * history.one_in  # the history may have lost the last one
+        return 2 * seen_blocks > previous_blocks
 
     def _bonuses(self, features: PromptFeatures, blocks: int, seen_blocks: int) -> tuple[Bonus, Bonus]:
         bonus = self.bonus[1 if features.sample_bucket < 256 * self._sample_share else 0]
@@ -111,22 +124,28 @@ class LearnedEviction(EvictionPolicy):
         for counts in self._reuses, self._exposure, self._enabled_hits:
             counts *= decay
         self._squares *= decay
-        self._recent_hits *= np.exp(-elapsed / np.maximum(MIN_RECENT, RECENT * lifetimes))
+        self._recent *= np.exp(-elapsed / np.maximum(MIN_RECENT, RECENT * lifetimes))
 
     def _compare_with_lru(self, lifetimes: Floats) -> None:
         """Decide for each size whether bonuses are on until the next refit."""
         lru = self._hits_since_refit(self._shadow_lru)
         learned = self._hits_since_refit(self._shadow_learned)
         self._shadow_gain, self._real_gain = self._gains()
-        self._recent_hits += lru, learned
+        self._recent += lru, learned, self._wanted - lru
         if self._enabled[REAL_SIZE]:
-            self._enabled_hits += self._found, learned[REAL_SIZE]
+            # The real cache has kept the blocks from before the first bonus as LRU does.
+            older = reuse_model.EDGES[1:] > self._last_refit - self._enabled_at
+            mixed = np.where(older, self._shadow_lru, self._shadow_learned)
+            self._enabled_hits += self._found, self._hits_since_refit(mixed)[REAL_SIZE]
             if self._has_collapsed(lru.item(REAL_SIZE)):
-                self._recent_hits[:, REAL_SIZE] = lru[REAL_SIZE], self._found
-        real, shadow = self._enabled_hits + self._cache_blocks  # a prior, so that a few hits change little
-        lru, learned = self._recent_hits.copy()
-        learned[REAL_SIZE] *= min(1, real / shadow)
-        ahead = learned > np.where(self._enabled, OFF_MARGIN, ON_MARGIN) * lru
+                self._recent[:2, REAL_SIZE] = lru[REAL_SIZE], self._found
+        else:
+            self._enabled_at = self._now
+            self._base_lifetime = self._lifetime
+        found, expected = self._enabled_hits + self._cache_blocks  # a prior, so that a few hits change little
+        lru, learned, missed = self._recent.copy()
+        learned[REAL_SIZE] *= min(1, found / expected)
+        ahead = learned - lru > np.where(self._enabled, OFF_MARGIN, ON_MARGIN) * np.minimum(lru, missed)
         self._enabled = ahead & (self._now > WARM_UP * lifetimes)
 
     def _has_collapsed(self, lru_hits: float) -> bool:
@@ -146,12 +165,12 @@ class LearnedEviction(EvictionPolicy):
         # The new blocks of a later turn cannot be kept, or reused, without its known blocks.
         known, new = density.reshape(*FEATURES, ages)[:, 1:]
         np.minimum(new, known, out=new)
-        sizes = np.array(SIZES) * self._cache_blocks
-        self._shadow_learned[:, :, :ages] = reuse_model.kept(density, waiting[:, :ages], sizes)
+        self._shadow_learned[:, :, :ages] = reuse_model.kept(density, waiting[:, :ages], self._rooms)
         if self._enabled[REAL_SIZE]:
-            self._set_bonuses(reuse_model.plan(density, waiting[:, :ages], FILL * self._cache_blocks))
+            room = FILL * max(MIN_BLOCKS, self._cache_blocks - self._occupied.peak)
+            self._set_bonuses(reuse_model.plan(density, waiting[:, :ages], room), room)
 
-    def _set_bonuses(self, shares: Floats) -> None:
+    def _set_bonuses(self, shares: Floats, room: float) -> None:
         """Turn a plan into bonuses. `shares` is [classes, ages]: the share of those blocks that the plan keeps."""
         self._sample_share = float(shares[shares < 1].max(initial=0))
         # The age buckets for which each class is kept: for all conversations, and for those in the sample.
@@ -163,7 +182,8 @@ class LearnedEviction(EvictionPolicy):
             ages = shares.shape[1]
             oldest = np.where(self._exposure[:, :ages] > 0, np.arange(ages), 0).max(axis=1)
             reused_per_request = self._reused.sum() / (self._now - self._last_refit)
-            fits = reused_per_request * reuse_model.EDGES[for_all] < FILL * self._cache_blocks
+            fits = reused_per_request * reuse_model.EDGES[for_all] < room
             for_all = np.where(fits | (for_all <= oldest + UNSEEN_AGES), for_all, 0)
-        keep_for = np.minimum(reuse_model.EDGES.take([for_all, for_sample]), LONGEST_KEEP * self._lifetime)
-        self.bonus = (keep_for - self._lifetime).astype(np.int64).tolist()
+        # A class that is not kept at all goes first, so that any room to spare is left to the better ones.
+        keep_for = np.where(for_sample > 0, reuse_model.EDGES.take([for_all, for_sample]), -self._lifetime)
+        self.bonus = (keep_for - self._base_lifetime).astype(np.int64).tolist()

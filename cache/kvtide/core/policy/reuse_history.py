@@ -88,9 +88,11 @@ class ReuseHistory:
         self.classes[span] = class_
         return self.last_serial
 
-    def finish(self, serial: int, now: int, class_: int) -> None:
-        """Set a span's end time and final class, unless the ring has dropped it."""
+    def finish(self, serial: int, now: int, class_: int, added_blocks: int) -> None:
+        """Set a span's end time and final class, and add blocks without keys, unless the ring has dropped it."""
         if self.last_serial - serial < len(self.ended):
             span = serial % len(self.ended)
             self.ended[span] = now
             self.classes[span] = class_
+            if added_blocks:
+                self.waiting[span] += added_blocks // self.one_in

@@ -8,8 +8,10 @@ from kvtide.core.pages.arrays import Floats, Ints
 EDGES: Ints = np.unique(np.append(0, 1.25 ** np.arange(80)).astype(np.int64))
 AGES = len(EDGES) - 1
 LIMITS: list[int] = EDGES[1:-1].tolist()  # an age's bucket is how many of these it has reached
+RUNNING_AGE = 0  # the bucket of the blocks whose request has not ended
 FEATURE_PRIOR = 8.0  # reuses at which a feature's measured effect gets half of the weight
 AGE_PRIOR = 8.0  # the same for a class's own pattern over the ages
+BLUR = np.exp(-((np.subtract.outer(np.arange(AGES), np.arange(AGES)) / 3) ** 2))  # the weights of neighbouring ages
 TIE = 1.3  # hit densities within this factor of a plan's threshold count as equal
 
 
@@ -32,8 +34,8 @@ def reuse_rates(reuses: Floats, exposure: Floats, blocks_per_reuse: float) -> Fl
 
 
 def _blur(values: Floats) -> Floats:
-    ages = np.arange(values.shape[-1])
-    blurred: Floats = values @ np.exp(-(((ages[:, None] - ages) / 3) ** 2))
+    ages = values.shape[-1]
+    blurred: Floats = values @ BLUR[:ages, :ages]
     return blurred
 
 
