@@ -9,9 +9,10 @@ from benchmarks.peers.vllm_server import Server
 
 from connectors.service import serve_engines, socket_name
 from connectors.tiny_models import CACHED, FLAGS, NEW_TOKENS, SHAPE, Tiny, fresh
+from gateways import gateway
 from serving import until
 
-pytestmark = [pytest.mark.engines, pytest.mark.timeout(900), pytest.mark.filterwarnings("ignore:deprecated")]
+pytestmark = [pytest.mark.engines, pytest.mark.timeout(900)]
 
 DP_2 = "--data-parallel-size", "2", "--api-server-count", "1"
 DRAFTS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
@@ -69,6 +70,21 @@ def test_an_adapter_has_kv_of_its_own(dense):
     assert dense.adapted.answer(prompt) != dense.model.answer(prompt)
     moves_between_ranks(dense, dense.model, prompt)
     moves_between_ranks(dense, dense.adapted, prompt, model="adapter")
+
+
+def test_a_gateway_finds_the_adapter_and_calls_the_dp_rank_that_has_its_prefix(dense):
+    kv = dense.served.client
+    with gateway(dense.served.address) as front:
+        assert [model.id for model in front.openai().models.list()] == ["tiny", "adapter"]
+        for dp_rank in 0, 1:
+            dense.vllm.generate(prompt := fresh(), 1, dp_rank=dp_rank, model="adapter")
+            until(lambda prompt=prompt: kv.lookup(prompt, adapter="adapter")[0].cached.device == CACHED)
+            hits = kv.status().cache.hit_tokens["device"]
+            body = {"model": "adapter", "prompt": prompt, "max_tokens": NEW_TOKENS, "temperature": 0}
+            answer = front.http.post("/v1/completions", json=body | {"ignore_eos": True, "return_token_ids": True})
+            assert answer.json()["choices"][0]["token_ids"] == dense.adapted.answer(prompt)
+            until(lambda hits=hits: kv.status().cache.hit_tokens["device"] == hits + CACHED)
+        assert front.metric("untokenized_requests_total") == front.metric("requests_without_lease_total") == 0
 
 
 def test_blocks_that_accepted_and_rejected_drafts_have_filled_are_hit(dense):
