@@ -43,9 +43,8 @@ class Router:
         engines = demand.choice.engines
         usable = [address for address in engines if address and address not in failed] or engines
         lease = await self._admit(request, demand)
-        # An engine that has come since the caller's last check is not listed yet.
-        unlisted = lease and not demand.choice.adapter and lease.address not in engines
-        if lease and (lease.address in usable or unlisted):
+        # Any engine has the base model, also one that is too new to be listed.
+        if lease and (lease.address in usable or not (demand.choice.adapter or lease.address in failed)):
             renewing = asyncio.create_task(_renew(request.kv, lease))
             try:
                 yield _route(request, lease.address, lease.cache_salt, lease.dp_rank)

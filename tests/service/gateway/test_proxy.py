@@ -123,6 +123,13 @@ def test_a_request_that_has_had_no_byte_goes_to_another_engine(served, front, as
         list(ask(stream=True))
 
 
+def test_a_name_that_only_the_working_engine_lists_is_served(served, start, secrets):
+    for broken, working in served.engines, served.engines[::-1]:
+        broken.answer, broken.models[1:] = hangs_up, []
+        working.answer, working.models[1:] = None, [{"id": "alias"}]
+        assert start().openai(secrets.tokens["ann"]).completions.create(model="alias", prompt=[1]).choices
+
+
 def test_an_engines_refusal_is_passed_on_and_not_tried_again(served, ask):
     async def refuses(request):
         return web.json_response({"error": {"message": "top_p is too high", "param": "top_p"}}, status=400)
