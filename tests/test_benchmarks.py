@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tiny_tokenizers import save_chat_tokenizer
+
 BENCHMARKS = Path(__file__).parent.parent / "benchmarks"
 WITH_VLLM = BENCHMARKS.parent / ".venv-vllm/bin/python"
 
@@ -62,6 +64,11 @@ def test_the_supply_benchmark_loads_from_a_disk_and_from_a_peer():
 def test_looking_for_prefix_breaks_is_timed_beside_hashing():
     ((length, *times),) = tables("prefix_breaks.py")["cost"]
     assert length == "1,000" and len(times) == 4 and all(int(time) > 0 for time in times)
+
+
+def test_the_tokenizing_benchmark_gives_a_ratio_for_each_kind_of_conversation(tmp_path):
+    rows = tables("tokenizing.py", "--model", save_chat_tokenizer(tmp_path))["turns"]
+    assert len(rows) == 4 and all(float(row[-1]) > 0 for row in rows)
 
 
 def test_the_coordinator_benchmark_gives_a_rate():
