@@ -1,4 +1,4 @@
-# Prometheus alert rules. Each kvtide service needs a `job` of its own, with "kvtide" in its name.
+# Prometheus alert rules. Each kvtide service needs a `job` of its own, with "kvtide" in its name. Its gateways share it.
 groups:
   - name: kvtide
     rules:
@@ -7,8 +7,8 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.job }} cannot be scraped"
-          description: Read the coordinator's log, and check that the network policy admits Prometheus.
+          summary: "{{ $labels.instance }} of {{ $labels.job }} cannot be scraped"
+          description: Read that coordinator's or gateway's log, and check that the network policy admits Prometheus.
 
       - alert: KvtideNotReady
         expr: kvtide_ready == 0
@@ -83,3 +83,21 @@ groups:
         annotations:
           summary: "Copies fail on rank {{ $labels.rank }} of {{ $labels.job }}"
           description: Each costs a recompute. Run `kvtide doctor` on its node.
+
+      - alert: KvtideGatewayFailing
+        expr: >-
+          sum by (job) (rate(kvtide_gateway_requests_total{status=~"500|502|503|504"}[5m]))
+          > 0.05 * sum by (job) (rate(kvtide_gateway_requests_total[5m]))
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The gateways of {{ $labels.job }} fail over 5% of their requests"
+          description: Their logs have each failed request's id and cause.
+
+      - alert: KvtideGatewayWithoutLeases
+        expr: sum by (job) (rate(kvtide_gateway_requests_without_lease_total{reason="service_down"}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A gateway of {{ $labels.job }} cannot reach the coordinator"
+          description: It sends requests to engines with no admission, and takes only the keys that it has lately verified.

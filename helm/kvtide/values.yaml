@@ -13,7 +13,7 @@ disk:
   volume: {}
   size: 256Gi
 
-# Seconds that open requests get to finish when a pod is stopped, in the coordinator and in vLLM.
+# Seconds that open requests get to finish when a pod is stopped, in the coordinator, the gateways and vLLM.
 drainSeconds: 30
 
 # Other settings of `kvtide serve`, by their YAML keys, such as `kv_dtype: fp8`.
@@ -38,8 +38,8 @@ worker:
   nodeSelector: {}
   tolerations: []
 
-# Run `vllm serve` in each worker's pod, with the pod's GPUs, in place of kvtide's ranks. Frontends call Admit, and then
-# the address that it returns, with the key `vllm` of the Secret NAME-auth.
+# Run `vllm serve` in each worker's pod, with the pod's GPUs, in place of kvtide's ranks. A frontend other than the
+# gateway calls Admit, and then the address that it returns, with the key `vllm` of the Secret NAME-auth.
 vllm:
   enabled: false
   image: vllm/vllm-openai:v0.33.0
@@ -47,6 +47,27 @@ vllm:
   options: {}  # for the connector: `weights` and `wait_s`
   cpus: 4
   memory: 32Gi  # with /dev/shm, and without the host tier
+
+# `kvtide gateway`: OpenAI's API, in front of the ranks or of vLLM. An API key is a tenant's token.
+gateway:
+  enabled: true
+  replicas: 2  # each uses about one core at the most
+  service:
+    type: ClusterIP
+    port: 8080
+    annotations: {}
+  clients:  # the peers that the network policy lets call it
+    - podSelector: {}  # this namespace
+  extraNames: []  # DNS names for the certificate that the chart makes for it, beside its Service's
+  tlsSecret: ""  # or a Secret with the keys `tls.crt` and `tls.key`. By default `tls.existingSecret`, if that is set
+  clientSecret: ""  # with mutual TLS, the `tls.crt` and `tls.key` that it shows the coordinator
+  tokenizer: ""  # a Hugging Face name, or a folder under /models. By default the model's
+  chatTemplate: ""  # Jinja text, best given with --set-file. By default the tokenizer's
+  resources:
+    requests: {cpu: 1, memory: 2Gi}
+    limits: {memory: 4Gi}
+  nodeSelector: {}
+  tolerations: []
 
 # The pod with Ray's head and the coordinator.
 head:

@@ -35,10 +35,13 @@ class Release:
         self.cluster = self.find("RayCluster")["spec"]
         self.head, (self.workers,) = self.cluster["headGroupSpec"], self.cluster["workerGroupSpecs"]
         self.pods = {"head": self.head["template"], "worker": self.workers["template"], "test": self.find("Pod")}
+        if any(item["kind"] == "Deployment" for item in self.objects):
+            self.pods["gateway"] = self.find("Deployment")["spec"]["template"]
 
     def find(self, kind, name=""):
-        """The first object of this kind whose name ends so."""
-        return next(item for item in self.objects if item["kind"] == kind and item["metadata"]["name"].endswith(name))
+        """Of the objects of this kind whose names end so, the one with the shortest name."""
+        found = (item for item in self.objects if item["kind"] == kind and item["metadata"]["name"].endswith(name))
+        return min(found, key=lambda item: len(item["metadata"]["name"]))
 
     def secret(self, name):
         return {key: base64.b64decode(value).decode() for key, value in self.find("Secret", name)["data"].items()}

@@ -22,6 +22,7 @@ def prepare(release, pod, name, folder):
     """Each volume is the subfolder of `folder` that has its name."""
     spec, container = release.pods[pod]["spec"], release.container(pod, name)
     env = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "USER": "kvtide"}
+    env["GRPC_DNS_RESOLVER"] = "native"  # it finds the Service in the file below, and asks no name server
     for variable in container.get("env", []):
         env[variable["name"]] = _value(release, variable, env)
 

@@ -35,6 +35,7 @@ EVERYTHING = {
     "worker": {"runtimeClassName": "nvidia", "nodeSelector": {"pool": "gpu"}},
     "huggingFace": {"token": "hf_example"},
     "tls": {"clientCASecret": "clients", "testClientSecret": "tester"},
+    "gateway": {"clientSecret": "gateway", "service": {"type": "NodePort"}, "chatTemplate": "{{ messages }}"},
     "service": {"type": "LoadBalancer", "annotations": {"a": "b"}},
     "serviceMonitor": {"enabled": True, "labels": {"release": "prometheus"}},
     "env": {"NOTE": "$(HOME)"},
@@ -91,7 +92,7 @@ def kubectl(words, **options):
 def install(name, example, **values):
     """Install or upgrade, and return what the API server then holds, with the pod of `helm test`."""
     helm("upgrade --install", name, example, values)
-    kinds = "rayclusters,secrets,services,configmaps,networkpolicies,poddisruptionbudgets"
+    kinds = "rayclusters,deployments,secrets,services,configmaps,networkpolicies,poddisruptionbudgets"
     stored = json.loads(kubectl(f"get {kinds} -l app.kubernetes.io/instance={name} -o json"))["items"]
     return Release("\n---\n".join([*map(json.dumps, stored), run("helm", "get", "hooks", name)]))
 
@@ -117,7 +118,8 @@ def test_an_example_installs_and_its_upgrade_replaces_the_pods_but_keeps_the_sec
     second = install(example, example, settings={"block_size": 16})
     assert second.config["block_size"] == 16
     assert all(second.pods[pod] != first.pods[pod] for pod in ("head", "worker"))
-    assert (second.secret("-auth"), second.secret("-tls")) == (first.secret("-auth"), first.secret("-tls"))
+    assert all(second.secret(name) == first.secret(name) for name in ("-auth", "-tls", "-gateway-tls"))
+    assert second.pods["gateway"] == first.pods["gateway"]
     for name, template in second.pods.items():
         create_pod(name, template, "--dry-run=server")
 
@@ -141,9 +143,20 @@ def test_every_option_installs_under_the_longest_name_and_selects_the_right_pods
     assert selected({"matchLabels": release.find("Service")["spec"]["selector"]}) == ["head"]
     assert selected(release.find("NetworkPolicy")["spec"]["podSelector"]) == ["head", "worker"]
     assert selected(release.find("PodDisruptionBudget")["spec"]["selector"]) == ["head", "worker"]
+    for name in "-gateway", "-gateway-metrics":
+        assert selected({"matchLabels": release.find("Service", name)["spec"]["selector"]}) == ["gateway"]
+    assert selected(release.find("NetworkPolicy", "-gateway")["spec"]["podSelector"]) == ["gateway"]
+    assert selected(release.find("PodDisruptionBudget", "-gateway")["spec"]["selector"]) == ["gateway"]
+    assert selected(release.find("NetworkPolicy")["spec"]["ingress"][1]["from"][0]["podSelector"]) == [
+        "gateway",
+        "test",
+    ]
     (monitor,) = json.loads(kubectl("get servicemonitors -o json"))["items"]
-    metrics = release.find("Service", "-metrics")
-    assert monitor["spec"]["selector"]["matchLabels"].items() <= metrics["metadata"]["labels"].items()
+    for name in "-metrics", "-gateway-metrics":
+        assert (
+            monitor["spec"]["selector"]["matchLabels"].items()
+            <= release.find("Service", name)["metadata"]["labels"].items()
+        )
 
 
 def test_the_namespace_does_enforce_the_restricted_level():

@@ -5,9 +5,11 @@ import re
 
 import pytest
 import yaml
+from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from deploy.charts import ROOT, run
+from kvtide_service.gateway.observe import Observer
 from serving import serve_checking
 
 pytestmark = pytest.mark.deploy
@@ -33,6 +35,10 @@ HEALTHY = {
     'kvtide_generated_tokens_total{rank="0",}': "0+1000",
     'kvtide_recomputed_tokens_total{rank="0",}': "0+10",
     'kvtide_failed_copies_total{rank="0",}': "3+0",
+    'kvtide_gateway_requests_total{status="200",}': "0+100",
+    'kvtide_gateway_requests_total{status="400",}': "0+50",
+    'kvtide_gateway_requests_total{status="502",}': "0+1",
+    'kvtide_gateway_requests_without_lease_total{reason="service_down",}': "7+0",
 }
 FAULTS = {
     "KvtideUnreachable": {"up{}": "0+0"},
@@ -45,6 +51,8 @@ FAULTS = {
     "KvtideRequestsFailing": {'kvtide_requests_total{outcome="internal",}': "0+10"},
     "KvtideRecomputing": {'kvtide_recomputed_tokens_total{rank="0",}': "0+200"},
     "KvtideCopiesFailing": {'kvtide_failed_copies_total{rank="0",}': "0+1"},
+    "KvtideGatewayFailing": {'kvtide_gateway_requests_total{status="504",}': "0+10"},
+    "KvtideGatewayWithoutLeases": {'kvtide_gateway_requests_without_lease_total{reason="service_down",}': "0+5"},
 }
 
 
@@ -52,11 +60,12 @@ FAULTS = {
 def exported():
     with serve_checking("--metrics-listen", "127.0.0.1:0", "--device-tokens", 256, "--host-size", "8MiB") as served:
         served.client.generate([1, 2], 3)
-        return served.get("/metrics")
+        return served.get("/metrics"), generate_latest(Observer(every_request=False).registry).decode()
 
 
 def test_promtool_accepts_the_metrics(exported):
-    run("promtool", "check", "metrics", input=exported)
+    for text in exported:
+        run("promtool", "check", "metrics", input=text)
 
 
 def test_promtool_accepts_the_alerts_and_the_dashboards_queries(tmp_path):
@@ -66,7 +75,7 @@ def test_promtool_accepts_the_alerts_and_the_dashboards_queries(tmp_path):
 
 
 def test_every_metric_and_label_that_a_query_names_exists(exported):
-    samples = [sample for family in text_string_to_metric_families(exported) for sample in family.samples]
+    samples = [sample for family in text_string_to_metric_families("".join(exported)) for sample in family.samples]
     for query in QUERIES + [rule["expr"] for rule in RULES]:
         for group, name, matchers in re.findall(r"(?:by \((\w+)\) \((?:rate\()?)?(kvtide_\w+)(\{.*?\})?", query):
             found = [sample for sample in samples if sample.name == name]

@@ -14,11 +14,13 @@ import pytest
 
 from deploy.charts import render, run
 from deploy.containers import prepare
+from gateways import Front
 from kvtide.errors import InputError
 from kvtide.memory.budget import GIB
 from kvtide_service import Client, Denied
 from kvtide_service.cluster import ray_session
 from serving import answer, prompt, small_model, until
+from tiny_tokenizers import save_chat_tokenizer
 from two_nodes import two_nodes
 
 pytestmark = pytest.mark.deploy
@@ -67,10 +69,10 @@ def test_the_rendered_pods_wait_for_their_workers_serve_drain_and_contact_nobody
         service={"port": 9000},  # nothing here maps the Service's port to the container's
     )
     (tmp_path / "weights" / MODEL).mkdir(parents=True)
-    small_model(tmp_path / "weights" / MODEL)
-    ray, serve, test = (
-        prepare(release, pod, name, tmp_path) for pod, name in (("head", "ray"), ("head", "coordinator"), ("test",) * 2)
-    )
+    save_chat_tokenizer(small_model(tmp_path / "weights" / MODEL))
+    containers = ("head", "ray"), ("head", "coordinator"), ("test", "test"), ("gateway", "gateway")
+    ray, serve, test, gateway = (prepare(release, pod, name, tmp_path) for pod, name in containers)
+    gateway_spec = release.container("gateway", "gateway")
     spec, tokens = release.container("head", "coordinator"), release.secret("-auth")
     head, worker = node_options(release.head) | {"gcs_server_port": 6379}, node_options(release.workers)
 
@@ -81,9 +83,15 @@ def test_the_rendered_pods_wait_for_their_workers_serve_drain_and_contact_nobody
         command = [*traced(serve, tmp_path / "serve.calls"), *serve.command]
         process = stack.enter_context(psutil.Popen(command, env=serve.env, stderr=stack.enter_context(log.open("w"))))
         stack.callback(lambda: process.poll() is None and [child.kill() for child in process.children()])
+        front = stack.enter_context(
+            psutil.Popen([*traced(gateway, tmp_path / "gateway.calls"), *gateway.command], env=gateway.env)
+        )
+        stack.callback(lambda: front.poll() is None and [child.kill() for child in front.children()])
 
         until(lambda: "1 of 2 have joined" in log.read_text() or process.poll(), 120)
         assert [probe(spec, f"{kind}Probe") for kind in ("startup", "liveness", "readiness")] == [200, 200, 503]
+        until(lambda: probe(gateway_spec, "startupProbe") == 200, 120)
+        assert [probe(gateway_spec, f"{kind}Probe") for kind in ("liveness", "readiness")] == [200, 503]
         assert worker_bytes(cluster.nodes[1]) < GIB / 2  # half of what the chart allows for them
         cluster.add_node(**worker)
         until(lambda: probe(spec, "readinessProbe") == 200, 120)
@@ -99,6 +107,15 @@ def test_the_rendered_pods_wait_for_their_workers_serve_drain_and_contact_nobody
         assert budgets == dict.fromkeys(cluster.nodes[1:], 64 << 20)  # and nothing on the head
         assert "2 of 2 ranks" in run(*test.prefix, *test.command, env=test.env)
 
+        until(lambda: probe(gateway_spec, "readinessProbe") == 200, 120)
+        (tmp_path / "gateway-ca").write_text(release.secret("-gateway-tls")["ca.crt"])
+        api = Front(f"https://localhost:{port(gateway_spec, 'api')}", tmp_path / "gateway-ca")
+        with api.openai(tokens["tenant-default"]) as client:
+            chat = {"model": client.models.list().data[0].id, "messages": [{"role": "user", "content": "Hello"}]}
+            assert client.chat.completions.create(max_tokens=5, **chat).usage.completion_tokens == 5
+        front.children(recursive=True)[-1].terminate()
+        assert front.wait(60) == 0
+
         leases = [tenant.admit([1], 4095, ttl=60) for _ in range(2)]  # which fill both pools
         waiting = stack.enter_context(ThreadPoolExecutor()).submit(tenant.generate, prompt(2, 50), 50)
         until(lambda: operator.status().waiting)
@@ -108,7 +125,7 @@ def test_the_rendered_pods_wait_for_their_workers_serve_drain_and_contact_nobody
         assert waiting.result().tokens == answer(prompt(2, 50), 50)
         assert process.wait(60) == 0
 
-    for name in ("ray", "serve"):
+    for name in ("ray", "serve", "gateway"):
         addresses = re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', (tmp_path / f"{name}.calls").read_text())
         assert addresses and {*addresses} <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
 

@@ -2,19 +2,29 @@
 
 import json
 import shlex
+from pathlib import Path
 
 import pytest
+from typer.main import get_command
 
 from deploy.charts import CHART, EXAMPLES, render, run
 from deploy.containers import prepare
 from kvtide.memory.budget import GIB, Limit, NodeMemory, resolve_budget
+from kvtide_service.cli import app
 from kvtide_service.connectors.options import Options
 from kvtide_service.settings.config import Settings, parse_size
+from kvtide_service.settings.gateway import GatewaySettings
 
 pytestmark = pytest.mark.deploy
 
 DISK = {"volume": {"hostPath": {"path": "/mnt/kvtide"}}, "size": "1Ti"}
 AWKWARD = """it's "a" $(POD_IP) $$ `id` {{ .Values }} # \\ é\n- two: lines"""
+
+
+def gateway_settings(release):
+    """What `kvtide gateway` makes of its container's arguments."""
+    arguments = list(release.container("gateway", "gateway")["args"])
+    return GatewaySettings(**get_command(app).commands["gateway"].make_context("gateway", arguments).params)
 
 
 @pytest.mark.parametrize(
@@ -45,6 +55,9 @@ AWKWARD = """it's "a" $(POD_IP) $$ `id` {{ .Values }} # \\ é\n- two: lines"""
         ({"auth": {"tenants": ["operator"]}}, "tenants"),
         ({"auth": {"tenants": ["a b"]}}, "tenants"),
         ({"tls": {"enabled": False, "clientCASecret": "clients"}}, "mutual TLS"),
+        ({"tls": {"clientCASecret": "clients"}}, "Set gateway.clientSecret"),
+        ({"gateway": {"replicas": 0}}, "replicas"),
+        ({"gateway": {"resources": {"limits": {"memory": 2}}}}, "gateway.resources.limits.memory cannot be 2"),
         ({"vllm": {"enabled": True}}, "needs GPUs"),
         ({"vllm": {"enabled": True}, "worker": {"gpus": 1}, "settings": {"engine": "vllm"}}, "Keep one of the two"),
         ({"vllm": {"args": ["--port=1"]}}, "args"),
@@ -60,7 +73,8 @@ def test_a_bad_value_is_rejected_by_name(values, cause):
 @pytest.mark.parametrize("example", EXAMPLES)
 @pytest.mark.parametrize("tls", [{}, {"enabled": False}, {"clientCASecret": "clients"}])
 def test_kvtide_accepts_the_config(example, tls):
-    release = render(example, tls=tls, settings={"device_tokens": 12_000_000, "log_requests": True})
+    given = {"device_tokens": 12_000_000, "log_requests": True}
+    release = render(example, tls=tls, settings=given, gateway={"clientSecret": "mine"})
     settings = Settings(**release.config)
     assert (settings.device_tokens, settings.log_requests) == (12_000_000, True)
     assert settings.nodes == release.workers["replicas"]
@@ -68,6 +82,12 @@ def test_kvtide_accepts_the_config(example, tls):
     assert (settings.engine == "none") == (example == "vllm")
     assert settings.allow_plaintext == (settings.tls_cert is None) == ("enabled" in tls)
     assert bool(settings.tls_client_ca) == ("clientCASecret" in tls)
+
+    gateway = gateway_settings(release)
+    assert (gateway.allow_plaintext, gateway.log_requests) == (settings.allow_plaintext, True)
+    assert bool(gateway.tls_cert) == bool(gateway.tls_ca) == bool(settings.tls_cert)
+    assert bool(gateway.tls_client_ca) == bool(gateway.client_cert) == bool(settings.tls_client_ca)
+    assert bool(gateway.engine_key_file) == (example == "vllm")
 
 
 def test_the_deepseek_example_hosts_vllm_on_the_ranks_that_hold_the_gpus():
@@ -82,7 +102,8 @@ def test_the_deepseek_example_hosts_vllm_on_the_ranks_that_hold_the_gpus():
 
 def test_every_setting_of_serve_is_in_the_schema_or_made_by_the_chart():
     offered = json.loads((CHART / "values.schema.json").read_text())["properties"]["settings"]["properties"]
-    made = render(tls={"clientCASecret": "clients"}, disk=DISK).config.keys() | {"ray_address"}
+    release = render(tls={"clientCASecret": "clients"}, disk=DISK, gateway={"enabled": False})
+    made = release.config.keys() | {"ray_address", "gateway_listen"}  # the chart's gateways have pods of their own
     assert offered.keys() | made == Settings.model_fields.keys()
 
 
@@ -107,7 +128,10 @@ def test_awkward_text_stays_text(tmp_path):
         huggingFace={"token": AWKWARD},
         podAnnotations={"note": AWKWARD},
         auth={"tenants": ["no", "007"]},
+        gateway={"tokenizer": AWKWARD, "chatTemplate": AWKWARD},
     )
+    assert f"--tokenizer={AWKWARD}" in prepare(release, "gateway", "gateway", tmp_path).command
+    assert (tmp_path / "config" / Path(gateway_settings(release).chat_template).name).read_text() == AWKWARD
     coordinator = prepare(release, "head", "coordinator", tmp_path)
     assert release.config["model"] == coordinator.env["NOTE"] == coordinator.env["HF_TOKEN"] == AWKWARD
     assert release.pods["worker"]["metadata"]["annotations"]["note"] == AWKWARD
@@ -140,8 +164,21 @@ def test_the_network_policy_opens_every_port_only_between_the_head_and_the_worke
     policy = render().find("NetworkPolicy")["spec"]
     (unlimited,) = (rule for rule in policy["ingress"] if "ports" not in rule)
     assert unlimited["from"] == [{"podSelector": policy["podSelector"]}]
-    closed = render(networkPolicy={"clients": [], "scrapers": []}).find("NetworkPolicy")["spec"]
-    assert all(rule["from"] for rule in closed["ingress"])  # an empty list would admit everyone
+    closed = render(networkPolicy={"clients": [], "scrapers": []}, gateway={"clients": []})
+    assert all(rule["from"] for rule in closed.find("NetworkPolicy")["spec"]["ingress"])  # none would admit everyone
+    assert not closed.find("NetworkPolicy", "-gateway")["spec"]["ingress"]
+
+
+def test_a_gateway_sees_the_engines_key_but_no_token_and_not_the_coordinators_private_key(tmp_path):
+    release = render("vllm")
+    gateway = prepare(release, "gateway", "gateway", tmp_path)
+    seen = {*gateway.env.values(), *(file.read_text() for file in tmp_path.glob("*/*"))}
+    secrets = release.secret("-auth") | release.secret("-tls")
+    assert {key for key, value in secrets.items() if value in seen} == {"vllm", "ca.crt"}
+
+
+def test_the_gateway_can_be_left_out():
+    assert "gateway" not in json.dumps([item["metadata"] for item in render(gateway={"enabled": False}).objects])
 
 
 def test_the_disks_folder_is_mounted_where_the_host_tier_runs_and_no_two_workers_share_it():

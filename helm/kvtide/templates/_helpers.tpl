@@ -12,7 +12,7 @@ app.kubernetes.io/name: kvtide
 app.kubernetes.io/instance: {{ quote .Release.Name }}
 {{- end -}}
 
-{{/* The head and the workers, but not the pod of `helm test`. */}}
+{{/* The head and the workers, but not the gateways or the pod of `helm test`. */}}
 {{- define "kvtide.rayPods" -}}
 matchLabels:
   {{- include "kvtide.selector" . | nindent 2 }}
@@ -75,10 +75,15 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
   "settings.device_size" .Values.settings.device_size
   "settings.max_request_memory" .Values.settings.max_request_memory
 -}}
-{{- range $name := list "rayResources" "coordinatorResources" -}}
-{{- range $kind, $amounts := get $.Values.head $name -}}
+{{- $resources := dict
+  "head.rayResources" .Values.head.rayResources
+  "head.coordinatorResources" .Values.head.coordinatorResources
+  "gateway.resources" .Values.gateway.resources
+-}}
+{{- range $name, $kinds := $resources -}}
+{{- range $kind, $amounts := $kinds -}}
 {{- if kindIs "map" $amounts -}}
-{{- $_ := set $sizes (printf "head.%s.%s.memory" $name $kind) $amounts.memory -}}
+{{- $_ := set $sizes (printf "%s.%s.memory" $name $kind) $amounts.memory -}}
 {{- end -}}
 {{- end -}}
 {{- end -}}
@@ -145,9 +150,33 @@ and first takes off what is in use (Ray's daemons: 1Gi is allowed), a reserve of
 {{- toYaml (merge $config .Values.settings) -}}
 {{- end -}}
 
-{{/* The DNS names of the chart's own certificate. */}}
-{{- define "kvtide.tlsNames" -}}
-{{- $name := include "kvtide.name" . -}}
-{{- $host := include "kvtide.host" . -}}
-{{- concat (list $name (trimSuffix ".svc" $host) $host (print $host ".cluster.local") "localhost") .Values.tls.extraNames | join "," -}}
+{{/* The Secret with a certificate for a Service. Takes the chart's context, the Service's name, and more DNS names. */}}
+{{- define "kvtide.certificate" -}}
+{{- $name := index . 1 -}}
+{{- $extraNames := index . 2 -}}
+{{- with index . 0 -}}
+{{- $host := print $name "." .Release.Namespace -}}
+{{- $names := concat (list $name $host (print $host ".svc") (print $host ".svc.cluster.local") "localhost") $extraNames -}}
+{{- $kept := lookup "v1" "Secret" .Release.Namespace (print $name "-tls") -}}
+apiVersion: v1
+kind: Secret
+type: kubernetes.io/tls
+metadata:
+  name: {{ $name }}-tls
+  labels:
+    {{- include "kvtide.labels" . | nindent 4 }}
+  annotations:
+    kvtide/names: {{ join "," $names | quote }}
+data:
+  {{- if eq (dig "metadata" "annotations" "kvtide/names" "" $kept) (join "," $names) }}
+  {{- toYaml $kept.data | nindent 2 }}
+  {{- else }}
+  {{- /* The CA's key is thrown away, so a client that trusts it trusts this one certificate. */}}
+  {{- $ca := genCA (print $name "-ca") 3650 }}
+  {{- $certificate := genSignedCert $name (list "127.0.0.1") $names 3650 $ca }}
+  ca.crt: {{ b64enc $ca.Cert }}
+  tls.crt: {{ b64enc $certificate.Cert }}
+  tls.key: {{ b64enc $certificate.Key }}
+  {{- end }}
+{{- end -}}
 {{- end -}}

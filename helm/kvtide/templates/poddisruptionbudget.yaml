@@ -11,4 +11,19 @@ spec:
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     {{- include "kvtide.rayPods" . | nindent 4 }}
+{{- if .Values.gateway.enabled }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ include "kvtide.gatewayName" . }}
+  labels:
+    {{- include "kvtide.labels" . | nindent 4 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      {{- include "kvtide.gatewaySelector" . | nindent 6 }}
+{{- end }}
 {{- end }}

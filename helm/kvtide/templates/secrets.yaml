@@ -24,29 +24,12 @@ data:
 {{- end }}
 
 {{- if and .Values.tls.enabled (not .Values.tls.existingSecret) }}
-{{- $names := include "kvtide.tlsNames" . }}
-{{- $kept := lookup "v1" "Secret" .Release.Namespace (include "kvtide.tlsSecret" .) }}
 ---
-apiVersion: v1
-kind: Secret
-type: kubernetes.io/tls
-metadata:
-  name: {{ include "kvtide.tlsSecret" . }}
-  labels:
-    {{- include "kvtide.labels" . | nindent 4 }}
-  annotations:
-    kvtide/names: {{ quote $names }}
-data:
-  {{- if eq (dig "metadata" "annotations" "kvtide/names" "" $kept) $names }}
-  {{- toYaml $kept.data | nindent 2 }}
-  {{- else }}
-  {{- /* The CA's key is thrown away, so a client that trusts it trusts this one certificate. */}}
-  {{- $ca := genCA (print $name "-ca") 3650 }}
-  {{- $certificate := genSignedCert $name (list "127.0.0.1") (concat (splitList "," $names)) 3650 $ca }}
-  ca.crt: {{ b64enc $ca.Cert }}
-  tls.crt: {{ b64enc $certificate.Cert }}
-  tls.key: {{ b64enc $certificate.Key }}
-  {{- end }}
+{{ include "kvtide.certificate" (list . $name .Values.tls.extraNames) }}
+{{- if and .Values.gateway.enabled (not .Values.gateway.tlsSecret) }}
+---
+{{ include "kvtide.certificate" (list . (include "kvtide.gatewayName" .) .Values.gateway.extraNames) }}
+{{- end }}
 {{- end }}
 
 {{- with .Values.huggingFace.token }}
