@@ -17,7 +17,7 @@ from kvtide_service.commands.status import status, top
 from kvtide_service.logs import configure_logs
 from kvtide_service.settings.config import Settings, parse_size
 from kvtide_service.settings.flags import JsonFlag, with_fields, with_settings
-from kvtide_service.settings.gateway import GatewaySettings
+from kvtide_service.settings.gateway import GatewaySettings, PickerSettings
 from kvtide_service.settings.workloads import Planning, Simulation
 
 app = typer.Typer(help="A distributed KV cache for LLM serving.", add_completion=False, pretty_exceptions_enable=False)
@@ -41,6 +41,15 @@ def gateway(settings: GatewaySettings) -> None:
     from kvtide_service.commands.gateway import gateway
 
     gateway(settings)
+
+
+@app.command()
+@with_fields(PickerSettings)
+def picker(settings: PickerSettings) -> None:
+    """Choose engines for a gateway that you have: an endpoint picker, which speaks Envoy's ext_proc."""
+    from kvtide_service.commands.gateway import picker
+
+    picker(settings)
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""The settings of `kvtide gateway`. Each field is also its flag."""
+"""The settings of `kvtide gateway` and `kvtide picker`. Each field is also its flag."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,3 +67,8 @@ class GatewaySettings:
             tls_key=self.client_key,
             allow_plaintext=self.allow_plaintext,
         )
+
+
+@dataclass(frozen=True)
+class PickerSettings(GatewaySettings):
+    listen: Annotated[str, _flag("listen", "HOST:PORT for ext_proc. Port 0 takes any free port.")] = "127.0.0.1:9002"

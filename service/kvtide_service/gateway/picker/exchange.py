@@ -1,0 +1,129 @@
+"""One HTTP request, as Envoy shows it to the picker. Its lease lasts until the response ends or the client hangs up."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack
+from urllib.parse import urlsplit
+
+from kvtide_proto import ext_proc_pb2 as envoy
+from kvtide_service.gateway.callers import Caller
+from kvtide_service.gateway.errors import ApiError, as_api_error
+from kvtide_service.gateway.gateway import Gateway
+from kvtide_service.gateway.observe import Outcome
+from kvtide_service.gateway.picker import messages
+from kvtide_service.gateway.proxy import PASSED_HEADERS
+from kvtide_service.gateway.request import ID_PREFIXES, ApiRequest, new_request_id, read_request
+from kvtide_service.gateway.routing import Route
+
+# Engines take settings from headers, so a client's go no further. These are the data plane's own.
+DATA_PLANE_HEADERS = ":", "x-envoy-", "x-forwarded-"
+NEEDS_ENGINES = "the picker needs engines behind a connector. In front of hosted ranks, run `kvtide gateway`."
+
+
+class Exchange:
+    def __init__(
+        self,
+        gateway: Gateway,
+        parts: AsyncIterator[envoy.ProcessingRequest],
+        send: Callable[[envoy.ProcessingResponse], Awaitable[None]],
+    ) -> None:
+        self._gateway = gateway
+        self._parts = parts
+        self._send = send
+        self._has_trailers = False
+
+    async def run(self, first: envoy.ProcessingRequest) -> None:
+        """`first` has the request's headers."""
+        headers = messages.headers_of(first.request_headers)
+        method, path = headers.get(":method"), headers.get(":path", "").partition("?")[0]
+        try:
+            if method == "POST" and path in ID_PREFIXES:
+                await self._infer(first, path, headers)
+            elif (method, path) == ("GET", "/v1/models"):
+                cards = await self._gateway.cards(await self._caller(headers))
+                await self._send(messages.answer(200, {"object": "list", "data": cards}, {}))
+            else:
+                raise ApiError(404, f"the picker serves POST {', '.join(ID_PREFIXES)}, and GET /v1/models.")
+        except Exception as cause:
+            await self._refuse(as_api_error(cause), {})
+
+    async def _infer(self, first: envoy.ProcessingRequest, path: str, headers: dict[str, str]) -> None:
+        observer, began_s = self._gateway.observer, time.monotonic()
+        outcome = Outcome(new_request_id(path))
+        own_headers = {"x-request-id": outcome.request_id}
+        observer.began()
+        try:
+            async with AsyncExitStack() as stack:
+                messages.check_modes(first)
+                caller = await self._caller(headers)
+                outcome.tenant = caller.description.tenant
+                data = await self._gateway.bodies.read(headers, self._body(first), stack)
+                request = read_request(path, headers, data, caller, outcome.request_id)
+                async with asyncio.timeout(request.left_s):
+                    route = await self._route(request, messages.subset_of(first), stack)
+                await self._send_on(request, route)
+                await self._follow_response(outcome, own_headers, began_s)
+        except Exception as cause:
+            error = as_api_error(cause, outcome.request_id)
+            outcome.status = error.status
+            outcome.cause = str(error)
+            await self._refuse(error, own_headers)
+        finally:
+            observer.ended(outcome, time.monotonic() - began_s)
+
+    async def _caller(self, headers: dict[str, str]) -> Caller:
+        caller = await self._gateway.callers.authenticate(headers.get("authorization", ""))
+        if caller.description.hosted:
+            raise ApiError(503, NEEDS_ENGINES)
+        return caller
+
+    async def _body(self, first: envoy.ProcessingRequest) -> AsyncIterator[bytes]:
+        ended = first.request_headers.end_of_stream
+        while not ended and (part := await anext(self._parts, None)):
+            self._has_trailers = part.HasField("request_trailers")
+            ended = self._has_trailers or part.request_body.end_of_stream
+            yield part.request_body.body
+
+    async def _route(self, request: ApiRequest, subset: list[str] | None, stack: AsyncExitStack) -> Route:
+        def allowed(address: str) -> bool:
+            return subset is None or _endpoint(address) in subset
+
+        demand = await self._gateway.demand(request)
+        if any(map(allowed, demand.choice.engines)):
+            others = [address for address in demand.choice.engines if not allowed(address)]
+            route = await stack.enter_async_context(self._gateway.router.route(request, demand, others))
+            if allowed(route.address):
+                return route
+        raise ApiError(503, "no engine that has this model is among the endpoints that the data plane allows.")
+
+    async def _send_on(self, request: ApiRequest, route: Route) -> None:
+        ours = self._gateway.engines.headers | route.headers | {"content-length": str(len(route.body))}
+        removed = [
+            name for name in request.headers if not (name in PASSED_HEADERS or name.startswith(DATA_PLANE_HEADERS))
+        ]
+        await self._send(messages.send_to(_endpoint(route.address), ours, removed))
+        for part in messages.request_body(route.body, self._has_trailers):
+            await self._send(part)
+
+    async def _follow_response(self, outcome: Outcome, own_headers: dict[str, str], began_s: float) -> None:
+        status = 0
+        async for part in self._parts:
+            if part.HasField("response_headers"):
+                status = int(messages.headers_of(part.response_headers)[":status"])
+                self._gateway.observer.first_byte(time.monotonic() - began_s)
+            ended = part.response_headers.end_of_stream or part.response_body.end_of_stream
+            if ended or part.HasField("response_trailers"):  # Envoy may cancel the call as soon as it has the answer
+                outcome.status = status
+                outcome.cause = "the engine or the data plane has answered so"
+            await self._send(messages.passed_on(part, own_headers))
+            if outcome.status == status:
+                return
+
+    async def _refuse(self, error: ApiError, headers: dict[str, str]) -> None:
+        await self._send(messages.answer(error.status, error.body, headers | error.headers))
+
+
+def _endpoint(address: str) -> str:
+    """Return the IP:PORT of an engine's URL."""
+    return urlsplit(address).netloc
