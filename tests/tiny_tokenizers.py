@@ -1,5 +1,6 @@
 """Small tokenizers, trained on the spot, with the pipelines of real models."""
 
+import json
 import random
 from functools import cache
 
@@ -24,6 +25,7 @@ LLAMA3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"
     r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+CONFIG = {"tokenizer_class": "TokenizersBackend", "bos_token": "<s>", "eos_token": "</s>"}
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -82,6 +84,6 @@ def tiny_tokenizer(kind):
 
 def save_chat_tokenizer(folder, tokenizer=None):
     (tokenizer or tiny_tokenizer("qwen")).save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "TokenizersBackend", "eos_token": "</s>"}')
+    (folder / "tokenizer_config.json").write_text(json.dumps(CONFIG))
     (folder / "chat_template.jinja").write_text(CHATML)
     return folder

@@ -419,7 +419,7 @@ class DrainRequest(_message.Message):
     def __init__(self, node: _Optional[str] = ..., undo: bool = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("model", "vocab_size", "max_seq_len", "max_request_tokens", "eos_tokens", "block_size", "tokenizer", "tokenizer_source", "served_name", "hosted", "tenant", "engines", "cache_salt")
+    __slots__ = ("model", "vocab_size", "max_seq_len", "max_request_tokens", "eos_tokens", "block_size", "tokenizer", "tokenizer_source", "engine", "served_name", "hosted", "tenant", "engines", "cache_salt")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_SEQ_LEN_FIELD_NUMBER: _ClassVar[int]
@@ -428,6 +428,7 @@ class Description(_message.Message):
     BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_SOURCE_FIELD_NUMBER: _ClassVar[int]
+    ENGINE_FIELD_NUMBER: _ClassVar[int]
     SERVED_NAME_FIELD_NUMBER: _ClassVar[int]
     HOSTED_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
@@ -441,12 +442,13 @@ class Description(_message.Message):
     block_size: int
     tokenizer: str
     tokenizer_source: str
+    engine: str
     served_name: str
     hosted: bool
     tenant: str
     engines: _containers.RepeatedScalarFieldContainer[str]
     cache_salt: str
-    def __init__(self, model: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_seq_len: _Optional[int] = ..., max_request_tokens: _Optional[int] = ..., eos_tokens: _Optional[_Iterable[int]] = ..., block_size: _Optional[int] = ..., tokenizer: _Optional[str] = ..., tokenizer_source: _Optional[str] = ..., served_name: _Optional[str] = ..., hosted: bool = ..., tenant: _Optional[str] = ..., engines: _Optional[_Iterable[str]] = ..., cache_salt: _Optional[str] = ...) -> None: ...
+    def __init__(self, model: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_seq_len: _Optional[int] = ..., max_request_tokens: _Optional[int] = ..., eos_tokens: _Optional[_Iterable[int]] = ..., block_size: _Optional[int] = ..., tokenizer: _Optional[str] = ..., tokenizer_source: _Optional[str] = ..., engine: _Optional[str] = ..., served_name: _Optional[str] = ..., hosted: bool = ..., tenant: _Optional[str] = ..., engines: _Optional[_Iterable[str]] = ..., cache_salt: _Optional[str] = ...) -> None: ...
 
 class SetBudgetRequest(_message.Message):
     __slots__ = ("bytes", "node")

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import TYPE_CHECKING, Annotated, Any, NotRequired
 
@@ -9,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, Field
 from typing_extensions import TypedDict  # pydantic takes the one in typing only from Python 3.12
 
 from kvtide_service.gateway.errors import bad_field
+from kvtide_service.gateway.fields import parse
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
@@ -89,30 +91,38 @@ class ChatTemplate:
         self._reserved = inspect.signature(tokenizer.apply_chat_template).parameters.keys() - TEMPLATE_ARGUMENTS
         self._takes_parts = lru_cache(self._probe_parts)
 
-    def render(self, chat: Chat) -> str:
+    def render(self, body: Mapping[str, Any]) -> str:
         """Return the prompt. Images and other media are left out: only the engine knows their tokens."""
         if not self._tokenizer.chat_template:
             raise bad_field(
                 "messages", "The model has no chat template for messages. Give the gateway --chat-template."
             )
+        chat = parse(Chat, body)
         variables = self._variables(chat)
+        if chat.tools is not None:
+            variables["tools"] = self._tools(chat, body)
         try:
             template = self._tokenizer.get_chat_template(tools=variables.get("tools"))
-            messages = chat.messages
-            if not any(role in template for role in ('"developer"', "'developer'")):
-                messages = _without_developer(messages)
-            takes_parts = self._takes_parts(template)
-            return self._apply(template, [_for_template(message, takes_parts) for message in messages], **variables)
+            return self._apply(template, self._conversation(chat, body, template), **variables)
         except Exception as error:  # a template is a program, and raises what it likes
             raise bad_field("messages", f"The model's chat template refuses these messages: {error}") from None
 
     def reads(self, variable: str) -> bool:
         return variable in str(self._tokenizer.chat_template)  # a model may have several, by name
 
+    def _tools(self, chat: Chat, body: Mapping[str, Any]) -> list[dict[str, Any]] | None:
+        return [tool.model_dump() for tool in chat.tools or ()]
+
+    def _conversation(self, chat: Chat, body: Mapping[str, Any], template: str) -> list[dict[str, Any]]:
+        knows_developer = '"developer"' in template or "'developer'" in template
+        messages = chat.messages if knows_developer else _without_developer(chat.messages)
+        takes_parts = self._takes_parts(template)
+        return [_for_template(message, takes_parts) for message in messages]
+
     def _variables(self, chat: Chat) -> dict[str, Any]:
         if reserved := self._reserved & chat.chat_template_kwargs.keys():
             raise bad_field("chat_template_kwargs", f"chat_template_kwargs may not set {min(reserved)}.")
-        fields = chat.model_dump(include=TEMPLATE_ARGUMENTS)
+        fields = chat.model_dump(include=TEMPLATE_ARGUMENTS - {"tools"})
         variables = chat.chat_template_kwargs | {name: value for name, value in fields.items() if value is not None}
         if chat.reasoning_effort is not None:
             variables["reasoning_effort"] = chat.reasoning_effort
@@ -131,7 +141,7 @@ class ChatTemplate:
         return "the probe" in text and "'the probe'" not in text and '"the probe"' not in text
 
 
-def _texts(message: Message) -> list[str]:
+def texts_of(message: Message) -> list[str]:
     parts: list[Any] = message.get("content", [])
     texts = [part.get(TEXT_KEYS[part["type"]], "") for part in parts if part.get("type") in TEXT_KEYS]
     if message["role"] == "system":
@@ -144,27 +154,31 @@ def _without_developer(messages: list[Message]) -> list[Message]:
     """For a template that lacks the developer's role, make those messages and the system's into one, which is first."""
     if all(message["role"] != "developer" for message in messages):
         return messages
-    instructions = ("\n".join(_texts(message)) for message in messages if message["role"] in ("system", "developer"))
+    instructions = ("\n".join(texts_of(message)) for message in messages if message["role"] in ("system", "developer"))
     system = Message(role="system", content=[Part(type="text", text="\n\n".join(filter(None, instructions)))])
     return [system, *(message for message in messages if message["role"] not in ("system", "developer"))]
 
 
 def _for_template(message: Message, takes_parts: bool) -> dict[str, Any]:
     role = message["role"]
-    texts = _texts(message)
+    texts = texts_of(message)
     shown: dict[str, Any] = {"role": role}
     if takes_parts and role != "tool":
         shown["content"] = [{"type": "text", "text": text} for text in texts]
     else:
         shown["content"] = "\n".join(filter(None, texts))
     if calls := message.get("tool_calls"):
-        shown["tool_calls"] = [{**call, "function": _with_parsed_arguments(call["function"])} for call in calls]
+        shown["tool_calls"] = list(map(_call, calls))
     if (reasoning := message.get("reasoning") or message.get("reasoning_content")) is not None:
         shown["reasoning"] = shown["reasoning_content"] = reasoning
     return shown | {key: value for key in ("tool_call_id", "name") if (value := message.get(key)) is not None}
 
 
-def _with_parsed_arguments(call: Call) -> Call:
+def _call(call: ToolCall) -> dict[str, Any]:
+    return {**call, "function": {"arguments": parsed_arguments(call["function"]), "name": call["function"]["name"]}}
+
+
+def parsed_arguments(call: Call) -> dict[str, Any]:
     """The API has arguments as JSON text, and templates want an object. A model's broken JSON counts as none."""
     arguments = call.get("arguments")
     if isinstance(arguments, str):
@@ -172,4 +186,4 @@ def _with_parsed_arguments(call: Call) -> Call:
             arguments = json.loads(arguments)
         except ValueError:
             arguments = None
-    return Call(arguments=arguments if isinstance(arguments, dict) else {}, name=call["name"])
+    return arguments if isinstance(arguments, dict) else {}

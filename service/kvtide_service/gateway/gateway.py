@@ -32,7 +32,7 @@ class Gateway:
         self._settings = settings
         self._chat_template = _read_template(settings)
         self._keyless = settings.client("")  # for the service's health
-        self._loading: tuple[tuple[str, str, int], asyncio.Task[Prompts | None]] | None = None
+        self._loading: tuple[tuple[str, str, int, str], asyncio.Task[Prompts | None]] | None = None
         self._started = int(time.time())
         self.bodies = Bodies()
         self.observer = Observer(every_request=settings.log_requests)
@@ -122,18 +122,18 @@ class Gateway:
 
     async def _tokenizer(self, description: pb.Description) -> Prompts | None:
         source = self._settings.tokenizer or description.tokenizer_source
-        wanted = source, description.tokenizer, description.max_seq_len
+        wanted = source, description.tokenizer, description.max_seq_len, description.engine
         if self._loading is None or self._loading[0] != wanted:
-            self._loading = wanted, asyncio.create_task(asyncio.to_thread(self._load, source, description.max_seq_len))
+            self._loading = wanted, asyncio.create_task(asyncio.to_thread(self._load, source, description))
         task = self._loading[1]
         return task.result() if task.done() else await asyncio.shield(task)
 
-    def _load(self, source: str, max_seq_len: int) -> Prompts | None:
+    def _load(self, source: str, description: pb.Description) -> Prompts | None:
         if not source:
             log.warning("the engines have no tokenizer, so only prompts of token ids are placed by their prefixes")
             return None
         try:
-            prompts = Prompts(source, max_seq_len, self._chat_template)
+            prompts = Prompts(source, description.max_seq_len, self._chat_template, description.engine)
         except Exception as error:  # transformers raises errors of every kind
             log.error("cannot load the tokenizer of %s. Set --tokenizer to a folder that has it: %s", source, error)
             return None

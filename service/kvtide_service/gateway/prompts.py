@@ -8,12 +8,13 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from kvtide_service.gateway.chat import Chat, ChatTemplate
+from kvtide_service.gateway.chat import ChatTemplate
 from kvtide_service.gateway.encoder import Encoder, Tokens, TooLong
 from kvtide_service.gateway.errors import ApiError, bad_field
 from kvtide_service.gateway.fields import parse
 from kvtide_service.gateway.request import CHAT, COMPLETIONS, ApiRequest
 from kvtide_service.gateway.responses import as_chat
+from kvtide_service.gateway.sglang_chat import SglangTemplate
 from kvtide_service.gateway.vocabulary import Vocabulary
 
 INLINE_BYTES = 2048  # a body this short takes under a millisecond, and a thread would add to that
@@ -34,8 +35,11 @@ class Tokenizing(BaseModel):
 class Prompts:
     """The tokenizer and the chat template of one model. Making it reads files, and may download them."""
 
-    def __init__(self, model: str, max_seq_len: int, chat_template: str | None = None) -> None:
-        """`model` is a hub name or a folder. `chat_template` is Jinja text that replaces the model's own."""
+    def __init__(self, model: str, max_seq_len: int, chat_template: str | None = None, engine: str = "") -> None:
+        """`model` is a hub name or a folder. `chat_template` is Jinja text that replaces the model's own.
+
+        `engine` is as in a Description. Hosted ranks get vLLM's tokens.
+        """
         from transformers import AutoTokenizer, TokenizersBackend  # it takes seconds to import
 
         tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
@@ -43,7 +47,7 @@ class Prompts:
             raise ValueError(f"{model} has no tokenizer.json. Name a folder or a model that has one with --tokenizer.")
         tokenizer.chat_template = chat_template or tokenizer.chat_template
         self.tokenizer = tokenizer.backend_tokenizer
-        self.template = ChatTemplate(tokenizer)
+        self.template = (SglangTemplate if engine == "sglang" else ChatTemplate)(tokenizer)
         self.vocabulary = Vocabulary(self.tokenizer)
         self._encoder = Encoder(self.tokenizer)
         self._max_seq_len = max_seq_len
@@ -61,7 +65,7 @@ class Prompts:
         if path == COMPLETIONS:
             prompts = plain_prompts(body.get("prompt"))
         else:
-            prompts = [self.template.render(parse(Chat, body if path == CHAT else as_chat(body)))]
+            prompts = [self.template.render(body if path == CHAT else as_chat(body))]
         special = path == COMPLETIONS if options.add_special_tokens is None else options.add_special_tokens
         limit = self._max_seq_len if options.truncate_prompt_tokens is None else None
         try:

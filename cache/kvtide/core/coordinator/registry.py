@@ -203,6 +203,7 @@ class Registry:
         model.name = hello.served.name
         model.tokenizer = hello.served.tokenizer
         model.tokenizer_source = hello.served.tokenizer_source
+        model.engine = hello.served.engine
         rank = ExternalRank(config, view.node if hello.holds_preempted else None, view.incarnation, now_s)
         engine = self.engines[index] = Engine(hello, model, view, rank)
         place = f"process {hello.pid} of node {node[:8]}, at {hello.address!r}"

@@ -80,6 +80,7 @@ class ServedModel:
         self.model_key: Key = b""  # under which new prompts are hashed
         self.tokenizer = b""  # a digest of its vocabulary
         self.tokenizer_source = ""  # as its last engine has named it
+        self.engine = ""  # the kind of that engine
         self.adapters: dict[str, bytes] = {}  # the digest that an engine has last reported for each name
         self.no_ranks = ""  # if set, why none of its ranks can take a request
         self.entries: dict[int, RequestState] = {}

@@ -110,7 +110,9 @@ def with_tokenizer(served: ModelInfo) -> ModelInfo:
     serving = get_serving()
     tokenizer = b"" if serving.skip_tokenizer_init else tokenizer_digest(serving.tokenizer_path, get_model().revision)
     return served._replace(
-        tokenizer=tokenizer, tokenizer_source=absolute_model(serving.tokenizer_path) if tokenizer else ""
+        tokenizer=tokenizer,
+        tokenizer_source=absolute_model(serving.tokenizer_path) if tokenizer else "",
+        engine="sglang",
     )
 
 

@@ -37,6 +37,7 @@ class AdminMethods:
             eos_tokens=hosted.eos_tokens if hosted else (),
             block_size=layout.block_size,
             tokenizer_source=runtime.model_path or model.tokenizer_source,
+            engine=model.engine,
             served_name=model.name,
             hosted=runtime.settings.hosts_engine,
             tenant=caller.tenant if runtime.settings.tokens_file else "",
