@@ -5,14 +5,35 @@ import pytest
 
 from connectors.service import serve_engines, socket_name
 from connectors.sglang_servers import PAGE, random_weights, save_model, sglang_server
+from gateway.bodies import CHATS, HELLO, PLAIN, TEMPLATES, TOOL_HISTORY, TOOLS, call, say
+from kvtide_service.gateway.prompts import Prompts
+from kvtide_service.gateway.request import CHAT, COMPLETIONS
 from serving import Secrets, free_port, until
 from tiny_tokenizers import prose, save_chat_tokenizer
 
 pytestmark = pytest.mark.timeout(600)
 
+# SGLang refuses a tool call with broken JSON.
+HISTORY = [
+    TOOL_HISTORY[0],
+    say("assistant", None, tool_calls=[call("{}")], reasoning_content="Ask."),
+    *TOOL_HISTORY[2:],
+]
+SGLANG_CHATS = [
+    *(chat for chat in CHATS if not chat.keys() & {"tools", "add_generation_prompt"}),
+    {"messages": HISTORY, "tools": TOOLS},
+    {"messages": HISTORY, "tools": TOOLS, "tool_choice": "none"},
+    {"messages": HELLO, "tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "time"}}},
+    {"messages": [*HELLO, say("assistant", "Hi")], "reasoning_effort": "low"},
+    {"messages": [*HELLO, say("assistant", "Hi, ")], "continue_final_message": True},
+]
 
-def test_answers_have_the_gateways_ids_and_tenants_hit_only_their_own_prompts(tmp_path):
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("site")
     model, secrets = save_chat_tokenizer(save_model(tmp_path / "model", random_weights(0))), Secrets(tmp_path)
+    (model / "chat_template.jinja").write_text(TEMPLATES["parts"])
     address, socket = f"127.0.0.1:{free_port()}", socket_name()
     flags = "--tokens-file", secrets.file, "--gateway-listen", address
     with (
@@ -21,18 +42,30 @@ def test_answers_have_the_gateways_ids_and_tenants_hit_only_their_own_prompts(tm
     ):
         server.wait_ready()
         until(lambda: [rank.up for rank in served.client.status().ranks] == [True], 120)
-        ann, bob = (
-            openai.OpenAI(base_url=f"http://{address}/v1", api_key=secrets.tokens[one]) for one in ("ann", "bob")
-        )
-        (name,) = [card.id for card in ann.models.list()]
-        chat = {"model": name, "messages": [{"role": "user", "content": prose(0, 40)}], "max_tokens": 4}
+        yield server, served, address, secrets
 
-        def cached(client):
-            answer = client.chat.completions.create(**chat)
-            assert answer.id == answer._request_id
-            return answer.usage.prompt_tokens_details.cached_tokens if answer.usage.prompt_tokens_details else 0
 
-        assert cached(ann) == cached(bob) == 0 and cached(ann) >= PAGE
-        assert {chunk.choices[0].index for chunk in ann.chat.completions.create(**chat, n=2, stream=True)} == {0, 1}
-        assert len(ann.completions.create(model=name, prompt=["a", "b"], max_tokens=2).choices) == 2
-        served.wait_idle()
+def test_the_gateway_tokenizes_as_sglang_does(site):
+    server, served, *_ = site
+    description = served.client.describe()
+    prompts = Prompts(description.tokenizer_source, 100_000, engine=description.engine)
+    for path, body in [*((CHAT, body) for body in SGLANG_CHATS), *((COMPLETIONS, body) for body in PLAIN)]:
+        theirs = server.post("/v1/tokenize", **body).json()["tokens"]
+        assert prompts.tokenize(path, body, "ann")[0].tolist() == theirs, body
+
+
+def test_answers_have_the_gateways_ids_and_tenants_hit_only_their_own_prompts(site):
+    _, served, address, secrets = site
+    ann, bob = (openai.OpenAI(base_url=f"http://{address}/v1", api_key=secrets.tokens[one]) for one in ("ann", "bob"))
+    (name,) = [card.id for card in ann.models.list()]
+    chat = {"model": name, "messages": [{"role": "user", "content": prose(0, 40)}], "max_tokens": 4}
+
+    def cached(client):
+        answer = client.chat.completions.create(**chat)
+        assert answer.id == answer._request_id
+        return answer.usage.prompt_tokens_details.cached_tokens if answer.usage.prompt_tokens_details else 0
+
+    assert cached(ann) == cached(bob) == 0 and cached(ann) >= PAGE
+    assert {chunk.choices[0].index for chunk in ann.chat.completions.create(**chat, n=2, stream=True)} == {0, 1}
+    assert len(ann.completions.create(model=name, prompt=["a", "b"], max_tokens=2).choices) == 2
+    served.wait_idle()

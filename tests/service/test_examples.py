@@ -67,6 +67,17 @@ def test_streamed_and_whole_answers_are_those_of_generate_and_the_second_is_a_hi
         torch.testing.assert_close(found, wanted[:3].topk(2).values[:, [0, 0, 1]], atol=1e-3, rtol=0)
 
 
+def test_a_seed_repeats_each_choice_and_an_answer_ends_at_eos(chat):
+    def sampled(**options):
+        answer = chat("Name an animal.", max_tokens=4, extra_body={"temperature": 3}, **options)
+        return [choice.message.content for choice in answer.choices]
+
+    first, second = sampled(seed=7, n=2)
+    assert first != second and sampled(seed=8) == [second]
+    (choice,) = chat("What is the capital of France?", extra_body={"skip_special_tokens": False}).choices
+    assert (choice.message.content, choice.finish_reason) == ("The capital of France is Paris.", "stop")
+
+
 def test_a_gateway_beyond_loopback_serves_nobody_in_front_of_a_service_without_tokens(served):
     callers = Callers(GatewaySettings(served.address, "0.0.0.0:8080", allow_plaintext=True))
     with pytest.raises(ApiError, match="--tokens-file"):
