@@ -92,8 +92,9 @@ def test_the_cache_stays_within_its_bytes_while_threads_share_it():
     assert 50_000 < used_bytes < 110_000
 
 
-def test_a_text_far_past_the_limit_is_refused_after_its_start():
-    tokenizer, text = Counted("qwen"), prose(0, 50_000)
+@pytest.mark.parametrize("text", [prose(0, 20_000), "x" * 200_000], ids=len)
+def test_a_text_far_past_the_limit_is_refused_after_its_start(text):
+    tokenizer = Counted("qwen")
     with pytest.raises(TooLong):
         Encoder(tokenizer).encode(text, "ann", limit=1000)
     assert tokenizer.chars < len(text) / 10

@@ -107,6 +107,12 @@ def test_a_bad_body_gets_a_400_that_names_the_field(prompts, path, body, field):
     assert (caught.value.status, caught.value.param) == (400, field) and field in str(caught.value)
 
 
+def test_half_a_surrogate_pair_in_a_tool_call_gets_a_400(folder):
+    with pytest.raises(ApiError, match="surrogate"):
+        messages = [say("assistant", None, tool_calls=[call(r'{"a": "\ud800"}')])]
+        text_of(Prompts(folder, 1000, TEMPLATES["string"]), messages=messages)
+
+
 def test_the_event_loop_runs_while_a_long_request_is_tokenized(prompts, monkeypatch):
     loop_ran = threading.Event()
     monkeypatch.setattr(prompts, "tokenize", lambda *_: loop_ran.wait(10))

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal", "thinking": "thinking"}
 # Claude Code starts its system prompt with this line, which differs in every request. vLLM drops it.
 BILLING_HEADER = "x-anthropic-billing-header"
+MAX_CAUSE_CHARS = 200  # an error is logged, and a long one from transformers ends with the whole prompt
 # The arguments of `apply_chat_template` that reach the template. The others would change what it returns.
 TEMPLATE_ARGUMENTS = {"tools", "documents", "add_generation_prompt", "continue_final_message"}
 
@@ -103,9 +104,12 @@ class ChatTemplate:
             variables["tools"] = self._tools(chat, body)
         try:
             template = self._tokenizer.get_chat_template(tools=variables.get("tools"))
-            return self._apply(template, self._conversation(chat, body, template), **variables)
+            text = self._apply(template, self._conversation(chat, body, template), **variables)
+            text.encode()  # a tool call's JSON can hold half a surrogate pair, which no tokenizer takes
         except Exception as error:  # a template is a program, and raises what it likes
-            raise bad_field("messages", f"The model's chat template refuses these messages: {error}") from None
+            cause = str(error)[:MAX_CAUSE_CHARS]
+            raise bad_field("messages", f"The model's chat template refuses these messages: {cause}") from None
+        return text
 
     def reads(self, variable: str) -> bool:
         return variable in str(self._tokenizer.chat_template)  # a model may have several, by name

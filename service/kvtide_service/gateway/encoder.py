@@ -59,6 +59,7 @@ class Encoder:
         self._phrases = [token for token in added if _WORD_END.search(token)]  # a cut could fall inside these
         self._context_chars = CONTEXT_CHARS + max(map(len, added), default=0)
         self._piece_chars = max(piece_chars, self._context_chars)
+        self._longest_chars = max(map(len, tokenizer.get_vocab()))
         self._first, self._last = _special_tokens(tokenizer)
         self._cache: OrderedDict[_Key, _Piece] = OrderedDict()
         self._cache_bytes = cache_bytes
@@ -70,6 +71,8 @@ class Encoder:
 
         Only calls with an equal `owner` share cached pieces, so that speed tells nobody what another has sent.
         """
+        if limit is not None and len(text) > limit * self._longest_chars:  # even if it cannot be cut
+            raise TooLong
         cuts = self._cuts(text)
         for _ in range(2):  # a text whose cuts fail twice is tokenized whole, which bounds the work
             if not cuts:

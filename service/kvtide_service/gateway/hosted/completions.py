@@ -17,6 +17,7 @@ from kvtide_service.gateway.hosted.options import MAX_CHOICES, Options, check_ch
 from kvtide_service.gateway.prompts import Prompts, too_long
 from kvtide_service.gateway.request import CHAT, ApiRequest
 from kvtide_service.gateway.vocabulary import Vocabulary
+from kvtide_service.limits import MAX_PROMPT_TOKENS
 
 
 async def complete(request: ApiRequest, prompts: Prompts, description: pb.Description) -> Json:
@@ -58,6 +59,8 @@ class Completion:
             check_chat(request.body, prompts.template)
         if len(tokens) * options.n > MAX_CHOICES:
             raise bad_field("n", f"n asks for {len(tokens) * options.n:,} choices, and the limit is {MAX_CHOICES:,}.")
+        if (total := sum(map(len, tokens)) * options.n) > MAX_PROMPT_TOKENS:  # each choice is sent with its prompt
+            raise bad_field("n", f"n times the prompts' tokens is {total:,}, and the limit is {MAX_PROMPT_TOKENS:,}.")
         for prompt in tokens:
             if not prompt:
                 raise bad_field("prompt", "prompt has no tokens, and needs at least one.")

@@ -12,6 +12,7 @@ from kvtide_service.gateway.errors import ApiError, bad_field
 from kvtide_service.gateway.fields import parse
 from kvtide_service.gateway.prompts import Tokenizing
 from kvtide_service.gateway.request import CHAT, REQUEST_FIELDS
+from kvtide_service.limits import MAX_NAME_BYTES
 
 MAX_CHOICES = 1024  # of all a request's prompts together
 MAX_STOPS = 64
@@ -155,4 +156,5 @@ def check_chat(body: Mapping[str, Any], template: ChatTemplate) -> None:
 
 
 def _unsupported(name: str, alternative: str = "") -> ApiError:
+    name = name[:MAX_NAME_BYTES]
     return bad_field(name, f"{name} is not supported in front of hosted ranks. Leave it out{alternative}.")
