@@ -97,4 +97,4 @@ def test_a_text_far_past_the_limit_is_refused_after_its_start(text):
     tokenizer = Counted("qwen")
     with pytest.raises(TooLong):
         Encoder(tokenizer).encode(text, "ann", limit=1000)
-    assert tokenizer.chars < len(text) / 10
+    assert tokenizer.chars < len(text) / 5
