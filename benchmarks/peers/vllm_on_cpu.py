@@ -2,7 +2,7 @@
 
 Name `Worker` as the worker's class. The scheduler, the model runner and the connector's calls are vLLM's own. Pages
 have K and V side by side on their last axis, as under the GPU backends. It knows only causal attention: full,
-in a sliding window, or MLA. KV may be fp8, with scales of 1. The V2 runner needs Triton
+in a sliding window, or MLA; and LFM2's convolution. KV may be fp8, with scales of 1. The V2 runner needs Triton
 on the path, CUDA_VISIBLE_DEVICES set and empty, and TRITON_INTERPRET=1.
 """
 
@@ -14,6 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention, silu
 from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.model_executor.layers.attention import mla_attention
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
+from vllm.model_executor.layers.mamba.ops.cpu import causal_conv1d
 from vllm.v1.attention.backend import MultipleOf
 from vllm.v1.attention.backends import cpu_attn
 from vllm.v1.attention.backends.mla import cpu_mla
@@ -105,6 +106,14 @@ def run_experts(self, output, hidden_states, w1, w2, topk_weights, topk_ids, exp
     output.copy_(torch.einsum("tki,tkhi,tk->th", silu(gate) * up, w2[experts], topk_weights * (experts >= 0)))
 
 
+def convolve(inputs, states, weights, bias, activation, conv_state_indices):
+    """One decode step of LFM2's short convolution, with vLLM's own code for Arm."""
+    state = states[conv_state_indices]
+    outputs = causal_conv1d.causal_conv1d_update_torch(inputs[..., None], state, weights, bias, activation)
+    states[conv_state_indices] = state
+    return outputs[..., 0]
+
+
 def gather_tokens(self, tensors, dim, sizes):
     gathered = [None] * self.world_size
     dist.all_gather_object(gathered, tensors, self.cpu_group)
@@ -116,6 +125,7 @@ def scatter_tokens(self, tensor, dim, sizes):
 
 
 CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = gather_tokens, scatter_tokens
+causal_conv1d.causal_conv1d_update_cpu = convolve
 torch.ops._C.prepack_moe_weight = lambda weight, packed, isa: packed.copy_(weight)
 CPUUnquantizedExperts.apply = run_experts
 torch.ops._C.rejection_greedy_sample_kernel_impl = accept_drafts

@@ -207,6 +207,7 @@ class Engine(core.EngineCore):
         tensors = [kv.KVCacheTensor(blocks * PAGE_BYTES, names, *strides) for _, names in self.groups]
         replicas = shards if specs[0].same_in_every_shard else 1
         cache = kv.KVCacheConfig(blocks, tensors, list(groups), kv_tp_replicas=replicas)
+        cache.prefix_cache_retention_interval = config.cache_config.prefix_cache_retention_interval
         layer = SimpleNamespace(get_attn_backend=lambda: backend)
         config.compilation_config.static_forward_context |= {name: layer for _, names in self.groups for name in names}
 

@@ -99,6 +99,20 @@ def test_hybrid_groups_come_back(served, start, other, monkeypatch):
     assert engine.hit(tokens, new_tokens=3) == engine.hit(tokens + fresh(40)) == 37 * BLOCK
 
 
+@pytest.mark.parametrize(
+    ("specs", "second"),
+    [((FULL, WINDOW), 0), ((FULL, SHORT_WINDOW), 0), ((FULL, STATE), 0), ((WINDOW,), 20 * BLOCK)],
+    ids=["window", "short", "state", "only a window"],
+)
+def test_a_system_prompt_is_hit_by_an_engine_that_has_not_seen_it(served, start, specs, second, monkeypatch):
+    monkeypatch.setattr("vllm.config.VllmConfig.use_v2_model_runner", False, raising=False)
+    engine, system, hits = start(*specs), fresh(20 * BLOCK + 3), []
+    for _ in range(3):
+        hits.append(engine.hit(system + fresh()))
+        landed(served, engine)
+    assert hits == [0, second, 20 * BLOCK]
+
+
 @pytest.mark.parametrize("overlapped", [False, True])
 @pytest.mark.parametrize("specs", [(FULL,), (FULL, WINDOW)], ids=["full", "hybrid"])
 def test_preempted_and_cancelled_requests_leave_only_right_bytes(served, start, specs, overlapped):

@@ -30,6 +30,7 @@ from kvtide_service.connectors.vllm.keys import RequestKeys
 from kvtide_service.connectors.vllm.layout import plan_of
 from kvtide_service.connectors.vllm.messages import Block, Orders, Progress, Shard
 from kvtide_service.connectors.vllm.reporter import VllmReporter
+from kvtide_service.connectors.vllm.retention import keep_every_window, mark_shared_prefix
 from kvtide_service.connectors.vllm.sequence import Lookup, Sequence
 from kvtide_service.connectors.vllm.settings import describe
 
@@ -45,6 +46,7 @@ class SchedulerSide:
     ) -> None:
         self._plan = plan = plan_of(config, cache, manager.coordinator.single_type_managers, shards)
         self._footprint = Footprint(plan.served.paging.layout())
+        keep_every_window(manager.coordinator, self._footprint)
         self._manager, self._options, self._size = manager, options, self._footprint.block_size
         self._drafts = bool(config.speculative_config and config.speculative_config.method not in ("ngram", "suffix"))
         self._sequences: dict[str, Sequence] = {}
@@ -124,6 +126,7 @@ class SchedulerSide:
         groups, blocks = np.divmod(hold.indices, max(1, len(lookup.blocks)))
         present[groups, lookup.blocks.start + blocks] = True
         hit = self._footprint.longest_hit(present, lookup.blocks.stop * self._size)
+        mark_shared_prefix(request, present, hit, self._footprint)
         if self._drafts and hit:  # a drafter's KV at the end of a block depends on the token after it
             hit = self._footprint.longest_hit(present[:, : hit // self._size - 1], hit - self._size)
         sequence.loadable = range(first, max(first, hit // self._size))
@@ -254,11 +257,14 @@ class SchedulerSide:
     def _record_blocks(self, sequence: Sequence, depths: range, storing: bool) -> None:
         """Of a window, only what vLLM would keep itself is stored: no hit ends anywhere else."""
         sequence.extend(depths.stop, self._size)
-        for block, kept in self._blocks(sequence, depths):
-            kind = self._plan.tracks[block.track].kind
+        tracks, blocks = self._plan.tracks, list(self._blocks(sequence, depths))
+        # A hit needs all of a block, even if a window starts in a later one of vLLM's smaller blocks.
+        keeps = {(tracks[block.track].group, block.depth) for block, kept in blocks if kept}
+        for block, kept in blocks:
+            track = tracks[block.track]
             if kept:
                 self._device.name(block)
-            if storing and (kind == "full" or (kept and kind != "state")):
+            if storing and track.kind != "state" and (track.kind == "full" or (track.group, block.depth) in keeps):
                 self._orders.stores.append(block)
 
     def _record_states(self, offered: dict[str, list[tuple[int, int, int]]], storing: bool) -> None:
