@@ -22,9 +22,9 @@ WARM_UP = 3  # LRU lifetimes. Before that, nothing is known of the blocks that a
 UNSEEN_AGES = 2  # age buckets by which a class may be kept beyond the greatest age at which it has been seen
 FILL = 0.9  # share of the room that is planned for: planning for too much evicts blocks just before their reuse
 # The lead over LRU that turns bonuses on, and that keeps them on, as a share of LRU's hits or of its misses, whichever
-# are fewer. The real cache pays for each switch.
-ON_MARGIN, OFF_MARGIN = 0.08, 0.03
-COLLAPSE_SHARE, COLLAPSE_REUSES = 0.5, 8
+# are fewer. The real cache gets only a part of that lead, and pays for each switch.
+ON_MARGIN, OFF_MARGIN = 0.15, 0.03
+COLLAPSE_SHARE, COLLAPSE_REUSES = 2 / 3, 8
 SCATTER = 159  # 256 over the golden ratio, which spreads successive conversations evenly over the sample buckets
 
 
