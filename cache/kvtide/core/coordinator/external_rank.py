@@ -56,9 +56,8 @@ class ExternalRank:
         self._declines = Declines[Lease](self._events)
         self._load = Load()
         self._running = Batch()  # that load, less the requests whose leases have been released since
-        self._lengths_are_exact = (
-            True  # of the last requests that it had. A lease does not say, and is taken to be alike
-        )
+        # A lease does not say whether a token may stop its request, so it is taken to be like the last that ran.
+        self._lengths_are_exact = True
         self._counters: dict[str, int] = {}
         self._heard_s = self._stepped_s = now_s
         self._recheck = False
@@ -87,9 +86,8 @@ class ExternalRank:
         self._heard_s = now_s
         self._recheck = True
         self.leases.match(load, [event for event in report.events if isinstance(event, RequestStarted)])
-        self._running = Batch(
-            load.prompts + load.generated, load.generated, load.left, load.exact, self._shared_bytes(load)
-        )
+        tokens = load.prompts + load.generated
+        self._running = Batch(tokens, load.generated, load.left, load.exact, self._shared_bytes(load))
         if load.steps // messages.PROGRESS_STEPS != last.steps // messages.PROGRESS_STEPS:
             self._report_progress(load)
         if len(load.exact):

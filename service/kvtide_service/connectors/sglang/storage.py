@@ -145,7 +145,7 @@ class KVTideStorage(HiCacheStorage):  # type: ignore[misc]
     set = batch_get = batch_set = get
 
     def _register(self, scheduler: Scheduler, client: Client, served: ModelInfo) -> None:
-        """Become a rank. It gets no grant, since SGLang frees a retracted request's KV without storing it."""
+        """Become a rank. It gets no grant, since SGLang does not tell a backend of the requests that it retracts."""
         limits = scheduler.limits
         hello = EngineHello(
             os.getpid(),
