@@ -96,3 +96,11 @@ def test_under_pressure_hosted_vllm_gives_plain_vllms_answers_and_recomputes_not
     plain, offloading, kvtide = (int(row[3].replace(",", "")) for row in rows)
     assert plain > offloading >= kvtide == 0
     assert all(int(row[4]) > 0 and row[8] == "40 of 40" for row in rows)
+
+
+@pytest.mark.engines
+@pytest.mark.timeout(900)
+def test_through_the_gateway_a_burst_is_preempted_at_little_cost_and_takes_about_round_robins_steps():
+    _, gateway, ratios = tables("burst.py", "burst")["burst"]
+    assert float(ratios[1]) < 1.15  # admission by the pool alone takes 1.3 times as many
+    assert float(gateway[-2]) > 0 and int(gateway[-1]) <= 2 * 16

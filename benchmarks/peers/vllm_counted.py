@@ -32,6 +32,25 @@ class Counting:
         return self.counted
 
 
+class Tracing:
+    """A worker extension that notes which tokens of which requests each step runs."""
+
+    def take_trace(self):
+        """Returns the steps since the last call, each as a request's id, first position and tokens for each request."""
+        if not hasattr(self, "traced"):
+            self.traced, execute = [], self.execute_model
+            self.execute_model = lambda work: self.trace(work) or execute(work)
+        steps, self.traced = self.traced, []
+        return steps
+
+    def trace(self, work):
+        old = work.scheduled_cached_reqs
+        starts = dict(zip(old.req_ids, old.num_computed_tokens, strict=True))
+        starts |= {new.req_id: new.num_computed_tokens for new in work.scheduled_new_reqs}
+        if work.total_num_scheduled_tokens:
+            self.traced.append([(name, starts[name], tokens) for name, tokens in work.num_scheduled_tokens.items()])
+
+
 def run_vllm(flags, pool_blocks, warm_up, workload):
     """`flags` are those of `vllm serve`. There is no HTTP server and no text, and only whole answers are read."""
     from vllm import EngineArgs, LLMEngine
