@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
-from typing import cast
+from typing import Literal, cast
 
 from kvtide.core.config import RankConfig
 from kvtide.core.coordinator.coordinator import TICK_S, Coordinator
@@ -34,6 +34,8 @@ class ClusterConfig:
     small_pool_bytes: int = 0  # if set, the pool of every rank but the first
     nodes: int = 1  # the ranks are dealt out to them in turn
     expert_parallel: bool = False  # whoever kills a rank must kill all of them
+    order: Literal["conversation", "arrival"] = "conversation"
+    max_wait_s: float | None = None
 
 
 class Cluster:
@@ -131,9 +133,10 @@ class Cluster:
     def _start_coordinator(self) -> None:
         config = self.config
         options = config.max_queue, config.eviction, dict(config.weights), config.rank.policy
-        self.coordinator = Coordinator(
-            CoordinatorConfig(*options, expert_parallel=config.expert_parallel), next(self._incarnations)
+        settings = CoordinatorConfig(
+            *options, expert_parallel=config.expert_parallel, order=config.order, max_wait_s=config.max_wait_s
         )
+        self.coordinator = Coordinator(settings, next(self._incarnations))
         self.model = self.coordinator.serve("model", config.rank.footprint)
 
     def _register_node(self, node: SimNode) -> None:

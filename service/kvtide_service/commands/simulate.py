@@ -184,7 +184,13 @@ def _cluster(settings: Simulation) -> ClusterConfig:
     rank = rank_config(settings, layout, pool_bytes)
     host_bytes = planned_host_bytes(planned_budget(settings, layout, RAW))
     return ClusterConfig(
-        rank, settings.ranks or 1, host_bytes, eviction=settings.eviction, disk_bytes=int(settings.disk_size or 0)
+        rank,
+        settings.ranks or 1,
+        host_bytes,
+        eviction=settings.eviction,
+        disk_bytes=int(settings.disk_size or 0),
+        order=settings.order,
+        max_wait_s=settings.max_wait,
     )
 
 

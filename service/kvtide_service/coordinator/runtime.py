@@ -67,7 +67,10 @@ class Runtime:
         self.incarnation = time.time_ns()
         secret = b"" if settings.hosts_engine else secrets.token_bytes(32)
         options = settings.max_queue, settings.eviction, weights, settings.policy, secret, settings.keeps_events
-        self.core = Coordinator(CoordinatorConfig(*options, expert_parallel=settings.expert_parallel), self.incarnation)
+        config = CoordinatorConfig(
+            *options, expert_parallel=settings.expert_parallel, order=settings.order, max_wait_s=settings.max_wait
+        )
+        self.core = Coordinator(config, self.incarnation)
         self.calls = OpenCalls(int(settings.max_request_memory))
         self.request_log = RequestLog(every_request=settings.log_requests)
         self.watchdog = Watchdog(self.core, self.calls.by_handle)

@@ -99,7 +99,7 @@ MESSAGES: dict[int, type] = {
     96: connector.Attach,
     97: connector.Attached,
     98: connector.Refused,
-    99: connector.Touch,
+    99: rank.Touch,
     100: connector.EngineHello,
     101: connector.EngineReport,
     102: connector.RequestStarted,

@@ -48,6 +48,12 @@ class Sizing(BaseSettings):
     draft_tokens: int = Field(0, ge=0, le=16, description="Speculative tokens for each sequence and step.")
     prefix_reuse: bool = Field(True, description="Let requests reuse each other's blocks.")
     eviction: str = Field("learned", description="Which cached block goes first. Or lru.")
+    order: Literal["conversation", "arrival"] = Field(
+        "conversation", description="Defer requests that would evict conversations under way. Or arrival."
+    )
+    max_wait: float | None = Field(
+        None, ge=0, description="The most seconds that --order makes a request wait, if it has no deadline."
+    )
 
     @field_validator("eviction")
     @classmethod
@@ -84,11 +90,13 @@ class Sizing(BaseSettings):
         kind = cls.model_fields[str(info.field_name)].annotation
         if kind in (int, int | None) or info.field_name in ("prefill_rate", "attention_rate"):
             check_count(value)
-        if isinstance(value, bool) and kind in (int, int | None, float):
+        if isinstance(value, bool) and kind in (int, int | None, float, float | None):
             raise ValueError("it should be a number")
         return value
 
-    @field_validator("dtype", "kv_dtype", "policy", "eviction", "log_format", mode="before", check_fields=False)
+    @field_validator(
+        "dtype", "kv_dtype", "policy", "eviction", "order", "log_format", mode="before", check_fields=False
+    )
     @classmethod
     def _usual_spelling(cls, value: object) -> object:
         spelled = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}

@@ -7,8 +7,9 @@ from kvtide.core.packing import RAW
 from kvtide.core.pages.eviction import EvictionBonus
 from kvtide.core.pages.pool import ABSENT
 from kvtide.core.pages.slabs import Geometry
-from kvtide.core.protocol.connector import Attach, EngineHello, HoldSuspended, ModelInfo, Paging, Refused, Touch
+from kvtide.core.protocol.connector import Attach, EngineHello, HoldSuspended, ModelInfo, Paging, Refused
 from kvtide.core.protocol.host import Complete, PrepareStore, ReleaseSuspended
+from kvtide.core.protocol.rank import Touch
 from kvtide.sim.node import SimArena
 from kvtide.sim.world import CostModel, World
 

@@ -28,10 +28,9 @@ from kvtide.core.protocol.connector import (
     Refused,
     RequestFinished,
     RequestStarted,
-    Touch,
 )
 from kvtide.core.protocol.host import Complete, PrepareLoad, PrepareStore, ReleaseSuspended, Slots, Unpin
-from kvtide.core.protocol.rank import Purge
+from kvtide.core.protocol.rank import Purge, Touch
 from kvtide.core.protocol.request import new_request
 from kvtide.memory.budget import read_memory
 from kvtide.memory.disk import Disk

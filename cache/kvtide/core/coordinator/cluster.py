@@ -82,6 +82,11 @@ class RankView:
         return self.state.context_tokens + self.offered_tokens
 
     @property
+    def is_hosted(self) -> bool:
+        """Whether kvtide owns its pool. Only an engine behind a connector has weights that can change."""
+        return self.model_key is None
+
+    @property
     def has_suspect(self) -> bool:
         return self.suspect is not None and self.suspect.rank == self.index and self.suspect.is_suspect
 

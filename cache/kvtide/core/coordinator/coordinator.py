@@ -144,7 +144,7 @@ class Coordinator:
         elif self.registry.engines or any(model.entries for model in self.models):
             wake_at_s = min(now_s + TICK_S, *(model.next_deadline_s for model in self.models))
         else:
-            wake_at_s = math.inf
+            wake_at_s = min((model.order.wake_at_s for model in self.models), default=math.inf)
         outputs = Outputs(outbox.messages, outbox.notices, wake_at_s)
         outbox.messages, outbox.notices = [], []
         return outputs
@@ -156,7 +156,8 @@ class Coordinator:
         model = self._model_of[index]
         if report.state.device.total != rank.state.device.total:
             model.tiers_resized()
-        rank.state = report.state
+        previous, rank.state = rank.state, report.state
+        model.order.rank_reported(rank, previous, now_s)
         model.ranks.changed(rank)
         model.eviction.catch_up(report.state.clock)
         for event in report.events:

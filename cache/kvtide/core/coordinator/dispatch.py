@@ -1,6 +1,7 @@
 """Late binding: going through the queue, and offering each request to a rank that might start it."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -20,7 +21,7 @@ from kvtide.core.pages.footprint import Footprint
 from kvtide.core.pages.keys import Key
 from kvtide.core.protocol.epochs import Epochs
 from kvtide.core.protocol.prefix import Prefix
-from kvtide.core.protocol.rank import Backlog, Flush, Offer
+from kvtide.core.protocol.rank import Backlog, Flush, Offer, Offload
 from kvtide.core.protocol.request import WaitReason
 
 SCAN_DEPTH = 64  # how many unplaced requests a smaller one may pass
@@ -44,6 +45,7 @@ class Scan:
     offers: list[tuple[RequestState, Offer]] = field(default_factory=list)
     resuming: dict[RankView, RequestState] = field(default_factory=dict)  # the suspended sequence that each waits for
     blocked: Order | None = None  # of the latest request that every rank had declined
+    staged_bytes: Counter[str] = field(default_factory=Counter)  # by node, for the requests that it has gone past
     visited: int = 0
     unplaced: int = 0  # new requests that were not placed
     unplaced_demand: float = math.inf  # the smallest `Request.demand` among them
@@ -104,10 +106,13 @@ class Dispatcher:
     def _scan(self, scan: Scan) -> Scan:
         self._list_open_ranks(scan)
         largest_tokens = max((rank.max_tokens for rank in scan.ranks), default=0)
+        last = None
         for order, entry in self._queue.scan():
             scan.visited += 1
             if scan.visited > MAX_VISITED + len(scan.offers) and not scan.is_review:
                 break
+            self._count_staged(scan, last)
+            last = entry
             if entry.scheduling.awaits_key in self._computing or self._fetcher.is_staging(entry, scan.now_s):
                 continue
             if scan.unplaced >= SCAN_DEPTH:  # only ranks that are too small for those requests stay open
@@ -222,7 +227,7 @@ class Dispatcher:
         option = choice.best
         if not self._can_take_offer(option.rank, entry):
             return False
-        if self._awaits_rank(entry, choice, scan.now_s) or self._awaits_prefix(entry, option):
+        if self._awaits_rank(scan, entry, choice) or self._awaits_prefix(entry, option):
             return False
         if self._fetcher.has_sources and self._stage(scan, entry, option.rank, matches):
             scan.unplaced += 1
@@ -251,8 +256,11 @@ class Dispatcher:
             if new_keys and self._computing.setdefault(key := new_keys[len(new_keys) // 4], entry) is entry:
                 entry.scheduling.computes_key = key
         skips_host = entry.lease_ttl_s or (entry.suspension and entry.suspension.kv_dropped)
+        request = entry.request
+        if bonus := entry.scheduling.least_bonus:
+            request = request._replace(eviction_bonus=request.eviction_bonus.at_least(bonus))
         return Offer(
-            entry.request,
+            request,
             entry.ticket,
             expected_tokens=0 if skips_host else option.memory_tokens,
             started=entry.resumes_first,
@@ -274,27 +282,37 @@ class Dispatcher:
             scan.messages.append((entry.rank or 0, offer))
 
     def _backlog(self) -> Backlog:
-        if len(self._queue) <= len(self._ranks):
+        if self._queue.offerable <= len(self._ranks):
             return NO_BACKLOG
         sample = [entry.request for entry in self._queue.new_entries(BACKLOG_SAMPLE)]
         columns = np.array([(len(request.tokens), request.left, not request.stop_tokens) for request in sample]).T
-        return Backlog(len(self._queue) / len(self._ranks), *columns)
+        return Backlog(self._queue.offerable / len(self._ranks), *columns)
 
     def _stage(self, scan: Scan, entry: RequestState, rank: RankView, matches: dict[Key | None, Match]) -> bool:
         """Returns whether the request must wait for its prefix to be staged."""
-        stages = self._fetcher.begin(entry, rank, self._match(entry, rank.model_key, matches), scan.now_s)
+        match = self._match(entry, rank.model_key, matches)
+        stages = self._fetcher.begin(entry, rank, match, scan.staged_bytes[rank.node.name], scan.now_s)
         scan.messages += [(rank.node.name, stage) for stage in stages or ()]
         return stages is not None
 
     def _stage_ahead(self, scan: Scan) -> None:
+        scan.staged_bytes.clear()
         for entry in self._queue.new_entries(STAGE_AHEAD):
             if not (entry.scheduling.staged_ahead or entry.hit.staged or entry.stale):
-                entry.scheduling.staged_ahead = True
                 matches: dict[Key | None, Match] = {}
                 peak_tokens = entry.request.peak_tokens(self._footprint.layout)
                 ranks = self._ranks.shortlist(scan.now_s) if self._ranks.are_many else self._ranks.all.values()
                 if eligible := [rank for rank in ranks if self._may_go(entry, rank, peak_tokens)]:
-                    self._stage(scan, entry, self._choose(entry, eligible, [], matches)[0].best.rank, matches)
+                    rank = self._choose(entry, eligible, [], matches)[0].best.rank
+                    if self._stage(scan, entry, rank, matches) and not entry.hit.staged:
+                        return  # the node can take no more now
+                entry.scheduling.staged_ahead = True
+            self._count_staged(scan, entry)
+
+    def _count_staged(self, scan: Scan, entry: RequestState | None) -> None:
+        if entry and entry.hit.staged and not entry.started:
+            staged = entry.hit.staged[-1]
+            scan.staged_bytes[staged.node] += self._footprint.sequence_bytes(staged.with_peer_tokens)
 
     def _can_take_offer(self, rank: RankView, entry: RequestState) -> bool:
         """Whether to add to the rank's unanswered offers. A resume costs a look-up, so it must be likely to fit."""
@@ -336,15 +354,18 @@ class Dispatcher:
                 scan.messages.append((suspension.rank, Flush(entry.handle)))
                 return
 
-    def _awaits_rank(self, entry: RequestState, choice: Choice, now_s: float) -> bool:
-        """Whether to wait for room on a rank that has its prefix."""
+    def _awaits_rank(self, scan: Scan, entry: RequestState, choice: Choice) -> bool:
+        """Whether to wait for a rank that has its prefix: to find room, or to copy it to a host tier that both use."""
         if choice.awaited is None:
             return False
+        rank = choice.awaited.rank
         if entry.scheduling.awaits_rank_s is None:
-            entry.scheduling.awaits_rank_s = now_s
-        decline = choice.awaited.rank.decline
-        entry.waits_for(decline.wait if decline else None)
-        return now_s - entry.scheduling.awaits_rank_s < PREFIX_WAIT_S
+            entry.scheduling.awaits_rank_s = scan.now_s
+            if rank.is_hosted and rank.state.grant_bytes and rank.node is choice.best.rank.node:
+                keys = entry.request.keys[: choice.awaited.memory_tokens // self._footprint.block_size]
+                scan.messages.append((rank.index, Offload(entry.handle, keys, copy=True)))
+        entry.waits_for(rank.decline.wait if rank.decline else None)
+        return scan.now_s - entry.scheduling.awaits_rank_s < PREFIX_WAIT_S
 
     def _awaits_prefix(self, entry: RequestState, option: Option) -> bool:
         """Whether to wait for a request that is computing much of the same new prefix."""

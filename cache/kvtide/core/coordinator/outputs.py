@@ -6,12 +6,12 @@ from typing import Literal, NamedTuple
 
 from kvtide.core.coordinator.request_state import RequestState
 from kvtide.core.pages.pool import Change
-from kvtide.core.protocol.connector import Expel, Touch
+from kvtide.core.protocol.connector import Expel
 from kvtide.core.protocol.host import ToNode
-from kvtide.core.protocol.rank import EvictionConfig, Outcome, ToRank
+from kvtide.core.protocol.rank import Outcome, ToRank
 
 Target = int | str  # a rank's index, or a node's name
-Message = ToRank | ToNode | Touch | EvictionConfig | Expel
+Message = ToRank | ToNode | Expel
 Messages = list[tuple[Target, Message]]
 EndReason = Literal["length", "stop", "cancelled", "deadline", "failed", "no_rank"]
 Medium = Literal["GPU", "CPU", "STORAGE"]  # vLLM's names for the tiers

@@ -12,12 +12,20 @@ ADVANCE_TOKENS = 256  # the most of an answer that is charged before it has been
 
 
 class Queue:
-    """Requests in order. A request's order must not change while it is in here."""
+    """Requests in order. A request's order must not change while it is in here.
+
+    The deferred ones come last, and the dispatcher does not see them.
+    """
 
     def __init__(self) -> None:
+        self.deferred: dict[str, list[tuple[Order, RequestState]]] = {}  # by tenant, of those that have any
         self._items: list[tuple[Order, RequestState]] = []
 
     def __len__(self) -> int:
+        return self.offerable + sum(map(len, self.deferred.values()))
+
+    @property
+    def offerable(self) -> int:
         return len(self._items)
 
     def __contains__(self, order: Order) -> bool:
@@ -25,17 +33,35 @@ class Queue:
         return at < len(self._items) and self._items[at][0] == order
 
     def __iter__(self) -> Iterator[tuple[Order, RequestState]]:
-        return iter(self._items)
+        return chain(self._offerable(), heapq.merge(*self.deferred.values()))
+
+    def deferred_entries(self) -> list[RequestState]:
+        return [entry for items in self.deferred.values() for _, entry in items]
 
     def scan(self) -> Iterator[tuple[Order, RequestState]]:
         """Iterate for the dispatcher. Unlike plain iteration, this may bring the requests' orders up to date."""
         return iter(self._items)
 
     def add(self, entry: RequestState) -> None:
-        insort(self._items, (entry.order, entry))
+        items = self.deferred.setdefault(entry.scope.tenant, []) if entry.scheduling.deferred else self._items
+        insort(items, (entry.order, entry))
 
     def remove(self, entry: RequestState) -> None:
-        del self._items[bisect_left(self._items, (entry.order,))]
+        items = self.deferred[entry.scope.tenant] if entry.scheduling.deferred else self._items
+        del items[bisect_left(items, (entry.order,))]
+        if entry.scheduling.deferred and not items:
+            del self.deferred[entry.scope.tenant]
+
+    def defer(self, entry: RequestState) -> None:
+        self.remove(entry)
+        entry.scheduling.deferred = True
+        self.add(entry)
+
+    def release(self, entry: RequestState) -> None:
+        """Give a deferred request its place back."""
+        self.remove(entry)
+        entry.scheduling.deferred = False
+        self.add(entry)
 
     def charge(self, entry: RequestState) -> None:
         """Charge its tenant for a request that has started or generated more."""
@@ -53,6 +79,9 @@ class Queue:
         """Return the first few that have no ticket to resume by."""
         at = bisect_left(self._items, ((LEASED,),))
         return [entry for _, entry in self._items[at : at + count]]
+
+    def _offerable(self) -> Iterator[tuple[Order, RequestState]]:
+        return iter(self._items)
 
 
 @dataclass
@@ -77,11 +106,9 @@ class FairQueue(Queue):
         self._tenants_items = 0
         self._virtual_time = 0.0  # how far the least served tenant had come, at the latest charge
 
-    def __len__(self) -> int:
+    @property
+    def offerable(self) -> int:
         return len(self._items) + self._tenants_items
-
-    def __iter__(self) -> Iterator[tuple[Order, RequestState]]:
-        return chain(self._items, heapq.merge(*map(self._in_order, self._waiting.values())))
 
     def scan(self) -> Iterator[tuple[Order, RequestState]]:
         # A blocked request's turn must stop moving, or smaller requests of its own tenant could put it off for ever.
@@ -95,7 +122,7 @@ class FairQueue(Queue):
             yield order, entry
 
     def add(self, entry: RequestState) -> None:
-        if entry.resumes_first or entry.lease or entry.scheduling.blocked_s is not None:
+        if entry.resumes_first or entry.lease or entry.scheduling.deferred or entry.scheduling.blocked_s is not None:
             super().add(entry)
             return
         tenant = self._waiting[entry.scope.tenant] = self._tenants[entry.scope.tenant]
@@ -130,13 +157,17 @@ class FairQueue(Queue):
     def is_full(self, entry: RequestState, limit: int) -> bool:
         """A tenant can always have its share of the limit, whatever the others have taken."""
         tenant = self._tenants[entry.scope.tenant]
-        return len(self) >= limit and len(tenant.items) >= tenant.share * limit
+        waiting = len(tenant.items) + len(self.deferred.get(entry.scope.tenant, ()))
+        return len(self) >= limit and waiting >= tenant.share * limit
 
     def has_new_entries(self) -> bool:
         return bool(self._tenants_items) or super().has_new_entries()
 
     def new_entries(self, count: int) -> list[RequestState]:
-        return list(islice((entry for _, entry in self if not entry.resumes_first), count))
+        return list(islice((entry for _, entry in self._offerable() if not entry.resumes_first), count))
+
+    def _offerable(self) -> Iterator[tuple[Order, RequestState]]:
+        return chain(self._items, heapq.merge(*map(self._in_order, self._waiting.values())))
 
     def _in_order(self, tenant: TenantQueue) -> Iterator[tuple[Order, RequestState]]:
         turn = tenant.served

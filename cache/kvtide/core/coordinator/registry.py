@@ -22,7 +22,7 @@ from kvtide.core.pages.pool import Change
 from kvtide.core.protocol import connector
 from kvtide.core.protocol.epochs import BY_MODEL, Scope
 from kvtide.core.protocol.prefix import Prefix
-from kvtide.core.protocol.rank import EvictionConfig
+from kvtide.core.protocol.rank import EvictionConfig, Touch
 from kvtide.errors import InputError
 
 if TYPE_CHECKING:
@@ -295,7 +295,7 @@ class Registry:
         if keys := entry.request.keys + event.keys:
             bonus = entry.hit.access.eviction_bonus
             order = bonus.evict_order(0, 0, len(keys), event.generated)
-            self._outbox.send(engine.view.node.name, connector.Touch(keys, order, bonus.known_blocks, bonus.clock))
+            self._outbox.send(engine.view.node.name, Touch(keys, order, bonus.known_blocks, bonus.clock))
         if event.hints:
             self._hints.apply(engine.model, entry, event.hints, keys, now_s)
 
@@ -305,6 +305,7 @@ def _follow_weights(model: ServedModel) -> None:
     keys = [rank.model_key for rank in model.ranks.all.values() if rank.model_key]
     if keys and model.model_key not in keys:
         model.model_key = keys[-1]
+        model.order.weights_changed()
 
 
 def _process(hello: connector.EngineHello) -> tuple[int, int]:

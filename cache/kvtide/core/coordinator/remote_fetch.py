@@ -10,6 +10,7 @@ from kvtide.core.protocol.request import WaitReason
 
 STAGE_S = 10.0  # the most that a request waits for it. A host tier that takes longer gets no more until it answers
 MAX_STAGES = 32  # at one node at a time
+HOST_SHARE = 0.5  # of a host tier, for prefixes that are staged and not yet used
 EVIDENCE_BYTES = 64 << 20  # until a node has fetched this much, fetching is taken to beat recomputing
 RETRY_EVERY = 16  # fetches that seem too slow, of which one is made anyway, to keep the measure fresh
 
@@ -30,15 +31,19 @@ class RemoteFetcher:
         node = self._cluster.nodes.get(entry.hit.staged[-1].node) if entry.hit.staged else None
         return node is not None and now_s < node.stages.get(entry.handle, -STAGE_S) + STAGE_S
 
-    def begin(self, entry: RequestState, rank: RankView, match: Match, now_s: float) -> list[Stage] | None:
-        """Stage for this rank, once for each node, if that would lengthen the hit.
+    def begin(
+        self, entry: RequestState, rank: RankView, match: Match, ahead_bytes: int, now_s: float
+    ) -> list[Stage] | None:
+        """Stage for this rank, if that would lengthen the hit. `ahead_bytes` are staged there for earlier requests.
 
         Returns None if the request need not wait, and otherwise what to send to the node, if it can take more now.
         """
         node = rank.node
         if entry.suspension and entry.suspension.kv_dropped:
             return None
-        if entry.request.computed or not node.state.host.total or entry.hit.staged_at(node.name):
+        # What was staged before a rank had room may have been evicted since, so that time does not count.
+        again = entry.scheduling.staged_ahead and len(entry.hit.staged) == 1
+        if entry.request.computed or not node.state.host.total or (entry.hit.staged_at(node.name) and not again):
             return None
         if now_s - next(iter(node.stages.values()), now_s) >= STAGE_S:
             return None
@@ -47,7 +52,10 @@ class RemoteFetcher:
         if tokens == memory_tokens:
             return None
         entry.waits_for(WaitReason("staging"))
-        if len(node.stages) >= MAX_STAGES:
+        would_evict = (
+            ahead_bytes and ahead_bytes + rank.footprint.sequence_bytes(tokens) > HOST_SHARE * node.state.host.total
+        )
+        if would_evict or len(node.stages) >= MAX_STAGES:
             return []
         wanted = match.prefix.select(rank.footprint.live(tokens))
         keys = [key for key in wanted if not self._cluster.directory.tiers_of(key) & rank.tier]

@@ -24,7 +24,7 @@ AGING_S = 1.0  # one point of priority is worth this much waiting, so nothing wa
 SUSPECT_LOSSES = 2  # a rank runs one request at a time under which so many have died, so that the cause is found
 
 Order = tuple[int, float, int]  # in the queue. It begins with one of these:
-RESUMING, LEASED, NEW = range(3)
+RESUMING, LEASED, NEW, DEFERRED = range(4)
 
 
 class Staged(NamedTuple):
@@ -85,6 +85,8 @@ class Timing:
 class Scheduling:
     """The notes that the queue, the dispatcher and the served model keep on a request, and write themselves."""
 
+    deferred: bool = False  # it is not offered, since its KV does not fit the cache beside that of the others
+    least_bonus: int = 0  # of its blocks in the eviction order, if they are to be kept for its next turn
     turn: float | None = None  # its place in the fair queue, if there are several tenants
     paid_tokens: int | None = None  # of its answer, that its tenant has been charged for. None until it starts
     blocked_s: float | None = None  # since when it has been first in the queue and found no room
@@ -153,6 +155,8 @@ class RequestState:
     @property
     def order(self) -> Order:
         """Suspended sequences by ticket, then requests with a lease, then the rest by turn or aged priority."""
+        if self.scheduling.deferred:
+            return DEFERRED, self.aged_s, self.handle
         if self.resumes_first:
             return RESUMING, 0, self.ticket
         turn = self.scheduling.turn

@@ -13,6 +13,11 @@ from kvtide.core.coordinator.cache_ops import CacheOps
 from kvtide.core.coordinator.cluster import Cluster, RanksByLoad, RankView
 from kvtide.core.coordinator.dispatch import Dispatcher
 from kvtide.core.coordinator.hit_stats import HitStats
+from kvtide.core.coordinator.order.arrival import ArrivalOrder
+from kvtide.core.coordinator.order.by_conversation import ConversationOrder
+from kvtide.core.coordinator.order.keeper import BlockKeeper
+from kvtide.core.coordinator.order.prefetch import DiskPrefetcher
+from kvtide.core.coordinator.order.working_set import WorkingSet
 from kvtide.core.coordinator.outputs import Ended, EndReason, Outbox, Started
 from kvtide.core.coordinator.placement import PlacementPolicy, least_cost
 from kvtide.core.coordinator.queue import FairQueue, Queue
@@ -47,6 +52,8 @@ class CoordinatorConfig(NamedTuple):
     key_notices: bool = False  # whether to return what KV events need
     placement: PlacementPolicy = least_cost
     expert_parallel: bool = False  # each rank of a served model needs all the others, so they are lost together
+    order: Literal["conversation", "arrival"] = "conversation"
+    max_wait_s: float | None = None  # the longest that the order makes a request wait, if it has no deadline
 
     @property
     def shares(self) -> dict[str, float]:
@@ -96,6 +103,7 @@ class ServedModel:
         self._outbox = shared.outbox
         parts = shared.cluster, self.ranks, self.queue, self.stalls, self.hit_stats, shared.epochs, config.placement
         self._dispatcher = Dispatcher(footprint, *parts, count(shared.incarnation), config.expert_parallel)
+        self.order = self._conversation_order() if config.order == "conversation" else ArrivalOrder()
         self._leases_and_paused: set[int] = set()  # these wait for nothing
         self._with_lease: list[RequestState] = []  # submitted since the last poll
         self._deadlines: list[tuple[float, int]] = []  # a heap, with stale items
@@ -126,6 +134,7 @@ class ServedModel:
         entry.submitted(lease)
         self.entries[entry.handle] = entry
         self.queue.add(entry)
+        self.order.arrived(entry, lease)
         self._watch_deadline(entry)
         return None
 
@@ -166,6 +175,7 @@ class ServedModel:
         for entry in self.entries.values():
             if (entry.scope.tenant, entry.session) == (tenant, session) and salt in (None, entry.scope.salt):
                 entry.session_ended()
+        self.order.end_session(tenant, session, salt)
 
     def best_hit(self, keys: list[Key]) -> tuple[RankView | None, int]:
         """Return the rank that can load the most of a prompt, from the nearest tier if several can, and its tokens."""
@@ -184,7 +194,11 @@ class ServedModel:
         # A rank keeps the numbers up to date for the earliest request that it has declined.
         fresh = {rank.decline.order: rank.state.wait for rank in self.ranks.all.values() if rank.decline}
         for ahead, (order, entry) in enumerate(self.queue):
-            known = self._unfit(entry) or fresh.get(order) or entry.wait
+            known = (
+                self.order.wait_reason(entry)
+                if entry.scheduling.deferred
+                else self._unfit(entry) or fresh.get(order) or entry.wait
+            )
             yield entry, known or (WaitReason("queue", ahead) if ahead else WaitReason("rank"))
 
     # From the coordinator.
@@ -247,15 +261,25 @@ class ServedModel:
                 self.cancel(handle, "deadline")
         if now_s >= self._check_fit_at_s:
             self._check_fit(now_s)
+        self.order.poll(now_s)
         if self.has_work:
             self.resize_eviction(now_s)
         if self.queue:
             self._outbox.messages += self._dispatcher.run(now_s)
+            while self.order.release_for_idle_ranks(now_s):
+                self._outbox.messages += self._dispatcher.run(now_s)
         while self._with_lease:
             # Release the lease of a request that was not offered just now. Nothing else would ever end it.
             entry = self._with_lease.pop()
             if entry.state != "offered" and entry.lease is not None and entry.pinned_rank is not None:
                 self._outbox.send(entry.pinned_rank, messages.Cancel(entry.lease))
+
+    def _conversation_order(self) -> ArrivalOrder:
+        config, cluster = self._shared.config, self._shared.cluster
+        members = WorkingSet(self.footprint.layout, config.shares, BlockKeeper(cluster, self.eviction, self._outbox))
+        prefetcher = DiskPrefetcher(cluster, members, self._shared.cache_ops)
+        parts = cluster, self.ranks, self.queue, self.stalls, members, prefetcher, self._shared.counters
+        return ConversationOrder(self.footprint, *parts, config.max_wait_s)
 
     def _check(self, entry: RequestState, lease: RequestState | None) -> Refusal | None:
         rank, layout = self.ranks.largest, self.footprint.layout
@@ -336,10 +360,12 @@ class ServedModel:
             self._shared.counters["migrations"] += 1
             self._outbox.send(entry.suspended_on, messages.Cancel(entry.handle))
         self.queue.charge(entry)
-        is_new = not (entry.started or entry.request.generated)
+        is_first = not entry.started
         entry.accepted(event, rank.node.name, now_s)
-        if is_new:
-            self.hit_stats.started(entry)
+        if is_first:
+            self.order.started(entry, rank, now_s)
+            if not entry.request.generated:
+                self.hit_stats.started(entry)
         if entry.lease_ttl_s:
             self._leases_and_paused.add(entry.handle)
             self.renew(entry.handle, now_s)
@@ -392,6 +418,7 @@ class ServedModel:
         self._leases_and_paused.discard(entry.handle)
         entry.ended(generated)
         self.queue.settle(entry)
+        self.order.ended(entry)
         self._shared.cache_ops.retention.released(entry)
         if entry.hit.access:
             self.eviction.end(entry.hit.access, SHORT_ANSWER if generated is None or cause else generated)

@@ -33,6 +33,7 @@ class StallBreaker:
 
     def __init__(self, ranks: RanksByLoad, queue: Queue, entries: dict[int, RequestState]) -> None:
         self.passed: dict[RequestState, Stall] = {}  # the requests that hold up no other for now
+        self.extra_patience_s = 0.0  # set by the model's order, while a full pool matters more than short waits
         self._ranks = ranks
         self._queue = queue
         self._entries = entries
@@ -83,7 +84,7 @@ class StallBreaker:
 
     def reserve(self, entry: RequestState, ranks: list[RankView], now_s: float) -> None:
         """Reserve one of these ranks. One with leases or endless streams may never empty, so it is the last choice."""
-        if self.blocked(entry, now_s) < PATIENCE_S:
+        if self.blocked(entry, now_s) < PATIENCE_S + self.extra_patience_s:
             return
 
         def cost(rank: RankView) -> tuple[bool, bool, bool, bool, bool, int]:

@@ -8,10 +8,11 @@ from kvtide.core.pages.eviction import DEPTH_BITS
 from kvtide.core.pages.keys import Key
 from kvtide.core.protocol import connector
 from kvtide.core.protocol.host import COORDINATOR, Complete, KeyState, PrepareLoad, PrepareStore, ReleaseSuspended
+from kvtide.core.protocol.rank import Touch
 from kvtide.errors import BadMessage
 
 ForCoordinator = connector.Claim | connector.Clear | connector.EngineHello | connector.EngineReport
-ForSlots = PrepareStore | PrepareLoad | Complete | connector.Touch | connector.HoldSuspended | ReleaseSuspended
+ForSlots = PrepareStore | PrepareLoad | Complete | Touch | connector.HoldSuspended | ReleaseSuspended
 FromConnector = connector.Attach | ForSlots | ForCoordinator
 
 
@@ -92,10 +93,11 @@ class Connectors:
         self._awaited.pop((client, release.owner), None)
         self._slots.handle(client, release)
 
-    def touch(self, touch: connector.Touch) -> None:
+    def touch(self, touch: Touch) -> None:
         self._clock = max(self._clock, touch.clock)
         if len(set(touch.keys)) == len(touch.keys):  # the coordinator passes on whatever keys an engine has reported
-            self._slots.touch(touch.keys, touch.evict_order + (self._clock << DEPTH_BITS), touch.known_blocks)
+            order = touch.evict_order + (self._clock << DEPTH_BITS)
+            self._slots.pool.touch(touch.keys, len(self._slots.page_bytes), order, touch.known_blocks)
 
     def relay(self, client: int, message: ForCoordinator) -> None:
         if isinstance(message, connector.EngineHello | connector.EngineReport):

@@ -10,7 +10,7 @@ import numpy as np
 from kvtide.core.packing import RAW, Packing
 from kvtide.core.pages.arrays import NO_INTS, Ints, total
 from kvtide.core.pages.eviction import EVICT_FIRST
-from kvtide.core.pages.keys import Key, page_keys
+from kvtide.core.pages.keys import Key
 from kvtide.core.pages.labels import DEAD
 from kvtide.core.pages.pool import ABSENT, PagePool, Shortfall
 from kvtide.core.pages.slabs import Geometry
@@ -156,18 +156,6 @@ class SlotManager:
         self._announce()
         while self._reclaim():
             pass
-
-    def touch(self, blocks: list[Key], evict_order: Ints, known_blocks: int) -> None:
-        """Set the eviction order of those of these blocks that the tier has. That of the known blocks only rises."""
-        pool = self.pool
-        for group in range(len(self.page_bytes)):
-            found = pool.find(page_keys(blocks, group))
-            indices = np.flatnonzero(found != ABSENT)
-            pool.hold(pages := found[indices])
-            new = indices >= known_blocks  # these were stored before their bonus was known, and it may be negative
-            pool.set_evict_order(pages[new], evict_order[indices[new]])
-            pool.raise_evict_order(pages, evict_order[indices])
-            pool.release(pages)
 
     def purge(self, purge: Purge) -> int:
         """Drop the pages that a purge covers, those of waiting stores included. Returns the bytes freed."""

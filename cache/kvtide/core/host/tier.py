@@ -17,8 +17,8 @@ from kvtide.core.pages.keys import Key
 from kvtide.core.pages.pool import Effect, Usage
 from kvtide.core.pages.slabs import Geometry
 from kvtide.core.protocol import host
-from kvtide.core.protocol.connector import Attach, Claim, Clear, EngineHello, EngineReport, HoldSuspended, Touch
-from kvtide.core.protocol.rank import EvictionConfig, Outcome, Purge
+from kvtide.core.protocol.connector import Attach, Claim, Clear, EngineHello, EngineReport, HoldSuspended
+from kvtide.core.protocol.rank import EvictionConfig, Outcome, Purge, Touch
 
 DRIVER = -3  # the source of JobDone, JobLate, PeerCalled and Tick
 

@@ -30,6 +30,10 @@ class EvictionBonus(NamedTuple):
     new: tuple[int, int] = (0, 0)  # for the other blocks
     lifetime: int = 0  # for how many requests the cache keeps a block that has no bonus
 
+    def at_least(self, requests: int) -> "EvictionBonus":
+        known, new = ((max(long, requests), max(short, requests)) for long, short in (self.known, self.new))
+        return self._replace(known=known, new=new)
+
     def evict_order(self, now: int, start: int, end: int, generated: int) -> Ints:
         """Return the eviction order of blocks `start .. end`, if they are released when the clock is at `now`."""
         which = 1 if generated < SHORT_ANSWER else 0

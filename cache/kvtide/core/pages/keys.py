@@ -1,5 +1,6 @@
 """Keys: a chained SHA-256 over everything that decides a block's bytes."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from hashlib import sha256
 
@@ -61,3 +62,8 @@ def page_keys(block_keys: list[Key], group: int) -> list[Key]:
 
 def group_of(page_key: Key) -> int:
     return page_key[32] if len(page_key) > 32 else 0
+
+
+def common_blocks(one: list[Key], other: list[Key]) -> int:
+    """Return how many leading keys two prompts share. Keys are chained, so a binary search finds that."""
+    return bisect_left(range(min(len(one), len(other))), True, key=lambda at: one[at] != other[at])

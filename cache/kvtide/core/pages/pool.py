@@ -10,7 +10,7 @@ from kvtide.core.pages.arrays import NO_INTS, Flags, Ints, Stack, joined, total,
 from kvtide.core.pages.eviction import EVICT_FIRST, Evictor, HeapEvictor
 from kvtide.core.pages.key_index import ABSENT as ABSENT
 from kvtide.core.pages.key_index import KeyIndex
-from kvtide.core.pages.keys import Key
+from kvtide.core.pages.keys import Key, page_keys
 from kvtide.core.pages.labels import DEAD, bytes_by_tenant
 from kvtide.core.pages.slabs import Slabs
 
@@ -236,6 +236,20 @@ class PagePool:
     def set_evict_order(self, pages: Ints, order: Ints | int) -> None:
         """Set held pages' eviction order, even if that lowers it."""
         self.evict_order[pages] = order
+
+    def touch(self, blocks: list[Key], groups: int, order: Ints, known_blocks: int) -> None:
+        """Set the eviction order of those of these blocks that the pool has. That of the known blocks only rises.
+
+        A page that a faster tier also has stays first to be evicted.
+        """
+        for group in range(groups):
+            found = self.find(page_keys(blocks, group))
+            indices = np.flatnonzero((found != ABSENT) & (self.evict_order[found] != EVICT_FIRST))
+            self.hold(pages := found[indices])
+            new = indices >= known_blocks
+            self.set_evict_order(pages[new], order[indices[new]])
+            self.raise_evict_order(pages, order[indices])
+            self.release(pages)
 
     def begin_copy(self, pages: Ints) -> None:
         """Hold the pages for a copy, and keep them where they are until `end_copy`."""

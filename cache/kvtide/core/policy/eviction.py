@@ -73,13 +73,18 @@ class EvictionPolicy(ABC):
         self._shadow_lru = np.ones((len(SIZES), *self._reused.shape))
         self._lru_hits = np.zeros(len(SIZES))  # the shadow LRU cache's, in blocks, up to the last refit
 
+    @property
+    def clock(self) -> int:
+        """The LRU timestamp of the latest request."""
+        return self._clock_offset + self._now
+
     def begin(self, request: Request) -> PromptAccess:
         """Record a request that is about to start, and choose its eviction bonus."""
         self._now += 1
         if self._now >= self._next_refit:
             self._update_shadow_caches()
         history = self.history
-        clock = self._clock_offset + self._now
+        clock = self.clock
         blocks = len(request.keys)
         if not blocks:
             return PromptAccess(EvictionBonus(clock), len(request.tokens), 0, history, [], [])

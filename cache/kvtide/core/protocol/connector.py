@@ -74,15 +74,6 @@ class Attach(NamedTuple):
     is_rank: bool = False  # whether an EngineHello will follow
 
 
-class Touch(NamedTuple):
-    """Set the eviction order of those of these blocks that the tier has. From a connector, or from the coordinator."""
-
-    keys: list[Key]
-    evict_order: Ints  # counted from now
-    known_blocks: int  # the first so many are shared with other requests, so their order only rises
-    clock: int = 0
-
-
 class HoldSuspended(NamedTuple):
     """Hold a preempted request's pages until ReleaseSuspended, as far as the engine's grant goes.
 

@@ -90,8 +90,17 @@ class EvictionConfig(NamedTuple):
     handle: int = 0  # if set, a rank answers with an Outcome
 
 
+class Touch(NamedTuple):
+    """Set the eviction order of those of these blocks that a rank or a host tier has. A connector sends it too."""
+
+    keys: list[Key]
+    evict_order: Ints  # counted from now
+    known_blocks: int  # the first so many may be shared with other requests, so their order only rises
+    clock: int = 0
+
+
 CacheOp = Prefetch | Offload | Purge  # each is answered by one Outcome
-ToRank = Offer | Backlog | Cancel | Pause | Preempt | Flush | CacheOp | EvictionConfig
+ToRank = Offer | Backlog | Cancel | Pause | Preempt | Flush | CacheOp | EvictionConfig | Touch
 
 
 # From a rank to the coordinator.

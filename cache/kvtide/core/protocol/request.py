@@ -15,7 +15,19 @@ from kvtide.layout.groups import Layout
 MAX_STOP_TOKENS = 16
 TRIAL_TOKENS = 4  # that a suspected request must generate, to show that it is not what makes ranks fail
 
-Cause = Literal["batch", "device", "projection", "pace", "suspended", "prefix", "staging", "queue", "paused", "rank"]
+Cause = Literal[
+    "batch",
+    "device",
+    "projection",
+    "pace",
+    "suspended",
+    "prefix",
+    "staging",
+    "queue",
+    "conversations",
+    "paused",
+    "rank",
+]
 FinishReason = Literal["length", "stop"]
 
 
@@ -73,6 +85,8 @@ class WaitReason(NamedTuple):
             "prefix": "another request is computing its prefix",
             "staging": "its prefix is on its way from disk or from another node",
             "queue": f"{needed} requests are ahead of it",
+            "conversations": f"it would evict the KV of conversations under way: it needs {needed} tokens "
+            f"of the cache, and they leave {available}",
             "paused": "it was suspended on request, until Resume",
             "rank": f"it needs a rank that holds {needed} tokens, and the largest that takes requests holds {available}"
             if self.needed

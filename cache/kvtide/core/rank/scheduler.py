@@ -9,6 +9,7 @@ import numpy as np
 from kvtide.core.batch import Batch, Sampled
 from kvtide.core.config import RankConfig
 from kvtide.core.pages.arrays import Ints, nonzero, total
+from kvtide.core.pages.eviction import DEPTH_BITS
 from kvtide.core.policy.admission import Admission
 from kvtide.core.policy.quotas import QuotaEviction
 from kvtide.core.protocol import rank as messages
@@ -108,6 +109,8 @@ class Rank:
                 self._host_client.configure_eviction(message, self._quotas.eviction_config)
                 if message.handle:
                     self._events.append(messages.Outcome(message.handle))
+            case messages.Touch(keys, order, known_blocks, clock):
+                self.pool.touch(keys, len(self.config.layout.groups), order + (clock << DEPTH_BITS), known_blocks)
             case CoordinatorChanged():
                 self._cancel_all()
             case AddCounts(counts):

@@ -10,6 +10,7 @@ from kvtide.core.pages.keys import Key
 from kvtide.core.pages.labels import DEAD
 from kvtide.core.protocol import connector
 from kvtide.core.protocol.host import PrepareStore, ReleaseSuspended, Unpin
+from kvtide.core.protocol.rank import Touch
 from kvtide.core.protocol.request import Request
 from kvtide.errors import BadMessage
 from kvtide_service.net.schema import Check, Schema
@@ -28,7 +29,7 @@ RANGES: dict[type, dict[str, range]] = {
     connector.Attach: {"page_bytes": SIZES},
     connector.Paging: {"groups": SIZES, "block_size": TOKENS[1:], "max_seq_len": SIZES, "vocab_size": SIZES},
     PrepareStore: {"sizes": SIZES, "evict_order": EVICT_ORDERS, "labels": LABELS, "tenant_bytes": POOL_BYTES},
-    connector.Touch: {"evict_order": EVICT_ORDERS, "clock": range(1)},  # only the coordinator sets the clock
+    Touch: {"evict_order": EVICT_ORDERS, "clock": range(1)},  # only the coordinator sets the clock
     connector.EngineHello: {"pid": SMALL, "dp_rank": SMALL, "pool_bytes": POOL_BYTES, "max_batch_size": SIZES},
     connector.Load: {
         "prompts": TOKENS,
@@ -74,7 +75,7 @@ def _release(release: ReleaseSuspended) -> None:
         raise BadMessage("ReleaseSuspended has keys to discard, but a connector has no private pages")
 
 
-def _touch(touch: connector.Touch) -> None:
+def _touch(touch: Touch) -> None:
     if len(touch.evict_order) != len(touch.keys):
         raise BadMessage("Touch must have an eviction order for each key")
 
@@ -89,7 +90,7 @@ RELATIONS: dict[object, Check] = {
     connector.Paging: _paging,
     PrepareStore: _store,
     ReleaseSuspended: _release,
-    connector.Touch: _touch,
+    Touch: _touch,
     connector.Load: _load,
 }
 

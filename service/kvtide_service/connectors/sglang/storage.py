@@ -16,9 +16,10 @@ from sglang.srt.mem_cache.hicache_storage import HiCacheStorage
 from torch import Tensor
 
 from kvtide.core.pages.keys import Key, digest
-from kvtide.core.protocol.connector import Attach, Clear, EngineHello, ModelInfo, Paging, Touch
+from kvtide.core.protocol.connector import Attach, Clear, EngineHello, ModelInfo, Paging
 from kvtide.core.protocol.epochs import Scope
 from kvtide.core.protocol.host import NO_KEY_STATE
+from kvtide.core.protocol.rank import Touch
 from kvtide.errors import InputError
 from kvtide.layout.groups import KVDtype
 from kvtide_service.connectors.client import Client

@@ -1,0 +1,60 @@
+"""Bringing a conversation's KV up from the disk shortly before its next turn is expected."""
+
+import heapq
+import math
+from itertools import count
+
+from kvtide.core.coordinator.cache_ops import CacheOps
+from kvtide.core.coordinator.cluster import Cluster
+from kvtide.core.coordinator.dispatch import STAGE_AHEAD
+from kvtide.core.coordinator.order.conversations import Conversation
+from kvtide.core.coordinator.order.working_set import WorkingSet
+from kvtide.core.coordinator.remote_fetch import HOST_SHARE
+
+EARLY = 0.7  # of its expected think time, after which a conversation is brought up
+
+
+class DiskPrefetcher:
+    def __init__(self, cluster: Cluster, members: WorkingSet, cache_ops: CacheOps) -> None:
+        self._cluster = cluster
+        self._members = members
+        self._cache_ops = cache_ops
+        self._due: list[tuple[float, int, Conversation, int]] = []  # a heap, with the turns that each had had
+        self._serials = count()
+        self._fetched: dict[Conversation, None] = {}
+
+    @property
+    def next_s(self) -> float:
+        return self._due[0][0] if self._due else math.inf
+
+    def expect(self, member: Conversation, think_s: float) -> None:
+        if member.rank and member.rank.node.state.disk.total:
+            heapq.heappush(self._due, (member.ended_s + EARLY * think_s, next(self._serials), member, member.turns))
+
+    def forget(self, conversation: Conversation) -> None:
+        self._fetched.pop(conversation, None)
+
+    def poll(self, now_s: float, waiting: int) -> None:
+        """Behind a long queue it does nothing. A turn is then staged while it waits, and would be evicted again."""
+        idle = self._members.idle
+        if self.next_s <= now_s:
+            self._fetched = {member: None for member in self._fetched if member in idle}
+        while self.next_s <= now_s:
+            _, _, member, turns = heapq.heappop(self._due)
+            if member in idle and member.turns == turns and waiting < STAGE_AHEAD:
+                self._fetch(member)
+
+    def _fetch(self, member: Conversation) -> None:
+        rank = member.rank
+        assert rank
+        node, tiers_of = rank.node, self._cluster.directory.tiers_of
+        blocks = sum(other.blocks for other in (member, *self._fetched) if other.rank and other.rank.node is node)
+        host_blocks = node.state.host.total // rank.footprint.layout.cached_block_bytes
+        if blocks > HOST_SHARE * host_blocks or self._cluster.nodes.get(node.name) is not node:
+            return
+        self._fetched[member] = None
+        self._members.keep(member)  # what is still in memory must stay there
+        memory = rank.tier | node.host_tier
+        keys = [key for key in member.keys if tiers_of(key) & (memory | node.disk_tier) == node.disk_tier]
+        if keys:
+            self._cache_ops.stage(member.scope, keys, rank)

@@ -1,0 +1,106 @@
+"""How long things take on a model's ranks. The limits on waiting follow from these, so they need no tuning."""
+
+import math
+from collections import defaultdict, deque
+from dataclasses import dataclass
+
+from kvtide.core.coordinator.cluster import RankView
+from kvtide.core.coordinator.request_state import RequestState
+from kvtide.core.protocol.rank import RankState
+
+DECAY = 1 - 1 / 128  # of the sums, for each request that ends
+RECENT = 64  # requests, of which the longest times count
+SLOWER = 1.5  # than others have lately, that a request may start and run without missing its deadline
+DEVIATIONS = 3.0  # standard ones, by which the longest of many waits exceeds their mean
+NEARLY_DONE = 8  # a stretch of prefilling is counted once less than one part in this many of it is left
+
+
+@dataclass(slots=True)
+class Prefilling:
+    """A stretch of time in which a rank has had prompts to compute."""
+
+    reported_s: float = math.inf
+    seconds: float = 0.0
+    tokens: int = 0
+
+
+class Timings:
+    """They are measured from the ranks' reports, which is all that there is behind a connector."""
+
+    def __init__(self) -> None:
+        self.start_delay_s = 0.0  # a high estimate of the time from a request's release to its start
+        self._start_delays_s: deque[float] = deque(maxlen=RECENT)
+        self._runs_s: deque[float] = deque(maxlen=RECENT)
+        self._longest_run_s: float | None = None
+        self._prefilling = defaultdict[int, Prefilling](Prefilling)  # by rank
+        # Decaying sums. The first two fit time to tokens by least squares, so that long prefills decide the rate.
+        self._prefill_products = self._prefill_squares = 0.0
+        self._decode_s = 0.0  # weighted by the share of the pool that was held
+        self._requests = self._prompt_tokens = 0.0
+        self._run_s = self._generated = 0.0
+        self._work = self._work_squares = 0.0  # of each request's length times its answer's
+
+    @property
+    def prefill_token_s(self) -> float:
+        return self._prefill_products / self._prefill_squares if self._prefill_squares else 0.0
+
+    @property
+    def miss_s(self) -> float:
+        """What an average request takes of a full rank's time, if none of its prompt is cached."""
+        return (self._decode_s + self._prompt_tokens * self.prefill_token_s) / max(1.0, self._requests)
+
+    def queue_s(self, ahead: int) -> float:
+        """Return a high estimate of one rank's time for so many requests, if none of their prompts is cached."""
+        if not self._work:
+            return ahead * self.miss_s
+        variation = math.sqrt(max(0.0, self._work_squares * self._requests / self._work**2 - 1))
+        return ahead * self.miss_s + DEVIATIONS * variation * self._decode_s / self._requests * math.sqrt(ahead)
+
+    def run_s(self, entry: RequestState) -> float:
+        """Return a high estimate of the time from a request's start to its end."""
+        request = entry.request
+        decode_s = request.left * self._run_s / self._generated if self._generated else math.inf
+        if request.stop_tokens or entry.lease_ttl_s:
+            if self._longest_run_s is None:
+                self._longest_run_s = max(self._runs_s, default=math.inf)
+            decode_s = min(decode_s, self._longest_run_s)
+        return SLOWER * (len(request.tokens) * self.prefill_token_s + decode_s)
+
+    def rank_reported(self, rank: RankView, previous: RankState, now_s: float) -> None:
+        stretch = self._prefilling[rank.index]
+        elapsed_s = max(0.0, now_s - stretch.reported_s)
+        stretch.reported_s = now_s
+        if previous.prefill_tokens > 0:
+            stretch.seconds += elapsed_s
+            if rank.state.prefill_tokens * NEARLY_DONE <= stretch.tokens:
+                left = max(0, rank.state.prefill_tokens)
+                self._prefill_products += stretch.seconds * (stretch.tokens - left)
+                self._prefill_squares += (stretch.tokens - left) ** 2
+                stretch.seconds = 0.0
+                stretch.tokens = left
+        elif previous.running:
+            self._decode_s += elapsed_s * previous.device.held / previous.device.total
+
+    def started(self, entry: RequestState, rank: RankView, delay_s: float | None) -> None:
+        """`delay_s` is the time since its release, if it was deferred."""
+        if not (entry.request.generated or (entry.lease_ttl_s and rank.is_hosted)):
+            self._prefilling[rank.index].tokens += len(entry.request.tokens) - entry.hit.tokens
+        if delay_s is not None:
+            self._start_delays_s.append(delay_s)
+            self.start_delay_s = SLOWER * max(self._start_delays_s)
+
+    def ended(self, entry: RequestState, now_s: float) -> None:
+        run_s = max(0.0, now_s - entry.arrival_s - entry.timing.queued_s)
+        self._runs_s.append(run_s)
+        self._longest_run_s = None
+        self._prefill_products *= DECAY
+        self._prefill_squares *= DECAY
+        self._decode_s *= DECAY
+        self._requests = DECAY * self._requests + 1
+        self._prompt_tokens = DECAY * self._prompt_tokens + len(entry.request.tokens)
+        work = entry.generated * len(entry.request.tokens)
+        self._work = DECAY * self._work + work
+        self._work_squares = DECAY * self._work_squares + work**2
+        if entry.generated:
+            self._run_s = DECAY * self._run_s + run_s
+            self._generated = DECAY * self._generated + entry.generated

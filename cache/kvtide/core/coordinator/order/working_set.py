@@ -1,0 +1,176 @@
+"""The working set: the conversations whose KV is meant to be in the cache, and the room that they leave."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from itertools import takewhile
+
+from kvtide.core.coordinator.cluster import Cluster, RanksByLoad
+from kvtide.core.coordinator.order.block_count import BlockCount
+from kvtide.core.coordinator.order.conversations import Conversation
+from kvtide.core.coordinator.order.keeper import BlockKeeper
+from kvtide.core.coordinator.request_state import RequestState
+from kvtide.core.pages.keys import Key, common_blocks
+from kvtide.layout.groups import Layout
+
+FILL = 0.93  # of the cache. The rest is free for copies, or holds a second copy of what is being onboarded
+GROWTH = 0.07  # of the size of the returning conversations, that is left for them to grow into
+SEVERAL = 4  # turns
+KEEP = 4  # the eviction bonus of the members' blocks, in requests for each member
+LOSS = 1 / 8  # a member that misses more than this share of what it had shows that the working set is too large
+CUT = 0.25  # of the missed blocks, by which the capacity then goes below the working set's size
+RECOVERY = 1 / 32  # by which it rises again while each member has a turn
+
+
+class WorkingSet:
+    """A member has a request that is running or may be offered, or it is between turns and expected back."""
+
+    def __init__(self, layout: Layout, shares: Mapping[str, float], keeper: BlockKeeper) -> None:
+        self.count = BlockCount(layout)
+        self.idle: OrderedDict[Conversation, None] = OrderedDict()  # the members between turns, longest idle first
+        self.pool_blocks = 0
+        self.growth_blocks = 0.0  # that a member is expected to add
+        self._layout = layout
+        self._shares = shares
+        self._keeper = keeper
+        self._least_blocks = self._memory_blocks = 0.0
+        self._most_blocks = self._learned_blocks = math.inf
+
+    def __contains__(self, conversation: Conversation) -> bool:
+        return conversation in self.count.conversations
+
+    def __iter__(self) -> Iterator[Conversation]:
+        return iter(self.count.conversations)
+
+    @property
+    def capacity_blocks(self) -> float:
+        return max(self._least_blocks, min(self._learned_blocks, self._most_blocks))
+
+    @property
+    def room_blocks(self) -> float:
+        """What another conversation may take."""
+        count = self.count
+        return self.capacity_blocks - count.blocks - GROWTH * min(count.returning_blocks, count.blocks)
+
+    @property
+    def is_full(self) -> bool:
+        """Whether the members will outgrow the cache. Nothing is gained by deferring while none has a second turn."""
+        return self.count.returning_blocks > 0 and self._room_later_blocks < 0
+
+    @property
+    def _room_later_blocks(self) -> float:
+        return self.room_blocks - len(self.count.conversations) * self.growth_blocks
+
+    def fits(self, conversation: Conversation) -> bool:
+        return not self.count.returning_blocks or self.count.own_blocks(conversation) <= self.room_blocks
+
+    def will_fit(self, conversation: Conversation) -> bool:
+        """Whether it fits even when it and the members have grown as conversations usually do."""
+        blocks = self.count.own_blocks(conversation) + self.growth_blocks
+        return not self.count.returning_blocks or blocks <= self._room_later_blocks
+
+    def use_of_share(self, tenant: str) -> float:
+        return self.count.tenant_blocks[tenant] / self._shares[tenant]
+
+    def is_within_share(self, conversation: Conversation) -> bool:
+        """Whether its tenant may take the room for it from other tenants. Each may have one conversation at least."""
+        tenant = conversation.scope.tenant
+        blocks = self.count.tenant_blocks[tenant]
+        share_blocks = self._shares[tenant] * self.capacity_blocks / (1 + GROWTH)
+        return len(self._shares) > 1 and (not blocks or blocks + self.count.own_blocks(conversation) <= share_blocks)
+
+    def outranks(self, conversation: Conversation) -> bool:
+        """Whether it would fit in place of its tenant's members of a lower priority."""
+        tenant, priority = conversation.scope.tenant, conversation.priority
+        lower = [one for one in self if one.priority < priority and one.scope.tenant == tenant]
+        return bool(lower) and self._fits_without(conversation, lower)
+
+    def make_room(self, conversation: Conversation, idle_since_s: float) -> bool:
+        """Make it fit by taking out members that have been idle since before this time. Returns whether it does."""
+        late = list(takewhile(lambda member: member.ended_s < idle_since_s, self.idle))
+        if self._fits_without(conversation, late):
+            while late and not self.fits(conversation):
+                self.leave(late.pop(0))
+        return self.fits(conversation)
+
+    def swap_out(self, can_wait: Callable[[RequestState], bool]) -> list[Conversation]:
+        """Take members out until the rest fit, and return them. None goes before it has had a turn.
+
+        They are of the tenant that is furthest over its share, and of its lowest priority. Of those that have had
+        several turns, the smallest goes first, since it is the cheapest to compute again.
+        """
+        victims: list[Conversation] = []
+        if self.count.blocks > self.capacity_blocks:
+            able = [one for one in self if one.turns > one.joined_turn and (not one.entry or can_wait(one.entry))]
+            able.sort(key=lambda one: (one.priority, -min(SEVERAL, one.turns - one.joined_turn), one.blocks))
+            while able and self.count.blocks > self.capacity_blocks:
+                victims.append(victim := max(able, key=lambda one: self.use_of_share(one.scope.tenant)))
+                able.remove(victim)
+                victim.swapped_out = True
+                self.leave(victim, give_up=True)
+        return victims
+
+    def measure(self, cluster: Cluster, ranks: RanksByLoad) -> None:
+        """A disk has a copy of all that is in memory. So has the host tier, of all that a connector's engine has."""
+        memory = cluster.cache_blocks(self._layout, ranks.all.values())
+        host = cluster.cache_blocks(self._layout, [])
+        disk = sum(node.state.disk.total for node in cluster.nodes.values()) // self._layout.cached_block_bytes
+        self.pool_blocks = memory - host
+        if ranks.largest and not ranks.largest.is_hosted:
+            memory = max(self.pool_blocks, host)
+        self._least_blocks = max(self.pool_blocks, memory / 2)
+        self._memory_blocks = FILL * memory
+        self._most_blocks = FILL * max(memory, disk)
+
+    def found(self, member: Conversation, hit_blocks: int) -> None:
+        """Learn from a turn's hit how much the cache really serves: a disk may be too slow, or the nodes uneven."""
+        missed_blocks = member.expected_blocks - 1 - hit_blocks
+        if missed_blocks > LOSS * member.expected_blocks:
+            blocks = min(self.capacity_blocks, max(self.count.blocks, self._memory_blocks)) - CUT * missed_blocks
+            self._learned_blocks = max(self._least_blocks, blocks)
+        else:
+            self._learned_blocks *= 1 + RECOVERY / len(self.count.conversations)
+
+    def join(self, conversation: Conversation) -> None:
+        conversation.joined_turn = conversation.turns
+        conversation.swapped_out = False
+        conversation.expected_blocks = 0
+        self.count.put(conversation)
+
+    def turn_began(self, member: Conversation, earlier_keys: list[Key]) -> None:
+        self.idle.pop(member, None)
+        self.count.put(member)
+        member.expected_blocks = common_blocks(earlier_keys, member.keys)
+        if member.kept_clock is not None:
+            self._keeper.give_up(earlier_keys, max(member.expected_blocks, member.base_blocks))
+
+    def turn_ended(self, member: Conversation) -> None:
+        self.count.put(member)
+        self.idle[member] = None
+
+    def leave(self, conversation: Conversation, *, give_up: bool = False) -> None:
+        """With `give_up`, the blocks that only it has used are evicted first."""
+        self.count.discard(conversation)
+        self.idle.pop(conversation, None)
+        if give_up:
+            shared_blocks = max(conversation.base_blocks, self.count.shared_blocks(conversation))
+            self._keeper.give_up(conversation.keys, shared_blocks)
+        conversation.kept_clock = None
+        if not conversation.entry:
+            conversation.keys = []
+
+    def keep(self, member: Conversation) -> None:
+        member.kept_clock = self._keeper.clock
+        bonus = self._keeper.keep(member.keys, KEEP * len(self.count.conversations))
+        if member.entry and member.may_return:  # a rank offloads some of its blocks before it has reported its end
+            member.entry.scheduling.least_bonus = bonus
+
+    def keep_all(self) -> None:
+        """Renew each member's bonus when half of it has run out."""
+        stale = self._keeper.clock - KEEP * len(self.count.conversations) // 2
+        for member in self:
+            if (member.turns or member.may_return) and (member.kept_clock is None or member.kept_clock < stale):
+                self.keep(member)
+
+    def _fits_without(self, conversation: Conversation, members: list[Conversation]) -> bool:
+        return self.count.own_blocks(conversation) <= self.room_blocks + sum(map(self.count.own_blocks, members))
