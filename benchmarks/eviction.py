@@ -17,14 +17,15 @@ from kvtide.layout.groups import Group, Layout
 from kvtide.sim.cluster import Cluster, ClusterConfig
 from kvtide.sim.replay import Replay
 from kvtide.sim.sweep import hit_tokens, keyed
-from kvtide.sim.traces import read_trace
-from kvtide.sim.workload import Workload, conversations, documents
+from kvtide.sim.traces import Selection, load_trace, read_trace
+from kvtide.sim.workload import Workload, conversations, documents, with_system_prompt
 from kvtide.sim.world import CostModel, World
 
 BLOCK, RANKS, MILLION = 512, 4, 1_000_000
 LAYOUT = Layout((Group("mla", tuple(range(61)), 1, 576),), BLOCK, "bf16", 1 << 20, 129280)
 PACKING = 1.294  # measured, in docs/transfer.md
-WEKA_CONVERSATIONS = 20  # the last so many run in the whole simulator
+STRIDE = 16  # steps that are simulated as one, to save time
+WEKA_SELECTION = Selection(64, min_turns=5, max_turns=20, max_tokens=131_072, max_think_s=60, subagents=False)
 
 
 def by_prefix(coordinator):
@@ -50,15 +51,19 @@ def round_robin(coordinator):
     return lambda entry: next(turns) % RANKS
 
 
-def simulate(workload, device_tokens, host_tokens, eviction="learned", router=None, packing=1.0, step_s=0.03):
-    """The whole simulator. `device_tokens` is of all the ranks together."""
-    rank = RankConfig(LAYOUT, device_tokens // RANKS * LAYOUT.bytes_per_token)
-    config = ClusterConfig(rank, RANKS, host_tokens * LAYOUT.bytes_per_token, eviction=eviction)
-    cluster = Cluster(config, World(CostModel(step_s=step_s, packing=packing)))
+def replay(workload, device_tokens, host_tokens, eviction="learned", ranks=RANKS, stride=1, router=None, packing=1.0):
+    """The whole simulator, ready to run. `device_tokens` is of all the ranks together.
+
+    A step stands for `stride` steps: it takes as long, and prefills and generates as much, by drafts that never fail.
+    """
+    pool_bytes = device_tokens // ranks * LAYOUT.bytes_per_token
+    rank = RankConfig(LAYOUT, pool_bytes, max_prefill_tokens=8192 * stride, draft_tokens=stride - 1)
+    config = ClusterConfig(rank, ranks, host_tokens * LAYOUT.bytes_per_token, eviction=eviction, order="arrival")
+    cluster = Cluster(config, World(CostModel(step_s=0.03 * stride, packing=packing, draft_acceptance=1)))
     if router:
         route, submit = router(cluster.coordinator), cluster.model.submit
         cluster.model.submit = lambda entry: setattr(entry, "pinned_rank", route(entry)) or submit(entry)
-    return Replay(cluster, workload).run()
+    return Replay(cluster, workload)
 
 
 def optimum(requests, blocks):
@@ -93,28 +98,33 @@ def headline(arguments):
         ("kvtide learned, twice the size", (2, 2), {}),
     ):
         if arguments.only in name:
-            got = simulate(workload, *(int(MILLION * size) for size in tiers), **options)
+            got = replay(workload, *(int(MILLION * size) for size in tiers), stride=STRIDE, **options).run()
             yield name, got.hit_rate, got.balance, got.estimated_hit_rates[2], got.queue_wait_s.p99
 
 
-def traces(arguments):
-    random, at = np.random.default_rng(0), np.arange(6000)
+def document_ids(requests, count):
+    """Which document each request is about, by pattern. The popular ones are drawn from `count`."""
+    random, at = np.random.default_rng(0), np.arange(requests)
 
     def popular():
-        weights = 1 / np.arange(1, 1001) ** 0.9
-        return random.choice(len(weights), len(at), p=weights / weights.sum())
+        weights = 1 / np.arange(1, count + 1) ** 0.9
+        return random.choice(count, requests, p=weights / weights.sum())
 
-    made = {
-        "scans": np.where(at % 1000 >= 600, 10_000 + at, popular()),
-        "loop": at % 400,
-        "shifting": popular() + at // 1000 * 1000,
-        "drifting": at // 4 + random.integers(200, size=len(at)),
-        "switching": np.where(at < 3000, popular(), 10_000 + at // 2 - at % 2 * 25),  # then each document comes twice
+    twice = 10_000 + at // 2 - at % 2 * (count // 40)
+    return {
+        "scans": np.where(at % count >= 0.6 * count, 10_000 + at, popular()),
+        "loop": at % (count * 2 // 5),
+        "shifting": popular() + at // count * count,
+        "drifting": at // 4 + random.integers(count // 5, size=requests),
+        "switching": np.where(at < requests // 2, popular(), twice),
     }
+
+
+def traces(arguments):
     for name, path in (("mooncake", arguments.mooncake), ("weka", arguments.weka)):
         if path and arguments.only in name:
             yield name, read_trace(path)
-    yield from ((name, documents(ids, 16)) for name, ids in made.items() if arguments.only in name)
+    yield from ((name, documents(ids, 16)) for name, ids in document_ids(6000, 1000).items() if arguments.only in name)
 
 
 def sizes(arguments):
@@ -138,17 +148,34 @@ def sizes(arguments):
 
 
 def whole(arguments):
-    """The whole simulator on a part of each trace, with half of the memory in the host tier."""
-    yield "trace", "M tokens", "lru", "learned", "ratio"
-    for name, requests in traces(arguments):
-        if name == "weka":
-            first = max(request.prefix.scope for request in requests) - WEKA_CONVERSATIONS
-            size, workload = 2, Workload([request for request in requests if request.prefix.scope > first], 8)
-        else:
-            size, workload = 1, Workload(requests[len(requests) // 3 : -len(requests) // 3], 16)
-        half = size * MILLION // 2
-        lru, learned = (simulate(workload, half, half, eviction).hit_rate for eviction in ("lru", "learned"))
-        yield name, str(size), lru, learned, learned / lru if lru else "-"
+    """The whole simulator, learned beside LRU. `held` is the share of the pools that running requests hold."""
+    yield "workload", "ranks", "device + host, M tokens", "clients", "held", "lru", "learned", "ratio"
+    for name, workload, ranks, tiers in workloads(arguments):
+        row = name, str(ranks), "{} + {}".format(*tiers), str(workload.clients or "-")
+        if arguments.only in " ".join(row):
+            memory = [int(MILLION * size) for size in tiers]
+            lru, learned = (replay(workload, *memory, policy, ranks, STRIDE) for policy in ("lru", "learned"))
+            rates = lru.run().hit_rate, learned.run().hit_rate
+            held = np.mean([sample.device_held for sample in lru.samples])
+            yield *row, f"{held:.0%}", *rates, f"{rates[1] / rates[0]:.2f}" if rates[0] else "-"
+
+
+def workloads(arguments):
+    """Each with its ranks, and the millions of tokens on the devices and in the host tier."""
+    if arguments.mooncake:
+        for tiers in (1, 1), (2, 2):
+            yield "mooncake", Workload(read_trace(arguments.mooncake)), RANKS, tiers
+    if arguments.weka:
+        turns = load_trace(arguments.weka, selection=WEKA_SELECTION).requests
+        for agents, ranks, tiers in (32, 1, (0.45, 0.5)), (16, 2, (0.6, 0.6)), (32, 4, (1.6, 1)):
+            yield "weka", Workload(turns, agents=agents), ranks, tiers
+    made = {name: documents(ids, 8) for name, ids in document_ids(2000, 500).items()}
+    made["conversations"] = conversations(250, 8)
+    for name in "loop", "conversations":
+        made[f"{name}, system prompt"] = with_system_prompt(made[name], 20)
+    for name, requests in made.items():
+        yield name, Workload(requests, 16), RANKS, (0.25, 0.25)
+        yield name, Workload(requests, 48), RANKS, (0.5, 0)
 
 
 def placement(arguments):
@@ -162,7 +189,7 @@ def placement(arguments):
             for rule, router in (("kvtide", None), ("prefix alone", by_prefix)):
                 if arguments.only in f"{name} {pools} {rule}":
                     memory = (int(MILLION * size) for size in tiers)
-                    got = simulate(Workload(requests, 128, ramp_s=10), *memory, router=router)
+                    got = replay(Workload(requests, 128, ramp_s=10), *memory, router=router).run()
                     yield name, pools, rule, got.hit_rate, got.balance, f"{got.tokens_per_s:,.0f}"
 
 
