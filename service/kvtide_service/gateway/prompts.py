@@ -47,7 +47,8 @@ class Prompts:
             raise ValueError(f"{model} has no tokenizer.json. Name a folder or a model that has one with --tokenizer.")
         tokenizer.chat_template = chat_template or tokenizer.chat_template
         self.tokenizer = tokenizer.backend_tokenizer
-        self.template = (SglangTemplate if engine == "sglang" else ChatTemplate)(tokenizer)
+        kind, _, version = engine.partition(" ")
+        self.template = SglangTemplate(tokenizer, version) if kind == "sglang" else ChatTemplate(tokenizer)
         self.vocabulary = Vocabulary(self.tokenizer)
         self._encoder = Encoder(self.tokenizer)
         self._max_seq_len = max_seq_len

@@ -1,15 +1,22 @@
 """Where SGLang fills in a chat template otherwise than vLLM."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kvtide_service.gateway.chat import Chat, ChatTemplate, Message, ToolCall, parsed_arguments, texts_of
+
+if TYPE_CHECKING:
+    from transformers import TokenizersBackend
 
 FUNCTION_KEYS = "name", "description", "parameters", "strict"
 ALWAYS = {"add_generation_prompt": True, "continue_final_message": False, "documents": None}
 
 
 class SglangTemplate(ChatTemplate):
+    def __init__(self, tokenizer: "TokenizersBackend", version: str) -> None:
+        super().__init__(tokenizer)
+        self._added_to_tools = {"defer_loading": None} if version.startswith("0.") else {}
+
     def render(self, body: Mapping[str, Any]) -> str:
         """A final text of the assistant's is put after the generation prompt, or else counts as the user's."""
         match messages := body.get("messages"):
@@ -27,7 +34,7 @@ class SglangTemplate(ChatTemplate):
                 return None
             case {"function": {"name": name}}:
                 functions = [function for function in functions if function["name"] == name]
-        return [_tool(function) for function in functions] or None
+        return [_tool(function) | self._added_to_tools for function in functions] or None
 
     def _conversation(self, chat: Chat, body: Mapping[str, Any], template: str) -> list[dict[str, Any]]:
         takes_parts = self._takes_parts(template)
@@ -42,7 +49,7 @@ def _tool(function: dict[str, Any]) -> dict[str, Any]:
     shown = {key: value for key, value in function.items() if key in FUNCTION_KEYS}
     shown.setdefault("description")
     shown.setdefault("parameters")
-    return {"type": "function", "function": shown, "defer_loading": None}
+    return {"type": "function", "function": shown}
 
 
 def _for_template(message: Message, as_parts: bool) -> dict[str, Any]:

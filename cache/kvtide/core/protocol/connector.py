@@ -60,7 +60,7 @@ class ModelInfo(NamedTuple):
     device: str  # of its pool
     tokenizer: bytes = b""  # a digest of its vocabulary
     tokenizer_source: str = ""  # the hub name or the path from which a frontend can load it
-    engine: str = "vllm"  # or sglang, which makes other tokens of the same chat
+    engine: str = "vllm"  # or sglang and its version, which make other tokens of the same chat
 
 
 # From a connector to its host tier, beside those in host.py. A store's eviction order counts from the tier's clock.

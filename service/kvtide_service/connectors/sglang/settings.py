@@ -112,7 +112,7 @@ def with_tokenizer(served: ModelInfo) -> ModelInfo:
     return served._replace(
         tokenizer=tokenizer,
         tokenizer_source=absolute_model(serving.tokenizer_path) if tokenizer else "",
-        engine="sglang",
+        engine=f"sglang {version('sglang')}",
     )
 
 
