@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import TYPE_CHECKING, Annotated, Any, NotRequired
 
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import BaseModel, Field, ValidatorFunctionWrapHandler, WrapValidator
 from typing_extensions import TypedDict  # pydantic takes the one in typing only from Python 3.12
 
 from kvtide_service.gateway.errors import bad_field
@@ -24,12 +24,13 @@ MAX_CAUSE_CHARS = 200  # an error is logged, and a long one from transformers en
 TEMPLATE_ARGUMENTS = {"tools", "documents", "add_generation_prompt", "continue_final_message"}
 
 
-def _parts(content: object) -> object:
-    """Return content, in any of its forms, as a list of parts."""
-    parts = [] if content is None else [content] if isinstance(content, str) else content
-    if not isinstance(parts, list):
-        return parts
-    return [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
+def _content(content: object, check_parts: ValidatorFunctionWrapHandler) -> object:
+    """Return content, in any of its forms, as a text or a list of parts."""
+    if content is None or isinstance(content, str):
+        return content
+    if isinstance(content, list):
+        content = [{"type": "text", "text": part} if isinstance(part, str) else part for part in content]
+    return check_parts(content)
 
 
 class Part(TypedDict, total=False):
@@ -65,7 +66,7 @@ class Tool(BaseModel):
 
 class Message(TypedDict):
     role: str
-    content: NotRequired[Annotated[list[Part], BeforeValidator(_parts)]]
+    content: NotRequired[Annotated[list[Part], WrapValidator(_content)]]  # or a text, or None
     name: NotRequired[str | None]
     refusal: NotRequired[str | None]
     reasoning: NotRequired[str | None]
@@ -104,7 +105,7 @@ class ChatTemplate:
             variables["tools"] = self._tools(chat, body)
         try:
             template = self._tokenizer.get_chat_template(tools=variables.get("tools"))
-            text = self._apply(template, self._conversation(chat, body, template), **variables)
+            text = self._apply(template, self._conversation(chat, template), **variables)
             text.encode()  # a tool call's JSON can hold half a surrogate pair, which no tokenizer takes
         except Exception as error:  # a template is a program, and raises what it likes
             cause = str(error)[:MAX_CAUSE_CHARS]
@@ -117,7 +118,7 @@ class ChatTemplate:
     def _tools(self, chat: Chat, body: Mapping[str, Any]) -> list[dict[str, Any]] | None:
         return [tool.model_dump() for tool in chat.tools or ()]
 
-    def _conversation(self, chat: Chat, body: Mapping[str, Any], template: str) -> list[dict[str, Any]]:
+    def _conversation(self, chat: Chat, template: str) -> list[dict[str, Any]]:
         knows_developer = '"developer"' in template or "'developer'" in template
         messages = chat.messages if knows_developer else _without_developer(chat.messages)
         takes_parts = self._takes_parts(template)
@@ -146,8 +147,11 @@ class ChatTemplate:
 
 
 def texts_of(message: Message) -> list[str]:
-    parts: list[Any] = message.get("content", [])
-    texts = [part.get(TEXT_KEYS[part["type"]], "") for part in parts if part.get("type") in TEXT_KEYS]
+    content: Any = message.get("content")
+    if isinstance(content, str):
+        texts = [content]
+    else:
+        texts = [part.get(TEXT_KEYS[part["type"]], "") for part in content or () if part.get("type") in TEXT_KEYS]
     if message["role"] == "system":
         texts = [text.partition("\n")[2] if text.startswith(BILLING_HEADER) else text for text in texts]
     refusal = message.get("refusal")

@@ -1,6 +1,6 @@
 """Text to token ids, without tokenizing again what an earlier turn of the conversation has sent.
 
-A text is cut into pieces of a few thousand characters. The cuts are chosen from its start onwards, so the next turn
+A text is cut into pieces of about two thousand characters. The cuts are chosen from its start onwards, so the next turn
 has the same pieces but the last. Each piece is tokenized behind the characters that precede it, and is cached:
 
     ... previous piece ...|... piece ...|
@@ -23,7 +23,7 @@ from typing import NamedTuple, TypeAlias
 from tokenizers import Tokenizer
 from tokenizers.models import BPE
 
-PIECE_CHARS = 4096
+PIECE_CHARS = 2048
 CONTEXT_CHARS = 64  # and those of the longest added token, so that one which crosses a cut is seen whole
 CACHE_BYTES = 256 << 20
 ENTRY_BYTES = 600  # of Python's objects around a cached piece

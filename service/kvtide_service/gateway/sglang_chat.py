@@ -36,12 +36,9 @@ class SglangTemplate(ChatTemplate):
                 functions = [function for function in functions if function["name"] == name]
         return [_tool(function) | self._added_to_tools for function in functions] or None
 
-    def _conversation(self, chat: Chat, body: Mapping[str, Any], template: str) -> list[dict[str, Any]]:
+    def _conversation(self, chat: Chat, template: str) -> list[dict[str, Any]]:
         takes_parts = self._takes_parts(template)
-        return [
-            _for_template(message, takes_parts and isinstance(sent.get("content"), list))
-            for message, sent in zip(chat.messages, body["messages"], strict=True)
-        ]
+        return [_for_template(message, takes_parts) for message in chat.messages]
 
 
 def _tool(function: dict[str, Any]) -> dict[str, Any]:
@@ -52,10 +49,11 @@ def _tool(function: dict[str, Any]) -> dict[str, Any]:
     return {"type": "function", "function": shown}
 
 
-def _for_template(message: Message, as_parts: bool) -> dict[str, Any]:
+def _for_template(message: Message, takes_parts: bool) -> dict[str, Any]:
     role = message["role"]
     texts = texts_of(message)
-    content = [{"type": "text", "text": text} for text in texts] if as_parts and role != "tool" else " ".join(texts)
+    as_parts = takes_parts and role != "tool" and isinstance(message.get("content"), list)
+    content = [{"type": "text", "text": text} for text in texts] if as_parts else " ".join(texts)
     shown: dict[str, Any] = {"role": role, "content": content}
     if role != "user":
         keys = "tool_call_id", "name", "reasoning_content"
