@@ -46,6 +46,11 @@ def tokens_of(*turns):
     return TOKENIZER.encode(text, add_special_tokens=False).ids
 
 
+def logged_end(served, request_id):
+    (line,) = until(lambda: [line for line in served.log.splitlines() if f'"{request_id}"' in line])
+    return json.loads(line)
+
+
 def text_after(tokens, count):
     return TOKENIZER.decode(answer(tokens, count))
 
@@ -58,7 +63,7 @@ def test_a_chat_has_the_same_text_whole_and_streamed_and_its_second_run_is_cache
     (choice,) = whole.choices
     assert (choice.message.content, choice.finish_reason) == (text_after(tokens, 200), "length")
     assert whole.usage.prompt_tokens_details.cached_tokens == 0
-    until(lambda: f'"{whole.id}"' in secured.log)
+    assert logged_end(secured, whole.id)["tenant"] == "ann"
 
     *chunks, last = chat(messages, max_tokens=200, **WITH_USAGE)
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == choice.message.content
@@ -70,7 +75,7 @@ def test_a_chat_has_the_same_text_whole_and_streamed_and_its_second_run_is_cache
 
 def test_a_stop_string_ends_the_request_and_keeps_its_usage(plain, secured):
     plain(tokens := prompt(40, 40), max_tokens=1)
-    text, cancelled = text_after(tokens, 60), secured.metric("requests_total", outcome="cancelled")
+    text = text_after(tokens, 60)
     stop = next(text[at : at + 12] for at in range(30, 200) if "\ufffd" not in text[at : at + 12])
     count = next(count for count in range(60) if stop in text_after(tokens, count))
     whole = plain(tokens, max_tokens=4000, stop=["never", stop])
@@ -82,9 +87,8 @@ def test_a_stop_string_ends_the_request_and_keeps_its_usage(plain, secured):
     )
     assert "".join(chunk.choices[0].text for chunk in chunks) == whole.choices[0].text + stop
     assert (chunks[-1].choices[0].finish_reason, last.usage.completion_tokens) == ("stop", count)
-    assert secured.metric("requests_total", outcome="cancelled") == cancelled
-    (line,) = until(lambda: [line for line in secured.log.splitlines() if whole.id in line])
-    assert count <= json.loads(line)["generated_tokens"] < 4000
+    end = logged_end(secured, whole.id)
+    assert end["outcome"] == "ok" and count <= end["generated_tokens"] < 4000
 
 
 def test_a_clients_salt_keeps_prompts_apart_and_session_hints_do_not(plain):
@@ -202,7 +206,6 @@ def test_what_would_not_be_applied_gets_a_400_that_names_the_field(chat, plain):
 
 
 def test_hanging_up_frees_every_choice(chat, secured):
-    before = secured.metric("requests_total", outcome="cancelled")
     with chat(n=3, max_tokens=4000, stream=True) as stream:
-        next(stream)
-    until(lambda: secured.metric("requests_total", outcome="cancelled") == before + 3)
+        first = next(stream)
+    assert [logged_end(secured, f"{first.id}/{index}")["outcome"] for index in range(3)] == ["cancelled"] * 3
