@@ -52,7 +52,7 @@ class Case:
 @cache
 def conversations(traces):
     if traces is None:
-        return Workload(agent_turns(300, 8, 100_000, 64, 10), agents=1).conversations()
+        return Workload(agent_turns(300, 6, 100_000, 64, 10), agents=1).conversations()
     selection = Selection(300, 5, 40, LLAMA_8B.max_seq_len, MAX_THINK_S, subagents=False)
     requests = load_trace(traces / "weka/traces.tar.xz", None, selection=selection).requests
     return Workload(requests, agents=1).conversations()

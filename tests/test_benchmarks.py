@@ -104,3 +104,10 @@ def test_through_the_gateway_a_burst_is_preempted_at_little_cost_and_takes_about
     _, gateway, ratios = tables("burst.py", "burst")["burst"]
     assert float(ratios[1]) < 1.15  # admission by the pool alone takes 1.3 times as many
     assert float(gateway[-2]) > 0 and int(gateway[-1]) <= 2 * 16
+
+
+def test_the_agents_benchmark_sets_kvtide_beside_every_other_rule():
+    found = tables("agents.py", "cases", "knee")
+    gains = {row[1]: float(row[3].rstrip("x")) for row in found["cases"]}
+    assert len(gains) == 6 and gains["kvtide"] > 1.3 and all(gain >= 1 for gain in gains.values())
+    assert all(float(rate) > 0 for rate in found["knee"][0])

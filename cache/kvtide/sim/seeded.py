@@ -31,11 +31,13 @@ from kvtide.sim.faults import BAD_TOKENS, CRASHES, NOT_FINITE, RAISES, Faults, F
 from kvtide.sim.obstacles import Obstacles
 from kvtide.sim.ranks import SimRank
 from kvtide.sim.scenarios import pick, random_cluster, random_cost, random_faults
+from kvtide.sim.seeded_agents import Agents
 from kvtide.sim.seeded_engines import EngineRun
 
 REQUESTS = 10
 ACTS = "cancel", "pause", "kill rank", "kill host", "kill coordinator"
 ENGINES_EVERY = 5  # one seed in so many has engines behind a connector, in place of hosted ranks
+AGENTS_SHARE = 0.1  # of the seeds with hosted ranks
 RESEND_S = 0.05
 STORM_S = 1.5
 STUCK_S = 60.0  # of calm, which is several times what any workload here needs
@@ -61,7 +63,7 @@ class Run:
         self.controls = Controls(self.cluster, self.random)
         self.clients: dict[int, Client] = {}
         self.counters: Counter[str] = Counter()
-        self._reuse, self._paused = reuse, False
+        self.reuse, self._paused = reuse, False
 
     @property
     def coordinator(self) -> Coordinator:
@@ -78,7 +80,7 @@ class Run:
 
     def request(self, prompt: Tokens, count: int, scope: Scope) -> Request:
         handle, epochs = next(self.coordinator.handles), self.coordinator.epochs
-        request = new_request(handle, prompt, count, epochs.root(scope), self.layout.block_size, reuse=self._reuse)
+        request = new_request(handle, prompt, count, epochs.root(scope), self.layout.block_size, reuse=self.reuse)
         return request._replace(label=epochs.label(scope))
 
     def submit(
@@ -88,7 +90,7 @@ class Run:
         keep: int | None = None,
         stops: tuple[int, ...] = (),
         scope: Scope = PLAIN,
-        **options: int,
+        **options: float | str,
     ) -> Client | None:
         request = self.request(prompt, count, scope)._replace(stop_tokens=stops, keep=keep)
         entry = RequestState(request, self.clock.now_s, scope=scope, **options)  # type: ignore[arg-type]
@@ -108,7 +110,7 @@ class Run:
         for time_s in random.random(REQUESTS) ** 3 * STORM_S:
             self.clock.at(time_s, partial(self._arrive, stems))
         for time_s in random.random(random.integers(6)) * STORM_S:
-            self.clock.at(time_s, self._meddle)
+            self.clock.at(time_s, self.meddle)
         for time_s in random.random(random.integers(8)) * STORM_S:
             self.clock.at(time_s, self.controls.call)
         while self.clock.now_s < STORM_S and self.clock.advance():
@@ -154,7 +156,7 @@ class Run:
     def check_reuse(self) -> None:
         config, size = self.cluster.config.rank, self.layout.block_size
         blocks = min(config.capacity_bytes // self.layout.block_bytes // 2, config.max_tokens // size - 1)
-        if not self._reuse or blocks < 1 or size < 2:
+        if not self.reuse or blocks < 1 or size < 2:
             return
         prompt = self.random.integers(self.layout.vocab_size, size=blocks * size + 1, dtype=np.uint32)
         for _ in range(2):
@@ -226,7 +228,7 @@ class Run:
             return None
         return keep
 
-    def _meddle(self) -> None:
+    def meddle(self) -> None:
         random, handles = self.random, list(self.model.entries)
         act = random.choice(ACTS, p=[0.4, 0.3, 0.12, 0.08, 0.1])
         if act == "kill coordinator":
@@ -343,6 +345,8 @@ def _run_hosted(seed: int) -> Counter[str]:
     run.check_fetch(faults)
     if random.random() < 0.5:
         Obstacles(run).check()
+    if run.reuse and random.random() < AGENTS_SHARE:
+        Agents(run, faults).check()
     run.check_purge()
     counted = [run.counters, run.coordinator.counters, *(node.host.state().counters for node in run.cluster.nodes)]
     counted += [rank.core.counters for rank in run.cluster.ranks.values()]

@@ -46,7 +46,7 @@ class RequestMethods:
     async def Generate(self, request: pb.GenerateRequest, caller: Caller) -> None:
         self._runtime.check_hosted()
         call = Call(ResponseStream(), caller.tenant)
-        self._open(call, request)
+        self._open(call, request, _deadline_s(call, caller))
         weights = self._runtime.rules.weights_identity() if call.entry else ""
         del request  # it may be far larger than the prompt, which is all that is counted
         try:
@@ -96,14 +96,13 @@ class RequestMethods:
         within("ttl_s", request.ttl_s, 0, MAX_LEASE_S)
         within("priority", request.priority, -MAX_PRIORITY, MAX_PRIORITY)
         check_name("session", request.session)
-        left_s = caller.context.time_remaining()
         scope = runtime.rules.scope(caller.tenant, request.prompt)
         asked = runtime.rules.request(next(runtime.core.handles), scope, request.prompt, request.max_new_tokens)
         entry = RequestState(
             asked,
             call.arrival_s,
             request.priority,
-            deadline_s=math.inf if left_s is None else call.arrival_s + left_s,
+            deadline_s=_deadline_s(call, caller),
             lease_ttl_s=request.ttl_s or DEFAULT_LEASE_S,
             scope=scope,
             lease_tag=lease_tag(call.request_id, scope.salt),
@@ -195,13 +194,13 @@ class RequestMethods:
             return call.entry
         raise error_for(StatusCode.NOT_FOUND, NO_LEASE if isinstance(name, int) else "no open request has this id")
 
-    def _open(self, call: Call, message: pb.GenerateRequest) -> None:
+    def _open(self, call: Call, message: pb.GenerateRequest, deadline_s: float = math.inf) -> None:
         try:
-            self._submit(call, message)
+            self._submit(call, message, deadline_s)
         except KVTideError as error:
             self._runtime.finish(call, error.with_traceback(None))
 
-    def _submit(self, call: Call, message: pb.GenerateRequest) -> None:
+    def _submit(self, call: Call, message: pb.GenerateRequest, deadline_s: float) -> None:
         runtime = self._runtime
         check_name("request_id", message.request_id)
         check_name("session", message.session)
@@ -224,7 +223,7 @@ class RequestMethods:
             request,
             call.arrival_s,
             message.priority,
-            deadline_s=call.arrival_s + (message.timeout_s or start_timeout_s or math.inf),
+            deadline_s=min(deadline_s, call.arrival_s + (message.timeout_s or start_timeout_s or math.inf)),
             deadline_is_for_start=bool(start_timeout_s),
             lease=lease.handle if lease else None,
             scope=scope,
@@ -271,6 +270,12 @@ class RequestMethods:
 def _with_token(request_id: str) -> str:
     check_name("request_id", request_id)
     return request_id if LEASE_TOKEN.search(request_id) else request_id + LEASE_TOKEN_PREFIX + secrets.token_hex(12)
+
+
+def _deadline_s(call: Call, caller: Caller) -> float:
+    """Return the gRPC deadline, past which the call must not be deferred."""
+    left_s: float | None = caller.context.time_remaining()
+    return math.inf if left_s is None else call.arrival_s + left_s
 
 
 def _response(due: dict[Call, None], calls: dict[int, Call], open_calls: OpenCalls) -> pb.MultiplexResponse:

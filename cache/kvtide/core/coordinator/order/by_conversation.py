@@ -102,8 +102,7 @@ class ConversationOrder(ArrivalOrder):
 
     def started(self, entry: RequestState, rank: RankView, now_s: float) -> None:
         conversation = self._open[entry]
-        released_s = self._released_s.pop(entry, None)
-        self._timings.started(entry, rank, None if released_s is None else now_s - released_s)
+        self._timings.started(entry, rank, now_s - self._released_s.pop(entry, entry.arrival_s))
         self._cold.pop(entry, None)
         conversation.rank = rank
         hit_blocks = max(entry.hit.tokens, entry.hit.best_tokens) // self._footprint.block_size
@@ -183,6 +182,10 @@ class ConversationOrder(ArrivalOrder):
         self._defer_cold()
         for entry in self._limits.due(self._queue.deferred_entries(), now_s):
             self._release(entry)
+        least_priority = min((member.priority for member in members), default=0)
+        for entry in sorted(self._queue.deferred_entries(), key=lambda entry: -entry.priority)[:SCAN_DEPTH]:
+            if entry.priority > least_priority and members.outranks(self._open[entry]):
+                self._release(entry)
         while (owed := self._first_deferred()) and self._is_owed_room(self._open[owed]):
             self._release(owed)
         self._backfill()
@@ -206,9 +209,9 @@ class ConversationOrder(ArrivalOrder):
         return members.will_fit(conversation) or (members.fits(conversation) and self._could_start(conversation))
 
     def _is_owed_room(self, conversation: Conversation) -> bool:
-        """Whether it may take the room of other tenants, of lower priorities, or of those not about to return."""
+        """Whether it may take the room of other tenants, or of members that are not about to return."""
         members = self._members
-        if members.is_within_share(conversation) or members.outranks(conversation):
+        if members.is_within_share(conversation):
             return True
         if not self._could_start(conversation):
             return False

@@ -15,6 +15,7 @@ TAIL = 16  # a turn continues a prompt even if it differs in the last part in th
 HORIZON = 10  # turns, over which a conversation's growth is foreseen
 THINK_SAMPLES = 256
 DECAY = 1 - 1 / 128  # of the counts of turns, for each that ends
+PRIOR = 16  # later turns, that are taken to have been like the first turns
 LIKELY = 0.4  # the share of turns that another must have followed. Those that are still to come count as not
 LATE = 0.95  # a conversation that has been idle for longer than this quantile of think times is taken to have ended
 LATE_MARGIN = 1.25
@@ -38,7 +39,7 @@ class Conversation:
     turns: int = 0  # that have ended
     ended_s: float = 0.0  # when the last did
     think_s: float | None = None  # between its last two turns
-    joined_turn: int = 0  # `turns` when it last joined the working set
+    turns_in_set: int = 0  # since it last joined the working set
     swapped_out: bool = False  # it has been taken out of the working set to make room, and has not joined it since
     kept_clock: int | None = None  # the eviction clock when its blocks were last kept, if they are
     expected_blocks: int = 0  # that its open turn should hit, if it has been in the working set since the last
@@ -161,6 +162,5 @@ class Conversations:
         return bool(conversation.session) or self._return_share(conversation.has_returned) >= LIKELY
 
     def _return_share(self, later: bool) -> float:
-        if not self._ended[later]:
-            return 0.0
-        return min(1.0, self._followed[later] / self._ended[later])
+        first = self._followed[False] / max(1.0, self._ended[False])
+        return min(1.0, (self._followed[True] + PRIOR * first) / (self._ended[True] + PRIOR) if later else first)

@@ -40,21 +40,24 @@ class DiskPrefetcher:
         if self.next_s <= now_s:
             self._fetched = {member: None for member in self._fetched if member in idle}
         while self.next_s <= now_s:
-            _, _, member, turns = heapq.heappop(self._due)
-            if member in idle and member.turns == turns and waiting < STAGE_AHEAD:
-                self._fetch(member)
+            _, serial, member, turns = heapq.heappop(self._due)
+            if member in idle and member.turns == turns and waiting < STAGE_AHEAD and not self._fetch(member):
+                heapq.heappush(self._due, (math.floor(now_s) + 1, serial, member, turns))  # so they keep their order
 
-    def _fetch(self, member: Conversation) -> None:
+    def _fetch(self, member: Conversation) -> bool:
+        """Returns False while it waits for room or for the disk. Blocks can be kept only once they are in memory."""
         rank = member.rank
         assert rank
         node, tiers_of = rank.node, self._cluster.directory.tiers_of
-        blocks = sum(other.blocks for other in (member, *self._fetched) if other.rank and other.rank.node is node)
-        host_blocks = node.state.host.total // rank.footprint.layout.cached_block_bytes
-        if blocks > HOST_SHARE * host_blocks or self._cluster.nodes.get(node.name) is not node:
-            return
-        self._fetched[member] = None
-        self._members.keep(member)  # what is still in memory must stay there
+        if self._cluster.nodes.get(node.name) is not node:
+            return True
+        blocks = sum(other.blocks for other in {member, *self._fetched} if other.rank and other.rank.node is node)
+        if blocks * rank.footprint.layout.cached_block_bytes > HOST_SHARE * node.state.host.total:
+            return False
+        self._members.keep(member)
         memory = rank.tier | node.host_tier
         keys = [key for key in member.keys if tiers_of(key) & (memory | node.disk_tier) == node.disk_tier]
-        if keys:
+        if keys and member not in self._fetched:
             self._cache_ops.stage(member.scope, keys, rank)
+        self._fetched[member] = None
+        return not keys

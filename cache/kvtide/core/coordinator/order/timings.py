@@ -24,14 +24,30 @@ class Prefilling:
     tokens: int = 0
 
 
+class Longest:
+    """The longest of the last `RECENT` times, which is infinite until there is one."""
+
+    def __init__(self) -> None:
+        self._times_s: deque[float] = deque(maxlen=RECENT)
+        self._value: float | None = None
+
+    @property
+    def value(self) -> float:
+        if self._value is None:
+            self._value = max(self._times_s, default=math.inf)
+        return self._value
+
+    def append(self, time_s: float) -> None:
+        self._times_s.append(time_s)
+        self._value = None
+
+
 class Timings:
     """They are measured from the ranks' reports, which is all that there is behind a connector."""
 
     def __init__(self) -> None:
-        self.start_delay_s = 0.0  # a high estimate of the time from a request's release to its start
-        self._start_delays_s: deque[float] = deque(maxlen=RECENT)
-        self._runs_s: deque[float] = deque(maxlen=RECENT)
-        self._longest_run_s: float | None = None
+        self._start_delays_s = Longest()
+        self._runs_s = Longest()
         self._prefilling = defaultdict[int, Prefilling](Prefilling)  # by rank
         # Decaying sums. The first two fit time to tokens by least squares, so that long prefills decide the rate.
         self._prefill_products = self._prefill_squares = 0.0
@@ -49,6 +65,11 @@ class Timings:
         """What an average request takes of a full rank's time, if none of its prompt is cached."""
         return (self._decode_s + self._prompt_tokens * self.prefill_token_s) / max(1.0, self._requests)
 
+    @property
+    def start_delay_s(self) -> float:
+        """A high estimate of the time from a request's release to its start."""
+        return SLOWER * (self._start_delays_s.value + self.miss_s)
+
     def queue_s(self, ahead: int) -> float:
         """Return a high estimate of one rank's time for so many requests, if none of their prompts is cached."""
         if not self._work:
@@ -57,13 +78,13 @@ class Timings:
         return ahead * self.miss_s + DEVIATIONS * variation * self._decode_s / self._requests * math.sqrt(ahead)
 
     def run_s(self, entry: RequestState) -> float:
-        """Return a high estimate of the time from a request's start to its end."""
+        """Return a high estimate of the time from a request's start to what its deadline is for."""
         request = entry.request
         decode_s = request.left * self._run_s / self._generated if self._generated else math.inf
-        if request.stop_tokens or entry.lease_ttl_s:
-            if self._longest_run_s is None:
-                self._longest_run_s = max(self._runs_s, default=math.inf)
-            decode_s = min(decode_s, self._longest_run_s)
+        if entry.deadline_is_for_start:
+            decode_s = 0.0
+        elif request.stop_tokens or entry.lease_ttl_s:
+            decode_s = min(decode_s, self._runs_s.value)
         return SLOWER * (len(request.tokens) * self.prefill_token_s + decode_s)
 
     def rank_reported(self, rank: RankView, previous: RankState, now_s: float) -> None:
@@ -81,18 +102,15 @@ class Timings:
         elif previous.running:
             self._decode_s += elapsed_s * previous.device.held / previous.device.total
 
-    def started(self, entry: RequestState, rank: RankView, delay_s: float | None) -> None:
-        """`delay_s` is the time since its release, if it was deferred."""
+    def started(self, entry: RequestState, rank: RankView, delay_s: float) -> None:
+        """`delay_s` is the time for which it has waited without being deferred."""
         if not (entry.request.generated or (entry.lease_ttl_s and rank.is_hosted)):
             self._prefilling[rank.index].tokens += len(entry.request.tokens) - entry.hit.tokens
-        if delay_s is not None:
-            self._start_delays_s.append(delay_s)
-            self.start_delay_s = SLOWER * max(self._start_delays_s)
+        self._start_delays_s.append(delay_s)
 
     def ended(self, entry: RequestState, now_s: float) -> None:
         run_s = max(0.0, now_s - entry.arrival_s - entry.timing.queued_s)
         self._runs_s.append(run_s)
-        self._longest_run_s = None
         self._prefill_products *= DECAY
         self._prefill_squares *= DECAY
         self._decode_s *= DECAY

@@ -15,7 +15,7 @@ class WaitLimits:
     def __init__(self, timings: Timings, ranks: RanksByLoad, max_wait_s: float | None) -> None:
         self._timings = timings
         self._ranks = ranks
-        self._max_wait_s = math.inf if max_wait_s is None else max_wait_s
+        self._max_wait_s = max_wait_s
         self._ahead: dict[RequestState, int] = {}  # how many others were waiting when it was deferred
         self._paced_s = 0.0  # of the last release, or when none was last near its limit
 
@@ -32,12 +32,12 @@ class WaitLimits:
     def due_s(self, entry: RequestState, ahead: int) -> float:
         """Return when a request must be released, so that it starts within its limit and ends by its deadline."""
         timings = self._timings
+        due_s = entry.aged_s + LIMIT * timings.queue_s(ahead) / max(1, len(self._ranks))
         if entry.deadline_s < math.inf:
-            start_s = entry.deadline_s - timings.run_s(entry)
-        else:
-            start_s = entry.arrival_s + self._max_wait_s
-        limit_s = LIMIT * timings.queue_s(ahead) / max(1, len(self._ranks))
-        return min(entry.aged_s + limit_s, start_s - timings.start_delay_s)
+            return min(due_s, entry.deadline_s - timings.run_s(entry) - timings.start_delay_s)
+        if self._max_wait_s is not None:
+            return min(due_s, entry.arrival_s + self._max_wait_s - timings.start_delay_s)
+        return due_s
 
     def due(self, entries: Iterable[RequestState], now_s: float) -> list[RequestState]:
         """Return those of the deferred requests that must be released now.

@@ -97,12 +97,12 @@ class WorkingSet:
         """Take members out until the rest fit, and return them. None goes before it has had a turn.
 
         They are of the tenant that is furthest over its share, and of its lowest priority. Of those that have had
-        several turns, the smallest goes first, since it is the cheapest to compute again.
+        several turns, the first has had the most turns for the blocks that it would have to compute again.
         """
         victims: list[Conversation] = []
         if self.count.blocks > self.capacity_blocks:
-            able = [one for one in self if one.turns > one.joined_turn and (not one.entry or can_wait(one.entry))]
-            able.sort(key=lambda one: (one.priority, -min(SEVERAL, one.turns - one.joined_turn), one.blocks))
+            able = [one for one in self if one.turns_in_set and (not one.entry or can_wait(one.entry))]
+            able.sort(key=lambda one: (one.priority, -min(SEVERAL, one.turns_in_set), one.blocks / one.turns_in_set))
             while able and self.count.blocks > self.capacity_blocks:
                 victims.append(victim := max(able, key=lambda one: self.use_of_share(one.scope.tenant)))
                 able.remove(victim)
@@ -132,7 +132,7 @@ class WorkingSet:
             self._learned_blocks *= 1 + RECOVERY / len(self.count.conversations)
 
     def join(self, conversation: Conversation) -> None:
-        conversation.joined_turn = conversation.turns
+        conversation.turns_in_set = 0
         conversation.swapped_out = False
         conversation.expected_blocks = 0
         self.count.put(conversation)
@@ -147,6 +147,7 @@ class WorkingSet:
     def turn_ended(self, member: Conversation) -> None:
         self.count.put(member)
         self.idle[member] = None
+        member.turns_in_set += 1
 
     def leave(self, conversation: Conversation, *, give_up: bool = False) -> None:
         """With `give_up`, the blocks that only it has used are evicted first."""
