@@ -89,3 +89,4 @@ def test_a_snapshot_lasts_in_proportion_to_the_tokens_that_it_saves_until_it_is_
     bonus, now = EvictionBonus(lifetime=800), 1000
     kept_for = [(plan.evict_order(edge, bonus, now, 100) >> DEPTH_BITS) - now + 800 for edge in plan.edges]
     assert (plan.edges, kept_for) == ((1, 9, 10), [800, 800, 100])
+    assert ((plan.block_order(10, bonus, now, 100) >> DEPTH_BITS) - now + 800).tolist() == [800] * 9 + [100]

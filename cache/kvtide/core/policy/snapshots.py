@@ -5,7 +5,10 @@ A hit has to end at a snapshot, which is as large as the KV of thousands of toke
 
 from dataclasses import dataclass
 
-from kvtide.core.pages.eviction import DEPTH_BITS, EvictionBonus
+import numpy as np
+
+from kvtide.core.pages.arrays import Ints
+from kvtide.core.pages.eviction import DEPTH_BITS, EVICT_FIRST, EvictionBonus
 from kvtide.layout.groups import SNAPSHOT_TOKENS
 
 REWRITTEN_TOKENS = 512  # at the end of a prompt, which the next may not repeat: a template's suffix, or a question
@@ -39,8 +42,8 @@ class SnapshotPlan:
     def evict_order(self, edge: int, bonus: EvictionBonus, now: int, generated: int) -> int:
         """Return a snapshot's eviction order.
 
-        One that has been hit lasts as long as its block. Another lasts for a share of that time, in proportion to the
-        tokens that it saves over the snapshot before it.
+        One that has been hit has the lifetime of any block. Another lasts for a share of that time, in proportion to
+        the tokens that it saves over the snapshot before it.
         """
         order: int = bonus.evict_order(now, edge - 1, edge, generated).item()
         saved_tokens = self.block_size * (edge - max((other for other in self.edges if other < edge), default=0))
@@ -48,3 +51,11 @@ class SnapshotPlan:
             return order
         lifetime = max(0, bonus.lifetime + (order >> DEPTH_BITS) - now)
         return order - (lifetime * (SNAPSHOT_TOKENS - saved_tokens) // SNAPSHOT_TOKENS << DEPTH_BITS)
+
+    def block_order(self, end: int, bonus: EvictionBonus, now: int, generated: int) -> Ints:
+        """Return the eviction order of the KV in blocks `0 .. end`. It is of no use once the snapshots after it go."""
+        order = np.full(end, EVICT_FIRST)
+        for edge in *(edge for edge in self.edges if edge < end), end:
+            own = self.evict_order(edge, bonus, now, generated) + np.arange(edge - 1, -1, -1)
+            order[:edge] = np.maximum(order[:edge], own)
+        return order

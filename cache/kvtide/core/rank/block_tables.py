@@ -432,6 +432,8 @@ class BlockTables:
     def _evict_order(self, row: int, start: int, end: int) -> Ints:
         request = self.by_row[row].request
         generated = request.generated + self.length.item(row) - len(request.tokens)
+        if self.footprint.states and end == self.allocated[row]:
+            return self.snapshot_plan(row).block_order(end, request.eviction_bonus, self.clock, generated)[start:]
         return request.eviction_bonus.evict_order(self.clock, start, end, generated)
 
 
