@@ -46,7 +46,9 @@ def demand_of(request: ApiRequest, choice: Choice, prompts: Sequence[Sequence[in
     """A value that is out of range is not refused here. The engine does that, in its own words."""
     body = request.body
     tokens = max(prompts, key=len, default=UNKNOWN_PROMPT)
-    room = max(1, request.caller.description.max_seq_len - len(tokens))
+    room = request.caller.description.max_request_tokens - len(tokens)
+    if room < 1:  # the engine refuses the prompt, or shortens it
+        return Demand(choice, UNKNOWN_PROMPT, 1, 1)
     asked = next((body[name] for name in LENGTH_FIELDS if isinstance(body.get(name), int)), None)
     if asked is None:
         asked = COMPLETION_TOKENS if request.path == COMPLETIONS and "max_tokens" not in body else room

@@ -12,7 +12,7 @@ from kvtide_service.gateway.chat import ChatTemplate
 from kvtide_service.gateway.encoder import Encoder, Tokens, TooLong
 from kvtide_service.gateway.errors import ApiError, bad_field
 from kvtide_service.gateway.fields import parse
-from kvtide_service.gateway.request import CHAT, COMPLETIONS, ApiRequest
+from kvtide_service.gateway.request import CHAT, COMPLETIONS, RESPONSES, ApiRequest
 from kvtide_service.gateway.responses import as_chat
 from kvtide_service.gateway.sglang_chat import SglangTemplate
 from kvtide_service.gateway.vocabulary import Vocabulary
@@ -62,11 +62,9 @@ class Prompts:
 
     def tokenize(self, path: str, body: Mapping[str, Any], owner: Hashable) -> list[Tokens]:
         """As `tokens`, in this thread. Requests with an equal `owner` reuse each other's work."""
+        body = as_chat(body) if path == RESPONSES else body
         options = parse(Tokenizing, body)
-        if path == COMPLETIONS:
-            prompts = plain_prompts(body.get("prompt"))
-        else:
-            prompts = [self.template.render(body if path == CHAT else as_chat(body))]
+        prompts = plain_prompts(body.get("prompt")) if path == COMPLETIONS else [self.template.render(body)]
         special = path == COMPLETIONS if options.add_special_tokens is None else options.add_special_tokens
         limit = self._max_seq_len if options.truncate_prompt_tokens is None else None
         try:

@@ -49,6 +49,7 @@ def as_chat(body: Mapping[str, Any]) -> dict[str, Any]:
         "tools": [{"function": function} for function in functions] or None,
         "reasoning_effort": response.reasoning.get("effort"),
         "chat_template_kwargs": body.get("chat_template_kwargs"),
+        "truncate_prompt_tokens": -1 if body.get("truncation") == "auto" else None,
     }
 
 

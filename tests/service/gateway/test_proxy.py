@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 from aiohttp import web
+from benchmarks.free_server import CONTEXT
 
 from kvtide_service import Client
 from kvtide_service.gateway import engines, routing
@@ -221,3 +222,10 @@ def test_the_lease_has_the_requests_size_and_its_session(ask, monkeypatch):
     ask(prompt="tide", headers={"X-Session-ID": "s"})
     ask(prompt=[[1], [1, 0]], n=3, max_tokens=5, session_id="t", kv_hints={"actions": [{"action_type": "cpu.release"}]})
     assert asked == [([1], 16, 1, "s", False), ([1, 0], 5, 6, "t", True)]
+
+
+def test_the_engine_judges_a_prompt_or_an_answer_that_may_not_fit_its_pool_or_the_context(served, ask):
+    ask(max_tokens=None)
+    ask(max_tokens=CONTEXT)
+    ask(prompt=[1] * (CONTEXT + 1))
+    assert len(calls(served)) == 3
