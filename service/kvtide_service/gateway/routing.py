@@ -14,6 +14,7 @@ from kvtide_service.client.errors import KVTideError, NotFound, Unavailable
 from kvtide_service.client.results import Lease
 from kvtide_service.gateway.demand import Demand
 from kvtide_service.gateway.errors import ApiError
+from kvtide_service.gateway.media import salt_media_ids
 from kvtide_service.gateway.observe import Observer
 from kvtide_service.gateway.request import ID_PREFIXES, ApiRequest
 
@@ -101,7 +102,7 @@ def _route(request: ApiRequest, address: str, salt: str, dp_rank: int | None) ->
         body = orjson.dumps(request.body | {"cache_salt": salt or None, "request_id": request.id, "rid": request.id})
     except orjson.JSONEncodeError:
         raise ApiError(400, "the body is nested too deeply.") from None
-    return Route(address, headers, body)
+    return Route(address, headers, salt_media_ids(body, salt))
 
 
 async def _renew(kv: AsyncClient, lease: Lease) -> None:

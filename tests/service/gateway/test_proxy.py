@@ -48,6 +48,20 @@ def test_each_tenant_and_each_of_its_own_salts_has_a_salt_of_its_own(served, ask
     assert len(set(salts)) == len(salts) and salt("ann", "a") == salts[1]
 
 
+@pytest.mark.parametrize("field", ["messages", "input"])
+def test_tenants_that_give_an_image_the_same_id_do_not_share_it(served, ask, field):
+    tools = [{"function": {"name": "find", "parameters": {"uuid": "1"}}}]
+
+    def sent_id(tenant, uuid):
+        answer = ask(tenant, tools=tools, **{field: [{"content": ["text", {"image_url": None, "uuid": uuid}]}]})
+        body = next(body for _, body in calls(served) if body["rid"] == answer.id)
+        assert body["tools"] == tools
+        return body[field][0]["content"][1]["uuid"]
+
+    ids = [sent_id("ann", "1"), sent_id("ann", "2"), sent_id("bob", "1")]
+    assert len({*ids, sent_id("bob", ids[0])}) == 4 and sent_id("ann", "1") == ids[0]
+
+
 def test_fields_that_steer_kv_are_refused_by_name(served, ask):
     bodies = [(name, {name: 0}) for name in REFUSED_FIELDS]
     for name, body in [*bodies, ("kv_transfer_params", {"vllm_xargs": {"kv_transfer_params": "x"}})]:
