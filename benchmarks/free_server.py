@@ -29,6 +29,7 @@ class FreeServer:
     def __init__(self, socket, port, tokenizer="", pool_tokens=1 << 22):
         self.address = f"http://127.0.0.1:{port}"
         self.models = [{"id": MODEL, "object": "model", "parent": None}]
+        self.load = Load()  # with no requests, so each lease counts in full until it is released
         self._socket, self._port = socket, port
         served = ModelInfo(MODEL, b"free", PAGING, "cpu", tokenizer_source=tokenizer)
         self._hello = EngineHello(os.getpid(), served, self.address, 0, pool_tokens // BLOCK * PAGE_BYTES, 1024, port)
@@ -72,14 +73,13 @@ class FreeServer:
         return web.json_response({"object": "list", "data": self.models})
 
     async def _report(self, client):
-        """It reports no requests, so each lease counts in full until it is released."""
         while True:
             if session := client.session:
                 if not session.greeted:
                     session.greeted = True
                     session.send(self._hello)
                 self._hello = self._hello._replace(secret=session.key_context.key_state.secret)
-                session.send(EngineReport(Load(), [], [], {}, {}))
+                session.send(EngineReport(self.load, [], [], {}, {}))
             await asyncio.sleep(HEARTBEAT_S / 2)
 
 

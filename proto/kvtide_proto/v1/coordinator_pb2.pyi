@@ -225,7 +225,7 @@ class SessionId(_message.Message):
     def __init__(self, session: _Optional[str] = ...) -> None: ...
 
 class Lease(_message.Message):
-    __slots__ = ("lease_id", "rank", "cached", "expires_in_s", "address", "dp_rank", "cache_salt", "tokenizer", "request_id", "session", "prefix_break")
+    __slots__ = ("lease_id", "rank", "cached", "expires_in_s", "address", "dp_rank", "cache_salt", "tokenizer", "request_id", "session", "prefix_break", "stalled_s")
     LEASE_ID_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     CACHED_FIELD_NUMBER: _ClassVar[int]
@@ -237,6 +237,7 @@ class Lease(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     PREFIX_BREAK_FIELD_NUMBER: _ClassVar[int]
+    STALLED_S_FIELD_NUMBER: _ClassVar[int]
     lease_id: int
     rank: int
     cached: CachedTokens
@@ -248,7 +249,8 @@ class Lease(_message.Message):
     request_id: str
     session: str
     prefix_break: PrefixBreak
-    def __init__(self, lease_id: _Optional[int] = ..., rank: _Optional[int] = ..., cached: _Optional[_Union[CachedTokens, _Mapping]] = ..., expires_in_s: _Optional[float] = ..., address: _Optional[str] = ..., dp_rank: _Optional[int] = ..., cache_salt: _Optional[str] = ..., tokenizer: _Optional[str] = ..., request_id: _Optional[str] = ..., session: _Optional[str] = ..., prefix_break: _Optional[_Union[PrefixBreak, _Mapping]] = ...) -> None: ...
+    stalled_s: float
+    def __init__(self, lease_id: _Optional[int] = ..., rank: _Optional[int] = ..., cached: _Optional[_Union[CachedTokens, _Mapping]] = ..., expires_in_s: _Optional[float] = ..., address: _Optional[str] = ..., dp_rank: _Optional[int] = ..., cache_salt: _Optional[str] = ..., tokenizer: _Optional[str] = ..., request_id: _Optional[str] = ..., session: _Optional[str] = ..., prefix_break: _Optional[_Union[PrefixBreak, _Mapping]] = ..., stalled_s: _Optional[float] = ...) -> None: ...
 
 class RequestId(_message.Message):
     __slots__ = ("request_id",)

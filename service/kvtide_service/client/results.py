@@ -104,6 +104,7 @@ class Lease:
     request_id: str = ""  # pass it to that engine as X-Request-Id
     session: str = ""  # as given to `admit`
     prefix_break: PrefixBreak | None = None
+    stalled_s: float = 0.0  # for how long its rank has been silent, or has had requests and taken no step
 
     @classmethod
     def of(cls, lease: pb.Lease) -> Self:
@@ -118,6 +119,7 @@ class Lease:
             request_id=lease.request_id,
             session=lease.session,
             prefix_break=PrefixBreak.of(lease),
+            stalled_s=lease.stalled_s,
         )
 
     def renewed(self, answer: pb.Lease) -> Self:

@@ -1,5 +1,6 @@
 """Passing a request on to vLLM or SGLang, and to another engine if that one fails before its first byte."""
 
+import asyncio
 import re
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
@@ -37,8 +38,9 @@ async def forward(gateway: Gateway, request: ApiRequest, stack: AsyncExitStack) 
         route = await stack.enter_async_context(gateway.router.route(request, demand, tried))
         tried.append(route.address)
         is_last = len(tried) == MAX_ATTEMPTS
+        has_another = not (is_last or set(tried).issuperset(demand.choice.engines))
         try:
-            answer = await _call(gateway, request, route, stack)
+            answer = await (_call_unless_stalled if has_another else _call)(gateway, request, route, stack)
         except aiohttp.ClientError as error:
             gateway.observer.engine_failed(request.id, route.address, first_line(error))
             if is_last:
@@ -47,9 +49,22 @@ async def forward(gateway: Gateway, request: ApiRequest, stack: AsyncExitStack) 
             if not _is_failure(answer):
                 return answer
             gateway.observer.engine_failed(request.id, route.address, f"an error under status {answer.status}")
-            if is_last or set(tried).issuperset(demand.choice.engines):
+            if not has_another:
                 return answer
         await stack.aclose()
+
+
+async def _call_unless_stalled(gateway: Gateway, request: ApiRequest, route: Route, stack: AsyncExitStack) -> Answer:
+    try:
+        async with asyncio.timeout(None) as timeout:
+            route.on_stall = lambda: timeout.reschedule(0)
+            return await _call(gateway, request, route, stack)
+    except TimeoutError:
+        if timeout.expired():
+            raise aiohttp.ServerTimeoutError("it has stalled") from None
+        raise
+    finally:
+        route.on_stall = None
 
 
 async def _call(gateway: Gateway, request: ApiRequest, route: Route, stack: AsyncExitStack) -> Answer:

@@ -3,12 +3,13 @@
 import asyncio
 import random
 import time
-from collections.abc import AsyncIterator, Collection, Coroutine
-from contextlib import asynccontextmanager, suppress
-from typing import NamedTuple
+from collections.abc import AsyncIterator, Callable, Collection
+from contextlib import ExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
 
 import orjson
 
+from kvtide.core.protocol.connector import STALLED_S
 from kvtide_service.client.aio import AsyncClient
 from kvtide_service.client.errors import KVTideError, NotFound, Unavailable
 from kvtide_service.client.results import Lease
@@ -23,10 +24,12 @@ RELEASE_S = 2.0  # that a gateway which stops waits for its last releases
 NO_ADDRESS = "the engine has not said where it is called. Set `address` in its connector's options."
 
 
-class Route(NamedTuple):
+@dataclass(slots=True)
+class Route:
     address: str  # of the engine, such as http://10.0.0.7:8000
     headers: dict[str, str]  # that the gateway sets
     body: bytes
+    on_stall: Callable[[], None] | None = None  # called when a renewal of the lease shows that the engine hangs
 
 
 class Router:
@@ -46,15 +49,14 @@ class Router:
         lease = await self._admit(request, demand)
         # Any engine has the base model, also one that is too new to be listed.
         if lease and (lease.address in usable or not (demand.choice.adapter or lease.address in failed)):
-            renewing = asyncio.create_task(_renew(request.kv, lease))
-            try:
-                yield _route(request, lease.address, lease.cache_salt, lease.dp_rank)
-            finally:
-                renewing.cancel()
-                self._in_background(_release(request.kv, lease))
+            with ExitStack() as stack:
+                stack.callback(self._release_soon, request.kv, lease)
+                route = _route(request, lease.address, lease.cache_salt, lease.dp_rank)
+                stack.callback(asyncio.create_task(_renew(request.kv, lease, route)).cancel)
+                yield route
             return
         if lease:
-            self._in_background(_release(request.kv, lease))
+            self._release_soon(request.kv, lease)
         self._observer.without_lease("other_engine" if lease else "service_down")
         yield _route(request, random.choice(usable), request.caller.salt_without_lease(request.salt), None)
 
@@ -84,9 +86,9 @@ class Router:
         request.caller.remember_salt(request.salt, lease.cache_salt)
         return lease
 
-    def _in_background(self, release: Coroutine[None, None, None]) -> None:
+    def _release_soon(self, kv: AsyncClient, lease: Lease) -> None:
         """No answer waits for a release, and a request that is cancelled does not cancel it."""
-        task = asyncio.create_task(release)
+        task = asyncio.create_task(_release(kv, lease))
         self._releases.add(task)
         task.add_done_callback(self._releases.discard)
 
@@ -105,13 +107,14 @@ def _route(request: ApiRequest, address: str, salt: str, dp_rank: int | None) ->
     return Route(address, headers, salt_media_ids(body, salt))
 
 
-async def _renew(kv: AsyncClient, lease: Lease) -> None:
+async def _renew(kv: AsyncClient, lease: Lease, route: Route) -> None:
     """The request goes on even if its lease is lost."""
     interval_s = lease.expires_in_s / RENEWALS_PER_TERM
     while True:
         await asyncio.sleep(interval_s)
         try:
-            await kv.renew(lease)
+            if (await kv.renew(lease)).stalled_s >= STALLED_S and route.on_stall:
+                route.on_stall()
         except NotFound:
             return
         except KVTideError:

@@ -8,6 +8,7 @@ import pytest
 from aiohttp import web
 from benchmarks.free_server import CONTEXT
 
+from kvtide.core.protocol.connector import Load
 from kvtide_service import Client
 from kvtide_service.gateway import engines, routing
 from kvtide_service.gateway.demand import REFUSED_FIELDS
@@ -138,6 +139,24 @@ def test_a_request_that_has_had_no_byte_goes_to_another_engine(served, front, as
         list(ask(stream=True))
 
 
+def test_a_request_leaves_an_engine_that_has_stalled_unless_it_has_had_a_byte(served, front, ask, monkeypatch):
+    async def hangs_once(request):
+        for engine in served.engines:
+            engine.answer = None
+        await asyncio.Future()
+
+    monkeypatch.setattr(routing, "RENEWALS_PER_TERM", 200)
+    monkeypatch.setattr(routing, "STALLED_S", 0.3)
+    begun = ask(stream=True, max_tokens=12, pause_ms=100)
+    for engine in served.engines:
+        engine.answer = hangs_once
+        monkeypatch.setattr(engine, "load", Load.of([(1, 0, 1, 1, 0, 0)], 0, 0, steps=0, paused=False))
+    answer = ask()
+    assert [sum(body["rid"] == answer.id for _, body in engine.calls) for engine in served.engines] == [1, 1]
+    assert len(list(begun)) == 12 and front.metric("engine_failures_total") == 1
+    monkeypatch.undo()
+
+
 def test_a_name_that_only_the_working_engine_lists_is_served(served, start, secrets):
     for broken, working in served.engines, served.engines[::-1]:
         broken.answer, broken.models[1:] = hangs_up, []
@@ -190,6 +209,7 @@ def test_a_long_request_renews_its_lease_and_hanging_up_releases_it(served, ask,
 
     async def counted(kv, lease):
         renewals.append(await renew(kv, lease))
+        return renewals[-1]
 
     monkeypatch.setattr(routing, "RENEWALS_PER_TERM", 500)
     monkeypatch.setattr(routing.AsyncClient, "renew", counted)

@@ -14,11 +14,10 @@ from kvtide.core.pages.pool import Change, Usage
 from kvtide.core.policy.admission import Admission, Approval, Declines, Demand, Occupancy, Projection
 from kvtide.core.policy.peak import GrowthPlan
 from kvtide.core.protocol import rank as messages
-from kvtide.core.protocol.connector import HEARTBEAT_S, EngineReport, Load, RequestFinished, RequestStarted
+from kvtide.core.protocol.connector import HEARTBEAT_S, STALLED_S, EngineReport, Load, RequestFinished, RequestStarted
 from kvtide.core.protocol.request import WaitReason
 
 SILENT_S = 4 * HEARTBEAT_S
-STALLED_S = 30.0  # with requests and without a step
 PAUSED = "it is paused"
 # Of the pool, that leases may ask for beyond its room. Their requests wait in the engine, and start in the very step in
 # which there is room, where one that is leased only then would still have to come from its frontend.

@@ -18,6 +18,7 @@ from kvtide.layout.groups import Group, Kind, KVDtype, Layout
 
 MAX_GROUPS = 256  # a page's key names its group in one byte
 HEARTBEAT_S = 0.5  # an engine reports at least this often
+STALLED_S = 30.0  # an engine hangs if it has had requests for this long, and has taken no step
 
 
 @dataclass(frozen=True)

@@ -185,6 +185,7 @@ class RequestMethods:
         if rank := self._runtime.core.cluster.ranks.get(lease.rank):
             lease.address = rank.address
             lease.dp_rank = rank.dp_rank
+            lease.stalled_s = rank.state.stuck_s
         lease.cache_salt = "" if self._runtime.settings.hosts_engine else entry.scope.salt
         return lease
 
