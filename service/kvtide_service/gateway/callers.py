@@ -11,7 +11,7 @@ from grpc import StatusCode
 from kvtide.errors import InputError
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.aio import AsyncClient
-from kvtide_service.client.errors import DeadlineExceeded, Denied, Unavailable, error_for
+from kvtide_service.client.errors import DeadlineExceeded, Denied, KVTideError, Unavailable, error_for
 from kvtide_service.gateway.errors import ApiError
 from kvtide_service.net.addresses import is_loopback
 from kvtide_service.settings.gateway import GatewaySettings
@@ -37,6 +37,7 @@ class Caller:
     verified_s: float = 0.0
     service_is_up: bool = False  # at the last check
     _lease_salts: dict[str, str] = field(default_factory=dict)  # by the caller's own salt, the oldest first
+    _checking: "asyncio.Task[None] | None" = None  # in the background
 
     async def check(self) -> None:
         """Ask the service whether it knows the key, and what it serves."""
@@ -55,6 +56,16 @@ class Caller:
             self.description = description
             self.verified_s = time.monotonic()
             self.service_is_up = True
+
+    def check_in_background(self) -> None:
+        if self._checking is None or self._checking.done():
+            self._checking = asyncio.create_task(self._check_quietly())
+
+    async def _check_quietly(self) -> None:
+        try:
+            await self.check()
+        except (KVTideError, ApiError):
+            self.verified_s = 0.0  # the next request checks again, and is told the cause
 
     @property
     def is_trusted(self) -> bool:
@@ -112,10 +123,12 @@ class Callers:
             await caller.kv.close()
 
     async def _check_if_due(self, caller: Caller) -> Caller:
-        if time.monotonic() - caller.checked_s < RECHECK_S and caller.is_trusted:
-            return caller
+        is_due = time.monotonic() - caller.checked_s >= RECHECK_S
         try:
-            await caller.check()
+            if not caller.is_trusted or (is_due and caller.service_is_up):
+                await caller.check()
+            elif is_due:  # a service that hangs would hold up the request, and each health check, for the whole timeout
+                caller.check_in_background()
         except Denied:
             self._by_key.pop(caller.digest, None)
             self._latest = None

@@ -50,6 +50,11 @@ class Engines:
         await asyncio.shield(self._list_soon(addresses))
         return self._models
 
+    def have_answered(self, addresses: Sequence[str]) -> bool:
+        """Return whether any has answered the last call for its models. It does not wait for one that hangs."""
+        self._list_soon(addresses)
+        return bool(self._models)
+
     async def find(self, name: str, addresses: Sequence[str]) -> dict[str, Model]:
         """Return the model of this name on each engine that has it. Only a name that is new waits for the engines."""
         listing = self._list_soon(addresses)

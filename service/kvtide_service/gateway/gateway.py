@@ -52,7 +52,8 @@ class Gateway:
         caller = await self.callers.anyone()
         if caller and not caller.description.hosted:
             await self._tokenizer(caller.description)
-            await self.models(caller)  # it can do without the service, but not without an engine
+            if not self.engines.have_answered(caller.description.engines):
+                await self.models(caller)  # it can do without the service, but not without an engine
             return
         try:
             await self._keyless.wait_ready(timeout=0)

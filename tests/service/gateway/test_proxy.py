@@ -8,9 +8,12 @@ import pytest
 from aiohttp import web
 from benchmarks.free_server import CONTEXT
 
+from grpc import StatusCode
+
 from kvtide.core.protocol.connector import Load
 from kvtide_service import Client
-from kvtide_service.gateway import engines, routing
+from kvtide_service.client.errors import error_for
+from kvtide_service.gateway import callers, engines, routing
 from kvtide_service.gateway.demand import REFUSED_FIELDS
 from serving import until
 
@@ -263,3 +266,34 @@ def test_the_engine_judges_a_prompt_or_an_answer_that_may_not_fit_its_pool_or_th
     ask(max_tokens=CONTEXT)
     ask(prompt=[1] * (CONTEXT + 1))
     assert len(calls(served)) == 3
+
+
+def test_health_does_not_wait_for_an_engine_that_hangs(front, monkeypatch):
+    until(front.healthy)
+    monkeypatch.setattr(engines, "LIST_S", 0)
+    monkeypatch.setattr(engines.Engines, "_list", lambda *_: asyncio.sleep(3600))
+    assert front.healthy()
+
+
+def test_while_the_service_is_down_no_request_waits_for_it_and_a_key_that_it_then_denies_is_refused(
+    front, ask, monkeypatch
+):
+    async def describe(kv, timeout):
+        while not codes:
+            await asyncio.sleep(0.01)
+        raise error_for(codes.pop(), "no")
+
+    def is_refused():
+        try:
+            ask()
+        except openai.AuthenticationError:
+            return True
+
+    ask()
+    codes = [StatusCode.DEADLINE_EXCEEDED]
+    monkeypatch.setattr(callers, "RECHECK_S", 0)
+    monkeypatch.setattr(callers.AsyncClient, "describe", describe)
+    assert ask() and ask() and front.healthy()
+    assert front.metric("requests_without_lease_total", reason="service_down") == 2
+    codes += [StatusCode.UNAUTHENTICATED] * 2
+    until(is_refused)
