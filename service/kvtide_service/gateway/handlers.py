@@ -12,7 +12,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from kvtide_service.gateway import hosted
 from kvtide_service.gateway.callers import Caller
-from kvtide_service.gateway.errors import ApiError, as_api_error
+from kvtide_service.gateway.errors import ApiError, as_api_error, headers_for
 from kvtide_service.gateway.gateway import Gateway, unknown_model
 from kvtide_service.gateway.observe import Outcome
 from kvtide_service.gateway.proxy import EVENT_STREAM, Answer, forward
@@ -63,6 +63,7 @@ class Handlers:
                 if answer.rest is None:
                     outcome.status = answer.status
                     outcome.cause = "the engine has answered so"
+                    headers |= headers_for(answer.status)
                     return web.Response(status=answer.status, body=answer.first, headers=headers)
                 stream = web.StreamResponse(status=answer.status, headers=headers | STREAM_HEADERS)
                 with suppress(_HungUp):

@@ -12,6 +12,7 @@ log = logging.getLogger(__name__)
 
 HUNG_UP = 499  # nginx's status for a client that has gone before its answer's end
 STATUSES = 200, 400, 401, 404, 408, 413, 429, HUNG_UP, 500, 502, 503, 504
+MAX_CAUSE_CHARS = 500  # it may quote a name from the body, which can be of any length
 WhyNoLease = Literal["service_down", "other_engine"]
 
 
@@ -85,4 +86,4 @@ class Observer:
         if usual:
             log.info("request ended", extra=fields(**facts))
         else:
-            self._warnings.warn("request failed", **facts, cause=outcome.cause)
+            self._warnings.warn("request failed", **facts, cause=outcome.cause[:MAX_CAUSE_CHARS])

@@ -178,6 +178,17 @@ def test_an_engines_refusal_is_passed_on_and_not_tried_again(served, ask):
     assert len(calls(served)) == 1
 
 
+def test_an_engines_own_overload_has_retry_after(served, ask):
+    async def is_full(request):
+        return web.json_response({"error": {"message": "the queue is full"}}, status=429)
+
+    for engine in served.engines:
+        engine.answer = is_full
+    with pytest.raises(openai.RateLimitError) as refusal:
+        ask()
+    assert refusal.value.response.headers["Retry-After"] == "1"
+
+
 def test_a_stream_that_breaks_ends_in_an_error(served, front, ask):
     async def dies(request):
         await (response := web.StreamResponse(headers={"Content-Type": "text/event-stream"})).prepare(request)
