@@ -9,7 +9,7 @@ import pytest
 from gateway.bodies import CHATS, HELLO, TEMPLATES, TOOL_HISTORY, TOOLS, call, parts, say
 from kvtide_service.gateway.errors import ApiError
 from kvtide_service.gateway.prompts import Prompts
-from kvtide_service.gateway.request import CHAT, COMPLETIONS
+from kvtide_service.gateway.request import CHAT, COMPLETIONS, RESPONSES
 from tiny_tokenizers import prose, save_chat_tokenizer
 
 
@@ -51,6 +51,11 @@ def test_a_template_gets_tool_calls_with_parsed_arguments_and_the_body_stays_as_
 
 def test_the_last_message_can_be_continued(prompts):
     assert text_of(prompts, **CHATS[6]) == "user\nHello\nassistant\nHi, "
+
+
+def test_a_request_for_a_response_may_ask_for_truncation(prompts):
+    (tokens,) = prompts.tokenize(RESPONSES, {"input": "tide " * 5000, "truncation": "auto"}, "ann")
+    assert len(tokens) == 1000
 
 
 def test_a_request_for_a_response_has_the_tokens_of_the_same_chat(folder):

@@ -71,6 +71,11 @@ class Caller:
     def is_trusted(self) -> bool:
         return bool(self.verified_s) and time.monotonic() - self.verified_s < LATELY_S
 
+    @property
+    def goes_on_alone(self) -> bool:
+        """Whether its requests go to the engines without the service."""
+        return self.is_trusted and not (self.service_is_up or self.description.hosted)
+
     def remember_salt(self, own_salt: str | None, lease_salt: str) -> None:
         if own_salt:
             self._lease_salts[own_salt] = lease_salt
@@ -125,10 +130,10 @@ class Callers:
     async def _check_if_due(self, caller: Caller) -> Caller:
         is_due = time.monotonic() - caller.checked_s >= RECHECK_S
         try:
-            if not caller.is_trusted or (is_due and caller.service_is_up):
-                await caller.check()
-            elif is_due:  # a service that hangs would hold up the request, and each health check, for the whole timeout
+            if is_due and caller.goes_on_alone:  # a service that hangs would hold up each request for the whole timeout
                 caller.check_in_background()
+            elif is_due or not caller.is_trusted:
+                await caller.check()
         except Denied:
             self._by_key.pop(caller.digest, None)
             self._latest = None

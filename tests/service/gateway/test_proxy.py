@@ -7,7 +7,6 @@ import openai
 import pytest
 from aiohttp import web
 from benchmarks.free_server import CONTEXT
-
 from grpc import StatusCode
 
 from kvtide.core.protocol.connector import Load
@@ -149,8 +148,8 @@ def test_a_request_leaves_an_engine_that_has_stalled_unless_it_has_had_a_byte(se
         await asyncio.Future()
 
     monkeypatch.setattr(routing, "RENEWALS_PER_TERM", 200)
-    monkeypatch.setattr(routing, "STALLED_S", 0.3)
     begun = ask(stream=True, max_tokens=12, pause_ms=100)
+    monkeypatch.setattr(routing, "STALLED_S", 0.3)
     for engine in served.engines:
         engine.answer = hangs_once
         monkeypatch.setattr(engine, "load", Load.of([(1, 0, 1, 1, 0, 0)], 0, 0, steps=0, paused=False))
