@@ -116,9 +116,9 @@ class Timings:
         self._decode_s *= DECAY
         self._requests = DECAY * self._requests + 1
         self._prompt_tokens = DECAY * self._prompt_tokens + len(entry.request.tokens)
-        work = entry.generated * len(entry.request.tokens)
-        self._work = DECAY * self._work + work
-        self._work_squares = DECAY * self._work_squares + work**2
         if entry.generated:
+            work = entry.generated * len(entry.request.tokens)
+            self._work = DECAY * self._work + work
+            self._work_squares = DECAY * self._work_squares + work**2
             self._run_s = DECAY * self._run_s + run_s
             self._generated = DECAY * self._generated + entry.generated
