@@ -281,3 +281,9 @@ def test_the_wait_limit_survives_a_long_run_of_requests_that_generate_nothing():
     for _ in range(60_000):
         timings.ended(unused, fleet.clock.now_s)
     assert 0 < timings.queue_s(10) < 2 * before_s
+
+
+def test_sessions_are_not_deferred_if_nothing_is_cached_for_them():
+    cluster = Cluster(CONFIG, World(COST))
+    Replay(cluster, Workload(TURNS[:96], agents=8, reuse=False, session_hints=True)).run()
+    assert not cluster.coordinator.counters["deferred"]

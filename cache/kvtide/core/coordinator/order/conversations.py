@@ -107,7 +107,7 @@ class Conversations:
         self._growth_blocks *= DECAY
         conversation.turns += 1
         conversation.ended_s = now_s
-        if conversation.session:
+        if conversation.session and keys:
             conversation.names = [(tenant, conversation.session)]
         elif len(keys) > conversation.base_blocks:  # or any request with its system prompt would be taken for it
             conversation.names = [keys[-1], keys[max(conversation.base_blocks, len(keys) - len(keys) // TAIL - 2)]]
