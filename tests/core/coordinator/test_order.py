@@ -287,3 +287,15 @@ def test_sessions_are_not_deferred_if_nothing_is_cached_for_them():
     cluster = Cluster(CONFIG, World(COST))
     Replay(cluster, Workload(TURNS[:96], agents=8, reuse=False, session_hints=True)).run()
     assert not cluster.coordinator.counters["deferred"]
+
+
+def test_one_miss_at_light_load_takes_little_from_the_caches_size():
+    fleet = Fleet()
+    fleet.agents(1)
+    fleet.run(10)
+    members = fleet.model.order._members
+    (member,) = members
+    members.found(member, 0)
+    fleet.agents(16)
+    fleet.run(2)
+    assert 0.8 * 62_000 < members.capacity_blocks * 256 < 62_000

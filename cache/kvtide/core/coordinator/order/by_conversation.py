@@ -167,14 +167,13 @@ class ConversationOrder(ArrivalOrder):
     def _review(self) -> None:
         members, now_s = self._members, self._now_s
         self._conversations.refit()
+        members.measure(self._cluster, self._ranks)
         members.growth_blocks = self._conversations.growth_blocks
         while members.idle and now_s - (oldest := next(iter(members.idle))).ended_s > self._conversations.late_s:
             members.leave(oldest)
         self._prefetcher.poll(now_s, self._queue.offerable)
         first = self._queue.new_entries(1)
         is_backed_up = bool(first) and now_s - first[0].arrival_s > self._timings.miss_s
-        if is_backed_up or self._queue.deferred:
-            members.measure(self._cluster, self._ranks)
         self._is_short = bool(self._queue.deferred) or (is_backed_up and members.is_full)
         self._stalls.extra_patience_s = PATIENCE * self._timings.miss_s if self._is_short else 0.0
         if not self._is_short:
