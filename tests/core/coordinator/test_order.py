@@ -299,3 +299,13 @@ def test_one_miss_at_light_load_takes_little_from_the_caches_size():
     fleet.agents(16)
     fleet.run(2)
     assert 0.8 * 62_000 < members.capacity_blocks * 256 < 62_000
+
+
+def test_idle_sessions_far_beyond_the_cache_are_not_kept_in_the_working_set():
+    fleet = Fleet()
+    fleet.turn(fleet.prompt(), 600, session="slow")
+    fleet.run(610)
+    for session in range(60):
+        fleet.submit(fleet.prompt(), session=str(session))
+        fleet.run(3)
+    assert 7 < len(fleet.model.order._members.idle) < 40

@@ -169,8 +169,7 @@ class ConversationOrder(ArrivalOrder):
         self._conversations.refit()
         members.measure(self._cluster, self._ranks)
         members.growth_blocks = self._conversations.growth_blocks
-        while members.idle and now_s - (oldest := next(iter(members.idle))).ended_s > self._conversations.late_s:
-            members.leave(oldest)
+        members.expire(now_s - self._conversations.late_s)
         self._prefetcher.poll(now_s, self._queue.offerable)
         first = self._queue.new_entries(1)
         is_backed_up = bool(first) and now_s - first[0].arrival_s > self._timings.miss_s

@@ -19,6 +19,7 @@ SEVERAL = 4  # turns
 KEEP = 4  # the eviction bonus of the members' blocks, in requests for each member
 LOSS = 1 / 8  # a member that misses more than this share of what it had shows that the working set is too large
 CUT = 0.25  # of the missed blocks, by which the capacity then goes below the working set's size
+OVERFULL = 4  # times the cache, beyond which idle members have long been evicted, and their keys only take memory
 RECOVERY = 1 / 32  # by which it rises again while each member has a turn
 
 
@@ -84,6 +85,15 @@ class WorkingSet:
         tenant, priority = conversation.scope.tenant, conversation.priority
         lower = [one for one in self if one.priority < priority and one.scope.tenant == tenant]
         return bool(lower) and self._fits_without(conversation, lower)
+
+    def expire(self, idle_since_s: float) -> None:
+        """Take out the members that have been idle since before this time, or that are far too many for the cache."""
+        while self.idle:
+            oldest = next(iter(self.idle))
+            idle_blocks = self.count.blocks * len(self.idle) / len(self.count.conversations)
+            if oldest.ended_s >= idle_since_s and idle_blocks <= OVERFULL * self._most_blocks:
+                return
+            self.leave(oldest)
 
     def make_room(self, conversation: Conversation, idle_since_s: float) -> bool:
         """Make it fit by taking out members that have been idle since before this time. Returns whether it does."""
