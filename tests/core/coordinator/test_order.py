@@ -9,7 +9,7 @@ import pytest
 from kvtide.core.config import RankConfig, pool_bytes_for
 from kvtide.core.coordinator.outputs import Ended
 from kvtide.core.coordinator.request_state import RequestState
-from kvtide.core.protocol.epochs import Scope
+from kvtide.core.protocol.epochs import BY_MODEL, Scope
 from kvtide.core.protocol.request import new_request
 from kvtide.layout.groups import Group, Layout
 from kvtide.sim.cluster import Cluster, ClusterConfig
@@ -309,3 +309,15 @@ def test_idle_sessions_far_beyond_the_cache_are_not_kept_in_the_working_set():
         fleet.submit(fleet.prompt(), session=str(session))
         fleet.run(3)
     assert 7 < len(fleet.model.order._members.idle) < 40
+
+
+def test_a_turn_that_waits_through_an_invalidation_keeps_its_conversation():
+    fleet = crowded()
+    order, waiting = fleet.model.order, [entry for _, entry in fleet.model.queue]
+    conversations, capacity_blocks = [order._open[entry] for entry in waiting], order._members.capacity_blocks
+    turns = [conversation.turns for conversation in conversations]
+    fleet.cluster.coordinator.cache_ops.invalidate(Scope(""), BY_MODEL, fleet.clock.now_s)
+    fleet.run(20)
+    assert order._members.capacity_blocks >= capacity_blocks
+    fleet.run(200)
+    assert all(conversation.turns > before + 1 for conversation, before in zip(conversations, turns, strict=True))

@@ -105,6 +105,10 @@ class ConversationOrder(ArrivalOrder):
         self._timings.started(entry, rank, now_s - self._released_s.pop(entry, entry.arrival_s))
         self._cold.pop(entry, None)
         conversation.rank = rank
+        if entry.request.keys[-1:] != conversation.keys[-1:]:  # after an invalidation, or on a rank with other weights
+            conversation.expected_blocks = 0
+            if entry.scope == conversation.scope:
+                conversation.keys = entry.request.keys
         hit_blocks = max(entry.hit.tokens, entry.hit.best_tokens) // self._footprint.block_size
         if self._is_short or entry.timing.queued_s > self._timings.miss_s:
             self._members.found(conversation, hit_blocks)
