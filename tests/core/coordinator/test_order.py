@@ -321,3 +321,12 @@ def test_a_turn_that_waits_through_an_invalidation_keeps_its_conversation():
     assert order._members.capacity_blocks >= capacity_blocks
     fleet.run(200)
     assert all(conversation.turns > before + 1 for conversation, before in zip(conversations, turns, strict=True))
+
+
+def test_priorities_hold_behind_another_tenants_backlog_of_higher_ones():
+    fleet = crowded(weights=(("first", 1.0), ("second", 1.0)))
+    for _ in range(80):
+        fleet.submit(fleet.prompt(), "second", priority=2)
+    urgent = fleet.submit(fleet.prompt(), "first", priority=1)
+    fleet.run(1)
+    assert not urgent.scheduling.deferred

@@ -1,5 +1,6 @@
 """`--order conversation`: a request is deferred while its KV would evict that of conversations under way."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 from itertools import islice
@@ -184,10 +185,12 @@ class ConversationOrder(ArrivalOrder):
         self._defer_cold()
         for entry in self._limits.due(self._queue.deferred_entries(), now_s):
             self._release(entry)
-        least_priority = min((member.priority for member in members), default=0)
-        for entry in sorted(self._queue.deferred_entries(), key=lambda entry: -entry.priority)[:SCAN_DEPTH]:
-            if entry.priority > least_priority and members.outranks(self._open[entry]):
-                self._release(entry)
+        least_priorities = members.least_priorities()
+        for tenant, items in list(self._queue.deferred.items()):
+            higher = [entry for _, entry in items if entry.priority > least_priorities.get(tenant, math.inf)]
+            for entry in sorted(higher, key=lambda entry: -entry.priority)[:SCAN_DEPTH]:
+                if members.outranks(self._open[entry]):
+                    self._release(entry)
         while (owed := self._first_deferred()) and self._is_owed_room(self._open[owed]):
             self._release(owed)
         self._backfill()

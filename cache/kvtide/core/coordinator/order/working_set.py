@@ -80,6 +80,10 @@ class WorkingSet:
         share_blocks = self._shares[tenant] * self.capacity_blocks / (1 + GROWTH)
         return len(self._shares) > 1 and (not blocks or blocks + self.count.own_blocks(conversation) <= share_blocks)
 
+    def least_priorities(self) -> dict[str, int]:
+        """Return the lowest priority among each tenant's members."""
+        return {one.scope.tenant: one.priority for one in sorted(self, key=lambda one: -one.priority)}
+
     def outranks(self, conversation: Conversation) -> bool:
         """Whether it would fit in place of its tenant's members of a lower priority."""
         tenant, priority = conversation.scope.tenant, conversation.priority
