@@ -330,3 +330,12 @@ def test_priorities_hold_behind_another_tenants_backlog_of_higher_ones():
     urgent = fleet.submit(fleet.prompt(), "first", priority=1)
     fleet.run(1)
     assert not urgent.scheduling.deferred
+
+
+def test_a_tenant_within_its_share_is_not_swapped_out_for_one_whose_requests_cannot_wait():
+    fleet = Fleet(weights=(("first", 1.0), ("second", 1.0)))
+    fleet.agents(2, tenant="first")
+    fleet.agents(16, tenant="second", priority=1_000)
+    fleet.run(100)
+    turns_in_set = [one.turns_in_set for one in fleet.model.order._members if one.scope.tenant == "first"]
+    assert len(turns_in_set) == 2 and min(turns_in_set) > 8

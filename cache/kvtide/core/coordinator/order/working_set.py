@@ -1,9 +1,9 @@
 """The working set: the conversations whose KV is meant to be in the cache, and the room that they leave."""
 
 import math
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
-from itertools import takewhile
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import accumulate, takewhile
 
 from kvtide.core.coordinator.cluster import Cluster, RanksByLoad
 from kvtide.core.coordinator.order.block_count import BlockCount
@@ -110,16 +110,21 @@ class WorkingSet:
     def swap_out(self, can_wait: Callable[[RequestState], bool]) -> list[Conversation]:
         """Take members out until the rest fit, and return them. None goes before it has had a turn.
 
-        They are of the tenant that is furthest over its share, and of its lowest priority. Of those that have had
-        several turns, the first has had the most turns for the blocks that it would have to compute again.
+        They are of the tenant that is furthest over its share, and never of one that is within it. They have its lowest
+        priority. Of those with several turns, the first has had the most for the blocks that it would compute again.
         """
         victims: list[Conversation] = []
         if self.count.blocks > self.capacity_blocks:
             able = [one for one in self if one.turns_in_set and (not one.entry or can_wait(one.entry))]
             able.sort(key=lambda one: (one.priority, -min(SEVERAL, one.turns_in_set), one.blocks / one.turns_in_set))
-            while able and self.count.blocks > self.capacity_blocks:
-                victims.append(victim := max(able, key=lambda one: self.use_of_share(one.scope.tenant)))
-                able.remove(victim)
+            by_tenant = defaultdict[str, deque[Conversation]](deque)
+            for one in able:
+                by_tenant[one.scope.tenant].append(one)
+            while self.count.blocks > self.capacity_blocks and any(by_tenant.values()):
+                tenant = max(filter(by_tenant.get, by_tenant), key=self.use_of_share)
+                if self.use_of_share(tenant) <= self.capacity_blocks:
+                    break
+                victims.append(victim := by_tenant[tenant].popleft())
                 victim.swapped_out = True
                 self.leave(victim, give_up=True)
         return victims
@@ -187,5 +192,6 @@ class WorkingSet:
             if (member.turns or member.may_return) and (member.kept_clock is None or member.kept_clock < stale):
                 self.keep(member)
 
-    def _fits_without(self, conversation: Conversation, members: list[Conversation]) -> bool:
-        return self.count.own_blocks(conversation) <= self.room_blocks + sum(map(self.count.own_blocks, members))
+    def _fits_without(self, conversation: Conversation, members: Iterable[Conversation]) -> bool:
+        lacking = self.count.own_blocks(conversation) - self.room_blocks
+        return any(freed >= lacking for freed in accumulate(map(self.count.own_blocks, members), initial=0))
