@@ -17,6 +17,7 @@ THINK_SAMPLES = 256
 DECAY = 1 - 1 / 128  # of the counts of turns, for each that ends
 PRIOR = 16  # later turns, that are taken to have been like the first turns
 LIKELY = 0.4  # the share of turns that another must have followed. Those that are still to come count as not
+REFILLS = 2  # unused room costs about half: nothing while a rank prefills, or once a smaller turn has taken it
 LATE = 0.95  # a conversation that has been idle for longer than this quantile of think times is taken to have ended
 LATE_MARGIN = 1.25
 LEAST_LATE_S = 1.0
@@ -148,14 +149,14 @@ class Conversations:
         """Return for how long after a turn a conversation is about to return.
 
         Until then, the recomputing that its KV is likely to save outweighs leaving as much of a pool unused.
-        `refill_s`, the time to prefill a whole pool, is the rate of exchange between the two.
+        `refill_s`, the time to prefill a whole pool, converts the one into the other.
         """
         thinks_s = self._sorted_s
         if not len(thinks_s):
             return 0.0
         share = self._return_share(later=True) / len(thinks_s)
         returned = share * np.arange(1, len(thinks_s) + 1)
-        gain_s = returned * refill_s - share * thinks_s.cumsum() - (1 - returned) * thinks_s
+        gain_s = returned * REFILLS * refill_s - share * thinks_s.cumsum() - (1 - returned) * thinks_s
         return thinks_s.item(gain_s.argmax()) if gain_s.max() > 0 else 0.0
 
     def _is_likely_to_return(self, conversation: Conversation) -> bool:

@@ -7,7 +7,7 @@ from kvtide.core.coordinator.cluster import RanksByLoad
 from kvtide.core.coordinator.order.timings import Timings
 from kvtide.core.coordinator.request_state import RequestState
 
-LIMIT = 3.3  # times what the request would have waited in arrival order, with nothing cached
+LIMIT = 3.2  # times what the request would have waited in arrival order, with nothing cached
 SPACING = 2.0  # between releases that are due together, in times for a request with nothing cached
 
 
