@@ -98,6 +98,7 @@ class Callers:
         self._needs_keys = False
         self._new_keys = asyncio.Semaphore(MAX_NEW_KEYS)
         self._settings = settings
+        self._is_loopback = is_loopback(settings.listen)
         self._by_key: dict[bytes, Caller] = {}  # by digest, so that the time of a look-up says nothing about a key
 
     async def authenticate(self, authorization: str) -> Caller:
@@ -163,7 +164,7 @@ class Callers:
                 await caller.kv.close()
 
     def _check_exposure(self, caller: Caller) -> None:
-        if not (caller.description.tenant or is_loopback(self._settings.listen)):
+        if not (caller.description.tenant or self._is_loopback):
             raise ApiError(503, OPEN_TO_ALL)
 
 
