@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, ValidatorFunctionWrapHandler, WrapValidat
 from typing_extensions import TypedDict  # pydantic takes the one in typing only from Python 3.12
 
 from kvtide_service.gateway.errors import bad_field
-from kvtide_service.gateway.fields import parse
+from kvtide_service.gateway.fields import Items, parse
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
@@ -66,21 +66,21 @@ class Tool(BaseModel):
 
 class Message(TypedDict):
     role: str
-    content: NotRequired[Annotated[list[Part], WrapValidator(_content)]]  # or a text, or None
+    content: NotRequired[Annotated[Items[Part], WrapValidator(_content)]]  # or a text, or None
     name: NotRequired[str | None]
     refusal: NotRequired[str | None]
     reasoning: NotRequired[str | None]
     reasoning_content: NotRequired[str | None]
-    tool_calls: NotRequired[list[ToolCall] | None]
+    tool_calls: NotRequired[Items[ToolCall] | None]
     tool_call_id: NotRequired[str | None]
 
 
 class Chat(BaseModel):
     """The fields of a chat request that decide its text."""
 
-    messages: list[Message] = Field(min_length=1)
-    tools: list[Tool] | None = None
-    documents: list[dict[str, str]] | None = None
+    messages: Items[Message] = Field(min_length=1)
+    tools: Items[Tool] | None = None
+    documents: Items[Annotated[dict[str, str], Field(fail_fast=True)]] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     reasoning_effort: str | None = None

@@ -1,13 +1,16 @@
 """Checking a request's body against a model of its fields."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from kvtide_service.gateway.errors import bad_field
 
 Fields = TypeVar("Fields", bound=BaseModel)
+Item = TypeVar("Item")
+# A list whose check ends at the first bad item. An error for each would take hundreds of times the body's size.
+Items = Annotated[list[Item], Field(fail_fast=True)]
 
 
 def parse(model: type[Fields], body: Mapping[str, Any]) -> Fields:

@@ -5,13 +5,13 @@ from typing import Any
 
 from pydantic import BaseModel, field_validator
 
-from kvtide_service.gateway.fields import parse
+from kvtide_service.gateway.fields import Items, parse
 
 
 class Item(BaseModel):
     type: str = "message"
     role: str = "user"
-    content: str | list[dict[str, Any]] | None = None
+    content: str | Items[dict[str, Any]] | None = None
     call_id: str = ""
     name: str = ""
     arguments: Any = None
@@ -19,9 +19,9 @@ class Item(BaseModel):
 
 
 class Response(BaseModel):
-    input: list[Item]
+    input: Items[Item]
     instructions: str = ""
-    tools: list[dict[str, Any]] = []
+    tools: Items[dict[str, Any]] = []
     reasoning: dict[str, Any] = {}
 
     @field_validator("input", mode="before")

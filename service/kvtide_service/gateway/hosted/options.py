@@ -7,9 +7,10 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, Field
 
 from kvtide.core.batch import MAX_TOP_LOGPROBS
+from kvtide.core.protocol.request import MAX_STOP_TOKENS
 from kvtide_service.gateway.chat import TEXT_KEYS, Chat, ChatTemplate, Message
 from kvtide_service.gateway.errors import ApiError, bad_field
-from kvtide_service.gateway.fields import parse
+from kvtide_service.gateway.fields import Items, parse
 from kvtide_service.gateway.prompts import Tokenizing
 from kvtide_service.gateway.request import CHAT, REQUEST_FIELDS
 from kvtide_service.limits import MAX_NAME_BYTES
@@ -60,8 +61,8 @@ class Options(BaseModel, strict=True):
     top_p: float = Field(1, gt=0, le=1)
     top_k: int = Field(0, ge=-1, lt=1 << 63)
     seed: int | None = None
-    stop: Annotated[list[Stop], BeforeValidator(_listed)] = Field([], max_length=MAX_STOPS)
-    stop_token_ids: list[Annotated[int, Field(ge=0, lt=1 << 32)]] = []
+    stop: Annotated[Items[Stop], BeforeValidator(_listed)] = Field([], max_length=MAX_STOPS)
+    stop_token_ids: Items[Annotated[int, Field(ge=0, lt=1 << 32)]] = Field([], max_length=MAX_STOP_TOKENS)
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
