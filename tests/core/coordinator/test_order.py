@@ -339,3 +339,11 @@ def test_a_tenant_within_its_share_is_not_swapped_out_for_one_whose_requests_can
     fleet.run(100)
     turns_in_set = [one.turns_in_set for one in fleet.model.order._members if one.scope.tenant == "first"]
     assert len(turns_in_set) == 2 and min(turns_in_set) > 8
+
+
+def test_agents_of_a_windowed_model_are_not_deferred_while_their_windows_fit():
+    layout = replace(LAYOUT, groups=(*LAYOUT.groups, Group("window", (1, 2, 3, 4, 5), 8, 128, window=512)))
+    rank = RankConfig(layout, pool_bytes_for(layout, 26_000), max_prefill_tokens=2048)
+    cluster = Cluster(replace(CONFIG, rank=rank, host_bytes=layout.bytes_for(36_000)), World(COST))
+    result = Replay(cluster, Workload(agent_turns(30, 8, 10_000, 3, 1.0), agents=20)).run()
+    assert result.hit_rate > 0.68 and not cluster.coordinator.counters["deferred"]

@@ -10,8 +10,8 @@ from kvtide.core.coordinator.order.block_count import BlockCount
 from kvtide.core.coordinator.order.conversations import Conversation
 from kvtide.core.coordinator.order.keeper import BlockKeeper
 from kvtide.core.coordinator.request_state import RequestState
+from kvtide.core.pages.footprint import Footprint
 from kvtide.core.pages.keys import Key, common_blocks
-from kvtide.layout.groups import Layout
 
 FILL = 0.93  # of the cache. The rest is free for copies, or holds a second copy of what is being onboarded
 GROWTH = 0.07  # of the size of the returning conversations, that is left for them to grow into
@@ -26,12 +26,12 @@ RECOVERY = 1 / 32  # by which it rises again while each member has a turn
 class WorkingSet:
     """A member has a request that is running or may be offered, or it is between turns and expected back."""
 
-    def __init__(self, layout: Layout, shares: Mapping[str, float], keeper: BlockKeeper) -> None:
-        self.count = BlockCount(layout)
+    def __init__(self, footprint: Footprint, shares: Mapping[str, float], keeper: BlockKeeper) -> None:
+        self.count = BlockCount(footprint.layout)
         self.idle: OrderedDict[Conversation, None] = OrderedDict()  # the members between turns, longest idle first
         self.pool_blocks = 0
         self.growth_blocks = 0.0  # that a member is expected to add
-        self._layout = layout
+        self._footprint = footprint
         self._shares = shares
         self._keeper = keeper
         self._least_blocks = self._memory_blocks = 0.0
@@ -131,10 +131,12 @@ class WorkingSet:
 
     def measure(self, cluster: Cluster, ranks: RanksByLoad) -> None:
         """A disk has a copy of all that is in memory. So has the host tier, of all that a connector's engine has."""
-        memory = cluster.cache_blocks(self._layout, ranks.all.values())
-        host = cluster.cache_blocks(self._layout, [])
-        disk = sum(node.state.disk.total for node in cluster.nodes.values()) // self._layout.cached_block_bytes
-        self.pool_blocks = memory - host
+        block_bytes, nodes = self._block_bytes(), cluster.nodes.values()
+        self.pool_blocks = sum(rank.state.device.total for rank in ranks.all.values()) // block_bytes
+        packed = cluster.cache_blocks(self._footprint.layout, [])
+        host = max(packed, sum(node.state.host.total // block_bytes for node in nodes))
+        disk = sum(node.state.disk.total for node in nodes) // block_bytes
+        memory = self.pool_blocks + host
         if ranks.largest and not ranks.largest.is_hosted:
             memory = max(self.pool_blocks, host)
         self._least_blocks = max(self.pool_blocks, memory / 2)
@@ -191,6 +193,12 @@ class WorkingSet:
         for member in self:
             if (member.turns or member.may_return) and (member.kept_clock is None or member.kept_clock < stale):
                 self.keep(member)
+
+    def _block_bytes(self) -> int:
+        """Return what a block of an average member takes. Of a window or a state, its next turn needs only the end."""
+        most = self._footprint.layout.cached_block_bytes
+        blocks = max(1, self.count.blocks // max(1, len(self.count.conversations)))
+        return min(most, int(self._footprint.bytes_for(blocks)) // blocks)
 
     def _fits_without(self, conversation: Conversation, members: Iterable[Conversation]) -> bool:
         lacking = self.count.own_blocks(conversation) - self.room_blocks
