@@ -347,3 +347,14 @@ def test_agents_of_a_windowed_model_are_not_deferred_while_their_windows_fit():
     cluster = Cluster(replace(CONFIG, rank=rank, host_bytes=layout.bytes_for(36_000)), World(COST))
     result = Replay(cluster, Workload(agent_turns(30, 8, 10_000, 3, 1.0), agents=20)).run()
     assert result.hit_rate > 0.68 and not cluster.coordinator.counters["deferred"]
+
+
+def test_subagents_of_one_session_are_conversations_of_their_own():
+    fleet = Fleet()
+    fleet.agents(3, session="shared")
+    fleet.run(20)
+    order = fleet.model.order
+    before = {one: one.keys[0] for one in order._members}
+    for _ in range(10):
+        fleet.run(0.5)
+        assert {one: one.keys[0] for one in order._members} == before and len(before) == 3

@@ -52,8 +52,9 @@ class Conversation:
 
 
 class Conversations:
-    """A request continues the idle conversation of its session, or else the one whose last prompt it repeats.
+    """A request continues the idle conversation whose last prompt it repeats, or else the latest of its session.
 
+    A session may have several, as when an agent has subagents.
     Keys and sessions are both of one tenant, so a request never continues another tenant's conversation.
     """
 
@@ -75,10 +76,10 @@ class Conversations:
         return found if found and salt in (None, found.scope.salt) else None
 
     def continued_by(self, entry: RequestState) -> Conversation | None:
-        if entry.session:
+        found = next(filter(None, map(self._by_name.get, reversed(entry.request.keys))), None)
+        if entry.session and not (found and found.session == entry.session):
             return self.of_session(entry.scope.tenant, entry.session, entry.scope.salt)
-        found = next(filter(self._by_name.__contains__, reversed(entry.request.keys)), None)
-        return self._by_name[found] if found else None
+        return found
 
     def begin_turn(self, entry: RequestState, conversation: Conversation | None) -> Conversation:
         if conversation is None:
@@ -108,11 +109,11 @@ class Conversations:
         self._growth_blocks *= DECAY
         conversation.turns += 1
         conversation.ended_s = now_s
-        if conversation.session and keys:
-            conversation.names = [(tenant, conversation.session)]
-        elif len(keys) > conversation.base_blocks:  # or any request with its system prompt would be taken for it
+        if len(keys) > conversation.base_blocks:  # or any request with its system prompt would be taken for it
             conversation.names = [keys[-1], keys[max(conversation.base_blocks, len(keys) - len(keys) // TAIL - 2)]]
-        else:
+        if conversation.session and keys:
+            conversation.names.append((tenant, conversation.session))
+        if not conversation.names:
             return False
         for name in conversation.names:
             self._by_name[name] = conversation
