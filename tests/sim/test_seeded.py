@@ -25,7 +25,7 @@ def test_every_promise_holds_under_every_kind_of_fault():
     exercised |= {"engine_errors", "failed_requests", "killed_ranks", "shifted_kv_lost", "preemptions"}
     exercised |= {"beside_endless_streams", "beside_leases", "beside_a_lost_rank", "after_a_large_cap"}
     exercised |= {"leases", "connector_hits", "engine_fault_paused", "engine_fault_host", "engine_fault_update"}
-    exercised |= {"engine_preemptions", "connector_holds", "deferred", "swapped_conversations"}
+    exercised |= {"engine_preemptions", "connector_holds", "deferred", "demotions"}
     assert exercised | {"refusals", "shifts", "ended_cancelled", "ended_deadline", "refused"} <= set(seen)
 
 

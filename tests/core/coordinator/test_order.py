@@ -154,7 +154,7 @@ def test_conversations_that_never_end_take_turns_and_several_at_a_time():
     fleet.run(240)
     turns = np.unique([entry.request.tokens[0] for entry in fleet.ended], return_counts=True)[1]
     assert len(turns) == 16 and turns.min() > turns.mean() / 3
-    assert len(fleet.ended) > 4 * fleet.cluster.coordinator.counters["swapped_conversations"] > 0
+    assert len(fleet.ended) > 4 * fleet.cluster.coordinator.counters["demotions"] > 0
 
 
 def test_status_says_why_a_request_is_deferred():
@@ -332,7 +332,7 @@ def test_priorities_hold_behind_another_tenants_backlog_of_higher_ones():
     assert not urgent.scheduling.deferred
 
 
-def test_a_tenant_within_its_share_is_not_swapped_out_for_one_whose_requests_cannot_wait():
+def test_a_tenant_within_its_share_is_not_demoted_for_one_whose_requests_cannot_wait():
     fleet = Fleet(weights=(("first", 1.0), ("second", 1.0)))
     fleet.agents(2, tenant="first")
     fleet.agents(16, tenant="second", priority=1_000)

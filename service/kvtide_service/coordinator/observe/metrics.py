@@ -75,7 +75,7 @@ class StateCollector(Collector):
             ),
             ("migrations_total", "Sequences resumed on another rank.", core.counters["migrations"]),
             ("deferred_total", "Requests deferred for conversations under way.", core.counters["deferred"]),
-            ("swaps_total", "Conversations that gave up their room to others.", core.counters["swapped_conversations"]),
+            ("demotions_total", "Conversations that gave up their room to others.", core.counters["demotions"]),
         ):
             yield _metric(name, text, [({}, value)])
         failed = Counter(fault.part for fault in runtime.current_faults())

@@ -31,7 +31,7 @@ class ConversationOrder(ArrivalOrder):
     """Only the working set's requests are offered. Nothing is deferred until the queue backs up and that set is full.
 
     A deferred request is released when it fits, when a rank would stand idle, when its priority or its tenant's share
-    calls for that, or when it has waited for its limit. If the set is then too large, others are swapped out.
+    calls for that, or when it has waited for its limit. If the set is then too large, others are demoted.
     """
 
     _footprint: Footprint
@@ -83,7 +83,7 @@ class ConversationOrder(ArrivalOrder):
         self._prefetcher.forget(conversation)
         if conversation in members:
             members.turn_began(conversation, earlier_keys)
-        elif entry.request.generated or (not conversation.swapped_out and self._is_cached(entry)):
+        elif entry.request.generated or (not conversation.demoted and self._is_cached(entry)):
             members.join(conversation)
         elif not self._queue.deferred:
             members.join(conversation)
@@ -194,8 +194,8 @@ class ConversationOrder(ArrivalOrder):
         while (owed := self._first_deferred()) and self._is_owed_room(self._open[owed]):
             self._release(owed)
         self._backfill()
-        for victim in members.swap_out(self._can_wait):
-            self._counters["swapped_conversations"] += 1
+        for victim in members.demote(self._can_wait):
+            self._counters["demotions"] += 1
             if victim.entry:
                 self._defer(victim.entry)
         members.keep_all()
@@ -226,7 +226,7 @@ class ConversationOrder(ArrivalOrder):
 
     def _backfill(self) -> None:
         """Release a later request that a rank has room for, if the first is too large for that."""
-        if not (self._queue.offerable or self._released_s):
+        if not self._queue.offerable and all(entry.pause for entry in self._released_s):
             for _, entry in islice(self._queue, SCAN_DEPTH):
                 if self._could_start(self._open[entry]) and self._members.fits(self._open[entry]):
                     self._release(entry)

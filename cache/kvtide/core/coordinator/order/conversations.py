@@ -41,7 +41,7 @@ class Conversation:
     ended_s: float = 0.0  # when the last did
     think_s: float | None = None  # between its last two turns
     turns_in_set: int = 0  # since it last joined the working set
-    swapped_out: bool = False  # it has been taken out of the working set to make room, and has not joined it since
+    demoted: bool = False  # it has been taken out of the working set to make room, and has not joined it since
     kept_clock: int | None = None  # the eviction clock when its blocks were last kept, if they are
     expected_blocks: int = 0  # that its open turn should hit, if it has been in the working set since the last
     names: list[Key | tuple[str, str]] = field(default_factory=list)  # by which its next turn finds it

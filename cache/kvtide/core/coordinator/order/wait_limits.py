@@ -43,7 +43,7 @@ class WaitLimits:
         """Return those of the deferred requests that must be released now.
 
         That is as late as possible, since a conversation that ends makes room for free. But those that are due at
-        about the same time are spread out, or each would be swapped out again after one turn.
+        about the same time are spread out, or each would be demoted again after one turn.
         """
         limits = sorted((self.due_s(entry, self._ahead[entry]), entry.handle, entry) for entry in entries)
         spacing_s = SPACING * self._timings.miss_s / max(1, len(self._ranks))

@@ -107,7 +107,7 @@ class WorkingSet:
                 self.leave(late.pop(0))
         return self.fits(conversation)
 
-    def swap_out(self, can_wait: Callable[[RequestState], bool]) -> list[Conversation]:
+    def demote(self, can_wait: Callable[[RequestState], bool]) -> list[Conversation]:
         """Take members out until the rest fit, and return them. None goes before it has had a turn.
 
         They are of the tenant that is furthest over its share, and never of one that is within it. They have its lowest
@@ -125,7 +125,7 @@ class WorkingSet:
                 if self.use_of_share(tenant) <= self.capacity_blocks:
                     break
                 victims.append(victim := by_tenant[tenant].popleft())
-                victim.swapped_out = True
+                victim.demoted = True
                 self.leave(victim, give_up=True)
         return victims
 
@@ -154,7 +154,7 @@ class WorkingSet:
 
     def join(self, conversation: Conversation) -> None:
         conversation.turns_in_set = 0
-        conversation.swapped_out = False
+        conversation.demoted = False
         conversation.expected_blocks = 0
         self.count.put(conversation)
 
