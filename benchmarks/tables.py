@@ -1,6 +1,8 @@
 """The command line and the output of a benchmark that has several tables."""
 
 import os
+import signal
+import sys
 
 
 def arguments_for(parser, tables, full, toy):
@@ -11,7 +13,14 @@ def arguments_for(parser, tables, full, toy):
     if unknown := set(arguments.tables) - tables.keys():
         parser.error(f"there is no table {min(unknown)!r}. The tables are {', '.join(tables)}.")
     vars(arguments).update(toy if arguments.toy else full, tables=arguments.tables or list(tables))
+    signal.signal(signal.SIGTERM, _unwind)
     return arguments
+
+
+def _unwind(number, _):
+    """Exit through every `with`, so that the benchmark stops its servers. `timeout` sends the signal twice."""
+    signal.signal(number, signal.SIG_IGN)
+    sys.exit(128 + number)
 
 
 def print_table(name, rows):
