@@ -1,9 +1,10 @@
 #!/bin/bash
 # Install a peer's official wheel into .venv-PEER, on a CPU build of torch and without its GPU packages.
 #
-#     benchmarks/peers/install.sh vllm|sglang
+#     benchmarks/peers/install.sh vllm|sglang|routed
 #
-# A newer version goes into .venv-PEER/newest, for PYTHONPATH to lay over that one.
+# A newer version goes into .venv-PEER/newest, for PYTHONPATH to lay over that one. `routed` is vllm-router,
+# and LMCache in .venv-routed/lmcache, to lay over .venv-vllm.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
@@ -11,11 +12,19 @@ peer=${1:-}
 case $peer in
 vllm) version=0.33.0 newest=(vllm==0.36.0) ;;
 sglang) version=0.5.23 newest=(sglang==1.0.1 'meteorjson<4') ;;
-*) echo "the peer is '$peer'. Name vllm or sglang." >&2; exit 2 ;;
+routed) ;;
+*) echo "the peer is '$peer'. Name vllm, sglang or routed." >&2; exit 2 ;;
 esac
 
 python3 -m venv ".venv-$peer"
 install() { ".venv-$peer/bin/pip" install --quiet --no-compile --no-warn-conflicts "$@"; }
+if [ "$peer" = routed ]; then
+    install vllm-router==0.2.0
+    install --no-deps --upgrade --target .venv-routed/lmcache lmcache==0.5.7.post1 aiofile aiofiles caio nvtx \
+        opentelemetry-exporter-prometheus redis sortedcontainers
+    exit
+fi
+
 install --constraint constraints.txt torch
 install --no-deps "$peer==$version"
 install --no-deps --upgrade --target ".venv-$peer/newest" "${newest[@]}"

@@ -1,0 +1,211 @@
+"""Agents whose contexts outgrow the cache, on real servers. They give no session hints.
+
+python benchmarks/agents_served.py [hosted] [engines] [--ways NAME ...] [--seed N] [--router-flags FLAGS] [--toy]
+
+`hosted` has one hosted rank, called by gRPC. `engines` has two vLLMs from .venv-vllm, called by HTTP. Its peers need
+`benchmarks/peers/install.sh routed`. Every way has the same pools, the same host memory in all, and new processes.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, suppress
+from functools import partial
+from unittest.mock import patch
+
+import aiohttp
+import numpy as np
+from agent_load import CONTEXT_TOKENS, conversations, prompt_tokens, run_agents
+from burst import take_trace
+from connector import small_model
+from peers.vllm_server import ENVIRONMENT, HERE, VLLM, Server, call, free_port
+from tables import arguments_for, print_table
+
+from kvtide_service import AsyncClient, Client
+from service import serving
+
+BLOCK, ENGINES = 16, 2
+TOKEN_BYTES = 2 * 2 * 128 * 4  # K and V, of the small model's two layers, in fp32
+ROUTED = HERE.parents[1] / ".venv-routed"
+ROUTER_FLAGS = "--cache-threshold 0.7 --balance-abs-threshold 16"
+ORDERS = {"kvtide": (), "arrival": ("--order", "arrival", "--eviction", "lru")}
+HEADINGS = "way", "computed prompt tokens", "of those sent", "over the least possible", "steps", "turns/s"
+HEADINGS += "first token: median, s", "p99, s", "load average"
+START_S = 200
+
+
+def row(name, workload, run, computed, steps):
+    sent, least = prompt_tokens(workload)
+    waits_s = (f"{wait_s:.2f}" for wait_s in np.percentile(run.first_tokens_s, [50, 99]))
+    counts = f"{computed:,}", f"{computed / sent:.1%}", f"{computed / least:.2f}x", f"{steps:,}"
+    return name, *counts, f"{len(run.first_tokens_s) / run.seconds:.1f}", *waits_s, f"{os.getloadavg()[0]:.1f}"
+
+
+async def through_grpc(address, workload, agents):
+    async def stream(prompt, count):
+        async for event in kv.stream(prompt, count, ignore_eos=True):
+            yield event.tokens
+
+    async with AsyncClient(address) as kv:
+        return await run_agents(workload, agents, stream)
+
+
+def hosted(arguments, model, words):
+    yield HEADINGS
+    workload = conversations(arguments.conversations, arguments.turns, list(words), arguments.seed)
+    flags = "--model", model, "--dtype", "fp32", "--ranks", 1, "--block-size", BLOCK, "--max-seq-len", CONTEXT_TOKENS
+    flags += "--device-tokens", ENGINES * arguments.pool_tokens, "--host-size", arguments.host_tokens * TOKEN_BYTES
+    for name in filter(ORDERS.__contains__, arguments.ways):
+        with serving(*flags, *ORDERS[name]) as address, Client(address) as kv:
+            kv.wait_ready(START_S)
+            run = asyncio.run(through_grpc(address, workload, arguments.agents))
+            counters = kv.status().ranks[0].counters
+        yield row(name, workload, run, counters["prefill_tokens"], counters["steps"])
+
+
+async def through_http(address, workload, agents, words):
+    """Prompts are text, since the router matches that. A bias makes every answer repeat one word."""
+    word = min(words)
+
+    async def stream(prompt, count):
+        body = {"model": "model", "prompt": "".join(map(words.get, prompt)), "max_tokens": count, "stream": True}
+        body |= {"temperature": 0, "logit_bias": {word: 100}}
+        async with http.post(f"{address}/v1/completions", json=body) as response:
+            async for line in response.content:
+                if line.startswith(b"data: {"):
+                    yield [word] * json.loads(line[6:])["choices"][0]["text"].count(words[word])
+
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), raise_for_status=True) as http:
+        return await run_agents(workload, agents, stream)
+
+
+def start(stack, *command):
+    options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "env": os.environ | ENVIRONMENT}
+    process = stack.enter_context(subprocess.Popen(list(map(str, command)), **options))
+    stack.callback(process.kill)
+
+
+def wait_for(url, body=None):
+    give_up_s = time.monotonic() + START_S
+    while time.monotonic() < give_up_s:
+        with suppress(OSError), call(url, body):
+            return
+        time.sleep(0.2)
+    sys.exit(f"{url} has not answered within {START_S} s")
+
+
+def start_engines(stack, arguments, model, socket=None, connector=None, options=None):
+    flags = "--num-gpu-blocks-override", str(arguments.pool_tokens // BLOCK + 1), "--served-model-name", "model"
+    flags += "--worker-extension-cls", "vllm_counted.Tracing"
+    if connector:
+        config = {"kv_role": "kv_both", "kv_connector_extra_config": options | arguments.peer_options}
+        flags += "--kv-transfer-config", json.dumps(connector | config)
+    servers = [stack.enter_context(Server(socket, *flags, model=model)) for _ in range(ENGINES)]
+    return [server.wait_ready() for server in servers]
+
+
+def start_router(stack, arguments, servers):
+    port = free_port()
+    flags = "--worker-urls", *(server.address for server in servers), "--policy", "cache_aware", "--log-level", "error"
+    flags += "--host", "127.0.0.1", "--port", port, "--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()
+    start(stack, ROUTED / "bin/vllm-router", *flags, *shlex.split(arguments.router_flags))
+    return f"http://127.0.0.1:{port}"
+
+
+def with_kvtide(order, stack, arguments, model):
+    socket, gateway = f"kvtide-benchmark-{time.time_ns()}", f"127.0.0.1:{free_port()}"
+    flags = "--engine", "none", "--socket", socket, "--host-size", arguments.host_tokens * TOKEN_BYTES
+    kv = stack.enter_context(Client(stack.enter_context(serving(*flags, "--gateway-listen", gateway, *order))))
+    servers = start_engines(stack, arguments, model, socket)
+    while sum(rank.up for rank in kv.status().ranks) < ENGINES:
+        time.sleep(0.1)
+    return f"http://{gateway}", servers
+
+
+def with_offloading(stack, arguments, model):
+    """Each engine has its half of the host memory, and offloads answers too."""
+    options = {"cpu_bytes_to_use": arguments.host_tokens * TOKEN_BYTES // ENGINES, "offload_prompt_only": False}
+    options |= {"spec_name": "Spec", "spec_module_path": "vllm_offloading_on_cpu"}
+    options |= {"eviction_policy": arguments.peer_eviction}
+    servers = start_engines(stack, arguments, model, connector={"kv_connector": "OffloadingConnector"}, options=options)
+    return start_router(stack, arguments, servers), servers
+
+
+def with_lmcache(stack, arguments, model):
+    """The engines share one server. It stores answers too, and fills 97% of its memory, not the default 80%."""
+    port, http_port = free_port(), free_port()
+    flags = "--host", "127.0.0.1", "--port", port, "--http-port", http_port, "--disable-observability"
+    flags += "--l1-size-gb", arguments.host_tokens * TOKEN_BYTES / 2**30, "--no-l1-use-lazy", "--chunk-size", BLOCK
+    flags += "--eviction-policy", arguments.peer_eviction.upper(), "--supported-transfer-mode", "auto"
+    flags += "--eviction-trigger-watermark", 0.97, "--eviction-ratio", 0.03
+    path = os.pathsep.join(filter(None, (str(ROUTED / "lmcache"), os.environ.get("PYTHONPATH"))))
+    stack.enter_context(patch.dict(os.environ, PYTHONPATH=path, LMCACHE_TRACK_USAGE="false"))
+    start(stack, VLLM.with_name("python"), HERE / "lmcache_on_cpu.py", "server", *flags)
+    options = {"lmcache.mp.host": "tcp://127.0.0.1", "lmcache.mp.port": port, "lmcache.mp.save_decode_cache": True}
+    connector = {"kv_connector": "LMCacheMPConnector", "kv_connector_module_path": "lmcache_on_cpu"}
+    servers = start_engines(stack, arguments, model, connector=connector, options=options)
+    return start_router(stack, arguments, servers), servers
+
+
+WAYS = {name: partial(with_kvtide, order) for name, order in ORDERS.items()}
+WAYS |= {"offloading": with_offloading, "lmcache": with_lmcache}
+
+
+def measure(name, address, servers, arguments, words):
+    """The workers count all that they run, so what is recomputed after a preemption counts too."""
+    workload = conversations(arguments.conversations, arguments.turns, list(words), arguments.seed)
+    wait_for(f"{address}/v1/completions", {"model": "model", "prompt": "Warm", "max_tokens": 1})
+    for server in servers:
+        take_trace(server)
+        server.generate([1], 1)  # after any call of a worker, kvtide's connector takes the digest of its weights
+    run = asyncio.run(through_http(address, workload, arguments.agents, words))
+    steps = [step for server in servers for step in take_trace(server)[1:]]
+    decoded = sum(turn.answer_tokens - 1 for turns in workload for turn in turns)
+    return row(name, workload, run, sum(tokens for step in steps for *_, tokens in step) - decoded, len(steps))
+
+
+def engines(arguments, model, words):
+    yield HEADINGS
+    for name in arguments.ways:
+        with ExitStack() as stack:
+            yield measure(name, *WAYS[name](stack, arguments, model), arguments, words)
+
+
+def words_of(model):
+    """By token, the words that are one token wherever they stand."""
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(f"{model}/tokenizer.json")
+    words = {token: tokenizer.decode([token]) for token in range(1000, 9000)}
+    plain = {token: word for token, word in words.items() if re.fullmatch(" [a-z]+", word)}
+    return {token: word for token, word in plain.items() if tokenizer.encode(word).ids == [token]}
+
+
+TABLES = {"hosted": hosted, "engines": engines}
+FULL = {"agents": 32, "conversations": 48, "turns": 20, "pool_tokens": 3520, "host_tokens": 16_384}
+TOY = {"agents": 16, "conversations": 16, "turns": 10, "pool_tokens": 2048, "host_tokens": 6144}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
+    parser.add_argument("--seed", type=int, default=0, help="of the conversations")
+    parser.add_argument("--router-flags", default=ROUTER_FLAGS, help="by default %(default)s")
+    parser.add_argument("--peer-eviction", choices=("lru", "arc"), default="lru")
+    parser.add_argument("--peer-options", type=json.loads, default={}, help="JSON, for a peer's connector")
+    arguments = arguments_for(parser, TABLES, FULL, TOY)
+    with tempfile.TemporaryDirectory() as folder:
+        words = words_of(small_model(folder))
+        for name in arguments.tables:
+            print_table(name, TABLES[name](arguments, folder, words))
+
+
+if __name__ == "__main__":
+    main()
