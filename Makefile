@@ -99,7 +99,7 @@ test-hosted: smollm2 .venv-vllm/installed
 	$(WITH_V2):$(CURDIR)/.venv-vllm/newest $(HOSTED_TESTS) tests/vllm_engine $(SLOW_UNDER_V2)
 
 test-servers: smollm2 .venv-vllm/installed
-	$(ENGINE_TESTS) $(BIN)/pytest -m engines tests/connectors tests/test_benchmarks.py
+	$(ENGINE_TESTS) $(BIN)/pytest -m engines tests/connectors tests/test_benchmarks.py tests/service/api/test_agents.py
 
 test-vllm test-sglang: test-%: install .venv-%/installed
 	$(ENGINE_TESTS) .venv-$*/bin/pytest tests/connectors/test_$**.py

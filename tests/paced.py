@@ -1,18 +1,21 @@
 """The checking engine at a real engine's pace, for `--engine paced:load`. On its own it outruns any arrivals."""
 
 import time
+from functools import partial
 from types import SimpleNamespace
 
 from kvtide_service.actors.hosting import load_engine
 
-STEP_S = 0.015
 
-
-def load(model, dtype, device):
+def _load(seconds_of, model, dtype, device):
     def build(pool):
         hosted = load_engine("checking", model, dtype, device)(pool)
         return hosted._replace(
-            engine=SimpleNamespace(forward=lambda batch: time.sleep(STEP_S) or hosted.engine.forward(batch))
+            engine=SimpleNamespace(forward=lambda batch: time.sleep(seconds_of(batch)) or hosted.engine.forward(batch))
         )
 
     return build
+
+
+load = partial(_load, lambda batch: 0.015)
+load_for_prefills = partial(_load, lambda batch: 50e-6 * batch.counts.sum())
