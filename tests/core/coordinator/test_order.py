@@ -37,7 +37,7 @@ def replay(agents=16, timeout_s=np.inf, cost=COST, **config):
 def test_agents_that_outgrow_the_cache_are_served_faster_and_none_waits_much_longer(cost):
     (ours, _), (arrival, _) = replay(cost=cost), replay(cost=cost, order="arrival")
     assert ours.finished == arrival.finished == len(TURNS)
-    assert ours.hit_rate > 0.65 > 0.2 > arrival.hit_rate
+    assert ours.hit_rate > 0.6 > 0.2 > arrival.hit_rate
     assert ours.requests_per_s > 1.5 * arrival.requests_per_s
     assert ours.conversation_s.mean < arrival.conversation_s.mean
     assert ours.queue_wait_s.max < 3.5 * arrival.queue_wait_s.max

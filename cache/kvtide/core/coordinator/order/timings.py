@@ -52,13 +52,14 @@ class Timings:
         # Decaying sums. The first two fit time to tokens by least squares, so that long prefills decide the rate.
         self._prefill_products = self._prefill_squares = 0.0
         self._decode_s = 0.0  # weighted by the share of the pool that was held
+        self._plain_s = self._plain_steps = 0.0  # of the steps that have only decoded
         self._requests = self._prompt_tokens = 0.0
         self._run_s = self._generated = 0.0
         self._work = self._work_squares = 0.0  # of each request's length times its answer's
 
     @property
     def prefill_token_s(self) -> float:
-        return self._prefill_products / self._prefill_squares if self._prefill_squares else 0.0
+        return max(0.0, self._prefill_products) / self._prefill_squares if self._prefill_squares else 0.0
 
     @property
     def miss_s(self) -> float:
@@ -91,8 +92,13 @@ class Timings:
         stretch = self._prefilling[rank.index]
         elapsed_s = max(0.0, now_s - stretch.reported_s)
         stretch.reported_s = now_s
+        steps = max(0, _steps(rank.state) - _steps(previous))
+        held_share = previous.device.held / max(1, previous.device.total)
         if previous.prefill_tokens > 0:
-            stretch.seconds += elapsed_s
+            # These steps would have taken their time without the prompts too, and they decode for other requests.
+            steps_s = steps * self._plain_s / max(1.0, self._plain_steps)
+            self._decode_s += steps_s * held_share
+            stretch.seconds += elapsed_s - steps_s
             if rank.state.prefill_tokens * NEARLY_DONE <= stretch.tokens:
                 left = max(0, rank.state.prefill_tokens)
                 self._prefill_products += stretch.seconds * (stretch.tokens - left)
@@ -100,7 +106,9 @@ class Timings:
                 stretch.seconds = 0.0
                 stretch.tokens = left
         elif previous.running:
-            self._decode_s += elapsed_s * previous.device.held / previous.device.total
+            self._decode_s += elapsed_s * held_share
+            self._plain_s += elapsed_s
+            self._plain_steps += steps
 
     def started(self, entry: RequestState, rank: RankView, delay_s: float) -> None:
         """`delay_s` is the time for which it has waited without being deferred."""
@@ -114,6 +122,8 @@ class Timings:
         self._prefill_products *= DECAY
         self._prefill_squares *= DECAY
         self._decode_s *= DECAY
+        self._plain_s *= DECAY
+        self._plain_steps *= DECAY
         self._requests = DECAY * self._requests + 1
         self._prompt_tokens = DECAY * self._prompt_tokens + len(entry.request.tokens)
         if entry.generated:
@@ -122,3 +132,7 @@ class Timings:
             self._work_squares = DECAY * self._work_squares + work**2
             self._run_s = DECAY * self._run_s + run_s
             self._generated = DECAY * self._generated + entry.generated
+
+
+def _steps(state: RankState) -> int:
+    return state.counters.get("steps", 0) if state.counters else 0
