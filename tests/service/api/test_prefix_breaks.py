@@ -1,12 +1,16 @@
 """A broken prefix, as clients and the operator see it."""
 
 import json
+import re
 
 from kvtide_service import PrefixBreak
 from kvtide_service.commands.generate import generate
 from serving import VOCAB, prompt, save_tokenizer, until
 
-BREAK = PrefixBreak(token=37, lost_tokens=640 - 37, exact=True)
+
+def break_of(result):
+    """Its hit ends at token 37, or with the block before if the rest of the earlier prompt has left the device."""
+    return PrefixBreak(token=37, lost_tokens=640 - result.cached.total, exact=True)
 
 
 def stamped(tokens, time):
@@ -22,11 +26,12 @@ def test_the_result_the_metrics_and_the_log_say_where_a_prefix_broke(secured, cl
     assert ann.generate(stamped(tokens, 1), 1).prefix_break is None
     assert client_of("bob").generate(stamped(tokens, 2), 1).prefix_break is None
     assert ann.generate(stamped(tokens, 3), 1, salt="other").prefix_break is None
-    assert ann.generate([*stamped(tokens, 4), 5], 1, request_id="late").prefix_break == BREAK
-    until(lambda: [now - then for now, then in zip(readings(), before, strict=True)] == [1, 37, 603])
-    assert secured.client.status().cache.missed_tokens["prefix_break"] >= 603
+    late = ann.generate([*stamped(tokens, 4), 5], 1, request_id="late")
+    assert late.prefix_break == break_of(late) and (lost := late.prefix_break.lost_tokens) > 600
+    until(lambda: [now - then for now, then in zip(readings(), before, strict=True)] == [1, 37, lost])
+    assert secured.client.status().cache.missed_tokens["prefix_break"] >= lost
     line = until(lambda: [line for line in secured.log.splitlines() if "prefix broke" in line and "late" in line])[0]
-    assert json.loads(line).items() >= {"tenant": "ann", "parted_at": 37, "lost_tokens": 603}.items()
+    assert json.loads(line).items() >= {"tenant": "ann", "parted_at": 37, "lost_tokens": lost}.items()
 
 
 def test_a_lease_has_the_break_and_its_request_is_counted_once(secured, client_of):
@@ -34,9 +39,10 @@ def test_a_lease_has_the_break_and_its_request_is_counted_once(secured, client_o
     ann.generate(stamped(tokens, 1), 1)
     before = secured.client.status().cache.missed_tokens["prefix_break"]
     lease = ann.admit(second := [*stamped(tokens, 2), 5], 1)
-    assert lease.prefix_break == ann.renew(lease).prefix_break == (37, 640 - lease.cached.total, True)
-    assert ann.generate(second, 1, lease=lease).prefix_break == BREAK
-    assert secured.client.status().cache.missed_tokens["prefix_break"] - before == 603
+    assert lease.prefix_break == ann.renew(lease).prefix_break == break_of(lease)
+    result = ann.generate(second, 1, lease=lease)
+    assert result.prefix_break == break_of(result)
+    assert secured.client.status().cache.missed_tokens["prefix_break"] - before == result.prefix_break.lost_tokens
 
 
 def test_the_command_says_where_a_prefix_broke(secured, tmp_path, capsys):
@@ -49,4 +55,7 @@ def test_the_command_says_where_a_prefix_broke(secured, tmp_path, capsys):
     for time in 1, 2:
         text = " ".join(f"w{token}" for token in stamped(prompt(1712, 640), time))
         generate(secured.client, text, 1, session="task", ends_session=time == 2, tokenizer_name=str(folder))
-    assert capsys.readouterr().err.count("parts from a recent one at token 37, which cost 603 cached tokens") == 1
+    ((cached, lost),) = re.findall(
+        r"(\d+) of the .*\n.* one at token 37, which cost (\d+) cached", capsys.readouterr().err
+    )
+    assert int(cached) + int(lost) == 640

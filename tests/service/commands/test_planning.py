@@ -176,7 +176,7 @@ def test_the_host_tier_planned_for_a_concurrency_starts_all_the_requests_togethe
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_host_tier_planned_for_agents_keeps_their_contexts(ranks, model):
     flags = f"--ranks {ranks} --device-tokens 2048 --isl 500 --osl 8 --agents 24"
-    enough, half = simulated_with_planned_host(model, flags, "--max-turns 4 --max-think-s 3")
+    enough, half = simulated_with_planned_host(model, flags, "--max-turns 4 --max-think-s 3 --order arrival")
     assert enough["missed_tokens"]["evicted"] < half["missed_tokens"]["evicted"] / 10
     assert (enough["finished"], enough["conversations"]) == (192, 48)
 

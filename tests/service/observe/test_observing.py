@@ -41,7 +41,7 @@ def test_status_and_the_metrics_say_whether_the_cache_pays_off(secured, command)
     cache = secured.client.status().cache
     assert cache.eviction == "learned" and cache.hit_tokens["device"] >= hit > 0
     assert secured.metric("estimated_hit_ratio", size="1") == cache.hit_rate > 0
-    assert re.search(r"never seen\n.*% at 2x", command("status").stdout)
+    assert re.search(r"never seen.*\n.*% at 2x", command("status").stdout)
 
 
 def test_metrics_count_what_happened(secured):
