@@ -27,7 +27,8 @@ def test_the_result_the_metrics_and_the_log_say_where_a_prefix_broke(secured, cl
     assert client_of("bob").generate(stamped(tokens, 2), 1).prefix_break is None
     assert ann.generate(stamped(tokens, 3), 1, salt="other").prefix_break is None
     late = ann.generate([*stamped(tokens, 4), 5], 1, request_id="late")
-    assert late.prefix_break == break_of(late) and (lost := late.prefix_break.lost_tokens) > 600
+    lost = break_of(late).lost_tokens
+    assert late.prefix_break == break_of(late) and lost > 600
     until(lambda: [now - then for now, then in zip(readings(), before, strict=True)] == [1, 37, lost])
     assert secured.client.status().cache.missed_tokens["prefix_break"] >= lost
     line = until(lambda: [line for line in secured.log.splitlines() if "prefix broke" in line and "late" in line])[0]
