@@ -101,13 +101,15 @@ def test_blocks_that_accepted_and_rejected_drafts_have_filled_are_hit(dense):
 
 
 def test_an_update_of_a_single_tp_shard_changes_the_keys_of_both(dense, tmp_path):
-    half, prompt = SHAPE["intermediate_size"] // 2, fresh()
+    half = SHAPE["intermediate_size"] // 2
+    updated = [
+        dense.model.changed(tmp_path / str(shard.start), lambda layer, at=shard: layer.mlp.up_proj.weight[at].neg_())
+        for shard in (slice(half, None), slice(half))
+    ]
+    prompts = (fresh() for _ in range(20))  # half of one matrix does not change every answer
+    prompt = next(one for one in prompts if all(new.answer(one) != dense.model.answer(one) for new in updated))
     moves_between_ranks(dense, dense.model, prompt)
-    for shard in slice(half, None), slice(half):
-        new = dense.model.changed(
-            tmp_path / str(shard.start), lambda layer, at=shard: layer.mlp.up_proj.weight[at].neg_()
-        )
-        assert new.answer(prompt) != dense.model.answer(prompt)
+    for new in updated:
         dense.vllm.reload_weights(new.folder)
         moves_between_ranks(dense, new, prompt)
     dense.vllm.reload_weights(dense.model.folder)

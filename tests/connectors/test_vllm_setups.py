@@ -147,6 +147,7 @@ def test_tenants_are_apart_and_keep_their_salts_and_their_cache_through_restarts
         ann, bob = salt_of("ann"), salt_of("bob")
         assert len({ann, bob, salt_of("bob", ann), salt_of("ann", "x" * 256), salt_of("operator")}) == 5
         assert len(salt_of("ann", "x" * 256)) <= 128
+        until(lambda: engine.shards[0].side._client.session)
         stored(served, engine, tokens, cache_salt=ann)
         assert [cached(tenant) for tenant in ("ann", "bob", "operator")] == [ALL, 0, 0]
         with client("bob") as kv:
@@ -159,6 +160,7 @@ def test_tenants_are_apart_and_keep_their_salts_and_their_cache_through_restarts
     with serve("new", "bob", "ann") as served:
         engine = modelless.Engine(model, socket)
         assert (salt_of("ann"), salt_of("bob")) == (ann, bob)
+        until(lambda: engine.shards[0].side._client.session)  # it may have dialled while the tier was being set up
         assert engine.run(tokens, cache_salt=ann) == ALL
         with client("ann") as kv:
             kv.invalidate(salt="")
