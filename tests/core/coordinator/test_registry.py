@@ -361,3 +361,21 @@ def test_a_request_for_a_large_rank_that_is_down_may_be_tried_again():
     fleet.say(1, None)
     kinds = [fleet.model.submit(RequestState(fleet.request(length, 1), 0)).kind for length in (3000, 4000)]
     assert kinds == ["no_ranks", "too_large"]
+
+
+def test_tenants_keep_their_salts_though_one_is_asked_for_before_the_engines_are_back():
+    fleet = Fleet(engines=0)
+    key_states = fleet.core.key_states
+    key_states.secret = b"new"
+    key_states.cache_salt("ann", "")
+    fleet.say(0, hello_of(0)._replace(secret=b"earlier"))
+    assert key_states.secret == b"earlier"
+
+
+def test_a_secret_stays_once_a_rank_may_have_been_sent_a_salt_of_it():
+    fleet = Fleet()
+    key_states = fleet.core.key_states
+    key_states.secret = b"new"
+    key_states.cache_salt("ann", "")
+    fleet.say(1, hello_of(1)._replace(secret=b"earlier"))
+    assert key_states.secret == b"new"

@@ -18,7 +18,7 @@ class KeyStates:
     def __init__(self, epochs: Epochs, nodes: dict[str, NodeView], incarnation: int, secret: bytes) -> None:
         self.begun = False
         self.secret = secret  # signs the leases' salts. Only a service whose engines have connectors has one
-        self._secret_is_new = True  # no salt has been signed with it yet
+        self._secret_is_new = True  # no rank has been sent a salt that is signed with it
         self._epochs = epochs
         self._nodes = nodes
         self._version = incarnation
@@ -48,7 +48,9 @@ class KeyStates:
         return adopted
 
     def cache_salt(self, tenant: str, salt: str) -> str:
-        self._secret_is_new = False
+        """A salt that is signed before any rank has come back can reach no engine, so the secret may still change."""
+        if self._secret_is_new and any(node.ranks for node in self._nodes.values()):
+            self._secret_is_new = False
         return cache_salt(self.secret, tenant, salt)
 
     def claim(self, weights: Key, model_key: Key) -> bool:
