@@ -54,7 +54,7 @@ class Orders(KVConnectorMetadata):  # type: ignore[misc]
 
     lanes: tuple[Lane, ...] = ()  # by kvtide's group. Only set when there is something to copy
     reused: list[int] = field(default_factory=list)  # blocks that are about to be overwritten
-    preempts: bool = False  # so some of those may have KV that is needed again
+    preempts: bool = False  # a request is preempted now, so some of those may have KV that is needed again
     loads: dict[str, list[Block]] = field(default_factory=dict)  # by request
     stores: list[Block] = field(default_factory=list)  # which this step finishes, if none has before
 

@@ -50,7 +50,7 @@ class SchedulerSide:
         self._manager, self._options, self._size = manager, options, self._footprint.block_size
         self._drafts = bool(config.speculative_config and config.speculative_config.method not in ("ngram", "suffix"))
         self._sequences: dict[str, Sequence] = {}
-        self._waiting = 0
+        self._waiting = self._preempted_count = 0
         self._handles = count(time.time_ns())
         self._hooks, self._device = hooks, Device(manager.block_pool, plan, hooks.touch)
         self._orders = Orders()
@@ -185,6 +185,7 @@ class SchedulerSide:
             self._flush()
         self._flushed, self._lookups, self._stepped_s = False, 0, time.monotonic()
         orders, self._orders = self._orders, Orders()
+        orders.preempts = self._preempted_count > 0
         orders.reused, self._device.reused = self._device.reused, []
         # Requests that share a prefix may all have it for storing in one step.
         orders.stores = list({(block.key, block.track): block for block in orders.stores}.values())
@@ -198,6 +199,7 @@ class SchedulerSide:
         sequence.release(self._client)
         sequence.end_hold(self._client)
         self._waiting -= not sequence.began
+        self._preempted_count -= sequence.preempted
         if sequence.announced:
             _, generated, _, exact, *_ = sequence.load()
             could_stop = not exact and request.status.name in ("FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED")
@@ -205,7 +207,8 @@ class SchedulerSide:
             self._reporter.finished(RequestFinished(sequence.handle, generated, could_stop, keys, hints_of(request)))
 
     def _preempted(self, sequence: Sequence) -> None:
-        sequence.preempted = self._orders.preempts = True
+        self._preempted_count += not sequence.preempted
+        sequence.preempted = True
         self._reporter.counters["suspensions"] += 1
         if sequence.shared and sequence.noted:
             prefix = Prefix.whole(sequence.keys[: sequence.noted], self._footprint)
@@ -213,6 +216,7 @@ class SchedulerSide:
 
     def _resumed(self, sequence: Sequence) -> None:
         sequence.preempted = False
+        self._preempted_count -= 1
         sequence.end_hold(self._client)
         self._reporter.counters["recomputed_tokens"] += max(0, sequence.computed - sequence.request.num_computed_tokens)
 

@@ -24,7 +24,7 @@ from kvtide_service.connectors.vllm.messages import Block, Lane, Orders, Progres
 from kvtide_service.connectors.vllm.stacks import stacks_of
 from kvtide_service.net.stream import network_namespace
 
-# For how long a step that preempts a request waits for the stores of the blocks that it is about to overwrite.
+# For how long a step waits for the stores of the blocks that it will overwrite, while a request is preempted.
 PREEMPTION_WAIT_S = 0.25
 
 
