@@ -100,10 +100,11 @@ def test_under_pressure_hosted_vllm_gives_plain_vllms_answers_and_recomputes_not
 
 @pytest.mark.engines
 @pytest.mark.timeout(900)
-def test_through_the_gateway_a_burst_is_preempted_at_little_cost():
-    """The steps depend on how fast the requests arrive, so only the benchmark compares those."""
-    _, gateway, _ = tables("burst.py", "burst")["burst"]
-    assert float(gateway[-2]) > 0 and int(gateway[-1]) <= 2 * 16
+def test_a_burst_is_answered_in_full_by_round_robin_and_through_the_gateway():
+    """Its other figures depend on how fast the requests arrive and the copies end."""
+    *ways, _ = tables("burst.py", "burst")["burst"]
+    assert [row[0] for row in ways] == ["round robin", "gateway"]
+    assert all(float(row[2].replace(",", "")) >= 160 for row in ways)
 
 
 def test_the_agents_benchmark_sets_kvtide_beside_every_other_rule():
