@@ -272,7 +272,7 @@ class ConversationOrder(ArrivalOrder):
         self._limits.released(entry, self._now_s)
         self._released_s[entry] = self._now_s
         self._members.join(conversation := self._open[entry])
-        if conversation.turns or conversation.may_return:
+        if conversation.is_worth_keeping:
             self._members.keep(conversation)
 
 

@@ -50,6 +50,11 @@ class Conversation:
     def has_returned(self) -> bool:
         return self.think_s is not None
 
+    @property
+    def is_worth_keeping(self) -> bool:
+        """Whether it has had a turn or is likely to have another, unlike a request that stands alone."""
+        return self.turns > 0 or self.may_return
+
 
 class Conversations:
     """A request continues the idle conversation whose last prompt it repeats, or else the latest of its session.

@@ -19,8 +19,8 @@ SEVERAL = 4  # turns
 KEEP = 4  # the eviction bonus of the members' blocks, in requests for each member
 LOSS = 1 / 8  # a member that misses more than this share of what it had shows that the working set is too large
 CUT = 0.25  # of the missed blocks, by which the capacity then goes below the working set's size
-OVERFULL = 4  # times the cache, beyond which idle members have long been evicted, and their keys only take memory
 RECOVERY = 1 / 32  # by which it rises again while each member has a turn
+OVERFULL = 4  # times the cache, beyond which idle members have long been evicted, and their keys only take memory
 
 
 class WorkingSet:
@@ -191,7 +191,7 @@ class WorkingSet:
         """Renew each member's bonus when half of it has run out."""
         stale = self._keeper.clock - KEEP * len(self.count.conversations) // 2
         for member in self:
-            if (member.turns or member.may_return) and (member.kept_clock is None or member.kept_clock < stale):
+            if member.is_worth_keeping and (member.kept_clock is None or member.kept_clock < stale):
                 self.keep(member)
 
     def _block_bytes(self) -> int:
