@@ -12,7 +12,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
-from host_tiers import empty, held, host_tier, outcome, put, settled, stage
+from host_tiers import RANK, empty, held, host_tier, outcome, put, settled, stage
 from kvtide.core.host import lower
 from kvtide.core.protocol.host import NO_KEY_STATE, Fetch, KeyState, Put
 from kvtide.core.protocol.rank import Purge
@@ -60,6 +60,16 @@ async def test_pages_come_from_the_own_disk_and_the_rest_from_a_peers_memory_and
         assert held(near, KEYS) == PAGES
         assert near.tier.counters["fetched_bytes"] == 40 * PAGE
         await asyncio.gather(settled(near), settled(far))
+
+
+@run
+async def test_an_invalidation_counts_the_disks_bytes_also_when_a_rank_passes_it_on_first(tmp_path, monkeypatch):
+    async with host_tier(PAGE, SIZE, Disk(tmp_path, 4 * SIZE)) as server:
+        await put(server, PAGES)
+        await settled(server)
+        server.driver.receive(RANK, [Purge(1, 0, 0)])
+        assert (await outcome(server, Purge(2, 0, 0))).disk_bytes == len(PAGES) * PAGE
+        assert (await outcome(server, Purge(3, 0, 0))).disk_bytes == 0
 
 
 @run

@@ -1,6 +1,6 @@
 """Storing to and loading from one tier below the host tier, so that nothing waits for it beyond a deadline."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -33,6 +33,7 @@ class LowerTierManager:
         self._reads: list[Job[Any]] = []  # those that had not ended when the last one began
         self._writes: list[Job[Any]] = []  # likewise, with purges, saves and repairs
         self._save: Job[None] | None = None  # of the latest KeyState
+        self._unreported = Counter[tuple[int, int]]()  # bytes that ranks' purges have freed, by mask and bits
         self._repair = self._submit_write(tier.repair)
         self._logged_failure = ""
         tasks.spawn(self._write_backlog())
@@ -88,12 +89,20 @@ class LowerTierManager:
         self._save = self._submit_write(partial(self._tier.save_key_state, key_state))
         self._tasks.spawn(self._written(self._save))
 
-    async def purge(self, purge: Purge) -> Outcome:
-        """Purge the tier. The outcome also says whether the KeyState that came before the purge has been saved."""
+    async def purge(self, purge: Purge) -> None:
+        """Purge the tier, and keep the count of what that frees for `purge_and_report`."""
+        if freed_bytes := await self._written(self._submit_write(partial(self._tier.purge, purge))):
+            self._unreported[purge.mask, purge.bits] += freed_bytes
+
+    async def purge_and_report(self, purge: Purge) -> Outcome:
+        """Purge the tier for the coordinator. The ranks pass the same purge on, and one of them may have been first.
+
+        The outcome also says whether the KeyState that came before the purge has been saved.
+        """
         save = self._save
-        freed_bytes = await self._written(self._submit_write(partial(self._tier.purge, purge)))
+        await self.purge(purge)
         saved = save is not None and save.done and not isinstance(save.value, Exception)
-        return Outcome(purge.handle, disk_bytes=freed_bytes or 0, recorded=saved)
+        return Outcome(purge.handle, disk_bytes=self._unreported.pop((purge.mask, purge.bits), 0), recorded=saved)
 
     def _read_job(self, pages: Sequence[StoredPage], slots: list[memoryview | None]) -> Job[list[bool]]:
         job = Job(partial(self._tier.read, pages, slots), timeout_s=DEADLINE_S)

@@ -218,7 +218,7 @@ class HostTier:
     async def _purge(self, purge: Purge) -> None:
         """Ranks pass the purge on too, each after its own stores, and that is what frees the arena. Engines do not."""
         host_bytes = self.slots.purge(purge) if self._serves_connectors else 0
-        below = [await lower.purge(purge) for lower in self._lower]
+        below = [await lower.purge_and_report(purge) for lower in self._lower]
         disk_bytes = sum(outcome.disk_bytes for outcome in below)
         recorded = all(outcome.recorded for outcome in below)
         self._outcomes.append(Outcome(purge.handle, host_bytes=host_bytes, disk_bytes=disk_bytes, recorded=recorded))
