@@ -63,7 +63,7 @@ class ArenaIO:
         before these, and are to be evicted after them.
         """
         sizes = [page.size for page in pages]
-        if max(sizes, default=0) > self.slots.geometry.slab_bytes:  # a node with a small budget has small slabs
+        if not sizes or max(sizes) > self.slots.geometry.slab_bytes:  # a node with a small budget has small slabs
             return 0
         order = EvictionBonus().evict_order(self._pool.max_evict_order >> DEPTH_BITS, first, first + len(pages), 0)
         stored = 0

@@ -22,6 +22,8 @@ MAX_WRITES = 1024  # jobs that may queue behind one that is stuck
 
 
 class LowerTierManager:
+    """Writes to a lower tier, and is the `PageSource` for reading from it."""
+
     def __init__(self, tier: LowerTier, arena: ArenaIO, tasks: Tasks) -> None:
         self._tier = tier
         self._arena = arena
@@ -73,17 +75,17 @@ class LowerTierManager:
         self._backlog_keys.update(keys)
         self._backlog_bytes += sum(sizes)
 
-    async def load(self, keys: list[Key], label: int | None) -> None:
-        """Bring those of these pages that the tier has into the host tier, under this label or else their own."""
-        pages = [page if label is None else page._replace(label=label) for page in map(self._tier.find, keys) if page]
-        if not pages or _stuck(self._reads):
-            return
-        try:
-            await self._arena.fill(pages, self._read_job)
-        except TimeoutError as error:
+    async def find(self, keys: list[Key]) -> list[StoredPage]:
+        return [] if _stuck(self._reads) else [page for page in map(self._tier.find, keys) if page]
+
+    def read_job(self, pages: Sequence[StoredPage], slots: list[memoryview | None]) -> Job[list[bool]]:
+        job = Job(partial(self._tier.read, pages, slots), timeout_s=DEADLINE_S)
+        self._reads = [*(read for read in self._reads if not read.done), job]
+        return job
+
+    def load_ended(self, loaded: Sequence[StoredPage], error: OSError | None) -> None:
+        if isinstance(error, TimeoutError):  # the tier itself counts its damaged pages
             self._count_error("read from", error)
-        except OSError:  # the tier counts its damaged pages
-            pass
 
     def save_key_state(self, key_state: KeyState) -> None:
         self._save = self._submit_write(partial(self._tier.save_key_state, key_state))
@@ -103,11 +105,6 @@ class LowerTierManager:
         await self.purge(purge)
         saved = save is not None and save.done and not isinstance(save.value, Exception)
         return Outcome(purge.handle, disk_bytes=self._unreported.pop((purge.mask, purge.bits), 0), recorded=saved)
-
-    def _read_job(self, pages: Sequence[StoredPage], slots: list[memoryview | None]) -> Job[list[bool]]:
-        job = Job(partial(self._tier.read, pages, slots), timeout_s=DEADLINE_S)
-        self._reads = [*(read for read in self._reads if not read.done), job]
-        return job
 
     async def _write_backlog(self) -> None:
         """Write one piece at a time, so that a save or a purge waits for no more than that."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Coroutine, Generator
 from dataclasses import dataclass
+from functools import partial
 from types import coroutine
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
@@ -72,6 +73,10 @@ class Tasks:
     def submit(self, job: Job[T]) -> Job[T]:
         self._jobs.append(job)
         return job
+
+    async def call(self, call: Callable[..., T], *arguments: object) -> T:
+        """Make a blocking call in the background, and wait for it with no deadline."""
+        return await self.submit(Job(partial(call, *arguments))).result()
 
     def log(self, level: Level, text: str) -> None:
         self._logs.append((level, text))

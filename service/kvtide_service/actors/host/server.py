@@ -11,7 +11,7 @@ from pathlib import Path
 from socket import socket
 from typing import Any, NamedTuple
 
-from kvtide.core.host.fetch import FETCH_S
+from kvtide.core.host.peer import FETCH_S
 from kvtide.core.host.tasks import Job, JobLate
 from kvtide.core.host.tier import DRIVER, HostConfig, HostTier, PeerCalled, Rejected, Tick
 from kvtide.core.packing import Packing
