@@ -30,7 +30,7 @@ from kvtide.transfer.background import IssuedCopy
 from kvtide.transfer.cpu import CpuCopier
 from kvtide_service import DeadlineExceeded
 from kvtide_service.connectors import pages
-from kvtide_service.connectors.vllm import KVTideConnector, worker
+from kvtide_service.connectors.vllm import KVTideConnector, scheduler, worker
 from kvtide_service.connectors.vllm.scheduler import MAX_LOOKUPS
 from serving import until
 
@@ -159,13 +159,28 @@ def test_a_preempted_request_is_held_in_the_host_tier_until_it_resumes(served, s
     until(lambda: served.client.status().ranks[0].counters["recomputed_tokens"] == recomputed)
 
 
-def test_a_request_that_is_preempted_while_its_prompt_is_being_stored_loses_none_of_it(served, start, monkeypatch):
+@pytest.fixture
+def slow_stores(monkeypatch):
     async def slow_store(*arguments):
         await asyncio.sleep(0.2)
         return await pages.store(*arguments)
 
     monkeypatch.setattr(worker, "store", slow_store)
     monkeypatch.setattr(worker, "PREEMPTION_WAIT_S", 30)
+    monkeypatch.setattr(scheduler, "PREEMPTION_WAIT_S", 30)
+
+
+def test_a_preempted_request_does_not_go_by_a_look_up_from_before_its_stores_ended(served, start, slow_stores):
+    """The first request preempts the last, and the two others overwrite two of its blocks a few steps later."""
+    engine = start(blocks=17)
+    lengths = 2 * BLOCK, 2 * BLOCK - 4, 2 * BLOCK - 4, 9 * BLOCK + 3
+    requests = [engine.add(fresh(length), 8) for length in lengths]
+    engine.finish()
+    assert requests[-1].num_preemptions
+    assert engine.computed_tokens == sum(lengths) + 4 * 7 + 3  # only its last block, which is not full, is recomputed
+
+
+def test_a_request_that_is_preempted_while_its_prompt_is_being_stored_loses_none_of_it(served, start, slow_stores):
     engine = start(blocks=17)
     requests = [engine.add(fresh(4 * BLOCK), 3) for _ in range(4)]
     engine.finish()

@@ -12,6 +12,10 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 
 from kvtide.core.pages.keys import Key
 
+# For how long the stores of a preempted request are waited for: by a step that would overwrite their blocks, and by
+# the request itself before it resumes.
+PREEMPTION_WAIT_S = 0.25
+
 
 class Stack(NamedTuple):
     """Layers of one of vLLM's groups that lie evenly spaced in a worker's memory, and so make one pool for a mover."""

@@ -28,7 +28,7 @@ from kvtide_service.connectors.vllm.hints import hints_of, session_of
 from kvtide_service.connectors.vllm.hooks import EngineHooks
 from kvtide_service.connectors.vllm.keys import RequestKeys
 from kvtide_service.connectors.vllm.layout import plan_of
-from kvtide_service.connectors.vllm.messages import Block, Orders, Progress, Shard
+from kvtide_service.connectors.vllm.messages import PREEMPTION_WAIT_S, Block, Orders, Progress, Shard
 from kvtide_service.connectors.vllm.reporter import VllmReporter
 from kvtide_service.connectors.vllm.retention import keep_every_window, mark_shared_prefix
 from kvtide_service.connectors.vllm.sequence import Lookup, Sequence
@@ -54,7 +54,9 @@ class SchedulerSide:
         self._handles = count(time.time_ns())
         self._hooks, self._device = hooks, Device(manager.block_pool, plan, hooks.touch)
         self._orders = Orders()
+        self._full_lanes = np.array([plan.tracks[lane.track].kind == "full" for lane in plan.lanes])
         self._flushed, self._lookups = False, 0  # in this step
+        self._resuming = False  # in this step, a preempted request waits for its look-up
         self._stepped_s = 0.0
         self._stats = Counter[str]()  # since vLLM last took them
 
@@ -97,7 +99,15 @@ class SchedulerSide:
 
     def match(self, request: Any, local_tokens: int) -> int | None:
         """The tokens that can be loaded beyond those that vLLM has. None tells it to ask again in the next step."""
-        sequence, first, now_s = self._sequences[request.request_id], local_tokens // self._size, time.monotonic()
+        sequence = self._sequences[request.request_id]
+        if self._resuming and not sequence.began:  # or it would take the room of the preempted request before it
+            return None
+        tokens = self._match(sequence, local_tokens)
+        self._resuming |= sequence.preempted and tokens is None
+        return tokens
+
+    def _match(self, sequence: Sequence, local_tokens: int) -> int | None:
+        request, first, now_s = sequence.request, local_tokens // self._size, time.monotonic()
         if self._hooks.stale:  # another DP rank has yet to take the digest of its experts
             return None
         if not sequence.began:
@@ -109,7 +119,8 @@ class SchedulerSide:
         if not (lookup := sequence.lookup) or lookup.blocks.start > first or now_s > sequence.stale_s:
             if self._lookups >= MAX_LOOKUPS:
                 return None
-            lookup = self._look_up(sequence, first)
+            # What vLLM has kept of a preempted request shrinks while it waits, so one look-up covers all of it.
+            lookup = self._look_up(sequence, 0 if sequence.preempted else first)
         if lookup and not self._flushed:
             self._flush()
             if lookup.asked_s > self._stepped_s:
@@ -119,12 +130,20 @@ class SchedulerSide:
         if self._keys.follow_epochs() or not answered:
             return None
         sequence.stale_s = min(sequence.stale_s, now_s + HOLD_S)  # from its first use, or it might never have one
-        if not (lookup and (hold := lookup.hold.result())):
+        if not lookup:
+            return 0
+        hold = lookup.hold.result()
+        stores_may_be_late = lookup.asked_s < sequence.stored_by_s
+        if not (hold or stores_may_be_late):
             return 0
         present = np.zeros((len(self._plan.lanes), lookup.blocks.stop), np.bool_)
         present[:, :first] = True
-        groups, blocks = np.divmod(hold.indices, max(1, len(lookup.blocks)))
-        present[groups, lookup.blocks.start + blocks] = True
+        if hold:
+            groups, blocks = np.divmod(hold.indices, max(1, len(lookup.blocks)))
+            present[groups, lookup.blocks.start + blocks] = True
+        if stores_may_be_late and not present[self._full_lanes, : sequence.computed // self._size].all():
+            sequence.release(self._client)
+            return None
         hit = self._footprint.longest_hit(present, lookup.blocks.stop * self._size)
         mark_shared_prefix(request, present, hit, self._footprint)
         if self._drafts and hit:  # a drafter's KV at the end of a block depends on the token after it
@@ -184,6 +203,7 @@ class SchedulerSide:
         if not self._flushed:
             self._flush()
         self._flushed, self._lookups, self._stepped_s = False, 0, time.monotonic()
+        self._resuming = False
         orders, self._orders = self._orders, Orders()
         orders.preempts = self._preempted_count > 0
         orders.reused, self._device.reused = self._device.reused, []
@@ -211,6 +231,7 @@ class SchedulerSide:
         sequence.preempted = True
         self._reporter.counters["suspensions"] += 1
         if sequence.shared and sequence.noted:
+            sequence.stored_by_s = time.monotonic() + PREEMPTION_WAIT_S
             prefix = Prefix.whole(sequence.keys[: sequence.noted], self._footprint)
             sequence.hold(self._client, prefix.select(np.ones((len(prefix.keys), sequence.noted), np.bool_)))
 

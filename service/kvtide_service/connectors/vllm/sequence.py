@@ -45,6 +45,7 @@ class Sequence:
     noted: int = 0  # blocks that have been stored, or passed over, since it was last given its pages
     computed: int = 0  # tokens that had KV after its last step
     preempted: bool = False  # and it has had no step since
+    stored_by_s: float = 0.0  # a look-up before this time may have been ahead of its stores
     held_in: Session | None = None  # whose host tier holds its pages meanwhile
     began: bool = False  # it has been given pages, so its root is fixed
     announced: bool = False  # to the coordinator

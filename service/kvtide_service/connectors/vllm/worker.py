@@ -20,12 +20,9 @@ from kvtide_service.connectors.options import Options
 from kvtide_service.connectors.pages import Pages, load, store
 from kvtide_service.connectors.session import Session
 from kvtide_service.connectors.vllm.hooks import hook_worker
-from kvtide_service.connectors.vllm.messages import Block, Lane, Orders, Progress, Shard
+from kvtide_service.connectors.vllm.messages import PREEMPTION_WAIT_S, Block, Lane, Orders, Progress, Shard
 from kvtide_service.connectors.vllm.stacks import stacks_of
 from kvtide_service.net.stream import network_namespace
-
-# For how long a step waits for the stores of the blocks that it will overwrite, while a request is preempted.
-PREEMPTION_WAIT_S = 0.25
 
 
 class WorkerSide:
