@@ -115,6 +115,8 @@ class Dispatcher:
             last = entry
             if entry.scheduling.awaits_key in self._computing or self._fetcher.is_staging(entry, scan.now_s):
                 continue
+            if entry.wait and entry.wait.cause in ("prefix", "staging"):  # that has come, or is no longer awaited
+                entry.waits_for(None, scan.now_s)
             if scan.unplaced >= SCAN_DEPTH:  # only ranks that are too small for those requests stay open
                 scan.max_tokens = largest_tokens = scan.smaller_tokens
                 scan.unplaced = scan.smaller_tokens = 0
@@ -227,7 +229,7 @@ class Dispatcher:
         option = choice.best
         if not self._can_take_offer(option.rank, entry):
             return False
-        if self._awaits_rank(scan, entry, choice) or self._awaits_prefix(entry, option):
+        if self._awaits_rank(scan, entry, choice) or self._awaits_prefix(entry, option, scan.now_s):
             return False
         if self._fetcher.has_sources and self._stage(scan, entry, option.rank, matches):
             scan.unplaced += 1
@@ -245,7 +247,7 @@ class Dispatcher:
         entry.scheduling.offered_as_passed = passed
         # A rank predicts an answer's length from its ticket, so repeated offers must not each draw a new one.
         keeps_ticket = entry.resumes_first or (entry.ticket and passed)
-        entry.offered(rank.index, entry.ticket if keeps_ticket else next(self._tickets), best_tokens)
+        entry.offered(rank.index, entry.ticket if keeps_ticket else next(self._tickets), best_tokens, now_s)
         rank.offered(entry, now_s)
         self._ranks.changed(rank)
         if not (entry.started or entry.lease_ttl_s):
@@ -364,16 +366,16 @@ class Dispatcher:
             if rank.is_hosted and rank.state.grant_bytes and rank.node is choice.best.rank.node:
                 keys = entry.request.keys[: choice.awaited.memory_tokens // self._footprint.block_size]
                 scan.messages.append((rank.index, Offload(entry.handle, keys, copy=True)))
-        entry.waits_for(rank.decline.wait if rank.decline else None)
+        entry.waits_for(rank.decline.wait if rank.decline else None, scan.now_s)
         return scan.now_s - entry.scheduling.awaits_rank_s < PREFIX_WAIT_S
 
-    def _awaits_prefix(self, entry: RequestState, option: Option) -> bool:
+    def _awaits_prefix(self, entry: RequestState, option: Option, now_s: float) -> bool:
         """Whether to wait for a request that is computing much of the same new prefix."""
         if entry.started or entry.lease or entry.lease_ttl_s or not self._computing:
             return False
         entry.scheduling.awaits_key = next(filter(self._computing.__contains__, self._new_keys(entry, option)), None)
         if entry.scheduling.awaits_key:
-            entry.waits_for(WaitReason("prefix"))
+            entry.waits_for(WaitReason("prefix"), now_s)
         return bool(entry.scheduling.awaits_key)
 
     def _new_keys(self, entry: RequestState, option: Option) -> list[Key]:

@@ -36,7 +36,7 @@ class HitStats:
             seen_tokens = access.history.seen_blocks(entry.with_root(root, self._block_size).keys) * self._block_size
             if seen_tokens > access.seen_tokens:
                 access = access._replace(seen_tokens=seen_tokens, invalidated=True)
-        entry.accessed(access)
+        entry.accessed(access, self._block_size)
 
     def started(self, entry: RequestState) -> None:
         """Look for a break in the prefix of a request or a lease, once its hit is known."""
@@ -46,27 +46,17 @@ class HitStats:
 
     def prefilled(self, entry: RequestState) -> None:
         """Count a prompt. Only now is it known that its hit in the host tier has arrived."""
-        hit, prompt_tokens = entry.hit, len(entry.request.tokens)
+        hit, tokens = entry.hit, self.tokens
         if hit.access is None:
             return
-        # The last token is always run, so a block that ends the prompt is no miss that memory could have saved.
-        seen_tokens = min(hit.access.seen_tokens, (prompt_tokens - 1) // self._block_size * self._block_size)
         self._eviction.found(hit.access, max(hit.tokens, hit.best_tokens))
-        self.tokens.update(device=hit.device_tokens, host=hit.host_tokens, disk=hit.disk_tokens)
-        lost = range(0)
+        tokens["device"] += hit.device_tokens
+        tokens["host"] += hit.host_tokens
+        tokens["disk"] += hit.disk_tokens
+        for reason, count in entry.prefilled().items():
+            tokens[reason] += count
         if hit.prefix_break:
-            lost = hit.prefix_break.lost
             self._outbox.notices.append(PrefixBroke(entry))
-        counted = hit.tokens
-        for reason, end in (
-            ("load_failed", hit.failed_tokens),
-            ("elsewhere", hit.best_tokens),
-            ("invalidated" if hit.access.invalidated else "evicted", max(seen_tokens, lost.start)),
-            ("prefix_break", lost.stop),
-            ("never_seen", prompt_tokens),
-        ):
-            self.tokens[reason] += max(0, end - counted)
-            counted = max(counted, end)
 
     def estimates(self) -> dict[float, float]:
         """Return the hit rate so far, had the tiers been so many times their size, from the policy's shadow caches."""

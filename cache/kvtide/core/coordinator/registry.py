@@ -13,6 +13,7 @@ import numpy as np
 from kvtide.core.config import RankConfig
 from kvtide.core.coordinator.cluster import RankView
 from kvtide.core.coordinator.engine_hints import EngineHints
+from kvtide.core.coordinator.engine_runs import EngineRuns
 from kvtide.core.coordinator.external_rank import ExternalRank
 from kvtide.core.coordinator.outputs import LogLine, Message, Outbox, PromptSeen, TiersReset
 from kvtide.core.coordinator.request_state import Hit, RequestState
@@ -55,6 +56,7 @@ class Registry:
     def __init__(self, core: "Coordinator", outbox: Outbox) -> None:
         self.engines: dict[int, Engine] = {}  # by rank
         self.refused: dict[Link, tuple[connector.EngineHello, str]] = {}  # with the cause
+        self.runs = EngineRuns()
         self._core = core
         self._outbox = outbox
         self._hints = EngineHints(core.cache_ops.retention)
@@ -256,6 +258,7 @@ class Registry:
                 self._request_started(engine, event, now_s)
             else:
                 self._request_finished(engine, event, now_s)
+        self.runs.reported(report.load, engine.view.index, now_s)
         engine.rank.engine_report(report, now_s)
         self._rank_report(engine, now_s, report.changes)
 
@@ -277,12 +280,13 @@ class Registry:
         weights = engine.view.model_key or b"", model.adapters.get(event.adapter, b"")
         scope = Scope(core.epochs.tenant_of(request.label), event.salt, event.adapter, *weights)
         entry = engine.requests[request.handle] = RequestState(
-            request, now_s, scope=scope, session=event.session, hit=hit
+            request, now_s, scope=scope, lease_tag=event.lease_tag, session=event.session, hit=hit
         )
         model.resize_eviction(now_s)
         model.hit_stats.begin(entry, now_s)
         model.hit_stats.started(entry)
         model.hit_stats.prefilled(entry)
+        self.runs.started(entry, engine.view.index, now_s)
         self._outbox.keys(PromptSeen(entry))
 
     def _request_finished(self, engine: Engine, event: connector.RequestFinished, now_s: float) -> None:
@@ -290,6 +294,7 @@ class Registry:
         entry = engine.requests.pop(event.handle, None)
         if entry is None or entry.hit.access is None:
             return
+        self.runs.finished(entry, event.generated)
         engine.model.eviction.end(entry.hit.access, event.generated)
         engine.rank.finished(event, entry.request.left)
         if keys := entry.request.keys + event.keys:

@@ -51,7 +51,7 @@ class RemoteFetcher:
         peer, tokens = self._best_peer(match, rank, with_disk_tokens, entry.handle)
         if tokens == memory_tokens:
             return None
-        entry.waits_for(WaitReason("staging"))
+        entry.waits_for(WaitReason("staging"), now_s)
         would_evict = (
             ahead_bytes and ahead_bytes + rank.footprint.sequence_bytes(tokens) > HOST_SHARE * node.state.host.total
         )

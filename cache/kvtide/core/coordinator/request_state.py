@@ -17,7 +17,7 @@ from kvtide.core.pages.labels import DEAD
 from kvtide.core.policy.eviction import PromptAccess
 from kvtide.core.protocol.epochs import PLAIN, Epochs, Scope
 from kvtide.core.protocol.rank import Accepted, Suspended
-from kvtide.core.protocol.request import TRIAL_TOKENS, Request, WaitReason, with_generated
+from kvtide.core.protocol.request import TRIAL_TOKENS, Cause, Request, WaitReason, with_generated
 from kvtide.layout.groups import Layout
 
 AGING_S = 1.0  # one point of priority is worth this much waiting, so nothing waits for ever
@@ -25,6 +25,9 @@ SUSPECT_LOSSES = 2  # a rank runs one request at a time under which so many have
 
 Order = tuple[int, float, int]  # in the queue. It begins with one of these:
 RESUMING, LEASED, NEW, DEFERRED = range(4)
+
+# A request that has started keeps the cause that stopped it until it runs again, whatever it waits for meanwhile.
+WaitCause = Cause | Literal["preempted", "kv_lost", "rank_lost"]
 
 
 class Staged(NamedTuple):
@@ -56,10 +59,31 @@ class Hit:
     staged: tuple[Staged, ...] = ()
     access: PromptAccess | None = None  # what the eviction policy has made of the prompt
     prefix_break: PrefixBreak | None = None
+    seen_tokens: int = 0  # that an earlier prompt had, and that could have been hit
+    missed: dict[str, int] | None = None  # its `misses`, once it has been prefilled
 
     @property
     def tokens(self) -> int:
         return self.device_tokens + self.host_tokens + self.disk_tokens
+
+    def misses(self, prompt_tokens: int) -> dict[str, int]:
+        """Return the prompt's tokens that were not hit, by reason. Each counts once, under the first that fits."""
+        lost = self.prefix_break.lost if self.prefix_break else range(0)
+        missed, counted = {}, self.tokens
+        for reason, end in (
+            ("load_failed", self.failed_tokens),
+            ("elsewhere", self.best_tokens),
+            (
+                "invalidated" if self.access and self.access.invalidated else "evicted",
+                max(self.seen_tokens, lost.start),
+            ),
+            ("prefix_break", lost.stop),
+            ("never_seen", prompt_tokens),
+        ):
+            if end > counted:
+                missed[reason] = end - counted
+                counted = end
+        return missed
 
     def staged_at(self, node: str) -> Staged | None:
         return next((staged for staged in self.staged if staged.node == node), None)
@@ -79,6 +103,17 @@ class Timing:
     queued_s: float = 0.0
     suspended_s: float = 0.0
     suspensions: int = 0
+    waits_s: dict[WaitCause, float] = field(default_factory=dict)  # those that have ended, added up by cause
+    cause: WaitCause | None = None  # of the wait that goes on
+    cause_since_s: float = 0.0
+
+    def wait_for(self, cause: WaitCause | None, now_s: float) -> None:
+        """End the wait that goes on, and begin one with this cause, if there is one."""
+        if now_s > self.cause_since_s:
+            if self.cause:
+                self.waits_s[self.cause] = self.waits_s.get(self.cause, 0.0) + now_s - self.cause_since_s
+            self.cause_since_s = now_s
+        self.cause = cause
 
 
 @dataclass(slots=True)
@@ -165,16 +200,29 @@ class RequestState:
     # Its way through the states.
 
     def submitted(self, lease: "RequestState | None") -> None:
-        self.timing.waiting_since_s = self.arrival_s
+        self.timing.waiting_since_s = self.timing.cause_since_s = self.arrival_s
+        self.timing.cause = "queue"
         self.generated = self.request.generated
         if lease:
             self.pinned_rank = lease.rank
             self.scheduling.paid_tokens = lease.scheduling.paid_tokens
 
-    def waits_for(self, wait: WaitReason | None) -> None:
+    def waits_for(self, wait: WaitReason | None, now_s: float) -> None:
         self.wait = wait
+        if not self.started:
+            self.timing.wait_for(wait.cause if wait else "queue", now_s)
 
-    def offered(self, rank: int, ticket: int, best_tokens: int) -> None:
+    def deferral_changed(self, now_s: float) -> None:
+        """Call it once the queue has deferred or released it."""
+        self.timing.wait_for("conversations" if self.scheduling.deferred else "queue", now_s)
+
+    def pause_changed(self, now_s: float) -> None:
+        if self.state != "running":
+            self.timing.wait_for("paused" if self.pause else "queue", now_s)
+
+    def offered(self, rank: int, ticket: int, best_tokens: int, now_s: float) -> None:
+        if self.timing.cause == "queue":
+            self.timing.wait_for("rank", now_s)
         self.state = "offered"
         self.rank = rank
         self.ticket = ticket
@@ -182,6 +230,7 @@ class RequestState:
             self.hit.best_tokens = best_tokens
 
     def accepted(self, event: Accepted, node: str, now_s: float) -> None:
+        self.timing.wait_for(None, now_s)
         waited_s = now_s - self.timing.waiting_since_s
         if self.timing.suspensions:
             self.timing.suspended_s += waited_s
@@ -205,6 +254,7 @@ class RequestState:
         self.requeued_s = now_s if event.preempted else None
         self.suspension = Suspension(rank, event.kv_dropped)
         self.timing.waiting_since_s = now_s
+        self.timing.wait_for("paused" if self.pause else "kv_lost" if event.kv_dropped else "preempted", now_s)
         self.wait = event.wait or self.wait
         if not event.kv_dropped:
             self.timing.suspensions += 1
@@ -235,6 +285,7 @@ class RequestState:
         """Go on from the tokens that its caller has received, after its KV was lost."""
         self.request = with_generated(self.request, generated, layout)
         self.timing.waiting_since_s = now_s
+        self.timing.wait_for("rank_lost", now_s)
 
     def set_pause(self, *, pause: bool) -> None:
         self.pause = pause
@@ -286,12 +337,19 @@ class RequestState:
             self.request = self.with_weights(model_key, epochs, block_size)
             self.scope = self.scope._replace(model=model_key)
 
-    def accessed(self, access: PromptAccess) -> None:
+    def accessed(self, access: PromptAccess, block_size: int) -> None:
         self.hit.access = access
+        # The last token is always run, so a block that ends the prompt is no miss that memory could have saved.
+        self.hit.seen_tokens = min(access.seen_tokens, (len(self.request.tokens) - 1) // block_size * block_size)
         self.request = self.request._replace(eviction_bonus=access.eviction_bonus)
 
     def compared(self, prefix_break: PrefixBreak | None) -> None:
         self.hit.prefix_break = prefix_break
+
+    def prefilled(self) -> dict[str, int]:
+        """Note why the prompt's tokens were missed, and return that."""
+        self.hit.missed = self.hit.misses(len(self.request.tokens))
+        return self.hit.missed
 
     def staged(self, staged: Staged) -> None:
         self.hit.staged += (staged,)

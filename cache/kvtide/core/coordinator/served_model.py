@@ -329,9 +329,9 @@ class ServedModel:
                 self._accepted(rank, entry, event, now_s)
             case messages.Declined(wait=wait):
                 if self.stalls.declined(entry, rank, now_s):
-                    entry.waits_for(wait)
+                    entry.waits_for(wait, now_s)
                 elif wait.cause != "paused":
-                    entry.waits_for(wait)
+                    entry.waits_for(wait, now_s)
                     rank.declined(entry.order, entry.request.demand, wait)
                     self._prefetch(rank, entry)
                 self._wait(entry)

@@ -265,10 +265,12 @@ class ConversationOrder(ArrivalOrder):
         self._counters["deferred"] += 1
         self._limits.deferred(entry, self._ahead)
         self._queue.defer(entry)
+        entry.deferral_changed(self._now_s)
         self._stalls.forget(entry)
 
     def _release(self, entry: RequestState) -> None:
         self._queue.release(entry)
+        entry.deferral_changed(self._now_s)
         self._limits.released(entry, self._now_s)
         self._released_s[entry] = self._now_s
         self._members.join(conversation := self._open[entry])
