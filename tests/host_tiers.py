@@ -23,10 +23,11 @@ def listener():
 
 
 @asynccontextmanager
-async def host_tier(page_bytes, size_bytes, disk=None):
+async def host_tier(page_bytes, size_bytes, disk=None, transport="tcp"):
     """Its memory is committed. `for_peers` is added to it, and this process stands for its rank and coordinator."""
     geometry, for_ranks = arena_geometry([page_bytes], size_bytes), Endpoint(f"\0{secrets.token_hex(8)}", b"")
-    server, peers = HostServer(HostPlan(geometry, (page_bytes,), 1, RAW, for_ranks), geometry.slabs, disk), listener()
+    plan = HostPlan(geometry, (page_bytes,), 1, RAW, for_ranks, peer_transport=transport)
+    server, peers = HostServer(plan, geometry.slabs, disk), listener()
     running = asyncio.create_task(server.run(listener(), peers))
     await asyncio.sleep(0)
     server.for_peers, server.to_rank, server.outcomes = peers[1], [], asyncio.Queue()
@@ -35,7 +36,7 @@ async def host_tier(page_bytes, size_bytes, disk=None):
     while server.tier.resizer.busy:
         await asyncio.sleep(0.001)
     for slab in range(geometry.slabs):
-        server.arena.commit(slab)
+        assert server.memory.try_commit(slab)
     server.tier.slots.committed(geometry.slabs)
     try:
         yield server

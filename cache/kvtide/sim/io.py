@@ -95,6 +95,8 @@ class SimDisk:
 class SimStream:
     """One end of a `PeerStream`. Where a real one would block it raises BlockingIOError, and is called again later."""
 
+    nixl_bytes = 0
+
     def __init__(self, world: World, other: "SimStream | None" = None) -> None:
         self.other: SimStream = other or SimStream(world, self)
         self._world = world

@@ -50,10 +50,9 @@ class PageStream:
     def __init__(self, sock: socket.socket, timeout_s: float) -> None:
         self._sock = sock
         self._opened_ns = time.perf_counter_ns()
-        # The kernel's timeouts, and not Python's, so that one call can wait for a whole batch.
+        self.nixl_bytes = 0
         sock.setblocking(True)
-        for option in socket.SO_RCVTIMEO, socket.SO_SNDTIMEO:
-            sock.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", *divmod(int(timeout_s * 1e6), 10**6)))
+        self._set_timeout(timeout_s)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     @classmethod
@@ -115,6 +114,11 @@ class PageStream:
             self._fill([part for pair in zip(pages, sums, strict=True) for part in pair])
             intact += [checksum(key, page) == sent for key, page, sent in zip(keys[batch], pages, sums, strict=True)]
         return intact
+
+    def _set_timeout(self, timeout_s: float) -> None:
+        """Set the kernel's timeouts, and not Python's, so that one call can wait for a whole batch. 0 means none."""
+        for option in socket.SO_RCVTIMEO, socket.SO_SNDTIMEO:
+            self._sock.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", *divmod(int(timeout_s * 1e6), 10**6)))
 
     def _fill(self, buffers: list[memoryview]) -> None:
         exhaust(lambda left, _: self._sock.recvmsg_into(left, 0, socket.MSG_WAITALL)[0], buffers)

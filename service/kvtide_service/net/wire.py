@@ -35,7 +35,7 @@ class HostHello(NamedTuple):
     pid: int
     holder: str
     key_state: host.KeyState
-    for_peers: tuple[tuple[str, int] | str, bytes] | None  # an Endpoint
+    for_peers: tuple[tuple[str, int], bytes, int] | None  # a PeerAddress
 
 
 # Every message, by its tag. A new one takes a free tag below 126, and no tag changes its meaning.

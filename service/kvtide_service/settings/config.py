@@ -128,6 +128,9 @@ class Settings(Sizing):
     socket: str = Field(DEFAULT_SOCKET, description="With --engine none, the abstract unix socket that engines call.")
     disk_path: Path | None = Field(None, description="A folder on each node, for a disk tier that outlasts restarts.")
     disk_size: Size | None = Field(None, description="The most that each node's disk tier may take, such as 500GiB.")
+    peer_transport: Literal["tcp", "nixl", "nixl_tcp"] = Field(
+        "tcp", description="How host tiers fetch from each other. Or nixl, over RDMA; or nixl_tcp, for trials."
+    )
     hung_s: float = Field(300, ge=1, description="Seconds after which a rank whose step or copy hangs is restarted.")
     events: bool = Field(False, description="Keep KV events for Watch. They carry the prompts' tokens.")
     events_listen: str | None = Field(None, description="HOST:PORT for KV events in vLLM's format, plus each rank.")

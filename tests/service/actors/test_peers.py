@@ -17,6 +17,7 @@ from kvtide.core.host import lower
 from kvtide.core.protocol.host import NO_KEY_STATE, Fetch, KeyState, Put
 from kvtide.core.protocol.rank import Purge
 from kvtide.memory.disk import Disk
+from kvtide_service.actors.host import peers
 from kvtide_service.actors.host import server as host_server
 from kvtide_service.net import page_stream as wire
 from kvtide_service.net.stream import Endpoint
@@ -142,7 +143,7 @@ def test_a_peer_that_does_not_serve_is_a_miss(monkeypatch, peer):
                 await stage(near, KEYS, endpoint)
             assert not near.tier.pool.used_bytes and near.tier.counters["failed_fetches"] == 1
 
-    monkeypatch.setattr(host_server, "FETCH_S", 0.5)
+    monkeypatch.setattr(peers, "FETCH_S", 0.5)
     asyncio.run(main())
 
 

@@ -64,6 +64,8 @@ class LowerTier(Protocol):
 class PeerStream(Protocol):
     """A connection to another host tier, as `PageStream` in the service describes it. Its methods raise OSError."""
 
+    nixl_bytes: int  # of the pages received so far, those that NIXL has read
+
     def age_ns(self) -> int: ...  # the only one that does not block
     def send_message(self, message: object) -> None: ...
     def receive_request(self) -> Fetch | Put: ...

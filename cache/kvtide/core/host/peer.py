@@ -38,6 +38,7 @@ class PeerSource:
         if self._stream:
             if not error:
                 self._counters.update(fetched_bytes=sum(page.size for page in loaded), fetch_ns=self._stream.age_ns())
+                self._counters.update(nixl_fetched_bytes=self._stream.nixl_bytes)
             self._tasks.submit(Job(self._stream.close))
 
 

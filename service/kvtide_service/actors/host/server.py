@@ -11,7 +11,6 @@ from pathlib import Path
 from socket import socket
 from typing import Any, NamedTuple
 
-from kvtide.core.host.peer import FETCH_S
 from kvtide.core.host.tasks import Job, JobLate
 from kvtide.core.host.tier import DRIVER, HostConfig, HostTier, PeerCalled, Rejected, Tick
 from kvtide.core.packing import Packing
@@ -24,16 +23,15 @@ from kvtide.memory.disk import Disk
 from kvtide.memory.host_driver import HostDriver, JobThreads
 from kvtide.memory.moves import apply_moves
 from kvtide_service.actors.host.connectors import ConnectorLink
-from kvtide_service.actors.process import node_listener, run_or_die
+from kvtide_service.actors.host.peers import Peers, Transport
+from kvtide_service.actors.process import node_address, node_listener, run_or_die
 from kvtide_service.logs import LogFormat, configure_logs
 from kvtide_service.net.listeners import listen
-from kvtide_service.net.page_stream import PageStream
 from kvtide_service.net.stream import Endpoint, Link, accept
 from kvtide_service.net.wire import HostHello
 
 log = logging.getLogger(__name__)
 
-SERVE_S = 15.0  # for a peer that has called this tier to read its pages, or to send its next request
 TICK_S = 1.0
 
 
@@ -45,6 +43,7 @@ class HostPlan(NamedTuple):
     for_ranks: Endpoint
     disk_path: Path | None = None
     disk_bytes: int = 0
+    peer_transport: Transport = "tcp"
 
 
 class HostActor:
@@ -70,17 +69,20 @@ class HostActor:
                 disk = Disk(plan.disk_path, plan.disk_bytes, later=True) if plan.disk_path else None
             for_coordinator, for_peers = node_listener(), node_listener()
             self._endpoint = for_coordinator[1]
-            run_or_die("the host tier", HostServer(plan, slabs, disk).run(for_coordinator, for_peers))
+            server = HostServer(plan, slabs, disk, node_address())
+            run_or_die("the host tier", server.run(for_coordinator, for_peers))
         return self._endpoint
 
 
 class HostServer:
-    def __init__(self, plan: HostPlan, slabs: int, disk: Disk | None) -> None:
+    def __init__(self, plan: HostPlan, slabs: int, disk: Disk | None, host: str = "127.0.0.1") -> None:
         self.arena = Arena.create(*plan.geometry)
+        self._peers = Peers(plan.peer_transport, self.arena, host)
+        self.memory = self._peers.agent or self.arena
         config = HostConfig(plan.geometry, plan.page_bytes, plan.ranks, plan.packing)
         lower_tiers = [disk] if disk else []
         key_state = disk.folder.key_state if disk else NO_KEY_STATE
-        self.tier = HostTier(time.time_ns(), config, self.arena, lower_tiers, key_state, _dial_peer)
+        self.tier = HostTier(time.time_ns(), config, self.memory, lower_tiers, key_state, self._peers.dial)
         self.driver = HostDriver(self.tier, partial(apply_moves, self.arena.bytes), self._start)
         self._plan = plan
         self._first_budget = SetSlabs(slabs)
@@ -91,12 +93,16 @@ class HostServer:
 
     async def run(self, for_coordinator: tuple[socket, Endpoint], for_peers: tuple[socket, Endpoint]) -> None:
         for_ranks = self._plan.for_ranks
-        self._peer_address = for_peers[1].address, for_peers[1].secret
+        address, secret = for_peers[0].getsockname()[:2], for_peers[1].secret
+        for_nixl = listen((address[0], 0)) if self._peers.agent else None
+        self.peer_address = address, secret, for_nixl.getsockname()[1] if for_nixl else 0
         async with asyncio.TaskGroup() as self._tasks:
             self.driver.receive(COORDINATOR, [self._first_budget])
             spawn = self._tasks.create_task
             spawn(accept(for_coordinator[0], for_coordinator[1].secret, self._serve_coordinator))
-            spawn(accept(for_peers[0], for_peers[1].secret, self._serve_peer))
+            spawn(accept(for_peers[0], secret, self._serve_peer))
+            if for_nixl:
+                spawn(accept(for_nixl, secret, partial(self._serve_peer, by_nixl=True)))
             spawn(accept(listen(for_ranks.address), for_ranks.secret, self._serve_client, [self.arena.fd]))
             while True:
                 self.driver.receive(DRIVER, [Tick()])
@@ -104,7 +110,7 @@ class HostServer:
 
     async def _serve_coordinator(self, sock: socket) -> None:
         link = await Link.over(sock, self._from_coordinator)
-        hello = HostHello(self.tier.incarnation, os.getpid(), self._holder, self.tier.key_state, self._peer_address)
+        hello = HostHello(self.tier.incarnation, os.getpid(), self._holder, self.tier.key_state, self.peer_address)
         link.send([hello])
         self.driver.connect(COORDINATOR, link.send)
         await link.closed.wait()
@@ -128,8 +134,8 @@ class HostServer:
         del self._links[client]
         self.driver.disconnect(client)
 
-    async def _serve_peer(self, sock: socket) -> None:
-        self.driver.receive(DRIVER, [PeerCalled(PageStream(sock.dup(), SERVE_S))])
+    async def _serve_peer(self, sock: socket, *, by_nixl: bool = False) -> None:
+        self.driver.receive(DRIVER, [PeerCalled(self._peers.accept(sock, by_nixl=by_nixl))])
 
     def _start(self, job: Job[Any]) -> None:
         self._tasks.create_task(self._report(job, asyncio.wrap_future(self._threads.submit(job))))
@@ -139,7 +145,3 @@ class HostServer:
         if not done.done():
             self.driver.receive(DRIVER, [JobLate(job)])
         self.driver.receive(DRIVER, [await done])
-
-
-def _dial_peer(address: Any) -> PageStream:
-    return PageStream.to(Endpoint(*address), FETCH_S)

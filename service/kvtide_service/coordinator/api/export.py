@@ -112,7 +112,7 @@ class HandoverMethods:
     async def _connect(self, stack: ExitStack, node: NodeView) -> PageStream:
         if node.address is None:
             raise ConnectionRefusedError("it is restarting")
-        return stack.enter_context(closing(await self._run(PageStream.to, Endpoint(*node.address), HANDOVER_S)))
+        return stack.enter_context(closing(await self._run(PageStream.to, Endpoint(*node.address[:2]), HANDOVER_S)))
 
     def _needed(self, hashed: Request, tokens: int) -> list[Key]:
         footprint = self._runtime.model.footprint

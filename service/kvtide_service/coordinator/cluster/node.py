@@ -6,7 +6,6 @@ import os
 import secrets
 import time
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import ray
@@ -18,6 +17,7 @@ from kvtide.core.packing import default_packing
 from kvtide.errors import InputError
 from kvtide.memory.budget import NodeMemory, read_memory
 from kvtide.memory.folder import Folder
+from kvtide_service.actors.host.peers import check_installed
 from kvtide_service.actors.host.server import HostActor, HostPlan
 from kvtide_service.coordinator.cluster.budget import NodeBudget
 from kvtide_service.coordinator.cluster.group import RankGroup
@@ -100,7 +100,7 @@ class NodeActors:
         """Whatever fails here is raised, and not retried for ever."""
         node, settings, layout = self.node, self._settings, self._model.layout
         here = NodeAffinitySchedulingStrategy(node.id, soft=False)
-        memory = await ray.remote(_inspect).options(num_cpus=0, scheduling_strategy=here).remote(settings.disk_path)
+        memory = await ray.remote(_inspect).options(num_cpus=0, scheduling_strategy=here).remote(settings)
         budget = self._budget(memory, host_size)
 
         group, began_s = await self._reserve(), time.monotonic()
@@ -200,7 +200,8 @@ class NodeActors:
     async def _start_host(self, node_plan: NodePlan, budget: NodeBudget) -> Endpoint:
         settings, page_bytes, ranks = self._settings, self._model.layout.page_bytes, len(self.node.ranks)
         disk = settings.disk_path, int(settings.disk_size or 0)
-        plan = HostPlan(budget.arena, page_bytes, ranks, self._packing, node_plan.for_ranks, *disk)
+        transport = settings.peer_transport if settings.ray_address else "tcp"  # a Ray of our own has only one node
+        plan = HostPlan(budget.arena, page_bytes, ranks, self._packing, node_plan.for_ranks, *disk, transport)
         endpoint: Endpoint = await self._actors["host"].start.remote(plan, budget.slabs)
         return endpoint
 
@@ -243,8 +244,9 @@ class NodeActors:
             self._runtime.faults.pop((part, name), None)
 
 
-def _inspect(disk_path: Path | None) -> NodeMemory:
+def _inspect(settings: Settings) -> NodeMemory:
     """On the node, before anything slow starts there."""
-    if disk_path:
-        Folder(disk_path).close()
+    check_installed(settings.peer_transport)
+    if settings.disk_path:
+        Folder(settings.disk_path).close()
     return read_memory()

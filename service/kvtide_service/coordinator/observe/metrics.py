@@ -38,6 +38,7 @@ HOST_COUNTERS = {
     "disk_errors": "Writes to the disk that failed, and reads or writes that ran past their deadline.",
     "rejected_connectors": "Links of connectors that were closed because of a bad message.",
     "fetched_bytes": "Bytes fetched from other nodes.",
+    "nixl_fetched_bytes": "Those of the fetched bytes that came by NIXL.",
     "failed_fetches": "Fetches from other nodes, and imports, that broke off.",
 }
 
