@@ -11,13 +11,15 @@ class EngineRun:
     """Its times are those at which the engine's reports arrived. Of several sequences, the first to start is shown."""
 
     tag: int
+    sequences: int
     started_s: float | None = None
     first_token_s: float | None = None
     prompt_tokens: int = 0
     device_tokens: int = 0
     host_tokens: int = 0
     missed: dict[str, int] | None = None
-    generated: int = 0  # by all its sequences that have finished
+    finished: int = 0  # of its sequences
+    generated: int = 0  # by those
 
 
 class EngineRuns:
@@ -27,8 +29,8 @@ class EngineRuns:
         self._by_tag: dict[int, EngineRun] = {}
         self._prefilling: dict[EngineRun, int] = {}  # with the rank
 
-    def expect(self, tag: int) -> EngineRun:
-        run = self._by_tag[tag] = EngineRun(tag)
+    def expect(self, lease: RequestState) -> EngineRun:
+        run = self._by_tag[lease.lease_tag] = EngineRun(lease.lease_tag, lease.sequences)
         return run
 
     def forget(self, run: EngineRun) -> None:
@@ -58,4 +60,5 @@ class EngineRuns:
 
     def finished(self, entry: RequestState, generated: int) -> None:
         if run := self._by_tag.get(entry.lease_tag):
+            run.finished += 1
             run.generated += generated

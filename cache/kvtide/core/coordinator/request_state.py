@@ -103,6 +103,7 @@ class Timing:
     queued_s: float = 0.0
     suspended_s: float = 0.0
     suspensions: int = 0
+    started_s: float | None = None  # when a rank first accepted it
     waits_s: dict[WaitCause, float] = field(default_factory=dict)  # those that have ended, added up by cause
     cause: WaitCause | None = None  # of the wait that goes on
     cause_since_s: float = 0.0
@@ -231,6 +232,8 @@ class RequestState:
 
     def accepted(self, event: Accepted, node: str, now_s: float) -> None:
         self.timing.wait_for(None, now_s)
+        if not self.started:
+            self.timing.started_s = now_s
         waited_s = now_s - self.timing.waiting_since_s
         if self.timing.suspensions:
             self.timing.suspended_s += waited_s
