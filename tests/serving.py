@@ -107,6 +107,17 @@ def ray_folders(processes):
     return folders
 
 
+def mount(folder, files):
+    """Replace a folder's files all at once, as Kubernetes does with a mounted Secret."""
+    version = Path(tempfile.mkdtemp(prefix="..", dir=folder))
+    for name, data in files.items():
+        (version / name).write_bytes(data)
+        if not (folder / name).is_symlink():
+            (folder / name).symlink_to(f"..data/{name}")
+    (folder / "..data_tmp").symlink_to(version.name)
+    (folder / "..data_tmp").replace(folder / "..data")
+
+
 class Secrets:
     """Tokens and certificates in a folder, for a service on 127.0.0.1."""
 
@@ -114,7 +125,7 @@ class Secrets:
         self.tokens = {name: secrets.token_hex(16) for name in ("operator", "ann", "bob")}
         self.file, self.ca, self.cert, self.key = (Path(folder, name) for name in ("tokens.yaml", "ca", "cert", "key"))
         self.file.write_text("operator: {operator}\ntenants:\n  ann: {ann}\n  bob: {bob}\n".format(**self.tokens))
-        authority = trustme.CA()
+        authority = self.authority = trustme.CA()
         authority.cert_pem.write_to_path(self.ca)
         issued = authority.issue_cert("127.0.0.1")  # it does for a client too
         issued.cert_chain_pems[0].write_to_path(self.cert)

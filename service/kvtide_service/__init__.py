@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from kvtide_service.client.results import Cached, Event, Hit, Lease, PrefixBreak, Result
     from kvtide_service.client.sync import Client
 
+__version__ = "0.1.0"
+
 __all__ = [
     "AsyncClient",
     "Cached",

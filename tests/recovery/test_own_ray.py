@@ -44,8 +44,11 @@ def test_a_lost_rank_shows_until_it_is_back_and_a_terminal_that_closes_drains_th
     earlier = signal.signal(signal.SIGHUP, signal.SIG_DFL)
     request.addfinalizer(lambda: signal.signal(signal.SIGHUP, earlier))
     flags = "--device-tokens", 4096, "--drain-s", 60, "--metrics-listen", "127.0.0.1:0"
-    with serve_checking(*flags) as served, ThreadPoolExecutor() as threads:
+    terminal, its_end = os.openpty()
+    in_terminal = "sh", "-c", f'exec "$@" <{os.ttyname(its_end)}', "--"  # a session's leader takes the first it opens
+    with serve_checking(*flags, prefix=in_terminal) as served, ThreadPoolExecutor() as threads:
         kv = served.client
+        os.killpg(served.process.pid, signal.SIGHUP)  # while the terminal is there, it only reloads
         pid = kv.status().ranks[0].pid
         os.kill(pid, signal.SIGSTOP)
         until(lambda: served.metric("faults", part="rank"))
@@ -57,6 +60,8 @@ def test_a_lost_rank_shows_until_it_is_back_and_a_terminal_that_closes_drains_th
         lease = kv.admit([1], 4095, ttl=60)
         waiting = threads.submit(kv.generate, prompt(1, 50), 100)
         until(lambda: kv.status().waiting)
+        os.close(its_end)
+        os.close(terminal)
         for _ in range(2):
             os.killpg(served.process.pid, signal.SIGHUP)
             until(lambda: not kv.status().ready)

@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cached_property, wraps
+from functools import wraps
 from typing import Any, Self
 
 import grpc
@@ -40,6 +40,7 @@ class AsyncInbox:
 class AsyncClient(BaseClient):
     """`Client`, for one event loop: the loop in which it is first used."""
 
+    _grpc = grpc.aio
     _stream: tuple[Calls, asyncio.Event, asyncio.Task[None]] | None = None
 
     async def __aenter__(self) -> Self:
@@ -54,14 +55,15 @@ class AsyncClient(BaseClient):
             calls, _, reader = self._stream
             calls.fail(CLOSED)
             reader.cancel()
-        await self._channel.close(None)
+        for channel, _ in self._channels:
+            await channel.close(None)
 
     async def wait_ready(self, timeout: float = 60) -> None:
-        readiness = Readiness(self._channel, self.address, timeout)
+        readiness = Readiness(self.address, timeout)
         while True:
             self._check_open()
             with self._translated(), readiness.attempt():
-                readiness.record(await readiness.check())
+                readiness.record(await readiness.check(self._channel))
             if readiness.ready:
                 return
             await asyncio.sleep(POLL_S)
@@ -70,10 +72,6 @@ class AsyncClient(BaseClient):
         """As `Client.import_kv`, and it also takes an async iterable."""
         with guarded(parts) as feed:
             return await self._call("Import", feed, lambda response: int(response.tokens), None)
-
-    @cached_property
-    def _channel(self) -> Any:
-        return self._target.channel(grpc.aio)
 
     @contextmanager
     def _translated(self) -> Iterator[None]:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, Unpack, overload
 
 from kvtide_proto.v1 import coordinator_pb2 as pb
@@ -14,6 +14,7 @@ from kvtide_service.client.errors import closed, invalid
 from kvtide_service.client.requests import Options, Range, TokenIds
 from kvtide_service.client.results import Event, Hit, Lease, Result, hits_of
 from kvtide_service.client.tokenizer import KnownTokenizer
+from kvtide_service.settings.reload import Reloaded
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -61,13 +62,14 @@ def unchanged(response: Any) -> Any:
 class BaseClient(ABC):
     """In `AsyncClient` the four abstract methods are asynchronous, so a public method only returns their result."""
 
-    _channel: Any
+    _grpc: Any  # grpc, or grpc.aio
 
     def __init__(self, address: str | None = None, **access: Unpack[Access]) -> None:
         self.address = address or default_address()
         self._target = Target(self.address, **with_environment(access))
         self._tokenizer = KnownTokenizer()
         self._closed = False
+        self._channels: list[tuple[Any, Any]] = []  # each with its stub. Older ones keep the calls that are open there
 
     @unary
     def generate(self, token_ids: TokenIds, max_new_tokens: int = 64, **options: Unpack[Options]) -> Result:
@@ -242,9 +244,24 @@ class BaseClient(ABC):
     def _stream_events(self, make_request: Callable[[], pb.GenerateRequest]) -> Iterable[Event]:
         """Run one request on the multiplexed stream, and yield each of its events."""
 
-    @cached_property
+    @property
+    def tls_files(self) -> list[Reloaded[Any]]:
+        """What it reloads for TLS, for a server that reports the failures."""
+        return [self._target.tls] if self._target.tls else []
+
+    @property
+    def _channel(self) -> Any:
+        return self._connection()[0]
+
+    @property
     def _stub(self) -> Any:
-        return CoordinatorStub(self._channel)  # type: ignore[no-untyped-call]
+        return self._connection()[1]
+
+    def _connection(self) -> tuple[Any, Any]:
+        if not self._channels or (self._target.needs_new_channel and not self._closed):
+            channel = self._target.channel(self._grpc)
+            self._channels.append((channel, CoordinatorStub(channel)))  # type: ignore[no-untyped-call]
+        return self._channels[-1]
 
     def _start(self, rpc: str, request: object, timeout: float | None = None) -> Any:
         self._check_open()

@@ -1,12 +1,10 @@
 """The variables that stand in for a client's arguments, in Python and on the command line."""
 
 import os
-from pathlib import Path
 
 from kvtide.errors import InputError
 from kvtide_service.client.channel import Access
 from kvtide_service.net.addresses import DEFAULT_ADDRESS
-from kvtide_service.settings.files import read_file
 
 ADDRESS = "KVTIDE_ADDRESS"
 TOKEN = "KVTIDE_TOKEN"
@@ -26,16 +24,12 @@ def with_environment(given: Access) -> Access:
     found = Access(
         tls_ca=os.environ.get(TLS_CA), tls_cert=os.environ.get(CLIENT_CERT), tls_key=os.environ.get(CLIENT_KEY)
     )
-    if "token" not in given:
-        found["token"] = read_token(os.environ.get(TOKEN_FILE))
+    if "token" not in given and not given.get("token_file"):
+        file = None if "token_file" in given else os.environ.get(TOKEN_FILE)
+        found |= Access(token_file=file) if file else Access(token=os.environ.get(TOKEN) or None)
     if "allow_plaintext" not in given and (value := os.environ.get(ALLOW_PLAINTEXT)):
         found["allow_plaintext"] = _is_true(value)
     return found | given
-
-
-def read_token(file: Path | str | None) -> str | None:
-    """Return the token in a file, or without one the token in the environment."""
-    return read_file(file).decode("utf-8-sig", "replace") if file else os.environ.get(TOKEN) or None
 
 
 def _is_true(value: str) -> bool:

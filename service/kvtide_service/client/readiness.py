@@ -17,15 +17,14 @@ POLL_S = 0.1
 class Readiness:
     """The state of one `wait_ready`: whether the service is ready, and when to give up."""
 
-    def __init__(self, channel: Any, address: str, timeout_s: float) -> None:
+    def __init__(self, address: str, timeout_s: float) -> None:
         self.ready = False
-        self._channel = channel
         self._deadline = time.monotonic() + timeout_s
         self._late = f"{address} was not ready within {timeout_s:g} s"
 
-    def check(self) -> Any:
+    def check(self, channel: Any) -> Any:
         timeout_s = max(1, self._deadline - time.monotonic())
-        return HealthStub(self._channel).Check(HealthCheckRequest(), timeout=timeout_s)
+        return HealthStub(channel).Check(HealthCheckRequest(), timeout=timeout_s)
 
     def record(self, response: HealthCheckResponse) -> None:
         self.ready = response.status == HealthCheckResponse.SERVING

@@ -31,9 +31,11 @@ class BlockingInbox(SimpleQueue[Event | KVTideError]):
 class Client(BaseClient):
     """A connection to a kvtide service. Any number of threads may share it."""
 
+    _grpc = grpc
+
     def __init__(self, address: str | None = None, **access: Unpack[Access]) -> None:
         super().__init__(address, **access)
-        self._channel = self._target.channel(grpc)
+        self._connection()
         self._calls: Calls | None = None
         self._changed = threading.Condition()  # its lock is re-entrant, as a collected iterator may cancel at any time
 
@@ -48,15 +50,16 @@ class Client(BaseClient):
         self._closed = True
         if self._calls:
             self._fail(self._calls, CLOSED)
-        self._channel.close()
+        for channel, _ in self._channels:
+            channel.close()
 
     def wait_ready(self, timeout: float = 60) -> None:
         """Wait until the service can take requests."""
-        readiness = Readiness(self._channel, self.address, timeout)
+        readiness = Readiness(self.address, timeout)
         while True:
             self._check_open()
             with readiness.attempt():
-                readiness.record(readiness.check())
+                readiness.record(readiness.check(self._channel))
             if readiness.ready:
                 return
             time.sleep(POLL_S)

@@ -10,7 +10,7 @@ from contextlib import suppress
 import uvloop
 
 from kvtide_service.commands.imports import hide_torch
-from kvtide_service.commands.signals import cancel_on_signals
+from kvtide_service.commands.signals import cancel_on_signals, reload_on_sighup
 from kvtide_service.gateway.picker.server import serve_picker
 from kvtide_service.gateway.server import serve_http
 from kvtide_service.logs import configure_logs
@@ -35,6 +35,7 @@ def until_signal(serving: Coroutine[None, None, None]) -> None:
 
     async def main() -> None:
         cancel_on_signals()
+        reload_on_sighup()
         if parent := multiprocessing.parent_process():
             asyncio.get_running_loop().add_reader(parent.sentinel, os._exit, 1)
         await serving

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from kvtide_service.client import environment
+from kvtide_service.client.channel import Access
 from kvtide_service.client.errors import Denied, Unavailable, error_for
 from kvtide_service.client.sync import Client
 from kvtide_service.net.addresses import DEFAULT_ADDRESS
@@ -29,11 +30,9 @@ def _connect(
         typer.Option("--allow-plaintext", envvar=environment.ALLOW_PLAINTEXT, help="Send the token without TLS."),
     ] = False,
 ) -> Iterator[Client]:
-    token = environment.read_token(token_file)
+    tls = Access(tls_ca=tls_ca, tls_cert=tls_cert, tls_key=tls_key)
     try:
-        with Client(
-            address, token=token, tls_ca=tls_ca, tls_cert=tls_cert, tls_key=tls_key, allow_plaintext=allow_plaintext
-        ) as client:
+        with Client(address, **tls | Access(token_file=token_file, allow_plaintext=allow_plaintext)) as client:
             yield client
     except Denied as error:
         raise error_for(error.code, f"{error} Set KVTIDE_TOKEN or --token-file.") from None

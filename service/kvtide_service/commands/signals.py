@@ -1,25 +1,40 @@
-"""The signals that stop a server."""
+"""The signals that stop a server, and the one that reloads its files."""
 
 import asyncio
+import os
 import signal
 
+from kvtide_service.settings.reload import Reloaded
 
-def stop_signals() -> list[signal.Signals]:
-    signals = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
-        signals.append(signal.SIGHUP)
-    return signals
+STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
 
 
 def cancel_on_signals() -> None:
-    """Have Ctrl-C, SIGTERM and SIGHUP cancel the current task."""
+    """Have Ctrl-C and SIGTERM cancel the current task."""
     task = asyncio.current_task()
     assert task
+    for number in STOP_SIGNALS:
+        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
 
-    def stop(number: int) -> None:
-        """A terminal that closes may send SIGHUP twice, which is no order to stop at once."""
-        if number != signal.SIGHUP or not task.cancelling():
-            task.cancel()
 
-    for number in stop_signals():
-        asyncio.get_running_loop().add_signal_handler(number, stop, number)
+def reload_on_sighup() -> None:
+    """Have SIGHUP reload the files. If it means that the terminal has closed, it stops the process like SIGTERM."""
+    stops_with_terminal = _has_terminal() and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # as under nohup
+
+    def on_sighup(*_: object) -> None:
+        nonlocal stops_with_terminal
+        if stops_with_terminal and not _has_terminal():
+            stops_with_terminal = False  # a terminal may send SIGHUP twice, which is no order to stop at once
+            os.kill(os.getpid(), signal.SIGTERM)
+        else:
+            Reloaded.demands += 1
+
+    signal.signal(signal.SIGHUP, on_sighup)
+
+
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from socket import socket
+from typing import Any
 
 import numpy as np
 from grpc import StatusCode
@@ -29,6 +30,7 @@ from kvtide_service.client.errors import KVTideError, error_for
 from kvtide_service.coordinator.api.streams import Call, OpenCalls
 from kvtide_service.coordinator.api.validation import Rules
 from kvtide_service.coordinator.cluster.budget import NodeBudget
+from kvtide_service.coordinator.cluster.overrides import Overrides
 from kvtide_service.coordinator.observe.kv_events import Events
 from kvtide_service.coordinator.observe.request_log import RequestLog
 from kvtide_service.coordinator.observe.watchdog import Watchdog
@@ -36,6 +38,7 @@ from kvtide_service.limits import RESERVED_LOGPROB_TOKENS
 from kvtide_service.net.stream import Link
 from kvtide_service.net.wire import HostHello, RankHello
 from kvtide_service.settings.config import Settings
+from kvtide_service.settings.reload import Reloaded
 from kvtide_service.settings.sizing import Model
 from kvtide_service.tokenizer_digest import absolute_model, tokenizer_digest
 
@@ -70,14 +73,15 @@ class Runtime:
         config = CoordinatorConfig(
             *options, expert_parallel=settings.expert_parallel, order=settings.order, max_wait_s=settings.max_wait
         )
-        self.core = Coordinator(config, self.incarnation)
+        self.core = Coordinator(config._replace(tenants_change=bool(settings.tokens_file)), self.incarnation)
         self.calls = OpenCalls(int(settings.max_request_memory))
         self.request_log = RequestLog(every_request=settings.log_requests)
         self.watchdog = Watchdog(self.core, self.calls.by_handle)
         self.events = Events(self.core) if settings.keeps_events else None
         self.budgets: dict[str, NodeBudget] = {}
-        self.host_size = settings.host_size and int(settings.host_size)  # until the operator sets another
-        self.drains: dict[str, float] = {}  # the nodes that are to have no ranks, and by when
+        self.overrides = Overrides(settings)
+        self.drains = self.overrides.drains
+        self.files: list[Reloaded[Any]] = []  # that are reloaded when they change
         self.expected_ranks = 0  # that the service has started. A lost node's still count
         self.faults: dict[tuple[str, str], str] = {}  # the cause, by the kind of part that has failed and its name
         self.state = NO_MODEL_YET
@@ -110,6 +114,9 @@ class Runtime:
     def current_faults(self) -> list[pb.Fault]:
         """Return what has been noted in `faults`, and what the reports of the ranks and the host tiers show."""
         causes = dict(self.faults)
+        for one in self.files:
+            if one.failure:
+                causes["file", one.name] = f"what was read before stays in force: {one.failure}"
         ranks = self.core.cluster.ranks
         for index in ranks.keys() - set(self.watchdog.ranks_up(time.monotonic())):
             causes.setdefault(("rank", str(index)), ranks[index].state.unavailable or NO_PROGRESS)
@@ -156,8 +163,15 @@ class Runtime:
         if undo:
             self.drains.pop(node, None)
         else:
-            self.drains.setdefault(node, time.monotonic() + self.settings.drain_s)
+            self.overrides.drain(node)
         self.core.drain(node, draining=not undo)
+        self.poll_soon()
+
+    def set_weights(self, weights: Mapping[str, float]) -> None:
+        """Follow a new list of the tenants. The requests and leases of one that is no longer on it end."""
+        for call in [call for call in self.calls.by_handle.values() if call.tenant not in weights]:
+            self.cancel(call)
+        self.core.set_weights(weights, time.monotonic())
         self.poll_soon()
 
     def submit(self, call: Call, entry: RequestState) -> None:

@@ -7,6 +7,7 @@ import socket
 import time
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
+from functools import partial
 from typing import NamedTuple
 
 import grpc
@@ -21,6 +22,7 @@ from kvtide_service.coordinator.api.cache import CacheMethods
 from kvtide_service.coordinator.api.export import HandoverMethods
 from kvtide_service.coordinator.api.requests import RequestMethods
 from kvtide_service.coordinator.api.tenants import Tenants
+from kvtide_service.coordinator.config_file import ConfigFile
 from kvtide_service.coordinator.observe.health import Health, HttpProbes
 from kvtide_service.coordinator.observe.publishers import publishing
 from kvtide_service.coordinator.runtime import Runtime
@@ -29,6 +31,7 @@ from kvtide_service.net.addresses import split_address, with_port
 from kvtide_service.net.credentials import grpc_server_tls
 from kvtide_service.net.listeners import listen_at
 from kvtide_service.settings.config import Settings
+from kvtide_service.settings.reload import Reloaded, reloading
 from kvtide_service.settings.sizing import Model, rank_config, resolve_model, stated_pool_bytes
 from kvtide_service.vllm_engine.layout import vllm_model
 
@@ -76,15 +79,21 @@ class Service(NamedTuple):
 
 
 @asynccontextmanager
-async def running_service(settings: Settings) -> AsyncIterator[Service]:
+async def running_service(settings: Settings, config: ConfigFile) -> AsyncIterator[Service]:
     """The whole service, ready for requests. What is cheap to check is checked before anything slow starts."""
-    tenants, tls = (
-        Tenants(settings.tokens_file),
-        grpc_server_tls(settings.listen, settings.tls_cert, settings.tls_key, settings.tls_client_ca),
-    )
+    tenants = Reloaded("tokens", [settings.tokens_file], partial(Tenants, settings.tokens_file))
+    tls, tls_files = grpc_server_tls(settings.listen, settings.tls_cert, settings.tls_key, settings.tls_client_ca)
     listen_at("--listen", settings.listen).close()  # gRPC would find out too, but later, and would not say why
     model = _hosted_model(settings) if settings.hosts_engine else None
-    runtime = Runtime(settings, tenants.weights)
+    runtime = Runtime(settings, tenants.value.weights)
+    runtime.files = [tenants, *tls_files, config.settings]
+    authorizer = Authorizer(tenants.value, runtime.request_log)
+
+    def set_tenants(new: Tenants) -> None:
+        authorizer.set_tenants(new)
+        runtime.set_weights(new.weights)
+
+    tenants.on_change = set_tenants
     if model:
         runtime.serve(model)
         settings = settings.model_copy(update={"model": runtime.model_path})
@@ -116,8 +125,9 @@ async def running_service(settings: Settings) -> AsyncIterator[Service]:
         session = stack.enter_context(ray_session(settings.ray_address))
         from kvtide_service.coordinator.cluster.fleet import Fleet  # imports Ray, which must be confined first
 
-        async with _grpc_server(runtime, Authorizer(tenants, runtime.request_log), tls) as (address, for_gateway):
-            fleet = Fleet(settings, model, runtime, f"{socket.gethostname()}:{split_address(address)[1]}")
+        async with _grpc_server(runtime, authorizer, tls) as (address, for_gateway), reloading(runtime.files):
+            name = f"{socket.gethostname()}:{split_address(address)[1]}"
+            fleet = Fleet(settings, model, runtime, name, lambda: config.settings.value.nodes)
             watching = None
             try:
                 if model:
@@ -130,7 +140,7 @@ async def running_service(settings: Settings) -> AsyncIterator[Service]:
                 runtime.abort_for_retry(runtime.calls.by_handle.values(), "the service has stopped")
                 if watching:
                     watching.cancel()
-                await (fleet.abandon() if session.failed else fleet.stop())
+                await (fleet.abandon() if session.failed or config.keeps_actors else fleet.stop())
 
 
 @asynccontextmanager

@@ -4,6 +4,7 @@ import asyncio
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from hashlib import sha256
 
 from grpc import StatusCode
@@ -14,15 +15,18 @@ from kvtide_service.client.aio import AsyncClient
 from kvtide_service.client.errors import DeadlineExceeded, Denied, KVTideError, Unavailable, error_for
 from kvtide_service.gateway.errors import ApiError
 from kvtide_service.net.addresses import is_loopback
+from kvtide_service.net.revocation import TokenCalls
 from kvtide_service.settings.gateway import GatewaySettings
 
 RECHECK_S = 1.0  # a request that comes this long after the last check of its key has the key checked again
+IDLE_RECHECK_S = 10.0  # for a key that has no open request
 CHECK_TIMEOUT_S = 5.0
 LATELY_S = 3600.0  # for how long a key is served after its last check, while the service is down
 MAX_NEW_KEYS = 8  # that are being checked at once. Each takes a connection to the service, and anyone can send one
 MAX_SALTS = 1024  # that are remembered for each caller
 
 NO_KEY = b""
+KEY_REMOVED = "this API key has been removed."
 OPEN_TO_ALL = "the gateway listens beyond loopback, where anyone could call it. Start the service with --tokens-file."
 
 
@@ -36,6 +40,7 @@ class Caller:
     checked_s: float = 0.0
     verified_s: float = 0.0
     service_is_up: bool = False  # at the last check
+    requests: TokenCalls = field(default_factory=TokenCalls)  # the open ones
     _lease_salts: dict[str, str] = field(default_factory=dict)  # by the caller's own salt, the oldest first
     _checking: "asyncio.Task[None] | None" = None  # in the background
 
@@ -53,6 +58,8 @@ class Caller:
             if not self.is_trusted:
                 raise ApiError(503, f"the service at {self.kv.address} is not ready: {error}.") from None
         else:
+            if description.tenant != self.description.tenant:  # the key has passed to another tenant
+                self._lease_salts.clear()
             self.description = description
             self.verified_s = time.monotonic()
             self.service_is_up = True
@@ -124,24 +131,40 @@ class Callers:
         self._needs_keys = True
         return None
 
+    async def keep_checking(self) -> None:
+        """Check the remembered keys, so that a removed one is not served on an open stream or in a later outage."""
+        while True:
+            await asyncio.sleep(RECHECK_S / 2)
+            await asyncio.gather(*map(self._recheck, filter(_is_due, self._by_key.values())))
+
+    async def _recheck(self, caller: Caller) -> None:
+        with suppress(KVTideError, ApiError):
+            await self._check(caller)
+
     async def close(self) -> None:
         for caller in list(self._by_key.values()):
             await caller.kv.close()
 
     async def _check_if_due(self, caller: Caller) -> Caller:
         is_due = time.monotonic() - caller.checked_s >= RECHECK_S
-        try:
-            if is_due and caller.goes_on_alone:  # a service that hangs would hold up each request for the whole timeout
-                caller.check_in_background()
-            elif is_due or not caller.is_trusted:
-                await caller.check()
-        except Denied:
-            self._by_key.pop(caller.digest, None)
-            self._latest = None
-            await caller.kv.close()
-            raise
+        if is_due and caller.goes_on_alone:  # a service that hangs would hold up each request for the whole timeout
+            caller.check_in_background()
+        elif is_due or not caller.is_trusted:
+            await self._check(caller)
         self._check_exposure(caller)
         return caller
+
+    async def _check(self, caller: Caller) -> None:
+        """If the service no longer knows the key, forget it and end its requests."""
+        try:
+            await caller.check()
+        except Denied:
+            if self._by_key.get(caller.digest) is caller:
+                del self._by_key[caller.digest]
+                self._latest = next(reversed(self._by_key.values()), None)
+            caller.requests.revoke(partial(ApiError, 401, KEY_REMOVED, code="invalid_api_key"))
+            await caller.kv.close()
+            raise
 
     async def _add(self, key: str, digest: bytes) -> Caller:
         async with self._new_keys:
@@ -166,6 +189,11 @@ class Callers:
     def _check_exposure(self, caller: Caller) -> None:
         if not (caller.description.tenant or self._is_loopback):
             raise ApiError(503, OPEN_TO_ALL)
+
+
+def _is_due(caller: Caller) -> bool:
+    interval_s = RECHECK_S if len(caller.requests) or not caller.service_is_up else IDLE_RECHECK_S
+    return caller.digest != NO_KEY and time.monotonic() - caller.checked_s >= interval_s
 
 
 def _unknown_key(key: str) -> ApiError:

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import aiohttp
 
-from kvtide_service.client.environment import read_token
-from kvtide_service.net.credentials import check_token
+from kvtide_service.net.credentials import read_token
+from kvtide_service.settings.reload import Reloaded
 
 IDLE_S = 4.0  # both engines close a connection that has been idle for 5 s
 CONNECT_S = 5.0
@@ -32,10 +32,7 @@ class Model(NamedTuple):
 
 class Engines:
     def __init__(self, key_file: Path | None) -> None:
-        self.headers = {"Content-Type": "application/json"}  # for every call of an engine
-        if key_file:
-            check_token(key := (read_token(key_file) or "").strip(), f"the key in {key_file}")
-            self.headers["Authorization"] = f"Bearer {key}"
+        self.key_file = Reloaded("engines' key", [key_file], lambda: _headers(key_file))
         self.http = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_S, socket_factory=_probed_socket),
             cookie_jar=aiohttp.DummyCookieJar(),
@@ -44,6 +41,11 @@ class Engines:
         self._models: dict[str, list[Model]] = {}  # by address, of the engines that have answered
         self._listing: asyncio.Task[None] | None = None
         self._listed_s = -math.inf
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """For every call of an engine."""
+        return self.key_file.value
 
     async def models(self, addresses: Sequence[str]) -> dict[str, list[Model]]:
         """Return the models of each engine that answers."""
@@ -89,6 +91,13 @@ class Engines:
 
 def url(address: str, path: str) -> str:
     return address.rstrip("/") + path
+
+
+def _headers(key_file: Path | None) -> dict[str, str]:
+    headers = {"Content-Type": "application/json"}
+    if key_file:
+        headers["Authorization"] = f"Bearer {read_token(key_file, 'the key')}"
+    return headers
 
 
 def _probed_socket(address_info: Any) -> socket.socket:

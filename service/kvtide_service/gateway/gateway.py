@@ -4,7 +4,8 @@ import asyncio
 import gc
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from typing import Any
 
 from kvtide.errors import InputError
@@ -21,6 +22,7 @@ from kvtide_service.gateway.request import COMPLETIONS, ApiRequest
 from kvtide_service.gateway.routing import NO_ADDRESS, Router
 from kvtide_service.settings.files import read_file
 from kvtide_service.settings.gateway import GatewaySettings
+from kvtide_service.settings.reload import Reloaded, reloading
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +41,18 @@ class Gateway:
         self.callers = Callers(settings)
         self.router = Router(self.observer)
         self.engines = Engines(settings.engine_key_file)
+
+    @asynccontextmanager
+    async def following_changes(self, tls_files: Sequence[Reloaded[Any]]) -> AsyncIterator[None]:
+        """Reload its own files and its server's when they change, and notice the keys that the service removes."""
+        files = [*tls_files, *self._keyless.tls_files, self.engines.key_file]
+        self.observer.report_files(files)
+        checking = asyncio.create_task(self.callers.keep_checking())
+        try:
+            async with reloading(files):
+                yield
+        finally:
+            checking.cancel()
 
     async def aclose(self) -> None:
         gc.unfreeze()

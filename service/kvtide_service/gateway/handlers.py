@@ -55,6 +55,7 @@ class Handlers:
             async with AsyncExitStack() as stack:
                 caller = await self._caller(http)  # a stranger's body is never read
                 outcome.tenant = caller.description.tenant
+                await stack.enter_async_context(caller.requests.until_revoked())
                 data = await self._gateway.bodies.read(http.headers, http.content.iter_any(), stack)
                 request = read_request(path, http.headers, data, caller, outcome.request_id)
                 answer = await self._answer(request, await stack.enter_async_context(AsyncExitStack()))

@@ -1,12 +1,14 @@
 """What happens to the gateway's requests, counted and logged: never with a prompt, a salt or a key."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, disable_created_metrics
 
 from kvtide_service.logs import WAIT_BUCKETS_S, Warnings, fields
+from kvtide_service.settings.reload import Reloaded
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +53,11 @@ class Observer:
             self._requests.labels(status)
         for reason in get_args(WhyNoLease):
             self._without_lease.labels(reason)
+
+    def report_files(self, files: Sequence[Reloaded[Any]]) -> None:
+        text = "Certificates and keys that have changed, and could not be reloaded."
+        gauge = Gauge("kvtide_gateway_file_faults", text, registry=self.registry)
+        gauge.set_function(lambda: sum(1 for one in files if one.failure))
 
     def began(self) -> None:
         self._open.inc()

@@ -7,6 +7,8 @@ import socket
 import ssl
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
 
 from aiohttp import web
 
@@ -14,9 +16,10 @@ from kvtide_service.gateway.errors import ApiError
 from kvtide_service.gateway.gateway import Gateway
 from kvtide_service.gateway.handlers import Handlers
 from kvtide_service.net.addresses import is_loopback, with_port
-from kvtide_service.net.credentials import TLS_IS_OFF, read_ca, read_key_pair
+from kvtide_service.net.credentials import TLS_FILES, TLS_IS_OFF, read_ca, read_key_pair
 from kvtide_service.net.listeners import listen_at
 from kvtide_service.settings.gateway import GatewaySettings
+from kvtide_service.settings.reload import Reloaded
 
 log = logging.getLogger(__name__)
 
@@ -29,13 +32,17 @@ BACKLOG = 4096
 
 async def serve_http(settings: GatewaySettings, listener: socket.socket) -> None:
     """Serve until cancelled, and then give the open requests `drain_s` to finish."""
-    tls = _tls(settings)
+    tls, tls_files = _tls(settings)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # a stream takes two, and the default is 1,024
     # Each connection inherits this. The kernel then also finds a client whose machine has gone.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * STALLED_READER_S))
     logging.getLogger("aiohttp.server").disabled = True  # it logs each malformed request with its bytes, keys included
-    async with aclosing(Gateway(settings)) as gateway, probe_server(gateway, settings.metrics_listen):
+    async with (
+        aclosing(Gateway(settings)) as gateway,
+        gateway.following_changes(tls_files),
+        probe_server(gateway, settings.metrics_listen),
+    ):
         app = web.Application()
         app.add_routes(Handlers(gateway).routes(with_metrics=not settings.metrics_listen))
         runner = web.AppRunner(
@@ -78,16 +85,28 @@ async def probe_server(gateway: Gateway, address: str | None) -> AsyncIterator[N
         await runner.cleanup()
 
 
-def _tls(settings: GatewaySettings) -> ssl.SSLContext | None:
-    if not (settings.tls_cert and settings.tls_key):
+def _tls(settings: GatewaySettings) -> tuple[ssl.SSLContext | None, list[Reloaded[ssl.SSLContext]]]:
+    """Return the listener's context, and what to keep reloading for it. Each handshake takes the latest files."""
+    cert, key, client_ca = settings.tls_cert, settings.tls_key, settings.tls_client_ca
+    if not (cert and key):
         if not is_loopback(settings.listen):
             log.warning(TLS_IS_OFF)
-        return None
-    read_key_pair(settings.tls_key, settings.tls_cert)  # says what is wrong with them
+        return None, []
+    files = Reloaded(TLS_FILES, [cert, key, client_ca], partial(_read_context, cert, key, client_ca))
+
+    def use_latest(connection: ssl.SSLObject | ssl.SSLSocket, *_: object) -> None:
+        connection.context = files.value
+
+    files.value.sni_callback = use_latest  # OpenSSL also calls it for a client that names no server
+    return files.value, [files]
+
+
+def _read_context(cert: Path, key: Path, client_ca: Path | None) -> ssl.SSLContext:
+    read_key_pair(key, cert)  # says what is wrong with them
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(settings.tls_cert.expanduser(), settings.tls_key.expanduser())
-    if settings.tls_client_ca:
-        read_ca(settings.tls_client_ca)
-        context.load_verify_locations(settings.tls_client_ca.expanduser())
+    context.load_cert_chain(cert.expanduser(), key.expanduser(), "")
+    if client_ca:
+        read_ca(client_ca)
+        context.load_verify_locations(client_ca.expanduser())
         context.verify_mode = ssl.CERT_REQUIRED
     return context

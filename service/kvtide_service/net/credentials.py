@@ -3,6 +3,7 @@
 import logging
 import re
 import ssl
+from functools import partial
 from pathlib import Path
 
 import grpc
@@ -10,10 +11,12 @@ import grpc
 from kvtide.errors import InputError
 from kvtide_service.net.addresses import is_loopback
 from kvtide_service.settings.files import read_file
+from kvtide_service.settings.reload import Reloaded
 
 log = logging.getLogger(__name__)
 
 MAX_TOKEN_CHARS = 1024
+TLS_FILES = "certificates"
 TLS_IS_OFF = "TLS is off: whoever can read this traffic can take its tokens and prompts"
 
 
@@ -37,13 +40,24 @@ def check_listener(
 
 def grpc_server_tls(
     address: str, cert: Path | None, key: Path | None, client_ca: Path | None
-) -> grpc.ServerCredentials | None:
+) -> tuple[grpc.ServerCredentials | None, list[Reloaded[grpc.ServerCertificateConfiguration]]]:
+    """Return a server's credentials, and what to keep reloading for them. Each handshake takes the latest files."""
     if not (cert and key):
         if not is_loopback(address):
             log.warning(TLS_IS_OFF)
-        return None
+        return None, []
+    files = Reloaded(TLS_FILES, [cert, key, client_ca], partial(read_server_tls, cert, key, client_ca))
+    return grpc.dynamic_ssl_server_credentials(files.value, lambda: files.value, bool(client_ca)), [files]
+
+
+def read_server_tls(cert: Path, key: Path, client_ca: Path | None) -> grpc.ServerCertificateConfiguration:
     clients = read_ca(client_ca) if client_ca else None
-    return grpc.ssl_server_credentials([read_key_pair(key, cert)], clients, bool(clients))
+    return grpc.ssl_server_certificate_configuration([read_key_pair(key, cert)], clients)
+
+
+def read_token(file: Path | str, whose: str = "the token") -> str:
+    check_token(token := read_file(file).decode("utf-8-sig", "replace").strip(), f"{whose} in {file}")
+    return token
 
 
 def read_ca(file: Path | str) -> bytes:

@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, TypeAdapter, ValidationError, ValidationInfo, field_validator, model_validator
+from pydantic import Field, PrivateAttr, TypeAdapter, ValidationError, ValidationInfo, field_validator, model_validator
 from pydantic_core import ErrorDetails
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
 
@@ -103,6 +103,15 @@ class Sizing(BaseSettings):
         return spelled.get(name := value.strip().lower().replace("-", "_"), name) if isinstance(value, str) else value
 
 
+# No rank or host tier depends on these, so a coordinator with other values takes the running ones over.
+COORDINATOR_SETTINGS = {
+    *("listen", "gateway_listen", "metrics_listen", "ray_address", "nodes", "follow_config", "drain_s", "hung_s"),
+    *("tokens_file", "tls_cert", "tls_key", "tls_client_ca", "allow_plaintext", "log_requests"),
+    *("host_size", "eviction", "order", "max_wait", "max_queue", "max_request_memory"),
+    *("events", "events_listen", "events_replay_listen", "events_connect", "events_topic"),
+}
+
+
 class Settings(Sizing):
     """Everything that `serve` takes."""
 
@@ -144,6 +153,7 @@ class Settings(Sizing):
         Size(1 << 30), gt=0, description="The coordinator's memory for open requests' prompts and unsent logprobs."
     )
     drain_s: float = Field(30, ge=0, description="Seconds that open requests get to finish after a signal.")
+    follow_config: bool = Field(False, description="Restart when --config's file changes, keeping the ranks if it can.")
     tokens_file: Path | None = Field(
         None, description="YAML with `operator: TOKEN`, `tenants: {NAME: TOKEN}` and any `weights`."
     )
@@ -154,6 +164,27 @@ class Settings(Sizing):
     metrics_listen: str | None = Field(None, description="HOST:PORT for /metrics, /readyz and /livez, with no token.")
     log_format: LogFormat = Field("text", description="Or json, one object on each line.")
     log_requests: bool = Field(False, description="Log the end of every request, not only of those that fail.")
+
+    _followed: tuple[dict[str, Any], Path] | None = PrivateAttr(None)  # the flags and the file, under --follow-config
+
+    @classmethod
+    def load(cls, flags: dict[str, Any], file: Path | None = None) -> Self:
+        settings = super().load(flags, file)
+        if settings.follow_config:
+            if not file:
+                raise InputError("--follow-config needs --config.")
+            settings._followed = flags, file
+        return settings
+
+    @property
+    def followed_file(self) -> Path | None:
+        return self._followed[1] if self._followed else None
+
+    def read_again(self) -> Self:
+        return self.load(*self._followed) if self._followed else self
+
+    def for_actors(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude=COORDINATOR_SETTINGS)
 
     @property
     def hosts_engine(self) -> bool:

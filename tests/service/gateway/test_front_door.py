@@ -2,6 +2,8 @@
 
 import logging
 import socket
+from contextlib import suppress
+from secrets import token_hex
 from urllib.parse import urlsplit
 
 import openai
@@ -10,6 +12,7 @@ from aiohttp import web
 
 from gateways import Front, gateway
 from kvtide.errors import InputError
+from kvtide_service import AsyncClient, Client
 from kvtide_service.gateway import bodies, server
 from kvtide_service.settings.config import Settings
 from kvtide_service.settings.gateway import GatewaySettings
@@ -49,6 +52,58 @@ def test_a_key_is_a_tenants_token_and_the_gateways_environment_lends_none(served
             response = front.http.request(method, path, json={"prompt": [1]}, headers={"Authorization": header})
             assert (response.status_code, response.json()["error"]["code"]) == (401, "invalid_api_key")
     assert front.healthy() and not any(engine.calls for engine in served.engines)
+
+
+def test_a_key_that_is_removed_loses_its_open_stream_and_another_key_of_its_tenant_does_not(
+    served, secrets, front, monkeypatch
+):
+    leases, admit = [], AsyncClient.admit
+
+    async def noted(kv, *arguments, **options):
+        leases.append(await admit(kv, *arguments, **options))
+        return leases[-1]
+
+    def ask(key, **options):
+        create = front.openai(key).completions.create
+        return create(model="free", prompt=[1, 2, 3], max_tokens=100, **options)
+
+    def is_known(key):
+        with suppress(openai.AuthenticationError):
+            return ask(key)
+        return False
+
+    before, ann, key = secrets.file.read_text(), secrets.tokens["ann"], token_hex(16)
+    monkeypatch.setattr(AsyncClient, "admit", noted)
+    slowly = {"stream": True, "extra_body": {"pause_ms": 60_000}}
+    try:
+        secrets.file.write_text(before.replace(ann, f"[{ann}, {key}]"))
+        until(lambda: is_known(key))
+        removed, kept = ask(key, **slowly), ask(ann, **slowly)
+    finally:
+        secrets.file.write_text(before)
+    with removed, kept:
+        with pytest.raises(openai.APIError, match="API key has been removed"):
+            list(removed)
+        assert not is_known(key)
+        until(lambda: sum(engine.open for engine in served.engines) == 1)
+    with Client(served.address, **secrets.access("ann")) as kv:
+        kv.release(leases[-2])  # the gateway has no key left for it, so it would last for its term
+
+
+def test_the_engines_key_is_reloaded_and_a_broken_file_is_counted(served, secrets, start, tmp_path):
+    def key_sent():
+        answer = front.openai(secrets.tokens["ann"]).completions.create(model="free", prompt=[1], max_tokens=1)
+        calls = (call for engine in served.engines for call in engine.calls)
+        return next(headers["Authorization"] for headers, body in calls if body["request_id"] == answer.id)
+
+    (file := tmp_path / "key").write_text("first")
+    front = start(engine_key_file=file)
+    assert key_sent() == "Bearer first"
+    file.write_text("")
+    until(lambda: "kvtide_gateway_file_faults 1.0" in front.http.get("/metrics").text)
+    assert key_sent() == "Bearer first"
+    file.write_text("second\n")
+    until(lambda: key_sent() == "Bearer second")
 
 
 def test_beyond_loopback_it_needs_tls_and_a_service_with_tokens():

@@ -2,10 +2,10 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import count
 
-from kvtide.core.coordinator.cache_ops import CacheOps
+from kvtide.core.coordinator.cache_ops import VACANT_SHARE, CacheOps
 from kvtide.core.coordinator.cluster import Cluster, NodeView, RankView
 from kvtide.core.coordinator.key_state import KeyStates
 from kvtide.core.coordinator.outputs import KeysChanged, Medium, Outbox, Outputs, Target, TiersReset
@@ -15,9 +15,10 @@ from kvtide.core.coordinator.request_state import RequestState
 from kvtide.core.coordinator.served_model import CoordinatorConfig, ServedModel, Shared
 from kvtide.core.pages.arrays import Tokens
 from kvtide.core.pages.footprint import Footprint
+from kvtide.core.pages.labels import TENANT
 from kvtide.core.pages.pool import Change
 from kvtide.core.protocol.connector import Relayed
-from kvtide.core.protocol.epochs import Epochs
+from kvtide.core.protocol.epochs import Epochs, Scope
 from kvtide.core.protocol.host import NO_KEY_STATE, HostReport, HostState, KeyState
 from kvtide.core.protocol.rank import RankReport
 
@@ -29,7 +30,8 @@ class Coordinator:
 
     def __init__(self, config: CoordinatorConfig, incarnation: int) -> None:
         self.config = config
-        self.shares = config.shares
+        self.shares = config.shares  # its parts hold this dict. A tenant that is removed stays, with VACANT_SHARE
+        self._weights = config.weights
         self.models: list[ServedModel] = []
         self.cluster = Cluster()
         self.counters: Counter[str] = Counter()
@@ -40,7 +42,7 @@ class Coordinator:
         parts = self.shares, self.epochs, self.key_states, self.entries, self.handles, self._outbox
         self.cache_ops = CacheOps(self.cluster.ranks, *parts)
         self._shared = Shared(
-            config, incarnation, self.cluster, self.epochs, self.cache_ops, self.counters, self._outbox
+            config, self.shares, incarnation, self.cluster, self.epochs, self.cache_ops, self.counters, self._outbox
         )
         self.registry = Registry(self, self._outbox)
         self._model_of: dict[int, ServedModel] = {}  # by rank
@@ -116,7 +118,32 @@ class Coordinator:
             for index in self.cluster.ranks:
                 self.cache_ops.send_eviction_config(index)
         self.cache_ops.send_key_state()
+        self._apply_weights(-math.inf)
         return warm
+
+    def set_weights(self, weights: Mapping[str, float], now_s: float) -> None:
+        """Follow a new list of the tenants. It must have the first tenant of the config."""
+        self._weights = weights
+        if self.key_states.begun:  # until then the tenants' numbers are not known
+            self._apply_weights(now_s)
+
+    def _apply_weights(self, now_s: float) -> None:
+        """A tenant that comes or goes begins a new epoch, so a name that is used again starts with an empty cache."""
+        shares = self.config._replace(weights=self._weights).shares
+        before = {tenant: share for tenant, share in self.shares.items() if share != VACANT_SHARE}
+        if shares == before:
+            return
+        self.shares.update(dict.fromkeys(before, VACANT_SHARE) | shares)
+        self.cache_ops.prefix_breaks.set_shares(self.shares)
+        for tenant in shares:
+            self.epochs.add(tenant)
+        for model in self.models:
+            model.queue.set_shares(shares)
+        for index in self.cluster.ranks:
+            self.cache_ops.send_eviction_config(index)
+        for tenant in sorted(before.keys() ^ shares.keys()):
+            self.cache_ops.invalidate(Scope(tenant), TENANT, now_s)
+        self.cache_ops.send_key_state()
 
     # Messages in, and messages out.
 

@@ -33,6 +33,10 @@ class PrefixBreaks:
     """Only the part of a prompt that is new is fingerprinted, so a request that hits costs next to nothing."""
 
     def __init__(self, shares: Mapping[str, float]) -> None:
+        self.set_shares(shares)
+
+    def set_shares(self, shares: Mapping[str, float]) -> None:
+        """Divide the room among the tenants. The prompts so far are forgotten."""
         self.prompts = {
             tenant: RecentPrompts(max(MIN_PROMPTS, int(MAX_PROMPTS * share)), int(MAX_TOKENS * share))
             for tenant, share in shares.items()

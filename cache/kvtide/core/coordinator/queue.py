@@ -63,6 +63,9 @@ class Queue:
         entry.scheduling.deferred = False
         self.add(entry)
 
+    def set_shares(self, shares: Mapping[str, float]) -> None:
+        """Follow new weights. A tenant that is left out keeps its last share, for requests that have yet to end."""
+
     def charge(self, entry: RequestState) -> None:
         """Charge its tenant for a request that has started or generated more."""
 
@@ -141,6 +144,10 @@ class FairQueue(Queue):
         self._tenants_items -= 1
         if not items:
             del self._waiting[entry.scope.tenant]
+
+    def set_shares(self, shares: Mapping[str, float]) -> None:
+        for name, share in shares.items():
+            self._tenants.setdefault(name, TenantQueue(share)).share = share
 
     def charge(self, entry: RequestState) -> None:
         if entry.scheduling.paid_tokens is None:

@@ -54,6 +54,7 @@ class CoordinatorConfig(NamedTuple):
     expert_parallel: bool = False  # each rank of a served model needs all the others, so they are lost together
     order: Literal["conversation", "arrival"] = "conversation"
     max_wait_s: float | None = None  # the longest that the order makes a request wait, if it has no deadline
+    tenants_change: bool = False  # whether tenants may be added while it runs
 
     @property
     def shares(self) -> dict[str, float]:
@@ -65,6 +66,7 @@ class Shared:
     """The parts of the coordinator that all its served models use."""
 
     config: CoordinatorConfig
+    shares: Mapping[str, float]  # by tenant. They change in place
     incarnation: int
     cluster: Cluster
     epochs: Epochs
@@ -93,7 +95,7 @@ class ServedModel:
         self.entries: dict[int, RequestState] = {}
         self.ranks = RanksByLoad()
         config = shared.config
-        self.queue = FairQueue(config.shares) if len(config.weights) > 1 else Queue()
+        self.queue = FairQueue(shared.shares) if config.tenants_change or len(shared.shares) > 1 else Queue()
         self.eviction = new_eviction_policy(config.eviction, footprint.block_size)
         self.hit_stats = HitStats(
             self.eviction, shared.epochs, shared.cache_ops.prefix_breaks, shared.outbox, footprint.block_size
@@ -276,7 +278,7 @@ class ServedModel:
 
     def _conversation_order(self) -> ArrivalOrder:
         config, cluster = self._shared.config, self._shared.cluster
-        members = WorkingSet(self.footprint, config.shares, BlockKeeper(cluster, self.eviction, self._outbox))
+        members = WorkingSet(self.footprint, self._shared.shares, BlockKeeper(cluster, self.eviction, self._outbox))
         prefetcher = DiskPrefetcher(cluster, members, self._shared.cache_ops)
         parts = cluster, self.ranks, self.queue, self.stalls, members, prefetcher, self._shared.counters
         return ConversationOrder(self.footprint, *parts, config.max_wait_s)

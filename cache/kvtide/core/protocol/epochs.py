@@ -89,6 +89,15 @@ class Epochs:
             if name in added:
                 self.begin(number << TENANT_SHIFT, TENANT, -math.inf)
 
+    def add(self, tenant: str) -> None:
+        """Give a tenant a number, unless it has one. No other tenant's number changes."""
+        if tenant not in self._names:
+            self._names[tenant] = tenant
+            names = list(self.tenants)
+            at = names.index(VACANT) if VACANT in names else len(names)
+            names[at : at + 1] = [tenant]
+            self._number(names)
+
     def label(self, scope: Scope) -> int:
         return label_of(self._numbers[scope.tenant], scope.salt, scope.adapter)
 

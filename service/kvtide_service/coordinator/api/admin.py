@@ -57,11 +57,12 @@ class AdminMethods:
             raise invalid("bytes is not set. To empty the host tier, set it to 0.")
         self._runtime.check_serving()
         budgets = self._runtime.budgets
-        if not request.node:
-            self._runtime.host_size = request.bytes
-        for name in [_node_named(request.node, budgets)] if request.node else budgets:
+        only = request.node and _node_named(request.node, budgets)
+        self._runtime.overrides.set_host_size(request.bytes, only)
+        for name in [only] if only else budgets:
             (node := budgets[name]).set(request.bytes)
             log.info("node %s, as the operator has set it: %s", name[:8], node.budget.explain())
+        await self._runtime.overrides.save()
         return status_of(self._runtime)
 
     async def Drain(self, request: pb.DrainRequest, caller: Caller) -> pb.StatusResponse:
@@ -75,6 +76,7 @@ class AdminMethods:
             raise error_for(StatusCode.FAILED_PRECONDITION, "no other node has a rank. Add one, or stop the service.")
         log.info("the operator %s node %s", "has called back" if request.undo else "drains", node[:8])
         runtime.drain(node, undo=request.undo)
+        await runtime.overrides.save()
         return status_of(runtime)
 
     async def Watch(self, request: pb.Empty, caller: Caller) -> None:

@@ -1,8 +1,9 @@
 """The way in to every gRPC method. A caller is judged by its headers, before any of its messages is read."""
 
 import inspect
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import grpc
@@ -15,6 +16,7 @@ from kvtide_service.client.errors import KVTideError, error_for, invalid
 from kvtide_service.coordinator.api.tenants import OPERATOR, Tenants
 from kvtide_service.coordinator.observe.request_log import RequestLog
 from kvtide_service.limits import MAX_ANONYMOUS_CALLS, MAX_CALLS_PER_TENANT
+from kvtide_service.net.revocation import TokenCalls
 
 Role = Literal["anyone", "tenant", "operator"]
 
@@ -64,6 +66,18 @@ class Authorizer:
     def __init__(self, tenants: Tenants, request_log: RequestLog) -> None:
         self._tenants, self._request_log = tenants, request_log
         self._open: Counter[tuple[str, str]] = Counter()  # by tenant and method
+        self._calls: defaultdict[bytes, TokenCalls] = defaultdict(TokenCalls)  # by the digest of a valid token
+
+    def set_tenants(self, tenants: Tenants) -> None:
+        """Judge callers by these tokens from now on, and end the open calls of tokens that have gone.
+
+        If the tenant stays, its calls end as UNAVAILABLE. A client that has the new token then sends them again.
+        """
+        before, self._tenants = self._tenants, tenants
+        for digest in list(self._calls):
+            if (tenant := before.owner(digest)) != tenants.owner(digest):
+                code = StatusCode.UNAVAILABLE if tenant in tenants.weights else StatusCode.UNAUTHENTICATED
+                self._calls.pop(digest).revoke(partial(error_for, code, "this call's token has been removed."))
 
     def guard(self, service: ServiceDescriptor, *servicers: object) -> grpc.GenericRpcHandler:
         """Return the handler of a service, each of whose methods is that of one of the servicers."""
@@ -90,14 +104,17 @@ class Authorizer:
         # Every request is declared as a stream, or gRPC would read it before the caller is known.
         async def handle(_: object, context: Any) -> bytes | None:
             try:
-                caller = Caller(self._let_in(name, role, context), context)
+                header = "" if role == "anyone" else dict(context.invocation_metadata()).get("authorization", "")
+                digest = self._tenants.digest_of(header)
+                caller = Caller(self._let_in(name, role, context, header, digest), context)
                 try:
-                    result = behaviour(await request_of(context), caller)
-                    if inspect.isasyncgen(result):
-                        async for response in result:
-                            await caller.write(response)
-                    elif (response := await result) is not None:
-                        return bytes(response.SerializeToString())
+                    async with self._calls[digest].until_revoked():
+                        result = behaviour(await request_of(context), caller)
+                        if inspect.isasyncgen(result):
+                            async for response in result:
+                                await caller.write(response)
+                        elif (response := await result) is not None:
+                            return bytes(response.SerializeToString())
                 finally:
                     self._open[caller.tenant, name] -= 1
             except KVTideError as error:
@@ -109,9 +126,8 @@ class Authorizer:
             return grpc.stream_stream_rpc_method_handler(handle)
         return grpc.stream_unary_rpc_method_handler(handle)
 
-    def _let_in(self, name: str, role: Role, context: Any) -> str:
-        header = dict(context.invocation_metadata()).get("authorization", "")
-        tenant = "" if role == "anyone" else self._tenants.identify(header)
+    def _let_in(self, name: str, role: Role, context: Any, header: str, digest: bytes) -> str:
+        tenant = "" if role == "anyone" else self._tenants.owner(digest)
         most = MAX_CALLS_PER_TENANT if tenant else MAX_ANONYMOUS_CALLS
         if tenant is None:
             why = "the service does not know this token" if header else "the service needs a bearer token"

@@ -30,7 +30,7 @@ class NodeBudget:
     def slabs(self) -> int:
         return min(self.arena.slabs, self.budget.bytes // self.arena.slab_bytes)
 
-    def set(self, host_size_bytes: int) -> None:
+    def set(self, host_size_bytes: int | None) -> None:
         self.budget = self._resolve(host_size_bytes)
         if self.arena.slabs == MAX_SLABS and self.budget.bytes > self.arena.size_bytes:
             self.budget = Budget(self.arena.size_bytes, "arena", self.budget.terms | {"arena": self.arena.size_bytes})

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Callable, Set
 from contextlib import suppress
 from typing import Any
 
@@ -37,7 +38,10 @@ ADOPT_S = 10.0  # for how long a new coordinator waits for the actors that it ta
 
 
 class Fleet:
-    def __init__(self, settings: Settings, model: Model | None, runtime: Runtime, name: str) -> None:
+    def __init__(
+        self, settings: Settings, model: Model | None, runtime: Runtime, name: str, wanted_nodes: Callable[[], int]
+    ) -> None:
+        self._wanted_nodes = wanted_nodes
         self._settings = settings
         self._model = model
         self._runtime = runtime
@@ -51,17 +55,18 @@ class Fleet:
     async def start(self) -> None:
         """Returns once every rank can take requests. Raises InputError for whatever a rank refuses."""
         settings, runtime = self._settings, self._runtime
+        await runtime.overrides.restore(self._name)
         await self._take_over()
         if self._nodes:
             with suppress(TimeoutError):
                 await asyncio.wait_for(runtime.all_connected(self._ranks()), ADOPT_S)
         else:
             if settings.ray_address:
-                await wait_for_nodes(settings.nodes)
+                await wait_for_nodes(self._wanted_nodes)
             try:
-                nodes = await self._place()
+                nodes = await self._undrained(await self._place())
                 self._rank_group = RankGroup(nodes) if settings.expert_parallel else None
-                await asyncio.gather(*[self._add(node).start(runtime.host_size) for node in nodes])
+                await asyncio.gather(*[self._add(node).start() for node in nodes])
             except RayTaskError as error:
                 if isinstance(error.cause, InputError):
                     raise error.cause from None
@@ -73,6 +78,8 @@ class Fleet:
         nodes = self._rank_group.first_nodes if self._rank_group else [one.node for one in self._nodes.values()]
         runtime.expected_ranks = sum(len(node.ranks) for node in nodes)
         self._largest = max(nodes, key=lambda node: len(node.ranks))
+        for name in runtime.drains:
+            runtime.core.drain(name, draining=True)
         runtime.begin()
 
     async def watch(self) -> None:
@@ -98,10 +105,13 @@ class Fleet:
                     log.info("node %s is drained", name[:8])
                     runtime.expected_ranks -= len(on_node.node.ranks)
                     await self._remove(name)
-            runtime.drains = {name: deadline_s for name, deadline_s in runtime.drains.items() if name in found}
+            for name in runtime.drains.keys() - found.keys():
+                del runtime.drains[name]
             for name in found.keys() - self._nodes.keys() - runtime.drains.keys():
                 if node := self._newcomer(name, found[name]):
                     self._joining[name] = asyncio.create_task(self._join(self._add(node)))
+            if self._is_scaled_down(found.keys()):
+                runtime.expected_ranks = min(runtime.expected_ranks, self._ranks())
             is_whole = self._ranks() >= runtime.expected_ranks
             for part, name in list(runtime.faults):
                 if part == "node" and (name in runtime.drains or (name not in found and is_whole)):
@@ -116,6 +126,24 @@ class Fleet:
 
     async def stop(self) -> None:
         await asyncio.gather(*map(self._remove, list(self._nodes)))
+
+    def _is_scaled_down(self, alive: Set[str]) -> bool:
+        """Whether the nodes that have left were meant to. Only a `nodes` that is kept up to date can say so."""
+        settings = self._settings
+        if not settings.follow_config or settings.ranks or settings.expert_parallel:
+            return False
+        return 0 < self._wanted_nodes() <= len(alive & {*self._nodes, *self._runtime.drains})
+
+    async def _undrained(self, nodes: list[Node]) -> list[Node]:
+        """Leave out the nodes that an earlier coordinator has drained, unless the service cannot do without them."""
+        overrides = self._runtime.overrides
+        others = [node for node in nodes if node.id not in overrides.drains]
+        if len(others) < len(nodes) and (self._settings.expert_parallel or not others):
+            log.warning("the drained nodes are used again, since the service cannot start without them")
+            overrides.drains.clear()
+            await overrides.save()
+            return nodes
+        return others
 
     async def _place(self) -> list[Node]:
         settings = self._settings
@@ -177,7 +205,7 @@ class Fleet:
     async def _join(self, on_node: NodeActors) -> None:
         log.info("node %s has joined", on_node.node.id[:8])
         try:
-            await on_node.start(self._runtime.host_size)
+            await on_node.start()
             self._runtime.expected_ranks = max(self._runtime.expected_ranks, self._ranks())
             self._runtime.faults.pop(("node", on_node.node.id), None)
         except (RayError, InputError) as error:

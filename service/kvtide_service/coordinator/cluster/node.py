@@ -52,7 +52,7 @@ class NodePlan(NamedTuple):
 
 
 def settings_of(settings: Settings) -> object:
-    return settings.model_dump(mode="json"), wire.SHAPE
+    return settings.for_actors(), wire.SHAPE
 
 
 class NodeActors:
@@ -96,11 +96,12 @@ class NodeActors:
             remove_placement_group(self._group)
         self._runtime.forget_node(self.node.id)
 
-    async def start(self, host_size: int | None) -> None:
+    async def start(self) -> None:
         """Whatever fails here is raised, and not retried for ever."""
         node, settings, layout = self.node, self._settings, self._model.layout
         here = NodeAffinitySchedulingStrategy(node.id, soft=False)
         memory = await ray.remote(_inspect).options(num_cpus=0, scheduling_strategy=here).remote(settings)
+        host_size = self._runtime.overrides.host_size(node.id)
         budget = self._budget(memory, host_size)
 
         group, began_s = await self._reserve(), time.monotonic()
@@ -138,7 +139,9 @@ class NodeActors:
         self._group = get_placement_group(self.name)
         if self._rank_group:
             self._rank_group.actors |= {index: self._actors[f"rank/{index}"] for index in self.node.ranks}
-        self._keep_all(node_plan, self._budget(node_plan.memory, node_plan.host_size))
+        budget = self._budget(node_plan.memory, node_plan.host_size)  # the size for which the arena was cut
+        budget.set(self._runtime.overrides.host_size(self.node.id))
+        self._keep_all(node_plan, budget)
 
     async def _reserve(self) -> PlacementGroup:
         """A bundle for each GPU, which keeps it while its ranks restart. A bundle must ask for something."""

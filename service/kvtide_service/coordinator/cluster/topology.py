@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+from collections.abc import Callable
 from itertools import cycle, islice
 from typing import NamedTuple
 
@@ -26,10 +27,10 @@ class Node(NamedTuple):
         return -(-len(self.ranks) // self.gpus)
 
 
-async def wait_for_nodes(count: int) -> None:
+async def wait_for_nodes(wanted: Callable[[], int]) -> None:
     """A head with no CPUs does not count."""
     reported = None
-    while (joined := sum("CPU" in resources for resources in live_nodes().values())) < count:
+    while (joined := sum("CPU" in resources for resources in live_nodes().values())) < (count := wanted()):
         if joined != reported:
             log.info("waiting for nodes: %d of %d have joined Ray", reported := joined, count)
         await asyncio.sleep(JOIN_POLL_S)

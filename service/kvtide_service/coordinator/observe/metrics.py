@@ -15,7 +15,7 @@ from kvtide_service.coordinator.runtime import Runtime
 Series = Iterable[tuple[Mapping[str, object], float]]
 
 STATES = ("free", "cached", "held", "in_flight")
-PARTS = ("node", "rank", "host_tier", "disk", "events", "engine")  # that can have a fault
+PARTS = ("node", "rank", "host_tier", "disk", "events", "engine", "file")  # that can have a fault
 RANK_COUNTERS = {
     "steps": "Engine steps.",
     "generated_tokens": "Tokens generated.",

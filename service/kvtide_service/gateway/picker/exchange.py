@@ -58,6 +58,7 @@ class Exchange:
                 messages.check_modes(first)
                 caller = await self._caller(headers)
                 outcome.tenant = caller.description.tenant
+                await stack.enter_async_context(caller.requests.until_revoked())
                 data = await self._gateway.bodies.read(headers, self._body(first), stack)
                 request = read_request(path, headers, data, caller, outcome.request_id)
                 async with asyncio.timeout(request.left_s):

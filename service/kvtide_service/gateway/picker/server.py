@@ -28,8 +28,12 @@ OPTIONS = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_BOD
 
 async def serve_picker(settings: GatewaySettings) -> None:
     """Serve until cancelled, and then give the open requests `drain_s` to finish."""
-    tls = grpc_server_tls(settings.listen, settings.tls_cert, settings.tls_key, settings.tls_client_ca)
-    async with aclosing(Gateway(settings)) as gateway, probe_server(gateway, settings.metrics_listen):
+    tls, tls_files = grpc_server_tls(settings.listen, settings.tls_cert, settings.tls_key, settings.tls_client_ca)
+    async with (
+        aclosing(Gateway(settings)) as gateway,
+        gateway.following_changes(tls_files),
+        probe_server(gateway, settings.metrics_listen),
+    ):
         server = grpc.aio.server(handlers=_handlers(gateway), options=OPTIONS)
         try:
             port = server.add_secure_port(settings.listen, tls) if tls else server.add_insecure_port(settings.listen)
