@@ -10,7 +10,7 @@ from kvtide.errors import InputError
 from kvtide_service.client.errors import KVTideError
 from kvtide_service.commands.generate import generate
 from kvtide_service.commands.imports import hide_torch
-from kvtide_service.commands.nodes import budget, drain
+from kvtide_service.commands.nodes import budget, drain, node
 from kvtide_service.commands.remote import with_client
 from kvtide_service.commands.show import plain
 from kvtide_service.commands.status import status, top
@@ -84,6 +84,7 @@ def simulate(settings: Simulation, as_json: JsonFlag = False) -> None:
     simulate(settings, as_json=as_json)
 
 
+app.command()(node)
 for _command in status, top, generate, budget, drain:
     app.command()(with_client(_command))
 

@@ -6,10 +6,22 @@ import typer
 from kvtide_service.client.sync import Client
 from kvtide_service.commands import show
 from kvtide_service.commands.show import out, plain
+from kvtide_service.logs import LogFormat
 from kvtide_service.settings.config import parse_size
 
 WAIT_S = 10.0  # for memory to go back, so that `budget` prints the result
 POLL_S = 0.1
+
+
+def node(
+    ip: Annotated[str, typer.Option(help="The IPv4 address at which the other nodes reach this one.")],
+    join: Annotated[str | None, typer.Option(help="The head's HOST:6379. Without it, this node is the head.")] = None,
+    log_format: Annotated[LogFormat, typer.Option(help="Or json, one object on each line.")] = "text",
+) -> None:
+    """Run a Ray node for `serve --engine none --ray-address`, with the token in RAY_AUTH_TOKEN."""
+    from kvtide_service.ray_node import run_node
+
+    run_node(ip, join, log_format)
 
 
 def budget(
