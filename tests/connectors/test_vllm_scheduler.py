@@ -26,8 +26,9 @@ from connectors.modelless import BLOCK, CHUNKED, FULL, MLA, PAGE_BYTES, SHORT_WI
 from connectors.service import host_pid, socket_name, stopped
 from connectors.vllm_rig import fresh, landed, stored
 from kvtide.errors import InputError
-from kvtide.transfer.background import IssuedCopy
+from kvtide.transfer import cpu
 from kvtide.transfer.cpu import CpuCopier
+from kvtide.transfer.lane import IssuedCopy
 from kvtide_service import DeadlineExceeded
 from kvtide_service.connectors import pages
 from kvtide_service.connectors.vllm import KVTideConnector, scheduler, worker
@@ -395,7 +396,7 @@ def test_without_kvtide_the_engine_runs(start):
     assert engine.run(fresh(), 20) == 0
 
 
-def test_a_host_tier_that_hangs_or_dies_fails_no_request_and_is_used_again(served, start):
+def test_a_host_tier_that_hangs_or_dies_fails_no_request_and_is_used_again(served, start, monkeypatch):
     engine, tokens = start(wait_s=1), fresh()
     stored(served, engine, tokens)
     with stopped(host_pid(served)):
@@ -407,6 +408,7 @@ def test_a_host_tier_that_hangs_or_dies_fails_no_request_and_is_used_again(serve
 
     assert engine.scheduler.reset_prefix_cache()
     request = engine.add(tokens, 20)
+    monkeypatch.setattr(cpu, "_AT_ONCE_BYTES", 0)  # so that the link can close while the copy is under way
     with patch.object(CpuCopier, "start", lambda *_: os.kill(pid, signal.SIGKILL) or time.sleep(0.2) or IssuedCopy()):
         pid = host_pid(served)
         until(lambda: engine.step() or request.status == RequestStatus.RUNNING)

@@ -1,5 +1,8 @@
 """Packed pages, through every mover, and from each implementation to the other."""
 
+import threading
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +14,7 @@ from kvtide.core.protocol.copy import Copy, Part
 from kvtide.transfer.codec import pack, unpack
 from kvtide.transfer.codec_kernels import CodecKernel
 from kvtide.transfer.device import Staging
+from transfer.lazy_device import LazyEvent
 from transfer.rig import PAGES, SLAB
 
 KINDS = ["cpu", "staged", pytest.param("staged on cuda", marks=pytest.mark.gpu)]
@@ -129,9 +133,14 @@ def test_pages_that_pack_and_pages_that_do_not_come_back_from_one_copy(make_rig,
     for page, offset in zip(pages[fits], stored.offsets[fits], strict=True):
         slot = rig.want_arena[offset : offset + layout.size_bytes] = rig.arena.bytes[offset:][: layout.size_bytes]
         assert np.array_equal(unpack(slot, layout), want[page].ravel())
+    for offset in stored.offsets[~fits]:  # the packed slot of a page that did not pack may hold anything
+        rig.want_arena[offset : offset + layout.size_bytes] = rig.arena.bytes[offset:][: layout.size_bytes]
     assert rig.matches()
     if kind == "staged":
-        assert sum(map(sum, rig.device.batches)) == 5 * layout.size_bytes + 4 * want[0].numel()
+        in_vain = sum(map(sum, rig.device.batches)) - 5 * layout.size_bytes - 4 * want[0].numel()
+        pieces = np.split(fits, range(0, 9, STAGING.piece_bytes // want[0].numel()))
+        sent_early = [piece for before, piece in pairwise(pieces) if before.all()]
+        assert in_vain == sum((~piece).sum() for piece in sent_early) * layout.size_bytes
 
     pool[pages] = 0
     packed = Part(0, pages[fits], stored.offsets[fits], layout.size_bytes)
@@ -149,3 +158,23 @@ def test_an_unsound_packed_part_fails_the_copy_and_moves_nothing(make_rig):
         Part(0, page, np.array([0]), size, np.array([SLAB - size])),
     ):
         assert not rig.run("offload", bad) and rig.matches(), bad
+
+
+def test_a_piece_is_sent_before_its_verdict_only_while_pages_have_been_packing(make_rig, monkeypatch):
+    rig, layout = make_rig("staged", [(1, 4096)], staging=STAGING), PackedFormat.of(4096)
+    rig.pools[0][0] = 0
+    rig.mover.arena.wait([0, 1])
+    caller, synchronize = threading.current_thread(), LazyEvent.synchronize
+    monkeypatch.setattr(
+        LazyEvent, "synchronize", lambda e: 1 / (threading.current_thread() != caller) and synchronize(e)
+    )
+
+    def bytes_sent(page):
+        rig.device.batches.clear()
+        stored = Part(0, np.array([page]), np.array([0]), layout.size_bytes, np.array([SLAB]))
+        rig.mover.submit(Copy(0, "offload", (stored,)))
+        assert rig.reports(1) == {0: True}  # so the caller's thread has waited for nothing
+        return sum(map(sum, rig.device.batches))
+
+    packed = layout.size_bytes
+    assert [bytes_sent(page) for page in (0, 1, 2, 0, 1)] == [packed, packed + 4096, 4096, packed, packed + 4096]

@@ -170,3 +170,17 @@ def test_a_failed_pin_fails_only_the_copies_that_touch_its_slab(make_rig, kind, 
     assert "cannot pin slab 1" in caplog.text
     rig.mover.close()
     assert rig.device.pinned == {}
+
+
+@both_directions
+def test_a_lone_copy_starts_on_the_callers_thread_and_a_background_one_does_not(make_rig, monkeypatch, direction):
+    rig, copy, threads = make_rig("staged", [(2, 4096)]), LazyStream.copy, []
+    two_pieces = part([4], [0])
+    assert rig.run(direction, two_pieces)  # this pins its slab
+    monkeypatch.setattr(LazyStream, "copy", lambda *batch: threads.append(threading.current_thread()) or copy(*batch))
+    assert rig.run(direction, two_pieces) and rig.matches()
+    assert [thread is threading.current_thread() for thread in threads] == [True, False]
+    threads.clear()
+    rig.mover.submit(Copy(1, direction, (two_pieces,), background=True))
+    assert rig.reports(1) == {1: True}
+    assert threads and threading.current_thread() not in threads

@@ -41,6 +41,7 @@ class PinnedArena:
         self.slab_bytes = arena.slab_bytes
         # Of each registered slab, or 0 if kernels do not see its ranges end to end.
         self.device_addresses = np.zeros(arena.slabs, np.int64)
+        self.ready_bytes = 0  # every slab below this offset is ready, so a copy there need not call `wait`
         self._arena = arena
         self._registry = registry
         self._changed = threading.Condition()
@@ -64,6 +65,7 @@ class PinnedArena:
             self._ahead = range(min(self._ahead.start, slabs), min(self._ahead.stop, slabs))
             self._changed.wait_for(lambda: self._pinning < slabs)
             pinned = [slab for slab in list(self._ready) if slab >= slabs and self._ready.pop(slab)]
+            self.ready_bytes = min(self.ready_bytes, slabs * self.slab_bytes)
         for slab in pinned:
             self._unregister(self._ranges(slab))
 
@@ -84,6 +86,7 @@ class PinnedArena:
             self._closing = True
             self._changed.notify_all()
         self._thread.join()
+        self.ready_bytes = 0
         pinned, self._ready = [slab for slab, ready in self._ready.items() if ready], {}
         for slab in pinned:
             try:
@@ -97,6 +100,8 @@ class PinnedArena:
             ready = self._pin(slab)
             with self._changed:
                 self._ready[slab], self._pinning = ready, -1
+                while self._ready.get(self.ready_bytes // self.slab_bytes):
+                    self.ready_bytes += self.slab_bytes
                 self._needed.discard(slab)
                 self._changed.notify_all()
             time.sleep(_PAUSE_S)

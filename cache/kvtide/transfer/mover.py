@@ -9,7 +9,7 @@ class Mover(Protocol):
     """Copies pages between one pool and the arena, in the background. One thread calls it: the one that computes."""
 
     def submit(self, copy: Copy) -> None:
-        """Start a copy and return at once. It touches no page before all compute issued so far has finished."""
+        """Start a copy, and wait for nothing. It touches no page before all compute issued so far has finished."""
 
     def poll(self) -> list[Report]:
         """The copies that have ended since the last call. Pass each to the core's `handle`."""

@@ -8,7 +8,8 @@ from kvtide.errors import InputError
 from kvtide.memory.arena import Arena
 from kvtide.memory.numa import near
 from kvtide.memory.pinning import PinnedArena
-from kvtide.transfer.background import BackgroundMover, check_pools
+from kvtide.transfer.background import BackgroundMover
+from kvtide.transfer.checks import check_pools
 from kvtide.transfer.cpu import CpuCopier
 from kvtide.transfer.cuda import CudaDevice
 from kvtide.transfer.device import Gpu, Staging

@@ -8,7 +8,7 @@ them if their slots are packed. The kernel and the DMA have a stream each, and w
 """
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -21,10 +21,10 @@ from kvtide.core.packing import PackedFormat
 from kvtide.core.pages.arrays import Ints
 from kvtide.core.protocol.copy import Copy, Part
 from kvtide.memory.pinning import PinnedArena
-from kvtide.transfer.background import IssuedCopy
 from kvtide.transfer.codec_kernels import CodecKernel
 from kvtide.transfer.device import Gpu, Launch, Staging, StreamEvent
 from kvtide.transfer.kernels import PageKernel
+from kvtide.transfer.lane import Begun, IssuedCopy
 
 _MOST_PAGES = 4096  # in one launch
 _DMA_STREAMS = 2
@@ -89,12 +89,31 @@ class StagedCopier:
     def fence(self) -> StreamEvent:
         return self._device.fence()
 
-    def start(self, copy: Copy, after: StreamEvent) -> IssuedCopy:
-        return self._pipelines[copy.direction].start(copy.parts, after)
+    def begin(self, copy: Copy, after: StreamEvent) -> Begun:
+        steps = self._pipelines[copy.direction].issue(copy.parts, after)
+        try:
+            next(steps)  # to the start of the first piece
+            next(steps)  # and on to the second, or to a wait
+        except StopIteration as end:
+            issued: IssuedCopy = end.value
+            return issued
+        return partial(_run_to_end, steps)
+
+
+def _run_to_end(steps: Generator[None, None, IssuedCopy]) -> IssuedCopy:
+    try:
+        while True:
+            next(steps)
+    except StopIteration as end:
+        issued: IssuedCopy = end.value
+        return issued
 
 
 class _Pipeline:
-    """One direction's streams and ring."""
+    """One direction's streams and ring.
+
+    The methods that issue work yield before each piece and before each wait, where another thread may take over.
+    """
 
     def __init__(
         self, pools: Sequence[Tensor], arena: PinnedArena, device: Gpu, staging: Staging, to_pool: bool
@@ -102,6 +121,7 @@ class _Pipeline:
         self._arena = arena
         self._staging = staging
         self._to_pool = to_pool
+        self._last_piece_packed = True  # every page of it
         self._kernels = {group: PageKernel(pool, to_pool) for group, pool in enumerate(pools) if len(pool)}
         self._codecs = {
             group: CodecKernel(pools[group], form, to_pool)
@@ -127,15 +147,15 @@ class _Pipeline:
         self._ring = deque((piece, self._crossed) for piece in ring)
         stream.synchronize()
 
-    def start(self, parts: Sequence[Part], after: StreamEvent) -> IssuedCopy:
+    def issue(self, parts: Sequence[Part], after: StreamEvent) -> Generator[None, None, IssuedCopy]:
         try:
             self._stream.wait(after)
-            unpacked = []
+            unpacked: list[int] = []
             for part in parts:
                 if part.packed_bytes:
-                    unpacked += self._issue_packed(part)
+                    yield from self._issue_packed(part, unpacked)
                 else:
-                    self._issue_raw(part)
+                    yield from self._issue_raw(part)
             return IssuedCopy((self._stream.record(), self._crossed), unpacked)
         except Exception:
             # What was issued still runs, and the pages and slots are reused as soon as the failure is reported.
@@ -144,13 +164,18 @@ class _Pipeline:
                     stream.synchronize()
             raise
 
-    def _issue_raw(self, part: Part) -> None:
+    def _issue_raw(self, part: Part) -> Iterator[None]:
         kernel = self._kernels[part.group]
         size, runs = kernel.page_bytes, coalesce(part.offsets, kernel.page_bytes, self._arena.slab_bytes)
-        if runs.size_bytes < len(runs.offsets) * self._staging.least_run_bytes and self._issue_direct(part):
-            return
+        if runs.size_bytes < len(runs.offsets) * self._staging.least_run_bytes:
+            slabs, within = np.divmod(part.offsets, self._arena.slab_bytes)
+            addresses = self._arena.device_addresses[slabs]
+            if addresses.all() and not (within % kernel.unit_bytes).any():  # so the kernel can reach the slots
+                yield from self._issue_direct(kernel, part.pages, addresses + within)
+                return
         step = min(self._staging.piece_bytes, (_MOST_PAGES - 1) * size)
         for start in range(0, runs.size_bytes, step):
+            yield
             stop, first = min(start + step, runs.size_bytes), start // size
             pages = part.pages[first : -(-stop // size)]
             move = partial(kernel.staged, self._pages, start - first * size, stop - first * size)
@@ -159,44 +184,52 @@ class _Pipeline:
             offsets, edges = runs.cut(start, stop)
             self._cross(offsets, edges[:-1], edges[1:] - edges[:-1], pages, move)
 
-    def _issue_direct(self, part: Part) -> bool:
-        """Returns False, having issued nothing, if the kernel cannot reach the slots."""
-        kernel = self._kernels[part.group]
-        slabs, within = np.divmod(part.offsets, self._arena.slab_bytes)
-        if not (addresses := self._arena.device_addresses[slabs]).all() or (within % kernel.unit_bytes).any():
-            return False
-        for first in range(0, len(part.pages), _MOST_PAGES):
-            some = np.s_[first : first + _MOST_PAGES]
-            self._stream.upload(self._pages, pages := part.pages[some])
-            self._stream.upload(self._slots, addresses[some] + within[some])
-            self._stream.launch(kernel.direct(self._pages, len(pages), self._slots))
-        return True
+    def _issue_direct(self, kernel: PageKernel, pages: Ints, addresses: Ints) -> Iterator[None]:
+        for first in range(0, len(pages), _MOST_PAGES):
+            yield
+            some = slice(first, first + _MOST_PAGES)
+            self._stream.upload(self._pages, pages[some])
+            self._stream.upload(self._slots, addresses[some])
+            self._stream.launch(kernel.direct(self._pages, len(pages[some]), self._slots))
 
-    def _issue_packed(self, part: Part) -> list[int]:
-        """Returns the slots whose pages did not pack, and have gone to their fallbacks."""
-        codec, size = self._codecs.get(part.group), part.packed_bytes
+    def _issue_packed(self, part: Part, unpacked: list[int]) -> Iterator[None]:
+        """Adds to `unpacked` the slots whose pages did not pack, and have gone to their fallbacks."""
+        codec = self._codecs.get(part.group)
         step = min(self._staging.piece_bytes // self._kernels[part.group].page_bytes, _MOST_PAGES)
         if codec is None or not step:
             raise ValueError(f"group {part.group}'s pages are larger than a piece, or not aligned to 16-bit values")
-        unpacked = []
         for first in range(0, len(part.pages), step):
-            some = part.select(np.s_[first : first + step])
+            yield
+            some = part.select(slice(first, first + step))
             move = partial(codec.staged, self._pages, len(some.pages), self._tallies, self._overflows)
-            packed = None if self._to_pool else self._gather(some.pages, move)
-            offsets, edges = coalesce(some.offsets, size, self._arena.slab_bytes)
-            places, sizes, spills = edges[:-1], edges[1:] - edges[:-1], self._spills[: len(some.pages)]
-            if packed:
-                # Only this thread waits to learn what packed. The link has the ring's other pieces to carry meanwhile.
-                packed.synchronize()
-            if not (packed and spills.any()):
-                self._cross(offsets, places, sizes, some.pages, move)
-                continue
-            if len(fits := (~spills).nonzero()[0]):
-                offsets, edges = coalesce(some.offsets[fits], size, self._arena.slab_bytes, fits)
-                self._cross(offsets, fits[edges[:-1] // size] * size, np.diff(edges), some.pages, move)
-            self._issue_raw(some.select(spills).raw())
-            unpacked += some.offsets[spills].tolist()
-        return unpacked
+            if self._to_pool:
+                self._cross_packed(some, move)
+            else:
+                yield from self._store_piece(some, move, unpacked)
+
+    def _store_piece(self, part: Part, move: Callable[[Tensor], Launch], unpacked: list[int]) -> Iterator[None]:
+        """Pack one piece and send it. While pages pack, it is sent before it is known whether these have."""
+        packed = self._gather(part.pages, move)
+        sent = self._last_piece_packed
+        if sent:
+            self._cross_packed(part, move)
+        yield
+        packed.synchronize()
+        spills = self._spills[: len(part.pages)].copy()
+        self._last_piece_packed = not spills.any()
+        if not sent and len(fits := (~spills).nonzero()[0]):
+            self._cross_packed(part, move, fits)
+        if not self._last_piece_packed:
+            yield from self._issue_raw(part.select(spills).raw())
+            unpacked += part.offsets[spills].tolist()
+
+    def _cross_packed(self, part: Part, move: Callable[[Tensor], Launch], only: Ints | None = None) -> None:
+        """Copy between a piece and its packed slots, or `only` the pages at those indices."""
+        size = part.packed_bytes
+        offsets = part.offsets if only is None else part.offsets[only]
+        offsets, edges = coalesce(offsets, size, self._arena.slab_bytes, only)
+        places = edges[:-1] if only is None else only[edges[:-1] // size] * size
+        self._cross(offsets, places, edges[1:] - edges[:-1], part.pages, move)
 
     def _gather(self, pages: Ints, move: Callable[[Tensor], Launch]) -> StreamEvent:
         """Fill the next piece of the ring."""
