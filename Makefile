@@ -11,7 +11,7 @@ UNSHARE = unshare $(if $(filter 0,$(shell id -u)),-n,-rn)
 ISOLATED = $(shell $(UNSHARE) ip link set lo up 2>/dev/null && echo "$(UNSHARE) sh -c 'ip link set lo up && exec \"\$$@\"' --")
 BUILDAH := env BUILDAH_ISOLATION=chroot buildah --root $(CURDIR)/.tools/images --storage-driver vfs
 
-.PHONY: smollm2 install demo demo-vllm test test-deploy test-engines test-servers test-hosted test-vllm test-sglang test-image test-recovery soak lint proto
+.PHONY: smollm2 install demo demo-vllm test test-deploy test-engines test-servers test-hosted test-vllm test-sglang test-image test-recovery test-store soak lint proto
 
 install: .venv/installed
 
@@ -51,13 +51,16 @@ test: install
 test-recovery: install
 	$(ISOLATED) $(BIN)/pytest -m recovery tests/recovery
 
+test-store: install .tools/installed
+	$(TOOLS) $(ISOLATED) $(BIN)/pytest -m store tests/store
+
 soak: install
 	$(ISOLATED) $(BIN)/python tests/soak.py $(SOAK_OPTIONS)
 
 # conda-forge's Prometheus has no promtool, so that comes out of Debian's package, which is not installed.
 .tools/installed:
 	$(CONDA) create -qy -p $(CURDIR)/.tools -c conda-forge \
-		kubernetes-helm kubernetes-server kubernetes-client etcd grpcurl bubblewrap
+		kubernetes-helm kubernetes-server kubernetes-client etcd grpcurl bubblewrap seaweedfs
 	cd .tools && apt-get download prometheus && dpkg-deb -x prometheus_*.deb prometheus
 	mv .tools/prometheus/usr/bin/promtool .tools/bin && rm -r .tools/prometheus*
 	touch $@

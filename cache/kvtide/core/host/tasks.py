@@ -48,6 +48,10 @@ class Job(Generic[T]):
             return JobDone(self, error)
 
 
+class Timer(Job[None]):
+    """A job that only waits for its `delay_s`, so a driver need not spend a thread on it."""
+
+
 class JobDone(NamedTuple):
     job: Job[Any]
     value: object  # what the call has returned or raised
@@ -73,6 +77,9 @@ class Tasks:
     def submit(self, job: Job[T]) -> Job[T]:
         self._jobs.append(job)
         return job
+
+    def timer(self, delay_s: float) -> Job[None]:
+        return self.submit(Timer(lambda: None, delay_s=delay_s))
 
     async def call(self, call: Callable[..., T], *arguments: object) -> T:
         """Make a blocking call in the background, and wait for it with no deadline."""
