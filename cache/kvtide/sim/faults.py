@@ -41,6 +41,7 @@ class FaultyWorld(World):
     def __init__(self, cost: CostModel, seed: int, faults: Faults) -> None:
         super().__init__(cost, seed)
         self.faults = faults
+        self.spoils = True  # whether pages are damaged even while there are no other faults
         self.pools: dict[int, Bytes] = {}  # by the rank's incarnation
 
     def chance(self, probability: float) -> bool:
@@ -68,7 +69,7 @@ class FaultyWorld(World):
         return bytes(slot)
 
     def restore_page(self, saved: bytes, slot: memoryview | None) -> bool:
-        intact = not self.chance(SPOILS)
+        intact = not (self.spoils and self.chance(SPOILS))
         if slot:
             slot[:] = saved if intact else bytes([POISON]) * len(saved)
         return intact

@@ -33,6 +33,7 @@ from kvtide.sim.ranks import SimRank
 from kvtide.sim.scenarios import pick, random_cluster, random_cost, random_faults
 from kvtide.sim.seeded_agents import Agents
 from kvtide.sim.seeded_engines import EngineRun
+from kvtide.sim.seeded_moves import Moves
 
 REQUESTS = 10
 ACTS = "cancel", "pause", "kill rank", "kill host", "kill coordinator"
@@ -90,7 +91,7 @@ class Run:
         keep: int | None = None,
         stops: tuple[int, ...] = (),
         scope: Scope = PLAIN,
-        **options: float | str,
+        **options: float | str | None,
     ) -> Client | None:
         request = self.request(prompt, count, scope)._replace(stop_tokens=stops, keep=keep)
         entry = RequestState(request, self.clock.now_s, scope=scope, **options)  # type: ignore[arg-type]
@@ -320,7 +321,7 @@ class Run:
 
     def _audit(self, rank: SimRank) -> None:
         audit_rank(rank.core)
-        if rank.core.config.policy == "guaranteed_no_evict" and not self._paused:
+        if rank.core.config.policy == "guaranteed_no_evict" and not (self._paused or self.counters["drains"]):
             require(not rank.core.counters["suspensions"], "progress: guaranteed_no_evict suspends nothing")
 
 
@@ -347,6 +348,7 @@ def _run_hosted(seed: int) -> Counter[str]:
         Obstacles(run).check()
     if run.reuse and random.random() < AGENTS_SHARE:
         Agents(run, faults).check()
+    Moves(run, faults).check()
     run.check_purge()
     counted = [run.counters, run.coordinator.counters, *(node.host.state().counters for node in run.cluster.nodes)]
     counted += [rank.core.counters for rank in run.cluster.ranks.values()]

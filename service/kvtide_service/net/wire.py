@@ -62,6 +62,10 @@ MESSAGES: dict[int, type] = {
     23: rank.Purge,
     24: rank.EvictionConfig,
     25: rank.Preempt,
+    26: rank.SendPages,
+    27: rank.ReceivePages,
+    28: rank.OffloadAll,
+    29: rank.ReportProgress,
     # From a rank to the coordinator.
     32: RankHello,
     33: rank.Output,
@@ -85,6 +89,7 @@ MESSAGES: dict[int, type] = {
     60: host.Grant,
     61: host.Slots,
     62: host.Unpin,
+    70: host.HoldPages,
     # Between a host tier and the coordinator or another host tier.
     72: HostHello,
     73: host.HostState,
@@ -95,6 +100,7 @@ MESSAGES: dict[int, type] = {
     78: host.Fetch,
     79: host.Found,
     80: host.Put,
+    90: host.ListHottest,
     # Of engines behind a connector.
     96: connector.Attach,
     97: connector.Attached,

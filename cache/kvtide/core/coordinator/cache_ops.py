@@ -14,13 +14,15 @@ from kvtide.core.coordinator.request_state import RequestState
 from kvtide.core.coordinator.retention import Retention
 from kvtide.core.pages.keys import Key
 from kvtide.core.protocol.epochs import Epochs, Scope
-from kvtide.core.protocol.host import Stage
+from kvtide.core.protocol.host import ListHottest, Stage
 from kvtide.core.protocol.prefix import Prefix
-from kvtide.core.protocol.rank import CacheOp, EvictionConfig, Offload, Outcome, Prefetch, Purge
+from kvtide.core.protocol.rank import CacheOp, EvictionConfig, MoveOp, Offload, Outcome, Prefetch, Purge, ReportProgress
 
 MAX_CACHE_OPS = 64  # of one tenant at one rank. A rank with so many unanswered is sent no more
 VACANT_SHARE = 1e-9  # of a tenant that has been removed, so that its pages are evicted first
 EVERYONE = "*"  # in whose name changes of priority are sent
+
+Operation = CacheOp | MoveOp | ReportProgress | EvictionConfig | Stage | ListHottest  # each is answered by an Outcome
 
 
 @dataclass(eq=False)
@@ -74,6 +76,10 @@ class CacheOps:
         wanted = pages.select(np.ones((len(pages.keys), len(keys)), np.bool_))
         return self._send(scope.tenant, Stage(next(self._handles), wanted, self._epochs.label(scope)), [rank.node.name])
 
+    def ask(self, tenant: str, operation: Operation, target: Target) -> CacheTask:
+        """Send an operation to one rank or node, under a new handle."""
+        return self._send(tenant, operation._replace(handle=next(self._handles)), [target])
+
     def send_key_state(self) -> None:
         if self._key_states.begun:
             key_state = self._key_states.next()
@@ -108,7 +114,7 @@ class CacheOps:
             if not self._open[EVERYONE, index]:
                 self.send_eviction_config(index)
 
-    def _send(self, tenant: str, cache_op: CacheOp | EvictionConfig | Stage, targets: Iterable[Target]) -> CacheTask:
+    def _send(self, tenant: str, cache_op: Operation, targets: Iterable[Target]) -> CacheTask:
         task = CacheTask(tenant)
         for target in targets:
             if self._open[tenant, target] >= MAX_CACHE_OPS:

@@ -37,6 +37,8 @@ class NodeView:
     ranks: "list[RankView]" = field(default_factory=list)
     stages: dict[int, float] = field(default_factory=dict)  # unanswered, oldest first: when each was sent
     draining: bool = False  # it gets no new requests
+    hurry_at_s: float = math.inf  # when half of its drain's time has passed
+    drained_by_s: float = math.inf  # when its processes are stopped, whatever they still have
 
     def host_changed(self, incarnation: int, holder: str, key_state: KeyState, address: object, pid: int) -> None:
         self.incarnation = incarnation
@@ -75,6 +77,7 @@ class RankView:
     decline: Decline | None = None
     ran_short_s: float = -math.inf  # when it last suspended a sequence for want of room
     reserved_for: RequestState | None = None  # no request that is later than this one is offered here
+    awaits_move: bool = False  # it gets no new requests, since a sequence of another node needs its room
     suspect: RequestState | None = None  # the last suspect request that it was offered
 
     @property
@@ -255,7 +258,7 @@ class RanksByLoad:
                 del self._sorted[bisect_left(self._sorted, place)]
                 self.total_load -= place[2]
             if rank := self.all.get(index):
-                closed = rank.node.draining or not rank.takes_offers(now_s)
+                closed = rank.node.draining or rank.awaits_move or not rank.takes_offers(now_s)
                 full = bool(rank.decline or rank.reserved_for) or len(rank.offers) >= rank.window
                 self._places[index] = closed, full, rank.load, index
                 insort(self._sorted, self._places[index])

@@ -7,6 +7,7 @@ from itertools import count
 
 from kvtide.core.coordinator.cache_ops import VACANT_SHARE, CacheOps
 from kvtide.core.coordinator.cluster import Cluster, NodeView, RankView
+from kvtide.core.coordinator.handover import Handovers
 from kvtide.core.coordinator.key_state import KeyStates
 from kvtide.core.coordinator.outputs import KeysChanged, Medium, Outbox, Outputs, Target, TiersReset
 from kvtide.core.coordinator.prefix_directory import Tiers
@@ -45,13 +46,16 @@ class Coordinator:
             config, self.shares, incarnation, self.cluster, self.epochs, self.cache_ops, self.counters, self._outbox
         )
         self.registry = Registry(self, self._outbox)
+        self._handovers = Handovers(self.cluster, self.cache_ops, self.entries)
         self._model_of: dict[int, ServedModel] = {}  # by rank
 
     def entries(self) -> Iterator[RequestState]:
         return (entry for model in self.models for entry in model.entries.values())
 
     def is_idle(self, node: str) -> bool:
-        """Whether no request runs there, is suspended there, or has a lease there."""
+        """Whether no request runs there, is suspended there or has a lease there, and no prefix is yet to leave."""
+        if self.cluster.nodes.get(node) in self._handovers.pending:
+            return False
         here = {index for index, rank in self.cluster.ranks.items() if rank.node.name == node}
         return all(here.isdisjoint((entry.rank, entry.suspended_on, entry.pinned_rank)) for entry in self.entries())
 
@@ -100,9 +104,13 @@ class Coordinator:
         self._lost(name)
         self.cache_ops.send_key_state()
 
-    def drain(self, name: str, *, draining: bool) -> None:
+    def drain(self, name: str, *, draining: bool, now_s: float = 0, by_s: float = math.inf) -> None:
+        """Begin or end a node's drain. Its processes will be stopped at `by_s`, or sooner once it `is_idle`."""
         if node := self.cluster.nodes.get(name):
             node.draining = draining
+            node.hurry_at_s = (now_s + by_s) / 2
+            node.drained_by_s = by_s
+            self._handovers.drain_changed(node)
             for model in self.models:
                 model.ranks.changed_all()
 
@@ -164,11 +172,13 @@ class Coordinator:
         self.registry.poll(now_s)
         for model in self.models:
             model.poll(now_s)
+        if self._handovers.pending:
+            self._handovers.poll(now_s)
         outbox = self._outbox
         answered = self.registry.deliver(now_s)
         if answered:
             wake_at_s = now_s
-        elif self.registry.engines or any(model.entries for model in self.models):
+        elif self.registry.engines or self._handovers.pending or any(model.entries for model in self.models):
             wake_at_s = min(now_s + TICK_S, *(model.next_deadline_s for model in self.models))
         else:
             wake_at_s = min((model.order.wake_at_s for model in self.models), default=math.inf)

@@ -72,9 +72,9 @@ class Dispatcher:
     _placement: PlacementPolicy
     _tickets: Iterator[int]
     _expert_parallel: bool
+    _fetcher: RemoteFetcher
 
     def __post_init__(self) -> None:
-        self._fetcher = RemoteFetcher(self._cluster)
         self._review_at_s = 0.0
         self._computing: dict[Key, RequestState] = {}  # new prefixes that are being prefilled, by one of their keys
 
@@ -113,7 +113,8 @@ class Dispatcher:
                 break
             self._count_staged(scan, last)
             last = entry
-            if entry.scheduling.awaits_key in self._computing or self._fetcher.is_staging(entry, scan.now_s):
+            notes = entry.scheduling
+            if notes.moving or notes.awaits_key in self._computing or self._fetcher.is_staging(entry, scan.now_s):
                 continue
             if entry.wait and entry.wait.cause in ("prefix", "staging"):  # that has come, or is no longer awaited
                 entry.waits_for(None, scan.now_s)
@@ -329,8 +330,9 @@ class Dispatcher:
             return False
         if suspension := entry.suspension:
             return rank.index == suspension.rank or (suspension.portable and self._can_migrate_to(entry, rank))
-        allowed = not rank.node.draining if entry.pinned_rank is None else entry.pinned_rank == rank.index
-        return allowed and peak_tokens <= rank.max_tokens
+        if entry.pinned_rank is not None:
+            return entry.pinned_rank == rank.index and peak_tokens <= rank.max_tokens
+        return not (rank.node.draining or rank.awaits_move) and peak_tokens <= rank.max_tokens
 
     def _would_share_blame(self, rank: RankView) -> bool:
         """Whether a suspect runs on this rank, or on one that is lost with it."""

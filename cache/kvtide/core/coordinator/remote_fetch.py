@@ -1,8 +1,12 @@
 """Staging a waiting request's prefix: bringing it into a node's host tier, from that node's disk or another node."""
 
 from collections import Counter
+from typing import NamedTuple
 
+from kvtide.core.coordinator.cache_ops import CacheOps
 from kvtide.core.coordinator.cluster import Cluster, NodeView, RankView
+from kvtide.core.coordinator.outputs import CacheTask, Messages
+from kvtide.core.coordinator.placement import WORTH_WAITING
 from kvtide.core.coordinator.prefix_directory import Match
 from kvtide.core.coordinator.request_state import RequestState, Staged
 from kvtide.core.protocol.host import Stage
@@ -13,13 +17,33 @@ MAX_STAGES = 32  # at one node at a time
 HOST_SHARE = 0.5  # of a host tier, for prefixes that are staged and not yet used
 EVIDENCE_BYTES = 64 << 20  # until a node has fetched this much, fetching is taken to beat recomputing
 RETRY_EVERY = 16  # fetches that seem too slow, of which one is made anyway, to keep the measure fresh
+COPY_OUT_S = 2.0  # for a rank to copy a prefix to its host tier. After that the fetch takes what is there
+
+
+class CopyOut(NamedTuple):
+    """A Stage that is sent once a rank of the peer has copied the prefix from its device."""
+
+    task: CacheTask
+    limit_s: float
+    node: NodeView
+    stage: Stage
+
+
+def fetch_s(node: NodeView, size_bytes: int) -> float:
+    """Return how long a node would take to fetch so much, at its rate so far. That is 0 until it has a rate."""
+    counters = Counter(node.state.counters)
+    if counters["fetched_bytes"] < EVIDENCE_BYTES:
+        return 0.0
+    return size_bytes * counters["fetch_ns"] / counters["fetched_bytes"] / 1e9
 
 
 class RemoteFetcher:
     """The request stays in the queue meanwhile, and others pass it, so no rank ever waits for a disk or a network."""
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, cache_ops: CacheOps) -> None:
+        self.copy_outs: list[CopyOut] = []
         self._cluster = cluster
+        self._cache_ops = cache_ops
         self._skipped = 0
 
     @property
@@ -30,6 +54,17 @@ class RemoteFetcher:
     def is_staging(self, entry: RequestState, now_s: float) -> bool:
         node = self._cluster.nodes.get(entry.hit.staged[-1].node) if entry.hit.staged else None
         return node is not None and now_s < node.stages.get(entry.handle, -STAGE_S) + STAGE_S
+
+    def take_stages(self, now_s: float) -> Messages:
+        """Return the stages whose copies have ended or are overdue, unless their host tier has been lost meanwhile."""
+        waiting, self.copy_outs = self.copy_outs, []
+        messages: Messages = []
+        for one in waiting:
+            if one.task.waiting and now_s < one.limit_s:
+                self.copy_outs.append(one)
+            elif one.stage.handle in one.node.stages:
+                messages.append((one.node.name, one.stage))
+        return messages
 
     def begin(
         self, entry: RequestState, rank: RankView, match: Match, ahead_bytes: int, now_s: float
@@ -61,24 +96,43 @@ class RemoteFetcher:
         keys = [key for key in wanted if not self._cluster.directory.tiers_of(key) & rank.tier]
         entry.staged(Staged(node.name, memory_tokens, with_disk_tokens, tokens))
         node.stages[entry.handle] = now_s
+        if isinstance(peer, RankView):
+            task = self._cache_ops.copy_out(entry.scope, match.prefix.keys[0][: rank.footprint.blocks(tokens)], peer)
+            stage = Stage(entry.handle, keys, entry.request.label, peer.node.address)
+            self.copy_outs.append(CopyOut(task, now_s + COPY_OUT_S, node, stage))
+            return []
         return [Stage(entry.handle, keys, entry.request.label, peer and peer.address)]
 
-    def _best_peer(self, match: Match, rank: RankView, own_tokens: int, seed: int) -> tuple[NodeView | None, int]:
+    def _best_peer(
+        self, match: Match, rank: RankView, own_tokens: int, seed: int
+    ) -> tuple[NodeView | RankView | None, int]:
+        """Return the node to fetch from, or the rank of it that must copy from its device first, and the hit then."""
         own = rank.tier | rank.node.host_tier | rank.node.disk_tier
         owners = self._cluster.longest_hits(match, seed) if own_tokens < match.prefix.tokens else []
-        peers = (owner if isinstance(owner, NodeView) else owner.node for owner in owners)
-        hits = {peer: match.tokens(own | peer.host_tier | peer.disk_tier) for peer in peers if peer.incarnation}
-        best = max(hits, key=hits.__getitem__, default=None)
-        if best and hits[best] > own_tokens and self._beats_recomputing(rank, hits[best] - own_tokens):
-            return best, hits[best]
+        best: NodeView | RankView | None = None
+        best_tokens, best_worth = own_tokens, float(own_tokens)
+        for owner in owners:
+            peer = owner if isinstance(owner, NodeView) else owner.node
+            if peer is rank.node or not peer.incarnation:
+                continue
+            tiers = own | peer.host_tier | peer.disk_tier
+            if (tokens := match.tokens(tiers)) > best_worth:
+                best, best_tokens, best_worth = peer, tokens, tokens
+            if isinstance(owner, RankView) and owner.is_hosted and owner.state.grant_bytes:
+                tokens = match.tokens(tiers | owner.tier)
+                worth = tokens - WORTH_WAITING * match.prefix.tokens  # the request also waits for that rank's steps
+                if worth > best_worth:
+                    best, best_tokens, best_worth = owner, tokens, worth
+        if best and self._beats_recomputing(rank, best_tokens - own_tokens):
+            return best, best_tokens
         return None, own_tokens
 
     def _beats_recomputing(self, rank: RankView, tokens: int) -> bool:
         """Compare the rate at which this node has fetched with the rate at which this rank has prefilled."""
-        fetched, computed = Counter(rank.node.state.counters), Counter(rank.state.counters)
-        if fetched["fetched_bytes"] < EVIDENCE_BYTES or not computed["prefill_tokens"]:
+        computed = Counter(rank.state.counters)
+        if not computed["prefill_tokens"]:
             return True
-        fetch_ns = rank.footprint.sequence_bytes(tokens) * fetched["fetch_ns"] / fetched["fetched_bytes"]
+        fetch_ns = 1e9 * fetch_s(rank.node, rank.footprint.sequence_bytes(tokens))
         if fetch_ns < tokens * computed["prefill_ns"] / computed["prefill_tokens"]:
             return True
         self._skipped += 1

@@ -133,6 +133,9 @@ class Scheduling:
     awaits_key: Key | None = None  # that key of another request, for which it waits
     staged_ahead: bool = False  # it has been considered for staging while no rank had room
     prefetched: bool = False
+    moving: bool = False  # to another node, so it is not offered
+    moved_s: float = -math.inf  # when its last move began
+    failed_moves: int = 0
 
 
 @dataclass(slots=True, eq=False)
@@ -271,6 +274,11 @@ class RequestState:
     def became_portable(self) -> None:
         if self.suspension:
             self.suspension.portable = True
+
+    def moved(self, rank: int, *, portable: bool) -> None:
+        """It is now suspended on this rank of another node."""
+        if self.suspension:
+            self.suspension = Suspension(rank, self.suspension.kv_dropped, portable)
 
     def gave_up_ticket(self) -> None:
         self.requeued_s = self.arrival_s

@@ -13,6 +13,7 @@ from kvtide.core.coordinator.cache_ops import CacheOps
 from kvtide.core.coordinator.cluster import Cluster, RanksByLoad, RankView
 from kvtide.core.coordinator.dispatch import Dispatcher
 from kvtide.core.coordinator.hit_stats import HitStats
+from kvtide.core.coordinator.moves import Moves
 from kvtide.core.coordinator.order.arrival import ArrivalOrder
 from kvtide.core.coordinator.order.by_conversation import ConversationOrder
 from kvtide.core.coordinator.order.keeper import BlockKeeper
@@ -21,6 +22,7 @@ from kvtide.core.coordinator.order.working_set import WorkingSet
 from kvtide.core.coordinator.outputs import Ended, EndReason, Outbox, Started
 from kvtide.core.coordinator.placement import PlacementPolicy, least_cost
 from kvtide.core.coordinator.queue import FairQueue, Queue
+from kvtide.core.coordinator.remote_fetch import RemoteFetcher
 from kvtide.core.coordinator.request_state import RequestState
 from kvtide.core.coordinator.stalls import StallBreaker
 from kvtide.core.pages.arrays import Tokens
@@ -104,7 +106,10 @@ class ServedModel:
         self._shared = shared
         self._outbox = shared.outbox
         parts = shared.cluster, self.ranks, self.queue, self.stalls, self.hit_stats, shared.epochs, config.placement
-        self._dispatcher = Dispatcher(footprint, *parts, count(shared.incarnation), config.expert_parallel)
+        self._fetcher = RemoteFetcher(shared.cluster, shared.cache_ops)
+        tickets = count(shared.incarnation)
+        self._dispatcher = Dispatcher(footprint, *parts, tickets, config.expert_parallel, self._fetcher)
+        self.moves = Moves(self, shared)
         self.order = self._conversation_order() if config.order == "conversation" else ArrivalOrder()
         self._leases_and_paused: set[int] = set()  # these wait for nothing
         self._with_lease: list[RequestState] = []  # submitted since the last poll
@@ -263,6 +268,10 @@ class ServedModel:
                 self.cancel(handle, "deadline")
         if now_s >= self._check_fit_at_s:
             self._check_fit(now_s)
+        if self.moves.open or now_s >= self.moves.plan_at_s:
+            self.moves.poll(now_s)
+        if self._fetcher.copy_outs:
+            self._outbox.messages += self._fetcher.take_stages(now_s)
         self.order.poll(now_s)
         if self.has_work:
             self.resize_eviction(now_s)

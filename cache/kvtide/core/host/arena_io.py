@@ -56,11 +56,11 @@ class ArenaIO:
         rows = zip(keys, *(column[slots].tolist() for column in (pool.offsets, pool.sizes, pool.labels)), strict=True)
         return [Page(key, label, data[offset : offset + size]) for key, offset, size, label in rows if size]
 
-    async def fill(self, pages: Sequence[StoredPage], read: Reader, first: int = 0) -> int:
+    async def fill(self, pages: Sequence[StoredPage], read: Reader, first: int = 0, *, private: bool = False) -> int:
         """Read pages into the tier, in order, until it has no room. Returns how many of them it then has.
 
         Raises OSError if a read fails, is late or finds a damaged page. `first` pages of the same prefix have come
-        before these, and are to be evicted after them.
+        before these, and are to be evicted after them. `private` pages are written to no lower tier.
         """
         sizes = [page.size for page in pages]
         if not sizes or max(sizes) > self.slots.geometry.slab_bytes:  # a node with a small budget has small slabs
@@ -73,7 +73,7 @@ class ArenaIO:
                 labels = np.array([page.label for page in pages[piece]])
                 op = next(self._op_ids)
                 store = PrepareStore(op, keys, np.array(sizes[piece]), None, order[piece], labels, prepacked=True)
-                self.slots.handle(SELF, store)
+                self.slots.handle(SELF, store._replace(orphaned=private))
                 await until(lambda: op in self._answers)  # noqa: B023
                 if not (answer := self._answers.pop(op)).granted:
                     break

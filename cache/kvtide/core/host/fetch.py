@@ -27,7 +27,13 @@ class PageFetcher:
         self._staging: set[Key] = set()  # the first missing page of each `stage` under way
 
     async def stage(
-        self, keys: list[Key], label: int | None = None, peer: object = None, store: PageSource | None = None
+        self,
+        keys: list[Key],
+        label: int | None = None,
+        peer: object = None,
+        store: PageSource | None = None,
+        *,
+        private: bool = False,
     ) -> None:
         """Bring the missing ones of these pages from the local sources, then from the peer, and then from the store.
 
@@ -43,7 +49,7 @@ class PageFetcher:
         if store:
             sources.append(store)
         self._staging.add(missing[0])
-        await self._load(sources, keys, label)
+        await self._load(sources, keys, label, private=private)
         self._staging.remove(missing[0])
 
     async def serve(self, stream: PeerStream) -> None:
@@ -63,7 +69,9 @@ class PageFetcher:
                             break
         self._tasks.submit(Job(stream.close))
 
-    async def _load(self, sources: Sequence[PageSource], keys: list[Key], label: int | None) -> None:
+    async def _load(
+        self, sources: Sequence[PageSource], keys: list[Key], label: int | None, *, private: bool = False
+    ) -> None:
         """Read from each source in turn what the earlier ones have left missing."""
         for source in sources:
             if not (missing := self._arena.missing(keys)):
@@ -73,7 +81,7 @@ class PageFetcher:
                     pages = await source.find(missing)
                     if label is not None:
                         pages = [page._replace(label=label) for page in pages]
-                    stored = await self._arena.fill(pages, source.read_job)
+                    stored = await self._arena.fill(pages, source.read_job, private=private)
                 except OSError as error:
                     source.load_ended([], error)
                 else:

@@ -9,6 +9,7 @@ from kvtide.core.host.connectors import Connectors
 from kvtide.core.host.fetch import PageFetcher
 from kvtide.core.host.interfaces import HostMemory, LowerTier, PeerStream
 from kvtide.core.host.lower import LowerTierManager
+from kvtide.core.host.moves import hold_pages, list_hottest
 from kvtide.core.host.resizer import ArenaResizer
 from kvtide.core.host.slots import SlotManager
 from kvtide.core.host.tasks import Job, JobDone, JobLate, Level, Tasks
@@ -119,6 +120,8 @@ class HostTier:
                 self.slots.handle(source, message)
                 for lower in self._lower:
                     self._tasks.spawn(lower.purge(message))
+            case host.HoldPages():
+                hold_pages(self.slots, source, message)
             case host.Unpin():
                 self.resizer.unpinned(source, message)
             case Attach():
@@ -152,6 +155,8 @@ class HostTier:
                     lower.save_key_state(message)
             case host.Stage():
                 self._tasks.spawn(self._stage(message))
+            case host.ListHottest():
+                self._outcomes.append(list_hottest(self.pool, message))
             case Purge():
                 self._tasks.spawn(self._purge(message))
             # From the driver.
@@ -212,7 +217,7 @@ class HostTier:
             lower.store(keys)
 
     async def _stage(self, stage: host.Stage) -> None:
-        await self._fetcher.stage(stage.keys, stage.label, stage.peer)
+        await self._fetcher.stage(stage.keys, stage.label, stage.peer, private=stage.private)
         self._outcomes.append(Outcome(stage.handle))
 
     async def _purge(self, purge: Purge) -> None:

@@ -53,7 +53,15 @@ class ReleaseSuspended(NamedTuple):
     discard: list[Key]
 
 
-ToHost = PrepareStore | PrepareLoad | Complete | ReleaseSuspended | Purge | EvictionConfig
+class HoldPages(NamedTuple):
+    """From a rank: hold these pages for a suspended sequence that has come from another node."""
+
+    owner: int
+    keys: list[Key]
+    label: int  # the sequence's
+
+
+ToHost = PrepareStore | PrepareLoad | Complete | HoldPages | ReleaseSuspended | Purge | EvictionConfig
 
 
 # From the coordinator to a host tier, which answers a Stage or a Purge with an Outcome.
@@ -80,13 +88,21 @@ class Stage(NamedTuple):
     keys: list[Key]
     label: int
     peer: Any = None  # another host tier's address
+    private: bool = False  # they are a suspended sequence's, and so are written to no lower tier
+
+
+class ListHottest(NamedTuple):
+    """The Outcome lists the pages that the tier would evict last."""
+
+    handle: int
+    most_bytes: int
 
 
 class SetSlabs(NamedTuple):
     slabs: int  # the budget
 
 
-ToNode = KeyState | Stage | Purge
+ToNode = KeyState | Stage | ListHottest | Purge
 
 
 # From a host tier.

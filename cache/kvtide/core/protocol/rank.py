@@ -1,8 +1,9 @@
 """The messages between the coordinator and a rank."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from kvtide.core.pages.arrays import Ints, Tokens
+from kvtide.core.pages.arrays import NO_INTS, Ints, Tokens
 from kvtide.core.pages.keys import Key
 from kvtide.core.pages.pool import Change, Usage
 from kvtide.core.protocol.request import FinishReason, Request, WaitReason
@@ -99,8 +100,46 @@ class Touch(NamedTuple):
     clock: int = 0
 
 
+class SendPages(NamedTuple):
+    """Put some of these pages of a suspended sequence into the host tier, for another node to fetch.
+
+    The Outcome has their keys. The pages of the sequence that are not listed are no longer needed.
+    """
+
+    handle: int
+    owner: int  # the sequence's handle
+    keys: list[Key]
+    most_bytes: int
+
+
+class ReceivePages(NamedTuple):
+    """Take a sequence from another node as a suspended one, and hold these pages of it, which have been staged.
+
+    The Outcome has the keys of those that were there.
+    """
+
+    handle: int
+    request: Request
+    ticket: int
+    keys: list[Key]
+    to_device: bool  # or they stay in the host tier
+
+
+class OffloadAll(NamedTuple):
+    """Move all cached pages to the host tier."""
+
+    handle: int
+
+
+class ReportProgress(NamedTuple):
+    """Send a Progress now, and then an Outcome."""
+
+    handle: int
+
+
 CacheOp = Prefetch | Offload | Purge  # each is answered by one Outcome
-ToRank = Offer | Backlog | Cancel | Pause | Preempt | Flush | CacheOp | EvictionConfig | Touch
+MoveOp = SendPages | ReceivePages | OffloadAll  # likewise
+ToRank = Offer | Backlog | Cancel | Pause | Preempt | Flush | CacheOp | MoveOp | ReportProgress | EvictionConfig | Touch
 
 
 # From a rank to the coordinator.
@@ -181,6 +220,8 @@ class Outcome(NamedTuple):
     tokens: int = 0  # of a prefetched prompt, that the device now has
     disk_bytes: int = 0  # that were freed
     recorded: bool = False  # from a host tier: it has the latest KeyState, on its disk if it has one
+    keys: Sequence[Key] = ()  # of the pages that were sent, received or listed
+    labels: Ints = NO_INTS  # of those that were listed
 
 
 Event = Accepted | Declined | Ready | Prefilled | Suspended | Portable | Finished | Failed | Progress | Outcome

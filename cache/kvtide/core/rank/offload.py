@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvtide.core.config import spare_bytes
-from kvtide.core.pages.arrays import NO_INTS, Flags, Ints, nonzero
+from kvtide.core.pages.arrays import NO_INTS, Flags, Ints, nonzero, total
 from kvtide.core.pages.keys import Key
+from kvtide.core.pages.pool import ABSENT
 from kvtide.core.protocol.host import ReleaseSuspended
 from kvtide.core.protocol.prefix import Prefix
 from kvtide.core.protocol.request import Request
@@ -75,6 +76,28 @@ class Offloader:
         self._tables.close(sequence)
         self._add(sequence.request.handle, ticket, NO_INTS, NO_INTS > 0, private_keys)
 
+    def adopt(self, request: Request, ticket: int) -> SuspendedSequence:
+        """Return the record of a sequence that is coming from another node. At first it has no page here."""
+        if request.handle not in self.suspended:
+            footprint = self._tables.footprint
+            blocks, groups = np.nonzero(footprint.live(request.computed).T)
+            public_blocks = min(request.private_from, request.computed // footprint.block_size)
+            private_keys = Prefix.of(request, footprint).keys_from(public_blocks)
+            columns = np.full_like(blocks, ABSENT), np.zeros(len(blocks), np.bool_), blocks < public_blocks
+            size_bytes = total(footprint.sizes[groups])
+            self.suspended[request.handle] = SuspendedSequence(
+                request.handle, ticket, *columns, private_keys, size_bytes, paused=True
+            )
+        return self.suspended[request.handle]
+
+    def hold(self, suspended: SuspendedSequence, pages: Ints) -> None:
+        """Give a sequence these pages of the device, which are in the order of its own. Some may be ABSENT."""
+        at = np.flatnonzero(pages)
+        self._pool.hold(pages[at])
+        suspended.pages[at] = pages[at]
+        suspended.resident[at] = True
+        self._list(suspended)
+
     def set_paused(self, handle: int, paused: bool) -> None:
         if suspended := self.suspended.get(handle):
             self._unlist(suspended)
@@ -98,7 +121,14 @@ class Offloader:
         """Start to move all of a suspended sequence's pages to the host tier."""
         suspended = self.suspended.get(handle)
         if suspended and not self.evicts and not suspended.refused and suspended.resident.any():
-            self._offload(suspended, np.flatnonzero(suspended.resident))
+            self.offload(suspended, np.flatnonzero(suspended.resident))
+
+    def offload(self, suspended: SuspendedSequence, at: Ints) -> None:
+        """Start to move a suspended sequence's pages at these indices to the host tier."""
+        suspended.resident[at] = False
+        suspended.offloads += 1
+        self._stores.append((self._host_client.offload(suspended.pages[at], suspended.handle), suspended, at))
+        self._pool.release(suspended.pages[at])
 
     def store_blocks(self, keys: list[Key], mode: StoreMode) -> PendingOp | None:
         """Start to write these blocks to the host tier, as far as the grant goes. A move leaves out held pages."""
@@ -135,7 +165,7 @@ class Offloader:
                 at = np.flatnonzero(suspended.resident)
                 at = at[np.argsort(self._pool.ref_counts[suspended.pages[at]] > 1, kind="stable")]
                 if len(at):
-                    self._offload(suspended, self._first(suspended, at, self._lacking(soon_bytes)))
+                    self.offload(suspended, self._first(suspended, at, self._lacking(soon_bytes)))
             else:
                 self.drop(suspended, now_bytes)
             if not suspended.resident.any():
@@ -206,9 +236,3 @@ class Offloader:
     def _first(self, suspended: SuspendedSequence, at: Ints, size_bytes: int) -> Ints:
         """Return the shortest start of `at` whose pages have this many bytes."""
         return at[: self._pool.sizes[suspended.pages[at]].cumsum().searchsorted(size_bytes) + 1]
-
-    def _offload(self, suspended: SuspendedSequence, at: Ints) -> None:
-        suspended.resident[at] = False
-        suspended.offloads += 1
-        self._stores.append((self._host_client.offload(suspended.pages[at], suspended.handle), suspended, at))
-        self._pool.release(suspended.pages[at])

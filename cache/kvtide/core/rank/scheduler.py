@@ -26,6 +26,7 @@ from kvtide.core.rank.block_tables import Sequence
 from kvtide.core.rank.cache_manager import Actions, CacheManager
 from kvtide.core.rank.cache_ops import CacheOps
 from kvtide.core.rank.host_client import HostInput
+from kvtide.core.rank.moves import MoveOps
 
 REPORT_STEPS = 16  # between reports, when nothing happens but decoding
 TURN_TOKENS = 16  # that an endless stream generates, at least, before it is preempted again
@@ -71,6 +72,7 @@ class Rank:
         self._offloader = self.cache.offloader
         self._host_client = self.cache.host_client
         self._cache_ops = CacheOps(self.cache, self.admitter.room_bytes)
+        self._move_ops = MoveOps(self.cache)
         self._quotas = QuotaEviction(self.pool, len(config.layout.groups))
         self._builder = BatchBuilder(config, self.cache, self.active)
         self._suspects: dict[int, int] = {}  # by handle: it runs alone until it has generated this many tokens
@@ -104,6 +106,10 @@ class Rank:
                 self._cache_ops.add(message)
             case messages.Prefetch() | messages.Offload():
                 self._cache_ops.add(message)
+            case messages.SendPages() | messages.ReceivePages() | messages.OffloadAll():
+                self._move_ops.add(message)
+            case messages.ReportProgress(handle):
+                self._events += self._progress(), messages.Outcome(handle)
             case messages.EvictionConfig():
                 self._quotas.configure(message)
                 self._host_client.configure_eviction(message, self._quotas.eviction_config)
@@ -129,6 +135,8 @@ class Rank:
         if self._suspending:
             for handle in list(self._suspending):
                 self._suspend_when_idle(handle, self._suspending.pop(handle))
+        if self._move_ops.running:
+            self._events += self._move_ops.poll()
         batch = self._next_batch(wanted_bytes)
         return self.cache.take_actions(self._report(idle=batch is None), batch)
 
@@ -247,8 +255,12 @@ class Rank:
         for handle in cleared:
             del self._suspects[handle]
         if cleared or not self.counters["steps"] % PROGRESS_STEPS:
-            generated = active.max_new_tokens - active.remaining
-            self._events.append(messages.Progress(active.handle[active.running], generated[active.running]))
+            self._events.append(self._progress())
+
+    def _progress(self) -> messages.Progress:
+        active = self.active
+        generated = active.max_new_tokens - active.remaining
+        return messages.Progress(active.handle[active.running], generated[active.running])
 
     def _quota_tokens(self, rows: Ints) -> tuple[int, ...]:
         """Return what each tenant has left of its share of the pool, for placement.
