@@ -55,6 +55,7 @@ class NixlStream(PageStream):
         self._agent = agent
         self._reading = threading.Lock()
         self._has_chosen = False
+        self._last_wait_s = 0.0  # for the previous read. Looking much more often than that only takes CPU from NIXL
         self._remote: Remote | None = None  # None if the pages come by TCP
         self._sources = np.empty(0, np.int64)  # the addresses of the pages that are yet to be read
 
@@ -149,7 +150,8 @@ class NixlStream(PageStream):
                 waited_s = time.monotonic() - began_s
                 if waited_s > self._timeout_s:
                     self._agent.avoid(remote, f"a read has taken over {self._timeout_s:g} s")
-                time.sleep(min(max(POLL_S[0], waited_s / 4), POLL_S[1]))
+                time.sleep(min(max(POLL_S[0], waited_s / 4, self._last_wait_s / 2), POLL_S[1]))
+            self._last_wait_s = time.monotonic() - began_s
         except OSError as error:
             self._agent.avoid(remote, str(error))
             raise
