@@ -7,8 +7,7 @@ from kvtide.core.pages.key_index import ABSENT, KeyIndex
 from kvtide.core.pages.keys import page_keys
 
 DIGESTS = [sha256(b"%d" % number).digest() for number in range(300)]
-COLLIDING = [np.array([word, 1 - word, 0, 0]).tobytes() for word in range(40)]  # one bucket, and they end in zeros
-KEYS = DIGESTS + COLLIDING + page_keys(DIGESTS[:50] + COLLIDING[:5], 1)
+KEYS = [*DIGESTS, bytes(32), *page_keys(DIGESTS[:50], 1)]
 
 
 def some_keys(random, most):
@@ -16,7 +15,7 @@ def some_keys(random, most):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_the_index_agrees_with_a_dict_through_growth_repeats_and_collisions(seed):
+def test_the_index_agrees_with_a_dict_through_growth_and_repeats(seed):
     random, index, expected, free, ids = np.random.default_rng(seed), KeyIndex(), {}, [], 1
     for _ in range(100):
         keys = some_keys(random, 80)

@@ -35,6 +35,16 @@ def all_ones(counts: Ints) -> bool:
     return counts.tobytes() == _ONE * len(counts)
 
 
+def all_true(flags: Flags) -> bool:
+    """As `flags.all()`, in a tenth of its time."""
+    return 0 not in flags.tobytes()
+
+
+def any_true(values: Flags | Ints) -> bool:
+    """As `values.any()`, in a tenth of its time."""
+    return values.tobytes() != bytes(values.nbytes)
+
+
 def nonzero(values: Ints) -> Ints:
     """Return a copy without the zeros: of page ids, those that are not ABSENT."""
     return values[values.nonzero()]

@@ -16,7 +16,7 @@ SUCCESSOR_BYTES = 12  # of the `Successors` table, for each block of the pool
 MIN_SUCCESSORS = 1024
 
 
-@dataclass
+@dataclass(slots=True)
 class Prefix:
     """The keys under which the KV of a request's first `tokens` tokens may be found."""
 
@@ -37,12 +37,12 @@ class Prefix:
             tail = request.tokens[len(keys) * size : tokens]
             keys.append(private_key(keys[-1] if keys else request.root, tail, request.handle, request.discarded))
         edited_from = request.private_from if request.discarded else UNBOUNDED
-        return cls(tokens, [page_keys(keys, group) for group in range(len(footprint.sizes))], edited_from)
+        return cls(tokens, _by_group(keys, footprint), edited_from)
 
     @classmethod
     def whole(cls, keys: list[Key], footprint: Footprint) -> "Prefix":
         """Return the prefix that consists of all these blocks."""
-        return cls(len(keys) * footprint.block_size, [page_keys(keys, group) for group in range(len(footprint.sizes))])
+        return cls(len(keys) * footprint.block_size, _by_group(keys, footprint))
 
     def longest_hit(self, present: Flags, footprint: Footprint) -> int:
         """Return the tokens that the `present` pages, [groups, blocks], cover."""
@@ -55,7 +55,9 @@ class Prefix:
 
     def find(self, pool: PagePool) -> Ints:
         """Return [groups, blocks]: the id of each page in the pool, or ABSENT."""
-        return pool.find(self.keys_from(0)).reshape(len(self.keys), len(self.keys[0]))
+        return pool.find(self.keys[0] if len(self.keys) == 1 else self.keys_from(0)).reshape(
+            len(self.keys), len(self.keys[0])
+        )
 
     def select(self, chosen: Flags) -> list[Key]:
         """Return the keys where `chosen`, [groups, blocks], is set, block after block."""
@@ -65,6 +67,11 @@ class Prefix:
     def keys_from(self, block: int) -> list[Key]:
         """Return the keys from this block on, group after group."""
         return reduce(iadd, [keys[block:] for keys in self.keys])
+
+
+def _by_group(keys: list[Key], footprint: Footprint) -> list[list[Key]]:
+    groups = len(footprint.page_bytes)
+    return [keys] if groups == 1 else [page_keys(keys, group) for group in range(groups)]
 
 
 class Successors:

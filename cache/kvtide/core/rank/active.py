@@ -57,10 +57,11 @@ class ActiveSequences:
         self.max_new_tokens[row] = request.generated + request.left
         self.remaining[row] = request.left
         self.final_length[row] = final
-        self.stop_tokens[row] = request.stop_tokens + (NO_STOP,) * (MAX_STOP_TOKENS - len(request.stop_tokens))
         self.first_step[row] = next_step
         self.worst_bytes += self._config.footprint.sequence_bytes(final)
         self.stop_width = max(self.stop_width, len(request.stop_tokens))
+        for at in range(self.stop_width):
+            self.stop_tokens[row, at] = request.stop_tokens[at] if at < len(request.stop_tokens) else NO_STOP
         self.may_shift |= request.keep is not None
         if request.is_endless(self._config.layout):
             self.endless.add(row)

@@ -164,7 +164,8 @@ class Admitter:
     def _shared(self, candidate: Candidate) -> tuple[int, Ints]:
         """Return the bytes that the candidate would share with running rows, and how many more each row would share."""
         sharing = self._cache.tables.sharing
-        if candidate.onboarding.tokens and candidate.offer.request.keep is None and not candidate.is_lease:
+        may_share = candidate.offer.request.keep is None and not candidate.is_lease
+        if may_share and candidate.onboarding.tokens and self._cache.tables.by_row:
             return sharing.preview(candidate.onboarding.device_pages())
         return 0, np.zeros(len(sharing.by_row), np.int64)
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from kvtide.core.batch import Batch, Sampled
 from kvtide.core.config import OFFLOAD_STEPS, RankConfig
-from kvtide.core.pages.arrays import NO_INTS, Flags, Ints, all_ones, spans, total
+from kvtide.core.pages.arrays import NO_INTS, Flags, Ints, all_ones, all_true, any_true, spans, total
 from kvtide.core.policy.peak import safe_to_grow
 from kvtide.core.protocol.rank import Output
 from kvtide.core.rank.active import ActiveSequences
@@ -27,6 +27,12 @@ def prefill_chunks(backlog: Ints, budget: int) -> Ints:
 def _first_come(wanted: Ints, budget: int) -> Ints:
     given: Ints = np.minimum(wanted, np.maximum(budget - (wanted.cumsum() - wanted), 0))
     return given
+
+
+def _growth(allocated: Ints, blocks: Ints, runs: Flags) -> Ints:
+    """Return the blocks that each row must add, in order to have this many."""
+    growth: Ints = np.maximum(blocks, allocated) - allocated
+    return growth if all_true(runs) else np.where(runs, growth, 0)
 
 
 class BatchBuilder:
@@ -63,7 +69,7 @@ class BatchBuilder:
         if not all_ones(counts):
             return None
         ends = self._with_drafts(rows, length, length)
-        if np.count_nonzero(ends > self._tables.allocated[rows] * self._footprint.block_size):
+        if any_true(ends > self._tables.allocated[rows] * self._footprint.block_size):
             return None
         return self._batch(rows, starts, counts, counts.astype(np.bool_), ends - length)
 
@@ -84,13 +90,13 @@ class BatchBuilder:
         runs: Flags = ends > starts
 
         blocks = self._footprint.blocks(np.minimum(ends + config.preallocated_tokens, final))
-        growth = np.where(runs, np.maximum(blocks - allocated, 0), 0)
+        growth = _growth(allocated, blocks, runs)
         now_bytes = total(growth_bytes(growth))
         room = tables.pool.room_bytes(evict=evicts)
-        if now_bytes + other_bytes > room or not self._reserve(rows[runs], blocks[runs], whole=True).all():
+        if now_bytes + other_bytes > room or not all_true(self._reserve(rows[runs], blocks[runs], whole=True)):
             blocks = self._footprint.blocks(ends)
             runs[runs] = self._reserve(rows[runs], blocks[runs], whole=False)
-            growth = np.where(runs, np.maximum(blocks - allocated, 0), 0)
+            growth = _growth(allocated, blocks, runs)
             now_bytes = total(growth_bytes(growth))
 
         soon_bytes = now_bytes
@@ -108,7 +114,7 @@ class BatchBuilder:
             elif served is not growing:
                 runs &= served | ~growing
 
-        if np.count_nonzero(runs) < len(rows):
+        if not all_true(runs):
             rows, starts, length, ends = (column[runs] for column in (rows, starts, length, ends))
         if not len(rows):
             return None
@@ -118,7 +124,7 @@ class BatchBuilder:
     def retire(self, batch: Batch, sampled: Sampled) -> tuple[Batch, Sampled]:
         """End a step's time in flight. Returns it without the sequences that have left since it was scheduled."""
         current = self._active.first_step[batch.rows] <= batch.number
-        if not current.all():
+        if not all_true(current):
             batch = batch.select(current)
             sampled = sampled.select(current)
         self._active.in_flight[batch.rows] -= batch.counts
@@ -136,7 +142,7 @@ class BatchBuilder:
         if active.stop_width:
             stop_tokens = active.stop_tokens.T[: active.stop_width]
             matches = stop_tokens.take(rows if one_each else rows.repeat(counts), axis=1) == tokens
-            if np.count_nonzero(matches):  # drafts that were accepted after a stop token are dropped
+            if any_true(matches):  # drafts that were accepted after a stop token are dropped
                 hits = matches.nonzero()[1]
                 stopped = np.arange(len(rows)).repeat(counts)[hits]
                 firsts = counts.cumsum() - counts
@@ -191,11 +197,12 @@ class BatchBuilder:
         """Return how far each row would write in this step, drafts included."""
         ends = length
         prefilling = length - starts > 1
-        prefills = int(np.count_nonzero(prefilling))
-        if prefills:
+        prefills = prefilling.tobytes().count(1)
+        if prefills and (self._footprint.states or total(length - starts) > self._config.max_prefill_tokens):
             backlog = np.where(prefilling, self._cut_at_snapshots(rows, starts, length) - starts, 0)
             chunks = prefill_chunks(backlog, self._config.max_prefill_tokens)
             ends = self._cut_at_snapshots(rows, starts, np.where(prefilling, starts + chunks, length))
+        if prefills:
             ends = np.minimum(ends, self._active.final_length[rows])
         ends = self._with_drafts(rows, ends, length)
         if prefills and self._footprint.windows:
@@ -242,10 +249,10 @@ class BatchBuilder:
         reserved = tables.reserved[rows]
         blocks = np.maximum(blocks, reserved)
         wanted = bytes_for(blocks) - bytes_for(reserved)
-        if not np.count_nonzero(wanted):  # as for a prompt, which is reserved whole when it is admitted
+        if not any_true(wanted):  # as for a prompt, which is reserved whole when it is admitted
             if self._footprint.sliding:  # a window's bytes stop growing before its blocks do
                 tables.reserve(rows, blocks)
-            return np.ones(len(rows), np.bool_)
+            return np.logical_not(wanted)
         room = self._config.capacity_bytes - tables.reserved_bytes
         allowed: Flags = (wanted.cumsum() <= room) | (wanted == 0)
         if self._config.policy == "guaranteed_no_evict":
@@ -257,6 +264,6 @@ class BatchBuilder:
                 by_row[rows] = wanted
                 by_row[everyone] = safe_to_grow(by_row[everyone], needs, owned - tables.sharing.by_row[everyone], room)
                 allowed = by_row[rows] > 0
-        if not whole or allowed.all():
+        if not whole or all_true(allowed):
             tables.reserve(rows[allowed], blocks[allowed])
         return allowed

@@ -133,9 +133,10 @@ class BlockTables:
         self.reserved[rows] = blocks
 
     def reserve_row(self, row: int, blocks: int) -> None:
-        bytes_for = self.footprint.bytes_for
-        self._reserved_bytes += int(bytes_for(blocks) - bytes_for(self.reserved.item(row)))
-        self.reserved[row] = blocks
+        if (before := self.reserved.item(row)) != blocks:
+            bytes_for = self.footprint.bytes_for
+            self._reserved_bytes += int(bytes_for(blocks) - bytes_for(before))
+            self.reserved[row] = blocks
 
     def unfilled_reservations(self) -> tuple[Ints, Ints]:
         """Return each row's label, and the bytes of its reservation that no page fills yet."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kvtide.core.pages.arrays import NO_INTS, Flags, Ints, nonzero, widen
+from kvtide.core.pages.arrays import NO_INTS, Flags, Ints, any_true, nonzero, widen
 from kvtide.core.pages.footprint import Footprint
 from kvtide.core.pages.pool import PagePool
 
@@ -72,7 +72,8 @@ class Sharing:
 
     def _count(self, row: int, group: int, others: Ints, sign: int) -> None:
         """Update the totals when a row starts (1) or stops (-1) using pages with these other users."""
-        if len(others := nonzero(others)):
+        if any_true(others):
+            others = nonzero(others)
             size = sign * self._footprint.page_bytes[group]
             sole_rows = _sole_rows(others)
             np.add.at(self.by_row, sole_rows, size)
