@@ -67,9 +67,9 @@ def test_a_flood_takes_most_hits_where_there_is_no_quota():
 
 @pytest.mark.parametrize("advantage", ["retained", "long stays"])
 def test_idle_room_is_anyones_until_its_owner_wants_it(monkeypatch, advantage):
-    def favour_bob(entry, access):
+    def favour_bob(entry, access, block_size):
         bonus = EvictionBonus(access.eviction_bonus.clock, new=(999, 999))
-        accessed(entry, access._replace(eviction_bonus=bonus) if entry.scope == BOB else access)
+        accessed(entry, access._replace(eviction_bonus=bonus) if entry.scope == BOB else access, block_size)
 
     accessed = RequestState.accessed
     sim = tenants(1024)
