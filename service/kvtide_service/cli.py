@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from kvtide.errors import InputError
+from kvtide.errors import InputError, advice_for
 from kvtide_service.client.errors import KVTideError
 from kvtide_service.commands.generate import generate
 from kvtide_service.commands.imports import hide_torch
@@ -28,7 +28,7 @@ app.add_typer(bench, name="bench")
 @app.command()
 @with_settings(Settings)
 def serve(settings: Settings) -> None:
-    """Serve a model over gRPC until Ctrl-C, SIGTERM or SIGHUP."""
+    """Serve a model over gRPC until Ctrl-C or SIGTERM. SIGHUP reloads its tokens and certificates."""
     from kvtide_service.commands.serve import serve
 
     serve(settings)
@@ -124,6 +124,9 @@ def main() -> None:
         sys.exit(app(args=sys.argv[1:] or ["--help"], prog_name="kvtide", standalone_mode=False))
     except (InputError, KVTideError) as error:
         _fail(str(error), 1)
+    except ModuleNotFoundError as error:
+        is_gateway = sys.argv[1:2] in (["gateway"], ["picker"], ["generate"])
+        _fail(advice_for(error, "kvtide-light[gateway]" if is_gateway else "kvtide"), 1)
     except typer.Abort:
         sys.exit(130)
     except Exception as error:
