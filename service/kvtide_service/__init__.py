@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from kvtide_service.client.requests import Range
     from kvtide_service.client.results import Cached, Event, Hit, Lease, PrefixBreak, Result
     from kvtide_service.client.sync import Client
+    from kvtide_service.launch import StartedService, start_service
 
 __version__ = "0.1.0"
 
@@ -38,7 +39,9 @@ __all__ = [
     "PrefixBreak",
     "Range",
     "Result",
+    "StartedService",
     "Unavailable",
+    "start_service",
 ]
 
 
@@ -46,7 +49,6 @@ def __getattr__(name: str) -> object:
     """The clients load gRPC, which an engine that imports only its connector may not have."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    modules = (
-        import_module(f"{__name__}.client.{module}") for module in ("errors", "requests", "results", "sync", "aio")
-    )
+    names = "client.errors", "client.requests", "client.results", "client.sync", "client.aio", "launch"
+    modules = (import_module(f"{__name__}.{module}") for module in names)
     return next(getattr(module, name) for module in modules if hasattr(module, name))

@@ -21,10 +21,11 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-def serve(settings: Settings) -> None:
+def serve(settings: Settings, on_listening: Callable[[str], None] = lambda address: None) -> None:
     async def until_stopped(service: Service) -> None:
         log.info("listening on %s", service.address)
         gateway.start(service.gateway_address)
+        on_listening(service.address)
         try:
             await asyncio.shield(service.failed)
         except asyncio.CancelledError:
