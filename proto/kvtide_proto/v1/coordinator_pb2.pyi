@@ -20,18 +20,20 @@ class Empty(_message.Message):
     def __init__(self) -> None: ...
 
 class Prompt(_message.Message):
-    __slots__ = ("token_ids", "packed_tokens", "salt", "adapter", "tokenizer")
+    __slots__ = ("token_ids", "packed_tokens", "salt", "adapter", "tokenizer", "model")
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PACKED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     SALT_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     packed_tokens: bytes
     salt: str
     adapter: str
     tokenizer: str
-    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., packed_tokens: _Optional[bytes] = ..., salt: _Optional[str] = ..., adapter: _Optional[str] = ..., tokenizer: _Optional[str] = ...) -> None: ...
+    model: str
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., packed_tokens: _Optional[bytes] = ..., salt: _Optional[str] = ..., adapter: _Optional[str] = ..., tokenizer: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...
 
 class TraceContext(_message.Message):
     __slots__ = ("traceparent", "tracestate")
@@ -201,7 +203,7 @@ class MultiplexResponse(_message.Message):
     def __init__(self, calls: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., ends: _Optional[_Iterable[_Union[MultiplexResponse.End, _Mapping]]] = ..., weights: _Optional[str] = ..., tokenizer: _Optional[str] = ..., logprobs: _Optional[_Mapping[int, Logprobs]] = ...) -> None: ...
 
 class AdmitRequest(_message.Message):
-    __slots__ = ("prompt", "max_new_tokens", "priority", "ttl_s", "sequences", "session", "ends_session", "request_id", "trace")
+    __slots__ = ("prompt", "max_new_tokens", "priority", "ttl_s", "sequences", "session", "ends_session", "request_id", "any_tokenizer", "may_shorten", "trace")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     MAX_NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
@@ -210,6 +212,8 @@ class AdmitRequest(_message.Message):
     SESSION_FIELD_NUMBER: _ClassVar[int]
     ENDS_SESSION_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    ANY_TOKENIZER_FIELD_NUMBER: _ClassVar[int]
+    MAY_SHORTEN_FIELD_NUMBER: _ClassVar[int]
     TRACE_FIELD_NUMBER: _ClassVar[int]
     prompt: Prompt
     max_new_tokens: int
@@ -219,8 +223,10 @@ class AdmitRequest(_message.Message):
     session: str
     ends_session: bool
     request_id: str
+    any_tokenizer: bool
+    may_shorten: bool
     trace: TraceContext
-    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., max_new_tokens: _Optional[int] = ..., priority: _Optional[int] = ..., ttl_s: _Optional[float] = ..., sequences: _Optional[int] = ..., session: _Optional[str] = ..., ends_session: bool = ..., request_id: _Optional[str] = ..., trace: _Optional[_Union[TraceContext, _Mapping]] = ...) -> None: ...
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., max_new_tokens: _Optional[int] = ..., priority: _Optional[int] = ..., ttl_s: _Optional[float] = ..., sequences: _Optional[int] = ..., session: _Optional[str] = ..., ends_session: bool = ..., request_id: _Optional[str] = ..., any_tokenizer: bool = ..., may_shorten: bool = ..., trace: _Optional[_Union[TraceContext, _Mapping]] = ...) -> None: ...
 
 class LeaseId(_message.Message):
     __slots__ = ("lease_id", "end_session")
@@ -464,14 +470,16 @@ class RetainResponse(_message.Message):
     def __init__(self, blocks: _Optional[int] = ...) -> None: ...
 
 class InvalidateRequest(_message.Message):
-    __slots__ = ("salt", "adapter", "model")
+    __slots__ = ("salt", "adapter", "model", "everything")
     SALT_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    EVERYTHING_FIELD_NUMBER: _ClassVar[int]
     salt: str
     adapter: str
     model: str
-    def __init__(self, salt: _Optional[str] = ..., adapter: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...
+    everything: bool
+    def __init__(self, salt: _Optional[str] = ..., adapter: _Optional[str] = ..., model: _Optional[str] = ..., everything: bool = ...) -> None: ...
 
 class InvalidateResponse(_message.Message):
     __slots__ = ("device_bytes", "host_bytes", "unanswered_ranks", "disk_bytes")
@@ -540,14 +548,16 @@ class KVEvent(_message.Message):
     def __init__(self, type: _Optional[str] = ..., block_hashes: _Optional[_Iterable[int]] = ..., parent_block_hash: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., block_size: _Optional[int] = ..., medium: _Optional[str] = ..., lora_name: _Optional[str] = ..., salt: _Optional[str] = ..., group_idx: _Optional[int] = ..., kv_cache_spec_kind: _Optional[str] = ..., kv_cache_spec_sliding_window: _Optional[int] = ...) -> None: ...
 
 class KVEventBatch(_message.Message):
-    __slots__ = ("rank", "sequence", "events")
+    __slots__ = ("rank", "sequence", "events", "model")
     RANK_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     EVENTS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     rank: int
     sequence: int
     events: _containers.RepeatedCompositeFieldContainer[KVEvent]
-    def __init__(self, rank: _Optional[int] = ..., sequence: _Optional[int] = ..., events: _Optional[_Iterable[_Union[KVEvent, _Mapping]]] = ...) -> None: ...
+    model: str
+    def __init__(self, rank: _Optional[int] = ..., sequence: _Optional[int] = ..., events: _Optional[_Iterable[_Union[KVEvent, _Mapping]]] = ..., model: _Optional[str] = ...) -> None: ...
 
 class DrainRequest(_message.Message):
     __slots__ = ("node", "undo")
@@ -557,8 +567,44 @@ class DrainRequest(_message.Message):
     undo: bool
     def __init__(self, node: _Optional[str] = ..., undo: bool = ...) -> None: ...
 
+class DescribeRequest(_message.Message):
+    __slots__ = ("model",)
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    def __init__(self, model: _Optional[str] = ...) -> None: ...
+
+class Version(_message.Message):
+    __slots__ = ("weights", "tokenizer", "tokenizer_source", "engine", "max_seq_len", "max_request_tokens", "block_size", "bytes_per_token", "ranks", "engines")
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_SOURCE_FIELD_NUMBER: _ClassVar[int]
+    ENGINE_FIELD_NUMBER: _ClassVar[int]
+    MAX_SEQ_LEN_FIELD_NUMBER: _ClassVar[int]
+    MAX_REQUEST_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
+    BYTES_PER_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    ENGINES_FIELD_NUMBER: _ClassVar[int]
+    weights: str
+    tokenizer: str
+    tokenizer_source: str
+    engine: str
+    max_seq_len: int
+    max_request_tokens: int
+    block_size: int
+    bytes_per_token: int
+    ranks: _containers.RepeatedScalarFieldContainer[int]
+    engines: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, weights: _Optional[str] = ..., tokenizer: _Optional[str] = ..., tokenizer_source: _Optional[str] = ..., engine: _Optional[str] = ..., max_seq_len: _Optional[int] = ..., max_request_tokens: _Optional[int] = ..., block_size: _Optional[int] = ..., bytes_per_token: _Optional[int] = ..., ranks: _Optional[_Iterable[int]] = ..., engines: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class ModelList(_message.Message):
+    __slots__ = ("models",)
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    models: _containers.RepeatedCompositeFieldContainer[Description]
+    def __init__(self, models: _Optional[_Iterable[_Union[Description, _Mapping]]] = ...) -> None: ...
+
 class Description(_message.Message):
-    __slots__ = ("model", "vocab_size", "max_seq_len", "max_request_tokens", "eos_tokens", "block_size", "tokenizer", "tokenizer_source", "engine", "served_name", "hosted", "tenant", "engines", "cache_salt")
+    __slots__ = ("model", "vocab_size", "max_seq_len", "max_request_tokens", "eos_tokens", "block_size", "tokenizer", "tokenizer_source", "engine", "served_name", "hosted", "tenant", "engines", "cache_salt", "versions")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_SEQ_LEN_FIELD_NUMBER: _ClassVar[int]
@@ -573,6 +619,7 @@ class Description(_message.Message):
     TENANT_FIELD_NUMBER: _ClassVar[int]
     ENGINES_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    VERSIONS_FIELD_NUMBER: _ClassVar[int]
     model: str
     vocab_size: int
     max_seq_len: int
@@ -587,7 +634,8 @@ class Description(_message.Message):
     tenant: str
     engines: _containers.RepeatedScalarFieldContainer[str]
     cache_salt: str
-    def __init__(self, model: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_seq_len: _Optional[int] = ..., max_request_tokens: _Optional[int] = ..., eos_tokens: _Optional[_Iterable[int]] = ..., block_size: _Optional[int] = ..., tokenizer: _Optional[str] = ..., tokenizer_source: _Optional[str] = ..., engine: _Optional[str] = ..., served_name: _Optional[str] = ..., hosted: bool = ..., tenant: _Optional[str] = ..., engines: _Optional[_Iterable[str]] = ..., cache_salt: _Optional[str] = ...) -> None: ...
+    versions: _containers.RepeatedCompositeFieldContainer[Version]
+    def __init__(self, model: _Optional[str] = ..., vocab_size: _Optional[int] = ..., max_seq_len: _Optional[int] = ..., max_request_tokens: _Optional[int] = ..., eos_tokens: _Optional[_Iterable[int]] = ..., block_size: _Optional[int] = ..., tokenizer: _Optional[str] = ..., tokenizer_source: _Optional[str] = ..., engine: _Optional[str] = ..., served_name: _Optional[str] = ..., hosted: bool = ..., tenant: _Optional[str] = ..., engines: _Optional[_Iterable[str]] = ..., cache_salt: _Optional[str] = ..., versions: _Optional[_Iterable[_Union[Version, _Mapping]]] = ...) -> None: ...
 
 class SetBudgetRequest(_message.Message):
     __slots__ = ("bytes", "node")
@@ -612,7 +660,7 @@ class Usage(_message.Message):
     def __init__(self, free: _Optional[int] = ..., cached: _Optional[int] = ..., held: _Optional[int] = ..., in_flight: _Optional[int] = ..., total: _Optional[int] = ...) -> None: ...
 
 class RankStatus(_message.Message):
-    __slots__ = ("rank", "node", "incarnation", "pid", "device", "max_tokens", "running", "suspended", "leases", "grant_bytes", "counters", "up", "address", "weights", "unavailable")
+    __slots__ = ("rank", "node", "incarnation", "pid", "device", "max_tokens", "running", "suspended", "leases", "grant_bytes", "counters", "up", "address", "weights", "unavailable", "model")
     class CountersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -635,6 +683,7 @@ class RankStatus(_message.Message):
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     UNAVAILABLE_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     rank: int
     node: str
     incarnation: int
@@ -650,7 +699,8 @@ class RankStatus(_message.Message):
     address: str
     weights: str
     unavailable: str
-    def __init__(self, rank: _Optional[int] = ..., node: _Optional[str] = ..., incarnation: _Optional[int] = ..., pid: _Optional[int] = ..., device: _Optional[_Union[Usage, _Mapping]] = ..., max_tokens: _Optional[int] = ..., running: _Optional[int] = ..., suspended: _Optional[int] = ..., leases: _Optional[int] = ..., grant_bytes: _Optional[int] = ..., counters: _Optional[_Mapping[str, int]] = ..., up: bool = ..., address: _Optional[str] = ..., weights: _Optional[str] = ..., unavailable: _Optional[str] = ...) -> None: ...
+    model: str
+    def __init__(self, rank: _Optional[int] = ..., node: _Optional[str] = ..., incarnation: _Optional[int] = ..., pid: _Optional[int] = ..., device: _Optional[_Union[Usage, _Mapping]] = ..., max_tokens: _Optional[int] = ..., running: _Optional[int] = ..., suspended: _Optional[int] = ..., leases: _Optional[int] = ..., grant_bytes: _Optional[int] = ..., counters: _Optional[_Mapping[str, int]] = ..., up: bool = ..., address: _Optional[str] = ..., weights: _Optional[str] = ..., unavailable: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...
 
 class Budget(_message.Message):
     __slots__ = ("bytes", "bound_by", "terms", "explanation")
@@ -672,8 +722,15 @@ class Budget(_message.Message):
     def __init__(self, bytes: _Optional[int] = ..., bound_by: _Optional[str] = ..., terms: _Optional[_Mapping[str, int]] = ..., explanation: _Optional[str] = ...) -> None: ...
 
 class NodeStatus(_message.Message):
-    __slots__ = ("node", "incarnation", "pid", "host", "disk", "host_budget", "committed_bytes", "borrowed_bytes", "counters", "draining")
+    __slots__ = ("node", "incarnation", "pid", "host", "disk", "host_budget", "committed_bytes", "borrowed_bytes", "counters", "draining", "model_bytes")
     class CountersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    class ModelBytesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
@@ -690,6 +747,7 @@ class NodeStatus(_message.Message):
     BORROWED_BYTES_FIELD_NUMBER: _ClassVar[int]
     COUNTERS_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
+    MODEL_BYTES_FIELD_NUMBER: _ClassVar[int]
     node: str
     incarnation: int
     pid: int
@@ -700,10 +758,11 @@ class NodeStatus(_message.Message):
     borrowed_bytes: int
     counters: _containers.ScalarMap[str, int]
     draining: bool
-    def __init__(self, node: _Optional[str] = ..., incarnation: _Optional[int] = ..., pid: _Optional[int] = ..., host: _Optional[_Union[Usage, _Mapping]] = ..., disk: _Optional[_Union[Usage, _Mapping]] = ..., host_budget: _Optional[_Union[Budget, _Mapping]] = ..., committed_bytes: _Optional[int] = ..., borrowed_bytes: _Optional[int] = ..., counters: _Optional[_Mapping[str, int]] = ..., draining: bool = ...) -> None: ...
+    model_bytes: _containers.ScalarMap[str, int]
+    def __init__(self, node: _Optional[str] = ..., incarnation: _Optional[int] = ..., pid: _Optional[int] = ..., host: _Optional[_Union[Usage, _Mapping]] = ..., disk: _Optional[_Union[Usage, _Mapping]] = ..., host_budget: _Optional[_Union[Budget, _Mapping]] = ..., committed_bytes: _Optional[int] = ..., borrowed_bytes: _Optional[int] = ..., counters: _Optional[_Mapping[str, int]] = ..., draining: bool = ..., model_bytes: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class Waiting(_message.Message):
-    __slots__ = ("request_id", "waited_s", "cause", "needed", "available", "explanation", "tenant")
+    __slots__ = ("request_id", "waited_s", "cause", "needed", "available", "explanation", "tenant", "model")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     WAITED_S_FIELD_NUMBER: _ClassVar[int]
     CAUSE_FIELD_NUMBER: _ClassVar[int]
@@ -711,6 +770,7 @@ class Waiting(_message.Message):
     AVAILABLE_FIELD_NUMBER: _ClassVar[int]
     EXPLANATION_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     waited_s: float
     cause: str
@@ -718,7 +778,8 @@ class Waiting(_message.Message):
     available: int
     explanation: str
     tenant: str
-    def __init__(self, request_id: _Optional[str] = ..., waited_s: _Optional[float] = ..., cause: _Optional[str] = ..., needed: _Optional[int] = ..., available: _Optional[int] = ..., explanation: _Optional[str] = ..., tenant: _Optional[str] = ...) -> None: ...
+    model: str
+    def __init__(self, request_id: _Optional[str] = ..., waited_s: _Optional[float] = ..., cause: _Optional[str] = ..., needed: _Optional[int] = ..., available: _Optional[int] = ..., explanation: _Optional[str] = ..., tenant: _Optional[str] = ..., model: _Optional[str] = ...) -> None: ...
 
 class Estimate(_message.Message):
     __slots__ = ("size_ratio", "hit_rate")
@@ -766,8 +827,26 @@ class Fault(_message.Message):
     cause: str
     def __init__(self, part: _Optional[str] = ..., name: _Optional[str] = ..., cause: _Optional[str] = ...) -> None: ...
 
+class ModelStatus(_message.Message):
+    __slots__ = ("name", "versions", "ranks", "waiting", "host_bytes", "cache", "ages_out_in_s")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    HOST_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CACHE_FIELD_NUMBER: _ClassVar[int]
+    AGES_OUT_IN_S_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    versions: _containers.RepeatedCompositeFieldContainer[Version]
+    ranks: int
+    waiting: int
+    host_bytes: int
+    cache: CacheStatus
+    ages_out_in_s: float
+    def __init__(self, name: _Optional[str] = ..., versions: _Optional[_Iterable[_Union[Version, _Mapping]]] = ..., ranks: _Optional[int] = ..., waiting: _Optional[int] = ..., host_bytes: _Optional[int] = ..., cache: _Optional[_Union[CacheStatus, _Mapping]] = ..., ages_out_in_s: _Optional[float] = ...) -> None: ...
+
 class StatusResponse(_message.Message):
-    __slots__ = ("ready", "model", "policy", "block_size", "bytes_per_token", "incarnation", "ranks", "nodes", "waiting", "stalled_s", "counters", "cache", "drained_nodes", "faults", "version")
+    __slots__ = ("ready", "model", "policy", "block_size", "bytes_per_token", "incarnation", "ranks", "nodes", "waiting", "stalled_s", "counters", "cache", "drained_nodes", "faults", "models", "version")
     class CountersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -789,6 +868,7 @@ class StatusResponse(_message.Message):
     CACHE_FIELD_NUMBER: _ClassVar[int]
     DRAINED_NODES_FIELD_NUMBER: _ClassVar[int]
     FAULTS_FIELD_NUMBER: _ClassVar[int]
+    MODELS_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     ready: bool
     model: str
@@ -804,5 +884,6 @@ class StatusResponse(_message.Message):
     cache: CacheStatus
     drained_nodes: _containers.RepeatedScalarFieldContainer[str]
     faults: _containers.RepeatedCompositeFieldContainer[Fault]
+    models: _containers.RepeatedCompositeFieldContainer[ModelStatus]
     version: str
-    def __init__(self, ready: bool = ..., model: _Optional[str] = ..., policy: _Optional[str] = ..., block_size: _Optional[int] = ..., bytes_per_token: _Optional[int] = ..., incarnation: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., waiting: _Optional[_Iterable[_Union[Waiting, _Mapping]]] = ..., stalled_s: _Optional[float] = ..., counters: _Optional[_Mapping[str, int]] = ..., cache: _Optional[_Union[CacheStatus, _Mapping]] = ..., drained_nodes: _Optional[_Iterable[str]] = ..., faults: _Optional[_Iterable[_Union[Fault, _Mapping]]] = ..., version: _Optional[str] = ...) -> None: ...
+    def __init__(self, ready: bool = ..., model: _Optional[str] = ..., policy: _Optional[str] = ..., block_size: _Optional[int] = ..., bytes_per_token: _Optional[int] = ..., incarnation: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., waiting: _Optional[_Iterable[_Union[Waiting, _Mapping]]] = ..., stalled_s: _Optional[float] = ..., counters: _Optional[_Mapping[str, int]] = ..., cache: _Optional[_Union[CacheStatus, _Mapping]] = ..., drained_nodes: _Optional[_Iterable[str]] = ..., faults: _Optional[_Iterable[_Union[Fault, _Mapping]]] = ..., models: _Optional[_Iterable[_Union[ModelStatus, _Mapping]]] = ..., version: _Optional[str] = ...) -> None: ...

@@ -118,8 +118,13 @@ class CoordinatorStub(object):
                 _registered_method=True)
         self.Describe = channel.unary_unary(
                 '/kvtide.v1.Coordinator/Describe',
-                request_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.Empty.SerializeToString,
+                request_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.DescribeRequest.SerializeToString,
                 response_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.Description.FromString,
+                _registered_method=True)
+        self.ListModels = channel.unary_unary(
+                '/kvtide.v1.Coordinator/ListModels',
+                request_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.Empty.SerializeToString,
+                response_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.ModelList.FromString,
                 _registered_method=True)
         self.Status = channel.unary_unary(
                 '/kvtide.v1.Coordinator/Status',
@@ -259,8 +264,14 @@ class CoordinatorServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Describe(self, request, context):
-        """The model that the service runs.
+        """One model that the service runs, and all of them.
         """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListModels(self, request, context):
+        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -378,8 +389,13 @@ def add_CoordinatorServicer_to_server(servicer, server):
             ),
             'Describe': grpc.unary_unary_rpc_method_handler(
                     servicer.Describe,
-                    request_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.Empty.FromString,
+                    request_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.DescribeRequest.FromString,
                     response_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.Description.SerializeToString,
+            ),
+            'ListModels': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListModels,
+                    request_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.Empty.FromString,
+                    response_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.ModelList.SerializeToString,
             ),
             'Status': grpc.unary_unary_rpc_method_handler(
                     servicer.Status,
@@ -861,8 +877,35 @@ class Coordinator(object):
             request,
             target,
             '/kvtide.v1.Coordinator/Describe',
-            kvtide__proto_dot_v1_dot_coordinator__pb2.Empty.SerializeToString,
+            kvtide__proto_dot_v1_dot_coordinator__pb2.DescribeRequest.SerializeToString,
             kvtide__proto_dot_v1_dot_coordinator__pb2.Description.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListModels(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvtide.v1.Coordinator/ListModels',
+            kvtide__proto_dot_v1_dot_coordinator__pb2.Empty.SerializeToString,
+            kvtide__proto_dot_v1_dot_coordinator__pb2.ModelList.FromString,
             options,
             channel_credentials,
             insecure,

@@ -90,7 +90,7 @@ class AsyncClient(BaseClient):
     ) -> R:
         with self._translated():
             response = await self._start(rpc, request, timeout)
-        self._tokenizer.learn(response)
+        self._tokenizer.learn(response, request)
         return convert(response)
 
     async def _stream_call(self, rpc: str, request: object) -> Any:

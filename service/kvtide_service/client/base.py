@@ -95,6 +95,7 @@ class BaseClient(ABC):
         token_ids: TokenIds,
         max_new_tokens: int,
         *,
+        model: str | None = None,
         salt: str | None = None,
         adapter: str | None = None,
         sequences: int = 1,
@@ -104,12 +105,15 @@ class BaseClient(ABC):
         session: str | None = None,
         ends_session: bool = False,
         request_id: str | None = None,
+        any_tokenizer: bool = False,
+        may_shorten: bool = False,
     ) -> Lease:
         """Wait for room on a rank. The lease ends `ttl` seconds after it was granted or last renewed.
 
-        `timeout` is the call's gRPC deadline, so the service knows it too.
+        `timeout` is the call's gRPC deadline, so the service knows it too. The last two let the lease go to any
+        version of the model: the engine will be sent text, and will end the answer where its own context does.
         """
-        prompt = requests.prompt(token_ids, salt, adapter)
+        prompt = requests.prompt(token_ids, model, salt, adapter)
         with requests.checked():
             request = pb.AdmitRequest(
                 prompt=prompt,
@@ -120,6 +124,8 @@ class BaseClient(ABC):
                 session=session,
                 ends_session=ends_session,
                 request_id=request_id,
+                any_tokenizer=any_tokenizer,
+                may_shorten=may_shorten,
             )
         return self._call("Admit", request, Lease.of, timeout)
 
@@ -157,49 +163,58 @@ class BaseClient(ABC):
         return self._call("Stop", pb.RequestId(request_id=request_id), lambda _: None)
 
     @unary
-    def lookup(self, token_ids: TokenIds, *, salt: str | None = None, adapter: str | None = None) -> list[Hit]:
+    def lookup(
+        self, token_ids: TokenIds, *, model: str | None = None, salt: str | None = None, adapter: str | None = None
+    ) -> list[Hit]:
         """Return how much of a prompt each rank could take from the cache, the best rank first."""
-        return self._call("Lookup", pb.LookupRequest(prompt=requests.prompt(token_ids, salt, adapter)), hits_of)
+        return self._call("Lookup", pb.LookupRequest(prompt=requests.prompt(token_ids, model, salt, adapter)), hits_of)
 
     @unary
     def prefetch(
-        self, token_ids: TokenIds, *, salt: str | None = None, adapter: str | None = None
+        self, token_ids: TokenIds, *, model: str | None = None, salt: str | None = None, adapter: str | None = None
     ) -> pb.PrefetchResponse:
         """Bring a prompt's blocks from the host tier to a device, as far as there is room."""
-        return self._call("Prefetch", pb.PromptRequest(prompt=requests.prompt(token_ids, salt, adapter)))
+        return self._call("Prefetch", pb.PromptRequest(prompt=requests.prompt(token_ids, model, salt, adapter)))
 
     @unary
     def offload(
-        self, token_ids: TokenIds, *, salt: str | None = None, adapter: str | None = None
+        self, token_ids: TokenIds, *, model: str | None = None, salt: str | None = None, adapter: str | None = None
     ) -> pb.OffloadResponse:
         """Move a prompt's blocks to the host tier, except those in use."""
-        return self._call("Offload", pb.PromptRequest(prompt=requests.prompt(token_ids, salt, adapter)))
+        return self._call("Offload", pb.PromptRequest(prompt=requests.prompt(token_ids, model, salt, adapter)))
 
     @unary
     def retain(
-        self, token_ids: TokenIds, ranges: Iterable[Range], *, salt: str | None = None, adapter: str | None = None
+        self,
+        token_ids: TokenIds,
+        ranges: Iterable[Range],
+        *,
+        model: str | None = None,
+        salt: str | None = None,
+        adapter: str | None = None,
     ) -> int:
         """Have some of a prompt's blocks evicted after, or before, this tenant's others. Returns how many."""
-        prompt = requests.prompt(token_ids, salt, adapter)
+        prompt = requests.prompt(token_ids, model, salt, adapter)
         with requests.checked():
             request = pb.RetainRequest(prompt=prompt, ranges=[one._asdict() for one in ranges])
         return self._call("Retain", request, lambda response: int(response.blocks))
 
     @unary
     def invalidate(
-        self, *, salt: str | None = None, adapter: str | None = None, model: str | None = None
+        self, *, salt: str | None = None, adapter: str | None = None, model: str | None = None, everything: bool = False
     ) -> pb.InvalidateResponse:
-        """Drop the cached blocks of one salt or adapter of this tenant, or, for the operator, of the model."""
-        if [salt, adapter, model].count(None) != 2:
-            raise invalid("give exactly one of salt, adapter and model.")
-        return self._call("Invalidate", pb.InvalidateRequest(salt=salt, adapter=adapter, model=model))
+        """Drop the cached blocks of one salt or adapter of this tenant, or, for the operator, of one model or all."""
+        if [salt, adapter, model, everything or None].count(None) != 3:
+            raise invalid("give exactly one of salt, adapter, model and everything.")
+        request = pb.InvalidateRequest(salt=salt, adapter=adapter, model=model)
+        return self._call("Invalidate", pb.InvalidateRequest(everything=True) if everything else request)
 
     @streaming
     def export_kv(
-        self, token_ids: TokenIds, *, salt: str | None = None, adapter: str | None = None
+        self, token_ids: TokenIds, *, model: str | None = None, salt: str | None = None, adapter: str | None = None
     ) -> Iterable[pb.KVPart]:
         """Yield the KV of as much of the prompt as is cached, for `import_kv`."""
-        return self._stream_call("Export", pb.PromptRequest(prompt=requests.prompt(token_ids, salt, adapter)))
+        return self._stream_call("Export", pb.PromptRequest(prompt=requests.prompt(token_ids, model, salt, adapter)))
 
     @streaming
     def watch(self) -> Iterable[pb.KVEventBatch]:
@@ -212,9 +227,16 @@ class BaseClient(ABC):
         return self._call("Drain", pb.DrainRequest(node=node, undo=undo))
 
     @unary
-    def describe(self, timeout: float = 30) -> pb.Description:
-        """Return the served model and its limits."""
-        return self._call("Describe", pb.Empty(), timeout=timeout)
+    def describe(self, timeout: float = 30, *, model: str | None = None) -> pb.Description:
+        """Return a served model and its limits. From now on, its prompts are taken to come from its tokenizer."""
+        with requests.checked():
+            request = pb.DescribeRequest(model=model)
+        return self._call("Describe", request, timeout=timeout)
+
+    @unary
+    def list_models(self, timeout: float = 30) -> list[pb.Description]:
+        """Return every served model, by name."""
+        return self._call("ListModels", pb.Empty(), lambda response: list(response.models), timeout)
 
     @unary
     def set_budget(self, size_bytes: int, *, node: str = "") -> pb.StatusResponse:

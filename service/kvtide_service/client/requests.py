@@ -27,6 +27,7 @@ class Range(NamedTuple):
 class Options(TypedDict, total=False):
     """The optional arguments of `generate` and `stream`."""
 
+    model: str | None  # the served name. A service with hosted ranks has only one
     ignore_eos: bool
     stop_tokens: Sequence[int]
     salt: str | None  # prompts share KV only if their salts are equal
@@ -73,14 +74,14 @@ def _as_array(token_ids: TokenIds) -> "array[int]":
     return tokens
 
 
-def prompt(token_ids: TokenIds, salt: str | None, adapter: str | None) -> pb.Prompt:
-    return pb.Prompt(packed_tokens=packed(token_ids), salt=salt, adapter=adapter)
+def prompt(token_ids: TokenIds, model: str | None, salt: str | None, adapter: str | None) -> pb.Prompt:
+    return pb.Prompt(packed_tokens=packed(token_ids), model=model, salt=salt, adapter=adapter)
 
 
 def generate_request(token_ids: TokenIds, max_new_tokens: int, **options: Unpack[Options]) -> pb.GenerateRequest:
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(f"unknown option {min(unknown)!r}; the options are {', '.join(Options.__annotations__)}")
-    message = prompt(token_ids, options.get("salt"), options.get("adapter"))
+    message = prompt(token_ids, options.get("model"), options.get("salt"), options.get("adapter"))
     lease = options.get("lease")
     with checked():
         return pb.GenerateRequest(

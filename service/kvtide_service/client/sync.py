@@ -74,7 +74,7 @@ class Client(BaseClient):
     ) -> R:
         with translated():
             response = self._start(rpc, request, timeout)
-        self._tokenizer.learn(response)
+        self._tokenizer.learn(response, request)
         return convert(response)
 
     def _stream_call(self, rpc: str, request: object) -> Iterator[Any]:

@@ -9,9 +9,9 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from kvtide.core.pages.keys import Key, digest
-from kvtide.core.pages.labels import TENANT_SHIFT
+from kvtide.core.pages.labels import tenant_number
 from kvtide.core.protocol.connector import Claim
-from kvtide.core.protocol.epochs import BY_MODEL, MASKS, TENANT_PART, VACANT, Epochs, tenant_part
+from kvtide.core.protocol.epochs import EVERYTHING, MASKS, TENANT_PART, VACANT, Epochs, tenant_part
 from kvtide.core.protocol.host import KeyState
 
 
@@ -42,7 +42,7 @@ class KeyContext(NamedTuple):
         rows = self.key_state.epochs.reshape(-1, 3)
         new = ~np.isin(rows[:, 2], earlier.epochs[2::3])
         if set(self.key_state.holders).isdisjoint(earlier.holders):
-            new &= rows[:, 0] != BY_MODEL
+            new &= rows[:, 0] != EVERYTHING
         by_mask = {mask: set(rows[new & (rows[:, 0] == mask), 1].tolist()) for mask in MASKS}
         renumbered = {number for number, _ in set(enumerate(earlier.tenants)) - set(enumerate(self.key_state.tenants))}
         if not (renumbered or any(by_mask.values())):
@@ -50,7 +50,7 @@ class KeyContext(NamedTuple):
 
         @cache
         def covers(label: int) -> bool:
-            return label >> TENANT_SHIFT in renumbered or any(label & mask in bits for mask, bits in by_mask.items())
+            return tenant_number(label) in renumbered or any(label & mask in bits for mask, bits in by_mask.items())
 
         return covers
 

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from socket import socket
+from textwrap import shorten
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ from kvtide.core.protocol.connector import Relayed
 from kvtide.core.protocol.host import HostReport
 from kvtide.core.protocol.rank import Output, RankReport
 from kvtide_proto.v1 import coordinator_pb2 as pb
-from kvtide_service.client.errors import KVTideError, error_for
+from kvtide_service.client.errors import KVTideError, error_for, invalid
 from kvtide_service.coordinator.api.streams import Call, OpenCalls
 from kvtide_service.coordinator.api.validation import Rules
 from kvtide_service.coordinator.cluster.budget import NodeBudget
@@ -45,6 +46,7 @@ from kvtide_service.tokenizer_digest import absolute_model, tokenizer_digest
 log = logging.getLogger(__name__)
 
 ANSWER_S = 10.0  # for how long a cache operation waits for the ranks and the host tiers
+MAX_LIST_CHARS = 600  # of names in an error, which gRPC sends in a header
 NO_MODEL_YET = "waiting for its first engine"
 NO_PROGRESS = "it has work, and makes no progress"
 NO_LOGPROBS = "the engine gave fewer logprobs than the request asks for"
@@ -86,7 +88,7 @@ class Runtime:
         self.faults: dict[tuple[str, str], str] = {}  # the cause, by the kind of part that has failed and its name
         self.state = NO_MODEL_YET
         self.model_path = absolute_model(settings.model) if settings.hosts_engine else ""
-        self.known_rules: Rules | None = None  # once a rank or an engine has said what it runs
+        self.first_rank: RankHello | None = None  # of the hosted ones
         self.error: Exception | None = None  # of the state machine, after which the service must exit
         self._links: dict[Target, Link] = {}
         self._waiters: dict[CacheTask, asyncio.Event] = {}
@@ -99,17 +101,36 @@ class Runtime:
         return self.state == "serving" and (uses_cache or bool(self.watchdog.ranks_up(time.monotonic())))
 
     @property
-    def model(self) -> ServedModel:
-        if not self.core.models:
-            raise error_for(StatusCode.UNAVAILABLE, f"the service is {NO_MODEL_YET}")
-        return self.core.models[0]
+    def default_model(self) -> ServedModel | None:
+        """The model of a call that names none: the only one, not counting those whose engines have gone."""
+        models = self.core.models
+        if len(models) > 1:
+            models = [model for model in models if model.versions]
+        return models[0] if len(models) == 1 else None
 
-    @property
-    def rules(self) -> Rules:
-        self.check_serving()
-        if self.known_rules is None:
+    def model_named(self, name: str = "") -> ServedModel:
+        """Return the model that a call means. A hosted one also goes by its absolute path."""
+        models = self.core.models
+        if model := self.default_model if name in ("", self.model_path) else self.core.model_named(name):
+            return model
+        if not models:
+            raise error_for(StatusCode.UNAVAILABLE, f"the service is {NO_MODEL_YET}")
+        names = shorten(", ".join(sorted(repr(model.name) for model in models)), MAX_LIST_CHARS)
+        if name:
+            raise error_for(StatusCode.NOT_FOUND, f"no model is served as {name[:256]!r}. The service has {names}.")
+        if not any(model.versions for model in models):
             raise error_for(StatusCode.UNAVAILABLE, "no rank is running")
-        return self.known_rules
+        raise invalid(f"the service has several models, so the call must set `model` to one of {names}.")
+
+    def rules(self, name: str = "") -> Rules:
+        """Return the rules of the model that a call names."""
+        self.check_serving()
+        if self.settings.hosts_engine and not self.first_rank:
+            raise error_for(StatusCode.UNAVAILABLE, "no rank is running")
+        return self.rules_of(self.model_named(name))
+
+    def rules_of(self, model: ServedModel) -> Rules:
+        return Rules(self.core, model, self.first_rank, self.settings.prefix_reuse or not self.first_rank)
 
     def current_faults(self) -> list[pb.Fault]:
         """Return what has been noted in `faults`, and what the reports of the ranks and the host tiers show."""
@@ -120,12 +141,14 @@ class Runtime:
         ranks = self.core.cluster.ranks
         for index in ranks.keys() - set(self.watchdog.ranks_up(time.monotonic())):
             causes.setdefault(("rank", str(index)), ranks[index].state.unavailable or NO_PROGRESS)
-        for hello, cause in self.core.registry.refused.values():
-            causes["engine", str(hello.pid)] = f"it is not taken as a rank: {cause}"
         for name, node in self.core.cluster.nodes.items():
             if node.state.disk_failure:
                 causes["disk", name] = node.state.disk_failure
-        return [pb.Fault(part=part, name=name, cause=cause) for (part, name), cause in sorted(causes.items())]
+        faults = [(part, name, cause) for (part, name), cause in causes.items()]
+        for (name, _), (hello, cause) in self.core.registry.refused.items():
+            engine = f"process {hello.pid} of {hello.served.name[:256]!r}, at {hello.address[:256]!r},"
+            faults.append(("engine", name, f"{engine} is not taken as a rank: {cause}"))
+        return [pb.Fault(part=part, name=name, cause=cause) for part, name, cause in sorted(faults)]
 
     def check_serving(self) -> None:
         if self.state != "serving":
@@ -145,7 +168,6 @@ class Runtime:
             log.info("the first engine runs %r: %s bytes a token, blocks of %d", name, *sizes)
             served.model_key = model.served.model_key
             served.tokenizer = model.served.tokenizer
-            self.known_rules = Rules(self.core, served)
         else:
             served.tokenizer = tokenizer_digest(name)
         if self.state == NO_MODEL_YET:
@@ -174,18 +196,19 @@ class Runtime:
         self.core.set_weights(weights, time.monotonic())
         self.poll_soon()
 
-    def submit(self, call: Call, entry: RequestState) -> None:
+    def submit(self, call: Call, entry: RequestState, model: ServedModel) -> None:
         self.calls.check_room(call.tenant, self.core.shares[call.tenant], entry.request)
-        if refusal := self.model.submit(entry):
+        if refusal := model.submit(entry):
             raise error_for(REFUSALS[refusal.kind], refusal.message)
         if entry.lease:
             self.calls.remove(entry.lease)
+        call.model = model
         self.calls.add(call, entry)
         self.poll_soon()
 
     def cancel(self, call: Call, why: KVTideError | None = None) -> None:
         if call.entry:
-            self.model.cancel(call.entry.handle)
+            call.model.cancel(call.entry.handle)
             self.finish(call, why or error_for(*FAILURES["cancelled"]))
             self.poll_soon()
         if self.calls.drop_unsent(call):  # its answer is cut short now, even if it had ended
@@ -285,11 +308,12 @@ class Runtime:
                 self.poll_soon()
 
     def _add_rank(self, index: int, node: str, hello: RankHello) -> None:
-        if self.known_rules is None:
-            self.model.model_key = hello.model_key
-            self.known_rules = Rules(self.core, self.model, hello, self.settings.prefix_reuse)
-        if self.known_rules.hosted and self.known_rules.hosted.runs_like(hello):
-            self.core.add_rank(self.model, index, hello.incarnation, node, hello.max_tokens, hello.pid)
+        model = self.model_named()
+        if self.first_rank is None:
+            self.first_rank = hello
+            model.model_key = hello.model_key
+        if self.first_rank.runs_like(hello):
+            self.core.add_rank(model, index, hello.incarnation, node, hello.max_tokens, hello.pid)
             self.poll_soon()
         else:
             cause = "it has other weights than the first rank had. Restart the service"
@@ -383,7 +407,7 @@ class Runtime:
                 call.stream.notify(call)
             else:
                 if self.events:
-                    self.events.started(notice.entry.scope, notice.entry.request)
+                    self.events.started(notice.entry.scope, notice.entry.request, call.model.footprint)
                 if call.rank is None:
                     self.request_log.started(notice.entry)
             call.rank = notice.rank

@@ -188,20 +188,6 @@ def test_a_lease_has_an_address_unless_one_server_has_all_the_ranks():
     assert [fleet.admit(20, 5).rank for _ in range(2)] == [3, 3]
 
 
-@pytest.mark.parametrize("difference", [{"name": "another"}, {"tokenizer": b"other words"}])
-def test_another_model_is_no_rank_until_the_last_engine_has_gone(difference):
-    fleet = Fleet()
-    lease = fleet.admit(20, 5)
-    fleet.say(1, hello_of(1, served=SERVED._replace(model_key=b"others", **difference)))
-    fleet.say(2, hello_of(2, served=SERVED._replace(paging=SERVED.paging._replace(block_size=8))))
-    fleet.say(3, hello_of(3, blocks=0))
-    causes = [cause for _, cause in fleet.core.registry.refused.values()]
-    assert all(map(str.__contains__, causes, ["served name or its tokenizer", "its pages", "cannot hold one block"]))
-    fleet.say(0, None)
-    assert lease.handle not in fleet.model.entries
-    assert [rank.address for rank in fleet.core.cluster.ranks.values()] == ["engine-1"]
-
-
 def test_each_served_model_has_its_own_ranks_and_queue():
     fleet, paging = Fleet(), SERVED.paging._replace(vocab_size=2000)
     second = fleet.core.serve("second", Footprint(paging.layout()))

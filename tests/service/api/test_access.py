@@ -99,6 +99,8 @@ class Intruder:
         self.bob.invalidate(adapter="")
         with pytest.raises(Denied, match="operator"):
             self.bob.invalidate(model=self.bob.describe().model)
+        with pytest.raises(Denied, match="operator"):
+            self.bob.invalidate(everything=True)
 
     def Export(self):
         assert [(part.header.prompt.packed_tokens, part.data) for part in self.bob.export_kv(self.tokens)] == [
@@ -126,6 +128,9 @@ class Intruder:
             *("tokenizer_source", "served_name", "hosted", "tenant", "max_request_tokens"),
         ]
         assert self.bob.describe().tenant == "bob"
+
+    def ListModels(self):
+        assert self.bob.list_models() == [self.bob.describe()]
 
     def Status(self):
         with pytest.raises(Denied, match="operator"):

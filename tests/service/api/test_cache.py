@@ -89,7 +89,7 @@ def test_invalidate_must_name_one_thing_that_exists(secured):
     for names in {}, {"salt": "a", "adapter": "b"}, {"adapter": "x" * 257}:
         with pytest.raises(InvalidRequest):
             secured.client.invalidate(**names)
-    with pytest.raises(NotFound, match="another model"):
+    with pytest.raises(NotFound, match="Describe gives"):
         secured.client.invalidate(model="")
 
 

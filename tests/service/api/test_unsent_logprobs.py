@@ -41,7 +41,7 @@ class Rig:
     def connect(self):
         self.stream = ResponseStream()
         self.calls = {}
-        self.client.receive(pb.MultiplexResponse(weights=self.runtime.rules.weights_identity()))
+        self.client.receive(pb.MultiplexResponse(weights=self.runtime.rules().weights_identity()))
         self.send()
 
     def send(self):

@@ -68,7 +68,7 @@ def publishing(**flags):
 
     def store(rank, seed, blocks):
         request = new_request(seed, tokens(seed, blocks * BLOCK), 1, root_key(b""), BLOCK, reuse=True)
-        events.learn(Scope(""), request)
+        events.learn(Scope(""), request, core.models[0].footprint)
         window, full = Prefix.whole(request.keys, sim.model.footprint).keys
         events.changed((rank, "GPU"), [Change(True, full + window[-2:])])
 

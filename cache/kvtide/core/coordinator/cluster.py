@@ -66,6 +66,8 @@ class RankView:
     max_tokens: int
     tier: Tiers = 0
     model_key: Key | None = None  # of its weights, if they can change while it runs
+    served_name: str = ""
+    tokenizer: bytes = b""  # a digest of its vocabulary, if its engine has one
     address: str = ""  # where a frontend calls it. A hosted rank is called through the coordinator
     dp_rank: int = 0  # at that address
     pid: int = 0
@@ -97,6 +99,10 @@ class RankView:
         """Return its hit from the device alone, with the host tier, and with the disk too."""
         memory = self.tier | self.node.host_tier
         return match.tokens(self.tier), match.tokens(memory), match.tokens(memory | self.node.disk_tier)
+
+    def reads(self, entry: RequestState) -> bool:
+        """Whether the request's tokens mean to it what they mean to the caller."""
+        return entry.tokenizer == self.tokenizer or not (entry.tokenizer and self.tokenizer)
 
     def takes_offers(self, now_s: float) -> bool:
         return not self.state.unavailable and now_s - next(iter(self.offers.values()), now_s) < OFFER_TIMEOUT_S

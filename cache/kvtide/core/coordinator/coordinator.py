@@ -1,7 +1,7 @@
 """The coordinator's state machine. It does no I/O and reads no clock, and all that it knows is soft state."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import count
 
@@ -36,6 +36,7 @@ class Coordinator:
         self.models: list[ServedModel] = []
         self.cluster = Cluster()
         self.counters: Counter[str] = Counter()
+        self.retired_tokens: Counter[str] = Counter()  # the `tokens` of the models that have aged out
         self.handles = count(incarnation)
         self.epochs = Epochs(config.weights, incarnation, unnamed_first=bool(config.secret))
         self.key_states = KeyStates(self.epochs, self.cluster.nodes, incarnation, config.secret)
@@ -52,6 +53,22 @@ class Coordinator:
     def entries(self) -> Iterator[RequestState]:
         return (entry for model in self.models for entry in model.entries.values())
 
+    def model_named(self, name: str) -> ServedModel | None:
+        return next((model for model in self.models if model.name == name), None)
+
+    def prompt_tokens(self) -> Counter[str]:
+        """Return the `tokens` of all the models that it has ever served."""
+        return sum((model.tokens for model in self.models), self.retired_tokens.copy())
+
+    def hit_rate_estimates(self) -> dict[float, float]:
+        """Return the mean of the models' estimates, weighted by their prompts' tokens."""
+        weights = {model: max(1, model.tokens.total()) for model in self.models}
+        rates = defaultdict[float, float](float)
+        for model, weight in weights.items():
+            for size, rate in model.hit_stats.estimates().items():
+                rates[size] += rate * (weight / sum(weights.values()))
+        return rates
+
     def is_idle(self, node: str) -> bool:
         """Whether no request runs there, is suspended there or has a lease there, and no prefix is yet to leave."""
         if self.cluster.nodes.get(node) in self._handovers.pending:
@@ -65,10 +82,16 @@ class Coordinator:
         self.models.append(ServedModel(name, footprint, self._shared))
         return self.models[-1]
 
+    def retire(self, model: ServedModel) -> None:
+        """Forget a model that has no rank and no request. The tiers evict its pages as they need the room."""
+        self.models.remove(model)
+        self.retired_tokens += model.tokens
+
     def add_rank(
         self, model: ServedModel, index: int, incarnation: int, node: str, max_tokens: int, pid: int = 0
     ) -> RankView:
         rank = RankView(index, incarnation, self.cluster.node(node), model.footprint, max_tokens, pid=pid)
+        rank.served_name = model.name
         self.cluster.add_rank(rank)
         self._model_of[index] = model
         model.ranks.add(rank)
@@ -178,8 +201,8 @@ class Coordinator:
         answered = self.registry.deliver(now_s)
         if answered:
             wake_at_s = now_s
-        elif self.registry.engines or self._handovers.pending or any(model.entries for model in self.models):
-            wake_at_s = min(now_s + TICK_S, *(model.next_deadline_s for model in self.models))
+        elif self.registry.needs_polls or self._handovers.pending or any(model.entries for model in self.models):
+            wake_at_s = min([now_s + TICK_S, *(model.next_deadline_s for model in self.models)])
         else:
             wake_at_s = min((model.order.wake_at_s for model in self.models), default=math.inf)
         outputs = Outputs(outbox.messages, outbox.notices, wake_at_s)

@@ -143,7 +143,7 @@ class Dispatcher:
     def _place(self, scan: Scan, order: Order, entry: RequestState, peak_tokens: int) -> None:
         """Offer a request, or have it wait, and then keep later requests from taking what it waits for."""
         if entry.stale:
-            entry.refresh_keys(self._epochs, self._footprint.block_size)
+            entry.refresh_keys(self._epochs)
         matches: dict[Key | None, Match] = {}
         ranks = scan.ranks if scan.every_rank else self._shortlist_for(scan, entry, matches)
         # It may run on the `eligible` ranks. Of those, the `busy` have declined one like it, and the `able` have not.
@@ -155,7 +155,7 @@ class Dispatcher:
                 return
         elif entry in self._stalls.passed or not (eligible or entry.resumes_first):
             return
-        elif not entry.started and entry.pinned_rank is None and not entry.is_suspect:
+        elif not (entry.started or entry.is_suspect) and entry.pinned_rank is None and _all_read(ranks, entry):
             scan.unplaced_demand = min(scan.unplaced_demand, entry.request.demand)
             scan.smaller_tokens = max((rank.max_tokens for rank in ranks if rank.max_tokens < peak_tokens), default=0)
 
@@ -186,23 +186,26 @@ class Dispatcher:
         if entry.suspension:
             ranks += self._ranks.all[entry.suspension.rank].node.ranks[:SHORTLIST]
         else:
-            for model_key in dict.fromkeys(rank.model_key for rank in scan.ranks):
-                for owner in self._cluster.longest_hits(self._match(entry, model_key, matches), entry.handle):
-                    near = owner.ranks[:SHORTLIST] if isinstance(owner, NodeView) else [owner]
+            for sample in {rank.model_key: rank for rank in scan.ranks}.values():
+                for owner in self._cluster.longest_hits(self._match(entry, sample, matches), entry.handle):
+                    near = owner.ranks if isinstance(owner, NodeView) else [owner]
+                    near = [rank for rank in near if rank.model_key == sample.model_key][:SHORTLIST]
                     ranks += sorted(near, key=lambda rank: (bool(rank.decline), rank.load))[:1]
         extra = (rank for rank in ranks if rank.index in self._ranks.all and scan.is_open(rank))
         return list(dict.fromkeys([*scan.ranks, *extra]))
 
-    def _match(self, entry: RequestState, model_key: Key | None, matches: dict[Key | None, Match]) -> Match:
-        if model_key not in matches:
-            request = entry.with_weights(model_key, self._epochs, self._footprint.block_size)
-            matches[model_key] = self._cluster.directory.match(Prefix.of(request, self._footprint), self._footprint)
-        return matches[model_key]
+    def _match(self, entry: RequestState, rank: RankView, matches: dict[Key | None, Match]) -> Match:
+        """Return where the request's blocks are, with the keys that they have in this rank's version of the model."""
+        if rank.model_key not in matches:
+            footprint = rank.footprint
+            request = entry.with_weights(rank.model_key, self._epochs, footprint.block_size)
+            matches[rank.model_key] = self._cluster.directory.match(Prefix.of(request, footprint), footprint)
+        return matches[rank.model_key]
 
     def _option(self, entry: RequestState, rank: RankView, matches: dict[Key | None, Match]) -> Option:
         if computed := entry.request.computed:
             return Option(rank, computed if rank.index == entry.suspended_on else 0, computed, computed)
-        return Option(rank, *rank.cached_tokens(self._match(entry, rank.model_key, matches)))
+        return Option(rank, *rank.cached_tokens(self._match(entry, rank, matches)))
 
     def _choose(
         self, entry: RequestState, able: list[RankView], busy: list[RankView], matches: dict[Key | None, Match]
@@ -214,7 +217,7 @@ class Dispatcher:
         else:
             mean_load = sum(option.rank.load for option in options) / len(options)
         choice = self._placement(entry.request, options[: len(able)], options[len(able) :], mean_load)
-        entry.rekey_for(choice.best.rank.model_key, self._epochs, self._footprint.block_size)
+        entry.rekey_for(choice.best.rank.model_key, self._epochs, choice.best.rank.footprint.block_size)
         return choice, max(option.memory_tokens for option in options)
 
     def _try_offer(
@@ -293,7 +296,7 @@ class Dispatcher:
 
     def _stage(self, scan: Scan, entry: RequestState, rank: RankView, matches: dict[Key | None, Match]) -> bool:
         """Returns whether the request must wait for its prefix to be staged."""
-        match = self._match(entry, rank.model_key, matches)
+        match = self._match(entry, rank, matches)
         stages = self._fetcher.begin(entry, rank, match, scan.staged_bytes[rank.node.name], scan.now_s)
         scan.messages += [(rank.node.name, stage) for stage in stages or ()]
         return stages is not None
@@ -332,7 +335,7 @@ class Dispatcher:
             return rank.index == suspension.rank or (suspension.portable and self._can_migrate_to(entry, rank))
         if entry.pinned_rank is not None:
             return entry.pinned_rank == rank.index and peak_tokens <= rank.max_tokens
-        return not (rank.node.draining or rank.awaits_move) and peak_tokens <= rank.max_tokens
+        return not (rank.node.draining or rank.awaits_move) and peak_tokens <= rank.max_tokens and rank.reads(entry)
 
     def _would_share_blame(self, rank: RankView) -> bool:
         """Whether a suspect runs on this rank, or on one that is lost with it."""
@@ -384,6 +387,10 @@ class Dispatcher:
         """Return the blocks that it would compute and another could hit. The block of its last token is never hit."""
         size = self._footprint.block_size
         return entry.request.keys[option.memory_tokens // size : (len(entry.request.tokens) - 1) // size]
+
+
+def _all_read(ranks: list[RankView], entry: RequestState) -> bool:
+    return all(rank.reads(entry) for rank in ranks)
 
 
 def _was_declined(entry: RequestState) -> bool:

@@ -46,7 +46,7 @@ class EngineHints:
         """Act on the hints of a request that has ended. `keys` are those of its prompt and its answer."""
         scope = entry.scope
         request = entry.request._replace(keys=keys, tokens=entry.request.tokens[:0].copy())
-        own = Blocks(scope, request, model.footprint.block_size, entry.hit.tokens)
+        own = Blocks(scope, request, entry.block_size, entry.hit.tokens)
         for hint in hints:
             earlier = self._release(scope, hint.name, now_s)
             if hint.action == "retain":

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from kvtide.core.coordinator.request_state import RequestState
+from kvtide.core.pages.footprint import Footprint
 from kvtide.core.pages.pool import Change
 from kvtide.core.protocol.connector import Expel
 from kvtide.core.protocol.host import ToNode
@@ -78,6 +79,7 @@ class PromptSeen(NamedTuple):
     """An engine behind a connector has started this request."""
 
     entry: RequestState
+    footprint: Footprint
 
 
 class PrefixBroke(NamedTuple):

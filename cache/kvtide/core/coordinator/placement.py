@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple, Protocol
 
 from kvtide.core.coordinator.cluster import RankView
-from kvtide.core.pages.labels import TENANT_SHIFT
+from kvtide.core.pages.labels import tenant_number
 from kvtide.core.protocol.request import Request
 
 HOST_HIT_WORTH = 0.9  # of a device hit
@@ -42,7 +42,7 @@ def least_cost(request: Request, able: list[Option], busy: list[Option], mean_lo
     high = max(level, HIGH_LOAD * mean_load)
     # The same for every rank, so that a tenant that is over its share everywhere is placed like any other.
     new_tokens = len(request.tokens) - max(option.memory_tokens for option in (*able, *busy))
-    tenant = max(0, request.label >> TENANT_SHIFT)
+    tenant = tenant_number(request.label)
 
     def cost(option: Option) -> tuple[float, float, bool, float, int, int]:
         rank, device, memory, tokens = option

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -17,8 +17,9 @@ from kvtide.core.coordinator.engine_runs import EngineRuns
 from kvtide.core.coordinator.external_rank import ExternalRank
 from kvtide.core.coordinator.outputs import LogLine, Message, Outbox, PromptSeen, TiersReset
 from kvtide.core.coordinator.request_state import Hit, RequestState
-from kvtide.core.coordinator.served_model import ServedModel
-from kvtide.core.pages.labels import TENANT_SHIFT
+from kvtide.core.coordinator.served_model import MAX_UNFIT_S, ServedModel, Shape
+from kvtide.core.pages.footprint import Footprint
+from kvtide.core.pages.labels import tenant_number
 from kvtide.core.pages.pool import Change
 from kvtide.core.protocol import connector
 from kvtide.core.protocol.epochs import BY_MODEL, Scope
@@ -30,6 +31,9 @@ if TYPE_CHECKING:
     from kvtide.core.coordinator.coordinator import Coordinator
 
 RECONNECT_S = 30.0  # for how long the leases of an engine without a link are kept: time for a host tier to restart
+AGE_OUT_S = MAX_UNFIT_S  # for how long a model with no engine is kept: as long as its requests wait for one
+MAX_MODELS = 64
+MAX_NAME_BYTES = 1024  # of a served name, which may be a path
 NO_ADDRESS = "a lease could not name it among the engines. Set `address` in its kv_connector_extra_config"
 
 Link = tuple[str, int]  # a node, and the number that its host tier has given to an engine's connection
@@ -39,6 +43,7 @@ Link = tuple[str, int]  # a node, and the number that its host tier has given to
 class Engine:
     hello: connector.EngineHello
     model: ServedModel
+    shape: Shape
     view: RankView
     rank: ExternalRank
     link: Link | None = None
@@ -47,25 +52,37 @@ class Engine:
     requests: dict[int, RequestState] = field(default_factory=dict)  # that it has started
 
 
-class Registry:
-    """The engines of one served model have one name and one tokenizer. Each has its own weights, which may change.
+class RefusedEngine(NamedTuple):
+    hello: connector.EngineHello
+    cause: str
 
-    An engine of another model is refused, and becomes a rank once the last of the others has gone.
+
+class Registry:
+    """A served name exists from its first engine until a while after its last, and all its engines are its ranks.
+
+    They may differ in everything but the name. An engine that is refused becomes a rank once the cause has gone.
     """
 
     def __init__(self, core: "Coordinator", outbox: Outbox) -> None:
         self.engines: dict[int, Engine] = {}  # by rank
-        self.refused: dict[Link, tuple[connector.EngineHello, str]] = {}  # with the cause
+        self.refused: dict[Link, RefusedEngine] = {}
         self.runs = EngineRuns()
+        self.unused_since_s: dict[ServedModel, float] = {}  # the models that have no engine, the longest first
         self._core = core
         self._outbox = outbox
         self._hints = EngineHints(core.cache_ops.retention)
         self._by_link: dict[Link, Engine] = {}
         self._without_address: set[Engine] = set()  # they have no address, and are not alone
-        self._review_at_s = 0.0
+        self._cache_only: dict[Link, tuple[ServedModel, connector.ModelInfo]] = {}  # engines that are no ranks
+        self._review_at_s = self._now_s = 0.0
+
+    @property
+    def needs_polls(self) -> bool:
+        return bool(self.engines or self.refused or self.unused_since_s)
 
     def handle(self, node: str, relayed: connector.Relayed, now_s: float) -> None:
         core, link, message = self._core, (node, relayed.engine), relayed.message
+        self._now_s = now_s
         with self._dropping_engine_on_error(link, now_s):
             if isinstance(message, connector.EngineReport):
                 if engine := self._by_link.get(link):
@@ -74,15 +91,19 @@ class Registry:
                 if core.key_states.claim(*message):
                     core.cache_ops.send_key_state()
             elif isinstance(message, connector.Clear):
-                self._log(LogLine("INFO", f"an engine of node {node[:8]} has invalidated the whole cache"))
-                core.cache_ops.invalidate(Scope(next(iter(core.shares))), BY_MODEL, now_s)
+                name = message.served_name
+                self._log(LogLine("INFO", f"an engine of node {node[:8]} has invalidated the cache of {name[:256]!r}"))
+                core.cache_ops.invalidate(Scope(next(iter(core.shares)), served_name=name), BY_MODEL, now_s)
             else:
                 self._unlink(link)
-                if message:
+                if isinstance(message, connector.EngineHello):
                     self._hello(link, message, now_s)
+                elif message and message.served and not self._name_refusal(message.served.name):
+                    self._cache_only[link] = (model := self._model_for(message.served)), message.served
+                    self._list_versions(model)
 
     def host_lost(self, node: str) -> None:
-        for link in [link for link in (*self._by_link, *self.refused) if link[0] == node]:
+        for link in [link for link in (*self._by_link, *self.refused, *self._cache_only) if link[0] == node]:
             self._unlink(link)
 
     def node_removed(self, node: str, now_s: float) -> None:
@@ -90,7 +111,8 @@ class Registry:
             self._remove(engine, now_s)
 
     def poll(self, now_s: float) -> None:
-        """Notice the engines that have gone silent, and remove those that have lost their links."""
+        """Notice the engines that have gone silent, and remove those that have lost their links, and unused models."""
+        self._now_s = now_s
         if now_s < self._review_at_s:
             return
         self._review_at_s = now_s + connector.HEARTBEAT_S
@@ -101,6 +123,9 @@ class Registry:
                 self._remove(engine, now_s)
             else:
                 self._rank_report(engine, now_s)
+        for model, since_s in list(self.unused_since_s.items()):
+            if now_s - since_s >= AGE_OUT_S and not model.entries:
+                self._retire(model)
         for link, (hello, _) in list(self.refused.items()):
             if not self._refusal(hello):
                 self.handle(link[0], connector.Relayed(link[1], hello, 0), now_s)
@@ -159,7 +184,7 @@ class Registry:
             self._core.cache_ops.send_eviction_config(engine.view.index)  # its host tier may be new
         elif cause := self._refusal(hello):
             self._log(LogLine("ERROR", f"process {hello.pid} of node {link[0][:8]} is not taken as a rank: {cause}"))
-            self.refused[link] = hello, cause
+            self.refused[link] = RefusedEngine(hello, cause)
             return
         else:
             engine = self._add(link[0], hello, now_s)
@@ -169,52 +194,82 @@ class Registry:
         self._set_model_key(engine, hello.served.model_key)
         self._rank_report(engine, now_s)
 
-    def _model_for(self, hello: connector.EngineHello) -> ServedModel | None:
-        layout = hello.served.paging.layout()
-        return next((model for model in self._core.models if model.footprint.layout == layout), None)
+    def _model_for(self, served: connector.ModelInfo) -> ServedModel:
+        if model := self._core.model_named(served.name):
+            return model
+        if len(self._core.models) >= MAX_MODELS:
+            self._retire(self._spare_models()[0])
+        footprint = Footprint(served.paging.layout())
+        sizes = f"{footprint.layout.bytes_per_token:,} bytes a token, blocks of {footprint.block_size}"
+        self._log(LogLine("INFO", f"model {served.name!r} is served: {sizes}"))
+        return self._core.serve(served.name, footprint)
+
+    def _spare_models(self) -> list[ServedModel]:
+        return [model for model in self.unused_since_s if not model.entries]
+
+    def _retire(self, model: ServedModel) -> None:
+        self._log(LogLine("INFO", f"model {model.name!r} has no engine, and is no longer served"))
+        del self.unused_since_s[model]
+        self._core.retire(model)
+
+    def _list_versions(self, model: ServedModel) -> None:
+        """Tell a model what its engines run, after one has come, gone or changed its weights."""
+        versions = {served: list[RankView]() for owner, served in self._cache_only.values() if owner is model}
+        for engine in self.engines.values():
+            if engine.model is model:
+                served = engine.hello.served._replace(model_key=engine.view.model_key or b"")
+                versions.setdefault(served, []).append(engine.view)
+        model.set_versions(versions)
+        if versions:
+            self.unused_since_s.pop(model, None)
+        else:
+            self.unused_since_s.setdefault(model, self._now_s)
 
     def _config_for(self, hello: connector.EngineHello) -> RankConfig:
         layout = hello.served.paging.layout()
         return RankConfig(layout, hello.pool_bytes, self._core.config.policy, hello.max_batch_size)
 
+    def _name_refusal(self, name: str) -> str:
+        if (size := len(name.encode())) > MAX_NAME_BYTES:
+            return f"its served name has {size:,} bytes, and the limit is {MAX_NAME_BYTES:,}."
+        if len(self._core.models) >= MAX_MODELS and not (self._core.model_named(name) or self._spare_models()):
+            return f"the service has {MAX_MODELS} models, which is the limit. It is taken once one of them has gone."
+        return ""
+
     def _refusal(self, hello: connector.EngineHello) -> str:
-        if (model := self._model_for(hello)) is None:
-            return "its pages, context or vocabulary differ from the first engine's. To change those, restart kvtide."
-        others = (engine.hello.served for engine in self.engines.values() if engine.model is model and engine.link)
-        if not all(_same_model(other, hello.served) for other in others):
-            return "its served name or its tokenizer differs from the other ranks'. It is taken once they have gone."
         try:
             self._config_for(hello)
         except InputError:
             return f"its pool of {hello.pool_bytes:,} bytes cannot hold one block."
-        return ""
+        return self._name_refusal(hello.served.name)
 
     def _add(self, node: str, hello: connector.EngineHello, now_s: float) -> Engine:
-        core, config, model = self._core, self._config_for(hello), self._model_for(hello)
-        assert model
-        for old in [engine for engine in self.engines.values() if engine.model is model and engine.link is None]:
-            replaced = (old.hello.address, old.hello.dp_rank) == (hello.address, hello.dp_rank)
-            if replaced or not _same_model(old.hello.served, hello.served):
+        core, config, model = self._core, self._config_for(hello), self._model_for(hello.served)
+        for old in [engine for engine in self.engines.values() if engine.link is None]:
+            same_place = (old.hello.address, old.hello.dp_rank) == (hello.address, hello.dp_rank)
+            if same_place and (hello.address or old.model is model):
                 self._remove(old, now_s)
         if core.key_states.adopt_secret(hello.secret):
             core.cache_ops.send_key_state()
         index = next(index for index in count() if index not in core.cluster.ranks)
         view = core.add_rank(model, index, next(core.handles), node, config.max_tokens, hello.pid)
+        shape = model.shape_of(config.footprint)
+        view.footprint = shape.footprint
+        view.tokenizer = hello.served.tokenizer
         view.address = hello.address
         view.dp_rank = hello.dp_rank
-        model.name = hello.served.name
-        model.tokenizer = hello.served.tokenizer
-        model.tokenizer_source = hello.served.tokenizer_source
-        model.engine = hello.served.engine
         rank = ExternalRank(config, view.node if hello.holds_preempted else None, view.incarnation, now_s)
-        engine = self.engines[index] = Engine(hello, model, view, rank)
+        engine = self.engines[index] = Engine(hello, model, shape, view, rank)
         place = f"process {hello.pid} of node {node[:8]}, at {hello.address!r}"
-        self._log(LogLine("INFO", f"rank {index} is {place}, with a pool of {hello.pool_bytes:,} bytes"))
+        pool = f"a pool of {hello.pool_bytes:,} bytes"
+        self._log(LogLine("INFO", f"rank {index} is {place}, with {pool} for {model.name!r}"))
         self._check_addresses(model)
         return engine
 
     def _unlink(self, link: Link) -> None:
         self.refused.pop(link, None)
+        if cache_only := self._cache_only.pop(link, None):
+            self._list_versions(cache_only[0])
         if engine := self._by_link.pop(link, None):
             engine.link = None
             engine.has_reported = False
@@ -228,7 +283,7 @@ class Registry:
         self._without_address.discard(engine)
         self._core.rank_lost(engine.view.index, now_s, lambda _: np.empty(0, np.uint32))
         self._check_addresses(engine.model)
-        _follow_weights(engine.model)
+        self._list_versions(engine.model)
 
     def _check_addresses(self, model: ServedModel) -> None:
         """A lease without an address is of use only if one server has all the ranks."""
@@ -245,13 +300,15 @@ class Registry:
 
     def _set_model_key(self, engine: Engine, model_key: bytes) -> None:
         if engine.view.model_key != model_key:
+            if engine.view.model_key:  # the blocks in its node's tiers that it can load are others now
+                self._outbox.keys(TiersReset(engine.view.index))
             engine.view.model_key = model_key
-            _follow_weights(engine.model)
+            self._list_versions(engine.model)
 
     def _engine_report(self, engine: Engine, report: connector.EngineReport, clock: int, now_s: float) -> None:
         engine.has_reported = True
         engine.model.adapters |= report.adapters
-        engine.model.eviction.catch_up(clock)
+        engine.shape.eviction.catch_up(clock)
         self._set_model_key(engine, report.model_key or engine.hello.served.model_key)
         for event in report.events:
             if isinstance(event, connector.RequestStarted):
@@ -271,23 +328,30 @@ class Registry:
     def _request_started(self, engine: Engine, event: connector.RequestStarted, now_s: float) -> None:
         """Show the request to the eviction policy and count its hit, whether or not it had a lease."""
         core, model, request = self._core, engine.model, event.request
-        if len(core.shares) > 1 and not request.label >> TENANT_SHIFT:
+        footprint, _, hit_stats = engine.shape
+        if len(core.shares) > 1 and not tenant_number(request.label):
             core.counters["requests_without_lease_salt"] += 1
-        match = core.cluster.directory.match(Prefix.of(request, model.footprint), model.footprint)
+        match = core.cluster.directory.match(Prefix.of(request, footprint), footprint)
         owners = core.cluster.longest_hits(match, request.handle)
         elsewhere = (match.tokens(one.tier) for one in owners if isinstance(one, RankView) and one is not engine.view)
         hit = Hit(event.device_tokens, event.host_tokens, 0, max(elsewhere, default=0), event.failed_tokens)
         weights = engine.view.model_key or b"", model.adapters.get(event.adapter, b"")
-        scope = Scope(core.epochs.tenant_of(request.label), event.salt, event.adapter, *weights)
+        scope = Scope(core.epochs.tenant_of(request.label), event.salt, event.adapter, *weights, model.name)
         entry = engine.requests[request.handle] = RequestState(
-            request, now_s, scope=scope, lease_tag=event.lease_tag, session=event.session, hit=hit
+            request,
+            now_s,
+            scope=scope,
+            lease_tag=event.lease_tag,
+            block_size=footprint.block_size,
+            session=event.session,
+            hit=hit,
         )
         model.resize_eviction(now_s)
-        model.hit_stats.begin(entry, now_s)
-        model.hit_stats.started(entry)
-        model.hit_stats.prefilled(entry)
+        hit_stats.begin(entry, now_s)
+        hit_stats.started(entry)
+        hit_stats.prefilled(entry)
         self.runs.started(entry, engine.view.index, now_s)
-        self._outbox.keys(PromptSeen(entry))
+        self._outbox.keys(PromptSeen(entry, footprint))
 
     def _request_finished(self, engine: Engine, event: connector.RequestFinished, now_s: float) -> None:
         """Tell the host tier in which order to evict the request's blocks."""
@@ -295,7 +359,7 @@ class Registry:
         if entry is None or entry.hit.access is None:
             return
         self.runs.finished(entry, event.generated)
-        engine.model.eviction.end(entry.hit.access, event.generated)
+        engine.shape.eviction.end(entry.hit.access, event.generated)
         engine.rank.finished(event, entry.request.left)
         if keys := entry.request.keys + event.keys:
             bonus = entry.hit.access.eviction_bonus
@@ -305,19 +369,5 @@ class Registry:
             self._hints.apply(engine.model, entry, event.hints, keys, now_s)
 
 
-def _follow_weights(model: ServedModel) -> None:
-    """Have new prompts hashed under the key of some rank, so that most of them are hashed only once."""
-    keys = [rank.model_key for rank in model.ranks.all.values() if rank.model_key]
-    if keys and model.model_key not in keys:
-        model.model_key = keys[-1]
-        model.order.weights_changed()
-
-
-def _process(hello: connector.EngineHello) -> tuple[int, int]:
-    return hello.pid, hello.incarnation
-
-
-def _same_model(one: connector.ModelInfo, other: connector.ModelInfo) -> bool:
-    """Whether a request for the one may go to the other. An engine that has no tokenizer takes any tokens."""
-    same_tokens = one.tokenizer == other.tokenizer or not (one.tokenizer and other.tokenizer)
-    return same_tokens and (one.name == other.name or one.model_key == other.model_key)
+def _process(hello: connector.EngineHello) -> tuple[int, int, str, connector.Paging]:
+    return hello.pid, hello.incarnation, hello.served.name, hello.served.paging

@@ -150,6 +150,9 @@ class RequestState:
     scope: Scope = PLAIN
     lease_tag: int = 0  # by which an engine's requests are matched to this lease
     sequences: int = 1  # that this lease stands for
+    tokenizer: bytes = b""  # if set, a rank with another would misread its tokens
+    may_shorten: bool = False  # its answer ends where the context of its rank's version does
+    block_size: int = 0  # of its keys. The versions of a model may differ in it
     session: str = ""  # the client's name for its conversation, within its tenant
     ends_session: bool = False  # the client has said that no turn follows this one
 
@@ -203,7 +206,8 @@ class RequestState:
 
     # Its way through the states.
 
-    def submitted(self, lease: "RequestState | None") -> None:
+    def submitted(self, lease: "RequestState | None", block_size: int) -> None:
+        self.block_size = block_size
         self.timing.waiting_since_s = self.timing.cause_since_s = self.arrival_s
         self.timing.cause = "queue"
         self.generated = self.request.generated
@@ -298,6 +302,10 @@ class RequestState:
         self.timing.waiting_since_s = now_s
         self.timing.wait_for("rank_lost", now_s)
 
+    def shorten(self, most_tokens: int) -> None:
+        """Ask for room only up to this many tokens, of prompt and answer."""
+        self.request = self.request._replace(left=min(self.request.left, most_tokens - len(self.request.tokens)))
+
     def set_pause(self, *, pause: bool) -> None:
         self.pause = pause
 
@@ -320,20 +328,20 @@ class RequestState:
     def invalidated(self) -> None:
         self.stale = True
 
-    def refresh_keys(self, epochs: Epochs, block_size: int) -> None:
+    def refresh_keys(self, epochs: Epochs) -> None:
         """Act on an invalidation. A request that has started keeps its own KV, and leaves none of it cached."""
         if self.started:
             self.request = self.request._replace(label=DEAD)
         else:
-            self.request = self.with_root(epochs.root(self.scope), block_size)
+            self.request = self.with_root(epochs.root(self.scope), self.block_size)
             self.stale = False
 
     def with_root(self, root: Key, block_size: int) -> Request:
-        """Return the request as it is under another epoch or other weights. It is hashed once for each root."""
+        """Return the request as it is under another epoch or version. It is hashed once for each root."""
         request = self.request
         self._keys_by_root = self._keys_by_root or {request.root: request.keys}
         if root not in self._keys_by_root:
-            self._keys_by_root[root] = chain(root, request.tokens[: len(request.keys) * block_size], block_size)
+            self._keys_by_root[root] = chain(root, request.tokens[: request.private_from * block_size], block_size)
         return request._replace(root=root, keys=self._keys_by_root[root])
 
     def with_weights(self, model_key: Key | None, epochs: Epochs, block_size: int) -> Request:
@@ -347,6 +355,7 @@ class RequestState:
         if model_key is not None:
             self.request = self.with_weights(model_key, epochs, block_size)
             self.scope = self.scope._replace(model=model_key)
+            self.block_size = block_size
 
     def accessed(self, access: PromptAccess, block_size: int) -> None:
         self.hit.access = access

@@ -29,17 +29,21 @@ from kvtide.core.pages.arrays import Tokens
 from kvtide.core.pages.eviction import SHORT_ANSWER
 from kvtide.core.pages.footprint import Footprint
 from kvtide.core.pages.keys import Key
+from kvtide.core.policy.eviction import EvictionPolicy
 from kvtide.core.policy.eviction_policies import new_eviction_policy
 from kvtide.core.protocol import rank as messages
+from kvtide.core.protocol.connector import ModelInfo
 from kvtide.core.protocol.epochs import Epochs
 from kvtide.core.protocol.prefix import Prefix
 from kvtide.core.protocol.request import WaitReason, check_fits
 from kvtide.core.protocol.shifts import SHIFTED_KV_LOST
+from kvtide.layout.groups import Layout
 
 MAX_LEASE_AGE_S = 3600.0
 MAX_LOSSES = 5  # a request that kills ranks must not go round them for ever
 RANKS_DIED = "one rank after another died while running this request. See the service's log."
 NO_LEASE = "the lease has expired, or has been released or used"
+NO_TOKENIZER = "the last rank with the tokenizer of this prompt has gone. Describe names the new one."
 MAX_UNFIT_S = 600.0  # for how long a request waits for a rank that is large enough: time for one to restart
 FIT_CHECK_S = 10.0
 RESIZE_S = 0.5  # between counts of the blocks in all tiers, for the eviction policy
@@ -82,35 +86,43 @@ class Refusal(NamedTuple):
     message: str
 
 
+class Shape(NamedTuple):
+    """What the versions of a model with the same pages and context have in common. It is all counted in blocks."""
+
+    footprint: Footprint
+    eviction: EvictionPolicy
+    hit_stats: HitStats
+
+
 class ServedModel:
-    """The coordinator offers a request to a rank, and the rank decides. Generated tokens do not pass through here."""
+    """The coordinator offers a request to a rank, and the rank decides. Generated tokens do not pass through here.
+
+    Behind connectors its ranks may run several versions. A new prompt is hashed for the one that has the most ranks,
+    and again for any other when a rank of that one is considered.
+    """
 
     def __init__(self, name: str, footprint: Footprint, shared: Shared) -> None:
         self.name = name
-        self.footprint = footprint
+        self.versions: dict[ModelInfo, list[RankView]] = {}  # an engine that only uses the cache has no rank
+        self.version: ModelInfo | None = None  # the one with the most ranks, or the last that had any
         self.model_key: Key = b""  # under which new prompts are hashed
-        self.tokenizer = b""  # a digest of its vocabulary
-        self.tokenizer_source = ""  # as its last engine has named it
-        self.engine = ""  # the kind of that engine
+        self.tokenizer = b""  # a digest of their vocabulary
+        self.tokens: Counter[str] = Counter()  # of all its prompts, by the tier of the hit or the reason for the miss
         self.adapters: dict[str, bytes] = {}  # the digest that an engine has last reported for each name
         self.no_ranks = ""  # if set, why none of its ranks can take a request
         self.entries: dict[int, RequestState] = {}
         self.ranks = RanksByLoad()
         config = shared.config
         self.queue = FairQueue(shared.shares) if config.tenants_change or len(shared.shares) > 1 else Queue()
-        self.eviction = new_eviction_policy(config.eviction, footprint.block_size)
-        self.hit_stats = HitStats(
-            self.eviction, shared.epochs, shared.cache_ops.prefix_breaks, shared.outbox, footprint.block_size
-        )
         self.stalls = StallBreaker(self.ranks, self.queue, self.entries)
         self._shared = shared
         self._outbox = shared.outbox
-        parts = shared.cluster, self.ranks, self.queue, self.stalls, self.hit_stats, shared.epochs, config.placement
+        self._tickets = count(shared.incarnation)
+        self._shapes: dict[Layout, Shape] = {}
+        self._version_tokens: list[int] = []  # the most that a request can have on each version, ascending
         self._fetcher = RemoteFetcher(shared.cluster, shared.cache_ops)
-        tickets = count(shared.incarnation)
-        self._dispatcher = Dispatcher(footprint, *parts, tickets, config.expert_parallel, self._fetcher)
+        self._schedule_for(self.shape_of(footprint))
         self.moves = Moves(self, shared)
-        self.order = self._conversation_order() if config.order == "conversation" else ArrivalOrder()
         self._leases_and_paused: set[int] = set()  # these wait for nothing
         self._with_lease: list[RequestState] = []  # submitted since the last poll
         self._deadlines: list[tuple[float, int]] = []  # a heap, with stale items
@@ -126,10 +138,66 @@ class ServedModel:
     def next_deadline_s(self) -> float:
         return self._deadlines[0][0] if self._deadlines else math.inf
 
+    # Its versions.
+
+    def shape_of(self, footprint: Footprint) -> Shape:
+        if footprint.layout not in self._shapes:
+            shared, size = self._shared, footprint.block_size
+            eviction = new_eviction_policy(shared.config.eviction, size)
+            hit_stats = HitStats(eviction, shared.epochs, shared.cache_ops.prefix_breaks, shared.outbox, size)
+            hit_stats.tokens = self.tokens
+            self._shapes[footprint.layout] = Shape(footprint, eviction, hit_stats)
+        return self._shapes[footprint.layout]
+
+    def set_versions(self, versions: dict[ModelInfo, list[RankView]]) -> None:
+        """Take what its engines run now. If there are none, prompts are still hashed for the last version."""
+        self.versions = versions
+        self._version_tokens = sorted(max(rank.max_tokens for rank in ranks) for ranks in versions.values() if ranks)
+        self._check_fit_at_s = 0.0
+        if not versions:
+            return
+        version = self.version = max(versions, key=lambda one: (len(versions[one]), one.model_key == self.model_key))
+        self.tokenizer = next((one.tokenizer for one in (version, *versions) if one.tokenizer), b"")
+        if version.model_key != self.model_key:
+            self.model_key = version.model_key
+            self.order.weights_changed()
+        if (layout := version.paging.layout()) != self.footprint.layout:
+            self._change_shape(self.shape_of(Footprint(layout)))
+        in_use = {one.paging.layout() for one in versions}
+        self._shapes = {layout: shape for layout, shape in self._shapes.items() if layout in in_use}
+        for entry in self.entries.values():
+            if entry.may_shorten and not entry.started:
+                self._shorten(entry)
+
+    def _schedule_for(self, shape: Shape) -> None:
+        self.footprint, self.eviction, self.hit_stats = shape
+        shared, config = self._shared, self._shared.config
+        parts = shared.cluster, self.ranks, self.queue, self.stalls, self.hit_stats, shared.epochs, config.placement
+        self._dispatcher = Dispatcher(self.footprint, *parts, self._tickets, config.expert_parallel, self._fetcher)
+        self.order = self._conversation_order() if config.order == "conversation" else ArrivalOrder()
+
+    def _change_shape(self, shape: Shape) -> None:
+        """The order counts in blocks, so a new one is shown the open requests. Each keeps its place in the queue."""
+        for entry in [entry for entry in self.entries.values() if entry.scheduling.deferred]:
+            self.queue.release(entry)
+        self._schedule_for(shape)
+        self.tiers_resized()
+        for entry in self.entries.values():
+            if entry.state == "waiting":
+                entry.rekey_for(self.model_key, self._shared.epochs, self.footprint.block_size)
+            self.order.arrived(entry, None)
+
+    def _shorten(self, entry: RequestState) -> None:
+        """Let every version take the request that has room for its prompt."""
+        if fitting := [tokens for tokens in self._version_tokens if tokens > len(entry.request.tokens)]:
+            entry.shorten(fitting[0])
+
     # From callers.
 
     def submit(self, entry: RequestState) -> Refusal | None:
         lease = None if entry.lease is None else self.entries.get(entry.lease)
+        if entry.may_shorten:
+            self._shorten(entry)
         if refusal := self._check(entry, lease):
             if refusal.kind in ("too_large", "queue_full"):
                 self._shared.counters["refused"] += 1
@@ -138,7 +206,7 @@ class ServedModel:
             del self.entries[lease.handle]
             self._leases_and_paused.remove(lease.handle)
             self._with_lease.append(entry)
-        entry.submitted(lease)
+        entry.submitted(lease, self.footprint.block_size)
         self.entries[entry.handle] = entry
         self.queue.add(entry)
         self.order.arrived(entry, lease)
@@ -258,8 +326,9 @@ class ServedModel:
     def resize_eviction(self, now_s: float) -> None:
         if now_s >= self._resize_at_s:
             self._resize_at_s = now_s + RESIZE_S
-            cluster, layout, ranks = self._shared.cluster, self.footprint.layout, self.ranks.all.values()
-            self.eviction.resize(cluster.cache_blocks(layout, ranks), cluster.occupied_blocks(layout, ranks))
+            cluster, ranks = self._shared.cluster, self.ranks.all.values()
+            for layout, shape in self._shapes.items():
+                shape.eviction.resize(cluster.cache_blocks(layout, ranks), cluster.occupied_blocks(layout, ranks))
 
     def poll(self, now_s: float) -> None:
         while self.next_deadline_s <= now_s:
@@ -293,7 +362,7 @@ class ServedModel:
         return ConversationOrder(self.footprint, *parts, config.max_wait_s)
 
     def _check(self, entry: RequestState, lease: RequestState | None) -> Refusal | None:
-        rank, layout = self.ranks.largest, self.footprint.layout
+        rank, layout = self._largest_for(entry), self.footprint.layout
         if rank is None or self.no_ranks:
             return Refusal("no_ranks", self.no_ranks or "no rank is running")
         if entry.request.discarded:
@@ -306,7 +375,7 @@ class ServedModel:
                 message = f"the request may reach {asked:,} tokens, and its lease is for {leased:,}. Take a larger one."
                 return Refusal("beyond_lease", message)
             rank = self.ranks.all[lease.rank]
-        if problem := check_fits(entry.request, layout, rank.index, rank.max_tokens):
+        if problem := check_fits(entry.request, rank.footprint.layout, rank.index, rank.max_tokens):
             if entry.arrival_s < self._lost_s + MAX_UNFIT_S and entry.request.peak_tokens(layout) <= self._lost_tokens:
                 return Refusal("no_ranks", "the rank that is large enough for this request is down. Try again later.")
             return Refusal("too_large", problem)
@@ -316,9 +385,16 @@ class ServedModel:
             return Refusal("queue_full", f"{waiting:,} requests are waiting, which is --max-queue. Try again later.")
         return None
 
+    def _largest_for(self, entry: RequestState) -> RankView | None:
+        largest = self.ranks.largest
+        if largest is None or largest.reads(entry):
+            return largest
+        able = (rank for rank in self.ranks.all.values() if rank.reads(entry))
+        return max(able, key=lambda rank: (not rank.node.draining, rank.max_tokens), default=None)
+
     def _unfit(self, entry: RequestState) -> WaitReason | None:
         """Return what a request waits for, if every rank that could hold it has been lost or drained."""
-        largest = self.ranks.largest
+        largest = self._largest_for(entry)
         largest_tokens = largest.max_tokens if largest and not largest.node.draining else 0
         tokens = entry.request.peak_tokens(self.footprint.layout)
         unfit = tokens > largest_tokens and entry.suspended_on is None and entry.pinned_rank is None
@@ -329,6 +405,8 @@ class ServedModel:
         for entry in list(self.entries.values()):
             if entry.state != "waiting" or not (wait := self._unfit(entry)):
                 entry.scheduling.unfit_s = None
+            elif self.ranks and not self._largest_for(entry):
+                self._end(entry, "no_rank", cause=NO_TOKENIZER)
             elif entry.scheduling.unfit_s is None:
                 entry.scheduling.unfit_s = now_s
             elif now_s - entry.scheduling.unfit_s >= MAX_UNFIT_S:
@@ -376,7 +454,8 @@ class ServedModel:
         if is_first:
             self.order.started(entry, rank, now_s)
             if not entry.request.generated:
-                self.hit_stats.started(entry)
+                shape = self if rank.footprint is self.footprint else self.shape_of(rank.footprint)
+                shape.hit_stats.started(entry)
         if entry.lease_ttl_s:
             self._leases_and_paused.add(entry.handle)
             self.renew(entry.handle, now_s)
@@ -392,11 +471,11 @@ class ServedModel:
         if entry.scheduling.prefetched or entry.stale or not decline or decline.order != entry.order:
             return
         if decline.wait.cause in ("batch", "pace"):
-            match = self._shared.cluster.directory.match(Prefix.of(request, self.footprint), self.footprint)
+            match = self._shared.cluster.directory.match(Prefix.of(request, rank.footprint), rank.footprint)
             device_tokens, memory_tokens, _ = rank.cached_tokens(match)
             if memory_tokens > device_tokens:
                 entry.scheduling.prefetched = True
-                keys = request.keys[: memory_tokens // self.footprint.block_size]
+                keys = request.keys[: memory_tokens // entry.block_size]
                 self._shared.cache_ops.prefetch(entry.scope, keys, rank)
 
     def _offer_answered(self, entry: RequestState) -> None:

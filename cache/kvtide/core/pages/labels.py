@@ -1,4 +1,4 @@
-"""A label packs the tenant, adapter and salt of a page into an int. Keys are opaque, so purges and quotas use it."""
+"""A label packs a page's served name, tenant, adapter and salt. Keys are opaque, so purges and quotas use it."""
 
 from zlib import crc32
 
@@ -6,19 +6,25 @@ import numpy as np
 
 from kvtide.core.pages.arrays import Ints
 
-TENANT_SHIFT = 32
-SALT, ADAPTER, TENANT = 0xFFFF, 0xFFFF << 16, -1 << TENANT_SHIFT  # the parts of a label
+TENANT_SHIFT, MODEL_SHIFT = 32, 48
+SALT, ADAPTER, TENANT, MODEL = 0xFFFF, 0xFFFF << 16, 0xFFFF << TENANT_SHIFT, 0x7FFF << MODEL_SHIFT  # a label's parts
 DEAD = -1  # invalidated: the page is freed with its last reference
 
 
-def label_of(tenant: int, salt: str, adapter: str) -> int:
-    """Return the label. Two of a tenant's salts, or two of its adapters, collide one time in 65,536."""
-    return tenant << TENANT_SHIFT | crc32(adapter.encode()) << 16 & ADAPTER | crc32(salt.encode()) & SALT
+def label_of(tenant: int, salt: str, adapter: str, served_name: str = "") -> int:
+    """Return the label. Two salts, or two adapters, collide one time in 65,536, and two names twice as often."""
+    names = crc32(adapter.encode()) << 16 & ADAPTER | crc32(salt.encode()) & SALT
+    return crc32(served_name.encode()) << MODEL_SHIFT & MODEL | tenant << TENANT_SHIFT | names
+
+
+def tenant_number(label: int) -> int:
+    """Return the first tenant's for DEAD."""
+    return (max(0, label) & TENANT) >> TENANT_SHIFT
 
 
 def tenants_of(labels: Ints, tenants: int) -> Ints:
     """Return each label's tenant: the first for DEAD, and the last if an earlier coordinator had more tenants."""
-    return (labels >> TENANT_SHIFT).clip(0, tenants - 1)
+    return ((labels.clip(0) & TENANT) >> TENANT_SHIFT).clip(0, tenants - 1)
 
 
 def bytes_by_tenant(labels: Ints, sizes: Ints, tenants: int) -> Ints:

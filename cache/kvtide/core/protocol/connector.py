@@ -53,7 +53,7 @@ class Paging(NamedTuple):
 
 
 class ModelInfo(NamedTuple):
-    """What an engine runs. The first that a service hears of decides its layout."""
+    """What an engine runs: one version of the model that is served under `name`."""
 
     name: str
     model_key: Key
@@ -108,7 +108,9 @@ class Claim(NamedTuple):
 
 
 class Clear(NamedTuple):
-    """Invalidate the whole model. The next KeyState has its new epoch."""
+    """Invalidate all versions of a model. The next KeyState has its new epoch."""
+
+    served_name: str
 
 
 class EngineHello(NamedTuple):
@@ -189,10 +191,13 @@ class EngineReport(NamedTuple):
 
 
 class Relayed(NamedTuple):
-    """From a host tier to the coordinator: what one of its engines has said, or None once it has gone."""
+    """From a host tier to the coordinator: what one of its engines has said, or None once it has gone.
+
+    An Attach is passed on only for an engine that uses the cache and will not register as a rank.
+    """
 
     engine: int
-    message: Claim | Clear | EngineHello | EngineReport | None
+    message: Attach | Claim | Clear | EngineHello | EngineReport | None
     clock: int  # the tier's
 
 

@@ -11,24 +11,25 @@ import numpy as np
 
 from kvtide.core.pages.arrays import Ints
 from kvtide.core.pages.keys import Key, digest, root_key
-from kvtide.core.pages.labels import ADAPTER, DEAD, SALT, TENANT, TENANT_SHIFT, label_of
+from kvtide.core.pages.labels import ADAPTER, DEAD, MODEL, SALT, TENANT, TENANT_SHIFT, label_of, tenant_number
 from kvtide.core.protocol.host import KeyState
 
-BY_SALT, BY_ADAPTER, BY_MODEL = TENANT | SALT, TENANT | ADAPTER, 0
-MASKS = BY_SALT, BY_ADAPTER, TENANT, BY_MODEL
+BY_SALT, BY_ADAPTER, BY_MODEL, EVERYTHING = TENANT | SALT, TENANT | ADAPTER, MODEL, 0
+MASKS = BY_SALT, BY_ADAPTER, TENANT, BY_MODEL, EVERYTHING
 VACANT = "*"  # stands for the tenant of a number that is not in use
 EXPLAIN_S = 600.0  # for how long misses are traced to an invalidation, which takes a second hash of the prompt
 TENANT_PART = 40  # the characters that name the tenant. A whole salt has 72, and vLLM takes up to 128
 
 
 class Scope(NamedTuple):
-    """Whose a request is. Two requests share KV only if all of this is equal."""
+    """Whose a request is. Two requests share KV only if all of this but the served name is equal."""
 
     tenant: str = ""
     salt: str = ""
     adapter: str = ""
     model: Key = b""
     adapter_digest: bytes = b""  # a request names its adapter, and only the engine knows the content behind that name
+    served_name: str = ""  # behind a connector, so that one model can be invalidated
 
 
 PLAIN = Scope()  # where there is one tenant
@@ -58,14 +59,14 @@ class Epochs:
         self._serials = count(incarnation)
         self._epochs: dict[tuple[int, int], Epoch] = {}  # by a mask, and a label's bits under it
         self._table = array("q")  # the same, as a KeyState has it
-        self.begin(0, BY_MODEL, -math.inf)
+        self.begin(0, EVERYTHING, -math.inf)
 
     def number_of(self, tenant: str) -> int:
         return self._numbers[tenant]
 
     def tenant_of(self, label: int) -> str:
         """Return the first tenant for a number that is no longer in use."""
-        return self._by_number.get(label >> TENANT_SHIFT) or next(iter(self._names))
+        return self._by_number.get(tenant_number(label)) or next(iter(self._names))
 
     def table(self) -> Ints:
         return np.array(self._table, np.int64)
@@ -79,8 +80,11 @@ class Epochs:
         present = set(self.tenants)
         kept = [name if name in present else VACANT for name in key_state.tenants]
         for mask, bits, serial in rows:
-            if mask in (BY_MODEL, DEAD) or kept[bits >> TENANT_SHIFT] != VACANT:
+            if mask in (EVERYTHING, BY_MODEL, DEAD):
                 self._set(mask, bits, serial, -math.inf)
+            elif kept[tenant_number(bits)] != VACANT:
+                # On a disk of the first release, a tenant's mask has all the upper bits.
+                self._set(mask & (BY_SALT | BY_ADAPTER), bits, serial, -math.inf)
         self.begin(DEAD, DEAD, -math.inf)  # it covers nobody, and keeps a departed tenant's serials from coming again
         added = present - {*key_state.tenants, VACANT}
         unnumbered = iter([name for name in self.tenants if name in added])
@@ -99,7 +103,7 @@ class Epochs:
             self._number(names)
 
     def label(self, scope: Scope) -> int:
-        return label_of(self._numbers[scope.tenant], scope.salt, scope.adapter)
+        return label_of(self._numbers[scope.tenant], scope.salt, scope.adapter, scope.served_name)
 
     def root(self, scope: Scope) -> Key:
         return self._root(scope, max(self._of(self.label(scope))).serial)

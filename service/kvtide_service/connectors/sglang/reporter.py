@@ -62,7 +62,8 @@ class SglangReporter(Reporter):
 
     def _announce(self, request: EngineRequest, model_key: Key) -> Request:
         epochs, tokens = self._key_context.epochs, request.prompt()
-        scope = Scope(self._key_context.tenant_of(request.salt), request.salt, model=model_key)
+        tenant = self._key_context.tenant_of(request.salt)
+        scope = Scope(tenant, request.salt, model=model_key, served_name=self._hello.served.name)
         root = epochs.root(scope)
         keys = chain(root, tokens, self._layout.block_size) if request.has_keys else []
         asked = Request(next(self._handles), tokens, request.max_tokens, root, keys, label=epochs.label(scope))

@@ -78,6 +78,7 @@ class KVTideStorage(HiCacheStorage):  # type: ignore[misc]
         is_rank = bool(self._options.address and known and not known.is_disaggregated)
         if self._options.address and not is_rank:
             log.warning("kvtide's option `address` is ignored: %s", NO_RANK)
+        self._scope = Scope(served_name=served.name)
         self._client = Client(self._options, Attach((page_bytes,), served, is_rank), [pool])
         self._client.claim(self._identity.claim(unconnected))
         self._client.settle()
@@ -178,11 +179,11 @@ class KVTideStorage(HiCacheStorage):  # type: ignore[misc]
         """Whether the last `clear` has taken effect. It is sent again, since the coordinator may be new."""
         now, before = session.key_context, self._cleared_from
         if self._clearing and now is not before:
-            if before and now.epochs.root(Scope()) != before.epochs.root(Scope()):
+            if before and now.epochs.root(self._scope) != before.epochs.root(self._scope):
                 self._clearing = False
             else:
                 self._cleared_from = now
-                session.send(Clear())
+                session.send(Clear(self._scope.served_name))
         return not self._clearing
 
     def _pages(self, root: Key, hashes: list[str], host_indices: Tensor, extra_info: Any) -> Pages:
@@ -198,7 +199,7 @@ class KVTideStorage(HiCacheStorage):  # type: ignore[misc]
             return None
 
         async def run(session: Session) -> T | None:
-            scope = Scope(model=self._model_key(latest, session.key_context))
+            scope = self._scope._replace(model=self._model_key(latest, session.key_context))
             if not self._is_cleared(session):
                 return None
             return await work(session, session.key_context.epochs.root(scope))

@@ -64,6 +64,7 @@ class SchedulerSide:
         has_state = any(track.kind == "state" for track in plan.tracks)
         identity = plan.identity(describe(config, options.weights, started_s, has_state), hooks.first_digest())
         self._client = Client(options, Attach(self._footprint.page_bytes, plan.served, is_rank=True))
+        self._scope = Scope(served_name=plan.served.name)
         self._keys = RequestKeys(identity, self._sequences, manager, self._device, hooks, self._client)
         hooks.install(self._follow_weights, self._keys.check_adapter)
         self._client.settle()
@@ -87,7 +88,7 @@ class SchedulerSide:
 
     def add(self, request: Any) -> None:
         lora = request.lora_request
-        scope = Scope(salt=request.cache_salt or "", adapter=lora.lora_name if lora else "")
+        scope = self._scope._replace(salt=request.cache_salt or "", adapter=lora.lora_name if lora else "")
         tag = lease_tag(request.request_id, scope.salt)
         sequence = Sequence(request, next(self._handles), scope, time.monotonic(), tag)
         self._keys.add(sequence)

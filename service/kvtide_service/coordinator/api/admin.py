@@ -9,6 +9,7 @@ from grpc import StatusCode
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.errors import error_for, invalid
 from kvtide_service.coordinator.api.auth import Caller
+from kvtide_service.coordinator.api.describe import description_of
 from kvtide_service.coordinator.api.status import status_of
 from kvtide_service.coordinator.observe.publishers import watch
 from kvtide_service.coordinator.runtime import Runtime
@@ -25,29 +26,12 @@ class AdminMethods:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
 
-    async def Describe(self, request: pb.Empty, caller: Caller) -> pb.Description:
-        runtime, model = self._runtime, self._runtime.model
-        layout, largest = model.footprint.layout, model.ranks.largest
-        hosted = runtime.known_rules.hosted if runtime.known_rules else None
-        description = pb.Description(
-            model=runtime.model_path or model.name,
-            vocab_size=layout.vocab_size,
-            max_seq_len=layout.max_seq_len,
-            max_request_tokens=min(layout.max_seq_len, largest.max_tokens) if largest else layout.max_seq_len,
-            eos_tokens=hosted.eos_tokens if hosted else (),
-            block_size=layout.block_size,
-            tokenizer_source=runtime.model_path or model.tokenizer_source,
-            engine=model.engine,
-            served_name=model.name,
-            hosted=runtime.settings.hosts_engine,
-            tenant=caller.tenant if runtime.settings.tokens_file else "",
-        )
-        if runtime.state == "serving" and runtime.known_rules:
-            description.tokenizer = runtime.rules.tokenizer_identity
-            if not hosted:
-                description.engines.extend(sorted({rank.address for rank in model.ranks.all.values()}))
-                description.cache_salt = runtime.rules.scope(caller.tenant, pb.Prompt()).salt
-        return description
+    async def Describe(self, request: pb.DescribeRequest, caller: Caller) -> pb.Description:
+        return description_of(self._runtime, self._runtime.model_named(request.model), caller.tenant)
+
+    async def ListModels(self, request: pb.Empty, caller: Caller) -> pb.ModelList:
+        models = sorted(self._runtime.core.models, key=lambda model: model.name)
+        return pb.ModelList(models=[description_of(self._runtime, model, caller.tenant) for model in models])
 
     async def Status(self, request: pb.Empty, caller: Caller) -> pb.StatusResponse:
         return status_of(self._runtime)
@@ -74,6 +58,11 @@ class AdminMethods:
         others = {rank.node.name for rank in runtime.core.cluster.ranks.values()} - {node, *runtime.drains}
         if not (request.undo or others):
             raise error_for(StatusCode.FAILED_PRECONDITION, "no other node has a rank. Add one, or stop the service.")
+        for model in runtime.core.models:
+            nodes = {rank.node.name for rank in model.ranks.all.values()}
+            if not request.undo and node in nodes and others.isdisjoint(nodes):
+                cause = f"no other node has a rank of {model.name[:256]!r}. Add one, or stop its engines."
+                raise error_for(StatusCode.FAILED_PRECONDITION, cause)
         log.info("the operator %s node %s", "has called back" if request.undo else "drains", node[:8])
         runtime.drain(node, undo=request.undo)
         await runtime.overrides.save()

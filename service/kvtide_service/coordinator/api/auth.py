@@ -42,6 +42,7 @@ ROLES: dict[str, Role] = {
     "Coordinator.Export": "tenant",
     "Coordinator.Import": "tenant",
     "Coordinator.Describe": "tenant",
+    "Coordinator.ListModels": "tenant",
     "Coordinator.Status": "operator",
     "Coordinator.SetBudget": "operator",
     "Coordinator.Drain": "operator",

@@ -7,22 +7,20 @@ from itertools import pairwise
 from grpc import StatusCode
 
 from kvtide.core.coordinator.retention import Range
-from kvtide.core.pages.keys import Key
 from kvtide.core.policy.quotas import TOP_PRIORITY
-from kvtide.core.protocol.epochs import BY_ADAPTER, BY_MODEL, BY_SALT
+from kvtide.core.protocol.epochs import BY_ADAPTER, BY_MODEL, BY_SALT, EVERYTHING, Scope
 from kvtide.core.protocol.prefix import Prefix
-from kvtide.core.protocol.request import Request
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.errors import error_for, invalid
 from kvtide_service.coordinator.api.auth import Caller
 from kvtide_service.coordinator.api.tenants import OPERATOR
-from kvtide_service.coordinator.api.validation import within
+from kvtide_service.coordinator.api.validation import check_name, salt_in_keys, within
 from kvtide_service.coordinator.runtime import Runtime
 from kvtide_service.limits import DEFAULT_RETAIN_S, MAX_RANGES, MAX_RETAIN_S
 
 log = logging.getLogger(__name__)
 
-MASKS = {"salt": BY_SALT, "adapter": BY_ADAPTER, "model": BY_MODEL}
+MASKS = {"salt": BY_SALT, "adapter": BY_ADAPTER, "model": BY_MODEL, "everything": EVERYTHING}
 
 
 class CacheMethods:
@@ -30,13 +28,13 @@ class CacheMethods:
         self._runtime = runtime
 
     async def Lookup(self, request: pb.LookupRequest, caller: Caller) -> pb.LookupResponse:
-        model, directory, response = self._runtime.model, self._runtime.core.cluster.directory, pb.LookupResponse()
-        hashed = self._hashed_for_ranks(request.prompt, caller)
+        rules, directory = self._runtime.rules(request.prompt.model), self._runtime.core.cluster.directory
         matches = {
-            key: directory.match(Prefix.whole(one.keys, model.footprint), model.footprint, exact=True)
-            for key, one in hashed.items()
+            key: directory.match(Prefix.whole(hashed.keys, footprint), footprint, exact=True)
+            for key, (hashed, footprint) in rules.hashed_for_ranks(caller.tenant, request.prompt).items()
         }
-        for index, rank in sorted(model.ranks.all.items()):
+        response = pb.LookupResponse()
+        for index, rank in sorted(rules.model.ranks.all.items()):
             device, host, disk = rank.cached_tokens(matches[rank.model_key])
             response.hits.add(rank=index, cached=pb.CachedTokens(device=device, host=host - device, disk=disk - host))
         return response
@@ -44,8 +42,9 @@ class CacheMethods:
     async def Prefetch(self, request: pb.PromptRequest, caller: Caller) -> pb.PrefetchResponse:
         runtime, cache_ops = self._runtime, self._runtime.core.cache_ops
         runtime.check_hosted()
-        scope, hashed = runtime.rules.hashed(caller.tenant, request.prompt)
-        if (rank := runtime.model.best_hit(hashed.keys)[0]) is None:
+        rules = runtime.rules(request.prompt.model)
+        scope, hashed = rules.hashed(caller.tenant, request.prompt)
+        if (rank := rules.model.best_hit(hashed.keys)[0]) is None:
             raise error_for(StatusCode.UNAVAILABLE, "no rank is running")
         if rank.node.state.disk.total:
             await runtime.wait_for(cache_ops.stage(scope, hashed.keys, rank))
@@ -61,7 +60,7 @@ class CacheMethods:
 
     async def Offload(self, request: pb.PromptRequest, caller: Caller) -> pb.OffloadResponse:
         self._runtime.check_hosted()
-        scope, hashed = self._runtime.rules.hashed(caller.tenant, request.prompt)
+        scope, hashed = self._runtime.rules(request.prompt.model).hashed(caller.tenant, request.prompt)
         task = self._runtime.core.cache_ops.offload(scope, hashed.keys)
         del request, hashed
         await self._runtime.wait_for(task, "offload")
@@ -69,14 +68,15 @@ class CacheMethods:
 
     async def Retain(self, request: pb.RetainRequest, caller: Caller) -> pb.RetainResponse:
         within("the number of ranges", len(request.ranges), 1, MAX_RANGES)
-        hashed = list(self._hashed_for_ranks(request.prompt, caller).values())
-        ranges = sorted(_range(one, len(hashed[0].tokens)) for one in request.ranges)
+        rules = self._runtime.rules(request.prompt.model)
+        hashed = list(rules.hashed_for_ranks(caller.tenant, request.prompt).values())
+        ranges = sorted(_range(one, len(hashed[0][0].tokens)) for one in request.ranges)
         for first, second in pairwise(ranges):
             if second.start < first.end:
                 raise invalid(f"the ranges that start at {first.start:,} and {second.start:,} overlap.")
-        retention, block_size = self._runtime.core.cache_ops.retention, self._runtime.model.footprint.block_size
-        for one in hashed:
-            blocks = retention.retain(caller.tenant, one, ranges, block_size, time.monotonic())
+        retention = self._runtime.core.cache_ops.retention
+        for one, footprint in hashed:
+            blocks = retention.retain(caller.tenant, one, ranges, footprint.block_size, time.monotonic())
             if isinstance(blocks, str):
                 raise error_for(StatusCode.RESOURCE_EXHAUSTED, blocks)
             response = pb.RetainResponse(blocks=blocks)
@@ -86,14 +86,20 @@ class CacheMethods:
 
     async def Invalidate(self, request: pb.InvalidateRequest, caller: Caller) -> pb.InvalidateResponse:
         runtime, what = self._runtime, request.WhichOneof("what")
-        if what is None:
-            raise invalid("set one of salt, adapter and model.")
-        scope = runtime.rules.scope(caller.tenant, request)
+        if what is None or (what == "everything" and not request.everything):
+            raise invalid("set one of salt, adapter, model and everything.")
+        runtime.check_serving()
+        check_name("adapter", request.adapter)
+        scope = Scope(caller.tenant, salt_in_keys(runtime.core, caller.tenant, request.salt), request.adapter)
+        if what in ("model", "everything") and caller.tenant != OPERATOR:
+            raise error_for(StatusCode.PERMISSION_DENIED, "to invalidate a whole model needs the operator's token.")
         if what == "model":
-            if caller.tenant != OPERATOR:
-                raise error_for(StatusCode.PERMISSION_DENIED, "to invalidate by model needs the operator's token.")
-            if request.model not in (runtime.model.name, runtime.model_path or None):
-                raise error_for(StatusCode.NOT_FOUND, "the service runs another model. Describe gives its name.")
+            if not request.model:
+                raise error_for(StatusCode.NOT_FOUND, "model is empty. Describe gives its name.")
+            rules = runtime.rules(request.model)
+            scope = rules.scope(caller.tenant, pb.Prompt())
+            log.info("the operator has invalidated the cache of %r", rules.model.name)
+        elif what == "everything":
             log.info("the operator has invalidated the whole cache")
         task = runtime.core.cache_ops.invalidate(scope, MASKS[what], time.monotonic())
         await self._runtime.wait_for(task, "invalidate")
@@ -102,13 +108,6 @@ class CacheMethods:
             raise error_for(StatusCode.UNAVAILABLE, cause)
         freed = {"device_bytes": task.device_bytes, "host_bytes": task.host_bytes, "disk_bytes": task.disk_bytes}
         return pb.InvalidateResponse(**freed, unanswered_ranks=task.unanswered)
-
-    def _hashed_for_ranks(self, prompt: pb.Prompt, caller: Caller) -> dict[Key | None, Request]:
-        """Hash a prompt for each `RankView.model_key`. Those differ while ranks are updated one after the other."""
-        rules = self._runtime.rules
-        models = {rank.model_key for rank in self._runtime.core.cluster.ranks.values()} or {None}
-        scope = rules.scope(caller.tenant, prompt)
-        return {model: rules.request(0, scope._replace(model=model or scope.model), prompt, 1) for model in models}
 
 
 def _range(message: pb.RetainRequest.Range, tokens: int) -> Range:

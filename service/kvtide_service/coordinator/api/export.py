@@ -12,6 +12,7 @@ from grpc import StatusCode
 from xxhash import xxh3_128
 
 from kvtide.core.coordinator.cluster import NodeView
+from kvtide.core.coordinator.served_model import ServedModel
 from kvtide.core.host.batches import batches
 from kvtide.core.packing import PackedFormat
 from kvtide.core.pages.keys import Key, group_of
@@ -42,10 +43,15 @@ class HandoverMethods:
         self._threads = ThreadPoolExecutor(MAX_HANDOVERS, "kvtide-handover")
         self._handovers: Counter[str] = Counter()
 
+    @property
+    def _model(self) -> ServedModel:
+        """A service with hosted ranks has only one."""
+        return self._runtime.model_named()
+
     async def Export(self, request: pb.PromptRequest, caller: Caller) -> None:
         self._runtime.check_hosted()
-        core, model = self._runtime.core, self._runtime.model
-        scope, hashed = self._runtime.rules.hashed(caller.tenant, request.prompt)
+        core, model = self._runtime.core, self._model
+        scope, hashed = self._runtime.rules(request.prompt.model).hashed(caller.tenant, request.prompt)
         rank, tokens = model.best_hit(hashed.keys)
         if rank is None or not tokens:
             await caller.write(pb.KVPart(header=self._header(request.prompt, hashed, 0)))
@@ -65,13 +71,13 @@ class HandoverMethods:
 
     async def Import(self, parts: AsyncIterator[pb.KVPart], caller: Caller) -> pb.ImportResponse:
         self._runtime.check_hosted()
-        runtime, footprint, first = self._runtime, self._runtime.model.footprint, await _soon(anext(parts, None))
+        runtime, footprint, first = self._runtime, self._model.footprint, await _soon(anext(parts, None))
         if first is None or not first.HasField("header") or first.data:
             raise invalid("the first part must have the header, and no data.")
         self._check(header := first.header)
         if not (header.prompt.packed_tokens or header.prompt.token_ids):
             return pb.ImportResponse()
-        scope, hashed = runtime.rules.hashed(caller.tenant, header.prompt)
+        scope, hashed = runtime.rules().hashed(caller.tenant, header.prompt)
         if len(hashed.tokens) != len(hashed.keys) * footprint.block_size:
             raise invalid("the header's prompt is not whole blocks, or the service runs with --no-prefix-reuse.")
         ranks = runtime.core.cluster.ranks.values()
@@ -89,7 +95,7 @@ class HandoverMethods:
                 await self._run(_put, pages, keys[piece], await _soon(stream.read(sizes[piece])), hashed.label)
             await _soon(stream.end())
         if runtime.events:
-            runtime.events.learn(scope, hashed)
+            runtime.events.learn(scope, hashed, footprint)
         runtime.request_log.controlled("import", sum(sizes))
         return pb.ImportResponse(tokens=len(hashed.tokens), size_bytes=sum(sizes))
 
@@ -115,11 +121,11 @@ class HandoverMethods:
         return stack.enter_context(closing(await self._run(PageStream.to, Endpoint(*node.address[:2]), HANDOVER_S)))
 
     def _needed(self, hashed: Request, tokens: int) -> list[Key]:
-        footprint = self._runtime.model.footprint
+        footprint = self._model.footprint
         return Prefix.whole(hashed.keys, footprint).select(footprint.live(tokens))
 
     def _sizes(self, keys: list[Key]) -> list[int]:
-        return [self._runtime.model.footprint.page_bytes[group_of(key)] for key in keys]
+        return [self._model.footprint.page_bytes[group_of(key)] for key in keys]
 
     def _fetch_raw(self, pages: PageStream, keys: list[Key]) -> bytes:
         pages.send_message(Fetch(keys))
@@ -134,15 +140,15 @@ class HandoverMethods:
 
     def _header(self, asked: pb.Prompt, hashed: Request, tokens: int) -> pb.KVHeader:
         prompt = pb.Prompt(packed_tokens=hashed.tokens[:tokens].tobytes(), salt=asked.salt, adapter=asked.adapter)
-        return pb.KVHeader(prompt=prompt, model_key=self._runtime.model.model_key, layout=self._layout())
+        return pb.KVHeader(prompt=prompt, model_key=self._model.model_key, layout=self._layout())
 
     def _layout(self) -> str:
-        layout = self._runtime.model.footprint.layout
+        layout = self._model.footprint.layout
         pages = " + ".join(f"{size:,}" for size in layout.page_bytes)
         return f"{layout.kv_dtype} KV in blocks of {layout.block_size} tokens, with pages of {pages} bytes"
 
     def _check(self, header: pb.KVHeader) -> None:
-        if header.model_key != self._runtime.rules.model.model_key:
+        if header.model_key != self._runtime.rules().model.model_key:
             theirs, ours = header.layout[:200], self._layout()
             cause = "comes from other weights or model settings" if theirs == ours else f"is {theirs!r}, not {ours}"
             raise error_for(StatusCode.FAILED_PRECONDITION, f"the export does not fit this service: it {cause}.")

@@ -12,7 +12,7 @@ from google.protobuf.message import Message
 from grpc import StatusCode
 
 from kvtide.core.coordinator.request_state import RequestState
-from kvtide.core.coordinator.served_model import NO_LEASE
+from kvtide.core.coordinator.served_model import NO_LEASE, ServedModel
 from kvtide.core.protocol.lease import LEASE_TOKEN, LEASE_TOKEN_PREFIX, lease_tag
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.errors import KVTideError, error_for, invalid
@@ -47,7 +47,7 @@ class RequestMethods:
         self._runtime.check_hosted()
         call = Call(ResponseStream(), caller.tenant)
         self._open(call, request, _deadline_s(call, caller))
-        weights = self._runtime.rules.weights_identity() if call.entry else ""
+        weights = self._runtime.rules_of(call.model).weights_identity() if call.entry else ""
         del request  # it may be far larger than the prompt, which is all that is counted
         try:
             while True:
@@ -68,10 +68,10 @@ class RequestMethods:
 
     async def Multiplex(self, requests: AsyncIterator[pb.MultiplexRequest], caller: Caller) -> None:
         self._runtime.check_hosted()
-        rules = self._runtime.rules
+        rules = self._runtime.rules()
         if not self._runtime.core.cluster.ranks:
             raise error_for(StatusCode.UNAVAILABLE, "no rank is running")
-        await caller.write(pb.MultiplexResponse(weights=rules.weights_identity(), tokenizer=rules.tokenizer_identity))
+        await caller.write(pb.MultiplexResponse(weights=rules.weights_identity(), tokenizer=rules.tokenizer_identity()))
         stream, calls, writing = ResponseStream(), dict[int, Call](), asyncio.Lock()
         reader = asyncio.create_task(self._read(requests, caller.tenant, stream, calls, writing))
         reader.add_done_callback(lambda _: stream.woken.set())
@@ -96,8 +96,11 @@ class RequestMethods:
         within("ttl_s", request.ttl_s, 0, MAX_LEASE_S)
         within("priority", request.priority, -MAX_PRIORITY, MAX_PRIORITY)
         check_name("session", request.session)
-        scope = runtime.rules.scope(caller.tenant, request.prompt)
-        asked = runtime.rules.request(next(runtime.core.handles), scope, request.prompt, request.max_new_tokens)
+        rules = runtime.rules(request.prompt.model)
+        scope = rules.scope(caller.tenant, request.prompt)
+        any_tokenizer = request.any_tokenizer and not rules.hosted
+        tokens = rules.tokens(request.prompt, any_tokenizer=any_tokenizer)
+        asked = rules.request(next(runtime.core.handles), scope, tokens, request.max_new_tokens)
         entry = RequestState(
             asked,
             call.arrival_s,
@@ -107,11 +110,12 @@ class RequestMethods:
             scope=scope,
             lease_tag=lease_tag(call.request_id, scope.salt),
             sequences=request.sequences or 1,
+            tokenizer=b"" if any_tokenizer else rules.tokenizer_named(request.prompt),
+            may_shorten=request.may_shorten,
             session=request.session,
             ends_session=request.ends_session,
         )
-        runtime.submit(call, entry)
-        tokenizer = runtime.rules.tokenizer_identity
+        runtime.submit(call, entry, rules.model)
         del request
         try:
             await call.stream.take()
@@ -121,12 +125,12 @@ class RequestMethods:
         if isinstance(call.end, KVTideError):
             raise call.end
         lease = self._lease(call, entry)
-        lease.tokenizer = tokenizer
+        lease.tokenizer = rules.tokenizer_identity(rules.model.ranks.all.get(lease.rank))
         return lease
 
     async def Renew(self, request: pb.LeaseId, caller: Caller) -> pb.Lease:
-        entry = self._entry(caller.tenant, request.lease_id)
-        if self._runtime.model.renew(entry.handle, time.monotonic()) is None:
+        model, entry = self._find(caller.tenant, request.lease_id)
+        if model.renew(entry.handle, time.monotonic()) is None:
             raise error_for(StatusCode.NOT_FOUND, NO_LEASE)
         return self._lease(self._runtime.calls.by_handle[entry.handle], entry)
 
@@ -146,17 +150,20 @@ class RequestMethods:
         return pb.Empty()
 
     async def Suspend(self, request: pb.RequestId, caller: Caller) -> pb.Empty:
-        self._runtime.model.pause(self._entry(caller.tenant, request.request_id).handle)
+        model, entry = self._find(caller.tenant, request.request_id)
+        model.pause(entry.handle)
         self._runtime.poll_soon()
         return pb.Empty()
 
     async def Resume(self, request: pb.RequestId, caller: Caller) -> pb.Empty:
-        self._runtime.model.resume(self._entry(caller.tenant, request.request_id).handle)
+        model, entry = self._find(caller.tenant, request.request_id)
+        model.resume(entry.handle)
         self._runtime.poll_soon()
         return pb.Empty()
 
     async def Stop(self, request: pb.RequestId, caller: Caller) -> pb.Empty:
-        self._runtime.model.cancel(self._entry(caller.tenant, request.request_id).handle, "stop")
+        model, entry = self._find(caller.tenant, request.request_id)
+        model.cancel(entry.handle, "stop")
         self._runtime.poll_soon()
         return pb.Empty()
 
@@ -189,10 +196,10 @@ class RequestMethods:
         lease.cache_salt = "" if self._runtime.settings.hosts_engine else entry.scope.salt
         return lease
 
-    def _entry(self, tenant: str, name: str | int) -> RequestState:
+    def _find(self, tenant: str, name: str | int) -> tuple[ServedModel, RequestState]:
         """Find a request by its id or its lease's. Another tenant's gets the same answer as one that does not exist."""
         if (call := self._runtime.calls.by_name.get((tenant, name))) and call.entry:
-            return call.entry
+            return call.model, call.entry
         raise error_for(StatusCode.NOT_FOUND, NO_LEASE if isinstance(name, int) else "no open request has this id")
 
     def _open(self, call: Call, message: pb.GenerateRequest, deadline_s: float = math.inf) -> None:
@@ -207,9 +214,10 @@ class RequestMethods:
         check_name("session", message.session)
         call.request_id = message.request_id or secrets.token_hex(12)
         within("priority", message.priority, -MAX_PRIORITY, MAX_PRIORITY)
-        scope = runtime.rules.scope(call.tenant, message.prompt)
-        self._resends.check(call.tenant, message, runtime.rules.weights_identity())
-        request = runtime.rules.generation(next(runtime.core.handles), scope, message, call.request_id)
+        rules = runtime.rules(message.prompt.model)
+        scope = rules.scope(call.tenant, message.prompt)
+        self._resends.check(call.tenant, message, rules.weights_identity())
+        request = rules.generation(next(runtime.core.handles), scope, message, call.request_id)
         if earlier := runtime.calls.by_name.get(call.name):
             if not message.resend:
                 raise error_for(StatusCode.ALREADY_EXISTS, "an open request has this id. Use another, or set resend.")
@@ -218,7 +226,7 @@ class RequestMethods:
             reason = pb.FINISH_REASON_STOP if request.stopped else pb.FINISH_REASON_LENGTH
             runtime.finish(call, pb.Summary(request_id=call.request_id, finish_reason=reason))
             return
-        lease = self._entry(call.tenant, message.lease_id) if message.lease_id else None
+        lease = self._find(call.tenant, message.lease_id)[1] if message.lease_id else None
         start_timeout_s = 0.0 if message.received else message.start_timeout_s
         entry = RequestState(
             request,
@@ -231,7 +239,7 @@ class RequestMethods:
             session=message.session or (lease.session if lease else ""),
             ends_session=message.ends_session or bool(lease and lease.ends_session),
         )
-        runtime.submit(call, entry)
+        runtime.submit(call, entry, rules.model)
         self._resends.remember(call.tenant, call.request_id)
         call.tokens, call.sent = array("I", message.received), len(message.received)
         if request.sampling.logprobs is not None:

@@ -1,12 +1,17 @@
 """The answer to Status."""
 
 import time
+from collections import Counter
 from dataclasses import asdict
 
 from kvtide.core.coordinator.cluster import RankView
-from kvtide.core.coordinator.hit_stats import MISSES, TIERS, HitStats
+from kvtide.core.coordinator.hit_stats import MISSES, TIERS
+from kvtide.core.coordinator.registry import AGE_OUT_S
+from kvtide.core.coordinator.served_model import ServedModel
 from kvtide.core.pages.pool import Usage
 from kvtide_proto.v1 import coordinator_pb2 as pb
+from kvtide_service.coordinator.api.describe import versions_of
+from kvtide_service.coordinator.api.validation import short_identity
 from kvtide_service.coordinator.runtime import Runtime
 
 
@@ -16,6 +21,7 @@ def status_of(runtime: Runtime) -> pb.StatusResponse:
         pb.Waiting(
             request_id=runtime.calls.by_handle[entry.handle].request_id,
             tenant=runtime.calls.by_handle[entry.handle].tenant,
+            model=model.name,
             waited_s=now_s - entry.timing.waiting_since_s,
             explanation=wait.explain(),
             **wait._asdict(),
@@ -34,23 +40,36 @@ def status_of(runtime: Runtime) -> pb.StatusResponse:
         waiting=waiting,
         stalled_s=runtime.watchdog.stalled_s(now_s),
         counters=core.counters,
-        cache=pb.CacheStatus(eviction=runtime.settings.eviction),
+        cache=_cache(runtime, core.prompt_tokens(), core.hit_rate_estimates()),
+        models=[_model(runtime, model, now_s) for model in sorted(core.models, key=lambda model: model.name)],
         faults=runtime.current_faults(),
     )
-    for model in core.models:
+    if model := runtime.default_model:
         status.model = model.name
         status.block_size = model.footprint.block_size
         status.bytes_per_token = model.footprint.layout.bytes_per_token
-        status.cache.MergeFrom(_cache(model.hit_stats))
     return status
 
 
-def _cache(hit_stats: HitStats) -> pb.CacheStatus:
+def _model(runtime: Runtime, model: ServedModel, now_s: float) -> pb.ModelStatus:
+    unused_since_s = runtime.core.registry.unused_since_s.get(model)
+    return pb.ModelStatus(
+        name=model.name,
+        versions=versions_of(model),
+        ranks=len(model.ranks),
+        waiting=len(model.queue),
+        cache=_cache(runtime, model.tokens, model.hit_stats.estimates()),
+        ages_out_in_s=None if unused_since_s is None else max(0, unused_since_s + AGE_OUT_S - now_s),
+    )
+
+
+def _cache(runtime: Runtime, tokens: Counter[str], estimates: dict[float, float]) -> pb.CacheStatus:
     return pb.CacheStatus(
-        hit_rate=hit_stats.hit_rate,
-        hit_tokens={tier: hit_stats.tokens[tier] for tier in TIERS},
-        missed_tokens={reason: hit_stats.tokens[reason] for reason in MISSES},
-        estimates=[pb.Estimate(size_ratio=size, hit_rate=rate) for size, rate in hit_stats.estimates().items()],
+        eviction=runtime.settings.eviction,
+        hit_rate=sum(tokens[tier] for tier in TIERS) / max(1, tokens.total()),
+        hit_tokens={tier: tokens[tier] for tier in TIERS},
+        missed_tokens={reason: tokens[reason] for reason in MISSES},
+        estimates=[pb.Estimate(size_ratio=size, hit_rate=rate) for size, rate in estimates.items()],
     )
 
 
@@ -59,6 +78,7 @@ def _usage(usage: Usage) -> pb.Usage:
 
 
 def _rank(runtime: Runtime, rank: RankView, up: bool) -> pb.RankStatus:
+    hosted = runtime.rules_of(runtime.model_named()) if rank.is_hosted else None
     return pb.RankStatus(
         rank=rank.index,
         node=rank.node.name,
@@ -72,7 +92,8 @@ def _rank(runtime: Runtime, rank: RankView, up: bool) -> pb.RankStatus:
         grant_bytes=rank.state.grant_bytes,
         counters=rank.state.counters,
         up=up,
-        weights=runtime.known_rules.weights_identity(rank) if runtime.known_rules else "",
+        model=rank.served_name,
+        weights=hosted.weights_identity() if hosted else short_identity(rank.model_key or b""),
         address=rank.address,
         unavailable=rank.state.unavailable,
     )

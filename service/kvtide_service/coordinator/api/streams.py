@@ -11,6 +11,7 @@ from grpc import StatusCode
 
 from kvtide.core.batch import LOGPROB
 from kvtide.core.coordinator.request_state import RequestState
+from kvtide.core.coordinator.served_model import ServedModel
 from kvtide.core.protocol.request import Request
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.errors import KVTideError, error_for
@@ -70,6 +71,7 @@ class Call:
     lease_id: int = 0  # set if it asks only for a lease
     arrival_s: float = field(default_factory=time.monotonic)
     entry: RequestState | None = None  # while it is open
+    model: ServedModel = field(init=False)  # once it has been submitted
     cost_bytes: int = 0  # its part of --max-request-memory
     rank: int | None = None  # once it has started
     tokens: "array[int]" = field(default_factory=lambda: array("I"))  # all that it has generated

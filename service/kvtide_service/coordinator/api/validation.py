@@ -12,7 +12,9 @@ from kvtide.core.coordinator.cluster import RankView
 from kvtide.core.coordinator.coordinator import Coordinator
 from kvtide.core.coordinator.served_model import ServedModel
 from kvtide.core.pages.arrays import Tokens
+from kvtide.core.pages.footprint import Footprint
 from kvtide.core.pages.keys import Key, digest
+from kvtide.core.protocol.connector import ModelInfo
 from kvtide.core.protocol.epochs import Scope
 from kvtide.core.protocol.request import MAX_STOP_TOKENS, Request, new_request, with_generated
 from kvtide.core.protocol.shifts import shift_range
@@ -40,7 +42,22 @@ def check_name(name: str, value: str) -> None:
         raise invalid(f"{name} has {size:,} bytes, and the limit is {MAX_NAME_BYTES}.")
 
 
-@dataclass(frozen=True)
+def salt_in_keys(core: Coordinator, tenant: str, salt: str) -> str:
+    """Behind a connector it is the salt that the engine is to be given, since the connector hashes that."""
+    check_name("salt", salt)
+    return core.key_states.cache_salt(tenant, salt) if core.config.secret and tenant != OPERATOR else salt
+
+
+def tokenizer_identity(tokenizer: bytes, vocab_size: int) -> str:
+    """A model that comes with no tokenizer is known by the size of its vocabulary."""
+    return short_identity(tokenizer or digest(b"%d" % vocab_size))
+
+
+def tokenizer_of(version: ModelInfo) -> str:
+    return tokenizer_identity(version.tokenizer, version.paging.vocab_size)
+
+
+@dataclass(slots=True)
 class Rules:
     """Checks a client's messages against a served model, and makes requests of them."""
 
@@ -54,43 +71,69 @@ class Rules:
         return self.model.footprint.layout
 
     @property
-    def tokenizer_identity(self) -> str:
-        """A model that comes with no tokenizer is known by the size of its vocabulary."""
-        return short_identity(self.model.tokenizer or digest(b"%d" % self.layout.vocab_size))
+    def max_seq_len(self) -> int:
+        return max((one.paging.max_seq_len for one in self.model.versions), default=self.layout.max_seq_len)
 
-    def weights_identity(self, rank: RankView | None = None) -> str:
-        key = rank.model_key if rank else None
-        return short_identity(key or (self.hosted.weights if self.hosted else b"") or self.model.model_key)
+    @property
+    def vocab_size(self) -> int:
+        return max((one.paging.vocab_size for one in self.model.versions), default=self.layout.vocab_size)
 
-    def scope(self, tenant: str, names: pb.Prompt | pb.InvalidateRequest) -> Scope:
-        """Every key descends from the tenant's name, so no prompt or salt arrives at another tenant's keys.
+    def tokenizer_identity(self, rank: RankView | None = None) -> str:
+        return tokenizer_identity((rank and rank.tokenizer) or self.model.tokenizer, self.layout.vocab_size)
 
-        Behind a connector the salt is the one that the engine is to be given, since the connector hashes that.
-        """
-        check_name("salt", names.salt)
-        check_name("adapter", names.adapter)
-        if self.hosted and names.adapter and isinstance(names, pb.Prompt):
+    def tokenizer_named(self, prompt: pb.Prompt) -> bytes:
+        """Return the digest of the tokenizer that a prompt says it comes from, which some version must have."""
+        if not prompt.tokenizer:
+            return b""
+        if prompt.tokenizer == self.tokenizer_identity():
+            return self.model.tokenizer
+        for version in self.model.versions:
+            if prompt.tokenizer == tokenizer_of(version):
+                return version.tokenizer
+        raise invalid(
+            "the service now runs a model with another tokenizer, and would misread this prompt. "
+            "Call Describe again, and load the tokenizer of the model that it names."
+        )
+
+    def weights_identity(self) -> str:
+        return short_identity((self.hosted.weights if self.hosted else b"") or self.model.model_key)
+
+    def scope(self, tenant: str, prompt: pb.Prompt) -> Scope:
+        """Every key descends from the tenant's name, so no prompt or salt arrives at another tenant's keys."""
+        check_name("adapter", prompt.adapter)
+        if self.hosted and prompt.adapter:
             raise invalid(
                 "adapter is set, but a hosted engine applies no adapters, so the answer would be the base model's. "
                 "To keep prompts' KV apart, set salt."
             )
-        salt = names.salt if self.hosted or tenant == OPERATOR else self.core.key_states.cache_salt(tenant, names.salt)
-        return Scope(tenant, salt, names.adapter, self.model.model_key, self.model.adapters.get(names.adapter, b""))
+        model, salt = self.model, salt_in_keys(self.core, tenant, prompt.salt)
+        weights = model.model_key, model.adapters.get(prompt.adapter, b"")
+        return Scope(tenant, salt, prompt.adapter, *weights, "" if self.hosted else model.name)
 
     def hashed(self, tenant: str, prompt: pb.Prompt) -> tuple[Scope, Request]:
         """Return the keys of a prompt, for a call that generates nothing."""
         scope = self.scope(tenant, prompt)
-        return scope, self.request(0, scope, prompt, 1)
+        return scope, self.request(0, scope, self.tokens(prompt), 1)
 
-    def request(self, handle: int, scope: Scope, prompt: pb.Prompt, max_new_tokens: int) -> Request:
-        self._check_tokenizer(prompt)
+    def hashed_for_ranks(self, tenant: str, prompt: pb.Prompt) -> dict[Key | None, tuple[Request, Footprint]]:
+        """Hash a prompt for each `RankView.model_key`, that is, for each version that has a rank."""
+        scope, tokens = self.scope(tenant, prompt), self.tokens(prompt)
+        footprints = {rank.model_key: rank.footprint for rank in self.model.ranks.all.values()}
+        return {
+            key: (self.request(0, scope._replace(model=key or scope.model), tokens, 1, footprint), footprint)
+            for key, footprint in (footprints or {None: self.model.footprint}).items()
+        }
+
+    def request(
+        self, handle: int, scope: Scope, tokens: Tokens, max_new_tokens: int, footprint: Footprint | None = None
+    ) -> Request:
         within("max_new_tokens", max_new_tokens, 1, MAX_NEW_TOKENS)
-        tokens, root = self._prompt_tokens(prompt), self.core.epochs.root(scope)
-        request = new_request(handle, tokens, max_new_tokens, root, self.layout.block_size, reuse=self.reuse)
+        root, block_size = self.core.epochs.root(scope), (footprint or self.model.footprint).block_size
+        request = new_request(handle, tokens, max_new_tokens, root, block_size, reuse=self.reuse)
         return request._replace(label=self.core.epochs.label(scope))
 
     def generation(self, handle: int, scope: Scope, message: pb.GenerateRequest, request_id: str) -> Request:
-        self._check_tokenizer(message.prompt)
+        tokens = self.tokens(message.prompt)
         within("top_k", message.top_k, -1, math.inf)
         top_k = min(max(message.top_k, 0), self.layout.vocab_size)
         within("timeout_s", message.timeout_s, 0, math.inf)
@@ -110,7 +153,7 @@ class Rules:
             raise invalid(self.hosted.cannot_seed)
         seed = message.seed if message.HasField("seed") else int.from_bytes(sha256(request_id.encode()).digest()[:8])
         logprobs = self._logprobs(message.logprobs) if message.HasField("logprobs") else None
-        request = self.request(handle, scope, message.prompt, message.max_new_tokens)._replace(
+        request = self.request(handle, scope, tokens, message.max_new_tokens)._replace(
             stop_tokens=(*eos, *message.stop_tokens),
             sampling=Sampling(message.temperature, top_k, top_p, seed, logprobs, message.HasField("seed")),
             keep=self._keep(message.shift_keep) if message.HasField("shift_keep") else None,
@@ -121,14 +164,10 @@ class Rules:
             else request
         )
 
-    def _check_tokenizer(self, prompt: pb.Prompt) -> None:
-        if prompt.tokenizer and prompt.tokenizer != self.tokenizer_identity:
-            raise invalid(
-                "the service now runs a model with another tokenizer, and would misread this prompt. "
-                "Call Describe again, and load the tokenizer of the model that it names."
-            )
-
-    def _prompt_tokens(self, prompt: pb.Prompt) -> Tokens:
+    def tokens(self, prompt: pb.Prompt, *, any_tokenizer: bool = False) -> Tokens:
+        """With `any_tokenizer` they only guide placement, and may come from a version that has just gone."""
+        if not any_tokenizer:
+            self.tokenizer_named(prompt)
         packed = prompt.packed_tokens
         if packed and prompt.token_ids:
             raise invalid("the prompt has both token_ids and packed_tokens. Set one.")
@@ -136,18 +175,19 @@ class Rules:
             raise invalid(f"packed_tokens has {len(packed):,} bytes, which is not four for each token.")
         if not (length := len(packed) // 4 + len(prompt.token_ids)):
             raise invalid("the prompt's length is 0. Send at least one token.")
-        if length > self.layout.max_seq_len:
+        if length > self.max_seq_len:
             raise invalid(
-                f"the prompt's {length:,} tokens do not fit the context of {self.layout.max_seq_len:,}. "
+                f"the prompt's {length:,} tokens do not fit the context of {self.max_seq_len:,}. "
                 "Shorten it or raise --max-seq-len."
             )
-        return self._tokens("the prompt", np.frombuffer(packed, "<u4") if packed else prompt.token_ids)
+        tokens = np.frombuffer(packed, "<u4") if packed else np.asarray(prompt.token_ids, np.uint32)
+        return tokens if any_tokenizer else self._tokens("the prompt", tokens)
 
     def _tokens(self, name: str, values: Sequence[int] | Tokens) -> Tokens:
         tokens = np.asarray(values, np.uint32)
-        if len(tokens) and tokens.max() >= self.layout.vocab_size:
-            at = int((tokens >= self.layout.vocab_size).argmax())
-            raise invalid(f"token {at:,} of {name} is outside the vocabulary of {self.layout.vocab_size:,}.")
+        if len(tokens) and tokens.max() >= self.vocab_size:
+            at = int((tokens >= self.vocab_size).argmax())
+            raise invalid(f"token {at:,} of {name} is outside the vocabulary of {self.vocab_size:,}.")
         return tokens
 
     def _logprobs(self, top: int) -> int:

@@ -42,6 +42,7 @@ class Block:
     tokens: bytes
     depth: int
     scope: Scope
+    footprint: Footprint
     touched_s: float
 
 
@@ -50,6 +51,7 @@ class Answer:
     """A running request's tokens since its last full block."""
 
     scope: Scope
+    footprint: Footprint
     key: Key  # of that block, or the root
     depth: int
     tail: list[int]
@@ -59,6 +61,7 @@ class Events:
     """Turns the tiers' changes into KV events.
 
     Tiers know only keys, so a block is announced once a tier has it and a request has supplied its tokens.
+    A node's tiers serve many models and versions, and a rank is told only of the blocks that it could load.
     """
 
     def __init__(self, core: Coordinator) -> None:
@@ -71,18 +74,14 @@ class Events:
         self._ended: deque[tuple[float, int]] = deque()
         self._sweep_at = 0
 
-    @property
-    def _footprint(self) -> Footprint:
-        return self._core.models[0].footprint
-
-    def learn(self, scope: Scope, request: Request) -> None:
-        size, keys, now_s = self._footprint.block_size, request.keys[: request.private_from], time.monotonic()
+    def learn(self, scope: Scope, request: Request, footprint: Footprint) -> None:
+        size, keys, now_s = footprint.block_size, request.keys[: request.private_from], time.monotonic()
         contents = as_blocks(request.tokens[: len(keys) * size], size).tolist()
         new = [key for key in keys if key not in self._blocks]
         for depth, (key, tokens) in enumerate(zip(keys, contents, strict=True)):
-            self._blocks[key] = Block(keys[depth - 1] if depth else None, tokens, depth, scope, now_s)
+            self._blocks[key] = Block(keys[depth - 1] if depth else None, tokens, depth, scope, footprint, now_s)
         cluster, present = self._core.cluster, defaultdict[Tier, list[Key]](list)
-        for page in Prefix.whole(new, self._footprint).keys_from(0):
+        for page in Prefix.whole(new, footprint).keys_from(0):
             for bit, owner in cluster.owners(cluster.directory.tiers_of(page)):
                 if isinstance(owner, RankView):
                     present[owner.index, "GPU"].append(page)
@@ -92,46 +91,53 @@ class Events:
             self.changed(tier, [Change(True, pages)])
         self._tidy(now_s)
 
-    def started(self, scope: Scope, request: Request) -> None:
-        self.learn(scope, request)
+    def started(self, scope: Scope, request: Request, footprint: Footprint) -> None:
+        self.learn(scope, request, footprint)
         if (depth := len(request.keys)) < request.private_from:
-            tail = request.tokens[depth * self._footprint.block_size :].tolist()
-            self._answers[request.handle] = Answer(scope, request.keys[-1] if depth else request.root, depth, tail)
+            tail = request.tokens[depth * footprint.block_size :].tolist()
+            key = request.keys[-1] if depth else request.root
+            self._answers[request.handle] = Answer(scope, footprint, key, depth, tail)
 
     def ended(self, handle: int) -> None:
         self._ended.append((time.monotonic(), handle))
 
     def generated(self, output: Output) -> None:
-        size, now_s = self._footprint.block_size, time.monotonic()
+        now_s = time.monotonic()
         for handle, token in zip(output.handles.repeat(output.counts).tolist(), output.tokens.tolist(), strict=True):
             if answer := self._answers.get(handle):
                 answer.tail.append(token)
-                while len(answer.tail) >= size:
+                while len(answer.tail) >= (size := answer.footprint.block_size):
                     tokens, parent = np.array(answer.tail[:size], np.uint32).tobytes(), answer.key
-                    block = Block(parent if answer.depth else None, tokens, answer.depth, answer.scope, now_s)
+                    place = answer.depth, answer.scope, answer.footprint
+                    block = Block(parent if answer.depth else None, tokens, *place, now_s)
                     answer.key = link(parent, [tokens])[0]
                     answer.depth += 1
                     del answer.tail[:size]
                     self._blocks[answer.key] = block
 
     def changed(self, tier: Tier, changes: Iterable[Change]) -> None:
-        announced, events, now_s = self._announced[tier], list[KVEvent](), time.monotonic()
+        (owner, medium), announced, now_s = tier, self._announced[tier], time.monotonic()
+        news: list[Change] = []
         for stored, keys in changes:
             pages = [key for key in dict.fromkeys(keys) if key[:32] in self._blocks and (key in announced) != stored]
             (announced.update if stored else announced.difference_update)(pages)
             for key in pages:
                 self._blocks[key[:32]].touched_s = now_s
-            events += self._stored(pages, tier[1]) if stored else self._removed(pages, tier[1])
-        if events and isinstance(tier[0], int):
-            self._publish(tier[0], events)
-        elif events and (node := self._core.cluster.nodes.get(str(tier[0]))):
-            for rank in node.ranks:
-                self._publish(rank.index, events)
+            news.append(Change(stored, pages))
+        if isinstance(owner, int):
+            ranks: dict[int, Key | None] = {owner: None}
+        else:
+            node = self._core.cluster.nodes.get(owner)
+            ranks = {rank.index: rank.model_key for rank in node.ranks} if node else {}
+        events = {model_key: self._events(news, medium, model_key) for model_key in set(ranks.values())}
+        for index, model_key in ranks.items():
+            if events[model_key]:
+                self._publish(index, events[model_key])
 
     def handle(self, notice: KeyNotice) -> None:
         match notice:
-            case PromptSeen(entry):
-                self.learn(entry.scope, entry.request)
+            case PromptSeen(entry, footprint):
+                self.learn(entry.scope, entry.request, footprint)
             case KeysChanged(owner, medium, changes):
                 self.changed((owner, medium), changes)
             case TiersReset(str(node)):
@@ -150,13 +156,19 @@ class Events:
     def has_rank(self, index: int) -> bool:
         return index in self._core.cluster.ranks
 
+    def model_of(self, index: int) -> str:
+        rank = self._core.cluster.ranks.get(index)
+        return rank.served_name if rank else ""
+
     def snapshot(self, index: int) -> list[KVEvent]:
         """Events that bring any index of this rank up to date."""
         events: list[KVEvent] = [CLEARED]
         if rank := self._core.cluster.ranks.get(index):
             tiers: list[Tier] = [(index, "GPU"), (rank.node.name, "CPU"), (rank.node.name, "STORAGE")]
-            stored = [event for tier in tiers for event in self._stored(self._announced[tier], tier[1])]
-            groups = self._footprint.layout.groups
+            stored: list[KVEvent] = []
+            for tier in tiers:
+                stored += self._stored(self._of_version(self._announced[tier], rank.model_key), tier[1])
+            groups = rank.footprint.layout.groups
             # A window group may lack a block's parent, which the groups that keep every block then have announced.
             for group in sorted(range(len(groups)), key=lambda group: groups[group].kind not in ("full", "mla")):
                 events += _parents_first([event for event in stored if event.get("group_idx", 0) == group])
@@ -166,6 +178,17 @@ class Events:
         self.numbers[index] += 1
         for listener in self.listeners:
             listener(index, self.numbers[index] - 1, events)
+
+    def _events(self, changes: list[Change], medium: Medium, model_key: Key | None) -> list[KVEvent]:
+        events: list[KVEvent] = []
+        for stored, keys in changes:
+            pages = self._of_version(keys, model_key)
+            events += self._stored(pages, medium) if stored else self._removed(pages, medium)
+        return events
+
+    def _of_version(self, pages: Iterable[Key], model_key: Key | None) -> list[Key]:
+        """Return the pages that a rank with this `RankView.model_key` could load."""
+        return [page for page in pages if model_key is None or self._blocks[page[:32]].scope.model == model_key]
 
     def _stored(self, pages: Iterable[Key], medium: Medium) -> Iterator[KVEvent]:
         """One event for each run of blocks that follow each other, and a run after the one that it branches from."""
@@ -184,23 +207,24 @@ class Events:
                 "block_hashes": list(map(_hash, run)),
                 "parent_block_hash": parent and _hash(parent),
                 "token_ids": np.frombuffer(b"".join(block.tokens for block in blocks), np.uint32).tolist(),
-                "block_size": self._footprint.block_size,
+                "block_size": blocks[0].footprint.block_size,
                 "lora_id": None,
                 "medium": medium,
                 "lora_name": scope.adapter or None,
             }
             if scope.salt and parent is None:
                 event["extra_keys"] = [[*filter(None, [scope.adapter]), scope.salt], *[None] * (len(run) - 1)]
-            yield event | self._group(group_of(run[0]), with_kind=True)
+            yield event | self._group(run[0], with_kind=True)
 
     def _removed(self, pages: list[Key], medium: Medium) -> Iterator[KVEvent]:
         for group in sorted(set(map(group_of, pages))):
-            hashes = [_hash(page) for page in pages if group_of(page) == group]
-            yield {"type": "BlockRemoved", "block_hashes": hashes, "medium": medium} | self._group(group)
+            some = [page for page in pages if group_of(page) == group]
+            event = {"type": "BlockRemoved", "block_hashes": list(map(_hash, some)), "medium": medium}
+            yield event | self._group(some[0])
 
-    def _group(self, index: int, *, with_kind: bool = False) -> KVEvent:
-        """The fields that name a group. A model with one group has none."""
-        groups = self._footprint.layout.groups
+    def _group(self, page: Key, *, with_kind: bool = False) -> KVEvent:
+        """The fields that name a page's group. A model with one group has none."""
+        index, groups = group_of(page), self._blocks[page[:32]].footprint.layout.groups
         if len(groups) == 1:
             return {}
         fields: KVEvent = {"group_idx": index}

@@ -96,13 +96,13 @@ class StateCollector(Collector):
         yield _metric("tier_bytes", "The bytes of each tier, by state.", occupancy)
 
     def _cache(self) -> Iterator[Metric]:
-        stats = [model.hit_stats for model in self._runtime.core.models]
-        tokens = sum((one.tokens for one in stats), Counter[str]())
+        core = self._runtime.core
+        tokens = core.prompt_tokens()
         yield _metric("prompt_tokens_total", "Prompt tokens of prefilled requests.", [({}, tokens.total())])
         yield _metric("hit_tokens_total", "Prompt tokens that a tier had.", (({"tier": t}, tokens[t]) for t in TIERS))
         missed = (({"reason": reason}, tokens[reason]) for reason in MISSES)
         yield _metric("missed_tokens_total", "Prompt tokens that had to be computed, by reason.", missed)
-        rates = (({"size": f"{size:g}"}, rate) for one in stats for size, rate in one.estimates().items())
+        rates = (({"size": f"{size:g}"}, rate) for size, rate in core.hit_rate_estimates().items())
         yield _metric("estimated_hit_ratio", "The hit rate so far, had the tiers been so many times their size.", rates)
 
     def _ranks(self) -> Iterator[Metric]:

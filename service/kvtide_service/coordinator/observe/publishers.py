@@ -157,19 +157,20 @@ def _topic(runtime: Runtime, rank: int) -> bytes:
     """`--events-topic`, filled in. llm-d names a pod by HOST:PORT, so only that part of an engine's URL is used."""
     view = runtime.core.cluster.ranks.get(rank)
     address = re.sub(r"^\w+://([^/]*@)?|/.*", "", view.address if view else "") or f"rank-{rank}"
-    return runtime.settings.events_topic.replace("{address}", address).replace("{model}", runtime.model.name).encode()
+    fields = {"{address}": address, "{model}": view.served_name if view else runtime.settings.model}
+    return re.sub(r"{address}|{model}", lambda field: fields[field[0]], runtime.settings.events_topic).encode()
 
 
 async def watch(events: Events) -> AsyncGenerator[pb.KVEventBatch, None]:
     """A snapshot of every rank, and then their changes."""
-    due: deque[tuple[int, int, list[KVEvent]]] = deque()
+    due: deque[tuple[int, int, str, list[KVEvent]]] = deque()
     woken = asyncio.Event()
     behind = True
 
     def listen(rank: int, number: int, batch: list[KVEvent]) -> None:
         nonlocal behind
         if not (behind := behind or len(due) >= WATCH_BATCHES + len(events.numbers)):
-            due.append((rank, number, batch))
+            due.append((rank, number, events.model_of(rank), batch))
         woken.set()
 
     events.listeners.append(listen)
@@ -177,13 +178,14 @@ async def watch(events: Events) -> AsyncGenerator[pb.KVEventBatch, None]:
         while True:
             if behind:
                 due.clear()
-                due += ((rank, count - 1, events.snapshot(rank)) for rank, count in sorted(events.numbers.items()))
+                for rank, count in sorted(events.numbers.items()):
+                    due.append((rank, count - 1, events.model_of(rank), events.snapshot(rank)))
                 behind = False
             if due:
-                rank, number, batch = due.popleft()
+                rank, number, model, batch = due.popleft()
                 sizes = (len(event.get("token_ids", ())) + len(event.get("block_hashes", ())) for event in batch)
                 for some in batches(sizes, MESSAGE_TOKENS):
-                    yield pb.KVEventBatch(rank=rank, sequence=number, events=map(_message, batch[some]))
+                    yield pb.KVEventBatch(rank=rank, sequence=number, model=model, events=map(_message, batch[some]))
             else:
                 woken.clear()
                 await woken.wait()
