@@ -71,6 +71,12 @@ def test_the_tokenizing_benchmark_gives_a_ratio_for_each_kind_of_conversation(tm
     assert len(rows) == 4 and all(float(row[-1]) > 0 for row in rows)
 
 
+def test_the_records_benchmark_times_each_part_and_call():
+    found = tables("requests_record.py")
+    assert all(float(row[-1]) > 0 for row in found["record"])
+    assert [row[1] for row in found["calls"]] == ["50", "300", "1", "1", "299"]
+
+
 def test_the_coordinator_benchmark_gives_a_rate():
     ((ranks, *_, rate),) = tables("coordinator.py")["saturation"]
     assert ranks == "2" and int(rate.replace(",", "")) > 0

@@ -7,11 +7,13 @@ from typing import Annotated, Literal
 import typer
 
 from kvtide.errors import InputError, advice_for
+from kvtide_service import __version__
 from kvtide_service.client.errors import KVTideError
 from kvtide_service.commands.generate import generate
 from kvtide_service.commands.imports import hide_torch
 from kvtide_service.commands.nodes import budget, drain, node
 from kvtide_service.commands.remote import with_client
+from kvtide_service.commands.requests import cancel, explain, requests
 from kvtide_service.commands.show import plain
 from kvtide_service.commands.status import status, top
 from kvtide_service.logs import configure_logs
@@ -23,6 +25,19 @@ from kvtide_service.settings.workloads import Planning, Simulation
 app = typer.Typer(help="A distributed KV cache for LLM serving.", add_completion=False, pretty_exceptions_enable=False)
 bench = typer.Typer(help="Measure this machine.")
 app.add_typer(bench, name="bench")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print("kvtide", __version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -85,7 +100,7 @@ def simulate(settings: Simulation, as_json: JsonFlag = False) -> None:
 
 
 app.command()(node)
-for _command in status, top, generate, budget, drain:
+for _command in status, top, requests, explain, cancel, generate, budget, drain:
     app.command()(with_client(_command))
 
 

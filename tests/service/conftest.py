@@ -4,6 +4,7 @@ from contextlib import ExitStack
 import grpc
 import pytest
 
+from collector import collecting
 from kvtide_service import Client
 from kvtide_service.client.channel import Target
 from serving import Secrets, kvtide, serve_checking
@@ -15,12 +16,19 @@ def secrets(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def _secured(secrets):
+def collector():
+    with collecting() as collector:
+        yield collector
+
+
+@pytest.fixture(scope="session")
+def _secured(secrets, collector):
     sizes = "--device-tokens", 4096, "--block-size", 16, "--host-size", "4MiB"
     limits = "--max-queue", 200, "--max-request-memory", "4MiB"
     watching = "--metrics-listen", "127.0.0.1:0", "--log-format", "json", "--log-requests", "--events"
     tls = *secrets.flags, "--tls-client-ca", secrets.ca
-    with serve_checking("--ranks", 2, *sizes, *limits, *watching, *tls, client=secrets.access("operator")) as served:
+    options = {"client": secrets.access("operator"), "env": os.environ | collector.variables}
+    with serve_checking("--ranks", 2, *sizes, *limits, *watching, *tls, **options) as served:
         yield served
 
 

@@ -81,6 +81,21 @@ class CoordinatorStub(object):
                 request_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.RequestId.SerializeToString,
                 response_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.Empty.FromString,
                 _registered_method=True)
+        self.ListRequests = channel.unary_unary(
+                '/kvtide.v1.Coordinator/ListRequests',
+                request_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.RequestFilter.SerializeToString,
+                response_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.RequestList.FromString,
+                _registered_method=True)
+        self.Explain = channel.unary_unary(
+                '/kvtide.v1.Coordinator/Explain',
+                request_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.ExplainRequest.SerializeToString,
+                response_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.RequestList.FromString,
+                _registered_method=True)
+        self.Cancel = channel.unary_unary(
+                '/kvtide.v1.Coordinator/Cancel',
+                request_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.CancelRequest.SerializeToString,
+                response_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.CancelResponse.FromString,
+                _registered_method=True)
         self.Lookup = channel.unary_unary(
                 '/kvtide.v1.Coordinator/Lookup',
                 request_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.LookupRequest.SerializeToString,
@@ -210,6 +225,28 @@ class CoordinatorServicer(object):
 
     def Stop(self, request, context):
         """Ends a request as a stop token would, with its summary. It is for a caller that has found a stop string.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListRequests(self, request, context):
+        """These three reach the caller's own requests and leases, and for the operator every tenant's.
+        The open ones, the oldest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Explain(self, request, context):
+        """Those with an id: the open ones, and then those that have ended lately, the latest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Cancel(self, request, context):
+        """They end with ABORTED, and must not be sent again. A lease's holder gets that from Renew, and stops the engine.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -351,6 +388,21 @@ def add_CoordinatorServicer_to_server(servicer, server):
                     servicer.Stop,
                     request_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.RequestId.FromString,
                     response_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.Empty.SerializeToString,
+            ),
+            'ListRequests': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListRequests,
+                    request_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.RequestFilter.FromString,
+                    response_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.RequestList.SerializeToString,
+            ),
+            'Explain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Explain,
+                    request_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.ExplainRequest.FromString,
+                    response_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.RequestList.SerializeToString,
+            ),
+            'Cancel': grpc.unary_unary_rpc_method_handler(
+                    servicer.Cancel,
+                    request_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.CancelRequest.FromString,
+                    response_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.CancelResponse.SerializeToString,
             ),
             'Lookup': grpc.unary_unary_rpc_method_handler(
                     servicer.Lookup,
@@ -663,6 +715,87 @@ class Coordinator(object):
             '/kvtide.v1.Coordinator/Stop',
             kvtide__proto_dot_v1_dot_coordinator__pb2.RequestId.SerializeToString,
             kvtide__proto_dot_v1_dot_coordinator__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListRequests(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvtide.v1.Coordinator/ListRequests',
+            kvtide__proto_dot_v1_dot_coordinator__pb2.RequestFilter.SerializeToString,
+            kvtide__proto_dot_v1_dot_coordinator__pb2.RequestList.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Explain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvtide.v1.Coordinator/Explain',
+            kvtide__proto_dot_v1_dot_coordinator__pb2.ExplainRequest.SerializeToString,
+            kvtide__proto_dot_v1_dot_coordinator__pb2.RequestList.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Cancel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvtide.v1.Coordinator/Cancel',
+            kvtide__proto_dot_v1_dot_coordinator__pb2.CancelRequest.SerializeToString,
+            kvtide__proto_dot_v1_dot_coordinator__pb2.CancelResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,7 +1,7 @@
 """The methods that `Client` and `AsyncClient` share. Each makes a request, and leaves the waiting to the subclass."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, Unpack, overload
 
@@ -107,6 +107,7 @@ class BaseClient(ABC):
         request_id: str | None = None,
         any_tokenizer: bool = False,
         may_shorten: bool = False,
+        trace: Mapping[str, str] | None = None,
     ) -> Lease:
         """Wait for room on a rank. The lease ends `ttl` seconds after it was granted or last renewed.
 
@@ -126,12 +127,13 @@ class BaseClient(ABC):
                 request_id=request_id,
                 any_tokenizer=any_tokenizer,
                 may_shorten=may_shorten,
+                trace=requests.trace(trace),
             )
         return self._call("Admit", request, Lease.of, timeout)
 
     @unary
     def renew(self, lease: Lease) -> Lease:
-        """Extend a lease by its `ttl`."""
+        """Extend a lease by its `ttl`. If it raises `Cancelled`, stop the lease's request in its engine."""
         return self._call("Renew", pb.LeaseId(lease_id=lease.id), lease.renewed)
 
     @unary
@@ -161,6 +163,36 @@ class BaseClient(ABC):
     def stop(self, request_id: str) -> None:
         """End a request as a stop token would, so that it has a result. It is for a caller that finds a stop string."""
         return self._call("Stop", pb.RequestId(request_id=request_id), lambda _: None)
+
+    @unary
+    def list_requests(
+        self, *, tenant: str = "", model: str = "", state: str = "", min_age_s: float = 0, limit: int = 0
+    ) -> pb.RequestList:
+        """Return this tenant's open requests and leases, or for the operator all. By default the oldest 1,000."""
+        with requests.checked():
+            request = pb.RequestFilter(tenant=tenant, model=model, state=state, min_age_s=min_age_s, limit=limit)
+        return self._call("ListRequests", request)
+
+    @unary
+    def explain(self, request_id: str, *, tenant: str = "") -> pb.RequestList:
+        """Return the records of the requests with this id: the open ones, and then those that have ended lately."""
+        with requests.checked():
+            request = pb.ExplainRequest(request_id=request_id, tenant=tenant)
+        return self._call("Explain", request)
+
+    @unary
+    def cancel(self, request_id: str, *, tenant: str = "", reason: str = "") -> pb.CancelResponse:
+        """End a request or a lease. Its client gets `Cancelled`, with the reason. The operator can end any tenant's."""
+        with requests.checked():
+            request = pb.CancelRequest(request_id=request_id, tenant=tenant, reason=reason)
+        return self._call("Cancel", request)
+
+    @unary
+    def cancel_all(self, tenant: str, *, reason: str = "") -> pb.CancelResponse:
+        """End all of a tenant's open requests and leases."""
+        with requests.checked():
+            request = pb.CancelRequest(all=True, tenant=tenant, reason=reason)
+        return self._call("Cancel", request)
 
     @unary
     def lookup(

@@ -41,7 +41,7 @@ class NotFound(KVTideError, LookupError):
 
 
 class Cancelled(KVTideError):
-    pass
+    """The client was closed, or if `code` is ABORTED, `cancel` has ended the request. Do not send it again."""
 
 
 class Denied(KVTideError, PermissionError):
@@ -57,6 +57,7 @@ _KINDS: dict[grpc.StatusCode, type[KVTideError]] = {
     grpc.StatusCode.DEADLINE_EXCEEDED: DeadlineExceeded,
     grpc.StatusCode.NOT_FOUND: NotFound,
     grpc.StatusCode.CANCELLED: Cancelled,
+    grpc.StatusCode.ABORTED: Cancelled,
     grpc.StatusCode.UNAUTHENTICATED: Denied,
     grpc.StatusCode.PERMISSION_DENIED: Denied,
 }

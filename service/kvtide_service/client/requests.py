@@ -2,8 +2,9 @@
 
 import operator
 import secrets
+import sys
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, TypedDict, Unpack
 
@@ -11,6 +12,7 @@ from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.errors import invalid
 from kvtide_service.client.results import Lease
 from kvtide_service.limits import MAX_PROMPT_TOKENS
+from kvtide_service.tracing import trace_context
 
 TokenIds = Iterable[int]  # a list, an array, or a tensor of one dimension
 
@@ -45,6 +47,7 @@ class Options(TypedDict, total=False):
     logprobs: int | None  # report each token's logprob, and those of this many likeliest tokens: 0 to 20
     session: str | None  # a hint: the conversation that the request belongs to
     ends_session: bool  # a hint: it is that conversation's last request
+    trace: Mapping[str, str] | None  # W3C's traceparent and tracestate. By default those of the current span
 
 
 @contextmanager
@@ -78,6 +81,16 @@ def prompt(token_ids: TokenIds, model: str | None, salt: str | None, adapter: st
     return pb.Prompt(packed_tokens=packed(token_ids), model=model, salt=salt, adapter=adapter)
 
 
+def trace(headers: Mapping[str, str] | None) -> pb.TraceContext | None:
+    """Without headers, name OpenTelemetry's current span. Only a program that has imported its API can have one."""
+    if headers is None and "opentelemetry.trace" in sys.modules:
+        from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+        headers = {}
+        TraceContextTextMapPropagator().inject(headers)
+    return pb.TraceContext(**trace_context(headers)) if headers else None
+
+
 def generate_request(token_ids: TokenIds, max_new_tokens: int, **options: Unpack[Options]) -> pb.GenerateRequest:
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(f"unknown option {min(unknown)!r}; the options are {', '.join(Options.__annotations__)}")
@@ -102,6 +115,7 @@ def generate_request(token_ids: TokenIds, max_new_tokens: int, **options: Unpack
             logprobs=options.get("logprobs"),
             session=options.get("session"),
             ends_session=options.get("ends_session", False),
+            trace=trace(options.get("trace")),
         )
 
 

@@ -65,6 +65,7 @@ def headline(answer: pb.StatusResponse) -> Text:
     stall = f", and nothing has moved for {answer.stalled_s:.0f} s" if answer.stalled_s >= SHOWN_STALL_S else ""
     model = answer.model or "no engine has called yet"
     lines = [f"{model}, {answer.policy}: {'ready' if answer.ready else 'not ready'}{stall}"]
+    lines[0] += f" (kvtide {answer.version})" if answer.version else ""
     lines += [f"failed: {fault.part.replace('_', ' ')} {fault.name[:8]}: {fault.cause}" for fault in answer.faults]
     return Text("\n".join(map(plain, lines)))
 

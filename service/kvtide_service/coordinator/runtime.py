@@ -77,7 +77,8 @@ class Runtime:
         )
         self.core = Coordinator(config._replace(tenants_change=bool(settings.tokens_file)), self.incarnation)
         self.calls = OpenCalls(int(settings.max_request_memory))
-        self.request_log = RequestLog(every_request=settings.log_requests)
+        self.request_log = RequestLog(self.core.registry.runs, every_request=settings.log_requests)
+        self.exports_spans = False
         self.watchdog = Watchdog(self.core, self.calls.by_handle)
         self.events = Events(self.core) if settings.keeps_events else None
         self.budgets: dict[str, NodeBudget] = {}
@@ -197,12 +198,12 @@ class Runtime:
         self.poll_soon()
 
     def submit(self, call: Call, entry: RequestState, model: ServedModel) -> None:
+        call.model = model
         self.calls.check_room(call.tenant, self.core.shares[call.tenant], entry.request)
         if refusal := model.submit(entry):
             raise error_for(REFUSALS[refusal.kind], refusal.message)
         if entry.lease:
-            self.calls.remove(entry.lease)
-        call.model = model
+            self.finish(self.calls.by_handle[entry.lease], error_for(*FAILURES["cancelled"]))
         self.calls.add(call, entry)
         self.poll_soon()
 
@@ -222,14 +223,13 @@ class Runtime:
             self.cancel(call, call.stream.broken)
 
     def finish(self, call: Call, end: pb.Summary | KVTideError) -> None:
+        self.request_log.ended(call, end)
         if call.entry:
             if self.events:
                 self.events.ended(call.entry.handle)
             self.calls.remove(call.entry.handle)
         call.end = end
         call.stream.notify(call)
-        if not call.lease_id:
-            self.request_log.ended(call, end)
 
     async def wait_for(self, task: CacheTask, method: str = "") -> None:
         """Wait for the answers to a cache operation, and count it under this method."""
@@ -404,6 +404,8 @@ class Runtime:
                 return
             if call.lease_id:
                 self.watchdog.moved(now_s)
+                if not self.settings.hosts_engine:
+                    call.run = self.core.registry.runs.expect(notice.entry)
                 call.stream.notify(call)
             else:
                 if self.events:

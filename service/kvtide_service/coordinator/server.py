@@ -20,11 +20,13 @@ from kvtide_service.coordinator.api.admin import AdminMethods
 from kvtide_service.coordinator.api.auth import Authorizer
 from kvtide_service.coordinator.api.cache import CacheMethods
 from kvtide_service.coordinator.api.export import HandoverMethods
+from kvtide_service.coordinator.api.records import RecordMethods
 from kvtide_service.coordinator.api.requests import RequestMethods
 from kvtide_service.coordinator.api.tenants import Tenants
 from kvtide_service.coordinator.config_file import ConfigFile
 from kvtide_service.coordinator.observe.health import Health, HttpProbes
 from kvtide_service.coordinator.observe.publishers import publishing
+from kvtide_service.coordinator.observe.readers import reading_records
 from kvtide_service.coordinator.runtime import Runtime
 from kvtide_service.limits import DEFAULT_LEASE_S, MAX_CALLS_PER_TENANT, MAX_CONNECTIONS, message_bytes
 from kvtide_service.net.addresses import split_address, with_port
@@ -98,6 +100,7 @@ async def running_service(settings: Settings, config: ConfigFile) -> AsyncIterat
         runtime.serve(model)
         settings = settings.model_copy(update={"model": runtime.model_path})
     with ExitStack() as stack:
+        stack.enter_context(reading_records(runtime))
         if settings.metrics_listen:
             listener = listen_at("--metrics-listen", settings.metrics_listen)
             log.info("metrics on http://%s/metrics", with_port(settings.metrics_listen, listener.getsockname()[1]))
@@ -149,8 +152,8 @@ async def _grpc_server(
 ) -> AsyncIterator[tuple[str, str]]:
     services = [module.DESCRIPTOR.services_by_name.values()[0] for module in (pb, health_pb2, reflection_pb2)]
     names = [service.full_name for service in services]
-    ours = RequestMethods(runtime), CacheMethods(runtime), HandoverMethods(runtime), AdminMethods(runtime)
-    servicers = ours, [Health(runtime)], [reflection.aio.ReflectionServicer(names)]
+    ours = [kind(runtime) for kind in (RequestMethods, RecordMethods, CacheMethods, HandoverMethods, AdminMethods)]
+    servicers: tuple[list[object], ...] = ours, [Health(runtime)], [reflection.aio.ReflectionServicer(names)]
     handlers = [authorizer.guard(service, *some) for service, some in zip(services, servicers, strict=True)]
     longest = max((model.footprint.layout.max_seq_len for model in runtime.core.models), default=ENGINE_CONTEXT)
     options = OPTIONS | {"grpc.max_receive_message_length": message_bytes(longest)}

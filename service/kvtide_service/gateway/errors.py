@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 import aiohttp
+import orjson
 from grpc import StatusCode
 
 from kvtide_service.client.errors import KVTideError
@@ -42,6 +43,11 @@ class ApiError(Exception):
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
     @property
+    def last_event(self) -> bytes:
+        """For a stream that has begun, which may have broken off within an event."""
+        return b"\n\ndata: %b\n\n" % orjson.dumps(self.body)
+
+    @property
     def headers(self) -> dict[str, str]:
         return headers_for(self.status)
 
@@ -49,6 +55,8 @@ class ApiError(Exception):
 def headers_for(status: int) -> dict[str, str]:
     if status == 401:
         return {"WWW-Authenticate": "Bearer"}
+    if status == 410:
+        return {"X-Should-Retry": "false"}
     return {"Retry-After": str(RETRY_AFTER_S)} if status in (429, 503) else {}
 
 
@@ -62,6 +70,8 @@ def as_api_error(error: Exception, request_id: str = "") -> ApiError:
     if isinstance(error, ApiError):
         return error
     if isinstance(error, KVTideError):
+        if error.code == StatusCode.ABORTED:  # OpenAI's clients would send it again after a 408, 409, 429 or 5xx
+            return ApiError(410, str(error), code="request_cancelled")
         return ApiError(_STATUSES.get(error.code, 500), str(error))
     if isinstance(error, TimeoutError):
         return ApiError(504, "the request ran out of time.")

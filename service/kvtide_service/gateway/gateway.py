@@ -60,6 +60,7 @@ class Gateway:
         await self.engines.close()
         await self.callers.close()
         await self._keyless.close()
+        self.observer.close()
 
     async def check_health(self) -> None:
         """Raise an ApiError that says why, unless a request can be served."""
@@ -110,7 +111,7 @@ class Gateway:
     async def demand(self, request: ApiRequest) -> Demand:
         """Check a request for an engine behind a connector, and say what lease it needs."""
         check_fields(request.body)
-        choice = await self.choose(request)
+        choice = await self._with_lora_path(request, await self.choose(request))
         if not (prompts := await self._tokens(request)):
             self.observer.untokenized()
         return demand_of(request, choice, prompts)
@@ -121,6 +122,16 @@ class Gateway:
             return prompts
         self._loading = None  # the next call tries again
         raise ApiError(503, "the gateway cannot load the model's tokenizer. See its log, and set --tokenizer.")
+
+    async def _with_lora_path(self, request: ApiRequest, choice: Choice) -> Choice:
+        """SGLang also takes an adapter from `lora_path`, unless `model` names one. Of a list, the first counts here."""
+        name = request.body.get("lora_path")
+        name = name[0] if name and isinstance(name, list) else name
+        is_sglang = request.caller.description.engine.startswith("sglang")
+        if choice.adapter or not (is_sglang and name and isinstance(name, str)):
+            return choice
+        having = await self.engines.find(name, request.caller.description.engines)
+        return choice._replace(engines=[one for one in choice.engines if one in having] or choice.engines, adapter=name)
 
     async def _tokens(self, request: ApiRequest) -> Sequence[Sequence[int]]:
         """Return the tokens of each prompt, or no prompts if they cannot be known. The engine may yet take the body."""

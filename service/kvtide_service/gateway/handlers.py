@@ -14,7 +14,6 @@ from kvtide_service.gateway import hosted
 from kvtide_service.gateway.callers import Caller
 from kvtide_service.gateway.errors import ApiError, as_api_error, headers_for
 from kvtide_service.gateway.gateway import Gateway, unknown_model
-from kvtide_service.gateway.observe import Outcome
 from kvtide_service.gateway.proxy import EVENT_STREAM, Answer, forward
 from kvtide_service.gateway.request import ID_PREFIXES, RESPONSES, ApiRequest, new_request_id, read_request
 
@@ -47,17 +46,16 @@ class Handlers:
     async def _infer(self, http: web.Request) -> web.StreamResponse:
         observer, began_s = self._gateway.observer, time.monotonic()
         path = http.match_info.get_info()["path"]
-        outcome = Outcome(new_request_id(path))
+        outcome = observer.began(path, new_request_id(path), http.headers)
         headers = {"X-Request-Id": outcome.request_id}
         stream = None
-        observer.began()
         try:
             async with AsyncExitStack() as stack:
                 caller = await self._caller(http)  # a stranger's body is never read
                 outcome.tenant = caller.description.tenant
                 await stack.enter_async_context(caller.requests.until_revoked())
                 data = await self._gateway.bodies.read(http.headers, http.content.iter_any(), stack)
-                request = read_request(path, http.headers, data, caller, outcome.request_id)
+                request = read_request(path, http.headers, data, caller, outcome.request_id, outcome.trace)
                 answer = await self._answer(request, await stack.enter_async_context(AsyncExitStack()))
                 observer.first_byte(time.monotonic() - began_s)
                 headers["Content-Type"] = answer.content_type
@@ -156,7 +154,7 @@ def _event(value: object) -> bytes:
 async def _break_off(http: web.Request, stream: web.StreamResponse, error: ApiError) -> web.StreamResponse:
     """End a stream with an error event and with no last chunk, so that no client takes it for a whole answer."""
     with suppress(OSError):
-        await stream.write(b"\n\n" + _event(error.body))
+        await stream.write(error.last_event)
     if http.transport:
         http.transport.close()
     return stream

@@ -1,19 +1,23 @@
 """What happens to the gateway's requests, counted and logged: never with a prompt, a salt or a key."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, disable_created_metrics
 
 from kvtide_service.logs import WAIT_BUCKETS_S, Warnings, fields
 from kvtide_service.settings.reload import Reloaded
+from kvtide_service.tracing import TraceContext, trace_context, tracing_from_environment
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span
 
 log = logging.getLogger(__name__)
 
 HUNG_UP = 499  # nginx's status for a client that has gone before its answer's end
-STATUSES = 200, 400, 401, 404, 408, 413, 429, HUNG_UP, 500, 502, 503, 504
+STATUSES = 200, 400, 401, 404, 408, 410, 413, 429, HUNG_UP, 500, 502, 503, 504
 MAX_CAUSE_CHARS = 500  # it may quote a name from the body, which can be of any length
 WhyNoLease = Literal["service_down", "other_engine"]
 
@@ -23,6 +27,8 @@ class Outcome:
     """The facts of one request, filled in as it goes."""
 
     request_id: str
+    trace: TraceContext  # of the gateway's span, or of the client's if the gateway exports none
+    span: "Span | None" = None
     tenant: str = ""
     status: int = HUNG_UP  # for a stream that breaks, that of its error
     cause: str = ""
@@ -35,6 +41,7 @@ class Observer:
         ProcessCollector(registry=registry)
         self._every_request = every_request
         self._warnings = Warnings(log)
+        self._tracing = tracing_from_environment("kvtide-gateway")
 
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(f"kvtide_gateway_{name}", text, labels, registry=registry)
@@ -59,8 +66,16 @@ class Observer:
         gauge = Gauge("kvtide_gateway_file_faults", text, registry=self.registry)
         gauge.set_function(lambda: sum(1 for one in files if one.failure))
 
-    def began(self) -> None:
+    def close(self) -> None:
+        if self._tracing:
+            self._tracing.close()
+
+    def began(self, path: str, request_id: str, headers: Mapping[str, str]) -> Outcome:
         self._open.inc()
+        if not self._tracing:
+            return Outcome(request_id, trace_context(headers))
+        span = self._tracing.start(f"POST {path}", trace_context(headers))
+        return Outcome(request_id, self._tracing.context_of(span), span)
 
     def admitted(self, waited_s: float) -> None:
         self._lease_wait.observe(waited_s)
@@ -81,6 +96,13 @@ class Observer:
     def ended(self, outcome: Outcome, elapsed_s: float) -> None:
         self._open.dec()
         self._requests.labels(outcome.status).inc()
+        if self._tracing and (span := outcome.span):
+            span.set_attribute("kvtide.request_id", outcome.request_id)
+            span.set_attribute("kvtide.tenant", outcome.tenant)
+            span.set_attribute("http.response.status_code", outcome.status)
+            if outcome.status >= 500:
+                self._tracing.set_error(span, outcome.cause[:MAX_CAUSE_CHARS])
+            span.end()
         usual = outcome.status in (200, HUNG_UP)
         if usual and not self._every_request:
             return

@@ -16,7 +16,7 @@ from kvtide_service.gateway.request import SESSION_HEADER, ApiRequest
 from kvtide_service.gateway.routing import Route
 
 MAX_ATTEMPTS = 3  # a request that kills engines must not go round all of them
-PASSED_HEADERS = SESSION_HEADER, "traceparent", "tracestate"
+PASSED_HEADERS = (SESSION_HEADER,)  # a route has those of the trace
 EVENT_STREAM = "text/event-stream"
 # An engine sends a stream's 200 before it runs the request, and then reports its own failure as the first event.
 SERVER_ERROR_EVENT = re.compile(rb'data: \{"error":[^\n]*"code": ?5\d\d\b')

@@ -13,7 +13,8 @@ from kvtide.core.protocol.lease import LEASE_TOKEN_PREFIX
 from kvtide_service.client.aio import AsyncClient
 from kvtide_service.gateway.callers import Caller
 from kvtide_service.gateway.errors import ApiError, bad_field
-from kvtide_service.limits import MAX_NAME_BYTES
+from kvtide_service.limits import MAX_NAME_BYTES, MAX_PRIORITY
+from kvtide_service.tracing import TraceContext
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
@@ -25,7 +26,7 @@ DEFAULT_TIMEOUT_S = 600.0  # that of OpenAI's client
 MAX_TIMEOUT_S = 86_400.0
 TIMEOUT_HEADERS = "x-stainless-read-timeout", "x-stainless-timeout"  # of its clients for Python, and for the rest
 SESSION_HEADER = "x-session-id"
-REQUEST_FIELDS = {"cache_salt", "session_id", "kv_hints"}  # of the body, that `read_request` applies
+REQUEST_FIELDS = {"cache_salt", "session_id", "kv_hints", "priority"}  # of the body, that `read_request` applies
 
 Headers = Mapping[str, str]  # by lower-case name
 
@@ -43,6 +44,8 @@ class ApiRequest:
     salt: str | None  # the caller's own cache_salt
     session: str | None
     session_ends: bool  # this request is the session's last
+    priority: int  # as its engine reads it
+    trace: TraceContext  # that the service and the engine are given
 
     @property
     def kv(self) -> AsyncClient:
@@ -56,12 +59,18 @@ class ApiRequest:
     def streams(self) -> bool:
         return bool(self.body.get("stream"))
 
+    def queue_priority(self, engine: str) -> int:
+        """Return it for kvtide's queue, where the highest goes first, as in SGLang. In vLLM the lowest does."""
+        return self.priority if engine.startswith("sglang") else -self.priority
+
 
 def new_request_id(path: str) -> str:
     return ID_PREFIXES[path] + LEASE_TOKEN_PREFIX + secrets.token_hex(12)
 
 
-def read_request(path: str, headers: Headers, data: bytes | bytearray, caller: Caller, request_id: str) -> ApiRequest:
+def read_request(
+    path: str, headers: Headers, data: bytes | bytearray, caller: Caller, request_id: str, trace: TraceContext
+) -> ApiRequest:
     try:
         body = orjson.loads(data)
     except orjson.JSONDecodeError as error:
@@ -81,6 +90,8 @@ def read_request(path: str, headers: Headers, data: bytes | bytearray, caller: C
         salt=_name("cache_salt", body.get("cache_salt")),
         session=_name("session_id", body.get("session_id")) or _name("X-Session-ID", headers.get(SESSION_HEADER)),
         session_ends=_ends_session(body.get("kv_hints")),
+        priority=_priority(body.get("priority")),
+        trace=trace,
     )
 
 
@@ -101,6 +112,14 @@ def _name(field: str, value: object) -> str | None:
     if value is None or (isinstance(value, str) and value.isprintable() and len(value.encode()) <= MAX_NAME_BYTES):
         return value or None
     raise bad_field(field, f"{field} must be printable text of up to {MAX_NAME_BYTES} bytes.")
+
+
+def _priority(value: object) -> int:
+    if value is None:
+        return 0
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise bad_field("priority", "priority must be a whole number.")
+    return max(-MAX_PRIORITY, min(value, MAX_PRIORITY))
 
 
 def _ends_session(hints: Any) -> bool:

@@ -4,20 +4,23 @@ import asyncio
 import random
 import time
 from collections.abc import AsyncIterator, Callable, Collection
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 
 import orjson
+from grpc import StatusCode
 
 from kvtide.core.protocol.connector import STALLED_S
 from kvtide_service.client.aio import AsyncClient
-from kvtide_service.client.errors import KVTideError, NotFound, Unavailable
+from kvtide_service.client.errors import KVTideError, NotFound, Unavailable, error_for
 from kvtide_service.client.results import Lease
 from kvtide_service.gateway.demand import Demand
 from kvtide_service.gateway.errors import ApiError
 from kvtide_service.gateway.media import salt_media_ids
 from kvtide_service.gateway.observe import Observer
 from kvtide_service.gateway.request import ID_PREFIXES, ApiRequest
+from kvtide_service.net.revocation import TokenCalls
 
 RENEWALS_PER_TERM = 3
 RELEASE_S = 2.0  # that a gateway which stops waits for its last releases
@@ -49,10 +52,11 @@ class Router:
         lease = await self._admit(request, demand)
         # Any engine has the base model, also one that is too new to be listed.
         if lease and (lease.address in usable or not (demand.choice.adapter or lease.address in failed)):
-            with ExitStack() as stack:
+            async with AsyncExitStack() as stack:
                 stack.callback(self._release_soon, request.kv, lease)
                 route = _route(request, lease.address, lease.cache_salt, lease.dp_rank)
-                stack.callback(asyncio.create_task(_renew(request.kv, lease, route)).cancel)
+                await stack.enter_async_context((under_lease := TokenCalls()).until_revoked())
+                stack.callback(asyncio.create_task(_renew(request.kv, lease, route, under_lease)).cancel)
                 yield route
             return
         if lease:
@@ -75,10 +79,12 @@ class Router:
                 salt=request.salt,
                 adapter=demand.choice.adapter,
                 sequences=demand.sequences,
+                priority=request.queue_priority(request.caller.description.engine),
                 timeout=request.left_s,
                 session=request.session,
                 ends_session=request.session_ends,
                 request_id=request.id,
+                trace=request.trace,
             )
         except Unavailable:
             return None
@@ -97,7 +103,7 @@ def _route(request: ApiRequest, address: str, salt: str, dp_rank: int | None) ->
     """Both engines end up answering with the request's id, though each reads it from another place."""
     if not address:
         raise ApiError(503, NO_ADDRESS)
-    headers = {"x-request-id": request.id.removeprefix(ID_PREFIXES[request.path])}
+    headers = request.trace | {"x-request-id": request.id.removeprefix(ID_PREFIXES[request.path])}
     if dp_rank is not None:
         headers["x-data-parallel-rank"] = str(dp_rank)
     try:
@@ -107,8 +113,11 @@ def _route(request: ApiRequest, address: str, salt: str, dp_rank: int | None) ->
     return Route(address, headers, salt_media_ids(body, salt))
 
 
-async def _renew(kv: AsyncClient, lease: Lease, route: Route) -> None:
-    """The request goes on even if its lease is lost."""
+async def _renew(kv: AsyncClient, lease: Lease, route: Route, under_lease: TokenCalls) -> None:
+    """The request goes on even if its lease is lost. If it was cancelled, it is made to raise that error.
+
+    That closes its connection to the engine, which then aborts it.
+    """
     interval_s = lease.expires_in_s / RENEWALS_PER_TERM
     while True:
         await asyncio.sleep(interval_s)
@@ -117,8 +126,10 @@ async def _renew(kv: AsyncClient, lease: Lease, route: Route) -> None:
                 route.on_stall()
         except NotFound:
             return
-        except KVTideError:
-            continue
+        except KVTideError as error:
+            if error.code == StatusCode.ABORTED:
+                under_lease.revoke(partial(error_for, error.code, str(error)))
+                return
 
 
 async def _release(kv: AsyncClient, lease: Lease) -> None:

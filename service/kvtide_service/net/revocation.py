@@ -1,4 +1,4 @@
-"""Ending the calls that are open under a token, when that token is removed."""
+"""Ending the calls that are open under a token or a lease, when that is removed or cancelled."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 
 class TokenCalls:
-    """The blocks of code that run under one token. `revoke` makes each raise an error at its next await."""
+    """The blocks of code that run under one token or lease. `revoke` makes each raise an error at its next await."""
 
     def __init__(self) -> None:
         self._open: set[asyncio.Timeout] = set()

@@ -81,6 +81,30 @@ class Intruder:
         with pytest.raises(NotFound):
             self.bob.stop("running")
 
+    def ListRequests(self):
+        assert self.bob.list_requests() == pb.RequestList()
+        with pytest.raises(Denied, match="operator"):
+            self.bob.list_requests(tenant="ann")
+
+    def Explain(self):
+        """An id of hers, open or ended, gets the answer of one that nobody has."""
+        for request_id in "paused", self.lease.request_id, self.ann.generate([1], 1).request_id:
+            with pytest.raises(NotFound):
+                self.bob.explain(request_id)
+        for tenant in "ann", "nobody":
+            with pytest.raises(Denied, match="operator"):
+                self.bob.explain("running", tenant=tenant)
+
+    def Cancel(self):
+        for request_id in "running", self.lease.request_id:
+            with pytest.raises(NotFound):
+                self.bob.cancel(request_id)
+        with pytest.raises(Denied, match="operator"):
+            self.bob.cancel("running", tenant="ann")
+        with pytest.raises(Denied, match="operator"):
+            self.bob.cancel_all("ann")
+        assert self.bob.cancel_all("bob").cancelled == 0
+
     def Lookup(self):
         assert {hit.cached for salt in (None, "ann") for hit in self.bob.lookup(self.tokens, salt=salt)} == {Cached()}
 

@@ -1,6 +1,7 @@
 """A service with tokens and TLS, and two engines that compute nothing and whose HTTP servers run in this process."""
 
 import asyncio
+import os
 import threading
 from contextlib import ExitStack, contextmanager, suppress
 
@@ -54,11 +55,12 @@ def in_thread(serving):
 
 
 @pytest.fixture(scope="package")
-def site(secrets, tmp_path_factory):
+def site(secrets, collector, tmp_path_factory):
     tokenizer = save_tokenizer(tmp_path_factory.mktemp("tokenizer"), ["unknown", "tide"])
     flags = *secrets.flags, "--max-queue", 1, "--gateway-listen", "127.0.0.1:0", "--policy", "guaranteed_no_evict"
+    options = {"client": secrets.access("operator"), "env": os.environ | collector.variables}
     with ExitStack() as stack:
-        served = stack.enter_context(serve_engines(socket_name(), *flags, client=secrets.access("operator")))
+        served = stack.enter_context(serve_engines(socket_name(), *flags, **options))
         served.engines = [Engine(served.socket, free_port(), str(tokenizer)) for _ in range(2)]
         for engine in served.engines:
             stack.enter_context(in_thread(engine.serve()))

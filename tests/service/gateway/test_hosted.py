@@ -1,6 +1,7 @@
 """OpenAI's client in front of hosted ranks. The checking engine's tokens and logprobs follow from the prompt."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
@@ -209,3 +210,16 @@ def test_hanging_up_frees_every_choice(chat, secured):
     with chat(n=3, max_tokens=4000, stream=True) as stream:
         first = next(stream)
     assert [logged_end(secured, f"{first.id}/{index}")["outcome"] for index in range(3)] == ["cancelled"] * 3
+
+
+def test_a_waiting_request_has_its_priority_and_a_cancel_ends_all_its_choices(secured, plain):
+    leases = [secured.client.admit([1], 4095, ttl=120) for _ in range(2)]
+    with ThreadPoolExecutor() as threads:
+        waiting = threads.submit(plain, [1, 2], n=2, extra_body={"priority": -5})
+        until(lambda: secured.client.list_requests(tenant="ann").total == 2)
+        first = secured.client.list_requests(tenant="ann").requests[0]
+        assert first.priority == 5 and secured.client.cancel(first.request_id.removesuffix("/0")).cancelled == 2
+        with pytest.raises(openai.APIStatusError, match=r"410.*by the operator"):
+            waiting.result()
+    for lease in leases:
+        secured.client.release(lease)

@@ -146,6 +146,28 @@ def test_a_request_is_held_until_a_stream_ends_or_its_client_hangs_up(served, as
     until(lambda: not leases(served), 5)
 
 
+def test_a_cancel_ends_the_engines_request_before_or_within_its_answer(served, ask):
+    async def never_or_a_stream(request):
+        if (await request.json())["stream"]:
+            await (response := web.StreamResponse(headers={"Content-Type": "text/event-stream"})).prepare(request)
+            await response.write(b'data: {"choices": [{"text": "a"}]}\n\n')
+        await asyncio.Future()
+
+    for engine in served.engines:
+        engine.answer = never_or_a_stream
+    next(stream := ask(stream=True))
+    with ThreadPoolExecutor() as threads:
+        whole = threads.submit(ask)
+        until(lambda: len(calls(served)) == 2)
+        assert served.client.cancel_all("ann", reason="it loops").engine_leases == 2
+        with pytest.raises(openai.APIStatusError, match="it loops") as caught:
+            whole.result()
+    assert caught.value.status_code == 410
+    until(lambda: not any(engine.open for engine in served.engines))  # though the stream's client has not read on
+    with pytest.raises(openai.APIError, match="it loops"):
+        list(stream)
+
+
 def test_the_data_planes_subset_is_kept_to(served, front, ask):
     for engine in served.engines * 2:
         before = len(engine.calls)

@@ -34,6 +34,9 @@ ROLES: dict[str, Role] = {
     "Coordinator.Suspend": "tenant",
     "Coordinator.Resume": "tenant",
     "Coordinator.Stop": "tenant",
+    "Coordinator.ListRequests": "tenant",  # with these three the operator reaches every tenant's requests
+    "Coordinator.Explain": "tenant",
+    "Coordinator.Cancel": "tenant",
     "Coordinator.Lookup": "tenant",
     "Coordinator.Prefetch": "tenant",
     "Coordinator.Offload": "tenant",

@@ -31,6 +31,7 @@ from kvtide_service.limits import (
     MAX_PRIORITY,
     STALLED_READER_S,
 )
+from kvtide_service.tracing import TraceContext, trace_context
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,8 @@ class RequestMethods:
     async def Generate(self, request: pb.GenerateRequest, caller: Caller) -> None:
         self._runtime.check_hosted()
         call = Call(ResponseStream(), caller.tenant)
+        if self._runtime.exports_spans:
+            call.trace = _trace_of(request.trace, caller)
         self._open(call, request, _deadline_s(call, caller))
         weights = self._runtime.rules_of(call.model).weights_identity() if call.entry else ""
         del request  # it may be far larger than the prompt, which is all that is counted
@@ -92,6 +95,9 @@ class RequestMethods:
         runtime = self._runtime
         call = Call(ResponseStream(), caller.tenant, lease_id=1 + secrets.randbelow(MAX_LEASE_ID))
         call.request_id = _with_token(request.request_id)
+        runtime.calls.cancelled.check((call.tenant, call.request_id))  # a frontend that tries another engine
+        if runtime.exports_spans:
+            call.trace = _trace_of(request.trace, caller)
         within("sequences", request.sequences, 0, 1 if runtime.settings.hosts_engine else MAX_LEASE_SEQUENCES)
         within("ttl_s", request.ttl_s, 0, MAX_LEASE_S)
         within("priority", request.priority, -MAX_PRIORITY, MAX_PRIORITY)
@@ -115,7 +121,11 @@ class RequestMethods:
             session=request.session,
             ends_session=request.ends_session,
         )
-        runtime.submit(call, entry, rules.model)
+        try:
+            runtime.submit(call, entry, rules.model)
+        except KVTideError as error:
+            runtime.request_log.ended(call, error)
+            raise
         del request
         try:
             await call.stream.take()
@@ -152,12 +162,14 @@ class RequestMethods:
     async def Suspend(self, request: pb.RequestId, caller: Caller) -> pb.Empty:
         model, entry = self._find(caller.tenant, request.request_id)
         model.pause(entry.handle)
+        entry.pause_changed(time.monotonic())
         self._runtime.poll_soon()
         return pb.Empty()
 
     async def Resume(self, request: pb.RequestId, caller: Caller) -> pb.Empty:
         model, entry = self._find(caller.tenant, request.request_id)
         model.resume(entry.handle)
+        entry.pause_changed(time.monotonic())
         self._runtime.poll_soon()
         return pb.Empty()
 
@@ -200,6 +212,8 @@ class RequestMethods:
         """Find a request by its id or its lease's. Another tenant's gets the same answer as one that does not exist."""
         if (call := self._runtime.calls.by_name.get((tenant, name))) and call.entry:
             return call.model, call.entry
+        if isinstance(name, int):
+            self._runtime.calls.cancelled.check((tenant, name))
         raise error_for(StatusCode.NOT_FOUND, NO_LEASE if isinstance(name, int) else "no open request has this id")
 
     def _open(self, call: Call, message: pb.GenerateRequest, deadline_s: float = math.inf) -> None:
@@ -213,6 +227,10 @@ class RequestMethods:
         check_name("request_id", message.request_id)
         check_name("session", message.session)
         call.request_id = message.request_id or secrets.token_hex(12)
+        if message.resend:
+            runtime.calls.cancelled.check(call.name)
+        else:
+            runtime.calls.cancelled.forget(call.name)
         within("priority", message.priority, -MAX_PRIORITY, MAX_PRIORITY)
         rules = runtime.rules(message.prompt.model)
         scope = rules.scope(call.tenant, message.prompt)
@@ -265,6 +283,8 @@ class RequestMethods:
                         StatusCode.RESOURCE_EXHAUSTED, f"a stream carries at most {MAX_CALLS_PER_STREAM:,} calls"
                     )
                 calls[opening.call] = Call(stream, tenant, opening.call)
+                if self._runtime.exports_spans:
+                    calls[opening.call].trace = _trace_of(opening.request.trace)
                 self._open(calls[opening.call], opening.request)
                 if (opened := opened + 1) % OPENS_PER_TURN == 0:
                     # Other streams get a turn, and a client that does not read its answers is not read either.
@@ -279,6 +299,13 @@ class RequestMethods:
 def _with_token(request_id: str) -> str:
     check_name("request_id", request_id)
     return request_id if LEASE_TOKEN.search(request_id) else request_id + LEASE_TOKEN_PREFIX + secrets.token_hex(12)
+
+
+def _trace_of(trace: pb.TraceContext, caller: Caller | None = None) -> TraceContext:
+    """Return the span that a request names, or else the one in its call's metadata."""
+    if caller and not trace.traceparent:
+        return trace_context(dict(caller.context.invocation_metadata()))
+    return trace_context({"traceparent": trace.traceparent, "tracestate": trace.tracestate})
 
 
 def _deadline_s(call: Call, caller: Caller) -> float:

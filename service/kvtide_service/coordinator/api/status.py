@@ -10,6 +10,7 @@ from kvtide.core.coordinator.registry import AGE_OUT_S
 from kvtide.core.coordinator.served_model import ServedModel
 from kvtide.core.pages.pool import Usage
 from kvtide_proto.v1 import coordinator_pb2 as pb
+from kvtide_service import __version__
 from kvtide_service.coordinator.api.describe import versions_of
 from kvtide_service.coordinator.api.validation import short_identity
 from kvtide_service.coordinator.runtime import Runtime
@@ -32,6 +33,7 @@ def status_of(runtime: Runtime) -> pb.StatusResponse:
     up = set(runtime.watchdog.ranks_up(now_s))
     status = pb.StatusResponse(
         ready=runtime.ready,
+        version=__version__,
         policy=runtime.settings.policy,
         incarnation=runtime.incarnation,
         ranks=[_rank(runtime, rank, index in up) for index, rank in sorted(core.cluster.ranks.items())],

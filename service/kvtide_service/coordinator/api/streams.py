@@ -10,12 +10,15 @@ import numpy as np
 from grpc import StatusCode
 
 from kvtide.core.batch import LOGPROB
+from kvtide.core.coordinator.engine_runs import EngineRun
 from kvtide.core.coordinator.request_state import RequestState
 from kvtide.core.coordinator.served_model import ServedModel
 from kvtide.core.protocol.request import Request
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.errors import KVTideError, error_for
+from kvtide_service.coordinator.api.cancelled import RecentCancels
 from kvtide_service.limits import RESERVED_LOGPROB_TOKENS
+from kvtide_service.tracing import TraceContext
 
 CALL_BYTES, KEY_BYTES = 4096, 88  # what Python takes for an open call, and for each key of its prompt
 
@@ -78,6 +81,9 @@ class Call:
     sent: int = 0
     logprobs: UnsentLogprobs | None = None  # if it asks for them
     end: pb.Summary | KVTideError | None = None
+    first_token_s: float | None = None
+    run: EngineRun | None = None  # of a lease on an engine behind a connector, once it is granted
+    trace: TraceContext | None = None  # its caller's, if spans are exported
 
     @property
     def name(self) -> tuple[str, str | int]:
@@ -100,6 +106,7 @@ class OpenCalls:
     def __init__(self, limit_bytes: int) -> None:
         self.by_handle: dict[int, Call] = {}
         self.by_name: dict[tuple[str, str | int], Call] = {}
+        self.cancelled = RecentCancels()
         self.used_bytes: Counter[str] = Counter()  # by tenant
         self._limit_bytes = limit_bytes
 

@@ -3,13 +3,15 @@
 import logging
 import time
 
-from grpc import StatusCode
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
+from kvtide.core.coordinator.engine_runs import EngineRuns
 from kvtide.core.coordinator.request_state import RequestState
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.errors import KVTideError
 from kvtide_service.coordinator.api.streams import Call
+from kvtide_service.coordinator.observe.history import History
+from kvtide_service.coordinator.observe.records import USUAL_OUTCOMES, Facts, Record, final_record
 from kvtide_service.logs import WAIT_BUCKETS_S, Warnings, fields
 
 log = logging.getLogger(__name__)
@@ -19,13 +21,16 @@ DENIALS = ("unauthenticated", "permission_denied", "resource_exhausted")
 CONTROLS = ("invalidate", "prefetch", "offload", "export", "import", "retain")
 OUTCOMES = (
     *("ok", "cancelled", "deadline_exceeded", "invalid_argument", "resource_exhausted"),
-    *("unavailable", "internal", "not_found", "already_exists"),
+    *("unavailable", "internal", "not_found", "already_exists", "aborted"),
 )
 
 
 class RequestLog:
-    def __init__(self, *, every_request: bool) -> None:
+    def __init__(self, runs: EngineRuns, *, every_request: bool) -> None:
         self.registry = CollectorRegistry()
+        self.history = History(runs)
+        if every_request:
+            self.history.readers.append(_log_end)
         self._every_request = every_request
         self._warnings = Warnings(log)
 
@@ -54,7 +59,8 @@ class RequestLog:
         self._queue_wait.observe(entry.timing.queued_s)
 
     def first_token(self, call: Call) -> None:
-        self._first_token.observe(time.monotonic() - call.arrival_s)
+        call.first_token_s = time.monotonic()
+        self._first_token.observe(call.first_token_s - call.arrival_s)
 
     def prefix_broke(self, entry: RequestState, call: Call | None) -> None:
         """A request that an engine behind a connector has started has no call."""
@@ -74,27 +80,13 @@ class RequestLog:
             log.info("prefix broke", extra=facts)
 
     def ended(self, call: Call, end: pb.Summary | KVTideError) -> None:
-        code = end.code if isinstance(end, KVTideError) else StatusCode.OK
-        self._outcomes[code.name.lower()].inc()
-        usual = code in (StatusCode.OK, StatusCode.CANCELLED)
-        if usual and not self._every_request:
-            return
-        facts = {
-            "request_id": call.request_id,
-            "tenant": call.tenant,
-            "outcome": code.name.lower(),
-            "generated_tokens": len(call.tokens),
-            "elapsed_s": round(time.monotonic() - call.arrival_s, 4),
-        }
-        if isinstance(end, KVTideError):
-            facts["cause"] = str(end)
-        else:
-            cached = end.cached.device + end.cached.host + end.cached.disk
-            facts |= {"rank": end.rank, "cached_tokens": cached, "suspensions": end.suspensions}
-        if usual:
-            log.info("request ended", extra=fields(**facts))
-        else:
-            self._warnings.warn("request failed", **facts)
+        """Call it while the call still has its entry."""
+        record = final_record(call, end, time.monotonic())
+        if not record.is_lease:
+            self._outcomes[record.outcome].inc()
+        if record.outcome not in USUAL_OUTCOMES:
+            self._warnings.warn("request failed", **_logged(record.facts()))
+        self.history.add(record)
 
     def controlled(self, method: str, size_bytes: int = 0) -> None:
         self._controls[method].inc()
@@ -104,3 +96,12 @@ class RequestLog:
     def denied(self, method: str, tenant: str | None, peer: str, error: KVTideError) -> None:
         self._denials[error.code.name.lower()].inc()
         self._warnings.warn("call denied", method=method, tenant=tenant, peer=peer, cause=str(error))
+
+
+def _log_end(record: Record, facts: Facts) -> None:
+    if record.outcome in USUAL_OUTCOMES:
+        log.info("request ended", extra=fields(**_logged(facts)))
+
+
+def _logged(facts: Facts) -> Facts:
+    return {name: value for name, value in facts.items() if name != "state"}

@@ -140,6 +140,8 @@ class Completion:
             ignore_eos=options.ignore_eos,
             stop_tokens=options.stop_token_ids,
             logprobs=options.likeliest,
+            priority=request.queue_priority(self._description.engine),
+            trace=request.trace,
         )
         async with aclosing(events):
             async for event in events:

@@ -28,7 +28,6 @@ NEUTRAL: dict[str, list[object]] = {
     "min_p": [0],
     "modalities": [["text"]],
     "presence_penalty": [0],
-    "priority": [0],
     "repetition_penalty": [1],
     "response_format": [{"type": "text"}],
     "service_tier": ["auto", "default"],

@@ -12,7 +12,7 @@ from kvtide_service.gateway.errors import ApiError, as_api_error
 from kvtide_service.gateway.gateway import Gateway
 from kvtide_service.gateway.observe import Outcome
 from kvtide_service.gateway.picker import messages
-from kvtide_service.gateway.proxy import PASSED_HEADERS
+from kvtide_service.gateway.proxy import EVENT_STREAM, PASSED_HEADERS
 from kvtide_service.gateway.request import ID_PREFIXES, ApiRequest, new_request_id, read_request
 from kvtide_service.gateway.routing import Route
 
@@ -32,6 +32,7 @@ class Exchange:
         self._parts = parts
         self._send = send
         self._has_trailers = False
+        self._streams_events = False  # the engine's answer has begun, and is a stream of them
 
     async def run(self, first: envoy.ProcessingRequest) -> None:
         """`first` has the request's headers."""
@@ -50,9 +51,8 @@ class Exchange:
 
     async def _infer(self, first: envoy.ProcessingRequest, path: str, headers: dict[str, str]) -> None:
         observer, began_s = self._gateway.observer, time.monotonic()
-        outcome = Outcome(new_request_id(path))
+        outcome = observer.began(path, new_request_id(path), headers)
         own_headers = {"x-request-id": outcome.request_id}
-        observer.began()
         try:
             async with AsyncExitStack() as stack:
                 messages.check_modes(first)
@@ -60,7 +60,7 @@ class Exchange:
                 outcome.tenant = caller.description.tenant
                 await stack.enter_async_context(caller.requests.until_revoked())
                 data = await self._gateway.bodies.read(headers, self._body(first), stack)
-                request = read_request(path, headers, data, caller, outcome.request_id)
+                request = read_request(path, headers, data, caller, outcome.request_id, outcome.trace)
                 async with asyncio.timeout(request.left_s):
                     route = await self._route(request, messages.subset_of(first), stack)
                 await self._send_on(request, route)
@@ -69,7 +69,10 @@ class Exchange:
             error = as_api_error(cause, outcome.request_id)
             outcome.status = error.status
             outcome.cause = str(error)
-            await self._refuse(error, own_headers)
+            if self._streams_events:
+                await self._send(messages.last_chunk(error.last_event))
+            else:
+                await self._refuse(error, own_headers)
         finally:
             observer.ended(outcome, time.monotonic() - began_s)
 
@@ -111,7 +114,9 @@ class Exchange:
         status = 0
         async for part in self._parts:
             if part.HasField("response_headers"):
-                status = int(messages.headers_of(part.response_headers)[":status"])
+                headers = messages.headers_of(part.response_headers)
+                status = int(headers[":status"])
+                self._streams_events = headers.get("content-type", "").startswith(EVENT_STREAM)
                 self._gateway.observer.first_byte(time.monotonic() - began_s)
             ended = part.response_headers.end_of_stream or part.response_body.end_of_stream
             if ended or part.HasField("response_trailers"):  # Envoy may cancel the call as soon as it has the answer

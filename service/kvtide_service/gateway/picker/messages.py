@@ -60,6 +60,11 @@ def passed_on(part: envoy.ProcessingRequest, headers: Mapping[str, str]) -> envo
     return envoy.ProcessingResponse(response_trailers=envoy.Trailers())
 
 
+def last_chunk(data: bytes) -> envoy.ProcessingResponse:
+    """End an answer that has begun with these bytes. Envoy then closes its call of the engine."""
+    return envoy.ProcessingResponse(response_body=_streamed(envoy.HttpBody(body=data, end_of_stream=True)))
+
+
 def answer(status: int, body: object, headers: Mapping[str, str]) -> envoy.ProcessingResponse:
     """Have Envoy answer with this JSON, and call no engine."""
     mutation = _mutation({**headers, "content-type": "application/json"})

@@ -1,0 +1,131 @@
+"""`kvtide requests`, `explain` and `cancel`."""
+
+import sys
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import typer
+from google.protobuf.json_format import MessageToDict
+
+from kvtide_proto.v1 import coordinator_pb2 as pb
+from kvtide_service.client.results import Cached
+from kvtide_service.client.sync import Client
+from kvtide_service.commands.show import misses, out, plain, print_facts, print_json, table
+from kvtide_service.limits import MAX_LISTED
+from kvtide_service.settings.flags import JsonFlag
+
+SHOWN_ROWS = 50
+
+RequestId = Annotated[str, typer.Argument(metavar="ID", help="As `kvtide requests` or the response has it.")]
+TenantFlag = Annotated[str, typer.Option(help="Only this tenant's.")]
+
+
+def requests(
+    client: Client,
+    tenant: TenantFlag = "",
+    model: Annotated[str, typer.Option(help="Only those for this served name.")] = "",
+    state: Annotated[str, typer.Option(help="Only waiting, running, suspended, paused or leased ones.")] = "",
+    older_than: Annotated[float, typer.Option(min=0, help="Only those that came this many seconds ago.")] = 0,
+    limit: Annotated[
+        int | None, typer.Option(min=1, max=MAX_LISTED, help=f"By default {SHOWN_ROWS}, and all for --json.")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """List a running service's open requests and leases, the oldest first."""
+    limit = limit or (MAX_LISTED if as_json else SHOWN_ROWS)
+    answer = client.list_requests(tenant=tenant, model=model, state=state, min_age_s=older_than, limit=limit)
+    if as_json:
+        print_json([_plain_data(record) for record in answer.requests])
+    elif answer.requests:
+        headers = "request", "tenant", "model", "state", "rank", "age", "prompt", "cached", "generated"
+        grid = table(headers, map(_row, answer.requests), (0, 1, 2, 3))
+        # An id that is broken over two lines cannot be copied.
+        grid.width = out.measure(grid, options=out.options.update_width(sys.maxsize)).maximum
+        out.print(grid, crop=False)
+    else:
+        out.print("no open requests")
+    _note_the_rest(answer, "Raise --limit, or filter them.")
+    if answer.without_lease:
+        _note(f"{answer.without_lease:,} more reached the engines without a lease, and cannot be listed or cancelled.")
+
+
+def explain(client: Client, request_id: RequestId, tenant: TenantFlag = "", as_json: JsonFlag = False) -> None:
+    """Show where a request's time went, and what it found in the cache. It may be open, or have ended lately."""
+    answer = client.explain(request_id, tenant=tenant)
+    if as_json:
+        print_json([_plain_data(record) for record in answer.requests])
+    else:
+        for number, record in enumerate(answer.requests):
+            if number:
+                out.print()
+            out.print(plain(record.request_id), soft_wrap=True)
+            print_facts({name: text for name, text in _explanation(record).items() if text})
+    _note_the_rest(answer, "To see another, give its whole id and its tenant.")
+
+
+def cancel(
+    client: Client,
+    request_id: RequestId,
+    every: Annotated[bool, typer.Option("--all", help="ID is a tenant's name: end all its requests.")] = False,
+    tenant: Annotated[str, typer.Option(help="Whose it is, if several tenants have this id.")] = "",
+    reason: Annotated[str, typer.Option(help="Its client is told this.")] = "",
+) -> None:
+    """End an open request or lease, or all of a tenant's."""
+    if every and tenant:
+        raise typer.BadParameter("with --all, ID names the tenant.", param_hint="--tenant")
+    if every:
+        answer = client.cancel_all(request_id, reason=reason)
+    else:
+        answer = client.cancel(request_id, tenant=tenant, reason=reason)
+    out.print(f"{answer.cancelled:,} cancelled")
+    if answer.engine_leases:
+        out.print(f"{answer.engine_leases:,} on engines: each stops when its gateway next renews the lease")
+
+
+def _row(record: pb.RequestRecord) -> tuple[object, ...]:
+    rank = record.rank if record.HasField("rank") else ""
+    tokens = record.prompt_tokens, record.cached_tokens, record.generated_tokens
+    return record.request_id, record.tenant, record.model, _state(record), rank, f"{record.elapsed_s:.1f} s", *tokens
+
+
+def _state(record: pb.RequestRecord) -> str:
+    detail = record.outcome or record.waits_for
+    return f"{record.state} ({detail})" if detail and detail != record.state else record.state
+
+
+def _explanation(record: pb.RequestRecord) -> Mapping[str, str]:
+    waits = sorted(record.waits_s.items(), key=lambda wait: -wait[1])
+    hits = ", ".join(f"{record.hit_tokens[tier]:,} from the {tier}" for tier in Cached._fields)
+    parted = record.prefix_break
+    return {
+        "tenant": record.tenant,
+        "model": record.model,
+        "session": record.session,
+        "state": f"{record.kind}, {_state(record)}, after {record.elapsed_s:.3f} s",
+        "because": record.cause or record.explanation,
+        "rank": str(record.rank) if record.HasField("rank") else "",
+        "prompt": f"{record.prompt_tokens:,} tokens" if record.prompt_tokens else "",
+        "waited": ", ".join(f"{waited_s:.3f} s for {cause}" for cause, waited_s in waits),
+        "started": f"after {record.started_s:.3f} s" if record.HasField("started_s") else "",
+        "hit": f"tokens: {hits}" if record.HasField("started_s") else "",
+        "missed": misses(record.missed_tokens) if record.missed_tokens else "",
+        "prefix break": f"at token {parted.token:,}, which cost {parted.lost_tokens:,}" if parted.lost_tokens else "",
+        "first token": f"after {record.first_token_s:.3f} s" if record.HasField("first_token_s") else "",
+        "generated": f"{record.generated_tokens:,} of at most {record.max_new_tokens:,}"
+        if record.max_new_tokens
+        else "",
+        "suspensions": f"{record.suspensions:,}" if record.suspensions else "",
+    }
+
+
+def _plain_data(record: pb.RequestRecord) -> dict[str, Any]:
+    return MessageToDict(record, always_print_fields_with_no_presence=True, preserving_proto_field_name=True)
+
+
+def _note_the_rest(answer: pb.RequestList, advice: str) -> None:
+    if answer.total > len(answer.requests):
+        _note(f"these are {len(answer.requests):,} of {answer.total:,}. {advice}")
+
+
+def _note(text: str) -> None:
+    print(text, file=sys.stderr)

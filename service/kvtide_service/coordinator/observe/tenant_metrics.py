@@ -1,0 +1,74 @@
+"""The metrics of `--tenant-metrics`. A request or a lease counts in them when it ends."""
+
+from collections import Counter as Tally
+from collections.abc import Iterator
+
+from prometheus_client import Counter, Histogram
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from kvtide.core.coordinator.hit_stats import TIERS
+from kvtide_service.coordinator.observe.records import LEASE_OUTCOMES, OPEN_STATES, Facts, Record, state_of
+from kvtide_service.coordinator.observe.request_log import OUTCOMES
+from kvtide_service.coordinator.runtime import Runtime
+from kvtide_service.logs import WAIT_BUCKETS_S
+
+
+class TenantMetrics(Collector):
+    """A tenant's name comes from the tokens file, so no client can add a series."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._tenants: set[str] = set()  # whose series exist
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(f"kvtide_tenant_{name}", text, ["tenant", *labels], registry=None)
+
+        def waits(name: str, text: str) -> Histogram:
+            return Histogram(f"kvtide_tenant_{name}_seconds", text, ["tenant"], buckets=WAIT_BUCKETS_S, registry=None)
+
+        self._requests = counter("requests", "Requests and leases that have ended or were refused.", "outcome")
+        self._hit = counter("hit_tokens", "Prompt tokens that a tier had.", "tier")
+        self._prompt = counter("prompt_tokens", "Prompt tokens of those that had started.")
+        self._generated = counter("generated_tokens", "Tokens generated.")
+        self._queue_wait = waits("queue_wait", "From a request's arrival to its first start.")
+        self._first_token = waits("time_to_first_token", "From a request's arrival to its first token.")
+        self._by_tenant_alone = self._prompt, self._generated, self._queue_wait, self._first_token
+
+    def count(self, record: Record, facts: Facts) -> None:
+        tenant = record.tenant
+        self._requests.labels(tenant, record.outcome).inc()
+        if record.is_lease and not (record.run and record.run.started_s is not None):
+            return  # nothing has run in it, or a request that counts for itself
+        if "started_s" in facts:
+            self._queue_wait.labels(tenant).observe(facts["started_s"])
+            self._prompt.labels(tenant).inc(facts["prompt_tokens"])
+            self._generated.labels(tenant).inc(facts["generated_tokens"])
+            for tier, tokens in facts["hit_tokens"].items():
+                self._hit.labels(tenant, tier).inc(tokens)
+        if "first_token_s" in facts:
+            self._first_token.labels(tenant).observe(facts["first_token_s"])
+
+    def collect(self) -> Iterator[Metric]:
+        tenants = self._runtime.core.shares
+        for tenant in tenants.keys() - self._tenants:
+            self._add_series(tenant)
+        for family in self._requests, self._hit, *self._by_tenant_alone:
+            yield from family.collect()
+        calls = self._runtime.calls.by_handle.values()
+        counts = Tally((call.tenant, state_of(call.entry)) for call in calls if call.entry)
+        gauge = GaugeMetricFamily("kvtide_tenant_open_requests", "Requests and leases.", labels=["tenant", "state"])
+        for tenant in tenants:
+            for state in OPEN_STATES:
+                gauge.add_metric([tenant, state], counts[tenant, state])
+        yield gauge
+
+    def _add_series(self, tenant: str) -> None:
+        """Each series exists from the start, or its first increase would be lost to a rate."""
+        self._tenants.add(tenant)
+        for outcome in (*OUTCOMES, *LEASE_OUTCOMES.values()):
+            self._requests.labels(tenant, outcome)
+        for tier in TIERS:
+            self._hit.labels(tenant, tier)
+        for family in self._by_tenant_alone:
+            family.labels(tenant)
