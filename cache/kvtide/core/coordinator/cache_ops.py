@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,24 +42,46 @@ class CacheOps:
         self.retention = Retention(self._entries)
         self.prefix_breaks = PrefixBreaks(self._shares)
         self.tasks: dict[int, CacheTask] = {}
+        self.record_first: Callable[[CacheTask, int, int], None] | None = None  # set by a store's epochs
         self._behind: set[Target] = set()  # ranks that were not sent some change of priority
         self._open: Counter[tuple[str, Target]] = Counter()  # by tenant and target
 
     def invalidate(self, scope: Scope, mask: int, now_s: float) -> CacheTask:
-        """From now on no request can hit what the scopes under this mask have stored. The task only frees the room."""
-        label = self._epochs.label(scope)
+        """From now on no request can hit what the scopes under this mask have stored. The task only frees the room.
+
+        With a store, that holds from when the task no longer waits for the store.
+        """
+        label, task = self._epochs.label(scope), CacheTask(scope.tenant)
+        if self.record_first:
+            self.record_first(task, label, mask)
+            return task
         self._epochs.begin(label, mask, now_s)
-        purge = Purge(next(self._handles), mask, label & mask)
         for entry in self._entries():
-            if purge.covers(entry.request.label):
+            if entry.request.label & mask == label & mask:
                 entry.invalidated()
+        key_state = self._key_states.next()
+        for node in self._key_states.holders:
+            if self._open[scope.tenant, node.name] < MAX_CACHE_OPS:
+                self._outbox.send(node.name, key_state)
+        return self.purge(task, label, mask)
+
+    @contextmanager
+    def rekeying(self) -> Iterator[None]:
+        """Change the epochs within this. The open requests whose keys change are told, and so are the host tiers."""
+        serials = {label: self._epochs.serial(label) for label in {entry.request.label for entry in self._entries()}}
+        yield
+        changed = {label for label, serial in serials.items() if self._epochs.serial(label) != serial}
+        for entry in self._entries():
+            if entry.request.label in changed:
+                entry.invalidated()
+        self.send_key_state()
+
+    def purge(self, task: CacheTask, label: int, mask: int) -> CacheTask:
+        """Have the tiers free what an invalidation has put out of reach."""
+        purge = Purge(next(self._handles), mask, label & mask)
         self.retention.purge(purge)
         self.prefix_breaks.purge(purge)
-        nodes, key_state = [node.name for node in self._key_states.holders], self._key_states.next()
-        for node in nodes:
-            if self._open[scope.tenant, node] < MAX_CACHE_OPS:
-                self._outbox.send(node, key_state)
-        return self._send(scope.tenant, purge, [*self._ranks, *nodes])
+        return self._send(task.tenant, purge, [*self._ranks, *(node.name for node in self._key_states.holders)], task)
 
     def prefetch(self, scope: Scope, keys: list[Key], rank: RankView) -> CacheTask:
         prefetch = Prefetch(next(self._handles), keys, self._epochs.label(scope))
@@ -114,8 +137,10 @@ class CacheOps:
             if not self._open[EVERYONE, index]:
                 self.send_eviction_config(index)
 
-    def _send(self, tenant: str, cache_op: Operation, targets: Iterable[Target]) -> CacheTask:
-        task = CacheTask(tenant)
+    def _send(
+        self, tenant: str, cache_op: Operation, targets: Iterable[Target], task: CacheTask | None = None
+    ) -> CacheTask:
+        task = task or CacheTask(tenant)
         for target in targets:
             if self._open[tenant, target] >= MAX_CACHE_OPS:
                 task.skipped.add(target)

@@ -143,6 +143,7 @@ class Cluster:
         self.nodes: dict[str, NodeView] = {}
         self.ranks: dict[int, RankView] = {}
         self.directory = PrefixDirectory()
+        self.store_tier: Tiers = 0  # it has no owner
         self._owners: dict[Tiers, RankView | NodeView] = {}
 
     def node(self, name: str) -> NodeView:
@@ -174,6 +175,11 @@ class Cluster:
             owner.host_tier = self._replace_tier(owner.host_tier, owner)
             owner.disk_tier = self._replace_tier(owner.disk_tier, owner)
 
+    def forget_store_keys(self) -> None:
+        if self.store_tier:
+            self.directory.remove_tier(self.store_tier)
+        self.store_tier = self.directory.add_tier()
+
     def owners(self, tiers: Tiers, start: int = 0) -> Iterator[tuple[Tiers, RankView | NodeView]]:
         return ((tier, self._owners[tier]) for tier in each_tier(tiers, start) if tier in self._owners)
 
@@ -202,8 +208,9 @@ class Cluster:
         for rank in ranks:
             device = rank.state.device
             occupied_bytes += device.held + device.in_flight + spare_bytes(device.total, rank.state.grant_bytes)
-        # Keys that only a disk has hide some copies, so this errs on the low side.
+        # Keys that only a disk or the store has hide some copies, so this errs on the low side.
         disk_keys = sum(self.directory.sizes[node.disk_tier] for node in self.nodes.values())
+        disk_keys += self.directory.sizes.get(self.store_tier, 0)
         copies = max(0, sum(self.directory.sizes.values()) - disk_keys - self.directory.distinct_keys)
         return occupied_bytes // layout.cached_block_bytes + copies // _keys_per_block(layout)
 

@@ -4,25 +4,26 @@ from kvtide.core.coordinator.cluster import NodeView
 from kvtide.core.pages.keys import Key
 from kvtide.core.protocol.epochs import Epochs, cache_salt
 from kvtide.core.protocol.host import NO_KEY_STATE, KeyState
-
-MAX_MODEL_KEYS = 256  # the oldest is dropped. An engine that still has those weights claims its key again
+from kvtide.core.protocol.store import MAX_MODEL_KEYS, STORE, SharedKeys, with_model_keys
 
 
 class KeyStates:
     """Every host tier keeps the latest KeyState, on its disk if it has one. An Invalidate succeeds once all have it.
 
     So a new coordinator has heard of every invalidation if every holder that the newest KeyState names is present.
-    If one is missing it begins a new epoch, and the cache is cold.
+    If one is missing it begins a new epoch, and the cache is cold. A store counts as a holder that is always missing,
+    since only the store itself knows what other services have invalidated.
     """
 
     def __init__(self, epochs: Epochs, nodes: dict[str, NodeView], incarnation: int, secret: bytes) -> None:
         self.begun = False
+        self.uses_store = False
         self.secret = secret  # signs the leases' salts. Only a service whose engines have connectors has one
         self._secret_is_new = True  # no rank has been sent a salt that is signed with it
         self._epochs = epochs
         self._nodes = nodes
         self._version = incarnation
-        self._model_keys: dict[Key, Key] = {}  # by the digest of loaded weights
+        self.model_keys: dict[Key, Key] = {}  # by the digest of loaded weights
 
     @property
     def holders(self) -> list[NodeView]:
@@ -34,7 +35,7 @@ class KeyStates:
         newest = max(key_states, key=lambda key_state: key_state.version, default=NO_KEY_STATE)
         self.begun = True
         self._version = max(self._version, newest.version)
-        self._model_keys = dict(newest.model_keys)
+        self.model_keys = dict(newest.model_keys)
         self.adopt_secret(newest.secret)
         if warm := bool(newest.version) and {*newest.holders} <= {node.holder for node in self.holders}:
             self._epochs.restore(newest)
@@ -47,6 +48,14 @@ class KeyStates:
             self._secret_is_new = False
         return adopted
 
+    def follow(self, shared: SharedKeys) -> None:
+        """Take a store's secret and model keys."""
+        self.uses_store = True
+        self.model_keys = with_model_keys(shared.model_keys, self.model_keys)
+        if self.secret and shared.secret:
+            self.secret = shared.secret
+            self._secret_is_new = False
+
     def cache_salt(self, tenant: str, salt: str) -> str:
         """A salt that is signed before any rank has come back can reach no engine, so the secret may still change."""
         if self._secret_is_new and any(node.ranks for node in self._nodes.values()):
@@ -55,15 +64,15 @@ class KeyStates:
 
     def claim(self, weights: Key, model_key: Key) -> bool:
         """The first key that is claimed for some weights is the one that all engines use. Returns whether it is new."""
-        if weights in self._model_keys:
+        if weights in self.model_keys:
             return False
-        self._model_keys[weights] = model_key
-        if len(self._model_keys) > MAX_MODEL_KEYS:
-            del self._model_keys[next(iter(self._model_keys))]
+        self.model_keys[weights] = model_key
+        if len(self.model_keys) > MAX_MODEL_KEYS:
+            del self.model_keys[next(iter(self.model_keys))]
         return True
 
     def next(self) -> KeyState:
         self._version += 1
-        holders = tuple(node.holder for node in self.holders)
-        model_keys = tuple(self._model_keys.items())
+        holders = tuple(node.holder for node in self.holders) + ((STORE,) if self.uses_store else ())
+        model_keys = tuple(self.model_keys.items())
         return KeyState(self._version, holders, self._epochs.tenants, self._epochs.table(), self.secret, model_keys)

@@ -61,16 +61,19 @@ class Hit:
     prefix_break: PrefixBreak | None = None
     seen_tokens: int = 0  # that an earlier prompt had, and that could have been hit
     missed: dict[str, int] | None = None  # its `misses`, once it has been prefilled
+    store_tokens: int = 0
+    in_store_tokens: int = 0  # that the store had, if that is more than was hit
 
     @property
     def tokens(self) -> int:
-        return self.device_tokens + self.host_tokens + self.disk_tokens
+        return self.device_tokens + self.host_tokens + self.disk_tokens + self.store_tokens
 
     def misses(self, prompt_tokens: int) -> dict[str, int]:
         """Return the prompt's tokens that were not hit, by reason. Each counts once, under the first that fits."""
         lost = self.prefix_break.lost if self.prefix_break else range(0)
         missed, counted = {}, self.tokens
         for reason, end in (
+            ("store", self.in_store_tokens),
             ("load_failed", self.failed_tokens),
             ("elsewhere", self.best_tokens),
             (
@@ -374,11 +377,18 @@ class RequestState:
     def staged(self, staged: Staged) -> None:
         self.hit.staged += (staged,)
 
+    def found_in_store(self, loaded_tokens: int, in_store_tokens: int) -> None:
+        """What was loaded from the store reaches a rank as a host hit, and is counted as the store's."""
+        hit = self.hit
+        hit.store_tokens = min(hit.host_tokens, loaded_tokens)
+        hit.host_tokens -= hit.store_tokens
+        hit.in_store_tokens = in_store_tokens
+
     def _found(self, event: Accepted, node: str) -> None:
         """What was staged from the disk reaches a rank as a host hit, and is counted as the disk's."""
         hit = self.hit
         hit.device_tokens = event.device_tokens
-        hit.disk_tokens = 0
+        hit.disk_tokens = hit.store_tokens = 0
         if staged := hit.staged_at(node):
             from_disk = min(event.device_tokens + event.host_tokens, staged.with_disk_tokens) - staged.memory_tokens
             hit.disk_tokens = max(0, min(event.host_tokens, from_disk))

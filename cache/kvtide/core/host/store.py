@@ -13,7 +13,7 @@ from kvtide.core.host.store_writer import StoreWriter
 from kvtide.core.host.tasks import Job, Tasks, until
 from kvtide.core.pages.keys import Key
 from kvtide.core.pages.pool import Change
-from kvtide.core.protocol.epochs import BY_MODEL
+from kvtide.core.protocol.epochs import EVERYTHING
 from kvtide.core.protocol.host import NO_KEY_STATE, KeyState
 from kvtide.core.protocol.store import SERIAL_STEP, StoreLease, StoreState
 
@@ -192,5 +192,5 @@ class StoreManager:
 def _with_private_epoch(key_state: KeyState, now_ns: int) -> KeyState:
     """Return a KeyState whose roots are all new. Its version is negative, which no coordinator's is."""
     rows = key_state.epochs.reshape(-1, 3).copy()
-    rows[rows[:, 0] == BY_MODEL, 2] = max(now_ns, int(np.max(rows[:, 2])) + SERIAL_STEP // 2)
+    rows[rows[:, 0] == EVERYTHING, 2] = max(now_ns, int(np.max(rows[:, 2])) + SERIAL_STEP // 2)
     return key_state._replace(version=-key_state.version, epochs=rows.ravel())

@@ -3,7 +3,7 @@
 import hmac
 import math
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import count
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from kvtide.core.pages.arrays import Ints
 from kvtide.core.pages.keys import Key, digest, root_key
 from kvtide.core.pages.labels import ADAPTER, DEAD, MODEL, SALT, TENANT, TENANT_SHIFT, label_of, tenant_number
 from kvtide.core.protocol.host import KeyState
+from kvtide.core.protocol.store import Place
 
 BY_SALT, BY_ADAPTER, BY_MODEL, EVERYTHING = TENANT | SALT, TENANT | ADAPTER, MODEL, 0
 MASKS = BY_SALT, BY_ADAPTER, TENANT, BY_MODEL, EVERYTHING
@@ -106,7 +107,10 @@ class Epochs:
         return label_of(self._numbers[scope.tenant], scope.salt, scope.adapter, scope.served_name)
 
     def root(self, scope: Scope) -> Key:
-        return self._root(scope, max(self._of(self.label(scope))).serial)
+        return self._root(scope, self.serial(self.label(scope)))
+
+    def serial(self, label: int) -> int:
+        return max(self._of(label)).serial
 
     def begin(self, label: int, mask: int, now_s: float) -> None:
         """Give new keys to every scope whose label agrees with this one under the mask."""
@@ -121,9 +125,39 @@ class Epochs:
             return None
         return self._root(scope, max([current.previous, *(epoch.serial for epoch in others)]))
 
+    # The same epochs as a store has them, with tenants' names in place of their numbers.
+
+    def place_of(self, label: int, mask: int) -> Place:
+        return self.tenants[tenant_number(label)] if mask & TENANT else "", mask, label & mask & ~TENANT
+
+    def has_tenant_of(self, place: Place) -> bool:
+        return not place[1] & TENANT or place[0] in self._key_numbers
+
+    def label_at(self, place: Place) -> tuple[int, int]:
+        """Return the label and the mask of a place whose tenant it has."""
+        tenant, mask, bits = place
+        return bits | (self._key_numbers[tenant] << TENANT_SHIFT if mask & TENANT else 0), mask
+
+    def by_place(self) -> dict[Place, int]:
+        return {self.place_of(bits, mask): one.serial for (mask, bits), one in self._epochs.items() if mask != DEAD}
+
+    def follow(self, serials: Mapping[Place, int], now_s: float) -> None:
+        """Replace the epochs with a store's. Those that it begins itself from now on are later than all of them."""
+        self._serials = count(max(next(self._serials), max(serials.values()) + 1))
+        earlier, self._epochs = self._epochs, {}
+        self._table = array("q")
+        for place in filter(self.has_tenant_of, serials):
+            bits, mask = self.label_at(place)
+            epoch = earlier.get((mask, bits), Epoch())
+            if epoch.serial != serials[place]:
+                epoch = Epoch(serials[place], epoch.serial, now_s)
+                self._latest_s = now_s
+            self._epochs[mask, bits] = epoch._replace(row=len(self._table))
+            self._table.extend((mask, bits, epoch.serial))
+
     def _number(self, names: list[str]) -> None:
         self.tenants = tuple(names)
-        numbers = {name: number for number, name in enumerate(names)}
+        numbers = self._key_numbers = {name: number for number, name in enumerate(names)}
         self._numbers = {tenant: numbers[name] for tenant, name in self._names.items()}
         self._by_number = {number: tenant for tenant, number in self._numbers.items()}
 
