@@ -328,7 +328,7 @@ def test_lookup_follows_the_engine_and_invalidate_reaches_its_own_cache(served, 
     assert [engine.run(tokens, cache_salt=salt) for salt in "ab"] == [0, 10 * BLOCK]
     until(lambda: kv.status().cache.missed_tokens["invalidated"] == before + 10 * BLOCK)
     assert engine.scheduler.reset_prefix_cache()
-    until(lambda: kv.lookup(tokens, salt="b")[0].cached == (0, 10 * BLOCK, 0))
+    until(lambda: kv.lookup(tokens, salt="b")[0].cached == (0, 10 * BLOCK, 0, 0))
 
 
 def test_hits_are_counted_by_tier(served, start):

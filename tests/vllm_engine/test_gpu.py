@@ -47,7 +47,7 @@ def test_a_service_measures_its_pool_and_loads_a_prefix_from_the_host_tier(tmp_p
         kv = served.client
         kv.generate(prompt, 1)
         kv.offload(prompt)
-        until(lambda: (hits := kv.lookup(prompt)) and hits[0].cached == (0, 192, 0))
+        until(lambda: (hits := kv.lookup(prompt)) and hits[0].cached == (0, 192, 0, 0))
         result = kv.generate(prompt, NEW, ignore_eos=True, logprobs=0)
         assert result.cached.host == 192 and kv.status().ranks[0].device.total > 1 << 30
     assert error(Plain(model, DEVICE, dtype="bfloat16"), prompt, result.tokens, result.logprobs) < 0.25

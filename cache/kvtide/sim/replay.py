@@ -14,6 +14,7 @@ from kvtide.core.coordinator.request_state import RequestState
 from kvtide.core.pages.keys import root_key
 from kvtide.core.protocol.rank import Output
 from kvtide.core.protocol.request import new_request
+from kvtide.core.protocol.store import STORE
 from kvtide.sim.cluster import Cluster
 from kvtide.sim.ranks import SimRank
 from kvtide.sim.traces import TraceRequest
@@ -272,8 +273,8 @@ class Replay:
             host_peak_bytes=self._host_peak,
             host_peak_held_bytes=self._host_peak_held,
             hit_rate=sum(totals[tier] for tier in TIERS) / max(1, totals["prompt"]),
-            cached_tokens={tier: totals[tier] for tier in TIERS},
-            missed_tokens={reason: hit_stats.tokens[reason] for reason in MISSES},
+            cached_tokens={tier: totals[tier] for tier in TIERS if tier != STORE},
+            missed_tokens={reason: hit_stats.tokens[reason] for reason in MISSES if reason != STORE},
             estimated_hit_rates=hit_stats.estimates(),
             seconds=max(0.0, seconds),
             tokens_per_s=totals["output"] / seconds if seconds > 0 else 0.0,

@@ -112,14 +112,16 @@ class GenerateEvent(_message.Message):
     def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., summary: _Optional[_Union[Summary, _Mapping]] = ..., weights: _Optional[str] = ..., logprobs: _Optional[_Union[Logprobs, _Mapping]] = ...) -> None: ...
 
 class CachedTokens(_message.Message):
-    __slots__ = ("device", "host", "disk")
+    __slots__ = ("device", "host", "disk", "store")
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
     DISK_FIELD_NUMBER: _ClassVar[int]
+    STORE_FIELD_NUMBER: _ClassVar[int]
     device: int
     host: int
     disk: int
-    def __init__(self, device: _Optional[int] = ..., host: _Optional[int] = ..., disk: _Optional[int] = ...) -> None: ...
+    store: int
+    def __init__(self, device: _Optional[int] = ..., host: _Optional[int] = ..., disk: _Optional[int] = ..., store: _Optional[int] = ...) -> None: ...
 
 class PrefixBreak(_message.Message):
     __slots__ = ("token", "lost_tokens", "exact")
@@ -522,7 +524,7 @@ class ImportResponse(_message.Message):
     def __init__(self, tokens: _Optional[int] = ..., size_bytes: _Optional[int] = ...) -> None: ...
 
 class KVEvent(_message.Message):
-    __slots__ = ("type", "block_hashes", "parent_block_hash", "token_ids", "block_size", "medium", "lora_name", "salt", "group_idx", "kv_cache_spec_kind", "kv_cache_spec_sliding_window")
+    __slots__ = ("type", "block_hashes", "parent_block_hash", "token_ids", "block_size", "medium", "lora_name", "salt", "group_idx", "kv_cache_spec_kind", "kv_cache_spec_sliding_window", "locality")
     TYPE_FIELD_NUMBER: _ClassVar[int]
     BLOCK_HASHES_FIELD_NUMBER: _ClassVar[int]
     PARENT_BLOCK_HASH_FIELD_NUMBER: _ClassVar[int]
@@ -534,6 +536,7 @@ class KVEvent(_message.Message):
     GROUP_IDX_FIELD_NUMBER: _ClassVar[int]
     KV_CACHE_SPEC_KIND_FIELD_NUMBER: _ClassVar[int]
     KV_CACHE_SPEC_SLIDING_WINDOW_FIELD_NUMBER: _ClassVar[int]
+    LOCALITY_FIELD_NUMBER: _ClassVar[int]
     type: str
     block_hashes: _containers.RepeatedScalarFieldContainer[int]
     parent_block_hash: int
@@ -545,7 +548,8 @@ class KVEvent(_message.Message):
     group_idx: int
     kv_cache_spec_kind: str
     kv_cache_spec_sliding_window: int
-    def __init__(self, type: _Optional[str] = ..., block_hashes: _Optional[_Iterable[int]] = ..., parent_block_hash: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., block_size: _Optional[int] = ..., medium: _Optional[str] = ..., lora_name: _Optional[str] = ..., salt: _Optional[str] = ..., group_idx: _Optional[int] = ..., kv_cache_spec_kind: _Optional[str] = ..., kv_cache_spec_sliding_window: _Optional[int] = ...) -> None: ...
+    locality: str
+    def __init__(self, type: _Optional[str] = ..., block_hashes: _Optional[_Iterable[int]] = ..., parent_block_hash: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., block_size: _Optional[int] = ..., medium: _Optional[str] = ..., lora_name: _Optional[str] = ..., salt: _Optional[str] = ..., group_idx: _Optional[int] = ..., kv_cache_spec_kind: _Optional[str] = ..., kv_cache_spec_sliding_window: _Optional[int] = ..., locality: _Optional[str] = ...) -> None: ...
 
 class KVEventBatch(_message.Message):
     __slots__ = ("rank", "sequence", "events", "model")
@@ -845,8 +849,22 @@ class ModelStatus(_message.Message):
     ages_out_in_s: float
     def __init__(self, name: _Optional[str] = ..., versions: _Optional[_Iterable[_Union[Version, _Mapping]]] = ..., ranks: _Optional[int] = ..., waiting: _Optional[int] = ..., host_bytes: _Optional[int] = ..., cache: _Optional[_Union[CacheStatus, _Mapping]] = ..., ages_out_in_s: _Optional[float] = ...) -> None: ...
 
+class StoreStatus(_message.Message):
+    __slots__ = ("url", "pages", "size_bytes", "unwritten_pages", "shares_epochs")
+    URL_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    UNWRITTEN_PAGES_FIELD_NUMBER: _ClassVar[int]
+    SHARES_EPOCHS_FIELD_NUMBER: _ClassVar[int]
+    url: str
+    pages: int
+    size_bytes: int
+    unwritten_pages: int
+    shares_epochs: bool
+    def __init__(self, url: _Optional[str] = ..., pages: _Optional[int] = ..., size_bytes: _Optional[int] = ..., unwritten_pages: _Optional[int] = ..., shares_epochs: bool = ...) -> None: ...
+
 class StatusResponse(_message.Message):
-    __slots__ = ("ready", "model", "policy", "block_size", "bytes_per_token", "incarnation", "ranks", "nodes", "waiting", "stalled_s", "counters", "cache", "drained_nodes", "faults", "models", "version")
+    __slots__ = ("ready", "model", "policy", "block_size", "bytes_per_token", "incarnation", "ranks", "nodes", "waiting", "stalled_s", "counters", "cache", "drained_nodes", "faults", "models", "store", "version")
     class CountersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -869,6 +887,7 @@ class StatusResponse(_message.Message):
     DRAINED_NODES_FIELD_NUMBER: _ClassVar[int]
     FAULTS_FIELD_NUMBER: _ClassVar[int]
     MODELS_FIELD_NUMBER: _ClassVar[int]
+    STORE_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     ready: bool
     model: str
@@ -885,5 +904,6 @@ class StatusResponse(_message.Message):
     drained_nodes: _containers.RepeatedScalarFieldContainer[str]
     faults: _containers.RepeatedCompositeFieldContainer[Fault]
     models: _containers.RepeatedCompositeFieldContainer[ModelStatus]
+    store: StoreStatus
     version: str
-    def __init__(self, ready: bool = ..., model: _Optional[str] = ..., policy: _Optional[str] = ..., block_size: _Optional[int] = ..., bytes_per_token: _Optional[int] = ..., incarnation: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., waiting: _Optional[_Iterable[_Union[Waiting, _Mapping]]] = ..., stalled_s: _Optional[float] = ..., counters: _Optional[_Mapping[str, int]] = ..., cache: _Optional[_Union[CacheStatus, _Mapping]] = ..., drained_nodes: _Optional[_Iterable[str]] = ..., faults: _Optional[_Iterable[_Union[Fault, _Mapping]]] = ..., models: _Optional[_Iterable[_Union[ModelStatus, _Mapping]]] = ..., version: _Optional[str] = ...) -> None: ...
+    def __init__(self, ready: bool = ..., model: _Optional[str] = ..., policy: _Optional[str] = ..., block_size: _Optional[int] = ..., bytes_per_token: _Optional[int] = ..., incarnation: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ..., nodes: _Optional[_Iterable[_Union[NodeStatus, _Mapping]]] = ..., waiting: _Optional[_Iterable[_Union[Waiting, _Mapping]]] = ..., stalled_s: _Optional[float] = ..., counters: _Optional[_Mapping[str, int]] = ..., cache: _Optional[_Union[CacheStatus, _Mapping]] = ..., drained_nodes: _Optional[_Iterable[str]] = ..., faults: _Optional[_Iterable[_Union[Fault, _Mapping]]] = ..., models: _Optional[_Iterable[_Union[ModelStatus, _Mapping]]] = ..., store: _Optional[_Union[StoreStatus, _Mapping]] = ..., version: _Optional[str] = ...) -> None: ...

@@ -13,14 +13,15 @@ class Cached(NamedTuple):
     device: int = 0
     host: int = 0
     disk: int = 0
+    store: int = 0
 
     @property
     def total(self) -> int:
-        return self.device + self.host + self.disk
+        return self.device + self.host + self.disk + self.store
 
     @classmethod
     def of(cls, cached: pb.CachedTokens) -> Self:
-        return cls(cached.device, cached.host, cached.disk)
+        return cls(cached.device, cached.host, cached.disk, cached.store)
 
 
 class PrefixBreak(NamedTuple):

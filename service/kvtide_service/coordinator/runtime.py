@@ -416,7 +416,8 @@ class Runtime:
 
 
 def cached_of(entry: RequestState) -> pb.CachedTokens:
-    return pb.CachedTokens(device=entry.hit.device_tokens, host=entry.hit.host_tokens, disk=entry.hit.disk_tokens)
+    hit = entry.hit
+    return pb.CachedTokens(device=hit.device_tokens, host=hit.host_tokens, disk=hit.disk_tokens, store=hit.store_tokens)
 
 
 def prefix_break_of(entry: RequestState) -> pb.PrefixBreak | None:

@@ -17,6 +17,7 @@ class EngineRun:
     prompt_tokens: int = 0
     device_tokens: int = 0
     host_tokens: int = 0
+    store_tokens: int = 0
     missed: dict[str, int] | None = None
     finished: int = 0  # of its sequences
     generated: int = 0  # by those
@@ -45,6 +46,7 @@ class EngineRuns:
             run.prompt_tokens = len(entry.request.tokens)
             run.device_tokens = entry.hit.device_tokens
             run.host_tokens = entry.hit.host_tokens
+            run.store_tokens = entry.hit.store_tokens
             run.missed = entry.hit.missed
             self._prefilling[run] = rank
 

@@ -8,8 +8,8 @@ from kvtide.core.coordinator.request_state import RequestState
 from kvtide.core.policy.eviction import EvictionPolicy
 from kvtide.core.protocol.epochs import Epochs
 
-TIERS = ("device", "host", "disk")
-MISSES = ("never_seen", "prefix_break", "evicted", "invalidated", "load_failed", "elsewhere")
+TIERS = ("device", "host", "disk", "store")
+MISSES = ("never_seen", "prefix_break", "evicted", "invalidated", "load_failed", "elsewhere", "store")
 
 
 class HitStats:
@@ -53,6 +53,7 @@ class HitStats:
         tokens["device"] += hit.device_tokens
         tokens["host"] += hit.host_tokens
         tokens["disk"] += hit.disk_tokens
+        tokens["store"] += hit.store_tokens
         for reason, count in entry.prefilled().items():
             tokens[reason] += count
         if hit.prefix_break:

@@ -15,7 +15,7 @@ Target = int | str  # a rank's index, or a node's name
 Message = ToRank | ToNode | Expel
 Messages = list[tuple[Target, Message]]
 EndReason = Literal["length", "stop", "cancelled", "deadline", "failed", "no_rank"]
-Medium = Literal["GPU", "CPU", "STORAGE"]  # vLLM's names for the tiers
+Medium = Literal["GPU", "CPU", "STORAGE", "REMOTE"]  # vLLM's names for the tiers. The last is the store
 
 
 class Started(NamedTuple):

@@ -34,9 +34,12 @@ class CacheMethods:
             for key, (hashed, footprint) in rules.hashed_for_ranks(caller.tenant, request.prompt).items()
         }
         response = pb.LookupResponse()
+        store_tier = self._runtime.core.cluster.store_tier
         for index, rank in sorted(rules.model.ranks.all.items()):
             device, host, disk = rank.cached_tokens(matches[rank.model_key])
-            response.hits.add(rank=index, cached=pb.CachedTokens(device=device, host=host - device, disk=disk - host))
+            store = matches[rank.model_key].tokens(rank.tier | rank.node.host_tier | rank.node.disk_tier | store_tier)
+            cached = pb.CachedTokens(device=device, host=host - device, disk=disk - host, store=store - disk)
+            response.hits.add(rank=index, cached=cached)
         return response
 
     async def Prefetch(self, request: pb.PromptRequest, caller: Caller) -> pb.PrefetchResponse:
@@ -46,7 +49,7 @@ class CacheMethods:
         scope, hashed = rules.hashed(caller.tenant, request.prompt)
         if (rank := rules.model.best_hit(hashed.keys)[0]) is None:
             raise error_for(StatusCode.UNAVAILABLE, "no rank is running")
-        if rank.node.state.disk.total:
+        if rank.node.state.disk.total or runtime.core.cluster.store_tier:
             await runtime.wait_for(cache_ops.stage(scope, hashed.keys, rank))
         task = cache_ops.prefetch(scope, hashed.keys, rank)
         del request, hashed

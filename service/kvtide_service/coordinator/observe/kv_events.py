@@ -19,11 +19,13 @@ from kvtide.core.protocol.epochs import Scope
 from kvtide.core.protocol.prefix import Prefix
 from kvtide.core.protocol.rank import Output
 from kvtide.core.protocol.request import Request
+from kvtide.core.protocol.store import STORE
 
 Tier = tuple[int | str, Medium]  # of a rank or of a node
 KVEvent = dict[str, Any]  # as vLLM sends it
 Listener = Callable[[int, int, list[KVEvent]], None]  # takes a rank, a batch's sequence number and its events
 
+IN_STORE: Tier = STORE, "REMOTE"
 CLEARED = {"type": "AllBlocksCleared"}
 SPEC_KINDS = {  # vLLM's names for the kinds of group. llm-d ignores a group without one, and indexes only the first two
     "full": "full_attention",
@@ -82,7 +84,9 @@ class Events:
             self._blocks[key] = Block(keys[depth - 1] if depth else None, tokens, depth, scope, footprint, now_s)
         cluster, present = self._core.cluster, defaultdict[Tier, list[Key]](list)
         for page in Prefix.whole(new, footprint).keys_from(0):
-            for bit, owner in cluster.owners(cluster.directory.tiers_of(page)):
+            if (tiers := cluster.directory.tiers_of(page)) & cluster.store_tier:
+                present[IN_STORE].append(page)
+            for bit, owner in cluster.owners(tiers):
                 if isinstance(owner, RankView):
                     present[owner.index, "GPU"].append(page)
                 else:
@@ -126,6 +130,8 @@ class Events:
             news.append(Change(stored, pages))
         if isinstance(owner, int):
             ranks: dict[int, Key | None] = {owner: None}
+        elif tier == IN_STORE:
+            ranks = {index: rank.model_key for index, rank in self._core.cluster.ranks.items()}
         else:
             node = self._core.cluster.nodes.get(owner)
             ranks = {rank.index: rank.model_key for rank in node.ranks} if node else {}
@@ -141,7 +147,8 @@ class Events:
             case KeysChanged(owner, medium, changes):
                 self.changed((owner, medium), changes)
             case TiersReset(str(node)):
-                for tier in (node, "CPU"), (node, "STORAGE"):
+                tiers: list[Tier] = [IN_STORE] if node == STORE else [(node, "CPU"), (node, "STORAGE")]
+                for tier in tiers:
                     self.changed(tier, [Change(False, list(self._announced[tier]))])
                     del self._announced[tier]
             case TiersReset(int(index)):
@@ -164,7 +171,7 @@ class Events:
         """Events that bring any index of this rank up to date."""
         events: list[KVEvent] = [CLEARED]
         if rank := self._core.cluster.ranks.get(index):
-            tiers: list[Tier] = [(index, "GPU"), (rank.node.name, "CPU"), (rank.node.name, "STORAGE")]
+            tiers: list[Tier] = [(index, "GPU"), (rank.node.name, "CPU"), (rank.node.name, "STORAGE"), IN_STORE]
             stored: list[KVEvent] = []
             for tier in tiers:
                 stored += self._stored(self._of_version(self._announced[tier], rank.model_key), tier[1])
@@ -209,7 +216,7 @@ class Events:
                 "token_ids": np.frombuffer(b"".join(block.tokens for block in blocks), np.uint32).tolist(),
                 "block_size": blocks[0].footprint.block_size,
                 "lora_id": None,
-                "medium": medium,
+                **_place(medium),
                 "lora_name": scope.adapter or None,
             }
             if scope.salt and parent is None:
@@ -219,7 +226,7 @@ class Events:
     def _removed(self, pages: list[Key], medium: Medium) -> Iterator[KVEvent]:
         for group in sorted(set(map(group_of, pages))):
             some = [page for page in pages if group_of(page) == group]
-            event = {"type": "BlockRemoved", "block_hashes": list(map(_hash, some)), "medium": medium}
+            event = {"type": "BlockRemoved", "block_hashes": list(map(_hash, some)), **_place(medium)}
             yield event | self._group(some[0])
 
     def _group(self, page: Key, *, with_kind: bool = False) -> KVEvent:
@@ -241,6 +248,10 @@ class Events:
             recent_s = now_s - KNOWN_S
             self._blocks = {key: one for key, one in self._blocks.items() if one.touched_s > recent_s or key in kept}
             self._sweep_at = 2 * len(self._blocks) + 1024
+
+
+def _place(medium: Medium) -> KVEvent:
+    return {"medium": "STORAGE", "locality": medium} if medium == "REMOTE" else {"medium": medium}
 
 
 def _hash(key: Key) -> int:

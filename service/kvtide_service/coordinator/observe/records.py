@@ -45,7 +45,7 @@ class Record:
     prompt_tokens: int = 0
     max_new_tokens: int = 0
     timing: Timing | None = None
-    hit_tokens: tuple[int, int, int] = (0, 0, 0)
+    hit_tokens: tuple[int, int, int, int] = (0, 0, 0, 0)
     missed: dict[str, int] | None = None
     prefix_break: PrefixBreak | None = None
 
@@ -91,8 +91,8 @@ class Record:
 
     def _add_engines_report(self, facts: Facts, run: EngineRun) -> None:
         """Replace a lease's estimates. What it had staged from the disk is a host hit to its engine."""
-        disk_tokens = min(self.hit_tokens[-1], run.host_tokens)
-        hit_tokens = run.device_tokens, run.host_tokens - disk_tokens, disk_tokens
+        disk_tokens = min(self.hit_tokens[2], run.host_tokens)
+        hit_tokens = run.device_tokens, run.host_tokens - disk_tokens, disk_tokens, run.store_tokens
         facts["hit_tokens"] = dict(zip(TIERS, hit_tokens, strict=True))
         facts["missed_tokens"] = run.missed or {}
         facts["prompt_tokens"] = run.prompt_tokens
@@ -156,7 +156,7 @@ def _record(call: Call, now_s: float) -> Record:
         record.prompt_tokens = len(request.tokens) + request.discarded - request.generated
         record.max_new_tokens = request.generated + request.left
         record.timing = entry.timing
-        record.hit_tokens = hit.device_tokens, hit.host_tokens, hit.disk_tokens
+        record.hit_tokens = hit.device_tokens, hit.host_tokens, hit.disk_tokens, hit.store_tokens
         record.missed = hit.missed
         if hit.missed is None and hit.access and entry.started:  # its prefill has not ended
             record.missed = hit.misses(record.prompt_tokens)
