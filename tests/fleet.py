@@ -76,6 +76,21 @@ class Fleet:
         self.cluster.add_node(env_vars={"NODE": "worker"})
         self.whole(unlike={part.pid for part in (*status.ranks, *status.nodes) if part.node == lost})
 
+    def drain_node(self, at=0):
+        """It is called back once it is empty."""
+        node = self.whole().nodes[at].node
+        self.kv.drain(node)
+        until(lambda: node in self.kv.status().drained_nodes, PATIENCE_S)
+        self.kv.drain(node, undo=True)
+        self.whole()
+
+    def terminate_node(self, at=0):
+        """As a cloud does with a spot node."""
+        self.whole()
+        self.cluster.terminate_node(self.cluster.nodes[1])
+        self.cluster.add_node(env_vars={"NODE": "worker"})
+        self.whole()
+
     def _signal(self, pid, number):
         os.kill(pid, number)
         self.whole(unlike={pid})

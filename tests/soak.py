@@ -14,6 +14,7 @@ from fleet import PATIENCE_S, Load, fleet
 from serving import until
 
 FAULTS = "kill_rank", "kill_host_tier", "kill_coordinator", "kill_node", "freeze_rank", "freeze_host_tier"
+FAULTS += "drain_node", "terminate_node"
 GROWTH_BYTES = 24 << 20  # beyond the first reading of its kind, for any process at any time
 
 
@@ -62,14 +63,18 @@ def main():
     parser.add_argument("--folder", help="for the disks; on a file system of under 4 MiB their writes fail too")
     arguments, logs = parser.parse_args(), io.StringIO()
     try:
-        with contextlib.redirect_stdout(logs), fleet("--hung-s", 10, folder=arguments.folder) as broken:
+        with (
+            contextlib.redirect_stdout(logs),
+            fleet("--hung-s", 10, "--metrics-listen", "127.0.0.1:0", folder=arguments.folder) as broken,
+        ):
             pace = 60 * arguments.minutes, arguments.calm
             load, times, readings = soak(broken, *pace, arguments.seed, pause_s=arguments.pause)
             counters = [dict(node.counters) for node in broken.kv.status().nodes]
+            moves = {name: broken.service.served.metric(name) for name in ("moves_total", "failed_moves_total")}
     except BaseException:
         print(logs.getvalue())
         raise
-    print(dict(load.counts), *counters, sep="\n")
+    print(dict(load.counts), *counters, f"under the last coordinator: {moves}", sep="\n")
     print("| fault | times | median s until whole | most | median s that a stream stood still | most |")
     for fault, pairs in sorted(times.items()):
         cells = (f"{pick(column):.1f}" for column in zip(*pairs, strict=True) for pick in (statistics.median, max))

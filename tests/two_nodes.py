@@ -6,10 +6,11 @@ It has its own process, which is this file run as a script: Ray must be confined
 import json
 import os
 import secrets
+import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 
 class Cluster:
@@ -27,6 +28,11 @@ class Cluster:
     def kill_node(self, node):
         """As a crash would. Not for the head."""
         self._call("kill", node)
+        self.nodes.remove(node)
+
+    def terminate_node(self, node):
+        """As a SIGTERM to `ray start --block` does. Returns when the node has gone. Not for the head."""
+        self._call("terminate", node)
         self.nodes.remove(node)
 
     def _call(self, *request):
@@ -71,6 +77,11 @@ def _run():
             if verb == "add":
                 node = cluster.add_node(**defaults | argument)
                 nodes[node.node_id] = node
+            elif verb == "terminate":
+                cluster.worker_nodes.remove(node := nodes.pop(argument))
+                node._register_shutdown_hooks()  # the nodes share this process, and so its one handler
+                with suppress(SystemExit):
+                    signal.raise_signal(signal.SIGTERM)
             else:
                 node = nodes.pop(argument)
                 cluster.remove_node(node, allow_graceful=False)

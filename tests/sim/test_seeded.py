@@ -21,7 +21,7 @@ def test_every_promise_holds_under_every_kind_of_fault():
     seen = sum(map(run_seed, range(SEEDS)), Counter())
     exercised = {"suspensions", "migrations", "recomputed_tokens", "onboard_bytes", "failed_copies", "host_timeouts"}
     exercised |= {"placeholders", "warm_restarts", "disk_read_bytes", "disk_errors"}
-    exercised |= {"fetched_bytes", "failed_fetches", "killed_peers"}
+    exercised |= {"fetched_bytes", "failed_fetches", "killed_peers", "moves", "failed_moves", "clean_moves"}
     exercised |= {"engine_errors", "failed_requests", "killed_ranks", "shifted_kv_lost", "preemptions"}
     exercised |= {"beside_endless_streams", "beside_leases", "beside_a_lost_rank", "after_a_large_cap"}
     exercised |= {"leases", "connector_hits", "engine_fault_paused", "engine_fault_host", "engine_fault_update"}

@@ -79,7 +79,7 @@ class RankView:
     decline: Decline | None = None
     ran_short_s: float = -math.inf  # when it last suspended a sequence for want of room
     reserved_for: RequestState | None = None  # no request that is later than this one is offered here
-    awaits_move: bool = False  # it gets no new requests, since a sequence of another node needs its room
+    kept_bytes: float = 0  # of its room, for sequences of other nodes. Infinite while one of them waits for room
     suspect: RequestState | None = None  # the last suspect request that it was offered
 
     @property
@@ -103,6 +103,13 @@ class RankView:
     def reads(self, entry: RequestState) -> bool:
         """Whether the request's tokens mean to it what they mean to the caller."""
         return entry.tokenizer == self.tokenizer or not (entry.tokenizer and self.tokenizer)
+
+    @property
+    def awaits_move(self) -> bool:
+        return self.kept_bytes == math.inf
+
+    def has_room_beside_moves(self, tokens: int) -> bool:
+        return self.footprint.sequence_bytes(self.offered_tokens + tokens) <= self.state.room_bytes - self.kept_bytes
 
     def takes_offers(self, now_s: float) -> bool:
         return not self.state.unavailable and now_s - next(iter(self.offers.values()), now_s) < OFFER_TIMEOUT_S
@@ -271,7 +278,7 @@ class RanksByLoad:
                 del self._sorted[bisect_left(self._sorted, place)]
                 self.total_load -= place[2]
             if rank := self.all.get(index):
-                closed = rank.node.draining or rank.awaits_move or not rank.takes_offers(now_s)
+                closed = rank.node.draining or rank.kept_bytes == math.inf or not rank.takes_offers(now_s)
                 full = bool(rank.decline or rank.reserved_for) or len(rank.offers) >= rank.window
                 self._places[index] = closed, full, rank.load, index
                 insort(self._sorted, self._places[index])

@@ -335,7 +335,9 @@ class Dispatcher:
             return rank.index == suspension.rank or (suspension.portable and self._can_migrate_to(entry, rank))
         if entry.pinned_rank is not None:
             return entry.pinned_rank == rank.index and peak_tokens <= rank.max_tokens
-        return not (rank.node.draining or rank.awaits_move) and peak_tokens <= rank.max_tokens and rank.reads(entry)
+        if rank.kept_bytes and not rank.has_room_beside_moves(len(entry.request.tokens)):
+            return False
+        return not rank.node.draining and peak_tokens <= rank.max_tokens and rank.reads(entry)
 
     def _would_share_blame(self, rank: RankView) -> bool:
         """Whether a suspect runs on this rank, or on one that is lost with it."""

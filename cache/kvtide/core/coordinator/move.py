@@ -55,6 +55,11 @@ class Move:
         self._steps = self._run()
         self._now_s = 0.0
 
+    @property
+    def device_bytes(self) -> int:
+        """The room that it needs in the target's pool."""
+        return self.size_bytes if self.to_device or not self.entry.pause else 0
+
     def advance(self, now_s: float) -> bool:
         """Do what can be done now. Returns whether the move goes on."""
         entry, ranks, outbox = self.entry, self._shared.cluster.ranks, self._shared.outbox
@@ -82,7 +87,7 @@ class Move:
 
     def _run(self) -> Generator[None, None, None]:
         entry = self.entry
-        if entry.state == "running" and entry.request.keys and not self.to_device:
+        if entry.state == "running" and entry.request.keys and not (self.to_device or entry.stale):
             yield from self._copy_prompt()
         entry.scheduling.moving = True
         yield from self._until(lambda: entry.state != "offered")

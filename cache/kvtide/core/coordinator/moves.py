@@ -36,7 +36,7 @@ class Moves:
         self._model = model
         self._shared = shared
         self.plan_at_s = 0.0
-        self._closed: list[RankView] = []  # to new requests
+        self._keeping: list[RankView] = []  # the ranks that have `kept_bytes`
         self._asked: dict[RankView, CacheTask] = {}  # for the lengths of its sequences
         self._answered: set[RankView] = set()  # at least once in this drain
         self._claimed = Counter[RankView]()  # bytes of a pool, for the sequences that resume there before the next one
@@ -55,11 +55,10 @@ class Moves:
                 self.plan_at_s = now_s
 
     def _plan(self, now_s: float) -> None:
-        while self._closed:
-            self._closed.pop().awaits_move = False
+        while self._keeping:
+            self._keeping.pop().kept_bytes = 0
         for move in self.open.values():
-            if move.to_device:
-                self._close(move.target)
+            self._keep(move.target, move.device_bytes)
         nodes = self._shared.cluster.nodes.values()
         if len(nodes) < 2:
             return
@@ -106,7 +105,7 @@ class Moves:
         if not can_wait and (holding := [rank for rank in ranks if self._can_hold(rank.node, size_bytes)]):
             self._begin(entry, source, min(holding, key=self._load), now_s)
         elif not entry.pause and (still_open := [rank for rank in ranks if not rank.awaits_move]):
-            self._close(max(still_open, key=self._room_bytes))
+            self._keep(max(still_open, key=self._room_bytes), math.inf)
 
     def _relieve_full_nodes(self, now_s: float) -> None:
         """Move a suspended sequence once it has waited for as long as that would take, if another node has room."""
@@ -142,15 +141,14 @@ class Moves:
         to_device = not self._can_hold(target.node, size_bytes)
         move = self.open[entry] = Move(entry, source, target, size_bytes, to_device, self._model, self._shared)
         entry.scheduling.moved_s = now_s
-        if to_device:
-            self._close(target)
-        if to_device or not entry.pause:
-            self._claimed[target] += size_bytes
+        self._keep(target, move.device_bytes)
+        self._claimed[target] += move.device_bytes
         self._advance([move], now_s)
 
-    def _close(self, rank: RankView) -> None:
-        rank.awaits_move = True
-        self._closed.append(rank)
+    def _keep(self, rank: RankView, size_bytes: float) -> None:
+        """Keep this much of a rank's room from new requests, until the next plan."""
+        rank.kept_bytes += size_bytes
+        self._keeping.append(rank)
 
     def _source_of(self, entry: RequestState) -> RankView | None:
         """Return the rank that has a sequence's KV, if the sequence may begin to move now."""
@@ -183,8 +181,7 @@ class Moves:
     def _count_claims(self, entries: list[RequestState]) -> None:
         self._claimed.clear()
         for move in self.open.values():
-            if move.to_device or not move.entry.pause:
-                self._claimed[move.target] += move.size_bytes
+            self._claimed[move.target] += move.device_bytes
         for entry in entries:
             if entry.suspended_on is not None and not entry.pause and entry not in self.open:
                 self._claimed[self._model.ranks.all[entry.suspended_on]] += self._size_bytes(entry)

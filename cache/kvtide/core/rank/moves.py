@@ -8,6 +8,7 @@ import numpy as np
 
 from kvtide.core.pages.arrays import Ints
 from kvtide.core.pages.keys import Key, group_of
+from kvtide.core.pages.labels import DEAD
 from kvtide.core.pages.pool import ABSENT, Shortfall
 from kvtide.core.protocol.host import HoldPages, ReleaseSuspended
 from kvtide.core.protocol.prefix import Prefix
@@ -82,6 +83,8 @@ class MoveOps:
             found = []
         elif receive.to_device:
             found = yield from self._onboard(op, found, receive, suspended)
+            if receive.request.label == DEAD:  # they were staged under their former label
+                self._host_client.send(ReleaseSuspended(receive.handle, receive.keys))
         else:
             self._host_client.send(HoldPages(suspended.handle, found, receive.request.label))
         self._host_client.release(op)

@@ -19,6 +19,7 @@ from kvtide_service.coordinator.cluster.group import RankGroup
 from kvtide_service.coordinator.cluster.node import NodeActors, NodePlan, settings_of
 from kvtide_service.coordinator.cluster.topology import (
     Node,
+    draining_nodes,
     engine_nodes,
     live_nodes,
     newcomer,
@@ -35,6 +36,7 @@ WATCH_S = 0.5
 REJOIN_S = 30.0  # after a node has failed to start
 LISTEN_S = 1.0  # at a time, for a first engine on any node
 ADOPT_S = 10.0  # for how long a new coordinator waits for the actors that it takes over
+STOP_S = 1.0  # a node's actors are stopped so long before Ray would end them
 
 
 class Fleet:
@@ -78,8 +80,7 @@ class Fleet:
         nodes = self._rank_group.first_nodes if self._rank_group else [one.node for one in self._nodes.values()]
         runtime.expected_ranks = sum(len(node.ranks) for node in nodes)
         self._largest = max(nodes, key=lambda node: len(node.ranks))
-        for name in runtime.drains:
-            runtime.core.drain(name, draining=True)
+        self._pass_drains_on()
         runtime.begin()
 
     async def watch(self) -> None:
@@ -90,7 +91,9 @@ class Fleet:
                 raise runtime.error
             started = {name: on_node.actor_names for name, on_node in self._nodes.items()}
             actors = set(await asyncio.to_thread(ray.util.list_named_actors))
+            self._follow_ray_drains(await asyncio.to_thread(draining_nodes))
             found = await asyncio.to_thread(live_nodes)
+            self._pass_drains_on()
             for name, on_node in list(self._nodes.items()):
                 on_node.check()
                 if name not in found:
@@ -126,6 +129,28 @@ class Fleet:
 
     async def stop(self) -> None:
         await asyncio.gather(*map(self._remove, list(self._nodes)))
+
+    def _follow_ray_drains(self, seconds_left: dict[str, float]) -> None:
+        """Drain the nodes that Ray is about to stop. One whose work no other node can take serves until the end."""
+        drains = self._runtime.drains
+        staying = {rank.node.name for rank in self._runtime.core.cluster.ranks.values()} - {*drains, *seconds_left}
+        can_drain = staying and not self._settings.expert_parallel
+        for name, left_s in seconds_left.items():
+            if name in self._nodes and name not in drains:
+                if not can_drain:
+                    continue
+                log.warning("Ray is about to stop node %s, so it is drained", name[:8])
+            self._runtime.overrides.drain(name)
+            if (by_s := time.monotonic() + left_s - STOP_S) < drains[name] - WATCH_S:
+                drains[name] = by_s
+
+    def _pass_drains_on(self) -> None:
+        """Tell the core by when each node must be empty."""
+        core = self._runtime.core
+        for name, by_s in self._runtime.drains.items():
+            if (node := core.cluster.nodes.get(name)) and node.drained_by_s != by_s:
+                core.drain(name, draining=True, now_s=time.monotonic(), by_s=by_s)
+                self._runtime.poll_soon()
 
     def _is_scaled_down(self, alive: Set[str]) -> bool:
         """Whether the nodes that have left were meant to. Only a `nodes` that is kept up to date can say so."""

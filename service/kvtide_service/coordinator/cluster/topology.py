@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import math
 import os
+import time
 from collections.abc import Callable
 from itertools import cycle, islice
 from typing import NamedTuple
@@ -69,3 +71,9 @@ def engine_nodes(found: dict[str, dict[str, float]], *, embedded: bool) -> dict[
 def live_nodes() -> dict[str, dict[str, float]]:
     """Each one's resources, by id."""
     return dict(sorted((node["NodeID"], node["Resources"]) for node in ray.nodes() if node["Alive"]))  # type: ignore[no-untyped-call]
+
+
+def draining_nodes() -> dict[str, float]:
+    """The seconds that each node has left, of those that Ray is draining, as it does after a SIGTERM to `ray start`."""
+    deadlines_ms: dict[str, int] = ray._private.state.state.get_draining_nodes()  # Ray has no public call for this
+    return {node: at_ms / 1000 - time.time() if at_ms else math.inf for node, at_ms in deadlines_ms.items()}

@@ -75,6 +75,8 @@ class StateCollector(Collector):
                 core.counters["requests_without_lease_salt"],
             ),
             ("migrations_total", "Sequences resumed on another rank.", core.counters["migrations"]),
+            ("moves_total", "Sequences moved to another node with their KV.", core.counters["moves"]),
+            ("failed_moves_total", "Moves that were given up.", core.counters["failed_moves"]),
             ("deferred_total", "Requests deferred for conversations under way.", core.counters["deferred"]),
             ("demotions_total", "Conversations that gave up their room to others.", core.counters["demotions"]),
         ):

@@ -279,7 +279,7 @@ class ConversationOrder(ArrivalOrder):
 
 
 def _is_open(rank: RankView, now_s: float) -> bool:
-    return not (rank.offers or rank.node.draining or rank.awaits_move) and rank.takes_offers(now_s)
+    return not (rank.offers or rank.node.draining or rank.kept_bytes) and rank.takes_offers(now_s)
 
 
 def _is_idle(rank: RankView, now_s: float) -> bool:
