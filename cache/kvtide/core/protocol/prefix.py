@@ -55,9 +55,8 @@ class Prefix:
 
     def find(self, pool: PagePool) -> Ints:
         """Return [groups, blocks]: the id of each page in the pool, or ABSENT."""
-        return pool.find(self.keys[0] if len(self.keys) == 1 else self.keys_from(0)).reshape(
-            len(self.keys), len(self.keys[0])
-        )
+        keys = self.keys[0] if len(self.keys) == 1 else self.keys_from(0)
+        return pool.find(keys).reshape(len(self.keys), len(self.keys[0]))
 
     def select(self, chosen: Flags) -> list[Key]:
         """Return the keys where `chosen`, [groups, blocks], is set, block after block."""

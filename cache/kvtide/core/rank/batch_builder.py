@@ -252,7 +252,8 @@ class BatchBuilder:
         if not any_true(wanted):  # as for a prompt, which is reserved whole when it is admitted
             if self._footprint.sliding:  # a window's bytes stop growing before its blocks do
                 tables.reserve(rows, blocks)
-            return np.equal(wanted, 0)
+            unchanged: Flags = wanted == 0
+            return unchanged
         room = self._config.capacity_bytes - tables.reserved_bytes
         allowed: Flags = (wanted.cumsum() <= room) | (wanted == 0)
         if self._config.policy == "guaranteed_no_evict":
