@@ -15,6 +15,7 @@ from kvtide_service.limits import MAX_LISTED
 from kvtide_service.settings.flags import JsonFlag
 
 SHOWN_ROWS = 50
+SHOWN_WAIT_S = 0.0005  # a shorter one would be shown as 0.000 s
 
 RequestId = Annotated[str, typer.Argument(metavar="ID", help="As `kvtide requests` or the response has it.")]
 TenantFlag = Annotated[str, typer.Option(help="Only this tenant's.")]
@@ -105,9 +106,9 @@ def _explanation(record: pb.RequestRecord) -> Mapping[str, str]:
         "because": record.cause or record.explanation,
         "rank": str(record.rank) if record.HasField("rank") else "",
         "prompt": f"{record.prompt_tokens:,} tokens" if record.prompt_tokens else "",
-        "waited": ", ".join(f"{waited_s:.3f} s for {cause}" for cause, waited_s in waits),
+        "waited": ", ".join(f"{waited_s:.3f} s for {cause}" for cause, waited_s in waits if waited_s >= SHOWN_WAIT_S),
         "started": f"after {record.started_s:.3f} s" if record.HasField("started_s") else "",
-        "hit": f"tokens: {hits}" if record.HasField("started_s") else "",
+        "hit": f"tokens: {hits}" if record.cached_tokens or record.HasField("started_s") else "",
         "missed": misses(record.missed_tokens) if record.missed_tokens else "",
         "prefix break": f"at token {parted.token:,}, which cost {parted.lost_tokens:,}" if parted.lost_tokens else "",
         "first token": f"after {record.first_token_s:.3f} s" if record.HasField("first_token_s") else "",

@@ -152,8 +152,9 @@ async def _grpc_server(
 ) -> AsyncIterator[tuple[str, str]]:
     services = [module.DESCRIPTOR.services_by_name.values()[0] for module in (pb, health_pb2, reflection_pb2)]
     names = [service.full_name for service in services]
-    ours = [kind(runtime) for kind in (RequestMethods, RecordMethods, CacheMethods, HandoverMethods, AdminMethods)]
-    servicers: tuple[list[object], ...] = ours, [Health(runtime)], [reflection.aio.ReflectionServicer(names)]
+    kinds = RequestMethods, RecordMethods, CacheMethods, HandoverMethods, AdminMethods
+    ours: list[object] = [kind(runtime) for kind in kinds]
+    servicers = ours, [Health(runtime)], [reflection.aio.ReflectionServicer(names)]
     handlers = [authorizer.guard(service, *some) for service, some in zip(services, servicers, strict=True)]
     longest = max((model.footprint.layout.max_seq_len for model in runtime.core.models), default=ENGINE_CONTEXT)
     options = OPTIONS | {"grpc.max_receive_message_length": message_bytes(longest)}

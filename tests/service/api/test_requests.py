@@ -111,7 +111,7 @@ def test_a_client_that_has_missed_the_cancel_cannot_undo_it(secured, client_of, 
 
 
 def test_a_request_is_explained_while_it_waits_and_after_its_end_as_the_log_has_it(secured, client_of, capsys):
-    ann, tokens = client_of("ann"), prompt(70, 100)
+    ann, tokens = client_of("ann"), prompt(7200, 100)
     leases = [secured.client.admit([1], 4095, ttl=120) for _ in range(2)]
     with ThreadPoolExecutor() as threads:
         first = threads.submit(ann.generate, tokens, 5, request_id=HOSTILE)

@@ -25,7 +25,7 @@ PHASES = "kvtide.wait", "kvtide.prefill", "kvtide.decode"
 def test_each_request_of_a_multiplexed_stream_joins_its_own_callers_trace(client_of, collector):
     ann, traces = client_of("ann"), [new_trace(sampled=False), new_trace(), new_trace()]
     for length, trace in enumerate(traces, 40):
-        ann.generate(prompt(length, length), 3, trace=trace.headers)
+        ann.generate(prompt(7100 + length, length), 3, trace=trace.headers)
     for length, trace in enumerate(traces[1:], 41):
         spans = collector.wait_for(trace.id, "kvtide.request", *PHASES)
         request, (wait, prefill, decode) = spans["kvtide.request"], map(spans.get, PHASES)

@@ -75,7 +75,7 @@ class Record:
             facts["prefix_break"] = {"token": found.token, "lost_tokens": len(found.lost), "exact": found.exact}
         if self.timing:
             self._add_waits(facts, self.timing)
-        if self.run and self.run.started_s is not None:
+        if self.run:
             self._add_engines_report(facts, self.run)
         facts["cached_tokens"] = sum(facts["hit_tokens"].values())
         return {name: value for name, value in facts.items() if value is not None}
@@ -91,6 +91,13 @@ class Record:
 
     def _add_engines_report(self, facts: Facts, run: EngineRun) -> None:
         """Replace a lease's estimates. What it had staged from the disk is a host hit to its engine."""
+        granted_s = facts["started_s"]
+        facts["started_s"] = self._since_arrival(run.started_s)
+        if run.started_s is None:
+            facts["waits_s"]["engine"] = round(facts["elapsed_s"] - granted_s, DIGITS)
+            facts["waits_for"] = None if self.outcome else "engine"
+            return
+        facts["waits_s"]["engine"] = round(facts["started_s"] - granted_s, DIGITS)
         disk_tokens = min(self.hit_tokens[2], run.host_tokens)
         hit_tokens = run.device_tokens, run.host_tokens - disk_tokens, disk_tokens, run.store_tokens
         facts["hit_tokens"] = dict(zip(TIERS, hit_tokens, strict=True))
@@ -99,9 +106,6 @@ class Record:
         facts["generated_tokens"] = max(self.generated, run.generated)
         if run.generated or not run.finished:
             facts["first_token_s"] = self._since_arrival(run.first_token_s)
-        if (granted_s := facts.get("started_s")) is not None:
-            facts["started_s"] = self._since_arrival(run.started_s)
-            facts["waits_s"]["engine"] = round(max(0.0, facts["started_s"] - granted_s), DIGITS)
 
     def _since_arrival(self, at_s: float | None) -> float | None:
         """An engine's report of a short request may come after the end of its lease."""

@@ -38,8 +38,8 @@ class TenantMetrics(Collector):
     def count(self, record: Record, facts: Facts) -> None:
         tenant = record.tenant
         self._requests.labels(tenant, record.outcome).inc()
-        if record.is_lease and not (record.run and record.run.started_s is not None):
-            return  # nothing has run in it, or a request that counts for itself
+        if record.is_lease and not record.run:
+            return  # on a hosted rank, the request that takes its room counts for itself
         if "started_s" in facts:
             self._queue_wait.labels(tenant).observe(facts["started_s"])
             self._prompt.labels(tenant).inc(facts["prompt_tokens"])
