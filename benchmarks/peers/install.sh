@@ -41,6 +41,7 @@ else
     kernels='torch|pynvvideo|flashinfer|tilelang|nvidia|nvtx|fastsafetensors|instanttensor|quack|tokenspeed|humming|triton|cuda'
     install --requirement <(grep -Eiv "^($kernels|apache-tvm|xgrammar)" <<<"$declared") apache-tvm-ffi==0.1.11
     install --no-deps --requirement <(grep '^xgrammar' <<<"$declared")
+    install --no-deps nixl==1.5.1 nixl-cu12==1.5.1  # for NixlConnector
     # Its interpreter runs the V2 model runner's kernels. It lies apart, since vLLM chooses V2 wherever it finds Triton.
     install --no-deps --upgrade --constraint constraints.txt --target .venv-vllm/triton triton
 fi

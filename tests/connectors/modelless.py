@@ -110,7 +110,8 @@ class Shard(WorkerBase):
         places = {"get_tensor_model_parallel_rank": lambda: rank, "get_pp_group": lambda: FIRST_STAGE}
         with patch.multiple(worker, **places):
             self.connector.register_kv_caches(self.layers)
-        self.side = getattr(self.connector, "_connectors", [self.connector])[-1]._worker
+        connectors = getattr(self.connector, "_connectors", [self.connector])
+        self.side = next(one._worker for one in connectors if hasattr(one, "_worker"))
 
     def get_model(self):
         return self.model

@@ -1,7 +1,9 @@
 """vLLM's interface, handed on to the half that runs in this process."""
 
+from contextlib import suppress
 from typing import Any
 
+from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorTransferResults,
@@ -151,3 +153,8 @@ class KVTideConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any) -> None:
         """Likewise."""
+
+
+# In the API server, a MultiConnector finds the class for each connector's stats by its registered name alone.
+with suppress(ValueError):  # the user has registered it already
+    KVConnectorFactory.register_connector(KVTideConnector.__name__, __name__, KVTideConnector.__name__)

@@ -93,6 +93,7 @@ class EngineHooks:
         self.stale = False
         self._core = _caller("EngineCore")
         self._scheduler = _caller("SchedulerInterface")
+        self.has_other_connectors = _caller("MultiConnector") is not None
         self._on_digest: Callable[[Key | None], None]
         self._local_loads = WorkerWeights.loads_in_this_process
         if self._scheduler:  # by default it fails a request whose load has failed, also inside a MultiConnector

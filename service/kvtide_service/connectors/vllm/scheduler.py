@@ -29,6 +29,7 @@ from kvtide_service.connectors.vllm.hooks import EngineHooks
 from kvtide_service.connectors.vllm.keys import RequestKeys
 from kvtide_service.connectors.vllm.layout import plan_of
 from kvtide_service.connectors.vllm.messages import PREEMPTION_WAIT_S, Block, Orders, Progress, Shard
+from kvtide_service.connectors.vllm.received import ReceivedKV, awaits_remote_prefill
 from kvtide_service.connectors.vllm.reporter import VllmReporter
 from kvtide_service.connectors.vllm.retention import keep_every_window, mark_shared_prefix
 from kvtide_service.connectors.vllm.sequence import Lookup, Sequence
@@ -53,6 +54,7 @@ class SchedulerSide:
         self._waiting = self._preempted_count = 0
         self._handles = count(time.time_ns())
         self._hooks, self._device = hooks, Device(manager.block_pool, plan, hooks.touch)
+        self._received = ReceivedKV(manager) if hooks.has_other_connectors else None
         self._orders = Orders()
         self._full_lanes = np.array([plan.tracks[lane.track].kind == "full" for lane in plan.lanes])
         self._flushed, self._lookups = False, 0  # in this step
@@ -117,7 +119,9 @@ class SchedulerSide:
                 return None
             self._keys.root(sequence)
             sequence.device_tokens = local_tokens
-        if not (lookup := sequence.lookup) or lookup.blocks.start > first or now_s > sequence.stale_s:
+        if (lookup := sequence.lookup) and lookup.blocks.stop * self._size >= request.num_tokens:
+            lookup = None  # another connector has cut the prompt short since
+        if not lookup or lookup.blocks.start > first or now_s > sequence.stale_s:
             if self._lookups >= MAX_LOOKUPS:
                 return None
             # What vLLM has kept of a preempted request shrinks while it waits, so one look-up covers all of it.
@@ -159,6 +163,9 @@ class SchedulerSide:
             self._waiting -= 1
             self._keys.check_adapter(request.lora_request)  # vLLM may read its files only now
         sequence.noted = 0
+        sequence.loading = external_tokens > 0
+        if self._received and not self._received.is_trusted(request.request_id, external_tokens):
+            sequence.stop_sharing(self._client)
         if not external_tokens:
             sequence.release(self._client)
             return
@@ -167,7 +174,7 @@ class SchedulerSide:
 
     def loaded(self, ended: Iterable[str], failed: Collection[str]) -> None:
         for request_id in ended:
-            if sequence := self._sequences.get(request_id):
+            if (sequence := self._sequences.get(request_id)) and sequence.loading:
                 sequence.release(self._client)
                 if request_id in failed:
                     self._count({"failed_copies": 1})
@@ -215,6 +222,8 @@ class SchedulerSide:
         return orders
 
     def finished(self, request: Any) -> None:
+        if self._received:
+            self._received.forget(request.request_id)
         if (sequence := self._sequences.pop(request.request_id, None)) is None:
             return
         sequence.release(self._client)
@@ -260,6 +269,8 @@ class SchedulerSide:
         request, session = sequence.request, self._client.session
         if not (session and sequence.shared) or sequence.failed_tokens or self._hooks.stale:
             return None
+        if self._hooks.has_other_connectors and awaits_remote_prefill(request):
+            return None  # only one connector loads for a request, and a hit of ours would leave the rest to compute
         end = (request.num_tokens - 1) // self._size  # the last token is run, for its logits
         if not end:
             return None

@@ -42,6 +42,7 @@ class Sequence:
     lookup: Lookup | None = None
     stale_s: float = 0.0  # when to look again, if it is still waiting
     loadable: range = range(0)  # the blocks of the hit that vLLM was last told of
+    loading: bool = False  # kvtide is loading them, and not another connector
     noted: int = 0  # blocks that have been stored, or passed over, since it was last given its pages
     computed: int = 0  # tokens that had KV after its last step
     preempted: bool = False  # and it has had no step since
