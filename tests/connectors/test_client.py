@@ -17,7 +17,7 @@ from kvtide_service import KVTideError, Unavailable
 from kvtide_service.connectors.files import weights_digest
 from kvtide_service.connectors.options import Options
 from kvtide_service.connectors.pages import as_pool
-from kvtide_service.net import wire
+from kvtide_service.net import compatibility
 from serving import until
 
 
@@ -112,11 +112,11 @@ def test_the_log_says_why_an_engine_goes_without(start, caplog, monkeypatch):
     assert start(socket=socket_name()).client.session is None
     assert "nothing listens there" in caplog.text
     until(lambda: start().client.session)
-    assert start(page_bytes=4096).client.session is None
-    assert "pages have 4,096 bytes" in caplog.text
-    monkeypatch.setattr(wire, "SHAPE", bytes(32))
+    assert start(page_bytes=1 << 30).client.session is None
+    assert "pages of 1,073,741,824 bytes" in caplog.text
+    monkeypatch.setattr(compatibility, "VERSION", compatibility.VERSION + 1)
     assert start().client.session is None
-    assert "same version" in caplog.text
+    assert "Upgrade the kvtide service" in caplog.text
 
 
 @pytest.mark.parametrize("given", [{"sock": "a"}, {"socket": "a/b"}, {"wait_s": 0}, {"wait_s": "1"}, {"address": 80}])

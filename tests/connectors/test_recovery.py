@@ -34,7 +34,7 @@ def test_an_engines_blocks_outlast_the_coordinator_and_come_back_from_the_disk(t
         second = stack.enter_context(serve_engines(name, *flags, env=cluster.env))
         until(lambda: second.client.status().model == "a model" and settled(second))
         assert engine.client.session is session and engine.load(tokens).all()
-        with pytest.raises(InputError, match="Set another --socket"):
+        with pytest.raises(InputError, match="set another --socket"):
             first_engine(name, 0)
 
         os.kill(host_pid(second), signal.SIGKILL)

@@ -61,8 +61,11 @@ class Packing(NamedTuple):
     def of(cls, layout: Layout) -> "Packing":
         """Every group that holds bf16 KV. The other formats have too few bits of exponent to save."""
         groups = zip(layout.groups, layout.page_bytes, strict=True)
-        sizes = [size for group, size in groups if layout.kv_dtype == "bf16" and not group.state]
-        return cls({size: form.size_bytes for size in sizes if (form := PackedFormat.of(size))})
+        return cls.of_sizes([size for group, size in groups if layout.kv_dtype == "bf16" and not group.state])
+
+    @classmethod
+    def of_sizes(cls, page_bytes: Sequence[int]) -> "Packing":
+        return cls({size: form.size_bytes for size in page_bytes if (form := PackedFormat.of(size))})
 
     def sizes(self, page_sizes: Ints) -> Ints:
         """For each page of one store, the size of its packed slot, or 0."""

@@ -9,18 +9,21 @@ from collections import Counter, deque
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from kvtide.core.protocol.connector import Attach, Claim
+from kvtide.errors import InputError
 from kvtide.memory.arena import Arena
 from kvtide_service.connectors.copier import Copier
 from kvtide_service.connectors.identity import KeyContext
 from kvtide_service.connectors.options import Options
 from kvtide_service.connectors.session import Session
-from kvtide_service.net.stream import Link, dial, engine_endpoint
+from kvtide_service.net.socket_file import check_folder
+from kvtide_service.net.stream import Link, RefusedError, dial, engine_endpoint
 
 log = logging.getLogger(__name__)
 
@@ -28,12 +31,16 @@ T = TypeVar("T")
 
 DIAL_S, REDIAL_S = 2.0, 0.25
 HEARTBEAT_S = 1.0
-REFUSED_REDIAL_S = 2.0  # the host tier logs each call that it refuses
+REFUSED_REDIAL_S = 2.0  # often enough for the host tier to keep reporting its refusal
 SETTLE_S = 10.0
 MAX_UNREAD = 256  # sessions that may end while the engine is idle
 
 ABSENT = "nothing listens there. The engine goes on without it. Run `kvtide serve --engine none` on this node."
-REJECTED = "it has hung up. Install the same version of kvtide on both sides, and run both as the same user."
+REJECTED = "it has hung up. It may be older than the protocol's versions: upgrade the kvtide service."
+DENIED = (
+    "this process may not use it. Run both as the same user, or give kvtide a socket file and a --socket-group that "
+    "this process is in."
+)
 STARTING = "its host tier has yet to start."
 LOST = "its host tier has gone. The engine goes on without it."
 
@@ -130,6 +137,12 @@ class Client:
                 problem = await self._connect()
             except ConnectionRefusedError as error:
                 problem = ABSENT if error.errno else REJECTED
+            except FileNotFoundError:
+                problem = ABSENT
+            except PermissionError:
+                problem = DENIED
+            except (RefusedError, InputError) as error:
+                problem = str(error)
             except Exception as error:
                 problem = repr(error)
             if problem == STARTING:
@@ -144,11 +157,14 @@ class Client:
     async def _connect(self) -> str:
         """Run one session. Returns why it has ended."""
         with ExitStack() as arenas, ExitStack() as stack:
+            if self._options.socket.startswith("/"):
+                check_folder(Path(self._options.socket))
             sock, fds = dial(engine_endpoint(self._options.socket), DIAL_S)
             for fd in fds:
                 stack.callback(os.close, fd)
             session = Session(self._options.wait_s)
-            session.link = await Link.over(sock, session.receive)
+            session.link = Link(session.receive, later_release=True)
+            await session.link.open(sock)
             stack.callback(session.end)
             if fds:  # a tier that has started speaks first
                 await session.until(lambda: session.ops.grant.incarnation)

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, Self
 from kvtide.errors import InputError
 
 DEFAULT_SOCKET = "kvtide"
-SOCKET_NAME, A_SOCKET_NAME = re.compile(r"[\w.-]{1,64}", re.ASCII), "up to 64 letters, digits and ._-"
+SOCKET_NAME = re.compile(r"[\w.-]{1,64}|/[\w./-]{0,98}[\w-]", re.ASCII)
+A_SOCKET_NAME = "a name of up to 64 letters, digits and ._-, or a file's absolute path of up to 100"
 
 
 class Options(NamedTuple):

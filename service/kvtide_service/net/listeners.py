@@ -10,6 +10,7 @@ from typing import NoReturn
 from kvtide.errors import InputError
 from kvtide_service.net.addresses import split_address
 
+BACKLOG = 256
 HANDSHAKE_S = 5.0
 MAX_HANDSHAKES = 128
 RETRY_S = 0.1
@@ -25,7 +26,7 @@ def listen(address: tuple[str, int] | str) -> socket.socket:
     if not isinstance(address, str):  # a name that has both kinds of address gets its IPv4 one
         family = min(found[0] for found in socket.getaddrinfo(*address, type=socket.SOCK_STREAM))
     both = family == socket.AF_INET6 and socket.has_dualstack_ipv6()
-    sock = socket.create_server(address, family=family, backlog=256, dualstack_ipv6=both)
+    sock = socket.create_server(address, family=family, backlog=BACKLOG, dualstack_ipv6=both)
     sock.setblocking(False)
     return sock
 

@@ -1,6 +1,7 @@
 """The messages between kvtide's own processes, as msgpack. Nothing here can name code to run."""
 
 from collections.abc import Mapping
+from functools import partial
 from hashlib import sha256
 from types import UnionType
 from typing import Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
@@ -154,7 +155,7 @@ def shape_of(kinds: Mapping[int, type]) -> bytes:
     return sha256(repr((VERSION, fields)).encode()).digest()
 
 
-SHAPE = shape_of(MESSAGES)  # processes understand each other only if this is the same
+SHAPE = shape_of(MESSAGES)  # the service's processes must agree on it. For connectors see compatibility.py
 
 
 def encode(value: object) -> bytes:
@@ -162,10 +163,19 @@ def encode(value: object) -> bytes:
     return data
 
 
-def decoder() -> Any:
-    """Feed it bytes, and iterate over it for the messages that are complete."""
+class Unknown:
+    """A message of a later release."""
+
+
+def decoder(known: Mapping[int, type] | None = None) -> Any:
+    """Feed it bytes, and iterate over it for the messages that are complete.
+
+    With `known` it reads a later release: any other message becomes an Unknown, and further fields are left out.
+    """
+    from_extension = partial(_from_later_extension, known) if known else _from_extension
+    from_list = _from_later_list if known else _from_list
     return msgpack.Unpacker(
-        ext_hook=_from_extension, list_hook=_from_list, max_buffer_size=0, max_array_len=MAX_LIST_ITEMS
+        ext_hook=from_extension, list_hook=from_list, max_buffer_size=0, max_array_len=MAX_LIST_ITEMS
     )
 
 
@@ -191,3 +201,15 @@ def _from_list(items: list[Any]) -> object:
     if not items or not isinstance(kind := items[0], type):
         return items
     return tuple(items[1:]) if kind is tuple else kind(*items[1:])
+
+
+def _from_later_extension(known: Mapping[int, type], code: int, data: bytes) -> object:
+    return _from_extension(code, data) if code in known or code in (_PLAIN_TUPLE, _INTS, _TOKENS) else Unknown
+
+
+def _from_later_list(items: list[Any]) -> object:
+    if not items or not isinstance(kind := items[0], type):
+        return items
+    if kind is tuple:
+        return tuple(items[1:])
+    return kind(*items[1 : 1 + len(getattr(kind, "_fields", ()))])

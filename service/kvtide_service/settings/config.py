@@ -19,6 +19,8 @@ from kvtide_service.net.credentials import check_listener
 from kvtide_service.settings.files import read_yaml
 from kvtide_service.settings.quantities import A_SIZE, NumbersAsWritten, Size, Windows, check_count
 
+MAX_GROUP_ID = (1 << 32) - 1
+
 
 class Sizing(BaseSettings):
     """What `serve`, `plan` and `simulate` have in common."""
@@ -134,7 +136,10 @@ class Settings(Sizing):
     )
     vllm_args: str = Field("", description="With --engine vllm, its engine arguments, as `vllm serve` takes them.")
     expert_parallel: bool = Field(False, description="Share the experts among the ranks, which then step together.")
-    socket: str = Field(DEFAULT_SOCKET, description="With --engine none, the abstract unix socket that engines call.")
+    socket: str = Field(
+        DEFAULT_SOCKET, description="With --engine none, the unix socket that engines call: a name, or a file's path."
+    )
+    socket_group: str | None = Field(None, description="A group, by name or number, that may open the socket's file.")
     disk_path: Path | None = Field(None, description="A folder on each node, for a disk tier that outlasts restarts.")
     disk_size: Size | None = Field(None, description="The most that each node's disk tier may take, such as 500GiB.")
     peer_transport: Literal["tcp", "nixl", "nixl_tcp"] = Field(
@@ -219,6 +224,23 @@ class Settings(Sizing):
         if not SOCKET_NAME.fullmatch(name):
             raise ValueError(f"it should be {A_SOCKET_NAME}")
         return name
+
+    @field_validator("socket_group", mode="before")
+    @classmethod
+    def _names_a_group(cls, group: object) -> object:
+        if group is None:
+            return None
+        if not re.fullmatch(r"\d{1,10}|[A-Za-z_][\w.@-]*", name := str(group), re.ASCII) or isinstance(group, bool):
+            raise ValueError("it should be a group's name or number")
+        if name.isdecimal() and int(name) >= MAX_GROUP_ID:
+            raise ValueError(f"a group's number is below {MAX_GROUP_ID:,}")
+        return name
+
+    @model_validator(mode="after")
+    def _has_a_file_for_its_group(self) -> Self:
+        if self.socket_group and not self.socket.startswith("/"):
+            raise ValueError("--socket-group needs a socket file. Set --socket to a path, such as /run/kvtide/socket.")
+        return self
 
     @model_validator(mode="after")
     def _has_a_model(self) -> Self:

@@ -7,7 +7,7 @@ from kvtide.core.packing import RAW
 from kvtide.core.pages.eviction import EvictionBonus
 from kvtide.core.pages.pool import ABSENT
 from kvtide.core.pages.slabs import Geometry
-from kvtide.core.protocol.connector import Attach, EngineHello, HoldSuspended, ModelInfo, Paging, Refused
+from kvtide.core.protocol.connector import Attach, EngineHello, HoldSuspended, ModelInfo, Paging
 from kvtide.core.protocol.host import Complete, PrepareStore, ReleaseSuspended
 from kvtide.core.protocol.rank import Touch
 from kvtide.sim.node import SimArena
@@ -39,12 +39,6 @@ def test_an_eviction_bonus_decides_which_of_an_engines_blocks_is_evicted(tier, b
         if key == b"a":
             tier.handle(0, Touch([key * 32], EvictionBonus(new=(bonus, bonus)).evict_order(0, 0, 1, 0), 0))
     assert tier.pool.find([survivor * 32, b"c" * 32]).all()
-
-
-def test_an_engine_whose_pages_have_another_size_is_told_so(tier):
-    tier.handle(0, Attach((2 * PAGE,)))
-    (answer,) = tier.poll().messages[0]
-    assert isinstance(answer, Refused) and "2,048 bytes" in answer.why
 
 
 def test_only_an_attached_engine_that_has_a_model_and_is_no_rank_counts_as_cache_only(tier):

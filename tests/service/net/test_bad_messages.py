@@ -241,7 +241,7 @@ def test_no_change_to_any_part_of_any_message_reaches_beyond_its_link():
                 calls = [Call(ResponseStream(), "", lease_id=number) for number in (1, 2)]
                 for call in calls:
                     asked = REQUEST._replace(handle=next(runtime.core.handles))
-                    runtime.submit(call, RequestState(asked, time.monotonic(), lease_ttl_s=60))
+                    runtime.submit(call, RequestState(asked, time.monotonic(), lease_ttl_s=60), runtime.core.models[0])
                 await asyncio.sleep(0.001)
                 assert status_of(runtime).ready and list(StateCollector(runtime).collect())
                 for call in calls:

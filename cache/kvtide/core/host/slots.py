@@ -1,9 +1,10 @@
 """The slots of a host tier: one copy of each page, and a share of the budget for each rank."""
 
 from collections import Counter
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, compress
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,6 +30,13 @@ from kvtide.core.protocol.rank import EvictionConfig, Purge
 
 SLABS_AHEAD = 2  # committed beyond what is in use
 HEADROOM_SHARE = 64  # a tier that packs leaves this part of itself free, for the raw slots of stores under way
+
+
+class Shape(NamedTuple):
+    """The pages of one client."""
+
+    page_bytes: Sequence[int]  # by group
+    packing: Packing
 
 
 @dataclass
@@ -67,6 +75,8 @@ class SlotManager:
     A store always gets a raw slot for each page, and only those count against the grant. Where there is room it also
     gets a packed one. The slot that was written is kept, and the other is freed.
 
+    `page_bytes` and `packing` are those of every client that has not brought its own to `attach`.
+
     `write_through` is given the keys of cached pages as they are stored, while those are still sure to be there.
     """
 
@@ -84,8 +94,11 @@ class SlotManager:
         self.counters: Counter[str] = Counter()
         self.clients: dict[int, ClientSlots] = {}
         self.limit_slabs = self.budget_slabs = self.geometry.slabs
+        self.groups = len(self.page_bytes)  # the most that any client has
+        self._usual_shape = Shape(self.page_bytes, self.packing)
+        self._shapes: dict[int, Shape] = {}
         self._slot_bytes = [*self.page_bytes, *self.packing.slot_bytes.values()]
-        self._quotas = QuotaEviction(self.pool, len(self.page_bytes))
+        self._quotas = QuotaEviction(self.pool, self.groups)
         self._waiting: list[tuple[int, PrepareStore]] = []  # stores for which room is on its way
         self._announce()
 
@@ -98,6 +111,13 @@ class SlotManager:
         self.clients[rank] = ClientSlots()
         self._announce()
 
+    def attach(self, rank: int, shape: Shape) -> None:
+        self._shapes[rank] = shape
+        self._shapes_changed()
+
+    def shape_of(self, rank: int) -> Shape:
+        return self._shapes.get(rank, self._usual_shape)
+
     def leave(self, rank: int) -> None:
         """Release all that a client holds. Its process must have exited."""
         client = self.clients[rank]
@@ -108,6 +128,8 @@ class SlotManager:
             self._release_suspended(client, owner)
         del self.clients[rank]
         self._quotas.forget_rank(rank)
+        if self._shapes.pop(rank, None):
+            self._shapes_changed()
         self._serve_waiting()
 
     def handle(self, rank: int, message: ToHost) -> None:
@@ -174,7 +196,8 @@ class SlotManager:
     def wanted_slabs(self) -> int:
         """Return how many slabs should be committed by now."""
         sizes = [store.sizes for _, store in self._waiting]
-        counts = _count_by_size(*sizes, *map(self.packing.sizes, sizes))
+        packed = [self.shape_of(rank).packing.sizes(store.sizes) for rank, store in self._waiting]
+        counts = _count_by_size(*sizes, *packed)
         return min(self.limit_slabs, self.pool.slabs.needed(counts) + SLABS_AHEAD + len(self._slot_bytes))
 
     def committed(self, slabs: int) -> None:
@@ -201,6 +224,16 @@ class SlotManager:
         self.pool.shrink(max(self.budget_slabs, self.pool.slabs.count - most_slabs))
         self._announce()
         self._serve_waiting()
+
+    def _shapes_changed(self) -> None:
+        """Each size may leave a slab part empty, so the grants follow the sizes that are in use."""
+        shapes = self._usual_shape, *self._shapes.values()
+        self.groups = max(len(shape.page_bytes) for shape in shapes)
+        self._quotas.groups = max(self._quotas.groups, self.groups)  # it also finds the pages of engines that have gone
+        sizes = {size for shape in shapes for size in (*shape.page_bytes, *shape.packing.slot_bytes.values())}
+        if sizes != set(self._slot_bytes):
+            self._slot_bytes = list(sizes)
+            self.share_among(self.ranks)
 
     def _announce(self) -> None:
         capacity_bytes = self.geometry._replace(slabs=self.limit_slabs).capacity_bytes(self._slot_bytes)
@@ -239,10 +272,13 @@ class SlotManager:
             evict_order = np.full_like(found, EVICT_FIRST)
         pool.hold(present)
         pool.raise_evict_order(present, evict_order[there])
-        both = self._claim(sizes, pack=not store.prepacked, growing=growing, within_grant=within_grant)
+        packing = RAW if store.prepacked else self.shape_of(rank).packing
+        both = self._claim(sizes, packing, growing=growing, within_grant=within_grant)
         if isinstance(both, Shortfall):
             pool.release(present)
-            if growing or (within_grant and pool.in_flight_bytes) or self._only_stores_block(both):
+            if growing or (within_grant and pool.in_flight_bytes):
+                return False
+            if self._room_will_come(rank, _count_by_size(sizes), both):
                 return False
             return self._refuse_store(rank, store)
 
@@ -270,10 +306,10 @@ class SlotManager:
         self._refuse(rank, store.op)
         return True
 
-    def _claim(self, sizes: Ints, *, pack: bool, growing: bool, within_grant: bool) -> Ints | Shortfall:
+    def _claim(self, sizes: Ints, packing: Packing, *, growing: bool, within_grant: bool) -> Ints | Shortfall:
         """[2, pages] Each page's raw slot, and its packed one or ABSENT. A tier that can still grow evicts nothing."""
         pool = self.pool
-        both_sizes = np.stack([sizes, self.packing.sizes(sizes) if pack else np.zeros_like(sizes)])
+        both_sizes = np.stack([sizes, packing.sizes(sizes)])
         if optional := both_sizes[1].any() and not growing:  # while the tier grows, a store waits for its packed slots
             self._keep_headroom(*both_sizes.sum(axis=1).tolist())
         claimed = pool.claim(_count_by_size(*both_sizes), evict=not growing)
@@ -289,7 +325,7 @@ class SlotManager:
             both[both_sizes == size] = pages
         return both
 
-    def _only_stores_block(self, shortfall: Shortfall) -> bool:
+    def _room_will_come(self, rank: int, wants: Mapping[int, int], shortfall: Shortfall) -> bool:
         """Return whether only stores under way, which will end, keep the room in some slabs from being cleared."""
         ops = (op for client in self.clients.values() for op in client.ops.values())
         return shortfall.needed_bytes <= shortfall.available_bytes and any(op.targets is not None for op in ops)
@@ -300,8 +336,9 @@ class SlotManager:
         Otherwise each store that is larger than the last would need slabs back, and pages moved out of them.
         """
         pool = self.pool
-        if raw_bytes + packed_bytes <= pool.free_bytes + pool.cached_bytes:
-            pool.evict(min(packed_bytes, packed_bytes + pool.total_bytes // HEADROOM_SHARE - pool.free_bytes))
+        free_bytes = pool.free_bytes - pool.slabs.wasted_bytes()
+        if raw_bytes + packed_bytes <= free_bytes + pool.cached_bytes:
+            pool.evict(min(packed_bytes, packed_bytes + pool.total_bytes // HEADROOM_SHARE - free_bytes))
 
     def _complete(self, rank: int, done: Complete) -> None:
         pool, client = self.pool, self.clients[rank]

@@ -11,6 +11,7 @@ from kvtide.core.host.interfaces import HostMemory, LowerTier, PeerStream
 from kvtide.core.host.lower import LowerTierManager
 from kvtide.core.host.moves import hold_pages, list_hottest
 from kvtide.core.host.resizer import ArenaResizer
+from kvtide.core.host.shared_slots import SharedSlots
 from kvtide.core.host.slots import SlotManager
 from kvtide.core.host.tasks import Job, JobDone, JobLate, Level, Tasks
 from kvtide.core.packing import Packing
@@ -18,15 +19,15 @@ from kvtide.core.pages.keys import Key
 from kvtide.core.pages.pool import Effect, Usage
 from kvtide.core.pages.slabs import Geometry
 from kvtide.core.protocol import host
-from kvtide.core.protocol.connector import Attach, Claim, Clear, EngineHello, EngineReport, HoldSuspended
+from kvtide.core.protocol.connector import Attach, Claim, Clear, EngineHello, EngineReport, HoldSuspended, Refused
 from kvtide.core.protocol.rank import EvictionConfig, Outcome, Purge, Touch
 
-DRIVER = -3  # the source of JobDone, JobLate, PeerCalled and Tick
+DRIVER = -3  # the source of JobDone, JobLate, PeerCalled, Tick and Refused
 
 
 class HostConfig(NamedTuple):
     geometry: Geometry
-    page_bytes: tuple[int, ...]
+    page_bytes: tuple[int, ...]  # of its ranks. Connectors bring their own
     ranks: int  # 0 for a tier that serves connectors, which come and go
     packing: Packing
 
@@ -48,7 +49,7 @@ class PeerCalled(NamedTuple):
 
 
 class Tick(NamedTuple):
-    """It is time to check on the lower tiers."""
+    """About a second has passed."""
 
 
 class HostOutput(NamedTuple):
@@ -82,7 +83,7 @@ class HostTier:
         self._reported: host.HostState | None = None  # None until the coordinator has been told of every key
         self._tasks = Tasks()
         geometry, page_bytes, ranks, packing = config
-        self.slots = SlotManager(
+        self.slots = (SharedSlots if self._serves_connectors else SlotManager)(
             incarnation, geometry, page_bytes, ranks or 1, packing, self._send, lower_tiers, self._write_through
         )
         self.pool = self.slots.pool
@@ -167,7 +168,10 @@ class HostTier:
                 job.late = True
             case PeerCalled():
                 self._tasks.spawn(self._fetcher.serve(message.stream))
+            case Refused(why):  # an engine that it has turned away before it became a client
+                self._connectors.refused(why)
             case Tick():
+                self._connectors.tick()
                 for lower in self._lower:
                     lower.check()
 
@@ -192,6 +196,8 @@ class HostTier:
             awaiting_ranks=self.resizer.awaited_ranks > 0,
             disk_failure="; ".join(filter(None, (lower.failure for lower in self._lower))),
             cache_only_engines=len(self._connectors.cache_only),
+            model_bytes=tuple(sorted(slots.models.cached_bytes.items())) if isinstance(slots, SharedSlots) else (),
+            refused=tuple(self._connectors.refusals),
         )
 
     def _report(self) -> None:

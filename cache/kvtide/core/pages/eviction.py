@@ -57,6 +57,23 @@ class Evictor(Protocol):
         """Remove and return up to `count` victims. The pool calls again until it has enough."""
 
 
+class Queues(Protocol):
+    """An evictor that keeps pages apart in numbered queues, as `HeapEvictor` describes them."""
+
+    def add(self, pages: Ints, order: Ints, queue: int) -> None: ...
+    def remove(self, pages: Ints) -> None: ...
+    def pop(self, count: int, queue: int) -> Ints: ...
+    def peek(self, queue: int) -> tuple[int, int]: ...
+
+
+class Front(NamedTuple):
+    """The run of pages that is next in a queue. Of two, the lesser is evicted first."""
+
+    order: int
+    serial: int
+    page: int  # one of them
+
+
 class HeapEvictor:
     """The default `Evictor`: the lowest order goes first, and of equal orders the one that was added first.
 
@@ -107,6 +124,17 @@ class HeapEvictor:
     def peek(self, queue: int) -> tuple[int, int]:
         """Return the order and the serial at the front of a queue that has pages."""
         return self._heaps[queue][0][:2]
+
+    def front(self, queue: int) -> Front | None:
+        """As `peek`, but past the runs whose pages have all been removed. Returns None if the queue has no pages."""
+        heap = self._heaps[queue]
+        while heap:
+            order, serial, pages, _ = heap[0]
+            if len(cached := pages[self._serials[pages] == serial]):
+                return Front(order, serial, cached.item(0))
+            heapq.heappop(heap)
+            self._queued -= len(pages)
+        return None
 
     def _push(self, queue: int, serial: int, pages: Ints, order: Ints) -> None:
         heapq.heappush(self._heaps[queue], (order.item(0), serial, pages, order))

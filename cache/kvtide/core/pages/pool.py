@@ -14,6 +14,8 @@ from kvtide.core.pages.keys import Key, page_keys
 from kvtide.core.pages.labels import DEAD, bytes_by_tenant
 from kvtide.core.pages.slabs import Slabs
 
+SURE_ROUNDS = 8  # in which an eviction pops no more pages than it is sure to need
+
 
 class Usage(NamedTuple):
     """A tier's bytes. The first four add up to the total."""
@@ -193,8 +195,22 @@ class PagePool:
             # If the pages would fit, copies keep their slabs from being cleared, and no eviction changes that.
             if not (evict and self.cached_bytes) or self.slabs.needed(wants) <= self.slabs.count:
                 return Shortfall(needed, self.free_bytes)
-            self.evict(self.slabs.slab_bytes)
+            self.evict(min(self.slabs.slab_bytes, max(needed, self.slabs.slab_bytes // 16)))
         return {size: self._allocate(size, count) for size, count in wants.items()}
+
+    def vacate(self, wants: Mapping[int, int]) -> None:
+        """After a claim that copies have blocked, move the other pages out of the slabs that it needs.
+
+        Then only the few pages that are in flight now can keep those slabs from being cleared, and no others later.
+        """
+        missing = self.slabs.missing(wants)
+        for size in self.slabs.sizes():
+            if (slabs := min(missing, self.slabs.surplus(size, wants.get(size, 0)))) > 0:
+                missing -= slabs
+                movable = np.flatnonzero((self.sizes == size) & (self.copies == 0))
+                moved, targets = self.slabs.vacate(size, slabs, self.offsets[movable])
+                if len(moved):
+                    self._move(size, movable[moved], targets)
 
     def set_labels(self, pages: Ints, labels: Ints | int) -> None:
         """Record the owners of pages that have just been claimed."""
@@ -312,14 +328,26 @@ class PagePool:
         return used_bytes - self.used_bytes
 
     def _pop_victims(self, size_bytes: int) -> Ints:
-        victims = []
+        victims: list[Ints] = []
         largest = self.slabs.only_size or max(self.slabs.sizes(), default=1)
         while size_bytes > 0 and self.cached_bytes:
-            victims.append(self._evictor.pop(max(1, size_bytes // largest)))
+            count = max(1, size_bytes // largest)
+            if len(victims) < SURE_ROUNDS or self.slabs.only_size:
+                victims.append(self._evictor.pop(count))
+            else:  # the victims are far smaller than the largest page, so double their number
+                victims.append(self._pop_up_to(max(count, sum(map(len, victims))), size_bytes))
             taken = self.bytes_of(victims[-1])
             self.cached_bytes -= taken
             size_bytes -= taken
         return joined(victims)
+
+    def _pop_up_to(self, count: int, size_bytes: int) -> Ints:
+        """Pop up to `count` victims, and put back those after the first that brings them to `size_bytes`."""
+        pages = self._evictor.pop(count)
+        enough = self.sizes[pages].cumsum().searchsorted(size_bytes) + 1
+        if len(spared := pages[enough:]):
+            self._evictor.add(spared, self.evict_order[spared])
+        return pages[:enough]
 
     def _allocate(self, size: int, count: int) -> Ints:
         if count > len(self._free_ids):

@@ -10,6 +10,8 @@ import numpy as np
 from kvtide.core.pages.arrays import NO_INTS, Ints, Stack, widen
 
 HOST_SLAB_BYTES = 64 << 20  # pinning this much delays other CUDA calls by a few milliseconds at most
+SHARED_SLAB_BYTES = 256 << 20  # for pages of any size. It is pinned in pieces of the size above
+SHARED_SLABS = 32  # at least, so that the slabs that lie part empty are a small part of the budget
 OS_PAGE_BYTES = 4096
 POOL_EXCESS_BYTES = 16 << 20  # a pool may exceed what was asked for by this, or by 1% if that is more
 
@@ -26,7 +28,7 @@ class Geometry(NamedTuple):
 
     def capacity_bytes(self, page_bytes: Sequence[int]) -> int:
         """Return the bytes that are sure to fit, in any mix of these sizes."""
-        usable = min(self.slab_bytes - self.slab_bytes % size for size in page_bytes)
+        usable = self.slab_bytes - max((self.slab_bytes % size for size in page_bytes), default=0)
         return max(0, self.slabs - _spare_slabs(self.slab_bytes, page_bytes)) * usable
 
 
@@ -55,13 +57,20 @@ def arena_geometry(page_bytes: Sequence[int], budget_bytes: int) -> Geometry:
     return Geometry(slab_bytes, budget_bytes // slab_bytes)
 
 
+def shared_geometry(budget_bytes: int) -> Geometry:
+    """Choose slabs for pages whose sizes are not known yet. A slab wastes less than one page, so they are large."""
+    slabs = max(SHARED_SLABS, -(-budget_bytes // SHARED_SLAB_BYTES))
+    slab_bytes = max(1, budget_bytes // slabs // OS_PAGE_BYTES) * OS_PAGE_BYTES
+    return Geometry(slab_bytes, budget_bytes // slab_bytes)
+
+
 class Slabs:
     """Allocates offsets by size. A class takes a slab when it is full, and keeps it until another class needs it."""
 
     def __init__(self, slab_bytes: int) -> None:
         self.slab_bytes = slab_bytes
         self.count = 0
-        self.only_size = 0  # the size of every page so far, or 0 if there have been several sizes
+        self.only_size = 0  # the size of every page, or 0 if there may be several sizes
         self._unassigned = Stack()
         self._class_of = NO_INTS  # by slab: its size class, or 0
         self._free: dict[int, Stack] = defaultdict(Stack)  # by size: offsets
@@ -111,11 +120,21 @@ class Slabs:
     def sizes(self) -> list[int]:
         return list(self._free)
 
+    def wasted_bytes(self) -> int:
+        """Return the bytes at the ends of slabs that are too few for one more page."""
+        return sum(
+            (self._used[size] + len(free)) // (self.slab_bytes // size) * (self.slab_bytes % size)
+            for size, free in self._free.items()
+        )
+
     def allocate(self, size: int, count: int) -> Ints:
         free = self._free[size]
         if count > len(free):
             slabs = self._unassigned.pop(-self.surplus(size, count))
             self._class_of[slabs] = size
+            for other in self.sizes():
+                if other != size and not (self._free[other] or self._used[other]):
+                    del self._free[other], self._used[other]
             self.only_size = size if len(self._free) == 1 else 0
             within = np.arange(self.slab_bytes // size) * size
             free.push((slabs[:, None] * self.slab_bytes + within).ravel()[::-1])
@@ -132,11 +151,7 @@ class Slabs:
         The caller must `relocate` the pages that lie in them.
         """
         free = self._free[size].pop(len(self._free[size]))
-        room = np.bincount(free // self.slab_bytes, minlength=self.count)
-        eligible = self._class_of[: self.count] == size
-        eligible[fixed_offsets // self.slab_bytes] = False
-        slabs = np.flatnonzero(eligible)
-        slabs = slabs[np.argsort(-room[slabs], kind="stable")[:count]]
+        slabs = self._emptiest(size, count, free, fixed_offsets)
         self._class_of[slabs] = 0
         self._unassigned.push(slabs)
         self._free[size].push(free[self._class_of[free // self.slab_bytes] == size])
@@ -145,3 +160,23 @@ class Slabs:
     def relocate(self, size: int, count: int) -> Ints:
         """Return new offsets for pages whose slab was reclaimed."""
         return self._free[size].pop(count)
+
+    def vacate(self, size: int, count: int, movable_offsets: Ints) -> tuple[Ints, Ints]:
+        """Find room elsewhere for those of these pages that lie in the class's `count` emptiest slabs.
+
+        Returns their indices and their new offsets. The class keeps those slabs, and fills them last. `count` must be
+        within its surplus.
+        """
+        free = self._free[size].pop(len(self._free[size]))
+        slabs = self._emptiest(size, count, free, NO_INTS)
+        moved = np.flatnonzero(np.isin(movable_offsets // self.slab_bytes, slabs))
+        within = np.isin(free // self.slab_bytes, slabs)
+        self._free[size].push(np.concatenate([movable_offsets[moved], free[within], free[~within][::-1]]))
+        return moved, self.relocate(size, len(moved))
+
+    def _emptiest(self, size: int, count: int, free_offsets: Ints, fixed_offsets: Ints) -> Ints:
+        room = np.bincount(free_offsets // self.slab_bytes, minlength=self.count)
+        eligible = self._class_of[: self.count] == size
+        eligible[fixed_offsets // self.slab_bytes] = False
+        slabs = np.flatnonzero(eligible)
+        return slabs[np.argsort(-room[slabs], kind="stable")[:count]]

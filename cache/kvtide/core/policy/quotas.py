@@ -3,7 +3,7 @@
 import numpy as np
 
 from kvtide.core.pages.arrays import NO_INTS, Flags, Floats, Ints, nonzero, widen
-from kvtide.core.pages.eviction import EVICT_FIRST, HeapEvictor
+from kvtide.core.pages.eviction import EVICT_FIRST, HeapEvictor, Queues
 from kvtide.core.pages.keys import Key, page_keys
 from kvtide.core.pages.labels import bytes_by_tenant, tenants_of
 from kvtide.core.pages.pool import PagePool
@@ -24,13 +24,13 @@ class QuotaEviction:
     the one nearest to it. Eviction order chooses among those tenants, and priority among the chosen tenant's pages.
     """
 
-    def __init__(self, pool: PagePool, groups: int) -> None:
+    def __init__(self, pool: PagePool, groups: int, queues: Queues | None = None) -> None:
+        self.groups = groups
         self._pool = pool
-        self._groups = groups
         self._installed = False
         self._priorities: dict[Key, int] = {}  # by block, where it is not the usual one
         self._shares = np.ones(1)  # by tenant: its quota, as a fraction
-        self._queues = HeapEvictor()  # a queue's number is tenant x LEVELS + level
+        self._queues = queues or HeapEvictor()  # a queue's number is tenant x LEVELS + level
         self._queue_of = NO_INTS  # by page
         self._cached_bytes = np.zeros((1, LEVELS), np.int64)  # [tenants, levels]
         # Only for a host tier, whose quotas cover the whole node.
@@ -50,7 +50,7 @@ class QuotaEviction:
             pages = np.flatnonzero(pool.keyed)
         else:
             changed = list(config.priorities)
-            pages = nonzero(pool.find([key for group in range(self._groups) for key in page_keys(changed, group)]))
+            pages = nonzero(pool.find([key for group in range(self.groups) for key in page_keys(changed, group)]))
         pool.hold(pages)  # so that the release puts each in its new queue
         if config.shares:
             self._shares = np.array(config.shares)

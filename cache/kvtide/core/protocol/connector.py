@@ -1,6 +1,7 @@
 """What is said about an engine that owns its pool, and that reaches kvtide through a connector.
 
-Such an engine talks only to its node's host tier, which passes on what is meant for the coordinator.
+Such an engine talks only to its node's host tier, which passes on what is meant for the coordinator. It may be of
+another release than they are, so CONTRIBUTING.md limits how `FromConnector`, `ToConnector` and their parts may change.
 """
 
 from dataclasses import dataclass
@@ -12,7 +13,9 @@ import numpy as np
 from kvtide.core.pages.arrays import NO_INTS, Ints
 from kvtide.core.pages.keys import Key
 from kvtide.core.pages.pool import Change
+from kvtide.core.protocol import host
 from kvtide.core.protocol.lease import NO_TAG
+from kvtide.core.protocol.rank import Touch
 from kvtide.core.protocol.request import Request
 from kvtide.layout.groups import Group, Kind, KVDtype, Layout
 
@@ -73,6 +76,7 @@ class Attach(NamedTuple):
     page_bytes: tuple[int, ...]
     served: ModelInfo | None = None  # a process that has one shard may not know it
     is_rank: bool = False  # whether an EngineHello will follow
+    packs: bool = False  # without `served`: whether its pages are bf16 on CUDA, and so are stored packed
 
 
 class HoldSuspended(NamedTuple):
@@ -210,3 +214,9 @@ class Expel(NamedTuple):
 
 class Reregister(NamedTuple):
     """From a host tier to an engine: the coordinator is new, and needs its hello."""
+
+
+ForCoordinator = Claim | Clear | EngineHello | EngineReport
+ForSlots = host.PrepareStore | host.PrepareLoad | host.Complete | host.ReleaseSuspended | HoldSuspended | Touch
+FromConnector = Attach | ForSlots | ForCoordinator | host.Unpin
+ToConnector = Attached | Refused | Reregister | host.Grant | host.Slots | host.KeyState | host.Unpin

@@ -141,6 +141,8 @@ class HostState(NamedTuple):
     awaiting_ranks: bool = False  # it commits no memory until they have all connected
     disk_failure: str = ""  # why its disk tier does not work, while it does not
     cache_only_engines: int = 0  # attached connectors that have a model and will not register as ranks
+    model_bytes: tuple[tuple[int, int], ...] = ()  # behind connectors: a model's bits in a label, and its cached bytes
+    refused: tuple[str, ...] = ()  # why it has lately refused engines
 
 
 class HostReport(NamedTuple):

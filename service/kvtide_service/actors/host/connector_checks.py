@@ -4,12 +4,11 @@ from operator import itemgetter
 
 import numpy as np
 
-from kvtide.core.host.connectors import FromConnector
 from kvtide.core.pages.footprint import UNBOUNDED
 from kvtide.core.pages.keys import Key
 from kvtide.core.pages.labels import DEAD
 from kvtide.core.protocol import connector
-from kvtide.core.protocol.host import PrepareStore, ReleaseSuspended, Unpin
+from kvtide.core.protocol.host import PrepareStore, ReleaseSuspended
 from kvtide.core.protocol.rank import Touch
 from kvtide.core.protocol.request import Request
 from kvtide.errors import BadMessage
@@ -62,6 +61,11 @@ def _paging(paging: connector.Paging) -> None:
         raise BadMessage("Paging has a group with a window of no size")
 
 
+def _attach(attach: connector.Attach) -> None:
+    if len(attach.page_bytes) > connector.MAX_GROUPS:
+        raise BadMessage(f"Attach has {len(attach.page_bytes):,} groups, and may have {connector.MAX_GROUPS}")
+
+
 def _store(store: PrepareStore) -> None:
     pages = len(store.keys)
     if len(store.sizes) != pages or {len(store.evict_order), len(store.labels)} - {0, pages}:
@@ -87,6 +91,7 @@ def _load(load: connector.Load) -> None:
 
 RELATIONS: dict[object, Check] = {
     list[Key]: check_keys,
+    connector.Attach: _attach,
     connector.Paging: _paging,
     PrepareStore: _store,
     ReleaseSuspended: _release,
@@ -94,4 +99,4 @@ RELATIONS: dict[object, Check] = {
     connector.Load: _load,
 }
 
-check_from_connector = Schema(RANGES, RELATIONS).check_of(FromConnector | Unpin)
+check_from_connector = Schema(RANGES, RELATIONS).check_of(connector.FromConnector)

@@ -1,20 +1,23 @@
 """The links to a node's connectors, and waiting for the first connector, whose model decides the tier's layout."""
 
 import asyncio
+import errno
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from socket import socket
-from typing import Any
+from typing import Any, NoReturn
 
-from kvtide.core.host.connectors import FromConnector
-from kvtide.core.protocol.connector import Attach, ModelInfo, Refused
+from kvtide.core.protocol.connector import Attach, FromConnector, ModelInfo, Refused
 from kvtide.errors import BadMessage, InputError
 from kvtide_service.actors.host.connector_checks import check_from_connector
-from kvtide_service.net.listeners import RETRY_S, listen
-from kvtide_service.net.stream import Link, accept, engine_endpoint
+from kvtide_service.net.compatibility import Greeting, why_incompatible
+from kvtide_service.net.listeners import RETRY_S, accept_connections, listen
+from kvtide_service.net.socket_file import listen_at_file
+from kvtide_service.net.stream import REFUSAL, SECRET_BYTES, Link, engine_endpoint, receive_secret, welcome
 
 log = logging.getLogger(__name__)
 
@@ -27,8 +30,8 @@ class ConnectorLink(Link):
     A connector that is rejected may still be copying. So it keeps its slots until it has hung up too.
     """
 
-    def __init__(self, receive: Callable[[list[Any]], None]) -> None:
-        super().__init__(receive)
+    def __init__(self, receive: Callable[[list[Any]], None], greeting: Greeting) -> None:
+        super().__init__(receive, later_release=greeting.revision > Greeting.ours().revision)
         self.hung_up = asyncio.Event()
         self.rejected = False
 
@@ -53,14 +56,52 @@ class ConnectorLink(Link):
         return messages
 
 
-def first_engine(name: str, timeout_s: float) -> ModelInfo | None:
+def listen_for_engines(name: str, group: str | None) -> socket:
+    """Listen at an abstract socket, or at a file if `name` is a path. Raises InputError."""
+    deadline_s = time.monotonic() + SOCKET_BUSY_S
+    while True:
+        try:
+            return listen_at_file(Path(name), group) if name.startswith("/") else listen(engine_endpoint(name).address)
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                cause = f"{os.strerror(error.errno or 0)}. kvtide's user must be able to write to its folder"
+                raise InputError(f"cannot listen for engines at {name!r}: {cause}.") from None
+            if time.monotonic() > deadline_s:
+                raise InputError(f"another process listens at {name!r}. Stop it, or set another --socket.") from None
+        time.sleep(RETRY_S)
+
+
+async def accept_connectors(
+    listener: socket,
+    serve: Callable[[socket, Greeting], Awaitable[None]],
+    refused: Callable[[str], None],
+    fds: Sequence[int] = (),
+) -> NoReturn:
+    """Serve each connector of a compatible release, having passed it `fds`. `refused` is told why any other is not."""
+
+    async def handshake(sock: socket) -> Awaitable[None] | None:
+        if len(said := await receive_secret(sock)) < SECRET_BYTES:
+            return None
+        greeting = Greeting.unpack(said)
+        why = why_incompatible(greeting)
+        if greeting and not why:
+            welcome(sock, fds)
+            return serve(sock, greeting)
+        refused(why)
+        if greeting:  # a connector without one would take any answer for a welcome
+            sock.send(REFUSAL + why.encode())
+        return None
+
+    await accept_connections(listener, handshake)
+
+
+def first_engine(name: str, timeout_s: float, group: str | None = None) -> ModelInfo | None:
     """Return the model of the first connector to attach. There is no tier yet, so each must connect again later."""
-    address, secret = engine_endpoint(name)
 
     async def wait(listener: socket) -> ModelInfo | None:
         found: asyncio.Queue[ModelInfo] = asyncio.Queue()
 
-        async def serve(sock: socket) -> None:
+        async def serve(sock: socket, greeting: Greeting) -> None:
             def receive(messages: list[FromConnector]) -> None:
                 if not isinstance(messages[0], Attach):
                     raise BadMessage(f"its first message is {type(messages[0]).__name__}, and not Attach")
@@ -68,23 +109,13 @@ def first_engine(name: str, timeout_s: float) -> ModelInfo | None:
                 if served := messages[0].served:
                     found.put_nowait(served)
 
-            link = ConnectorLink(receive)  # before anything is read, since a connector speaks at once
+            link = ConnectorLink(receive, greeting)  # before anything is read, since a connector speaks at once
             await link.open(sock)
             await link.hung_up.wait()
 
-        tasks = asyncio.create_task(found.get()), asyncio.create_task(accept(listener, secret, serve))
+        tasks = asyncio.create_task(found.get()), asyncio.create_task(accept_connectors(listener, serve, log.debug))
         await asyncio.wait(tasks, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
         return tasks[0].result() if tasks[0].done() else None
 
-    deadline_s = time.monotonic() + SOCKET_BUSY_S
-    while True:
-        try:
-            listener = listen(address)
-        except OSError as error:
-            if time.monotonic() > deadline_s:
-                cause = os.strerror(error.errno or 0)
-                raise InputError(f"cannot listen for engines at {name!r}: {cause}. Set another --socket.") from None
-            time.sleep(RETRY_S)
-        else:
-            with listener:
-                return asyncio.run(wait(listener))
+    with listen_for_engines(name, group) as listener:
+        return asyncio.run(wait(listener))

@@ -15,17 +15,18 @@ from kvtide.core.host.tasks import Job, JobLate
 from kvtide.core.host.tier import DRIVER, HostConfig, HostTier, PeerCalled, Rejected, Tick
 from kvtide.core.packing import Packing
 from kvtide.core.pages.slabs import Geometry
-from kvtide.core.protocol.connector import Expel
+from kvtide.core.protocol.connector import Expel, Refused
 from kvtide.core.protocol.host import COORDINATOR, NO_KEY_STATE, SetSlabs
 from kvtide.errors import InputError
 from kvtide.memory.arena import Arena
 from kvtide.memory.disk import Disk
 from kvtide.memory.host_driver import HostDriver, JobThreads
 from kvtide.memory.moves import apply_moves
-from kvtide_service.actors.host.connectors import ConnectorLink
+from kvtide_service.actors.host.connectors import ConnectorLink, accept_connectors, listen_for_engines
 from kvtide_service.actors.host.peers import Peers, Transport
 from kvtide_service.actors.process import node_address, node_listener, run_or_die
 from kvtide_service.logs import LogFormat, configure_logs
+from kvtide_service.net.compatibility import Greeting
 from kvtide_service.net.listeners import listen
 from kvtide_service.net.stream import Endpoint, Link, accept
 from kvtide_service.net.wire import HostHello
@@ -44,6 +45,12 @@ class HostPlan(NamedTuple):
     disk_path: Path | None = None
     disk_bytes: int = 0
     peer_transport: Transport = "tcp"
+    socket_group: str | None = None  # whose members may open a socket file
+
+    def listen_for_clients(self) -> socket:
+        if self.ranks:
+            return listen(self.for_ranks.address)
+        return listen_for_engines(str(self.for_ranks.address).removeprefix("\0"), self.socket_group)
 
 
 class HostActor:
@@ -62,6 +69,7 @@ class HostActor:
 
     def start(self, plan: HostPlan, slabs: int) -> Endpoint:
         if self._endpoint is None:
+            for_clients = plan.listen_for_clients()  # first, since it fails if the node has another host tier
             try:
                 disk = Disk(plan.disk_path, plan.disk_bytes) if plan.disk_path else None
             except InputError as error:  # the folder was checked before the first start, so it has failed since
@@ -70,7 +78,7 @@ class HostActor:
             for_coordinator, for_peers = node_listener(), node_listener()
             self._endpoint = for_coordinator[1]
             server = HostServer(plan, slabs, disk, node_address())
-            run_or_die("the host tier", server.run(for_coordinator, for_peers))
+            run_or_die("the host tier", server.run(for_coordinator, for_peers, for_clients))
         return self._endpoint
 
 
@@ -91,8 +99,13 @@ class HostServer:
         self._links: dict[int, Link] = {}
         self._client_ids = count()
 
-    async def run(self, for_coordinator: tuple[socket, Endpoint], for_peers: tuple[socket, Endpoint]) -> None:
-        for_ranks = self._plan.for_ranks
+    async def run(
+        self,
+        for_coordinator: tuple[socket, Endpoint],
+        for_peers: tuple[socket, Endpoint],
+        for_clients: socket | None = None,
+    ) -> None:
+        for_clients = for_clients or self._plan.listen_for_clients()
         address, secret = for_peers[0].getsockname()[:2], for_peers[1].secret
         for_nixl = listen((address[0], 0)) if self._peers.agent else None
         self.peer_address = address, secret, for_nixl.getsockname()[1] if for_nixl else 0
@@ -103,7 +116,10 @@ class HostServer:
             spawn(accept(for_peers[0], secret, self._serve_peer))
             if for_nixl:
                 spawn(accept(for_nixl, secret, partial(self._serve_peer, by_nixl=True)))
-            spawn(accept(listen(for_ranks.address), for_ranks.secret, self._serve_client, [self.arena.fd]))
+            if self._plan.ranks:
+                spawn(accept(for_clients, self._plan.for_ranks.secret, self._serve_client, [self.arena.fd]))
+            else:
+                spawn(accept_connectors(for_clients, self._serve_client, self._refused, [self.arena.fd]))
             while True:
                 self.driver.receive(DRIVER, [Tick()])
                 await asyncio.sleep(TICK_S)
@@ -121,10 +137,16 @@ class HostServer:
             if isinstance(message, Expel) and (link := self._links.get(message.engine)):
                 link.reject(message.why)
 
-    async def _serve_client(self, sock: socket) -> None:
+    def _refused(self, why: str) -> None:
+        if why not in self.tier.state().refused:
+            log.error("%s", why)
+        self.driver.receive(DRIVER, [Refused(why)])
+
+    async def _serve_client(self, sock: socket, greeting: Greeting | None = None) -> None:
+        """Serve a rank, or with a greeting a connector."""
         client = next(self._client_ids)
         receive = partial(self.driver.receive, client)
-        link = self._links[client] = Link(receive) if self._plan.ranks else ConnectorLink(receive)
+        link = self._links[client] = ConnectorLink(receive, greeting) if greeting else Link(receive)
         # It is connected before anything is read, since a faulty connector may not wait for its Grant.
         await link.open(sock, partial(self.driver.connect, client, link.send))
         await link.closed.wait()

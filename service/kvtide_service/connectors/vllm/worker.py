@@ -54,7 +54,8 @@ class WorkerSide:
         return self.shard
 
     def open(self) -> None:
-        attach = Attach(tuple(stack.page_bytes for stack in self.shard.stacks))
+        packs = self._device.type == "cuda" and any(stack.bf16 for stack in self.shard.stacks)
+        attach = Attach(tuple(stack.page_bytes for stack in self.shard.stacks), packs=packs)
         self._client = self._client or Client(self._options, attach, self._pools)
 
     def close(self) -> None:

@@ -183,7 +183,8 @@ class Fleet:
         listen: Any = ray.remote(num_cpus=0)(first_engine)
         nodes = self._engine_nodes(await asyncio.to_thread(live_nodes))
         places = (NodeAffinitySchedulingStrategy(name, soft=False) for name in nodes)
-        calls = (listen.options(scheduling_strategy=at).remote(self._settings.socket, LISTEN_S) for at in places)
+        arguments = self._settings.socket, LISTEN_S, self._settings.socket_group
+        calls = (listen.options(scheduling_strategy=at).remote(*arguments) for at in places)
         for heard in await asyncio.gather(asyncio.sleep(0 if nodes else WATCH_S), *calls, return_exceptions=True):
             if isinstance(heard, RayTaskError):
                 raise heard
@@ -205,9 +206,9 @@ class Fleet:
             log.warning("node %s stands by for a lost one: an expert-parallel group cannot grow", name[:8])
         return node
 
-    def _runs(self, model: Model) -> bool:
+    def _runs(self, model: Model | None) -> bool:
         """Whether this is the service's model. Under --engine none, the first that it hears of is."""
-        if self._model is None:
+        if model and self._model is None:
             self._model = model
             self._runtime.serve(model)
         return model == self._model

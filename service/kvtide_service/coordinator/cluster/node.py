@@ -13,7 +13,8 @@ from ray.util.placement_group import PlacementGroup, get_placement_group, placem
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from kvtide.core.config import RankConfig
-from kvtide.core.packing import default_packing
+from kvtide.core.packing import RAW, default_packing
+from kvtide.core.pages.slabs import shared_geometry
 from kvtide.errors import InputError
 from kvtide.memory.budget import NodeMemory, read_memory
 from kvtide.memory.folder import Folder
@@ -41,7 +42,7 @@ class NodePlan(NamedTuple):
     """All that was decided for a node. Its host actor keeps it, so that a new coordinator can take the node over."""
 
     settings: object  # it is of use only under the same ones
-    model: Model
+    model: Model | None  # None behind connectors
     node: Node
     memory: NodeMemory
     host_size: int | None
@@ -59,13 +60,21 @@ class NodeActors:
     """Actors are named after the service's address, and outlive a coordinator that is killed."""
 
     def __init__(
-        self, node: Node, settings: Settings, model: Model, runtime: Runtime, service: str, rank_group: RankGroup | None
+        self,
+        node: Node,
+        settings: Settings,
+        model: Model | None,
+        runtime: Runtime,
+        service: str,
+        rank_group: RankGroup | None,
     ) -> None:
         self._rank_group = rank_group
         self.node, self.name = node, f"{service}/{node.id}"
         self._settings, self._model, self._runtime = settings, model, runtime
         self._device = "cuda" if node.gpus else "cpu"
-        self._packing = default_packing(model.layout, model.served.device if model.served else self._device)
+        layout = model.layout if model and settings.hosts_engine else None  # connectors bring their own pages
+        self._page_bytes = layout.page_bytes if layout else ()
+        self._packing = default_packing(layout, self._device) if layout else RAW
         self._group: PlacementGroup | None = None
         self._actors: dict[str, Any] = {}
         self._supervisors: list[asyncio.Task[None]] = []
@@ -80,6 +89,12 @@ class NodeActors:
     def actor_names(self) -> set[str]:
         """Once it has started."""
         return {f"{self.name}/{name}" for name in self._actors} if self._supervisors else set()
+
+    @property
+    def _hosted(self) -> Model:
+        """The model of a node that has ranks."""
+        assert self._model
+        return self._model
 
     async def disconnect(self) -> None:
         for supervisor in self._supervisors:
@@ -98,7 +113,7 @@ class NodeActors:
 
     async def start(self) -> None:
         """Whatever fails here is raised, and not retried for ever."""
-        node, settings, layout = self.node, self._settings, self._model.layout
+        node, settings = self.node, self._settings
         here = NodeAffinitySchedulingStrategy(node.id, soft=False)
         memory = await ray.remote(_inspect).options(num_cpus=0, scheduling_strategy=here).remote(settings)
         host_size = self._runtime.overrides.host_size(node.id)
@@ -112,7 +127,7 @@ class NodeActors:
             self._rank_group.actors |= zip(node.ranks, ranks, strict=True)
             await asyncio.gather(*map(self._rank_group.join, node.ranks))
             began_s = time.monotonic()  # it may have waited long for other nodes
-        stated_bytes = self._stated_bytes()
+        stated_bytes = self._stated_bytes() if node.ranks else None
         allocated = await asyncio.gather(*(self._load(index, stated_bytes) for index in node.ranks))
         load_s = time.monotonic() - began_s
         # All are measured before any takes its pool, so the result does not depend on their order.
@@ -120,7 +135,8 @@ class NodeActors:
             stated_bytes or own_bytes or await self._measured_bytes(actor)
             for actor, own_bytes in zip(ranks, allocated, strict=True)
         ]
-        configs = {index: rank_config(settings, layout, size) for index, size in zip(node.ranks, pools, strict=True)}
+        sizes = zip(node.ranks, pools, strict=True)
+        configs = {index: rank_config(settings, self._hosted.layout, size) for index, size in sizes}
         for_ranks = Endpoint(f"\0kvtide-{secrets.token_hex(8)}", secrets.token_bytes(SECRET_BYTES))
         for_ranks = for_ranks if node.ranks else engine_endpoint(settings.socket)
         first_nodes = self._rank_group.first_nodes if self._rank_group else []
@@ -157,14 +173,14 @@ class NodeActors:
         return group
 
     def _budget(self, memory: NodeMemory, host_size: int | None) -> NodeBudget:
-        cut = partial(self._packing.geometry, self._model.layout.page_bytes)
+        cut = partial(self._packing.geometry, self._page_bytes) if self._page_bytes else shared_geometry
         budget = self._runtime.budgets[self.node.id] = NodeBudget(memory, len(self.node.ranks), host_size, cut)
         log.info("node %s: %s", self.node.id[:8], budget.budget.explain())
         return budget
 
     def _stated_bytes(self) -> int | None:
         """Return the size of each rank's pool, or None if it is what the GPU has free."""
-        if (stated := stated_pool_bytes(self._settings, self._model.layout)) is not None:
+        if (stated := stated_pool_bytes(self._settings, self._hosted.layout)) is not None:
             return stated
         if self._rank_group and self._rank_group.pool_bytes:
             return self._rank_group.pool_bytes
@@ -179,7 +195,7 @@ class NodeActors:
 
         stated = os.environ.get("OMP_NUM_THREADS", "")  # read here, since Ray sets it in every actor
         threads = max(1, int(stated) if stated.isdecimal() else self.node.cpus // len(self.node.ranks))
-        load = Load(self._settings, self._model, self._device, threads, pool_bytes, index)
+        load = Load(self._settings, self._hosted, self._device, threads, pool_bytes, index)
         allocated_bytes: int | None = await self._actors[f"rank/{index}"].load.remote(load)
         return allocated_bytes
 
@@ -201,10 +217,11 @@ class NodeActors:
         return self._actors[name]
 
     async def _start_host(self, node_plan: NodePlan, budget: NodeBudget) -> Endpoint:
-        settings, page_bytes, ranks = self._settings, self._model.layout.page_bytes, len(self.node.ranks)
+        settings, page_bytes, ranks = self._settings, self._page_bytes, len(self.node.ranks)
         disk = settings.disk_path, int(settings.disk_size or 0)
         transport = settings.peer_transport if settings.ray_address else "tcp"  # a Ray of our own has only one node
         plan = HostPlan(budget.arena, page_bytes, ranks, self._packing, node_plan.for_ranks, *disk, transport)
+        plan = plan._replace(socket_group=settings.socket_group)
         endpoint: Endpoint = await self._actors["host"].start.remote(plan, budget.slabs)
         return endpoint
 
