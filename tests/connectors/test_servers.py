@@ -33,6 +33,7 @@ for line in sys.argv[1:]:
     sys.argv = line.split()
     main()
 """
+WATCHING = "--log-requests", "--metrics-listen", "127.0.0.1:0", "--tenant-metrics"
 FIRST_FLAGS = *OWN_PROCESS, "--trust-request-chat-template"
 
 
@@ -55,7 +56,7 @@ def site():
 
 
 def start_kvtide(site):
-    site.served = site.stack.enter_context(serve_engines(site.socket, "--log-requests"))
+    site.served = site.stack.enter_context(serve_engines(site.socket, *WATCHING))
     until(lambda: len(site.served.client.status().ranks) == 2, 120)
 
 
@@ -151,6 +152,50 @@ def test_vllms_own_features_and_refusals_pass_through_the_gateway(site, front):
         model=SMOLLM2, prompt="1", max_tokens=2000, stream=True, extra_body=ENDLESS
     ) as stream:
         next(stream)
+    site.served.wait_idle()
+
+
+def test_a_lease_is_explained_logged_and_counted_by_what_vllm_has_reported(site, front):
+    served = site.served
+    create = front.openai().completions.create
+    answers = [create(model=SMOLLM2, prompt=question("quince"), max_tokens=3, extra_body=ENDLESS)]
+    until(lambda: f'request_id="{answers[0].id}"' in served.log)
+    hits = served.metric("tenant_hit_tokens_total", tenant="operator")
+    answers.append(create(model=SMOLLM2, prompt=question("quince"), max_tokens=3, extra_body=ENDLESS))
+    (line,) = until(lambda: [line for line in served.log.splitlines() if f'request_id="{answers[1].id}"' in line])
+    cold, hit = (served.client.explain(answer.id).requests[0] for answer in answers)
+    length = answers[0].usage.prompt_tokens
+    assert (cold.outcome, cold.prompt_tokens, cold.generated_tokens, cold.cached_tokens) == ("released", length, 3, 0)
+    assert 0 < cold.started_s <= cold.first_token_s <= cold.elapsed_s and "engine" in cold.waits_s
+    assert (hit.cached_tokens, hit.missed_tokens) == (CACHED, {"never_seen": length - CACHED})
+    assert f"first_token_s={hit.first_token_s}" in line and f"cached_tokens={CACHED}" in line
+    until(lambda: served.metric("tenant_hit_tokens_total", tenant="operator") >= hits + CACHED)
+
+
+def test_a_cancel_stops_the_request_in_vllm_and_one_without_a_lease_is_only_counted(site, front):
+    kv = site.served.client
+
+    def running():
+        return sum(rank.running for rank in kv.status().ranks)
+
+    def steps():
+        return sum(rank.counters["steps"] for rank in kv.status().ranks)
+
+    before = steps()
+    stream = front.openai().completions.create(
+        model=SMOLLM2, prompt="1", max_tokens=2000, stream=True, extra_body=ENDLESS
+    )
+    request_id = next(stream).id
+    until(running)
+    kv.cancel(request_id, reason="it loops")
+    until(lambda: not running())  # while the client's connection is open
+    assert steps() - before < 2000
+    with pytest.raises(openai.APIError, match="by the operator: it loops"):
+        for chunk in stream:
+            assert not chunk.choices[0].finish_reason
+
+    with site.first.open("1", 2000, stream=True):
+        assert until(lambda: kv.list_requests().without_lease) == 1 and not kv.list_requests().requests
     site.served.wait_idle()
 
 

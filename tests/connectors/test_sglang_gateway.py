@@ -69,3 +69,14 @@ def test_answers_have_the_gateways_ids_and_tenants_hit_only_their_own_prompts(si
     assert {chunk.choices[0].index for chunk in ann.chat.completions.create(**chat, n=2, stream=True)} == {0, 1}
     assert len(ann.completions.create(model=name, prompt=["a", "b"], max_tokens=2).choices) == 2
     served.wait_idle()
+
+
+def test_a_lease_is_explained_by_what_sglang_has_reported(site):
+    _, served, address, secrets = site
+    ann = openai.OpenAI(base_url=f"http://{address}/v1", api_key=secrets.tokens["ann"])
+    name = ann.models.list().data[0].id
+    answer = [ann.completions.create(model=name, prompt=prose(1, 40), max_tokens=4) for _ in range(2)][1]
+    (record,) = until(lambda: [one for one in served.client.explain(answer.id).requests if one.generated_tokens])
+    assert (record.tenant, record.prompt_tokens) == ("ann", answer.usage.prompt_tokens)
+    assert record.cached_tokens == answer.usage.prompt_tokens_details.cached_tokens >= PAGE
+    assert record.generated_tokens == answer.usage.completion_tokens and record.first_token_s > 0

@@ -15,6 +15,7 @@ from kvtide_service.limits import MAX_LISTED
 from kvtide_service.settings.flags import JsonFlag
 
 SHOWN_ROWS = 50
+SHOWN_MODEL_CHARS = 40  # from its end, since the name may be a path
 SHOWN_WAIT_S = 0.0005  # a shorter one would be shown as 0.000 s
 
 RequestId = Annotated[str, typer.Argument(metavar="ID", help="As `kvtide requests` or the response has it.")]
@@ -86,7 +87,8 @@ def cancel(
 def _row(record: pb.RequestRecord) -> tuple[object, ...]:
     rank = record.rank if record.HasField("rank") else ""
     tokens = record.prompt_tokens, record.cached_tokens, record.generated_tokens
-    return record.request_id, record.tenant, record.model, _state(record), rank, f"{record.elapsed_s:.1f} s", *tokens
+    model = record.model if len(record.model) <= SHOWN_MODEL_CHARS else f"...{record.model[-SHOWN_MODEL_CHARS:]}"
+    return record.request_id, record.tenant, model, _state(record), rank, f"{record.elapsed_s:.1f} s", *tokens
 
 
 def _state(record: pb.RequestRecord) -> str:

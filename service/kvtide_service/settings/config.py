@@ -108,7 +108,7 @@ class Sizing(BaseSettings):
 # No rank or host tier depends on these, so a coordinator with other values takes the running ones over.
 COORDINATOR_SETTINGS = {
     *("listen", "gateway_listen", "metrics_listen", "ray_address", "nodes", "follow_config", "drain_s", "hung_s"),
-    *("tokens_file", "tls_cert", "tls_key", "tls_client_ca", "allow_plaintext", "log_requests"),
+    *("tokens_file", "tls_cert", "tls_key", "tls_client_ca", "allow_plaintext", "log_requests", "tenant_metrics"),
     *("host_size", "eviction", "order", "max_wait", "max_queue", "max_request_memory"),
     *("events", "events_listen", "events_replay_listen", "events_connect", "events_topic"),
 }
@@ -167,6 +167,7 @@ class Settings(Sizing):
     tls_client_ca: Path | None = Field(None, description="Accept only clients with a certificate from this CA.")
     allow_plaintext: bool = Field(False, description="Listen beyond loopback without TLS, behind a mesh or a proxy.")
     metrics_listen: str | None = Field(None, description="HOST:PORT for /metrics, /readyz and /livez, with no token.")
+    tenant_metrics: bool = Field(False, description="Add metrics by tenant, which show the tenants' names.")
     log_format: LogFormat = Field("text", description="Or json, one object on each line.")
     log_requests: bool = Field(False, description="Log the end of every request, not only of those that fail.")
 
