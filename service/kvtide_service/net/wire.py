@@ -67,6 +67,7 @@ MESSAGES: dict[int, type] = {
     27: rank.ReceivePages,
     28: rank.OffloadAll,
     29: rank.ReportProgress,
+    30: rank.CopyOut,
     # From a rank to the coordinator.
     32: RankHello,
     33: rank.Output,

@@ -17,7 +17,7 @@ from kvtide.core.pages.keys import Key
 from kvtide.core.pages.labels import DEAD
 from kvtide.core.protocol.host import Stage
 from kvtide.core.protocol.prefix import Prefix
-from kvtide.core.protocol.rank import Cancel, Offload, Outcome, Pause, ReceivePages, SendPages
+from kvtide.core.protocol.rank import Cancel, CopyOut, Outcome, Pause, ReceivePages, SendPages
 
 if TYPE_CHECKING:
     from kvtide.core.coordinator.served_model import ServedModel, Shared
@@ -100,7 +100,7 @@ class Move:
     def _copy_prompt(self) -> Generator[None, None, None]:
         """Copy the blocks whose keys are known while the sequence still runs, so that it pauses only for the rest."""
         keys = self.entry.request.keys
-        yield from self._ask(self.source.index, Offload(0, keys, copy=True))
+        yield from self._ask(self.source.index, CopyOut(0, keys))
         pages = self._live_keys(Prefix.whole(keys, self._model.footprint))
         count = max(1, piece_bytes(self.source, self.target) // max(self._model.footprint.page_bytes))
         for start in range(0, len(pages), count):
@@ -141,7 +141,7 @@ class Move:
         return self._ask(self.target.node.name, Stage(0, keys, label, self.source.node.address, private=private))
 
     def _ask(
-        self, target: int | str, message: Offload | SendPages | ReceivePages | Stage
+        self, target: int | str, message: CopyOut | SendPages | ReceivePages | Stage
     ) -> Generator[None, None, Outcome]:
         """Send an operation, and return its outcome. That is an empty one if the process is lost or too busy."""
         task: CacheTask = self._shared.cache_ops.ask(MOVES, message, target)

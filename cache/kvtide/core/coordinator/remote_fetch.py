@@ -10,6 +10,7 @@ from kvtide.core.coordinator.placement import WORTH_WAITING
 from kvtide.core.coordinator.prefix_directory import Match
 from kvtide.core.coordinator.request_state import RequestState, Staged
 from kvtide.core.protocol.host import Stage
+from kvtide.core.protocol.rank import CopyOut
 from kvtide.core.protocol.request import WaitReason
 
 STAGE_S = 10.0  # the most that a request waits for it. A host tier that takes longer gets no more until it answers
@@ -20,7 +21,7 @@ RETRY_EVERY = 16  # fetches that seem too slow, of which one is made anyway, to 
 COPY_OUT_S = 2.0  # for a rank to copy a prefix to its host tier. After that the fetch takes what is there
 
 
-class CopyOut(NamedTuple):
+class AwaitedCopy(NamedTuple):
     """A Stage that is sent once a rank of the peer has copied the prefix from its device."""
 
     task: CacheTask
@@ -41,7 +42,7 @@ class RemoteFetcher:
     """The request stays in the queue meanwhile, and others pass it, so no rank ever waits for a disk or a network."""
 
     def __init__(self, cluster: Cluster, cache_ops: CacheOps) -> None:
-        self.copy_outs: list[CopyOut] = []
+        self.awaited_copies: list[AwaitedCopy] = []
         self._cluster = cluster
         self._cache_ops = cache_ops
         self._skipped = 0
@@ -57,11 +58,11 @@ class RemoteFetcher:
 
     def take_stages(self, now_s: float) -> Messages:
         """Return the stages whose copies have ended or are overdue, unless their host tier has been lost meanwhile."""
-        waiting, self.copy_outs = self.copy_outs, []
+        waiting, self.awaited_copies = self.awaited_copies, []
         messages: Messages = []
         for one in waiting:
             if one.task.waiting and now_s < one.limit_s:
-                self.copy_outs.append(one)
+                self.awaited_copies.append(one)
             elif one.stage.handle in one.node.stages:
                 messages.append((one.node.name, one.stage))
         return messages
@@ -97,9 +98,10 @@ class RemoteFetcher:
         entry.staged(Staged(node.name, memory_tokens, with_disk_tokens, tokens))
         node.stages[entry.handle] = now_s
         if isinstance(peer, RankView):
-            task = self._cache_ops.copy_out(entry.scope, match.prefix.keys[0][: rank.footprint.blocks(tokens)], peer)
+            blocks = match.prefix.keys[0][: rank.footprint.blocks(tokens)]
+            task = self._cache_ops.ask(entry.scope.tenant, CopyOut(0, blocks), peer.index)
             stage = Stage(entry.handle, keys, entry.request.label, peer.node.address)
-            self.copy_outs.append(CopyOut(task, now_s + COPY_OUT_S, node, stage))
+            self.awaited_copies.append(AwaitedCopy(task, now_s + COPY_OUT_S, node, stage))
             return []
         return [Stage(entry.handle, keys, entry.request.label, peer and peer.address)]
 

@@ -339,7 +339,7 @@ class ServedModel:
             self._check_fit(now_s)
         if self.moves.open or now_s >= self.moves.plan_at_s:
             self.moves.poll(now_s)
-        if self._fetcher.copy_outs:
+        if self._fetcher.awaited_copies:
             self._outbox.messages += self._fetcher.take_stages(now_s)
         self.order.poll(now_s)
         if self.has_work:

@@ -125,6 +125,13 @@ class ReceivePages(NamedTuple):
     to_device: bool  # or they stay in the host tier
 
 
+class CopyOut(NamedTuple):
+    """Copy these blocks to the host tier, for another node to fetch. Unlike an Offload it waits for no other."""
+
+    handle: int
+    keys: list[Key]
+
+
 class OffloadAll(NamedTuple):
     """Move all cached pages to the host tier."""
 
@@ -138,7 +145,7 @@ class ReportProgress(NamedTuple):
 
 
 CacheOp = Prefetch | Offload | Purge  # each is answered by one Outcome
-MoveOp = SendPages | ReceivePages | OffloadAll  # likewise
+MoveOp = SendPages | ReceivePages | CopyOut | OffloadAll  # likewise
 ToRank = Offer | Backlog | Cancel | Pause | Preempt | Flush | CacheOp | MoveOp | ReportProgress | EvictionConfig | Touch
 
 

@@ -20,7 +20,6 @@ from kvtide.core.rank.onboard import Onboarding
 class QueuedOp:
     message: CacheOp
     host_op: PendingOp | None = None  # the purge or the offload that it waits for
-    look_up: PendingOp | None = None  # that follows a copy
     freed_bytes: int = 0  # on the device, by a Purge
     onboarding: Onboarding | None = None  # of a Prefetch
     made_room: bool = False  # a Prefetch does so only once
@@ -72,13 +71,6 @@ class CacheOps:
             return Outcome(offload.handle)
         if op.ok is None:
             return None
-        if offload.copy and op.ok and self._cache.host_client.grant_bytes:
-            # Whoever reads the copies next could overtake the store's Complete. So an empty look-up follows that first.
-            queued.look_up = queued.look_up or self._cache.host_client.look_up([])
-        if queued.look_up:
-            if queued.look_up.answer is None:
-                return None
-            self._cache.host_client.release(queued.look_up)
         outcome = Outcome(offload.handle, self._pool.bytes_of(op.pages) if op.ok else 0)
         kept = NO_INTS if op.ok else op.pages  # a move that has failed must not evict its pages
         self._pool.hold(kept)

@@ -1,4 +1,4 @@
-"""A rank's part in moving KV between nodes: a suspended sequence piece by piece, or all that it has cached."""
+"""A rank's part in moving KV between nodes: a suspended sequence piece by piece, or cached blocks."""
 
 from collections import Counter
 from collections.abc import Generator
@@ -12,7 +12,7 @@ from kvtide.core.pages.labels import DEAD
 from kvtide.core.pages.pool import ABSENT, Shortfall
 from kvtide.core.protocol.host import HoldPages, ReleaseSuspended
 from kvtide.core.protocol.prefix import Prefix
-from kvtide.core.protocol.rank import MoveOp, OffloadAll, Outcome, ReceivePages, SendPages
+from kvtide.core.protocol.rank import CopyOut, MoveOp, OffloadAll, Outcome, ReceivePages, SendPages
 from kvtide.core.rank.cache_manager import CacheManager
 from kvtide.core.rank.host_client import PendingOp
 from kvtide.core.rank.offload import SuspendedSequence
@@ -37,6 +37,8 @@ class MoveOps:
             case ReceivePages():  # the sequence is added at once, so that a Cancel that follows finds it
                 suspended = self._offloader.adopt(message.request, message.ticket)
                 self.running[message.handle] = self._receive(message, suspended)
+            case CopyOut():
+                self.running[message.handle] = self._copy_out(message.keys)
             case OffloadAll():
                 self.running[message.handle] = self._offload_all()
 
@@ -115,6 +117,14 @@ class MoveOps:
         published = self._pool.find(prefix.select(self._footprint.live(prefix.tokens)))
         self._offloader.hold(suspended, np.where(suspended.resident, ABSENT, published))
         return keys
+
+    def _copy_out(self, keys: list[Key]) -> Generator[None, None, list[Key]]:
+        if op := self._offloader.store_blocks(keys, "copy"):
+            while op.ok is None:
+                yield
+            self._host_client.release(op)
+        yield from self._confirm()
+        return []
 
     def _offload_all(self) -> Generator[None, None, list[Key]]:
         """The coldest pages go first, so a host tier that is too small ends up with the hottest."""

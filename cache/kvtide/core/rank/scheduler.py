@@ -106,7 +106,7 @@ class Rank:
                 self._cache_ops.add(message)
             case messages.Prefetch() | messages.Offload():
                 self._cache_ops.add(message)
-            case messages.SendPages() | messages.ReceivePages() | messages.OffloadAll():
+            case messages.SendPages() | messages.ReceivePages() | messages.CopyOut() | messages.OffloadAll():
                 self._move_ops.add(message)
             case messages.ReportProgress(handle):
                 self._events += self._progress(), messages.Outcome(handle)
