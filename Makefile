@@ -107,7 +107,7 @@ test-hosted: smollm2 .venv-vllm/installed
 	$(WITH_V2) $(HOSTED_TESTS) tests/vllm_engine/test_runner.py
 	$(WITH_V2):$(CURDIR)/.venv-vllm/newest $(HOSTED_TESTS) tests/vllm_engine $(SLOW_UNDER_V2)
 
-test-servers: smollm2 .venv-vllm/installed
+test-servers: smollm2 .venv-vllm/installed .venv-sglang/installed
 	$(ENGINE_TESTS) $(BIN)/pytest -m engines tests/connectors tests/test_benchmarks.py tests/service/api/test_agents.py
 
 test-vllm test-sglang: test-%: install .venv-%/installed

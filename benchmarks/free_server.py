@@ -26,12 +26,13 @@ PAGING = Paging((("full", None, PAGE_BYTES),), BLOCK, "fp16", CONTEXT, 1 << 18)
 
 
 class FreeServer:
-    def __init__(self, socket, port, tokenizer="", pool_tokens=1 << 22):
+    def __init__(self, socket, port, tokenizer_source="", pool_tokens=1 << 22, **version):
+        """`version` has any fields of its ModelInfo that are to differ."""
         self.address = f"http://127.0.0.1:{port}"
-        self.models = [{"id": MODEL, "object": "model", "parent": None}]
+        served = ModelInfo(MODEL, b"free", PAGING, "cpu", tokenizer_source=tokenizer_source)._replace(**version)
+        self.models = [{"id": served.name, "object": "model", "parent": None}]
         self.load = Load()  # with no requests, so each lease counts in full until it is released
         self._socket, self._port = socket, port
-        served = ModelInfo(MODEL, b"free", PAGING, "cpu", tokenizer_source=tokenizer)
         self._hello = EngineHello(os.getpid(), served, self.address, 0, pool_tokens // BLOCK * PAGE_BYTES, 1024, port)
 
     @asynccontextmanager

@@ -84,6 +84,11 @@ class Server:
             os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
 
+    def stop(self):
+        """As Kubernetes does. With --shutdown-timeout it finishes its requests."""
+        self._process.terminate()
+        self._process.wait(200)
+
     def wait_ready(self):
         while self._process.poll() is None:
             with suppress(OSError), call(f"{self.address}/health"):

@@ -36,9 +36,10 @@ class Engine:
         return future.result()
 
     def pages(self, tokens):
-        root = until(lambda: self.client.session).key_context.epochs.root(Scope(model=SERVED.model_key))
-        numbers = np.arange(len(tokens) // BLOCK)
-        return Pages(chain(root, np.array(tokens, np.uint32), BLOCK), 0 * numbers, numbers, numbers, 0 * numbers)
+        epochs = until(lambda: self.client.session).key_context.epochs
+        scope, numbers = Scope(model=SERVED.model_key, served_name=SERVED.name), np.arange(len(tokens) // BLOCK)
+        keys = chain(epochs.root(scope), np.array(tokens, np.uint32), BLOCK)
+        return Pages(keys, 0 * numbers, numbers, numbers, 0 * numbers + epochs.label(scope))
 
     def store(self, tokens, intact=lambda at: at >= 0):
         pages, after = self.pages(tokens), fence(self.kv.device)

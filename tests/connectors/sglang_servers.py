@@ -96,7 +96,7 @@ class Server:
 
 
 @contextmanager
-def sglang_server(model, socket, *arguments, env=os.environ, is_rank=False, has_tokenizer=False):
+def sglang_server(model, socket, *arguments, env=os.environ, is_rank=False, has_tokenizer=False, python=sys.executable):
     port = free_port()
     options = {"socket": socket, "wait_s": 30} | ({"address": f"http://127.0.0.1:{port}"} if is_rank else {})
     backend = json.dumps(BACKEND | {"prefetch_threshold": PAGE, "kvtide": options})
@@ -105,7 +105,7 @@ def sglang_server(model, socket, *arguments, env=os.environ, is_rank=False, has_
         "--max-running-requests 8 --sleep-on-idle --enable-hierarchical-cache --hicache-ratio 2 "
         "--hicache-storage-backend dynamic --hicache-storage-prefetch-policy wait_complete"
     )
-    command = [sys.executable, ROOT / "benchmarks/peers/sglang_server.py", *flags.split(), *map(str, arguments)]
+    command = [python, ROOT / "benchmarks/peers/sglang_server.py", *flags.split(), *map(str, arguments)]
     command += ["--hicache-storage-backend-extra-config", backend, "--admin-api-key", ADMIN_KEY]
     command += [] if has_tokenizer else ["--skip-tokenizer-init"]
     with tempfile.NamedTemporaryFile() as log:

@@ -10,7 +10,7 @@ import torch
 from connectors.least import BLOCK, PAGE_BYTES, Engine
 from connectors.service import host_pid, serve_engines, settled, socket_name
 from kvtide.errors import InputError
-from kvtide_service.actors.host.connectors import first_engine
+from kvtide_service.actors.host.connectors import listen_for_engines
 from serving import free_port, until
 from two_nodes import two_nodes
 
@@ -35,7 +35,7 @@ def test_an_engines_blocks_outlast_the_coordinator_and_come_back_from_the_disk(t
         until(lambda: second.client.status().model == "a model" and settled(second))
         assert engine.client.session is session and engine.load(tokens).all()
         with pytest.raises(InputError, match="set another --socket"):
-            first_engine(name, 0)
+            listen_for_engines(name, None)
 
         os.kill(host_pid(second), signal.SIGKILL)
         until(lambda: engine.client.session not in (None, session))

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from kvtide.core.coordinator import external_rank, queue, registry, stalls
+from kvtide.core.coordinator.cluster import RankView
+from kvtide.core.coordinator.request_state import RequestState
 from kvtide.core.host.connectors import Connectors
 from kvtide.core.pages.pool import PagePool
 from kvtide.core.rank import host_client, scheduler
@@ -25,7 +27,7 @@ def test_every_promise_holds_under_every_kind_of_fault():
     exercised |= {"engine_errors", "failed_requests", "killed_ranks", "shifted_kv_lost", "preemptions"}
     exercised |= {"beside_endless_streams", "beside_leases", "beside_a_lost_rank", "after_a_large_cap"}
     exercised |= {"leases", "connector_hits", "engine_fault_paused", "engine_fault_host", "engine_fault_update"}
-    exercised |= {"engine_preemptions", "connector_holds", "deferred", "demotions"}
+    exercised |= {"engine_preemptions", "connector_holds", "deferred", "demotions", "surges", "leases_on_new_pages"}
     assert exercised | {"refusals", "shifts", "ended_cancelled", "ended_deadline", "refused"} <= set(seen)
 
 
@@ -135,6 +137,20 @@ def test_failing_a_whole_batch_for_one_request_is_caught(monkeypatch):
 )
 def test_it_catches_a_lease_that_is_given_or_lost_wrongly(monkeypatch, module, name, value, broken):
     monkeypatch.setattr(module, name, value)
+    with pytest.raises(AssertionError, match=broken):
+        for seed in range(SEEDS):
+            seeded.EngineRun(seed).run()
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value", "broken"),
+    [
+        (RankView, "reads", lambda *_: True, "only to an engine that reads them"),
+        (RequestState, "rekey_for", lambda *_: None, "the keys of its engine's version"),
+    ],
+)
+def test_it_catches_a_lease_for_the_wrong_version(monkeypatch, owner, name, value, broken):
+    monkeypatch.setattr(owner, name, value)
     with pytest.raises(AssertionError, match=broken):
         for seed in range(SEEDS):
             seeded.EngineRun(seed).run()

@@ -36,6 +36,7 @@ class ClusterConfig:
     expert_parallel: bool = False  # whoever kills a rank must kill all of them
     order: Literal["conversation", "arrival"] = "conversation"
     max_wait_s: float | None = None
+    connector_slab_bytes: int = 0  # if set, the host tiers serve connectors, which bring their own models and pages
 
 
 class Cluster:
@@ -137,7 +138,8 @@ class Cluster:
             *options, expert_parallel=config.expert_parallel, order=config.order, max_wait_s=config.max_wait_s
         )
         self.coordinator = Coordinator(settings, next(self._incarnations))
-        self.model = self.coordinator.serve("model", config.rank.footprint)
+        if not config.connector_slab_bytes:
+            self.model = self.coordinator.serve("model", config.rank.footprint)
 
     def _register_node(self, node: SimNode) -> None:
         self.coordinator.add_host(node.name, node.host.incarnation, node.holder, node.host.key_state, node)

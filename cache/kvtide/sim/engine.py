@@ -10,9 +10,11 @@ from typing import Literal
 
 import numpy as np
 
-from kvtide.core.pages.keys import Key
+from kvtide.core.pages.footprint import Footprint
+from kvtide.core.pages.keys import Key, digest, group_of
 from kvtide.core.pages.pool import Change
 from kvtide.core.protocol.connector import (
+    Attach,
     EngineHello,
     EngineReport,
     HoldSuspended,
@@ -23,12 +25,12 @@ from kvtide.core.protocol.connector import (
     Reregister,
 )
 from kvtide.core.protocol.host import Complete, PrepareLoad, PrepareStore, ReleaseSuspended, Slots
+from kvtide.core.protocol.prefix import Prefix
 from kvtide.core.protocol.request import Request
 from kvtide.sim.audit import require
 from kvtide.sim.node import SimNode
 
 STEP_S = 0.25  # it reports after each step
-PAGE_BYTES = 32  # a page holds its own key
 
 Condition = Literal["running", "paused", "frozen", "dead"]
 
@@ -61,9 +63,11 @@ class SimEngine:
         self.hello = hello
         self.node = node
         self.condition: Condition = "running"
+        self.is_stopping = False  # it finishes its requests, and says that it takes no more
         self.changed_s = 0.0  # when its condition last changed
         self.sequences: list[Sequence] = []  # in order of arrival
         self.counters: Counter[str] = Counter()
+        self._footprint = Footprint(hello.served.paging.layout())
         self._ops = count()
         self._events: list[RequestStarted | RequestFinished] = []
         self._cached: list[Key] = []
@@ -73,6 +77,7 @@ class SimEngine:
         self.link = self.node.connect(client, self._receive)
         self._held: set[int] = set()  # the sequences whose pages it has asked this link's host tier to hold
         self._open: dict[int, PrepareLoad | PrepareStore] = {}
+        self.link.send([Attach(self._footprint.page_bytes, self.hello.served, is_rank=True)])
         self._say_hello()
 
     def add(self, request: Request, tag: int) -> None:
@@ -115,12 +120,13 @@ class SimEngine:
             return []
         self.sequences.remove(sequence)
         self._events.append(RequestFinished(sequence.number, request.left, False, []))
-        return request.keys
+        return self._pages(request)
 
     def _load_and_store(self, request: Request) -> None:
-        sizes, zeros = np.full(len(request.keys), PAGE_BYTES), np.zeros(len(request.keys), np.int64)
-        load = PrepareLoad(next(self._ops), request.keys)
-        store = PrepareStore(next(self._ops), request.keys, sizes, None, zeros, zeros + request.label)
+        pages = self._pages(request)
+        sizes = np.array([self._footprint.page_bytes[group_of(page)] for page in pages], np.int64)
+        load = PrepareLoad(next(self._ops), pages)
+        store = PrepareStore(next(self._ops), pages, sizes, None, 0 * sizes, 0 * sizes + request.label)
         self._open |= {load.op: load, store.op: store}
         self.link.send([load, store])
 
@@ -128,7 +134,7 @@ class SimEngine:
         sequence.running = False
         self.counters["engine_preemptions"] += 1
         self._held.add(sequence.number)
-        self.link.send([HoldSuspended(sequence.number, sequence.request.keys)])
+        self.link.send([HoldSuspended(sequence.number, self._pages(sequence.request))])
 
     def _end_hold(self, sequence: Sequence) -> None:
         if sequence.number in self._held:
@@ -136,7 +142,16 @@ class SimEngine:
             self.link.send([ReleaseSuspended(sequence.number, [])])
 
     def _bytes(self, tokens: int) -> int:
-        return PAGE_BYTES * -(-tokens // self.hello.served.paging.block_size)
+        return sum(self._footprint.page_bytes) * -(-tokens // self._footprint.block_size)
+
+    def _pages(self, request: Request) -> list[Key]:
+        prefix = Prefix.whole(request.keys, self._footprint)
+        return prefix.select(np.ones((len(prefix.keys), len(request.keys)), np.bool_))
+
+    def _content(self, page: Key) -> bytes:
+        """Return what this engine's KV for a page is. It differs from that of an engine with other pages."""
+        size_bytes = self._footprint.page_bytes[group_of(page)]
+        return (digest(page, repr(self.hello.served.paging).encode()) * size_bytes)[:size_bytes]
 
     def _say_hello(self) -> None:
         self.link.send([self.hello])
@@ -146,7 +161,8 @@ class SimEngine:
     def _report(self, changes: list[Change]) -> None:
         rows = [sequence.load() for sequence in self.sequences]
         held_bytes = sum(self._bytes(sequence.computed) for sequence in self.sequences)
-        load = Load.of(rows, held_bytes, 0, self.counters["steps"], paused=self.condition == "paused")
+        paused = self.condition == "paused" or self.is_stopping
+        load = Load.of(rows, held_bytes, 0, self.counters["steps"], paused=paused)
         self.link.send([EngineReport(load, self._events, changes, {}, {}, self.hello.served.model_key)])
         self._events = []
 
@@ -156,10 +172,11 @@ class SimEngine:
         elif isinstance(message, Slots) and message.granted:
             op = self._open.pop(message.op)
             for index, offset in zip(message.indices.tolist(), message.offsets.tolist(), strict=True):
-                slot = self.node.arena[offset : offset + PAGE_BYTES]
+                content = self._content(op.keys[index])
+                slot = self.node.arena[offset : offset + len(content)]
                 if isinstance(op, PrepareStore):
-                    slot[:] = np.frombuffer(op.keys[index], np.uint8)
+                    slot[:] = np.frombuffer(content, np.uint8)
                 else:
-                    require(slot.tobytes() == op.keys[index], "bytes: a connector loads what was written for its key")
+                    require(slot.tobytes() == content, "bytes: a connector loads what was written for its key")
                     self.counters["connector_hits"] += 1
             self.link.send([Complete(op.op, isinstance(op, PrepareStore))])

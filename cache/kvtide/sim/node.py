@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from kvtide.core.host.tasks import Job, JobDone, JobLate
 from kvtide.core.host.tier import DRIVER, HostConfig, HostTier, PeerCalled
+from kvtide.core.packing import RAW
+from kvtide.core.pages.slabs import Geometry
 from kvtide.core.protocol.host import COORDINATOR, NO_KEY_STATE
 from kvtide.memory.host_driver import HostDriver
 from kvtide.sim.io import SimDisk, SimStream
@@ -68,6 +70,9 @@ class SimNode:
         page_bytes = config.rank.layout.page_bytes
         packing = world.packing(page_bytes)
         self._config = HostConfig(packing.geometry(page_bytes, config.host_bytes), page_bytes, ranks, packing)
+        if config.connector_slab_bytes:
+            geometry = Geometry(config.connector_slab_bytes, config.host_bytes // config.connector_slab_bytes)
+            self._config = HostConfig(geometry, (), 0, RAW)
         self._connections: dict[int, Connection] = {}
         self._streams: list[SimStream] = []
 

@@ -18,6 +18,7 @@ LEAST_LOGPROB = -9999.0  # JSON has no -inf
 def generate(
     client: Client,
     prompt: Annotated[str, typer.Argument(help="Text, or - for standard input.")],
+    model: Annotated[str | None, typer.Option(help="The served name. It is needed only among several.")] = None,
     max_new_tokens: Annotated[int | None, typer.Option(help="By default 256, or what the context has left.")] = None,
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0,
     seed: int | None = None,
@@ -35,7 +36,7 @@ def generate(
     ] = None,
 ) -> None:
     """Stream a running service's answer to a prompt."""
-    service = client.describe()  # first, since importing transformers takes seconds
+    service = client.describe(model=model)  # first, since importing transformers takes seconds
     import numpy as np
     from transformers import TextStreamer
 
@@ -54,6 +55,7 @@ def generate(
         max_new_tokens = max(1, min(DEFAULT_NEW_TOKENS, service.max_seq_len - len(tokens)))
     printer: Any = Printer(tokenizer, skip_special_tokens=True)
     options = Options(temperature=temperature, seed=seed, logprobs=logprobs, session=session, ends_session=ends_session)
+    options["model"] = model
     for event in client.stream(tokens, max_new_tokens, **options):
         if logprobs is None:
             printer.put(np.array(event.tokens, np.int64))

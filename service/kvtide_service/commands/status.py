@@ -30,6 +30,8 @@ def status(client: Client, as_json: JsonFlag = False) -> None:
         print_json(_plain_data(answer))
         return
     out.print(headline(answer), "")
+    if any(model.versions or model.HasField("ages_out_in_s") for model in answer.models):  # behind connectors
+        out.print(models(answer), "")
     ranks = (
         (rank.rank, rank.running, rank.suspended, rank.leases, *_sizes(rank.device), rank.weights)
         for rank in answer.ranks
@@ -63,18 +65,33 @@ def status(client: Client, as_json: JsonFlag = False) -> None:
 
 def headline(answer: pb.StatusResponse) -> Text:
     stall = f", and nothing has moved for {answer.stalled_s:.0f} s" if answer.stalled_s >= SHOWN_STALL_S else ""
-    model = answer.model or "no engine has called yet"
+    model = answer.model or (f"{len(answer.models)} models" if answer.models else "no engine has called yet")
     lines = [f"{model}, {answer.policy}: {'ready' if answer.ready else 'not ready'}{stall}"]
     lines[0] += f" (kvtide {answer.version})" if answer.version else ""
     lines += [f"failed: {fault.part.replace('_', ' ')} {fault.name[:8]}: {fault.cause}" for fault in answer.faults]
     return Text("\n".join(map(plain, lines)))
 
 
+def models(answer: pb.StatusResponse) -> Group:
+    rows, lines = [], []
+    for model in answer.models:
+        rows.append((model.name, model.ranks, model.waiting, size(model.host_bytes), f"{model.cache.hit_rate:.1%}"))
+        if model.HasField("ages_out_in_s"):
+            lines.append(f"{model.name} has no engine, and ages out in {model.ages_out_in_s:.0f} s")
+        for version in model.versions:
+            shape = f"context {version.max_seq_len:,}, blocks of {version.block_size}, {size(version.bytes_per_token)}"
+            ranks = f"on rank {', '.join(map(str, version.ranks))}" if version.ranks else "only uses the cache"
+            lines.append(f"{model.name} {version.weights} ({shape} a token) {ranks}")
+    grid = table(("model", "ranks", "waiting", "in host tiers", "hit rate"), rows)
+    return Group(grid, Text("\n".join(map(plain, lines))))
+
+
 def waiting(answer: pb.StatusResponse) -> Group:
     causes = Counter(wait.cause for wait in answer.waiting).most_common()
     counts = [f"{len(answer.waiting):,} waiting", *(f"{count:,} for {cause}" for cause, count in causes)]
     summary = Text(plain(", ".join(counts)))
-    waits = [(w.request_id, w.tenant, f"{w.waited_s:.1f} s", w.explanation) for w in answer.waiting[:SHOWN_WAITS]]
+    longest = sorted(answer.waiting, key=lambda wait: -wait.waited_s) if len(answer.models) > 1 else answer.waiting
+    waits = [(w.request_id, w.tenant, f"{w.waited_s:.1f} s", w.explanation) for w in longest[:SHOWN_WAITS]]
     if not waits:
         return Group(summary)
     return Group(summary, table(("request", "tenant", "waited", "because"), waits, (0, 1, 3)))
@@ -87,7 +104,9 @@ def _sizes(usage: pb.Usage) -> list[str]:
 def _plain_data(value: Any) -> object:
     """Protobuf's own JSON would leave out zeros, and write 64-bit numbers as strings."""
     if isinstance(value, Message):
-        return {field.name: _plain_data(getattr(value, field.name)) for field in value.DESCRIPTOR.fields}
+        data = {field.name: _plain_data(getattr(value, field.name)) for field in value.DESCRIPTOR.fields}
+        optional = (field.name for field in value.DESCRIPTOR.fields if field.containing_oneof)
+        return data | {name: None for name in optional if not value.HasField(name)}
     if hasattr(value, "items"):
         return dict(sorted(value.items()))
     return value if isinstance(value, str | int | float) else [_plain_data(item) for item in value]

@@ -47,7 +47,6 @@ log = logging.getLogger(__name__)
 
 ANSWER_S = 10.0  # for how long a cache operation waits for the ranks and the host tiers
 MAX_LIST_CHARS = 600  # of names in an error, which gRPC sends in a header
-NO_MODEL_YET = "waiting for its first engine"
 NO_PROGRESS = "it has work, and makes no progress"
 NO_LOGPROBS = "the engine gave fewer logprobs than the request asks for"
 LOGPROBS_NOT_READ = "the stream is read too slowly, and --max-request-memory has no room for its unsent logprobs"
@@ -87,7 +86,7 @@ class Runtime:
         self.files: list[Reloaded[Any]] = []  # that are reloaded when they change
         self.expected_ranks = 0  # that the service has started. A lost node's still count
         self.faults: dict[tuple[str, str], str] = {}  # the cause, by the kind of part that has failed and its name
-        self.state = NO_MODEL_YET
+        self.state = "starting"
         self.model_path = absolute_model(settings.model) if settings.hosts_engine else ""
         self.first_rank: RankHello | None = None  # of the hosted ones
         self.error: Exception | None = None  # of the state machine, after which the service must exit
@@ -115,7 +114,7 @@ class Runtime:
         if model := self.default_model if name in ("", self.model_path) else self.core.model_named(name):
             return model
         if not models:
-            raise error_for(StatusCode.UNAVAILABLE, f"the service is {NO_MODEL_YET}")
+            raise error_for(StatusCode.UNAVAILABLE, "the service is waiting for its first engine")
         names = shorten(", ".join(sorted(repr(model.name) for model in models)), MAX_LIST_CHARS)
         if name:
             raise error_for(StatusCode.NOT_FOUND, f"no model is served as {name[:256]!r}. The service has {names}.")
@@ -125,7 +124,8 @@ class Runtime:
 
     def rules(self, name: str = "") -> Rules:
         """Return the rules of the model that a call names."""
-        self.check_serving()
+        if self.core.models:  # or the lack of an engine says more
+            self.check_serving()
         if self.settings.hosts_engine and not self.first_rank:
             raise error_for(StatusCode.UNAVAILABLE, "no rank is running")
         return self.rules_of(self.model_named(name))
@@ -146,9 +146,12 @@ class Runtime:
             if node.state.disk_failure:
                 causes["disk", name] = node.state.disk_failure
         faults = [(part, name, cause) for (part, name), cause in causes.items()]
-        for (name, _), (hello, cause) in self.core.registry.refused.items():
+        for (name, _), (hello, _, cause) in self.core.registry.refused.items():
             engine = f"process {hello.pid} of {hello.served.name[:256]!r}, at {hello.address[:256]!r},"
             faults.append(("engine", name, f"{engine} is not taken as a rank: {cause}"))
+        faults += [
+            ("engine", name, why) for name, node in self.core.cluster.nodes.items() for why in node.state.refused
+        ]
         return [pb.Fault(part=part, name=name, cause=cause) for part, name, cause in sorted(faults)]
 
     def check_serving(self) -> None:
@@ -161,18 +164,9 @@ class Runtime:
             raise error_for(StatusCode.FAILED_PRECONDITION, f"{message} Use Admit, and call the engine.")
 
     def serve(self, model: Model) -> None:
-        """Take the model of the settings, or that of the first engine."""
-        name = model.served.name if model.served else self.settings.model
-        served = self.core.serve(name, Footprint(model.layout, 0 if model.served else self.settings.draft_tokens))
-        if model.served:
-            sizes = f"{model.layout.bytes_per_token:,}", model.layout.block_size
-            log.info("the first engine runs %r: %s bytes a token, blocks of %d", name, *sizes)
-            served.model_key = model.served.model_key
-            served.tokenizer = model.served.tokenizer
-        else:
-            served.tokenizer = tokenizer_digest(name)
-        if self.state == NO_MODEL_YET:
-            self.state = "starting"
+        """Take the model of hosted ranks. Engines behind connectors bring their own."""
+        served = self.core.serve(self.settings.model, Footprint(model.layout, self.settings.draft_tokens))
+        served.tokenizer = tokenizer_digest(served.name)
 
     def begin(self) -> None:
         """Call it once the host tiers are there, which say whether their cache can be trusted."""

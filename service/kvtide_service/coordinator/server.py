@@ -116,9 +116,9 @@ async def running_service(settings: Settings, config: ConfigFile) -> AsyncIterat
             runtime.state = "serving" if runtime.state == "starting" else runtime.state
 
         async def run() -> None:
-            """Engines may come much later, and the first one decides what there is to start."""
+            """Behind connectors the service answers at once, since its nodes may come much later."""
             if not model:
-                log.info("waiting for the first engine, at socket %r", settings.socket)
+                log.info("engines may connect at socket %r", settings.socket)
                 await start()
                 publish()
             await fleet.watch()

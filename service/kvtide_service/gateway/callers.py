@@ -14,6 +14,7 @@ from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.aio import AsyncClient
 from kvtide_service.client.errors import DeadlineExceeded, Denied, KVTideError, Unavailable, error_for
 from kvtide_service.gateway.errors import ApiError
+from kvtide_service.gateway.served import ServedModels, has_ranks
 from kvtide_service.net.addresses import is_loopback
 from kvtide_service.net.revocation import TokenCalls
 from kvtide_service.settings.gateway import GatewaySettings
@@ -36,7 +37,9 @@ class Caller:
 
     kv: AsyncClient  # it has the key as its token
     digest: bytes = NO_KEY  # of the key
-    description: pb.Description = field(default_factory=pb.Description)  # the last of a service that could serve
+    # Both are the last of a service that could serve.
+    description: pb.Description = field(default_factory=pb.Description)  # of any model, for what all have in common
+    served: ServedModels = field(default_factory=ServedModels)
     checked_s: float = 0.0
     verified_s: float = 0.0
     service_is_up: bool = False  # at the last check
@@ -48,10 +51,10 @@ class Caller:
         """Ask the service whether it knows the key, and what it serves."""
         self.checked_s = time.monotonic()
         try:
-            description = await self.kv.describe(timeout=CHECK_TIMEOUT_S)
-            if not description.tokenizer:
+            models = await self.kv.list_models(timeout=CHECK_TIMEOUT_S)
+            if models and not models[0].tokenizer:
                 raise error_for(StatusCode.UNAVAILABLE, "it is starting or draining")
-            if not (description.hosted or description.engines):
+            if (description := next(filter(has_ranks, models), None)) is None:
                 raise error_for(StatusCode.UNAVAILABLE, "no engine is a rank")
         except (Unavailable, DeadlineExceeded) as error:
             self.service_is_up = False
@@ -61,8 +64,15 @@ class Caller:
             if description.tenant != self.description.tenant:  # the key has passed to another tenant
                 self._lease_salts.clear()
             self.description = description
+            self.served.update(models)
             self.verified_s = time.monotonic()
             self.service_is_up = True
+
+    async def refresh(self) -> None:
+        """Check now, after a sign that the models or their engines have changed."""
+        if self.service_is_up:
+            with suppress(KVTideError, ApiError):  # the next regular check acts on that
+                await self.check()
 
     def check_in_background(self) -> None:
         if self._checking is None or self._checking.done():

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.gateway.errors import bad_field
 from kvtide_service.gateway.request import COMPLETIONS, ApiRequest
 from kvtide_service.limits import MAX_LEASE_SEQUENCES
@@ -22,6 +23,7 @@ REFUSED_FIELDS = frozenset(
 class Choice(NamedTuple):
     """What the `model` field has chosen."""
 
+    model: pb.Description
     engines: Sequence[str]  # the addresses of those that have it
     adapter: str | None = None
 
@@ -31,6 +33,23 @@ class Demand(NamedTuple):
     tokens: Sequence[int]  # of the longest prompt
     max_new_tokens: int
     sequences: int
+    may_shorten: bool = False  # the request has no limit of its own, so any version's context will do
+
+    @property
+    def engines(self) -> Sequence[str]:
+        """Those of the chosen engines whose version has room for it, or all if none has."""
+        tokens = len(self.tokens) + (1 if self.may_shorten else self.max_new_tokens)
+        versions = self.choice.model.versions
+        too_small = {address for one in versions if one.max_request_tokens < tokens for address in one.engines}
+        return [address for address in self.choice.engines if address not in too_small] or self.choice.engines
+
+    def for_longest_context(self, address: str) -> "Demand | None":
+        """Return a demand that only the longest context can meet, if this engine has a shorter one."""
+        model = self.choice.model
+        shorter = (one for one in model.versions if one.max_request_tokens < model.max_request_tokens)
+        if not any(address in one.engines for one in shorter):
+            return None
+        return self._replace(max_new_tokens=model.max_request_tokens - len(self.tokens), may_shorten=False)
 
 
 def check_fields(body: dict[str, Any]) -> None:
@@ -46,12 +65,13 @@ def demand_of(request: ApiRequest, choice: Choice, prompts: Sequence[Sequence[in
     """A value that is out of range is not refused here. The engine does that, in its own words."""
     body = request.body
     tokens = max(prompts, key=len, default=UNKNOWN_PROMPT)
-    room = request.caller.description.max_request_tokens - len(tokens)
+    room = choice.model.max_request_tokens - len(tokens)
     if room < 1:  # the engine refuses the prompt, or shortens it
         return Demand(choice, UNKNOWN_PROMPT, 1, 1)
     asked = next((body[name] for name in LENGTH_FIELDS if isinstance(body.get(name), int)), None)
-    if asked is None:
-        asked = COMPLETION_TOKENS if request.path == COMPLETIONS and "max_tokens" not in body else room
+    if asked is None and request.path == COMPLETIONS and "max_tokens" not in body:
+        asked = COMPLETION_TOKENS
+    new_tokens = room if asked is None else min(max(1, asked), room)
     choices = body["n"] if isinstance(body.get("n"), int) else 1
     sequences = choices * max(1, len(prompts))
-    return Demand(choice, tokens, min(max(1, asked), room), min(max(1, sequences), MAX_LEASE_SEQUENCES))
+    return Demand(choice, tokens, new_tokens, min(max(1, sequences), MAX_LEASE_SEQUENCES), asked is None)

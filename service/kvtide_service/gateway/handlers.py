@@ -88,7 +88,7 @@ class Handlers:
             raise ApiError(404, f"{RESPONSES} needs an engine behind a connector. Use /v1/chat/completions.")
         await self._gateway.choose(request)
         description = request.caller.description
-        prompts = await self._gateway.prompts(description)
+        prompts = await self._gateway.prompts(request.caller)
         if not request.streams:
             return Answer(200, JSON, orjson.dumps(await hosted.complete(request, prompts, description)))
         chunks = await stack.enter_async_context(aclosing(hosted.stream(request, prompts, description)))

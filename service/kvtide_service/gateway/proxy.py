@@ -9,6 +9,7 @@ from typing import NamedTuple
 import aiohttp
 
 from kvtide.errors import first_line
+from kvtide_service.gateway.demand import Demand
 from kvtide_service.gateway.engines import CONNECT_S, url
 from kvtide_service.gateway.errors import ApiError
 from kvtide_service.gateway.gateway import Gateway
@@ -20,6 +21,9 @@ PASSED_HEADERS = (SESSION_HEADER,)  # a route has those of the trace
 EVENT_STREAM = "text/event-stream"
 # An engine sends a stream's 200 before it runs the request, and then reports its own failure as the first event.
 SERVER_ERROR_EVENT = re.compile(rb'data: \{"error":[^\n]*"code": ?5\d\d\b')
+# An engine that shuts down aborts a request under status 200. A chat's stream first has events with only the role.
+ABORTED = re.compile(rb'"finish_reason": ?"abort"')
+ROLE_EVENTS = re.compile(rb'(data: [^\n]*"delta":\{"role":"assistant","content":""\}[^\n]*\n\n)++')
 KEY_REFUSED = "the engine refuses the gateway's key. Put its --api-key into the gateway's --engine-key-file."
 
 
@@ -38,20 +42,34 @@ async def forward(gateway: Gateway, request: ApiRequest, stack: AsyncExitStack) 
         route = await stack.enter_async_context(gateway.router.route(request, demand, tried))
         tried.append(route.address)
         is_last = len(tried) == MAX_ATTEMPTS
-        has_another = not (is_last or set(tried).issuperset(demand.choice.engines))
+        has_another = not (is_last or set(tried).issuperset(demand.engines))
         try:
             answer = await (_call_unless_stalled if has_another else _call)(gateway, request, route, stack)
         except aiohttp.ClientError as error:
             gateway.observer.engine_failed(request.id, route.address, first_line(error))
             if is_last:
                 raise ApiError(502, "no engine could be reached. See the gateway's log.") from None
+            demand = await _with_current_engines(gateway, request, demand)
         else:
-            if not _is_failure(answer):
+            if answer.status == 400 and not is_last and (longer := demand.for_longest_context(route.address)):
+                demand = longer  # it may have more tokens than could be counted here, as with an image
+            elif not _is_failure(answer):
                 return answer
-            gateway.observer.engine_failed(request.id, route.address, f"an error under status {answer.status}")
-            if not has_another:
-                return answer
+            else:
+                gateway.observer.engine_failed(request.id, route.address, f"an error under status {answer.status}")
+                demand = await _with_current_engines(gateway, request, demand)
+                if is_last or set(tried).issuperset(demand.engines):
+                    return answer
         await stack.aclose()
+
+
+async def _with_current_engines(gateway: Gateway, request: ApiRequest, demand: Demand) -> Demand:
+    """An engine that fails may have been replaced, while the request waited for it."""
+    await request.caller.refresh()
+    try:
+        return await gateway.demand(request)
+    except ApiError:
+        return demand
 
 
 async def _call_unless_stalled(gateway: Gateway, request: ApiRequest, route: Route, stack: AsyncExitStack) -> Answer:
@@ -81,10 +99,14 @@ async def _call(gateway: Gateway, request: ApiRequest, route: Route, stack: Asyn
         raise ApiError(502, KEY_REFUSED)
     content_type = response.headers.get("Content-Type", "application/json")
     if content_type.startswith(EVENT_STREAM):
-        return Answer(response.status, content_type, await response.content.readany(), response.content.iter_any())
+        first = await response.content.readany()
+        while ROLE_EVENTS.fullmatch(first) and (more := await response.content.readany()):
+            first += more  # vLLM writes them only once it has the first token
+        return Answer(response.status, content_type, first, response.content.iter_any())
     return Answer(response.status, content_type, await response.read())
 
 
 def _is_failure(answer: Answer) -> bool:
     """A 404 counts, since another engine may have the adapter that this one has just unloaded."""
-    return answer.status >= 500 or answer.status == 404 or bool(SERVER_ERROR_EVENT.match(answer.first))
+    in_body = SERVER_ERROR_EVENT.match(answer.first) or ABORTED.search(answer.first)
+    return answer.status >= 500 or answer.status == 404 or bool(in_body)

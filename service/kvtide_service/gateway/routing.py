@@ -47,7 +47,7 @@ class Router:
         A request goes without a lease, and under the same salt, if the service is down or offers an engine that will
         not do. The engine reports it all the same, so later leases count it.
         """
-        engines = demand.choice.engines
+        engines = demand.engines
         usable = [address for address in engines if address and address not in failed] or engines
         lease = await self._admit(request, demand)
         # Any engine has the base model, also one that is too new to be listed.
@@ -62,6 +62,8 @@ class Router:
         if lease:
             self._release_soon(request.kv, lease)
         self._observer.without_lease("other_engine" if lease else "service_down")
+        if not usable:
+            raise ApiError(503, "this model has no engine now.")
         yield _route(request, random.choice(usable), request.caller.salt_without_lease(request.salt), None)
 
     async def close(self) -> None:
@@ -76,17 +78,20 @@ class Router:
             lease = await request.kv.admit(
                 demand.tokens,
                 demand.max_new_tokens,
+                model=demand.choice.model.served_name,
                 salt=request.salt,
                 adapter=demand.choice.adapter,
                 sequences=demand.sequences,
-                priority=request.queue_priority(request.caller.description.engine),
+                priority=request.queue_priority(demand.choice.model.engine),
                 timeout=request.left_s,
                 session=request.session,
                 ends_session=request.session_ends,
                 request_id=request.id,
+                any_tokenizer=True,
+                may_shorten=demand.may_shorten,
                 trace=request.trace,
             )
-        except Unavailable:
+        except (Unavailable, NotFound):  # a new coordinator may not have heard of the model yet
             return None
         self._observer.admitted(time.monotonic() - began_s)
         request.caller.remember_salt(request.salt, lease.cache_salt)

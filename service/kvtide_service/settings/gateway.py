@@ -40,8 +40,8 @@ class GatewaySettings:
         bool, _flag("allow-plaintext", "Take and send keys beyond loopback without TLS.", environment.ALLOW_PLAINTEXT)
     ] = False
     engine_key_file: Annotated[Path | None, _flag("engine-key-file", "A file with the engines' --api-key.")] = None
-    tokenizer: Annotated[str, _flag("tokenizer", "A Hugging Face name or a folder. By default the service's.")] = ""
-    chat_template: Annotated[Path | None, _flag("chat-template", "A Jinja file. By default the tokenizer's.")] = None
+    tokenizer: Annotated[str, _flag("tokenizer", "A hub name or a folder, maybe with {model} in it.")] = ""
+    chat_template: Annotated[Path | None, _flag("chat-template", "A Jinja file, maybe with {model} in it.")] = None
     drain_s: Annotated[float, _flag("drain-s", "Seconds that open requests get after a signal.", min=0)] = 30
     log_format: Annotated[LogFormat, _flag("log-format", "Or json, one object on each line.")] = "text"
     log_requests: Annotated[bool, _flag("log-requests", "Log every request, not only those that fail.")] = False

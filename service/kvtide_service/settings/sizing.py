@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from kvtide.core.config import RankConfig, pool_bytes_for
-from kvtide.core.protocol.connector import ModelInfo
 from kvtide.layout.groups import Dtype, Layout
 from kvtide.layout.resolve import load_config, model_dtype, resolve_layout
 from kvtide_service.settings.config import Sizing
@@ -12,7 +11,6 @@ from kvtide_service.settings.config import Sizing
 class Model(NamedTuple):
     layout: Layout
     dtype: Dtype
-    served: ModelInfo | None = None  # under --engine none, by the first engine
 
 
 def resolve_model(sizing: Sizing) -> Model:

@@ -188,17 +188,6 @@ def test_a_lease_has_an_address_unless_one_server_has_all_the_ranks():
     assert [fleet.admit(20, 5).rank for _ in range(2)] == [3, 3]
 
 
-def test_each_served_model_has_its_own_ranks_and_queue():
-    fleet, paging = Fleet(), SERVED.paging._replace(vocab_size=2000)
-    second = fleet.core.serve("second", Footprint(paging.layout()))
-    fleet.say(1, hello_of(1, served=SERVED._replace(name="second", paging=paging)))
-    fleet.report(1)
-    assert [fleet.admit(100, 600).rank for _ in range(3)] == [0, 0, None]
-    assert second.submit(entry := RequestState(fleet.request(100, 600), 0, lease_ttl_s=1)) is None
-    fleet.settle()
-    assert (entry.state, entry.rank, len(fleet.model.queue)) == ("running", 1, 1)
-
-
 def test_a_rank_that_is_updated_stays_a_rank_and_is_searched_under_its_own_weights():
     fleet, tokens = Fleet(engines=2), np.arange(10 * BLOCK + 1, dtype=np.uint32)
 

@@ -21,8 +21,8 @@ POOL_TOKENS = 1024
 class Engine(FreeServer):
     """It keeps what it has been sent. A test may set `answer` to a handler of its own."""
 
-    def __init__(self, *arguments):
-        super().__init__(*arguments, pool_tokens=POOL_TOKENS)
+    def __init__(self, *arguments, **version):
+        super().__init__(*arguments, pool_tokens=POOL_TOKENS, **version)
         self.calls, self.open, self.answer = [], 0, None
 
     async def complete(self, request):

@@ -63,18 +63,18 @@ def test_vllms_priority_reaches_the_queue_and_the_engine(served, ask, given, que
 
 
 def test_sglangs_lora_path_and_priority_reach_admit(served, ask, monkeypatch):
-    describe, admit, admitted = AsyncClient.describe, AsyncClient.admit, []
+    list_models, admit, admitted = AsyncClient.list_models, AsyncClient.admit, []
 
     async def as_sglang(client, **options):
-        description = await describe(client, **options)
-        description.engine = "sglang 0.5"
-        return description
+        for model in (models := await list_models(client, **options)):
+            model.engine = "sglang 0.5"
+        return models
 
     async def noted(client, *arguments, **options):
         admitted.append((options["adapter"], options["priority"]))
         return await admit(client, *arguments, **options)
 
-    monkeypatch.setattr(AsyncClient, "describe", as_sglang)
+    monkeypatch.setattr(AsyncClient, "list_models", as_sglang)
     monkeypatch.setattr(AsyncClient, "admit", noted)
     served.engines[1].models.append({"id": "sql", "parent": "free"})
     for lora_path in "sql", ["sql"]:

@@ -288,7 +288,7 @@ def test_health_does_not_wait_for_an_engine_that_hangs(front, monkeypatch):
 def test_while_the_service_is_down_no_request_waits_for_it_and_a_key_that_it_then_denies_is_refused(
     front, ask, monkeypatch
 ):
-    async def describe(kv, timeout):
+    async def list_models(kv, timeout):
         while not codes:
             await asyncio.sleep(0.01)
         raise error_for(codes.pop(), "no")
@@ -302,7 +302,7 @@ def test_while_the_service_is_down_no_request_waits_for_it_and_a_key_that_it_the
     ask()
     codes = [StatusCode.DEADLINE_EXCEEDED]
     monkeypatch.setattr(callers, "RECHECK_S", 0)
-    monkeypatch.setattr(callers.AsyncClient, "describe", describe)
+    monkeypatch.setattr(callers.AsyncClient, "list_models", list_models)
     assert ask() and ask() and front.healthy()
     assert front.metric("requests_without_lease_total", reason="service_down") == 2
     codes += [StatusCode.UNAUTHENTICATED] * 2

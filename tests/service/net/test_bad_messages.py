@@ -5,7 +5,7 @@ import random
 import secrets
 import socket
 import time
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 
 import numpy as np
 import pytest
@@ -34,7 +34,6 @@ from kvtide.core.protocol.rank import Purge, Touch
 from kvtide.core.protocol.request import new_request
 from kvtide.memory.budget import read_memory
 from kvtide.memory.disk import Disk
-from kvtide_service.actors.host.connectors import first_engine
 from kvtide_service.actors.host.server import HostPlan, HostServer
 from kvtide_service.coordinator.api.status import status_of
 from kvtide_service.coordinator.api.streams import Call, ResponseStream
@@ -45,7 +44,6 @@ from kvtide_service.net import wire
 from kvtide_service.net.stream import Link, dial, engine_endpoint
 from kvtide_service.settings.config import Settings
 from kvtide_service.settings.sizing import Model
-from serving import until
 
 BLOCK, PAGE = 16, 4096
 SERVED = ModelInfo("model", b"weights", Paging((("full", None, PAGE),), BLOCK, "fp16", 4096, 1000), "cpu")
@@ -252,20 +250,3 @@ def test_no_change_to_any_part_of_any_message_reaches_beyond_its_link():
 
     tries = 400
     asyncio.run(main())
-
-
-def test_a_bad_first_message_does_not_decide_what_the_tier_is_cut_for():
-    def call(message):
-        with suppress(ConnectionRefusedError), dial(engine_endpoint(name))[0] as sock:
-            sock.sendall(wire.encode(message))
-            return sock.recv(1024) + b"!"
-
-    async def main():
-        waiting = asyncio.create_task(asyncio.to_thread(first_engine, name, 60))
-        blockless = SERVED._replace(paging=SERVED.paging._replace(block_size=0))
-        for message in Complete(1), Attach((PAGE,), blockless), Attach((PAGE,), SERVED):
-            await asyncio.to_thread(until, lambda message=message: call(message))
-        return await waiting
-
-    name = f"kvtide-test-{secrets.token_hex(6)}"
-    assert asyncio.run(main()) == SERVED

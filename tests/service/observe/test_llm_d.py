@@ -64,6 +64,7 @@ def publishing(**flags):
     events, context = Events(core), zmq.asyncio.Context()
     for rank, address in ADDRESSES.items():
         core.cluster.ranks[rank].address = address
+        core.cluster.ranks[rank].served_name = "org/model"
         events.handle(TiersReset(rank))
 
     def store(rank, seed, blocks):
@@ -77,7 +78,7 @@ def publishing(**flags):
         events.handle(TiersReset(rank))
 
     settings = Settings.load({"engine": "none", **flags})
-    runtime = SimpleNamespace(settings=settings, model=SimpleNamespace(name="org/model"), faults={}, core=core)
+    runtime = SimpleNamespace(settings=settings, faults={}, core=core)
     try:
         with publishers.publishing(runtime, events):
             yield SimpleNamespace(store=store, lose=lose, context=context)

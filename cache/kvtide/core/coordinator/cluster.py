@@ -150,6 +150,7 @@ class Cluster:
         self.nodes: dict[str, NodeView] = {}
         self.ranks: dict[int, RankView] = {}
         self.directory = PrefixDirectory()
+        self.has_one_layout = True  # so far. Only then does the number of keys in a tier say how full it is
         self.store_tier: Tiers = 0  # it has no owner
         self._owners: dict[Tiers, RankView | NodeView] = {}
 
@@ -203,22 +204,34 @@ class Cluster:
     def cache_blocks(self, layout: Layout, ranks: Iterable[RankView]) -> int:
         """Return what these ranks and all host tiers hold. A tier that packs has more blocks than its bytes say."""
         device_blocks = sum(rank.state.device.total for rank in ranks) // layout.cached_block_bytes
+        if not self.has_one_layout:
+            return (
+                device_blocks + sum(node.state.host.total for node in self.nodes.values()) // layout.cached_block_bytes
+            )
         groups = _keys_per_block(layout)
         return device_blocks + sum(
             max(node.state.host.total // layout.cached_block_bytes, self.directory.sizes[node.host_tier] // groups)
             for node in self.nodes.values()
         )
 
-    def occupied_blocks(self, layout: Layout, ranks: Iterable[RankView]) -> int:
-        """Return how many of `cache_blocks` cannot cache a block now: they are held, kept free, or second copies."""
-        occupied_bytes = sum(node.state.host.held for node in self.nodes.values())
+    def occupied_blocks(self, layout: Layout, ranks: Iterable[RankView], host_share: float = 1.0) -> int:
+        """Return how many of `cache_blocks` cannot cache a block now.
+
+        They are held, kept free, second copies, or in the part of the host tiers that other models have.
+        """
+        hosts = [node.state.host for node in self.nodes.values()]
+        occupied_bytes = int(sum(host_share * host.held + (1 - host_share) * host.total for host in hosts))
+        rank_keys = 0
         for rank in ranks:
             device = rank.state.device
             occupied_bytes += device.held + device.in_flight + spare_bytes(device.total, rank.state.grant_bytes)
+            rank_keys += self.directory.sizes[rank.tier]
         # Keys that only a disk or the store has hide some copies, so this errs on the low side.
         disk_keys = sum(self.directory.sizes[node.disk_tier] for node in self.nodes.values())
         disk_keys += self.directory.sizes.get(self.store_tier, 0)
         copies = max(0, sum(self.directory.sizes.values()) - disk_keys - self.directory.distinct_keys)
+        if host_share < 1 or not self.has_one_layout:  # the rest are other models'
+            copies = min(copies, rank_keys)
         return occupied_bytes // layout.cached_block_bytes + copies // _keys_per_block(layout)
 
     def _replace_tier(self, old: Tiers, owner: RankView | NodeView) -> Tiers:
@@ -242,6 +255,7 @@ class RanksByLoad:
     def __init__(self) -> None:
         self.all: dict[int, RankView] = {}
         self.largest: RankView | None = None  # of those that are not draining, if there are any such
+        self.host_share = 1.0  # the part of all host tiers and disks that other models leave to theirs
         self.total_load = 0  # as of the last `shortlist`
         self._sorted: list[tuple[bool, bool, int, int]] = []
         self._places: dict[int, tuple[bool, bool, int, int]] = {}  # by rank

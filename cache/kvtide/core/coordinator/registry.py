@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from kvtide.core.coordinator.external_rank import ExternalRank
 from kvtide.core.coordinator.outputs import LogLine, Message, Outbox, PromptSeen, TiersReset
 from kvtide.core.coordinator.request_state import Hit, RequestState
 from kvtide.core.coordinator.served_model import MAX_UNFIT_S, ServedModel, Shape
+from kvtide.core.coordinator.sharing import TierSharing
 from kvtide.core.pages.footprint import Footprint
 from kvtide.core.pages.labels import tenant_number
 from kvtide.core.pages.pool import Change
@@ -36,6 +37,7 @@ MAX_MODELS = 64
 MAX_NAME_BYTES = 1024  # of a served name, which may be a path
 NO_ADDRESS = "a lease could not name it among the engines. Set `address` in its kv_connector_extra_config"
 
+Reason = Literal["pool_too_small", "name_too_long", "too_many_models"]  # for refusing an engine
 Link = tuple[str, int]  # a node, and the number that its host tier has given to an engine's connection
 
 
@@ -54,7 +56,8 @@ class Engine:
 
 class RefusedEngine(NamedTuple):
     hello: connector.EngineHello
-    cause: str
+    reason: Reason
+    cause: str  # in words
 
 
 class Registry:
@@ -71,9 +74,11 @@ class Registry:
         self._core = core
         self._outbox = outbox
         self._hints = EngineHints(core.cache_ops.retention)
+        self._sharing = TierSharing(core.cluster)
         self._by_link: dict[Link, Engine] = {}
         self._without_address: set[Engine] = set()  # they have no address, and are not alone
         self._cache_only: dict[Link, tuple[ServedModel, connector.ModelInfo]] = {}  # engines that are no ranks
+        self._first_groups: object = None  # of the first engine's pages
         self._review_at_s = self._now_s = 0.0
 
     @property
@@ -126,7 +131,8 @@ class Registry:
         for model, since_s in list(self.unused_since_s.items()):
             if now_s - since_s >= AGE_OUT_S and not model.entries:
                 self._retire(model)
-        for link, (hello, _) in list(self.refused.items()):
+        self._sharing.update(self._core.models, (served.name for _, served in self._cache_only.values()), now_s)
+        for link, (hello, _, _) in list(self.refused.items()):
             if not self._refusal(hello):
                 self.handle(link[0], connector.Relayed(link[1], hello, 0), now_s)
 
@@ -182,9 +188,10 @@ class Registry:
             self._core.cluster.forget_keys(engine.view)
             self._outbox.keys(TiersReset(engine.view.index))
             self._core.cache_ops.send_eviction_config(engine.view.index)  # its host tier may be new
-        elif cause := self._refusal(hello):
+        elif refusal := self._refusal(hello):
+            reason, cause = refusal
             self._log(LogLine("ERROR", f"process {hello.pid} of node {link[0][:8]} is not taken as a rank: {cause}"))
-            self.refused[link] = RefusedEngine(hello, cause)
+            self.refused[link] = RefusedEngine(hello, reason, cause)
             return
         else:
             engine = self._add(link[0], hello, now_s)
@@ -195,6 +202,8 @@ class Registry:
         self._rank_report(engine, now_s)
 
     def _model_for(self, served: connector.ModelInfo) -> ServedModel:
+        self._first_groups = self._first_groups or served.paging.groups
+        self._core.cluster.has_one_layout &= served.paging.groups == self._first_groups
         if model := self._core.model_named(served.name):
             return model
         if len(self._core.models) >= MAX_MODELS:
@@ -229,18 +238,18 @@ class Registry:
         layout = hello.served.paging.layout()
         return RankConfig(layout, hello.pool_bytes, self._core.config.policy, hello.max_batch_size)
 
-    def _name_refusal(self, name: str) -> str:
+    def _name_refusal(self, name: str) -> tuple[Reason, str] | None:
         if (size := len(name.encode())) > MAX_NAME_BYTES:
-            return f"its served name has {size:,} bytes, and the limit is {MAX_NAME_BYTES:,}."
+            return "name_too_long", f"its served name has {size:,} bytes, and the limit is {MAX_NAME_BYTES:,}."
         if len(self._core.models) >= MAX_MODELS and not (self._core.model_named(name) or self._spare_models()):
-            return f"the service has {MAX_MODELS} models, which is the limit. It is taken once one of them has gone."
-        return ""
+            return "too_many_models", f"the service has {MAX_MODELS} models, the limit. It is taken once one has gone."
+        return None
 
-    def _refusal(self, hello: connector.EngineHello) -> str:
+    def _refusal(self, hello: connector.EngineHello) -> tuple[Reason, str] | None:
         try:
             self._config_for(hello)
         except InputError:
-            return f"its pool of {hello.pool_bytes:,} bytes cannot hold one block."
+            return "pool_too_small", f"its pool of {hello.pool_bytes:,} bytes cannot hold one block."
         return self._name_refusal(hello.served.name)
 
     def _add(self, node: str, hello: connector.EngineHello, now_s: float) -> Engine:
@@ -328,7 +337,7 @@ class Registry:
     def _request_started(self, engine: Engine, event: connector.RequestStarted, now_s: float) -> None:
         """Show the request to the eviction policy and count its hit, whether or not it had a lease."""
         core, model, request = self._core, engine.model, event.request
-        footprint, _, hit_stats = engine.shape
+        footprint, eviction, hit_stats = engine.shape
         if len(core.shares) > 1 and not tenant_number(request.label):
             core.counters["requests_without_lease_salt"] += 1
         match = core.cluster.directory.match(Prefix.of(request, footprint), footprint)
@@ -347,6 +356,7 @@ class Registry:
             hit=hit,
         )
         model.resize_eviction(now_s)
+        self._sharing.request_begins(model.name, eviction, now_s)
         hit_stats.begin(entry, now_s)
         hit_stats.started(entry)
         hit_stats.prefilled(entry)

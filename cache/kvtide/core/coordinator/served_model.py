@@ -107,6 +107,7 @@ class ServedModel:
         self.version: ModelInfo | None = None  # the one with the most ranks, or the last that had any
         self.model_key: Key = b""  # under which new prompts are hashed
         self.tokenizer = b""  # a digest of their vocabulary
+        self.vocab_size = footprint.layout.vocab_size  # the largest so far: a frontend may lag behind an upgrade
         self.tokens: Counter[str] = Counter()  # of all its prompts, by the tier of the hit or the reason for the miss
         self.adapters: dict[str, bytes] = {}  # the digest that an engine has last reported for each name
         self.no_ranks = ""  # if set, why none of its ranks can take a request
@@ -158,6 +159,7 @@ class ServedModel:
             return
         version = self.version = max(versions, key=lambda one: (len(versions[one]), one.model_key == self.model_key))
         self.tokenizer = next((one.tokenizer for one in (version, *versions) if one.tokenizer), b"")
+        self.vocab_size = max(self.vocab_size, *(one.paging.vocab_size for one in versions))
         if version.model_key != self.model_key:
             self.model_key = version.model_key
             self.order.weights_changed()
@@ -328,7 +330,8 @@ class ServedModel:
             self._resize_at_s = now_s + RESIZE_S
             cluster, ranks = self._shared.cluster, self.ranks.all.values()
             for layout, shape in self._shapes.items():
-                shape.eviction.resize(cluster.cache_blocks(layout, ranks), cluster.occupied_blocks(layout, ranks))
+                occupied_blocks = cluster.occupied_blocks(layout, ranks, self.ranks.host_share)
+                shape.eviction.resize(cluster.cache_blocks(layout, ranks), occupied_blocks)
 
     def poll(self, now_s: float) -> None:
         while self.next_deadline_s <= now_s:

@@ -24,7 +24,8 @@ def tenant_number(label: int) -> int:
 
 def tenants_of(labels: Ints, tenants: int) -> Ints:
     """Return each label's tenant: the first for DEAD, and the last if an earlier coordinator had more tenants."""
-    return ((labels.clip(0) & TENANT) >> TENANT_SHIFT).clip(0, tenants - 1)
+    numbers: Ints = (np.maximum(labels, 0) & TENANT) >> TENANT_SHIFT
+    return numbers.clip(0, tenants - 1)
 
 
 def bytes_by_tenant(labels: Ints, sizes: Ints, tenants: int) -> Ints:

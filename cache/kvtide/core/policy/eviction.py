@@ -21,6 +21,7 @@ SIZES = (0.25, 0.5, 1.0, 2.0, 4.0)  # multiples of the cache's size, at which th
 REAL_SIZE = SIZES.index(1)
 MIN_BLOCKS = 8
 REFIT_EVERY = (16, 1024)  # requests between refits: half an LRU lifetime, within these bounds
+MAX_PACE, PACE_REQUESTS = 64, 32  # the second is how many requests the pace is a mean of
 
 Bonus = tuple[int, int]  # in requests: after a long answer, and after a short one
 
@@ -63,6 +64,8 @@ class EvictionPolicy(ABC):
         self._rooms = np.array(SIZES) * self._cache_blocks  # the blocks that are left for caching, at each size
         self._now = 0  # requests so far
         self._clock_offset = 0  # how far the tiers' clock is ahead of `_now`
+        self.pace = 1.0  # by how much that clock advances for each of its requests, with those of other models
+        self._all_requests = 0  # of all models, at its latest
         self._last_refit = 0
         self._next_refit = REFIT_EVERY[0]
         self._lifetime = 1.0  # for how many requests LRU keeps a block, at the real size
@@ -107,7 +110,10 @@ class EvictionPolicy(ABC):
             for start, end, class_ in parts
             if end > start
         ]
-        bonus = EvictionBonus(clock, seen, *self._bonuses(features, blocks, seen), lifetime=int(self._lifetime))
+        bonuses = self._bonuses(features, blocks, seen)
+        if self.pace != 1:
+            bonuses = self._in_clock_time(bonuses[0]), self._in_clock_time(bonuses[1])
+        bonus = EvictionBonus(clock, seen, *bonuses, lifetime=int(self.pace * self._lifetime))
         return PromptAccess(bonus, len(request.tokens), seen * self._block_size, history, spans, reuses)
 
     def found(self, access: PromptAccess, cached_tokens: int) -> None:
@@ -147,6 +153,16 @@ class EvictionPolicy(ABC):
         """Advance the clock to a tier's, which may hold timestamps from an earlier coordinator."""
         self._clock_offset = max(self._clock_offset, clock - self._now)
 
+    def share_clock(self, clock: int, all_requests: int) -> None:
+        """Allow for other models in the same tiers. Call it before `begin`, with their clock and all requests so far.
+
+        The policy learns in its own requests, and the tiers age blocks by everyone's. So its bonuses are scaled.
+        """
+        self.catch_up(clock)
+        if self._all_requests:
+            self.pace += (min(MAX_PACE, all_requests - self._all_requests) - self.pace) / PACE_REQUESTS
+        self._all_requests = all_requests
+
     def estimates(self) -> dict[float, float]:
         """The tokens that a cache of each of `SIZES` would have hit so far, beyond what running requests held."""
         hits = self._lru_hits + self._hits_since_refit(self._shadow_lru) + self._gain_over_lru()
@@ -166,6 +182,9 @@ class EvictionPolicy(ABC):
     def _gain_over_lru(self) -> Floats:
         """How many more blocks than LRU this policy would have hit so far, at each of `SIZES`."""
         return np.zeros(len(SIZES))
+
+    def _in_clock_time(self, bonus: Bonus) -> Bonus:
+        return int(self.pace * bonus[0]), int(self.pace * bonus[1])
 
     def _hits_since_refit(self, shadow_cache: Floats) -> Floats:
         return shadow_cache.reshape(len(SIZES), -1) @ self._reused.ravel()

@@ -110,7 +110,7 @@ class LearnedEviction(EvictionPolicy):
         self._bonuses_expire = max(self._bonuses_expire, self._now + max(self.bonus[1]))
         if not self._enabled[REAL_SIZE]:
             # Timestamps cannot be lowered, so the clock jumps past them. Otherwise old blocks would keep new ones out.
-            self._clock_offset += max(0, self._bonuses_expire - self._now)
+            self._clock_offset += int(self.pace * max(0, self._bonuses_expire - self._now))
             self._bonuses_expire = 0
         self._reuses += self._reused
         self._squares += self._reused_squares

@@ -1,4 +1,4 @@
-"""The links to a node's connectors, and waiting for the first connector, whose model decides the tier's layout."""
+"""The links to a node's connectors."""
 
 import asyncio
 import errno
@@ -11,8 +11,8 @@ from pathlib import Path
 from socket import socket
 from typing import Any, NoReturn
 
-from kvtide.core.protocol.connector import Attach, FromConnector, ModelInfo, Refused
-from kvtide.errors import BadMessage, InputError
+from kvtide.core.protocol.connector import Refused
+from kvtide.errors import InputError
 from kvtide_service.actors.host.connector_checks import check_from_connector
 from kvtide_service.net.compatibility import Greeting, why_incompatible
 from kvtide_service.net.listeners import RETRY_S, accept_connections, listen
@@ -93,29 +93,3 @@ async def accept_connectors(
         return None
 
     await accept_connections(listener, handshake)
-
-
-def first_engine(name: str, timeout_s: float, group: str | None = None) -> ModelInfo | None:
-    """Return the model of the first connector to attach. There is no tier yet, so each must connect again later."""
-
-    async def wait(listener: socket) -> ModelInfo | None:
-        found: asyncio.Queue[ModelInfo] = asyncio.Queue()
-
-        async def serve(sock: socket, greeting: Greeting) -> None:
-            def receive(messages: list[FromConnector]) -> None:
-                if not isinstance(messages[0], Attach):
-                    raise BadMessage(f"its first message is {type(messages[0]).__name__}, and not Attach")
-                link.close()
-                if served := messages[0].served:
-                    found.put_nowait(served)
-
-            link = ConnectorLink(receive, greeting)  # before anything is read, since a connector speaks at once
-            await link.open(sock)
-            await link.hung_up.wait()
-
-        tasks = asyncio.create_task(found.get()), asyncio.create_task(accept_connectors(listener, serve, log.debug))
-        await asyncio.wait(tasks, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
-        return tasks[0].result() if tasks[0].done() else None
-
-    with listen_for_engines(name, group) as listener:
-        return asyncio.run(wait(listener))

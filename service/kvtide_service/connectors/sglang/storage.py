@@ -16,6 +16,7 @@ from sglang.srt.mem_cache.hicache_storage import HiCacheStorage
 from torch import Tensor
 
 from kvtide.core.pages.keys import Key, digest
+from kvtide.core.pages.labels import label_of
 from kvtide.core.protocol.connector import Attach, Clear, EngineHello, ModelInfo, Paging
 from kvtide.core.protocol.epochs import Scope
 from kvtide.core.protocol.host import NO_KEY_STATE
@@ -190,7 +191,8 @@ class KVTideStorage(HiCacheStorage):  # type: ignore[misc]
         size = self.mem_pool_host.page_size
         numbers = host_indices[::size].numpy() // size
         before = len((extra_info and extra_info.prefix_keys) or ())
-        return Pages(_keys(root, hashes), 0 * numbers, numbers, before + np.arange(len(hashes)), 0 * numbers)
+        labels = np.full(len(numbers), label_of(0, "", "", self._scope.served_name))
+        return Pages(_keys(root, hashes), 0 * numbers, numbers, before + np.arange(len(hashes)), labels)
 
     def _with_root(self, work: Callable[[Session, Key], Coroutine[Any, Any, T]]) -> T | None:
         """Run `work` with the root of the keys for the weights that computed SGLang's KV. None if those are unknown."""

@@ -105,8 +105,9 @@ class EngineHooks:
 
     @property
     def is_paused(self) -> bool:
-        asleep = self.found and self._core.model_executor.is_sleeping
-        return bool(asleep or getattr(self._scheduler, "pause_state", 0))
+        """An engine that is shutting down counts: it finishes its requests, and aborts any new one."""
+        stopped = self.found and (self._core.model_executor.is_sleeping or getattr(self._core, "shutdown_state", 0))
+        return bool(stopped or getattr(self._scheduler, "pause_state", 0))
 
     def ask_workers(self, what: str) -> list[Any]:
         """Call one of the methods that `hook_worker` was given, in every worker."""

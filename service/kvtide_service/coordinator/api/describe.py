@@ -10,7 +10,7 @@ def description_of(runtime: Runtime, model: ServedModel, tenant: str) -> pb.Desc
     rules, largest, version = runtime.rules_of(model), model.ranks.largest, model.version
     description = pb.Description(
         model=runtime.model_path or model.name,
-        vocab_size=rules.vocab_size,
+        vocab_size=model.footprint.layout.vocab_size,
         max_seq_len=rules.max_seq_len,
         max_request_tokens=min(rules.max_seq_len, largest.max_tokens) if largest else rules.max_seq_len,
         eos_tokens=rules.hosted.eos_tokens if rules.hosted else (),

@@ -8,6 +8,7 @@ from kvtide.core.coordinator.cluster import RankView
 from kvtide.core.coordinator.hit_stats import MISSES, TIERS
 from kvtide.core.coordinator.registry import AGE_OUT_S
 from kvtide.core.coordinator.served_model import ServedModel
+from kvtide.core.coordinator.sharing import host_bytes
 from kvtide.core.pages.pool import Usage
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service import __version__
@@ -60,6 +61,7 @@ def _model(runtime: Runtime, model: ServedModel, now_s: float) -> pb.ModelStatus
         versions=versions_of(model),
         ranks=len(model.ranks),
         waiting=len(model.queue),
+        host_bytes=sum(host_bytes(node, model.name) for node in runtime.core.cluster.nodes.values()),
         cache=_cache(runtime, model.tokens, model.hit_stats.estimates()),
         ages_out_in_s=None if unused_since_s is None else max(0, unused_since_s + AGE_OUT_S - now_s),
     )
@@ -113,6 +115,7 @@ def _node(runtime: Runtime, name: str) -> pb.NodeStatus:
         draining=node.draining,
         host_budget=pb.Budget(**asdict(budget), explanation=explanation),
         committed_bytes=node.state.committed_bytes,
+        model_bytes={model.name: host_bytes(node, model.name) for model in runtime.core.models if model.version},
         borrowed_bytes=node.state.borrowed_bytes,
         counters=node.state.counters,
     )

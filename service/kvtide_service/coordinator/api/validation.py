@@ -74,10 +74,6 @@ class Rules:
     def max_seq_len(self) -> int:
         return max((one.paging.max_seq_len for one in self.model.versions), default=self.layout.max_seq_len)
 
-    @property
-    def vocab_size(self) -> int:
-        return max((one.paging.vocab_size for one in self.model.versions), default=self.layout.vocab_size)
-
     def tokenizer_identity(self, rank: RankView | None = None) -> str:
         return tokenizer_identity((rank and rank.tokenizer) or self.model.tokenizer, self.layout.vocab_size)
 
@@ -165,7 +161,6 @@ class Rules:
         )
 
     def tokens(self, prompt: pb.Prompt, *, any_tokenizer: bool = False) -> Tokens:
-        """With `any_tokenizer` they only guide placement, and may come from a version that has just gone."""
         if not any_tokenizer:
             self.tokenizer_named(prompt)
         packed = prompt.packed_tokens
@@ -180,14 +175,13 @@ class Rules:
                 f"the prompt's {length:,} tokens do not fit the context of {self.max_seq_len:,}. "
                 "Shorten it or raise --max-seq-len."
             )
-        tokens = np.frombuffer(packed, "<u4") if packed else np.asarray(prompt.token_ids, np.uint32)
-        return tokens if any_tokenizer else self._tokens("the prompt", tokens)
+        return self._tokens("the prompt", np.frombuffer(packed, "<u4") if packed else prompt.token_ids)
 
     def _tokens(self, name: str, values: Sequence[int] | Tokens) -> Tokens:
         tokens = np.asarray(values, np.uint32)
-        if len(tokens) and tokens.max() >= self.vocab_size:
-            at = int((tokens >= self.vocab_size).argmax())
-            raise invalid(f"token {at:,} of {name} is outside the vocabulary of {self.vocab_size:,}.")
+        if len(tokens) and tokens.max() >= self.model.vocab_size:
+            at = int((tokens >= self.model.vocab_size).argmax())
+            raise invalid(f"token {at:,} of {name} is outside the vocabulary of {self.model.vocab_size:,}.")
         return tokens
 
     def _logprobs(self, top: int) -> int:

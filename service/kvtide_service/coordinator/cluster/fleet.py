@@ -5,16 +5,12 @@ import logging
 import time
 from collections.abc import Callable, Set
 from contextlib import suppress
-from typing import Any
 
 import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError
 from ray.util.placement_group import get_placement_group, placement_group_table, remove_placement_group
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from kvtide.core.protocol.connector import ModelInfo
 from kvtide.errors import InputError, first_line
-from kvtide_service.actors.host.connectors import first_engine
 from kvtide_service.coordinator.cluster.group import RankGroup
 from kvtide_service.coordinator.cluster.node import NodeActors, NodePlan, settings_of
 from kvtide_service.coordinator.cluster.topology import (
@@ -34,7 +30,6 @@ log = logging.getLogger(__name__)
 
 WATCH_S = 0.5
 REJOIN_S = 30.0  # after a node has failed to start
-LISTEN_S = 1.0  # at a time, for a first engine on any node
 ADOPT_S = 10.0  # for how long a new coordinator waits for the actors that it takes over
 STOP_S = 1.0  # a node's actors are stopped so long before Ray would end them
 
@@ -174,22 +169,9 @@ class Fleet:
         settings = self._settings
         if settings.hosts_engine:
             return place_ranks(settings.ranks, settings.device, embedded=settings.ray_address is None)
-        while self._model is None:
-            await self._listen_for_engine()
-        return list(self._engine_nodes(await asyncio.to_thread(live_nodes)).values())
-
-    async def _listen_for_engine(self) -> None:
-        """A host tier is cut for a model's pages, so none starts until some engine has said what it runs."""
-        listen: Any = ray.remote(num_cpus=0)(first_engine)
-        nodes = self._engine_nodes(await asyncio.to_thread(live_nodes))
-        places = (NodeAffinitySchedulingStrategy(name, soft=False) for name in nodes)
-        arguments = self._settings.socket, LISTEN_S, self._settings.socket_group
-        calls = (listen.options(scheduling_strategy=at).remote(*arguments) for at in places)
-        for heard in await asyncio.gather(asyncio.sleep(0 if nodes else WATCH_S), *calls, return_exceptions=True):
-            if isinstance(heard, RayTaskError):
-                raise heard
-            if isinstance(heard, ModelInfo):  # and any other error is a node that has gone
-                self._runs(Model(heard.paging.layout(), "fp16", heard))
+        while not (nodes := self._engine_nodes(await asyncio.to_thread(live_nodes))):
+            await asyncio.sleep(WATCH_S)
+        return list(nodes.values())
 
     def _engine_nodes(self, found: dict[str, dict[str, float]]) -> dict[str, Node]:
         return engine_nodes(found, embedded=self._settings.ray_address is None)
@@ -206,18 +188,10 @@ class Fleet:
             log.warning("node %s stands by for a lost one: an expert-parallel group cannot grow", name[:8])
         return node
 
-    def _runs(self, model: Model | None) -> bool:
-        """Whether this is the service's model. Under --engine none, the first that it hears of is."""
-        if model and self._model is None:
-            self._model = model
-            self._runtime.serve(model)
-        return model == self._model
-
     def _ranks(self) -> int:
         return sum(len(on_node.node.ranks) for on_node in self._nodes.values())
 
     def _add(self, node: Node) -> NodeActors:
-        assert self._model
         on_node = NodeActors(node, self._settings, self._model, self._runtime, self._name, self._rank_group)
         self._nodes[node.id] = on_node
         return on_node
@@ -249,7 +223,7 @@ class Fleet:
         settings = settings_of(self._settings)
         plans = [asyncio.wait_for(_plan_of(name), ADOPT_S) for name in actors if name.endswith("/host")]
         for node_plan in await asyncio.gather(*plans, return_exceptions=True):
-            if isinstance(node_plan, NodePlan) and node_plan.settings == settings and self._runs(node_plan.model):
+            if isinstance(node_plan, NodePlan) and node_plan.settings == settings and node_plan.model == self._model:
                 if node_plan.first_nodes and not self._rank_group:
                     self._rank_group = RankGroup(node_plan.first_nodes)
                 try:

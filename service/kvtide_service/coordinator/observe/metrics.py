@@ -9,6 +9,8 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from kvtide.core.coordinator.hit_stats import MISSES, TIERS
+from kvtide.core.coordinator.registry import Reason
+from kvtide.core.coordinator.sharing import host_bytes
 from kvtide.core.protocol.request import Cause
 from kvtide_service.coordinator.runtime import Runtime
 
@@ -52,6 +54,7 @@ class StateCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         yield from self._service()
         yield from self._cache()
+        yield from self._models()
         yield from self._ranks()
         yield from self._nodes()
 
@@ -106,6 +109,29 @@ class StateCollector(Collector):
         yield _metric("missed_tokens_total", "Prompt tokens that had to be computed, by reason.", missed)
         rates = (({"size": f"{size:g}"}, rate) for size, rate in core.hit_rate_estimates().items())
         yield _metric("estimated_hit_ratio", "The hit rate so far, had the tiers been so many times their size.", rates)
+
+    def _models(self) -> Iterator[Metric]:
+        """A model's series end when it ages out, so there are never more of them than of the models."""
+        core = self._runtime.core
+        models = [({"model": model.name}, model) for model in core.models]
+        yield _metric("model_ranks", "A model's ranks.", ((at, len(model.ranks)) for at, model in models))
+        versions = ((at, len(model.versions)) for at, model in models)
+        yield _metric("model_versions", "The versions that a model's engines run, behind connectors.", versions)
+        queued = ((at, len(model.queue)) for at, model in models)
+        yield _metric("model_waiting_requests", "The length of a model's queue.", queued)
+        prompts = ((at, model.tokens.total()) for at, model in models)
+        yield _metric("model_prompt_tokens_total", "Prompt tokens of a model's prefilled requests.", prompts)
+        hits = (({**at, "tier": tier}, model.tokens[tier]) for at, model in models for tier in TIERS)
+        yield _metric("model_hit_tokens_total", "Those of them that a tier had.", hits)
+        nodes = core.cluster.nodes.values()
+        sizes = ((at, sum(host_bytes(node, model.name) for node in nodes)) for at, model in models if model.version)
+        yield _metric("model_host_bytes", "What a model has cached in all host tiers, behind connectors.", sizes)
+        ranks = (({"rank": index, "model": rank.served_name}, 1) for index, rank in core.cluster.ranks.items())
+        yield _metric("rank_model", "1 for the model that a rank serves.", ranks)
+        refused = Counter[str](engine.reason for engine in core.registry.refused.values())
+        refused["host_tier"] = sum(len(node.state.refused) for node in nodes)
+        reasons = (({"reason": reason}, refused[reason]) for reason in (*get_args(Reason), "host_tier"))
+        yield _metric("refused_engines", "Engines that are refused now. Status has each cause in words.", reasons)
 
     def _ranks(self) -> Iterator[Metric]:
         ranks = [({"rank": index}, rank.state) for index, rank in self._runtime.core.cluster.ranks.items()]

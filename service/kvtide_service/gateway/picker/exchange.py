@@ -94,8 +94,8 @@ class Exchange:
             return subset is None or _endpoint(address) in subset
 
         demand = await self._gateway.demand(request)
-        if any(map(allowed, demand.choice.engines)):
-            others = [address for address in demand.choice.engines if not allowed(address)]
+        if any(map(allowed, demand.engines)):
+            others = [address for address in demand.engines if not allowed(address)]
             route = await stack.enter_async_context(self._gateway.router.route(request, demand, others))
             if allowed(route.address):
                 return route

@@ -23,9 +23,13 @@ class BlockKeeper:
     def clock(self) -> int:
         return self._eviction.clock
 
+    def ticks(self, requests: int) -> int:
+        """Return how far the clock, which other models advance too, goes during so many of this model's requests."""
+        return int(self._eviction.pace * requests)
+
     def keep(self, keys: list[Key], requests: int) -> int:
         """Give these blocks a bonus of so many requests, or more to outlast all that were kept before. Returns it."""
-        self._kept_until = max(self._kept_until, self.clock + requests)
+        self._kept_until = max(self._kept_until, self.clock + self.ticks(requests))
         self._touch(keys, 0, self._kept_until - self.clock, rising=len(keys))
         return self._kept_until - self.clock
 

@@ -134,8 +134,8 @@ class WorkingSet:
         block_bytes, nodes = self._block_bytes(), cluster.nodes.values()
         self.pool_blocks = sum(rank.state.device.total for rank in ranks.all.values()) // block_bytes
         packed = cluster.cache_blocks(self._footprint.layout, [])
-        host = max(packed, sum(node.state.host.total // block_bytes for node in nodes))
-        disk = sum(node.state.disk.total for node in nodes) // block_bytes
+        host = ranks.host_share * max(packed, sum(node.state.host.total // block_bytes for node in nodes))
+        disk = ranks.host_share * (sum(node.state.disk.total for node in nodes) // block_bytes)
         memory = self.pool_blocks + host
         if ranks.largest and not ranks.largest.is_hosted:
             memory = max(self.pool_blocks, host)
@@ -189,7 +189,7 @@ class WorkingSet:
 
     def keep_all(self) -> None:
         """Renew each member's bonus when half of it has run out."""
-        stale = self._keeper.clock - KEEP * len(self.count.conversations) // 2
+        stale = self._keeper.clock - self._keeper.ticks(KEEP * len(self.count.conversations)) // 2
         for member in self:
             if member.is_worth_keeping and (member.kept_clock is None or member.kept_clock < stale):
                 self.keep(member)
