@@ -1,0 +1,59 @@
+"""Tenants that are added, removed and weighed anew while the coordinator runs."""
+
+import numpy as np
+import pytest
+
+from kvtide.core.coordinator.coordinator import Coordinator
+from kvtide.core.coordinator.served_model import CoordinatorConfig
+from kvtide.core.protocol.epochs import Scope
+from kvtide_service.connectors.identity import KeyContext
+from simulated import Sim, tokens
+
+NAMES = "ann", "bob", "cat", "dan"
+
+
+def test_a_new_weight_changes_whose_cache_is_evicted():
+    def kept_by_ann(weight):
+        sim = Sim(1024, cluster={"weights": (("", 1.0), ("ann", 1.0)), "eviction": "lru"})
+        sim.run(tokens(0, 601), scope=Scope("ann"))
+        sim.coordinator.set_weights({"": 1.0, "ann": weight, "bob": 1.0}, sim.clock.now_s)
+        for seed in range(1, 30):
+            sim.run(tokens(seed, 65), scope=Scope("bob"))
+        return sim.run(tokens(0, 601), scope=Scope("ann")).hit.tokens
+
+    assert kept_by_ann(1.0) < kept_by_ann(8.0) == 600
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_tenant_keeps_its_keys_while_it_stays_and_no_newcomer_gets_keys_that_were_used(seed):
+    def some_tenants():
+        return {"operator": 1.0} | {str(name): 1.0 for name in random.permutation(NAMES)[: random.integers(5)]}
+
+    def start(weights, incarnation):
+        return Coordinator(CoordinatorConfig(10, weights=weights, secret=b"secret", tenants_change=True), incarnation)
+
+    random = np.random.default_rng(seed)
+    weights = some_tenants()
+    core = start(weights, 1)
+    core.begin()
+    roots, used = {}, set()
+    for step in range(1, 40):
+        key_state = core.key_states.next()
+        engines = KeyContext.of(key_state).epochs
+        now = {name: core.epochs.root(Scope(name)) for name in weights}
+        assert len({core.epochs.number_of(name) for name in weights}) == len(weights)
+        for name, root in now.items():
+            assert root == roots[name] if name in roots else root not in used
+            assert root == engines.root(Scope(name.removeprefix("operator")))
+        roots = now
+        used |= {*now.values()}
+
+        before, weights = weights, some_tenants()
+        if random.random() < 0.7:
+            core.set_weights(weights, step)
+            continue
+        # A new coordinator reads the new file at its start, or just after.
+        core = start(weights if random.random() < 0.5 else before, step * 1000)
+        core.set_weights(weights, step)
+        core.add_host("node", 1, "holder", key_state._replace(holders=("holder",)))
+        assert core.begin()
