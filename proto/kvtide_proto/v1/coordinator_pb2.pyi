@@ -403,6 +403,14 @@ class CancelResponse(_message.Message):
     engine_leases: int
     def __init__(self, cancelled: _Optional[int] = ..., engine_leases: _Optional[int] = ...) -> None: ...
 
+class CancelledLeases(_message.Message):
+    __slots__ = ("lease_ids", "message")
+    LEASE_IDS_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    lease_ids: _containers.RepeatedScalarFieldContainer[int]
+    message: str
+    def __init__(self, lease_ids: _Optional[_Iterable[int]] = ..., message: _Optional[str] = ...) -> None: ...
+
 class LookupRequest(_message.Message):
     __slots__ = ("prompt",)
     PROMPT_FIELD_NUMBER: _ClassVar[int]

@@ -96,6 +96,11 @@ class CoordinatorStub(object):
                 request_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.CancelRequest.SerializeToString,
                 response_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.CancelResponse.FromString,
                 _registered_method=True)
+        self.WatchCancels = channel.unary_stream(
+                '/kvtide.v1.Coordinator/WatchCancels',
+                request_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.Empty.SerializeToString,
+                response_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.CancelledLeases.FromString,
+                _registered_method=True)
         self.Lookup = channel.unary_unary(
                 '/kvtide.v1.Coordinator/Lookup',
                 request_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.LookupRequest.SerializeToString,
@@ -252,6 +257,14 @@ class CoordinatorServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def WatchCancels(self, request, context):
+        """The caller's own leases that Cancel has ended lately, and then each that it ends. It tells their holder sooner than
+        Renew does. A reader that falls far behind misses some.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Lookup(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -403,6 +416,11 @@ def add_CoordinatorServicer_to_server(servicer, server):
                     servicer.Cancel,
                     request_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.CancelRequest.FromString,
                     response_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.CancelResponse.SerializeToString,
+            ),
+            'WatchCancels': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchCancels,
+                    request_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.Empty.FromString,
+                    response_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.CancelledLeases.SerializeToString,
             ),
             'Lookup': grpc.unary_unary_rpc_method_handler(
                     servicer.Lookup,
@@ -796,6 +814,33 @@ class Coordinator(object):
             '/kvtide.v1.Coordinator/Cancel',
             kvtide__proto_dot_v1_dot_coordinator__pb2.CancelRequest.SerializeToString,
             kvtide__proto_dot_v1_dot_coordinator__pb2.CancelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchCancels(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/kvtide.v1.Coordinator/WatchCancels',
+            kvtide__proto_dot_v1_dot_coordinator__pb2.Empty.SerializeToString,
+            kvtide__proto_dot_v1_dot_coordinator__pb2.CancelledLeases.FromString,
             options,
             channel_credentials,
             insecure,

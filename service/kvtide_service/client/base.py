@@ -194,6 +194,11 @@ class BaseClient(ABC):
             request = pb.CancelRequest(all=True, tenant=tenant, reason=reason)
         return self._call("Cancel", request)
 
+    @streaming
+    def watch_cancels(self) -> Iterable[pb.CancelledLeases]:
+        """Yield this tenant's leases as they are cancelled, so that a frontend can stop their requests at once."""
+        return self._stream_call("WatchCancels", pb.Empty())
+
     @unary
     def lookup(
         self, token_ids: TokenIds, *, model: str | None = None, salt: str | None = None, adapter: str | None = None

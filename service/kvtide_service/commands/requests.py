@@ -81,7 +81,9 @@ def cancel(
         answer = client.cancel(request_id, tenant=tenant, reason=reason)
     out.print(f"{answer.cancelled:,} cancelled")
     if answer.engine_leases:
-        out.print(f"{answer.engine_leases:,} on engines: each stops when its gateway next renews the lease")
+        out.print(
+            f"{answer.engine_leases:,} of them ran on engines, where the frontends that hold their leases stop them"
+        )
 
 
 def _row(record: pb.RequestRecord) -> tuple[object, ...]:

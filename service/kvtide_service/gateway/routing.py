@@ -6,21 +6,20 @@ import time
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 
 import orjson
 from grpc import StatusCode
 
 from kvtide.core.protocol.connector import STALLED_S
 from kvtide_service.client.aio import AsyncClient
-from kvtide_service.client.errors import KVTideError, NotFound, Unavailable, error_for
+from kvtide_service.client.errors import KVTideError, NotFound, Unavailable
 from kvtide_service.client.results import Lease
+from kvtide_service.gateway.cancels import Cancels
 from kvtide_service.gateway.demand import Demand
 from kvtide_service.gateway.errors import ApiError
 from kvtide_service.gateway.media import salt_media_ids
 from kvtide_service.gateway.observe import Observer
 from kvtide_service.gateway.request import ID_PREFIXES, ApiRequest
-from kvtide_service.net.revocation import TokenCalls
 
 RENEWALS_PER_TERM = 3
 RELEASE_S = 2.0  # that a gateway which stops waits for its last releases
@@ -38,6 +37,7 @@ class Route:
 class Router:
     def __init__(self, observer: Observer) -> None:
         self._observer = observer
+        self._cancels = Cancels()
         self._releases: set[asyncio.Task[None]] = set()
 
     @asynccontextmanager
@@ -55,8 +55,8 @@ class Router:
             async with AsyncExitStack() as stack:
                 stack.callback(self._release_soon, request.kv, lease)
                 route = _route(request, lease.address, lease.cache_salt, lease.dp_rank)
-                await stack.enter_async_context((under_lease := TokenCalls()).until_revoked())
-                stack.callback(asyncio.create_task(_renew(request.kv, lease, route, under_lease)).cancel)
+                await stack.enter_async_context(self._cancels.until_cancelled(request.kv, lease.id))
+                stack.callback(asyncio.create_task(_renew(request.kv, lease, route, self._cancels)).cancel)
                 yield route
             return
         if lease:
@@ -67,6 +67,7 @@ class Router:
         yield _route(request, random.choice(usable), request.caller.salt_without_lease(request.salt), None)
 
     async def close(self) -> None:
+        self._cancels.close()
         if self._releases:
             await asyncio.wait(self._releases, timeout=RELEASE_S)
 
@@ -118,11 +119,8 @@ def _route(request: ApiRequest, address: str, salt: str, dp_rank: int | None) ->
     return Route(address, headers, salt_media_ids(body, salt))
 
 
-async def _renew(kv: AsyncClient, lease: Lease, route: Route, under_lease: TokenCalls) -> None:
-    """The request goes on even if its lease is lost. If it was cancelled, it is made to raise that error.
-
-    That closes its connection to the engine, which then aborts it.
-    """
+async def _renew(kv: AsyncClient, lease: Lease, route: Route, cancels: Cancels) -> None:
+    """The request goes on even if its lease is lost, unless it was cancelled."""
     interval_s = lease.expires_in_s / RENEWALS_PER_TERM
     while True:
         await asyncio.sleep(interval_s)
@@ -133,7 +131,7 @@ async def _renew(kv: AsyncClient, lease: Lease, route: Route, under_lease: Token
             return
         except KVTideError as error:
             if error.code == StatusCode.ABORTED:
-                under_lease.revoke(partial(error_for, error.code, str(error)))
+                cancels.cancel(kv, lease.id, str(error))
                 return
 
 

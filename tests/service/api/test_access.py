@@ -1,6 +1,7 @@
 """Who may call what, and what one tenant can do to another."""
 
 import asyncio
+from contextlib import closing
 
 import grpc
 import pytest
@@ -104,6 +105,17 @@ class Intruder:
         with pytest.raises(Denied, match="operator"):
             self.bob.cancel_all("ann")
         assert self.bob.cancel_all("bob").cancelled == 0
+
+    def WatchCancels(self):
+        """He hears of his own cancelled leases, and not of hers."""
+        hers, his = (client.admit([1], 1) for client in (self.ann, self.bob))
+        self.ann.cancel(hers.request_id)
+        self.bob.cancel(his.request_id)
+        with closing(self.bob.watch_cancels()) as cancels:
+            seen = []
+            while his.id not in seen:
+                seen += next(cancels).lease_ids
+        assert hers.id not in seen
 
     def Lookup(self):
         assert {hit.cached for salt in (None, "ann") for hit in self.bob.lookup(self.tokens, salt=salt)} == {Cached()}

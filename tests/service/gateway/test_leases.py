@@ -2,28 +2,29 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import openai
 import pytest
 
 from collector import new_trace
 from kvtide_service import AsyncClient
+from kvtide_service.client.errors import closed
 from kvtide_service.gateway import routing
 from serving import until
 
 FILLS_A_POOL = {"max_tokens": 1000, "pause_ms": 60_000, "stream": True}
 
 
-@pytest.fixture(autouse=True)
-def _renew_often(monkeypatch):
-    monkeypatch.setattr(routing, "RENEWALS_PER_TERM", 100)
-
-
 def calls(served):
     return [call for engine in served.engines for call in engine.calls]
 
 
-def test_a_cancel_closes_the_engines_stream_and_tells_the_client_why(served, ask):
+@pytest.mark.parametrize("learns_by", ["WatchCancels", "Renew"])
+def test_a_cancel_closes_the_engines_stream_and_tells_the_client_why(served, ask, monkeypatch, learns_by):
+    monkeypatch.setattr(routing, "RENEWALS_PER_TERM", 100 if learns_by == "Renew" else 0.01)
+    if learns_by == "Renew":
+        monkeypatch.setattr(AsyncClient, "watch_cancels", Mock(side_effect=closed()))
     stream = ask(**FILLS_A_POOL)
     request_id = next(stream).id
     (lease,) = served.client.list_requests().requests

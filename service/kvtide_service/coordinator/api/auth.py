@@ -37,6 +37,7 @@ ROLES: dict[str, Role] = {
     "Coordinator.ListRequests": "tenant",  # with these three the operator reaches every tenant's requests
     "Coordinator.Explain": "tenant",
     "Coordinator.Cancel": "tenant",
+    "Coordinator.WatchCancels": "tenant",
     "Coordinator.Lookup": "tenant",
     "Coordinator.Prefetch": "tenant",
     "Coordinator.Offload": "tenant",

@@ -6,6 +6,7 @@ import math
 import re
 import time
 from collections.abc import Iterable
+from contextlib import aclosing
 from itertools import islice
 from typing import TypeVar
 
@@ -87,19 +88,24 @@ class RecordMethods:
         if request.all and not request.tenant:
             raise invalid("all is set, and tenant is not. Name the tenant whose requests are to end.")
         calls = self._open_calls(tenant) if request.all else self._one_tenants(tenant, request.request_id)
+        tenant = tenant or calls[0].tenant
         who = "the operator" if caller.tenant == OPERATOR else "its tenant"
         message = f"the request was cancelled by {who}" + (f": {request.reason}" if request.reason else ".")
         runtime, error = self._runtime, error_for(StatusCode.ABORTED, message)
         for call in reversed(calls):  # it is quicker to take from the end of the queue
-            runtime.calls.cancelled.add((call.tenant, call.request_id), message)
-            if call.lease_id:
-                runtime.calls.cancelled.add(call.name, message)
             runtime.cancel(call, error)
-        if calls and caller.tenant == OPERATOR:
-            facts = {"tenant": calls[0].tenant, "request_id": request.request_id or None, "reason": request.reason}
+        lease_ids = [call.lease_id for call in calls if call.lease_id]
+        runtime.calls.cancelled.add(tenant, [call.request_id for call in calls], lease_ids, message)
+        if caller.tenant == OPERATOR:
+            facts = {"tenant": tenant, "request_id": request.request_id or None, "reason": request.reason}
             log.info("the operator has cancelled requests", extra=fields(count=len(calls), **facts))
         leases = sum(call.run is not None for call in calls)
         return pb.CancelResponse(cancelled=len(calls), engine_leases=leases)
+
+    async def WatchCancels(self, request: pb.Empty, caller: Caller) -> None:
+        async with aclosing(self._runtime.calls.cancelled.watch(caller.tenant)) as cancels:
+            async for leases in cancels:
+                await caller.write(leases)
 
     def _tenant(self, named: str, caller: Caller) -> str:
         """Return the tenant whose requests a call is about. For the operator it is empty if all are meant."""
