@@ -118,3 +118,8 @@ def test_the_agents_benchmark_sets_kvtide_beside_every_other_rule():
     gains = {row[1]: float(row[3].rstrip("x")) for row in found["cases"]}
     assert len(gains) == 6 and gains["kvtide"] > 1.3 and all(gain >= 1 for gain in gains.values())
     assert all(float(rate) > 0 for rate in found["knee"][0])
+
+
+def test_the_shares_benchmark_moves_the_memory_to_the_second_model():
+    before, after = tables("shares.py", "moving")["moving"]
+    assert before[1].startswith("0% /") and not after[1].startswith("0% /")

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from functools import partial
 
 import numpy as np
@@ -51,7 +52,7 @@ class Engine:
 
     def register(self):
         async def greet(session):
-            session.send(EngineHello(os.getpid(), SERVED, "http://here", 3, PAGES * PAGE_BYTES, 8))
+            session.send(EngineHello(os.getpid(), SERVED, "http://here", 3, PAGES * PAGE_BYTES, 8, time.time_ns()))
             while True:
                 session.send(EngineReport(Load(), [], [], {}, {}))
                 await asyncio.sleep(HEARTBEAT_S)

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import os
 import threading
-import time
 from collections import Counter, deque
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
@@ -41,7 +40,6 @@ DENIED = (
     "this process may not use it. Run both as the same user, or give kvtide a socket file and a --socket-group that "
     "this process is in."
 )
-STARTING = "its host tier has yet to start."
 LOST = "its host tier has gone. The engine goes on without it."
 
 
@@ -131,7 +129,6 @@ class Client:
             self._loop.run_until_complete(self._main)
 
     async def _stay_connected(self) -> None:
-        starting_until_s = 0.0
         while True:
             try:
                 problem = await self._connect()
@@ -145,14 +142,11 @@ class Client:
                 problem = str(error)
             except Exception as error:
                 problem = repr(error)
-            if problem == STARTING:
-                starting_until_s = time.monotonic() + SETTLE_S
-            elif time.monotonic() > starting_until_s:  # nothing listens while a tier is set up for its first engine
-                if problem != self._problem:
-                    log.warning("cannot use kvtide at socket %r: %s", self._options.socket, problem)
-                self._problem = problem
-                self._settled.set()
-            await asyncio.sleep(REDIAL_S if problem in (ABSENT, STARTING, LOST) else REFUSED_REDIAL_S)
+            if problem != self._problem:
+                log.warning("cannot use kvtide at socket %r: %s", self._options.socket, problem)
+            self._problem = problem
+            self._settled.set()
+            await asyncio.sleep(REDIAL_S if problem in (ABSENT, LOST) else REFUSED_REDIAL_S)
 
     async def _connect(self) -> str:
         """Run one session. Returns why it has ended."""
@@ -166,12 +160,11 @@ class Client:
             session.link = Link(session.receive, later_release=True)
             await session.link.open(sock)
             stack.callback(session.end)
-            if fds:  # a tier that has started speaks first
-                await session.until(lambda: session.ops.grant.incarnation)
+            await session.until(lambda: session.ops.grant.incarnation)  # the tier speaks first
             session.send(self._attach)
             await session.until(lambda: session.key_context.key_state.version or session.refusal)
             if session.geometry is None or not session.key_context.key_state.version:
-                return session.refusal or STARTING
+                return session.refusal or LOST
             if self._pools:
                 arena = arenas.enter_context(closing(Arena(os.dup(fds[0]), *session.geometry)))
                 session.copier = Copier(self._pools, arena, self.counters)

@@ -43,7 +43,6 @@ from kvtide_service.coordinator.runtime import Runtime
 from kvtide_service.net import wire
 from kvtide_service.net.stream import Link, dial, engine_endpoint
 from kvtide_service.settings.config import Settings
-from kvtide_service.settings.sizing import Model
 
 BLOCK, PAGE = 16, 4096
 SERVED = ModelInfo("model", b"weights", Paging((("full", None, PAGE),), BLOCK, "fp16", 4096, 1000), "cpu")
@@ -137,7 +136,6 @@ async def service(disk=None):
     errors, endpoint = [], engine_endpoint(f"kvtide-test-{secrets.token_hex(6)}")
     asyncio.get_running_loop().set_exception_handler(lambda _, context: errors.append(context))
     runtime = Runtime(Settings(engine="none", events=True), {"": 1.0})
-    runtime.serve(Model(SERVED.paging.layout(), "fp16", SERVED))
     budget = runtime.budgets["node"] = NodeBudget(
         read_memory(), 0, 64 * PAGE, lambda size: arena_geometry([PAGE], size)
     )
