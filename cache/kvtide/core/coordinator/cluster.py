@@ -98,7 +98,10 @@ class RankView:
     def cached_tokens(self, match: Match) -> tuple[int, int, int]:
         """Return its hit from the device alone, with the host tier, and with the disk too."""
         memory = self.tier | self.node.host_tier
-        return match.tokens(self.tier), match.tokens(memory), match.tokens(memory | self.node.disk_tier)
+        with_disk = memory | self.node.disk_tier
+        if not with_disk & match.present:
+            return 0, 0, 0
+        return match.tokens(self.tier), match.tokens(memory), match.tokens(with_disk)
 
     def reads(self, entry: RequestState) -> bool:
         """Whether the request's tokens mean to it what they mean to the caller."""
@@ -112,7 +115,9 @@ class RankView:
         return self.footprint.sequence_bytes(self.offered_tokens + tokens) <= self.state.room_bytes - self.kept_bytes
 
     def takes_offers(self, now_s: float) -> bool:
-        return not self.state.unavailable and now_s - next(iter(self.offers.values()), now_s) < OFFER_TIMEOUT_S
+        if self.state.unavailable:
+            return False
+        return not self.offers or now_s - next(iter(self.offers.values())) < OFFER_TIMEOUT_S
 
     def might_take(self, order: Order, demand: int) -> bool:
         if self.reserved_for and order > self.reserved_for.order:
@@ -294,8 +299,8 @@ class RanksByLoad:
             if rank := self.all.get(index):
                 closed = rank.node.draining or rank.kept_bytes == math.inf or not rank.takes_offers(now_s)
                 full = bool(rank.decline or rank.reserved_for) or len(rank.offers) >= rank.window
-                self._places[index] = closed, full, rank.load, index
-                insort(self._sorted, self._places[index])
-                self.total_load += rank.load
-        ranks = [self.all[index] for *_, index in self._sorted[:SHORTLIST]]
+                place = self._places[index] = closed, full, rank.load, index
+                insort(self._sorted, place)
+                self.total_load += place[2]
+        ranks = [self.all[index] for _, _, _, index in self._sorted[:SHORTLIST]]
         return ranks if self.largest is None or self.largest in ranks else [*ranks, self.largest]

@@ -1,7 +1,6 @@
 """Late binding: going through the queue, and offering each request to a rank that might start it."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -33,7 +32,7 @@ NO_BACKLOG = Backlog(0, NO_INTS, NO_INTS, NO_INTS)
 STAGE_AHEAD = 8  # requests at the head of the queue whose prefixes are staged before a rank has room
 
 
-@dataclass
+@dataclass(slots=True)
 class Scan:
     """One pass over the queue. A request that cannot start closes ranks to the requests behind it."""
 
@@ -41,11 +40,12 @@ class Scan:
     every_rank: bool  # or only a shortlist
     is_review: bool = False  # then it goes through the whole queue
     ranks: list[RankView] = field(default_factory=list)  # that are still open
+    ranks_changed: bool = False  # so they are listed again, if there is another request
     messages: Messages = field(default_factory=list)
     offers: list[tuple[RequestState, Offer]] = field(default_factory=list)
     resuming: dict[RankView, RequestState] = field(default_factory=dict)  # the suspended sequence that each waits for
     blocked: Order | None = None  # of the latest request that every rank had declined
-    staged_bytes: Counter[str] = field(default_factory=Counter)  # by node, for the requests that it has gone past
+    staged_bytes: dict[str, int] = field(default_factory=dict)  # by node, for the requests that it has gone past
     visited: int = 0
     unplaced: int = 0  # new requests that were not placed
     unplaced_demand: float = math.inf  # the smallest `Request.demand` among them
@@ -105,7 +105,7 @@ class Dispatcher:
 
     def _scan(self, scan: Scan) -> Scan:
         self._list_open_ranks(scan)
-        largest_tokens = max((rank.max_tokens for rank in scan.ranks), default=0)
+        largest_tokens = max([rank.max_tokens for rank in scan.ranks], default=0)
         last = None
         for order, entry in self._queue.scan():
             scan.visited += 1
@@ -122,6 +122,8 @@ class Dispatcher:
                 scan.max_tokens = largest_tokens = scan.smaller_tokens
                 scan.unplaced = scan.smaller_tokens = 0
                 scan.unplaced_demand = math.inf
+                scan.ranks_changed = True
+            if scan.ranks_changed:
                 self._list_open_ranks(scan)
             if not scan.ranks:
                 break
@@ -139,6 +141,7 @@ class Dispatcher:
     def _list_open_ranks(self, scan: Scan) -> None:
         ranks = self._ranks.all.values() if scan.every_rank else self._ranks.shortlist(scan.now_s)
         scan.ranks = list(filter(scan.is_open, ranks))
+        scan.ranks_changed = False
 
     def _place(self, scan: Scan, order: Order, entry: RequestState, peak_tokens: int) -> None:
         """Offer a request, or have it wait, and then keep later requests from taking what it waits for."""
@@ -150,7 +153,9 @@ class Dispatcher:
         eligible = [rank for rank in ranks if self._may_go(entry, rank, peak_tokens)]
         able = self._stalls.able_ranks(entry, order, eligible, scan.now_s)
         if any(self._can_take_offer(rank, entry) for rank in able):
-            busy = [] if entry.started else [rank for rank in eligible if rank not in able]
+            busy = (
+                [] if entry.started or len(able) == len(eligible) else [rank for rank in eligible if rank not in able]
+            )
             if self._try_offer(scan, entry, able, busy, matches):
                 return
         elif entry in self._stalls.passed or not (eligible or entry.resumes_first):
@@ -166,12 +171,12 @@ class Dispatcher:
             its_rank = self._ranks.all[entry.suspended_on]
             if its_rank not in scan.resuming:
                 scan.resuming[its_rank] = entry
-                self._list_open_ranks(scan)
+                scan.ranks_changed = True
         elif eligible and not able:
             if scan.blocked is None and not self._would_overtake_offer(entry):
                 self._stalls.reserve(entry, eligible, scan.now_s)
             scan.blocked = order
-            self._list_open_ranks(scan)
+            scan.ranks_changed = True
 
     def _would_overtake_offer(self, entry: RequestState) -> bool:
         """A preempted stream must not reserve a rank ahead of an earlier request that is on offer just now."""
@@ -191,8 +196,8 @@ class Dispatcher:
                     near = owner.ranks if isinstance(owner, NodeView) else [owner]
                     near = [rank for rank in near if rank.model_key == sample.model_key][:SHORTLIST]
                     ranks += sorted(near, key=lambda rank: (bool(rank.decline), rank.load))[:1]
-        extra = (rank for rank in ranks if rank.index in self._ranks.all and scan.is_open(rank))
-        return list(dict.fromkeys([*scan.ranks, *extra]))
+        extra = [rank for rank in ranks if rank.index in self._ranks.all and scan.is_open(rank)]
+        return list(dict.fromkeys(scan.ranks + extra)) if extra else scan.ranks
 
     def _match(self, entry: RequestState, rank: RankView, matches: dict[Key | None, Match]) -> Match:
         """Return where the request's blocks are, with the keys that they have in this rank's version of the model."""
@@ -202,23 +207,28 @@ class Dispatcher:
             matches[rank.model_key] = self._cluster.directory.match(Prefix.of(request, footprint), footprint)
         return matches[rank.model_key]
 
-    def _option(self, entry: RequestState, rank: RankView, matches: dict[Key | None, Match]) -> Option:
+    def _options(self, entry: RequestState, ranks: list[RankView], matches: dict[Key | None, Match]) -> list[Option]:
         if computed := entry.request.computed:
-            return Option(rank, computed if rank.index == entry.suspended_on else 0, computed, computed)
-        return Option(rank, *rank.cached_tokens(self._match(entry, rank, matches)))
+            return [
+                Option(rank, computed if rank.index == entry.suspended_on else 0, computed, computed) for rank in ranks
+            ]
+        return [
+            Option(rank, *rank.cached_tokens(matches.get(rank.model_key) or self._match(entry, rank, matches)))
+            for rank in ranks
+        ]
 
     def _choose(
         self, entry: RequestState, able: list[RankView], busy: list[RankView], matches: dict[Key | None, Match]
     ) -> tuple[Choice, int]:
         """Return the placement policy's choice, and the most tokens that any of these ranks has in memory."""
-        options = [self._option(entry, rank, matches) for rank in (*able, *busy)]
+        options = self._options(entry, able + busy, matches)
         if self._ranks.are_many:
             mean_load = self._ranks.total_load / len(self._ranks)
         else:
-            mean_load = sum(option.rank.load for option in options) / len(options)
+            mean_load = sum([option.rank.load for option in options]) / len(options)
         choice = self._placement(entry.request, options[: len(able)], options[len(able) :], mean_load)
         entry.rekey_for(choice.best.rank.model_key, self._epochs, choice.best.rank.footprint.block_size)
-        return choice, max(option.memory_tokens for option in options)
+        return choice, max([option.memory_tokens for option in options])
 
     def _try_offer(
         self,
@@ -242,8 +252,7 @@ class Dispatcher:
         if scan.blocked is None and not scan.offers and (busy or entry.started) and _was_declined(entry):
             self._stalls.blocked(entry, scan.now_s)
         scan.offers.append((entry, self._offer(entry, option, best_tokens, scan.now_s)))
-        if not scan.every_rank:
-            self._list_open_ranks(scan)
+        scan.ranks_changed |= not scan.every_rank
         return True
 
     def _offer(self, entry: RequestState, option: Option, best_tokens: int, now_s: float) -> Offer:
@@ -297,7 +306,7 @@ class Dispatcher:
     def _stage(self, scan: Scan, entry: RequestState, rank: RankView, matches: dict[Key | None, Match]) -> bool:
         """Returns whether the request must wait for its prefix to be staged."""
         match = self._match(entry, rank, matches)
-        stages = self._fetcher.begin(entry, rank, match, scan.staged_bytes[rank.node.name], scan.now_s)
+        stages = self._fetcher.begin(entry, rank, match, scan.staged_bytes.get(rank.node.name, 0), scan.now_s)
         scan.messages += [(rank.node.name, stage) for stage in stages or ()]
         return stages is not None
 
@@ -318,7 +327,8 @@ class Dispatcher:
     def _count_staged(self, scan: Scan, entry: RequestState | None) -> None:
         if entry and entry.hit.staged and not entry.started:
             staged = entry.hit.staged[-1]
-            scan.staged_bytes[staged.node] += self._footprint.sequence_bytes(staged.with_peer_tokens)
+            size_bytes = self._footprint.sequence_bytes(staged.with_peer_tokens)
+            scan.staged_bytes[staged.node] = scan.staged_bytes.get(staged.node, 0) + size_bytes
 
     def _can_take_offer(self, rank: RankView, entry: RequestState) -> bool:
         """Whether to add to the rank's unanswered offers. A resume costs a look-up, so it must be likely to fit."""

@@ -37,18 +37,18 @@ class PlacementPolicy(Protocol):
 
 def least_cost(request: Request, able: list[Option], busy: list[Option], mean_load: float) -> Choice:
     """Choose by what the rank must prefill and load, how loaded it is, and what the tenant has left of its pool."""
-    level = LOAD_TOLERANCE * min(option.rank.load for option in able)
+    level = LOAD_TOLERANCE * min([option.rank.load for option in able])
     # The fullest rank sets the pace, so a prefix is worth giving up only to relieve one that is above the mean.
     high = max(level, HIGH_LOAD * mean_load)
     # The same for every rank, so that a tenant that is over its share everywhere is placed like any other.
-    new_tokens = len(request.tokens) - max(option.memory_tokens for option in (*able, *busy))
+    new_tokens = len(request.tokens) - max([option.memory_tokens for option in able + busy])
     tenant = tenant_number(request.label)
 
     def cost(option: Option) -> tuple[float, float, bool, float, int, int]:
         rank, device, memory, tokens = option
         load = rank.load
         saved = device + HOST_HIT_WORTH * (memory - device) + DISK_HIT_WORTH * (tokens - memory)
-        prefill_cost = LOAD_COST * max(0, load - high) - saved
+        prefill_cost = LOAD_COST * (load - high) - saved if load > high else -saved
         quota = math.inf
         if tenant < len(rank.state.quota_tokens):
             quota = rank.state.quota_tokens[tenant]
@@ -56,6 +56,8 @@ def least_cost(request: Request, able: list[Option], busy: list[Option], mean_lo
             prefill_cost += QUOTA_COST * max(0, new_tokens - max(quota, free_tokens))
         return prefill_cost, max(level, load), len(rank.offers) >= rank.window, -quota, load, rank.index
 
-    best = min(able, key=cost)
+    best = min(able, key=cost) if len(able) > 1 else able[0]
+    if not busy:
+        return Choice(best)
     better = [one for one in busy if one.memory_tokens - best.memory_tokens > WORTH_WAITING * len(request.tokens)]
     return Choice(best, min((one for one in better if cost(one) < cost(best)), key=cost, default=None))

@@ -51,10 +51,17 @@ class PrefixDirectory:
             found = list(map(by_key.setdefault if stored else by_key.pop, keys, repeat(tier)))
             if found.count(tier) == len(found):
                 continue
-            for key, tiers in {key: tiers for key, tiers in zip(keys, found, strict=True) if tiers != tier}.items():
-                by_key[key] = tiers | tier if stored else tiers & ~tier
-                if stored != bool(tiers & tier):
-                    shared += 1 if stored else -1
+            start = 0
+            for tiers, same in groupby(found):  # neighbouring keys mostly lie in the same tiers
+                end = start + len(list(same))
+                if tiers != tier:
+                    run = dict.fromkeys(keys[start:end], tiers | tier if stored else tiers & ~tier)
+                    if stored and not tiers & tier:  # a key that came in an earlier run too has been counted
+                        shared += list(map(by_key.get, run)).count(tiers) if start else len(run)
+                    elif tiers & tier and not stored:
+                        shared -= len(run)
+                    by_key.update(run)
+                start = end
         self.sizes[tier] += len(by_key) - known + shared
 
     def tiers_of(self, key: Key) -> Tiers:
@@ -66,6 +73,8 @@ class PrefixDirectory:
         for group, keys in enumerate(prefix.keys):
             if group in footprint.sliding:
                 found = self._look_up(keys)
+            elif not (keys and keys[0] in self._tiers):
+                found = iter(())
             else:
                 found = takewhile(bool, self._look_up(keys) if exact or len(keys) < 2 * SAMPLES else self._sample(keys))
             runs.append([(tiers, len(list(same))) for tiers, same in groupby(found)])
@@ -91,14 +100,14 @@ class Match:
         self._footprint = footprint
         self._runs = runs
         self._tokens: dict[Tiers, int] = {0: 0}
-        self._present: Tiers = 0
+        self.present: Tiers = 0  # those that have any of the pages
         for group in runs:
             for tiers, _ in group:
-                self._present |= tiers
+                self.present |= tiers
 
     def tokens(self, tiers: Tiers) -> int:
         """Return the length of the hit that these tiers give together."""
-        tiers &= self._present
+        tiers &= self.present
         if tiers not in self._tokens:
             self._tokens[tiers] = self._longest_hit(tiers)
         return self._tokens[tiers]
@@ -114,8 +123,15 @@ class Match:
                 flags = np.repeat([bool(tiers & wanted) for tiers, _ in runs], [blocks for _, blocks in runs])
                 row[: len(flags)] = flags
             return self.prefix.longest_hit(present, self._footprint)
-        blocks = min(sum(blocks for _, blocks in takewhile(lambda run: run[0] & wanted, runs)) for runs in self._runs)
-        return min(self.prefix.tokens, blocks * self._footprint.block_size)
+        tokens = self.prefix.tokens
+        for runs in self._runs:
+            leading = 0
+            for tiers, blocks in runs:
+                if not tiers & wanted:
+                    break
+                leading += blocks
+            tokens = min(tokens, leading * self._footprint.block_size)
+        return tokens
 
 
 def each_tier(tiers: Tiers, start: int = 0) -> Iterator[Tiers]:

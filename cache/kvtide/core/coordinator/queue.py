@@ -22,7 +22,10 @@ class Queue:
         self._items: list[tuple[Order, RequestState]] = []
 
     def __len__(self) -> int:
-        return self.offerable + sum(map(len, self.deferred.values()))
+        return self.offerable + sum(map(len, self.deferred.values())) if self.deferred else self.offerable
+
+    def __bool__(self) -> bool:
+        return bool(self.offerable or self.deferred)
 
     @property
     def offerable(self) -> int:

@@ -90,10 +90,12 @@ class Timings:
 
     def rank_reported(self, rank: RankView, previous: RankState, now_s: float) -> None:
         stretch = self._prefilling[rank.index]
-        elapsed_s = max(0.0, now_s - stretch.reported_s)
+        elapsed_s = now_s - stretch.reported_s if now_s > stretch.reported_s else 0.0
         stretch.reported_s = now_s
+        if previous.prefill_tokens <= 0 and not previous.running:
+            return
         steps = max(0, _steps(rank.state) - _steps(previous))
-        held_share = previous.device.held / max(1, previous.device.total)
+        held_share = previous.device.held / (previous.device.total or 1)
         if previous.prefill_tokens > 0:
             # These steps would have taken their time without the prompts too, and they decode for other requests.
             steps_s = steps * self._plain_s / max(1.0, self._plain_steps)
@@ -105,7 +107,7 @@ class Timings:
                 self._prefill_squares += (stretch.tokens - left) ** 2
                 stretch.seconds = 0.0
                 stretch.tokens = left
-        elif previous.running:
+        else:
             self._decode_s += elapsed_s * held_share
             self._plain_s += elapsed_s
             self._plain_steps += steps
