@@ -76,7 +76,7 @@ light:
 	.venv-light/bin/pip wheel -q --no-deps -w .venv-light/wheels . ./light
 	.venv-light/bin/pip install -q -c constraints.txt .venv-light/wheels/kvtide_light-*.whl
 
-test-deploy: install light .tools/installed .tools/envoy/installed
+test-deploy: install light .tools/installed .tools/envoy/installed .venv-vllm/installed
 	$(TOOLS) $(ISOLATED) $(BIN)/pytest -m deploy tests/deploy tests/service/gateway/test_picker.py $(PYTEST_OPTIONS)
 
 # The connectors need only kvtide-light. The rest is for the tests, and for --engine vllm.

@@ -10,12 +10,12 @@ RUN apt-get update -q && apt-get install -qy --no-install-recommends ${PACKAGES}
 
 # Such as the index or the folder that has a CPU build of torch.
 ARG PIP_OPTIONS=""
-# Or vllm, for --engine vllm. vLLM needs other versions of torch and numpy than those in constraints.txt.
+# kvtide's extras, with commas: nixl, otel, store, vllm. vLLM needs other versions of torch and numpy than those in constraints.txt.
 ARG EXTRA=""
 ENV PATH=/opt/kvtide/bin:${PATH}
 RUN --mount=type=bind,target=/src \
-    if [ -n "${EXTRA}" ]; then set -- "/src[${EXTRA}]"; else set -- -c /src/constraints.txt /src; fi \
-    && python3 -m venv /opt/kvtide && pip install --no-cache-dir ${PIP_OPTIONS} "$@"
+    case ",${EXTRA}," in *,vllm,*) set -- ;; *) set -- -c /src/constraints.txt ;; esac \
+    && python3 -m venv /opt/kvtide && pip install --no-cache-dir ${PIP_OPTIONS} "$@" "/src${EXTRA:+[${EXTRA}]}"
 
 # torch asks for the user's name, and a platform may run the image under a number that has none.
 ENV USER=kvtide HOME=/home/kvtide

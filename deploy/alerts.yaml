@@ -42,7 +42,7 @@ groups:
           description: Its ranks recompute what they cannot keep. Check the node for kills for lack of memory.
 
       - alert: KvtidePartFailed
-        expr: kvtide_faults{part=~"node|disk|events"} > 0
+        expr: kvtide_faults{part=~"node|disk|events|engine|file"} > 0
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -93,6 +93,14 @@ groups:
         annotations:
           summary: "The gateways of {{ $labels.job }} fail over 5% of their requests"
           description: Their logs have each failed request's id and cause.
+
+      - alert: KvtideGatewayCannotReload
+        expr: kvtide_gateway_file_faults > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} of {{ $labels.job }} cannot use a new certificate or key"
+          description: The old one stays in force, and may expire. That gateway's log has the cause.
 
       - alert: KvtideGatewayWithoutLeases
         expr: sum by (job) (rate(kvtide_gateway_requests_without_lease_total{reason="service_down"}[5m])) > 0

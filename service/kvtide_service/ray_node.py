@@ -13,10 +13,10 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
-from importlib.metadata import version
 from typing import Any, cast
 
 from kvtide.errors import InputError, first_line
+from kvtide_service import __version__
 from kvtide_service.cluster import OBJECT_STORE_BYTES, confine_ray
 from kvtide_service.logs import LogFormat, configure_logs
 from kvtide_service.net.addresses import split_address
@@ -101,9 +101,8 @@ def _start_ray(ip: str, head_address: str) -> Any:
     from ray._private.node import Node
     from ray._private.parameter import RayParams
 
-    own_version = version("kvtide").replace("+", "_")  # a label cannot have a plus
     if head_address:
-        _check_version(head_address, own_version)
+        _check_version(head_address)
     parameters = RayParams(
         node_ip_address=ip,
         gcs_address=head_address or None,
@@ -114,13 +113,13 @@ def _start_ray(ip: str, head_address: str) -> Any:
         resources={"TPU": 0},  # the one accelerator whose detection asks a metadata server
         object_store_memory=OBJECT_STORE_BYTES,
         include_dashboard=False,
-        labels={VERSION_LABEL: own_version},
+        labels={VERSION_LABEL: __version__},
         temp_dir=os.environ[MARK],
     )
     return Node(parameters, head=not head_address)
 
 
-def _check_version(head_address: str, own_version: str) -> None:
+def _check_version(head_address: str) -> None:
     """In a rolling upgrade, an old node may find the new head. The coordinator's actors would run the old code."""
     from ray._private.utils import get_all_node_info_until_retrieved
     from ray._raylet import GcsClient  # type: ignore[attr-defined]
@@ -128,8 +127,8 @@ def _check_version(head_address: str, own_version: str) -> None:
 
     selector = GetAllNodeInfoRequest.NodeSelector(is_head_node=True)
     head, *_ = get_all_node_info_until_retrieved(GcsClient(address=head_address), [selector])
-    if (theirs := head.labels.get(VERSION_LABEL, "none")) != own_version:
-        raise InputError(f"the head has version {theirs} of kvtide, and this node {own_version}. Give both the same")
+    if (theirs := head.labels.get(VERSION_LABEL, "none")) != __version__:
+        raise InputError(f"the head has version {theirs} of kvtide, and this node {__version__}. Give both the same")
 
 
 def _failure(node: Any) -> str:

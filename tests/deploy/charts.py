@@ -32,11 +32,14 @@ def render(example="cpu", **values):
 class Release:
     def __init__(self, manifest):
         self.objects = [found for found in yaml.safe_load_all(manifest) if found]
-        self.cluster = self.find("RayCluster")["spec"]
-        self.head, (self.workers,) = self.cluster["headGroupSpec"], self.cluster["workerGroupSpecs"]
-        self.pods = {"head": self.head["template"], "worker": self.workers["template"], "test": self.find("Pod")}
-        if any(item["kind"] == "Deployment" for item in self.objects):
-            self.pods["gateway"] = self.find("Deployment")["spec"]["template"]
+        self.pods = {"test": self.find("Pod")}
+        for item in self.objects:
+            if item["kind"] == "RayCluster":
+                self.cluster = item["spec"]
+                self.head, (self.workers,) = self.cluster["headGroupSpec"], self.cluster["workerGroupSpecs"]
+                self.pods |= {"head": self.head["template"], "worker": self.workers["template"]}
+            elif item["kind"] in ("Deployment", "DaemonSet"):
+                self.pods[item["metadata"]["name"].rpartition("-")[2]] = item["spec"]["template"]
 
     def find(self, kind, name=""):
         """Of the objects of this kind whose names end so, the one with the shortest name."""

@@ -1,16 +1,13 @@
-"""The chart on a real API server. There is no operator, scheduler or kubelet, so no pod runs."""
+"""The chart on a real API server."""
 
+import copy
 import gzip
 import json
-import secrets
-import socket
-import subprocess
-from contextlib import ExitStack
 
 import pytest
-import trustme
 
-from deploy.charts import EXAMPLES, Release, helm, run
+from deploy.api_server import api_server, create_pod, install, kubectl, selected
+from deploy.charts import EXAMPLES, run
 from serving import until
 
 pytestmark = pytest.mark.deploy
@@ -30,12 +27,32 @@ spec:
       storage: true
       schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}
 """
+POD = {
+    "affinity": {
+        "nodeAffinity": {
+            "requiredDuringSchedulingIgnoredDuringExecution": {
+                "nodeSelectorTerms": [{"matchExpressions": [{"key": "zone", "operator": "Exists"}]}]
+            }
+        }
+    },
+    "priorityClassName": "system-cluster-critical",
+    "podLabels": {"tier": "007"},
+    "podAnnotations": {"a": "true"},
+    "env": {"KEY": {"secretKeyRef": {"name": "mine", "key": "key"}}},
+    "extraVolumes": [{"name": "scratch", "emptyDir": {}}],
+    "extraVolumeMounts": [{"name": "scratch", "mountPath": "/scratch"}],
+}
 EVERYTHING = {
-    "image": {"repository": "kvtide", "tag": "1", "pullSecrets": ["pull"]},
-    "worker": {"runtimeClassName": "nvidia", "nodeSelector": {"pool": "gpu"}},
+    "image": {"repository": "kvtide", "tag": "1", "digest": "sha256:" + "a" * 64, "pullSecrets": ["pull"]},
+    "head": POD,
+    "worker": POD | {"runtimeClassName": "nvidia", "extraResources": {"ephemeral-storage": "9Gi"}},
+    "labels": {"team": "no"},
+    "rdma": {"resources": {"rdma/hca": 1}},
+    "store": {"url": "s3://bucket/kv", "existingSecret": "bucket"},
+    "networkPolicy": {"extraEgress": [{"to": [{"ipBlock": {"cidr": "192.0.2.1/32"}}]}]},
     "huggingFace": {"token": "hf_example"},
     "tls": {"clientCASecret": "clients", "testClientSecret": "tester"},
-    "gateway": {"clientSecret": "gateway", "service": {"type": "NodePort"}, "chatTemplate": "{{ messages }}"},
+    "gateway": POD | {"clientSecret": "gateway", "service": {"type": "NodePort"}, "chatTemplate": "{{ messages }}"},
     "service": {"type": "LoadBalancer", "annotations": {"a": "b"}},
     "serviceMonitor": {"enabled": True, "labels": {"release": "prometheus"}},
     "env": {"NOTE": "$(HOME)"},
@@ -43,41 +60,14 @@ EVERYTHING = {
 }
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
 @pytest.fixture(scope="module", autouse=True)
-def api_server(pytestconfig, tmp_path_factory):
+def cluster(pytestconfig, tmp_path_factory):
     if not (crd := pytestconfig.getoption("kuberay_crd")).exists():
         pytest.skip(
             f"there is no {crd}. Gzip ray-operator/config/crd/bases/ray.io_rayclusters.yaml of "
             "ray-project/kuberay 1.7, and name it with --kuberay-crd."
         )
-    folder, token, authority = tmp_path_factory.mktemp("kubernetes"), secrets.token_hex(16), trustme.CA()
-    authority.cert_pem.write_to_path(folder / "ca")
-    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem := folder / "pem")
-    (folder / "tokens").write_text(f"{token},admin,admin,system:masters\n")
-    store, peers, port = f"http://127.0.0.1:{free_port()}", f"http://127.0.0.1:{free_port()}", free_port()
-    etcd = f"""etcd --data-dir {folder}/etcd --listen-client-urls {store} --advertise-client-urls {store}
-        --listen-peer-urls {peers} --initial-advertise-peer-urls {peers} --initial-cluster default={peers}"""
-    server = f"""kube-apiserver --etcd-servers {store} --bind-address 127.0.0.1 --advertise-address 127.0.0.1
-        --secure-port {port} --tls-cert-file {pem} --tls-private-key-file {pem} --token-auth-file {folder}/tokens
-        --service-account-issuer test --service-account-key-file {pem} --service-account-signing-key-file {pem}
-        --endpoint-reconciler-type none --disable-admission-plugins ServiceAccount,RuntimeClass"""
-    with ExitStack() as stack:
-        environment = stack.enter_context(pytest.MonkeyPatch.context())
-        environment.setenv("KUBECONFIG", str(folder / "config"))
-        environment.setenv("HOME", str(folder))  # for kubectl's and helm's caches
-        log = stack.enter_context((folder / "log").open("w"))
-        for command in (etcd, server):
-            stack.callback(stack.enter_context(subprocess.Popen(command.split(), stdout=log, stderr=log)).kill)
-        kubectl(f"config set-cluster test --server https://127.0.0.1:{port} --certificate-authority {folder}/ca")
-        kubectl(f"config set-credentials test --token {token}")
-        kubectl("config set-context test --cluster test --user test")
-        kubectl("config use-context test")
-        until(lambda: subprocess.run(["kubectl", "get", "--raw", "/readyz"], capture_output=True).returncode == 0, 120)
+    with api_server(tmp_path_factory.mktemp("kubernetes")):
         kubectl("create -f -", input=gzip.decompress(crd.read_bytes()).decode())
         kubectl("create -f -", input=SERVICE_MONITORS)
         until(lambda: {"rayclusters", "servicemonitors"} <= {*kubectl("api-resources").split()})
@@ -85,46 +75,64 @@ def api_server(pytestconfig, tmp_path_factory):
         yield
 
 
-def kubectl(words, **options):
-    return run("kubectl", *words.split(), **options)
-
-
-def install(name, example, **values):
-    """Install or upgrade, and return what the API server then holds, with the pod of `helm test`."""
-    helm("upgrade --install", name, example, values)
-    kinds = "rayclusters,deployments,secrets,services,configmaps,networkpolicies,poddisruptionbudgets"
-    stored = json.loads(kubectl(f"get {kinds} -l app.kubernetes.io/instance={name} -o json"))["items"]
-    return Release("\n---\n".join([*map(json.dumps, stored), run("helm", "get", "hooks", name)]))
-
-
-def create_pod(name, template, *flags):
-    pod = template | {"apiVersion": "v1", "kind": "Pod", "metadata": template["metadata"] | {"name": name}}
-    run("kubectl", "create", "--validate=strict", "-f", "-", *flags, input=json.dumps(pod))
-
-
-def selected(selector):
-    """The pods that the API server finds with a label selector."""
-    terms = [f"{key}={value}" for key, value in selector["matchLabels"].items()]
-    terms += [f"{term['key']} in ({','.join(term['values'])})" for term in selector.get("matchExpressions", [])]
-    return run("kubectl", "get", "pods", "-l", ",".join(terms), "-o", "jsonpath={..metadata.name}").split()
-
-
-@pytest.mark.parametrize("example", EXAMPLES)
-def test_an_example_installs_and_its_upgrade_replaces_the_pods_but_keeps_the_secrets(example):
-    first = install(example, example)
-    assert first.cluster["upgradeStrategy"] == {"type": "Recreate"}
-    assert install(example, example).cluster == first.cluster  # so an upgrade that changes nothing replaces nothing
-
-    second = install(example, example, settings={"block_size": 16})
-    assert second.config["block_size"] == 16
-    assert all(second.pods[pod] != first.pods[pod] for pod in ("head", "worker"))
+@pytest.mark.parametrize("example", sorted({*EXAMPLES} - {"daemonset"}))  # which has a file of its own
+def test_an_example_installs_and_an_upgrade_that_changes_nothing_keeps_its_pods_and_secrets(example):
+    first, second = install(example, example), install(example, example)
+    assert not replaced(first, second)
     assert all(second.secret(name) == first.secret(name) for name in ("-auth", "-tls", "-gateway-tls"))
-    assert second.pods["gateway"] == first.pods["gateway"]
     for name, template in second.pods.items():
         create_pod(name, template, "--dry-run=server")
 
     run("helm", "uninstall", example)
     assert not kubectl(f"get rayclusters,secrets,services -l app.kubernetes.io/instance={example} -o name")
+
+
+def replaced(before, after):
+    """What an upgrade restarts: the pods of which kinds, and "coordinator" if its settings have changed."""
+    pods = {name for name in ("head", "worker", "gateway") if before.pods[name] != after.pods[name]}
+    if hasattr(before, "cluster"):
+        assert after.cluster["upgradeStrategy"] == {"type": "Recreate"}
+        if hashed_by_kuberay(before.cluster) != hashed_by_kuberay(after.cluster):
+            pods |= {"head", "worker"}
+    settings = [release.config | {"nodes": None} for release in (before, after)]  # it follows `nodes` as it runs
+    return pods | ({"coordinator"} if settings[0] != settings[1] else set())
+
+
+def hashed_by_kuberay(cluster):
+    """KubeRay replaces all of a RayCluster's pods when a hash of its spec changes, which leaves out the replicas."""
+    cluster = copy.deepcopy(cluster)
+    for group in cluster["workerGroupSpecs"]:
+        del group["replicas"], group["minReplicas"], group["maxReplicas"]
+    return cluster
+
+
+RAY = {"head", "worker"}
+CHANGES = [  # each with what it restarts under KubeRay, and as a DaemonSet
+    ({"worker": {"replicas": 3}, "gateway": {"replicas": 5}}, set(), set()),
+    ({"auth": {"tenants": ["default", "ann"], "weights": {"ann": 4}}}, set(), set()),
+    ({"tls": {"extraNames": ["kv.example"]}, "gateway": {"extraNames": ["api.example"]}}, set(), set()),
+    ({"settings": {"max_queue": 99}}, {"coordinator"}, {"coordinator"}),
+    ({"gateway": {"chatTemplate": "{{ messages }}"}}, {"gateway"}, {"gateway"}),
+    ({"head": {"priorityClassName": "high"}}, RAY, {"head"}),
+    ({"hostSize": "3Gi"}, RAY | {"coordinator"}, {"worker", "coordinator"}),
+    ({"image": {"repository": "kvtide", "digest": "sha256:" + "a" * 64}}, RAY | {"gateway"}, RAY | {"gateway"}),
+]
+
+
+@pytest.mark.parametrize("example", ["cpu", "daemonset"])
+def test_each_kind_of_change_replaces_only_the_pods_that_it_must(example):
+    name, values = f"changing-{example}", {}
+    before = install(name, example)
+    for change, under_kuberay, as_daemonset in CHANGES:
+        values |= {key: values.get(key, {}) | new if isinstance(new, dict) else new for key, new in change.items()}
+        after = install(name, example, **values)
+        assert replaced(before, after) == (as_daemonset if example == "daemonset" else under_kuberay), change
+        assert contents(after) != contents(before), change
+        before = after
+
+
+def contents(release):
+    return [item.get("spec") or item["data"] for item in release.objects]
 
 
 def test_tenants_and_names_can_change_without_touching_the_other_tokens():
@@ -133,7 +141,7 @@ def test_tenants_and_names_can_change_without_touching_the_other_tokens():
     old, new = before.secret("-auth"), after.secret("-auth")
     assert {key for key in new if new[key] == old.get(key)} == {"operator", "auth_token", "tenant-ann"}
     assert old["tenant-bob"] not in "".join(new.values()) and new["tenant-cy"] in new["tokens.yaml"]
-    assert after.secret("-tls") != before.secret("-tls") and after.pods["head"] != before.pods["head"]
+    assert after.secret("-tls") != before.secret("-tls")
 
 
 def test_every_option_installs_under_the_longest_name_and_selects_the_right_pods():

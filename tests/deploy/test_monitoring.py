@@ -35,6 +35,7 @@ HEALTHY = {
     'kvtide_generated_tokens_total{rank="0",}': "0+1000",
     'kvtide_recomputed_tokens_total{rank="0",}': "0+10",
     'kvtide_failed_copies_total{rank="0",}': "3+0",
+    "kvtide_gateway_file_faults{}": "0+0",
     'kvtide_gateway_requests_total{status="200",}': "0+100",
     'kvtide_gateway_requests_total{status="400",}': "0+50",
     'kvtide_gateway_requests_total{status="502",}': "0+1",
@@ -52,15 +53,18 @@ FAULTS = {
     "KvtideRecomputing": {'kvtide_recomputed_tokens_total{rank="0",}': "0+200"},
     "KvtideCopiesFailing": {'kvtide_failed_copies_total{rank="0",}': "0+1"},
     "KvtideGatewayFailing": {'kvtide_gateway_requests_total{status="504",}': "0+10"},
+    "KvtideGatewayCannotReload": {"kvtide_gateway_file_faults{}": "1+0"},
     "KvtideGatewayWithoutLeases": {'kvtide_gateway_requests_without_lease_total{reason="service_down",}': "0+5"},
 }
 
 
 @pytest.fixture(scope="module")
 def exported():
-    with serve_checking("--metrics-listen", "127.0.0.1:0", "--device-tokens", 256, "--host-size", "8MiB") as served:
+    flags = "--metrics-listen", "127.0.0.1:0", "--device-tokens", 256, "--host-size", "8MiB", "--tenant-metrics"
+    with serve_checking(*flags) as served:
         served.client.generate([1, 2], 3)
-        return served.get("/metrics"), generate_latest(Observer(every_request=False).registry).decode()
+        (gateway := Observer(every_request=False)).report_files([])
+        return served.get("/metrics"), generate_latest(gateway.registry).decode()
 
 
 def test_promtool_accepts_the_metrics(exported):
@@ -78,6 +82,9 @@ def test_every_metric_and_label_that_a_query_names_exists(exported):
     samples = [sample for family in text_string_to_metric_families("".join(exported)) for sample in family.samples]
     for query in QUERIES + [rule["expr"] for rule in RULES]:
         for group, name, matchers in re.findall(r"(?:by \((\w+)\) \((?:rate\()?)?(kvtide_\w+)(\{.*?\})?", query):
+            if name == "kvtide_model_host_bytes":  # it has series only behind connectors
+                assert f"# TYPE {name} gauge" in exported[0]
+                continue
             found = [sample for sample in samples if sample.name == name]
             labels = {pair for sample in found for pair in sample.labels.items()}
             assert found and group in ("", "job", *dict(labels)), query

@@ -1,7 +1,6 @@
 """The chart's commands, config and environment, run for real on a Ray cluster on loopback."""
 
 import json
-import re
 import shlex
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +12,7 @@ import psutil
 import pytest
 
 from deploy.charts import render, run
-from deploy.containers import prepare
+from deploy.containers import contacted, fill, prepare, traced
 from gateways import Front
 from kvtide.errors import InputError
 from kvtide.memory.budget import GIB
@@ -33,11 +32,6 @@ def node_options(group):
     params = group["rayStartParams"]
     counts = {name.replace("-", "_"): int(params[name]) for name in ("num-cpus", "num-gpus", "object-store-memory")}
     return counts | {"resources": json.loads(*shlex.split(params["resources"]))}
-
-
-def traced(container, file):
-    calls = "trace=connect,sendto,sendmsg,sendmmsg"
-    return ["strace", "-f", "--seccomp-bpf", "-qq", "-s0", "-e", calls, "-o", file, *container.prefix]
 
 
 def port(container, name):
@@ -61,13 +55,15 @@ def worker_bytes(node):
     return sum(p.info["memory_info"].rss for p in psutil.process_iter(["memory_info"]) if p in family)
 
 
-def test_the_rendered_pods_wait_for_their_workers_serve_drain_and_contact_nobody(tmp_path):
-    release = render(
-        model=f"/models/{MODEL}",
-        hostSize="64Mi",
-        settings={"engine": "checking", "device_tokens": 4096},
-        service={"port": 9000},  # nothing here maps the Service's port to the container's
-    )
+def test_the_rendered_pods_wait_for_their_workers_serve_scale_drain_and_contact_nobody(tmp_path):
+    values = {
+        "model": f"/models/{MODEL}",
+        "weights": {"volume": {"persistentVolumeClaim": {"claimName": "models"}}},
+        "hostSize": "64Mi",
+        "settings": {"engine": "checking", "device_tokens": 4096},
+        "service": {"port": 9000},  # nothing here maps the Service's port to the container's
+    }
+    release = render(**values)
     (tmp_path / "weights" / MODEL).mkdir(parents=True)
     save_chat_tokenizer(small_model(tmp_path / "weights" / MODEL))
     containers = ("head", "ray"), ("head", "coordinator"), ("test", "test"), ("gateway", "gateway")
@@ -77,14 +73,15 @@ def test_the_rendered_pods_wait_for_their_workers_serve_drain_and_contact_nobody
     head, worker = node_options(release.head) | {"gcs_server_port": 6379}, node_options(release.workers)
 
     with ExitStack() as stack:
-        cluster = stack.enter_context(two_nodes(head, worker, env=ray.env, prefix=traced(ray, tmp_path / "ray.calls")))
+        prefix = [*traced(tmp_path / "ray.calls"), *ray.prefix]
+        cluster = stack.enter_context(two_nodes(head, worker, env=ray.env, prefix=prefix))
         log = tmp_path / "log"
         stack.callback(lambda: print(log.read_text()))
-        command = [*traced(serve, tmp_path / "serve.calls"), *serve.command]
+        command = [*traced(tmp_path / "serve.calls"), *serve.prefix, *serve.command]
         process = stack.enter_context(psutil.Popen(command, env=serve.env, stderr=stack.enter_context(log.open("w"))))
         stack.callback(lambda: process.poll() is None and [child.kill() for child in process.children()])
         front = stack.enter_context(
-            psutil.Popen([*traced(gateway, tmp_path / "gateway.calls"), *gateway.command], env=gateway.env)
+            psutil.Popen([*traced(tmp_path / "gateway.calls"), *gateway.prefix, *gateway.command], env=gateway.env)
         )
         stack.callback(lambda: front.poll() is None and [child.kill() for child in front.children()])
 
@@ -116,7 +113,13 @@ def test_the_rendered_pods_wait_for_their_workers_serve_drain_and_contact_nobody
         front.children(recursive=True)[-1].terminate()
         assert front.wait(60) == 0
 
-        leases = [tenant.admit([1], 4095, ttl=60) for _ in range(2)]  # which fill both pools
+        config = next(volume for volume in release.pods["head"]["spec"]["volumes"] if volume["name"] == "config")
+        fill(render(**values, worker={"replicas": 3}), config, tmp_path)
+        cluster.add_node(**worker)
+        until(lambda: "reloaded" in log.read_text() and len(operator.status().ranks) == 3, 120)
+        assert log.read_text().count("listening on") == 1
+
+        leases = [tenant.admit([1], 4095, ttl=60) for _ in range(3)]  # which fill the pools
         waiting = stack.enter_context(ThreadPoolExecutor()).submit(tenant.generate, prompt(2, 50), 50)
         until(lambda: operator.status().waiting)
         process.children(recursive=True)[1].terminate()  # kvtide, below strace and bubblewrap
@@ -126,8 +129,7 @@ def test_the_rendered_pods_wait_for_their_workers_serve_drain_and_contact_nobody
         assert process.wait(60) == 0
 
     for name in ("ray", "serve", "gateway"):
-        addresses = re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', (tmp_path / f"{name}.calls").read_text())
-        assert addresses and {*addresses} <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+        assert contacted(tmp_path / f"{name}.calls") == {"127.0.0.1"}
 
 
 def test_rays_usage_module_finds_nothing_to_contact_in_the_head_pod(tmp_path):

@@ -31,5 +31,7 @@ client: {name: {{ quote .Values.gateway.clientSecret }}, flags: {client-cert: tl
 {{- end }}
 {{- if .Values.vllm.enabled }}
 engine: {name: {{ include "kvtide.authSecret" . | quote }}, flags: {engine-key-file: vllm}}
+{{- else if .Values.gateway.engineKeySecret }}
+engine: {name: {{ quote .Values.gateway.engineKeySecret }}, flags: {engine-key-file: key}}
 {{- end }}
 {{- end -}}

@@ -24,6 +24,9 @@ matchExpressions:
 {{ include "kvtide.selector" . }}
 app.kubernetes.io/version: {{ quote .Chart.AppVersion }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- with .Values.labels }}
+{{ toYaml . }}
+{{- end }}
 {{- end -}}
 
 {{- define "kvtide.host" -}}
@@ -38,65 +41,36 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{ .Values.tls.existingSecret | default (print (include "kvtide.name" .) "-tls") }}
 {{- end -}}
 
+{{/* Empty if the engines are behind connectors. Ray's container then has only the host tier. */}}
+{{- define "kvtide.hostsEngine" -}}
+{{ if not (or .Values.vllm.enabled .Values.daemonSet.enabled) }}true{{ end }}
+{{- end -}}
+
+{{- define "kvtide.rayGpus" -}}
+{{ if include "kvtide.hostsEngine" . }}{{ .Values.worker.gpus }}{{ else }}0{{ end }}
+{{- end -}}
+
 {{- define "kvtide.ranksPerWorker" -}}
 {{ max 1 (include "kvtide.rayGpus" .) }}
 {{- end -}}
 
-{{/* With vLLM, Ray's container has only the host tier. */}}
-{{- define "kvtide.rayGpus" -}}
-{{ ternary 0 .Values.worker.gpus .Values.vllm.enabled }}
-{{- end -}}
-
 {{- define "kvtide.ranks" -}}
-{{- $ranks := mul .Values.worker.replicas (include "kvtide.ranksPerWorker" .) -}}
-{{- if gt $ranks 1024 -}}
-{{- fail (printf "worker.replicas and worker.gpus come to %d ranks, and kvtide runs up to 1024." $ranks) -}}
-{{- end -}}
-{{- $ranks -}}
+{{ mul .Values.worker.replicas (include "kvtide.ranksPerWorker" .) }}
 {{- end -}}
 
-{{/* A size that the schema has accepted, in bytes. */}}
-{{- define "kvtide.bytes" -}}
+{{/* A number with or without a unit, such as 40Gi, 40GB or 500m. */}}
+{{- define "kvtide.quantity" -}}
 {{- if kindIs "string" . -}}
 {{- $unit := regexFind "[A-Za-z]*$" . -}}
-{{- $units := dict "" 1 "M" 1e6 "G" 1e9 "T" 1e12 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 -}}
-{{- mulf (trimSuffix $unit .) (get $units (trimSuffix "B" $unit)) | int64 -}}
+{{- $units := dict "" 1 "m" 1e-3 "k" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "Ki" 1024 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 -}}
+{{- mulf (trimSuffix $unit .) (get $units (trimSuffix "B" $unit)) -}}
 {{- else -}}
-{{- int64 . -}}
+{{- . -}}
 {{- end -}}
 {{- end -}}
 
-{{/* Stops at numbers that the schema accepts and that most likely mean something else. */}}
-{{- define "kvtide.checkNumbers" -}}
-{{- $sizes := dict
-  "hostSize" .Values.hostSize
-  "disk.size" .Values.disk.size
-  "vllm.memory" .Values.vllm.memory
-  "settings.device_size" .Values.settings.device_size
-  "settings.max_request_memory" .Values.settings.max_request_memory
--}}
-{{- $resources := dict
-  "head.rayResources" .Values.head.rayResources
-  "head.coordinatorResources" .Values.head.coordinatorResources
-  "gateway.resources" .Values.gateway.resources
--}}
-{{- range $name, $kinds := $resources -}}
-{{- range $kind, $amounts := $kinds -}}
-{{- if kindIs "map" $amounts -}}
-{{- $_ := set $sizes (printf "%s.%s.memory" $name $kind) $amounts.memory -}}
-{{- end -}}
-{{- end -}}
-{{- end -}}
-{{- range $name, $size := $sizes -}}
-{{- if and (regexMatch "^[0-9.]+$" (toString $size)) (gt (float64 $size) 0.0) (lt (float64 $size) 1e6) -}}
-{{- fail (printf "%s cannot be %v: with no unit that is %v bytes. Add the unit, as in %vGi." $name $size $size $size) -}}
-{{- end -}}
-{{- end -}}
-{{- range .Values.settings.max_attention_window -}}
-{{- if lt (int .) 16 -}}
-{{- fail (printf "settings.max_attention_window has a window of %v, as a thousands separator gives. Write [4096], not [4,096]." .) -}}
-{{- end -}}
-{{- end -}}
+{{- define "kvtide.bytes" -}}
+{{ include "kvtide.quantity" . | float64 | int64 }}
 {{- end -}}
 
 {{/*
@@ -104,45 +78,47 @@ The limit under which the budget comes out at hostSize. kvtide stays below 95% o
 and first takes off what is in use (Ray's daemons: 1Gi is allowed), a reserve of 512Mi, and 1Gi for each rank.
 */}}
 {{- define "kvtide.workerMemory" -}}
-{{- $rank := include "kvtide.bytes" .Values.worker.rankMemory | int64 -}}
-{{- if lt $rank 1073741824 -}}
-{{- fail (printf "worker.rankMemory cannot be %v: a rank needs at least 1Gi." .Values.worker.rankMemory) -}}
-{{- end -}}
-{{- $rank = ternary 0 $rank .Values.vllm.enabled -}}
+{{- $rank := include "kvtide.hostsEngine" . | empty | ternary 0 (include "kvtide.bytes" .Values.worker.rankMemory) -}}
 {{- $bytes := add (include "kvtide.bytes" .Values.hostSize) (mul $rank (include "kvtide.ranksPerWorker" .)) 1610612736 -}}
 {{ divf $bytes 0.95 1048576 | ceil | int64 }}Mi
 {{- end -}}
 
 {{/* The coordinator's settings. Users' text reaches it in this file, never through a shell or a variable. */}}
 {{- define "kvtide.config" -}}
-{{- include "kvtide.checkNumbers" . -}}
 {{- $config := dict
-  "model" .Values.model
-  "nodes" .Values.worker.replicas
-  "ranks" (include "kvtide.ranks" . | int)
-  "device" (ternary "cuda" "cpu" (gt (int .Values.worker.gpus) 0))
   "host_size" (include "kvtide.bytes" .Values.hostSize | int64)
   "drain_s" .Values.drainSeconds
   "listen" "0.0.0.0:9000"
   "metrics_listen" "0.0.0.0:9090"
   "tokens_file" "/etc/kvtide/auth/tokens.yaml"
   "allow_plaintext" (or (not .Values.tls.enabled) (.Values.settings.allow_plaintext | default false))
+  "follow_config" true
 -}}
-{{- if .Values.vllm.enabled -}}
-{{- range $name := list "engine" "vllm_args" "expert_parallel" -}}
-{{- if get $.Values.settings $name -}}
-{{- fail (printf "settings.%s is for an engine in kvtide's ranks, and vllm.enabled runs `vllm serve` in their place. Keep one of the two." $name) -}}
+{{- if include "kvtide.hostsEngine" . -}}
+{{- $config = merge $config (dict "model" .Values.model "device" (ternary "cuda" "cpu" (gt (int .Values.worker.gpus) 0))) -}}
+{{- else -}}
+{{- $_ := set $config "engine" "none" -}}
 {{- end -}}
+{{- if .Values.daemonSet.enabled -}}
+{{- $config = merge $config (dict "socket" "/run/kvtide/kvtide.sock" "socket_group" (int .Values.daemonSet.group | toString)) -}}
+{{- else -}}
+{{- $_ := set $config "nodes" .Values.worker.replicas -}}
 {{- end -}}
-{{- $config = merge (dict "engine" "none") (omit $config "model" "ranks" "device") -}}
+{{- if .Values.settings.expert_parallel -}}
+{{- /* Such a group cannot grow, so scaling must restart it. */ -}}
+{{- $_ := set $config "ranks" (include "kvtide.ranks" . | int) -}}
+{{- end -}}
+{{- if and .Values.rdma.resources (not .Values.settings.peer_transport) -}}
+{{- $_ := set $config "peer_transport" "nixl" -}}
+{{- end -}}
+{{- if or .Values.store.url .Values.store.volume -}}
+{{- $_ := set $config "store" (.Values.store.url | default "file:///store") -}}
 {{- end -}}
 {{- if .Values.disk.volume -}}
 {{- $config = merge $config (dict "disk_path" "/disk" "disk_size" (include "kvtide.bytes" .Values.disk.size | int64)) -}}
 {{- end -}}
 {{- if .Values.tls.enabled -}}
 {{- $config = merge $config (dict "tls_cert" "/etc/kvtide/tls/tls.crt" "tls_key" "/etc/kvtide/tls/tls.key") -}}
-{{- else if .Values.tls.clientCASecret -}}
-{{- fail "tls.clientCASecret asks for mutual TLS, so tls.enabled cannot be false." -}}
 {{- end -}}
 {{- if .Values.tls.clientCASecret -}}
 {{- $_ := set $config "tls_client_ca" "/etc/kvtide/clients/ca.crt" -}}

@@ -1,8 +1,14 @@
+{{/*
+The parts of pods. Those that take a list take the chart's context and "head", "worker" or "gateway".
+
+Nothing here may follow the coordinator's settings, the number of workers, the tokens or the certificates. Those are
+mounted, and read again when they change. KubeRay replaces every pod when any part of a template changes.
+*/}}
+
 {{/* What every pod has. */}}
-{{- define "kvtide.pod" -}}
+{{- define "kvtide.podBasics" -}}
 automountServiceAccountToken: false
 enableServiceLinks: false  # a Service named kvtide would set KVTIDE_* variables
-securityContext: {{ toJson .Values.podSecurityContext }}
 {{- with .Values.serviceAccountName }}
 serviceAccountName: {{ quote . }}
 {{- end }}
@@ -14,15 +20,73 @@ imagePullSecrets:
 {{- end }}
 {{- end -}}
 
-{{/* What every container has. */}}
-{{- define "kvtide.container" -}}
-{{- $tag := .Values.image.tag | default .Chart.AppVersion -}}
-image: {{ printf "%s:%s" .Values.image.repository $tag | quote }}
+{{/* A pod's template, up to its containers. Ends inside `spec`. */}}
+{{- define "kvtide.pod" -}}
+{{- $component := index . 1 -}}
+{{- with index . 0 -}}
+{{- $own := get .Values $component -}}
+{{- $annotations := mergeOverwrite (dict) .Values.podAnnotations $own.podAnnotations -}}
+{{- /* These two are read only at the start. */ -}}
+{{- with .Values.huggingFace.token -}}
+{{- $_ := set $annotations "checksum/hugging-face" (sha256sum .) -}}
+{{- end -}}
+{{- if and (eq $component "gateway") $own.chatTemplate -}}
+{{- $_ := set $annotations "checksum/chat-template" (sha256sum $own.chatTemplate) -}}
+{{- end -}}
+{{- $security := deepCopy (.Values.podSecurityContext | default dict) -}}
+{{- $affinity := deepCopy ($own.affinity | default dict) -}}
+{{- if and (eq $component "worker") .Values.daemonSet.enabled -}}
+{{- /* A file's owner can give it only a group that the owner is in. */ -}}
+{{- $_ := set $security "supplementalGroups" (append ($security.supplementalGroups | default list) .Values.daemonSet.group) -}}
+{{- else if and (eq $component "worker") (or $own.gpus .Values.disk.volume) -}}
+{{- /* Ranks share a host tier only within a pod, so a node's GPUs belong in one. So does its disk's folder. */ -}}
+{{- $workers := set (include "kvtide.selector" . | fromYaml) "app.kubernetes.io/component" "worker" -}}
+{{- $apart := dict "topologyKey" "kubernetes.io/hostname" "labelSelector" (dict "matchLabels" $workers) -}}
+{{- $rules := $affinity.podAntiAffinity | default dict -}}
+{{- $required := "requiredDuringSchedulingIgnoredDuringExecution" -}}
+{{- $_ := set $affinity "podAntiAffinity" (set $rules $required (append (get $rules $required | default list) $apart)) -}}
+{{- end -}}
+metadata:
+  labels:
+    {{- mergeOverwrite (include "kvtide.labels" . | fromYaml) ($own.podLabels | default dict) | toYaml | nindent 4 }}
+    app.kubernetes.io/component: {{ $component }}
+  annotations: {{ toJson $annotations }}
+spec:
+  {{- include "kvtide.podBasics" . | nindent 2 }}
+  securityContext: {{ toJson $security }}
+  nodeSelector: {{ toJson $own.nodeSelector }}
+  tolerations: {{ toJson $own.tolerations }}
+  affinity: {{ toJson $affinity }}
+  {{- with $own.priorityClassName }}
+  priorityClassName: {{ quote . }}
+  {{- end }}
+  {{- with $own.runtimeClassName }}
+  runtimeClassName: {{ quote . }}
+  {{- end }}
+  terminationGracePeriodSeconds: {{ add .Values.drainSeconds 20 }}
+  {{- if ne $component "gateway" }}
+  # The coordinator finds its Ray node by looking for the process. This also gives Ray's orphans a reaper.
+  shareProcessNamespace: true
+  {{- end }}
+{{- end -}}
+{{- end -}}
+
+{{- define "kvtide.image" -}}
+{{- $name := printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) -}}
+image: {{ list $name .Values.image.digest | compact | join "@" | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end -}}
+
+{{/* What most containers have. */}}
+{{- define "kvtide.container" -}}
+{{ include "kvtide.image" . }}
 securityContext: {{ toJson .Values.securityContext }}
+terminationMessagePolicy: FallbackToLogsOnError
 {{- end -}}
 
 {{- define "kvtide.env" -}}
+{{- $component := index . 1 -}}
+{{- with index . 0 -}}
 - name: HOME
   value: /tmp
 - name: HF_HOME
@@ -36,91 +100,34 @@ securityContext: {{ toJson .Values.securityContext }}
       name: {{ .Values.huggingFace.existingSecret | default (print (include "kvtide.name" .) "-hf") | quote }}
       key: token
 {{- end }}
-{{- range $name, $value := .Values.env }}
+{{- $variables := deepCopy (.Values.env | default dict) }}
+{{- range $name, $value := (get .Values $component).env }}
+{{- $_ := set $variables $name $value }}
+{{- end }}
+{{- range $name, $value := $variables }}
 - name: {{ quote $name }}
+  {{- if kindIs "string" $value }}
   value: {{ $value | replace "$" "$$" | toJson }}  {{- /* or Kubernetes would expand $(NAME) */}}
+  {{- else }}
+  valueFrom: {{ toJson $value }}
+  {{- end }}
 {{- end }}
 {{- end -}}
-
-{{- define "kvtide.rayEnv" -}}
-- name: POD_IP
-  valueFrom: {fieldRef: {fieldPath: status.podIP}}
-- name: RAY_AUTH_MODE
-  value: token
-- name: RAY_AUTH_TOKEN
-  valueFrom: {secretKeyRef: {name: {{ include "kvtide.authSecret" . | quote }}, key: auth_token}}
-- name: RAY_USAGE_STATS_ENABLED
-  value: "0"
-- name: RAY_USAGE_STATS_REPORT_URL  # Ray reports once that reporting is off. This is no URL, so that goes nowhere.
-  value: disabled
-- name: RAY_enable_worker_prestart  # an idle process for each CPU would eat into the host budget
-  value: "0"
-- name: RAY_prestart_worker_first_driver
-  value: "0"
-- name: OMP_WAIT_POLICY  # threads that spin for each other are very slow on cores that they share
-  value: PASSIVE
-- name: RAY_worker_niceness  # by default any other process would come before the ranks
-  value: "0"
-- name: RAY_max_kill_memory_buffer_bytes  # the memory monitor counts no shared memory as freed, and would kill too many
-  value: "0"
-- name: RAY_health_check_period_ms  # with the next, a silent node is given up after 20 s in place of 65
-  value: "1000"
-- name: RAY_health_check_timeout_ms
-  value: "3000"
-{{ include "kvtide.env" . }}
 {{- end -}}
 
 {{- define "kvtide.mounts" -}}
 - {name: tmp, mountPath: /tmp}
 - {name: weights, mountPath: /models}
+{{- range (get (first .).Values (last .)).extraVolumeMounts }}
+- {{ toJson . }}
+{{- end }}
 {{- end -}}
 
 {{- define "kvtide.volumes" -}}
 - {name: tmp, emptyDir: {}}
 - name: weights
-  {{- .Values.weights.volume | default (dict "emptyDir" dict) | toYaml | nindent 2 }}
-{{- end -}}
-
-{{/* Takes the chart's context and "head" or "worker". Ends inside `spec`. */}}
-{{- define "kvtide.rayPod" -}}
-{{- $component := index . 1 -}}
-{{- with index . 0 -}}
-metadata:
-  labels:
-    {{- include "kvtide.labels" . | nindent 4 }}
-    app.kubernetes.io/component: {{ $component }}
-  annotations:
-    {{- /* KubeRay replaces the pods when this object changes, so it must change with what they mount. */}}
-    {{- $inputs := list (include "kvtide.config" .) .Values.auth .Values.tls .Values.huggingFace }}
-    {{- merge (dict "checksum/config" (toJson $inputs | sha256sum)) .Values.podAnnotations | toYaml | nindent 4 }}
-spec:
-  {{- include "kvtide.pod" . | nindent 2 }}
-  # The coordinator finds its Ray node by looking for the process. This also gives Ray's orphans a reaper.
-  shareProcessNamespace: true
-  terminationGracePeriodSeconds: {{ add .Values.drainSeconds 20 }}
-  nodeSelector: {{ toJson (get .Values $component).nodeSelector }}
-  tolerations: {{ toJson (get .Values $component).tolerations }}
-{{- end -}}
-{{- end -}}
-
-{{- define "kvtide.rayStartParams" -}}
-node-ip-address: $POD_IP  # or Ray would look for its route to a public DNS server
-node-manager-port: "6380"
-object-store-memory: "83886080"  # Ray's least; KV never passes through it
-resources: "'{\"TPU\": 0}'"  # the one accelerator whose detection asks a metadata server
-{{- end -}}
-
-{{/* KubeRay gives this container its command. Its own probes need more of Ray than the image has. */}}
-{{- define "kvtide.rayContainer" -}}
-name: ray
-{{ include "kvtide.container" . }}
-env:
-  {{- include "kvtide.rayEnv" . | nindent 2 }}
-startupProbe: {tcpSocket: {port: 6380}, periodSeconds: 2, failureThreshold: 150}
-readinessProbe: {tcpSocket: {port: 6380}}
-livenessProbe: {tcpSocket: {port: 6380}, timeoutSeconds: 5, failureThreshold: 12}
-lifecycle:
-  # An upgrade stops every container at once, and the coordinator needs Ray and the ranks while it drains.
-  # vLLM begins to drain 5 s later, and needs the host tier.
-  preStop: {exec: {command: [sleep, {{ add .Values.drainSeconds (ternary 10 5 .Values.vllm.enabled) | quote }}]}}
+  {{- (first .).Values.weights.volume | default (dict "emptyDir" dict) | toYaml | nindent 2 }}
+{{- range (get (first .).Values (last .)).extraVolumes }}
+- {{ toJson . }}
+{{- end }}
 {{- end -}}

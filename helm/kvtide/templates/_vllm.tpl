@@ -18,17 +18,10 @@ volumeMounts:
 
 {{/* A pod's containers share its abstract sockets and its user, which is all that the connector needs. */}}
 {{- define "kvtide.vllmContainer" -}}
-{{- if not .Values.worker.gpus -}}
-{{- fail "vllm.enabled needs GPUs, and worker.gpus is 0." -}}
-{{- end -}}
-{{- range .Values.vllm.args -}}
-{{- if regexMatch "^--shutdown.timeout(=|$)" . -}}
-{{- fail "vllm.args cannot have --shutdown-timeout, since the pod's grace period must follow it. Set drainSeconds." -}}
-{{- end -}}
-{{- end -}}
+{{- $worker := list . "worker" -}}
 {{- $options := merge (dict "address" "http://POD_IP:8000") .Values.vllm.options (pick .Values.settings "socket") -}}
 {{- $connector := dict "kv_connector" "KVTideConnector" "kv_connector_module_path" "kvtide_service.connectors.vllm" "kv_role" "kv_both" "kv_connector_extra_config" $options -}}
-{{- $memory := include "kvtide.bytes" .Values.vllm.memory | quote -}}
+{{- $memory := include "kvtide.bytes" .Values.vllm.memory -}}
 name: vllm
 image: {{ quote .Values.vllm.image }}
 securityContext: {{ toJson .Values.securityContext }}
@@ -49,7 +42,7 @@ env:
   - {name: VLLM_NO_USAGE_STATS, value: "1"}
   - {name: PYTHONPATH, value: /connector}
   - {name: USER, value: kvtide}  # torch asks for the user's name, and this image has none for the pod's
-  {{- include "kvtide.env" . | nindent 2 }}
+  {{- include "kvtide.env" $worker | nindent 2 }}
 ports:
   - {name: vllm, containerPort: 8000}
 startupProbe: {httpGet: {path: /health, port: vllm}, periodSeconds: 10, failureThreshold: 360}
@@ -58,10 +51,10 @@ lifecycle:
   # vLLM takes no request after SIGTERM, and a frontend may just have been given its address.
   preStop: {exec: {command: [sleep, "5"]}}
 resources:
-  requests: {cpu: {{ .Values.vllm.cpus }}, memory: {{ $memory }}}
-  limits: {memory: {{ $memory }}, nvidia.com/gpu: {{ .Values.worker.gpus }}}
+  requests: {cpu: {{ .Values.vllm.cpus }}, memory: {{ quote $memory }}}
+  limits: {{ merge (dict "memory" $memory "nvidia.com/gpu" .Values.worker.gpus) .Values.vllm.extraResources | toJson }}
 volumeMounts:
-  {{- include "kvtide.mounts" . | nindent 2 }}
+  {{- include "kvtide.mounts" $worker | nindent 2 }}
   - {name: connector, mountPath: /connector}
   - {name: shm, mountPath: /dev/shm}
 {{- end -}}

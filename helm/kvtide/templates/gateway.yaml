@@ -1,5 +1,6 @@
 {{- if .Values.gateway.enabled }}
 {{- $name := include "kvtide.gatewayName" . }}
+{{- $gateway := list . "gateway" }}
 {{- $secrets := include "kvtide.gatewaySecrets" . | fromYaml }}
 apiVersion: apps/v1
 kind: Deployment
@@ -13,18 +14,7 @@ spec:
     matchLabels:
       {{- include "kvtide.gatewaySelector" . | nindent 6 }}
   template:
-    metadata:
-      labels:
-        {{- include "kvtide.labels" . | nindent 8 }}
-        app.kubernetes.io/component: gateway
-      annotations:
-        {{- $inputs := list .Values.tls .Values.huggingFace .Values.gateway.extraNames .Values.gateway.chatTemplate }}
-        {{- merge (dict "checksum/config" (toJson $inputs | sha256sum)) .Values.podAnnotations | toYaml | nindent 8 }}
-    spec:
-      {{- include "kvtide.pod" . | nindent 6 }}
-      terminationGracePeriodSeconds: {{ add .Values.drainSeconds 15 }}
-      nodeSelector: {{ toJson .Values.gateway.nodeSelector }}
-      tolerations: {{ toJson .Values.gateway.tolerations }}
+    {{- include "kvtide.pod" $gateway | nindent 4 }}
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname
@@ -60,7 +50,7 @@ spec:
             {{- end }}
             {{- end }}
           env:
-            {{- include "kvtide.env" . | nindent 12 }}
+            {{- include "kvtide.env" $gateway | nindent 12 }}
           ports:
             - {name: api, containerPort: 8080}
             - {name: http, containerPort: 9091}
@@ -71,15 +61,14 @@ spec:
             # It takes no connection after SIGTERM, and the Service may not have dropped its address yet.
             preStop: {exec: {command: [sleep, "5"]}}
           resources: {{ toJson .Values.gateway.resources }}
-          terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
-            {{- include "kvtide.mounts" . | nindent 12 }}
+            {{- include "kvtide.mounts" $gateway | nindent 12 }}
             - {name: config, mountPath: /etc/kvtide/config}
             {{- range $volume, $_ := $secrets }}
             - {name: {{ $volume }}, mountPath: /etc/kvtide/{{ $volume }}}
             {{- end }}
       volumes:
-        {{- include "kvtide.volumes" . | nindent 8 }}
+        {{- include "kvtide.volumes" $gateway | nindent 8 }}
         - name: config
           configMap: {name: {{ include "kvtide.name" . }}}
         {{- range $volume, $secret := $secrets }}

@@ -10,6 +10,9 @@ egress:
       - namespaceSelector: {}
       - ipBlock: {cidr: 0.0.0.0/0, except: [169.254.0.0/16]}
   - ports: [{port: 53, protocol: UDP}, {port: 53, protocol: TCP}]  # a node's DNS cache is often in that range
+  {{- range .Values.networkPolicy.extraEgress }}
+  - {{ toJson . }}
+  {{- end }}
 {{- end -}}
 
 {{- if .Values.networkPolicy.enabled }}

@@ -11,7 +11,8 @@
 {{- $_ := set $data $key (get $kept $key | default (randAlphaNum 48 | b64enc)) }}
 {{- $_ := set $tenants . (get $data $key | b64dec) }}
 {{- end }}
-{{- $_ := set $data "tokens.yaml" (dict "operator" (b64dec $data.operator) "tenants" $tenants | toYaml | b64enc) }}
+{{- $file := dict "operator" (b64dec $data.operator) "tenants" $tenants "weights" (.Values.auth.weights | default dict) }}
+{{- $_ := set $data "tokens.yaml" (toYaml $file | b64enc) }}
 ---
 apiVersion: v1
 kind: Secret

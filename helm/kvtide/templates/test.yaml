@@ -8,7 +8,8 @@ metadata:
   annotations:
     helm.sh/hook: test
 spec:
-  {{- include "kvtide.pod" . | nindent 2 }}
+  {{- include "kvtide.podBasics" . | nindent 2 }}
+  securityContext: {{ toJson .Values.podSecurityContext }}
   restartPolicy: Never
   containers:
     - name: test
@@ -22,13 +23,19 @@ spec:
 
           address, ranks, access = sys.argv[1:]
           with Client(address, token=os.environ["KVTIDE_TOKEN"], **json.loads(access)) as kv:
+          {{- if .Values.daemonSet.enabled }}
+              status = kv.status()
+          tiers = sum(bool(node.incarnation) for node in status.nodes)
+          print(f"{tiers} of {len(status.nodes)} host tiers are up; engines have {len(status.ranks)} ranks")
+          sys.exit(not tiers or tiers != len(status.nodes))
+          {{- else if .Values.vllm.enabled }}
               kv.wait_ready(timeout=240)
-          {{- if .Values.vllm.enabled }}
               kv.release(lease := kv.admit([1, 2, 3], max_new_tokens=8, timeout=60))
               found = len({rank.node for rank in kv.status().ranks})
           print(f"admitted to {lease.address}; {found} of {ranks} workers have an engine")
           sys.exit(not lease.address or found != int(ranks))
           {{- else }}
+              kv.wait_ready(timeout=240)
               tokens = kv.generate([1, 2, 3], max_new_tokens=8, ignore_eos=True).tokens
               found = len(kv.status().ranks)
           print(f"generated {len(tokens)} of 8 tokens; {found} of {ranks} ranks are up")
