@@ -68,6 +68,11 @@ def test_another_connectors_failed_load_is_recomputed_and_not_counted_as_kvtides
     assert not ours._scheduler._reporter.counters["failed_copies"]
 
 
+def test_received_kv_is_stored_if_the_operator_vouches_for_it(served, beside):
+    engine = beside(trust_received=True, weights="vouched for")
+    assert stored(served, engine, fresh(), **remote(), **unchecked(engine, "decoded")) == 10
+
+
 def test_a_prompt_that_is_cut_short_for_a_remote_decode_still_runs_its_last_token(served, start):
     """NixlConnector drops the last token of a recurrent model's prompt, which kvtide may have looked up already."""
     engine, tokens = start(FULL, STATE), fresh(ALL + 1)

@@ -16,6 +16,7 @@ class Options(NamedTuple):
     address: str = ""  # where frontends call the engine
     weights: str = ""  # names their content, in place of a digest of their files
     wait_s: float = 1.0  # the longest that a request waits for an answer of the host tier
+    trust_received: bool = False  # vLLM stores what another connector has loaded, as if it had computed that
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:
@@ -24,7 +25,9 @@ class Options(NamedTuple):
         for name, value in given.items():
             if name == "wait_s" and not (type(value) in (int, float) and 0 < value <= 60):
                 raise InputError(f"wait_s cannot be {value!r}: it should be a number above 0, up to 60.")
-            if name != "wait_s" and not isinstance(value, str):
+            if name == "trust_received" and not isinstance(value, bool):
+                raise InputError(f"trust_received cannot be {value!r}: it should be true or false.")
+            if name not in ("wait_s", "trust_received") and not isinstance(value, str):
                 raise InputError(f"{name} cannot be {value!r}: it should be text.")
         options = cls(**given)
         if not SOCKET_NAME.fullmatch(options.socket):

@@ -54,7 +54,7 @@ class SchedulerSide:
         self._waiting = self._preempted_count = 0
         self._handles = count(time.time_ns())
         self._hooks, self._device = hooks, Device(manager.block_pool, plan, hooks.touch)
-        self._received = ReceivedKV(manager) if hooks.has_other_connectors else None
+        self._received = ReceivedKV(manager) if hooks.has_other_connectors and not options.trust_received else None
         self._orders = Orders()
         self._full_lanes = np.array([plan.tracks[lane.track].kind == "full" for lane in plan.lanes])
         self._flushed, self._lookups = False, 0  # in this step
