@@ -23,11 +23,11 @@ def listener(host="127.0.0.1"):
 
 
 @asynccontextmanager
-async def host_tier(page_bytes, size_bytes, disk=None, transport="tcp", host="127.0.0.1"):
+async def host_tier(page_bytes, size_bytes, disk=None, transport="tcp", host="127.0.0.1", store=None):
     """Its memory is committed. `for_peers` is added to it, and this process stands for its rank and coordinator."""
     geometry, for_ranks = arena_geometry([page_bytes], size_bytes), Endpoint(f"\0{secrets.token_hex(8)}", b"")
     plan = HostPlan(geometry, (page_bytes,), 1, RAW, for_ranks, peer_transport=transport)
-    server, peers = HostServer(plan, geometry.slabs, disk, host), listener(host)
+    server, peers = HostServer(plan, geometry.slabs, disk, host, store), listener(host)
     running = asyncio.create_task(server.run(listener(), peers))
     await asyncio.sleep(0)
     server.for_peers, server.to_rank, server.outcomes = peers[1], [], asyncio.Queue()

@@ -1,23 +1,31 @@
 """Stores for tests: a real SeaweedFS, and a proxy in front of it that counts requests and makes them fail."""
 
+import asyncio
 import http.client
 import json
+import math
 import os
 import subprocess
 import tempfile
 import threading
-from contextlib import contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import psutil
 
+from host_tiers import IDS, RANK, host_tier, outcome
+from kvtide.core.protocol.host import COORDINATOR, Complete, KeyState, PrepareStore, Stage
+from kvtide.core.protocol.store import StoreLease
 from kvtide.memory.store.bucket import ObjectStore
+from kvtide.memory.store.pages import StorePages
 from serving import until
 
 ACCESS_KEY, SECRET_KEY = "kvtide-test-access-key", "kvtide-test-secret-key"
 S3_PORT = 8333
+KEY_STATE = KeyState(1, ("store",), ("",), np.array([0, 0, 1]))
 SLOW_DOWN = b"<Error><Code>SlowDown</Code><Message>Reduce your request rate.</Message></Error>"
 
 
@@ -119,3 +127,41 @@ def _request(method, path, body=b"", headers=None):
         return response.status, response.getheaders(), response.read()
     finally:
         connection.close()
+
+
+@asynccontextmanager
+async def store_tier(url, page_bytes, size_bytes, store=None):
+    """A real host tier on this store, which it has listed."""
+    ObjectStore(url).make_folder()
+    async with host_tier(page_bytes, size_bytes, store=store or StorePages(ObjectStore(url), 3600)) as server:
+        server.driver.receive(COORDINATOR, [KEY_STATE, StoreLease(10**6, shared=True, leads=True)])
+        await eventually(lambda: server.tier.state().store.listed)
+        yield server
+
+
+async def eventually(condition):
+    async with asyncio.timeout(120):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+def finish(server, pages):
+    """Do as a rank does when a request with these pages has finished."""
+    contents, op = list(pages.values()), next(IDS)
+    sizes = np.array(list(map(len, contents)))
+    server.driver.receive(RANK, [PrepareStore(op, list(pages), sizes, None, backup=True)])
+    slots = server.to_rank.pop()
+    for index, offset in zip(slots.indices, slots.offsets, strict=True):
+        server.arena.bytes.data[offset : offset + len(contents[index])] = contents[index]
+    server.driver.receive(RANK, [Complete(op, written=True)])
+
+
+async def share(server, pages):
+    """Use these pages twice, and wait until they have been written."""
+    for _ in range(2):
+        finish(server, pages)
+    await eventually(lambda: not server.tier.state().store.unwritten_pages)
+
+
+async def load(server, keys, recompute_s=math.inf):
+    await outcome(server, Stage(next(IDS), keys, 0, recompute_s=recompute_s))

@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count
 from typing import Literal, cast
 
 from kvtide.core.config import RankConfig
 from kvtide.core.coordinator.coordinator import TICK_S, Coordinator
 from kvtide.core.coordinator.outputs import Ended, Started, Target
 from kvtide.core.coordinator.served_model import CoordinatorConfig
+from kvtide.core.host.interfaces import Store
 from kvtide.core.host.tier import HostTier
 from kvtide.core.pages.arrays import Tokens
 from kvtide.core.protocol.connector import Relayed
@@ -37,6 +37,8 @@ class ClusterConfig:
     order: Literal["conversation", "arrival"] = "conversation"
     max_wait_s: float | None = None
     connector_slab_bytes: int = 0  # if set, the host tiers serve connectors, which bring their own models and pages
+    store: Callable[[], Store] | None = None  # opens it for a host tier. Its owner must drive the syncs
+    store_sync_s: float | None = None
 
 
 class Cluster:
@@ -46,7 +48,7 @@ class Cluster:
         self, config: ClusterConfig, world: World, make_rank: Callable[[RankConfig, int], Rank] = Rank
     ) -> None:
         self.config, self.world, self.clock = config, world, world.clock
-        self._incarnations = count(1 << 32, 1 << 32)
+        self._incarnations = world.incarnations
         self._make_rank = make_rank
         self._start_coordinator()
         self.nodes = [
@@ -137,7 +139,7 @@ class Cluster:
         settings = CoordinatorConfig(
             *options, expert_parallel=config.expert_parallel, order=config.order, max_wait_s=config.max_wait_s
         )
-        self.coordinator = Coordinator(settings, next(self._incarnations))
+        self.coordinator = Coordinator(settings._replace(store_sync_s=config.store_sync_s), next(self._incarnations))
         if not config.connector_slab_bytes:
             self.model = self.coordinator.serve("model", config.rank.footprint)
 

@@ -74,6 +74,7 @@ class SimNode:
             geometry = Geometry(config.connector_slab_bytes, config.host_bytes // config.connector_slab_bytes)
             self._config = HostConfig(geometry, (), 0, RAW)
         self._connections: dict[int, Connection] = {}
+        self._open_store = config.store
         self._streams: list[SimStream] = []
 
     @property
@@ -90,7 +91,8 @@ class SimNode:
         self._memory = SimArena(self.world, self._config.geometry.size_bytes)
         self.arena = self._memory.bytes
         key_state = self.disks[0].key_state if self.disks else NO_KEY_STATE
-        self.host = HostTier(incarnation, self._config, self._memory, self.disks, key_state, self._dial)
+        store = self._open_store and self._open_store()
+        self.host = HostTier(incarnation, self._config, self._memory, self.disks, key_state, self._dial, store)
         self.driver = HostDriver(self.host, partial(self.world.apply_to_arena, self.arena), self._start_job)
         self._lane_ends_s: dict[object, float] = defaultdict(float)
 

@@ -274,7 +274,7 @@ class Replay:
             host_peak_held_bytes=self._host_peak_held,
             hit_rate=sum(totals[tier] for tier in TIERS) / max(1, totals["prompt"]),
             cached_tokens={tier: totals[tier] for tier in TIERS if tier != STORE},
-            missed_tokens={reason: hit_stats.tokens[reason] for reason in MISSES if reason != STORE},
+            missed_tokens={reason: hit_stats.tokens[reason] for reason in MISSES if STORE not in reason},
             estimated_hit_rates=hit_stats.estimates(),
             seconds=max(0.0, seconds),
             tokens_per_s=totals["output"] / seconds if seconds > 0 else 0.0,

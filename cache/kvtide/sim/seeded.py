@@ -34,11 +34,13 @@ from kvtide.sim.scenarios import pick, random_cluster, random_cost, random_fault
 from kvtide.sim.seeded_agents import Agents
 from kvtide.sim.seeded_engines import EngineRun
 from kvtide.sim.seeded_moves import Moves
+from kvtide.sim.seeded_store import StoreRun
 
 REQUESTS = 10
 ACTS = "cancel", "pause", "kill rank", "kill host", "kill coordinator"
 ENGINES_EVERY = 5  # one seed in so many has engines behind a connector, in place of hosted ranks
 AGENTS_SHARE = 0.1  # of the seeds with hosted ranks
+STORE_EVERY = 20  # one seed in so many also runs two services that share a store
 RESEND_S = 0.05
 STORM_S = 1.5
 STUCK_S = 60.0  # of calm, which is several times what any workload here needs
@@ -328,7 +330,8 @@ class Run:
 def run_seed(seed: int) -> Counter[str]:
     """Return the counters of one run. Raises, with the seed in a note, if a guarantee is broken."""
     try:
-        return EngineRun(seed).run() if seed % ENGINES_EVERY == ENGINES_EVERY - 1 else _run_hosted(seed)
+        with_store = StoreRun(seed, Run).run() if seed % STORE_EVERY == STORE_EVERY // 2 else Counter()
+        return with_store + (EngineRun(seed).run() if seed % ENGINES_EVERY == ENGINES_EVERY - 1 else _run_hosted(seed))
     except Exception as error:
         error.add_note(f"Run it again with: python -m {__spec__.name} {seed} 1")
         raise

@@ -122,6 +122,7 @@ class World:
 
     def __init__(self, cost: CostModel, seed: int = 0) -> None:
         self.cost, self.clock, self.random = cost, Clock(), np.random.default_rng(seed)
+        self.incarnations = count(1 << 32, 1 << 32)
 
     def message_s(self) -> float:
         return self.cost.message_s

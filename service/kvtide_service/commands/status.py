@@ -49,6 +49,8 @@ def status(client: Client, as_json: JsonFlag = False) -> None:
         out.print(plain(f"node {node.node[:8]}: {node.host_budget.explanation}"))
         if node.disk.total:
             out.print(plain(f"node {node.node[:8]}: {size(node.disk.cached)} of {size(node.disk.total)} on disk"))
+    if store := answer.store.url and answer.store:
+        out.print(plain(f"store: {store.pages:,} pages, {size(store.size_bytes)}, at {store.url}"))
     for name in [*(node.node for node in answer.nodes if node.draining), *answer.drained_nodes]:
         out.print(plain(f"node {name[:8]}: {'drained' if name in answer.drained_nodes else 'draining'}"))
     if unsalted := answer.counters["requests_without_lease_salt"]:

@@ -8,7 +8,17 @@ from concurrent.futures import Future
 
 from kvtide.core.pages.keys import Key
 from kvtide.core.protocol.connector import Attached, Refused, Reregister
-from kvtide.core.protocol.host import NO_KEY_STATE, Complete, Grant, KeyState, PrepareLoad, PrepareStore, Slots, Unpin
+from kvtide.core.protocol.host import (
+    LONG_S,
+    NO_KEY_STATE,
+    Complete,
+    Grant,
+    KeyState,
+    PrepareLoad,
+    PrepareStore,
+    Slots,
+    Unpin,
+)
 from kvtide.core.rank.host_ops import HostOps
 from kvtide_service.connectors.copier import Copier
 from kvtide_service.connectors.identity import KeyContext
@@ -17,6 +27,7 @@ from kvtide_service.net.stream import Link
 log = logging.getLogger(__name__)
 
 POLL_S = 0.01
+STORE_SHARE = 0.8  # of `wait_s`, after which the tier answers without what the store has yet to send
 HOLD_S = 5.0  # for which a look-up keeps what it has found, if its request does not start
 
 
@@ -51,6 +62,8 @@ class Session:
         """Return the slots, which `ops.complete` gives back, or None if the tier refuses, is too slow or is lost."""
         if self.link.closed.is_set():
             return None
+        if isinstance(message, PrepareLoad):
+            message = message._replace(wait_s=STORE_SHARE * self._wait_s)
         loop = asyncio.get_running_loop()
         began_s = loop.time()
         answer = self._answers[self.ops.begin(message, began_s)] = loop.create_future()
@@ -65,9 +78,9 @@ class Session:
             self.ops.complete(Complete(slots.op))
         return slots
 
-    async def hold(self, keys: list[Key]) -> Slots | None:
+    async def hold(self, keys: list[Key], recompute_s: float = LONG_S) -> Slots | None:
         """Pin those of these pages that the tier has for HOLD_S, for another process to load."""
-        if slots := await self.request(PrepareLoad(0, keys)):
+        if slots := await self.request(PrepareLoad(0, keys, min(recompute_s, LONG_S))):
             hold_s = HOLD_S if len(slots.indices) else 0
             asyncio.get_running_loop().call_later(hold_s, self.ops.complete, Complete(slots.op))
         return slots if slots and len(slots.indices) else None

@@ -74,6 +74,8 @@ class Runtime:
         config = CoordinatorConfig(
             *options, expert_parallel=settings.expert_parallel, order=settings.order, max_wait_s=settings.max_wait
         )
+        if settings.store:
+            config = config._replace(store_sync_s=settings.store_sync_s)
         self.core = Coordinator(config._replace(tenants_change=bool(settings.tokens_file)), self.incarnation)
         self.calls = OpenCalls(int(settings.max_request_memory))
         self.request_log = RequestLog(self.core.registry.runs, every_request=settings.log_requests)
@@ -145,6 +147,10 @@ class Runtime:
         for name, node in self.core.cluster.nodes.items():
             if node.state.disk_failure:
                 causes["disk", name] = node.state.disk_failure
+            if node.state.store and node.state.store.failure:
+                causes["store", name] = node.state.store.failure
+        if self.core.store and self.core.store.epochs.failure:
+            causes["store", "epochs"] = self.core.store.epochs.failure
         faults = [(part, name, cause) for (part, name), cause in causes.items()]
         for (name, _), (hello, _, cause) in self.core.registry.refused.items():
             engine = f"process {hello.pid} of {hello.served.name[:256]!r}, at {hello.address[:256]!r},"
@@ -170,10 +176,13 @@ class Runtime:
 
     def begin(self) -> None:
         """Call it once the host tiers are there, which say whether their cache can be trusted."""
-        if self.core.begin():
+        warm = self.core.begin()
+        if self.core.store and self.core.store.epochs.is_shared:
+            log.info("the service shares the epochs of %s", self.settings.store)
+        elif warm:
             log.info("the cache from before this coordinator's start is kept")
         elif any(node.key_state.version for node in self.core.cluster.nodes.values()):
-            log.warning("the cache starts cold: a host tier is missing that may know of a later invalidation")
+            log.warning("the cache starts cold: a host tier or store is missing that may know of an invalidation")
         self.poll_soon()
 
     def drain(self, node: str, *, undo: bool) -> None:
@@ -255,6 +264,8 @@ class Runtime:
         while not all(name in nodes and nodes[name].incarnation for name in self.budgets) or (
             ranks and sum(map(has_grant, views)) < ranks
         ):
+            await asyncio.sleep(0.01)
+        while self.core.store and not self.core.store.is_listed:
             await asyncio.sleep(0.01)
 
     async def serve_rank(self, index: int, node: str, sock: socket) -> None:

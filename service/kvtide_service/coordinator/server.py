@@ -28,6 +28,7 @@ from kvtide_service.coordinator.observe.health import Health, HttpProbes
 from kvtide_service.coordinator.observe.publishers import publishing
 from kvtide_service.coordinator.observe.readers import reading_records
 from kvtide_service.coordinator.runtime import Runtime
+from kvtide_service.coordinator.store_sync import syncing
 from kvtide_service.limits import DEFAULT_LEASE_S, MAX_CALLS_PER_TENANT, MAX_CONNECTIONS, message_bytes
 from kvtide_service.net.addresses import split_address, with_port
 from kvtide_service.net.credentials import grpc_server_tls
@@ -67,7 +68,7 @@ class Service(NamedTuple):
     gateway_address: str  # with --gateway-listen, where that gateway calls: on loopback, and with no TLS
 
     async def drain(self, timeout_s: float) -> None:
-        """Take no more requests, and give the open ones this long, and the disks what they have left behind."""
+        """Take no more requests, and give the open ones this long, and the disks and the store what they have left."""
         self.runtime.state, deadline = "draining", time.monotonic() + timeout_s
         while time.monotonic() < deadline and self._has_work() and not self.failed.done():
             await asyncio.sleep(DRAIN_POLL_S)
@@ -76,7 +77,9 @@ class Service(NamedTuple):
         core = self.runtime.core
         tiers = [rank.state.device for rank in core.cluster.ranks.values()]
         tiers += [node.state.host for node in core.cluster.nodes.values()]
-        writing = self.runtime.settings.disk_path and any(tier.in_flight for tier in tiers)
+        writing = (self.runtime.settings.disk_path or core.store) and any(tier.in_flight for tier in tiers)
+        if core.store and core.store.unwritten_pages:
+            return True
         return bool(writing) or any(not (entry.lease_ttl_s or entry.pause) for entry in core.entries())
 
 
@@ -128,7 +131,11 @@ async def running_service(settings: Settings, config: ConfigFile) -> AsyncIterat
         session = stack.enter_context(ray_session(settings.ray_address))
         from kvtide_service.coordinator.cluster.fleet import Fleet  # imports Ray, which must be confined first
 
-        async with _grpc_server(runtime, authorizer, tls) as (address, for_gateway), reloading(runtime.files):
+        async with (
+            syncing(runtime),
+            _grpc_server(runtime, authorizer, tls) as (address, for_gateway),
+            reloading(runtime.files),
+        ):
             name = f"{socket.gethostname()}:{split_address(address)[1]}"
             fleet = Fleet(settings, model, runtime, name, lambda: config.settings.value.nodes)
             watching = None

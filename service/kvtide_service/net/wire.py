@@ -13,7 +13,7 @@ from kvtide.core.batch import Sampling
 from kvtide.core.pages.arrays import Ints, Tokens
 from kvtide.core.pages.eviction import EvictionBonus
 from kvtide.core.pages.pool import Change, Usage
-from kvtide.core.protocol import connector, host, rank, request
+from kvtide.core.protocol import connector, host, rank, request, store
 
 
 class RankHello(NamedTuple):
@@ -103,6 +103,8 @@ MESSAGES: dict[int, type] = {
     79: host.Found,
     80: host.Put,
     90: host.ListHottest,
+    92: store.StoreLease,
+    93: store.StoreState,
     # Of engines behind a connector.
     96: connector.Attach,
     97: connector.Attached,

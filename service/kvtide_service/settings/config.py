@@ -18,6 +18,7 @@ from kvtide_service.net.addresses import DEFAULT_ADDRESS, is_loopback, split_add
 from kvtide_service.net.credentials import check_listener
 from kvtide_service.settings.files import read_yaml
 from kvtide_service.settings.quantities import A_SIZE, NumbersAsWritten, Size, Windows, check_count
+from kvtide_service.settings.store_url import check_store_url
 
 MAX_GROUP_ID = (1 << 32) - 1
 
@@ -144,6 +145,13 @@ class Settings(Sizing):
     disk_size: Size | None = Field(None, description="The most that each node's disk tier may take, such as 500GiB.")
     peer_transport: Literal["tcp", "nixl", "nixl_tcp"] = Field(
         "tcp", description="How host tiers fetch from each other. Or nixl, over RDMA; or nixl_tcp, for trials."
+    )
+    store: str | None = Field(
+        None, description="A tier that all nodes and services share: an s3://, gs://, az:// or file:// URL."
+    )
+    store_ttl_s: float = Field(86_400, ge=1, le=10**9, description="Seconds after which the store's objects expire.")
+    store_sync_s: float = Field(
+        60, ge=1, le=86_400, description="Seconds within which an Invalidate reaches here from the store."
     )
     hung_s: float = Field(300, ge=1, description="Seconds after which a rank whose step or copy hangs is restarted.")
     events: bool = Field(False, description="Keep KV events for Watch. They carry the prompts' tokens.")
@@ -286,6 +294,20 @@ class Settings(Sizing):
             raise ValueError(f"--disk-size is {self.disk_size:,} bytes, and must be at least 1MiB.")
         if self.disk_path and self.host_size == 0:
             raise ValueError("pages reach the disk by way of the host tier. Raise --host-size, or drop --disk-path.")
+        return self
+
+    @field_validator("store", mode="before")
+    @classmethod
+    def _is_text(cls, url: object) -> str | None:
+        """So that no value fails as this field's, whose error would quote it."""
+        return None if url is None else str(url).strip() or None
+
+    @model_validator(mode="after")
+    def _usable_store(self) -> Self:
+        if self.store:
+            check_store_url(self.store)
+            if self.host_size == 0:
+                raise ValueError("pages reach the store by way of the host tier. Raise --host-size, or drop --store.")
         return self
 
     @model_validator(mode="after")

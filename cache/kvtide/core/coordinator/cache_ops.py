@@ -1,5 +1,6 @@
 """The coordinator's side of Invalidate, Prefetch, Offload and Retain."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -94,10 +95,11 @@ class CacheOps:
         return self._send(scope.tenant, Offload(next(self._handles), keys, copy=True), [rank.index])
 
     def stage(self, scope: Scope, keys: list[Key], rank: RankView) -> CacheTask:
-        """Bring these blocks from the disk of a rank's node into its host tier."""
+        """Bring these blocks from the disk of a rank's node, or from the store, into its host tier."""
         pages = Prefix.whole(keys, rank.footprint)
         wanted = pages.select(np.ones((len(pages.keys), len(keys)), np.bool_))
-        return self._send(scope.tenant, Stage(next(self._handles), wanted, self._epochs.label(scope)), [rank.node.name])
+        stage = Stage(next(self._handles), wanted, self._epochs.label(scope), recompute_s=math.inf)
+        return self._send(scope.tenant, stage, [rank.node.name])
 
     def ask(self, tenant: str, operation: Operation, target: Target) -> CacheTask:
         """Send an operation to one rank or node, under a new handle."""

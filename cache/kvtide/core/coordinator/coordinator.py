@@ -14,6 +14,8 @@ from kvtide.core.coordinator.prefix_directory import Tiers
 from kvtide.core.coordinator.registry import Registry
 from kvtide.core.coordinator.request_state import RequestState
 from kvtide.core.coordinator.served_model import CoordinatorConfig, ServedModel, Shared
+from kvtide.core.coordinator.store import StoreView
+from kvtide.core.coordinator.store_epochs import StoreEpochs
 from kvtide.core.pages.arrays import Tokens
 from kvtide.core.pages.footprint import Footprint
 from kvtide.core.pages.labels import TENANT
@@ -43,8 +45,20 @@ class Coordinator:
         self._outbox = Outbox(config.key_notices)
         parts = self.shares, self.epochs, self.key_states, self.entries, self.handles, self._outbox
         self.cache_ops = CacheOps(self.cluster.ranks, *parts)
+        self.store: StoreView | None = None
+        if config.store_sync_s:
+            epochs = StoreEpochs(config.store_sync_s, self.epochs, self.key_states, self.cache_ops, self._outbox)
+            self.store = StoreView(epochs, self.cluster, self._outbox)
         self._shared = Shared(
-            config, self.shares, incarnation, self.cluster, self.epochs, self.cache_ops, self.counters, self._outbox
+            config,
+            self.shares,
+            incarnation,
+            self.cluster,
+            self.epochs,
+            self.cache_ops,
+            self.counters,
+            self._outbox,
+            self.store,
         )
         self.registry = Registry(self, self._outbox)
         self._handovers = Handovers(self.cluster, self.cache_ops, self.entries)
@@ -125,6 +139,8 @@ class Coordinator:
         self._host_state(node, HostState())
         self.registry.host_lost(name)
         self._lost(name)
+        if self.store:
+            self.store.host_changed(node)
         self.cache_ops.send_key_state()
 
     def drain(self, name: str, *, draining: bool, now_s: float = 0, by_s: float = math.inf) -> None:
@@ -145,6 +161,8 @@ class Coordinator:
         """Call it once the host tiers are there, before the first request. Returns whether the cache is warm."""
         tenants = self.epochs.tenants
         warm = self.key_states.begin()
+        if self.store:
+            self.store.begin(warm=warm)
         if self.epochs.tenants != tenants:  # the ranks have been told the shares by other numbers
             for index in self.cluster.ranks:
                 self.cache_ops.send_eviction_config(index)
@@ -159,7 +177,10 @@ class Coordinator:
             self._apply_weights(now_s)
 
     def _apply_weights(self, now_s: float) -> None:
-        """A tenant that comes or goes begins a new epoch, so a name that is used again starts with an empty cache."""
+        """A tenant that comes or goes begins a new epoch, so a name that is used again starts with an empty cache.
+
+        With a store only one that goes does, since other services may have the one that comes.
+        """
         shares = self.config._replace(weights=self._weights).shares
         before = {tenant: share for tenant, share in self.shares.items() if share != VACANT_SHARE}
         if shares == before:
@@ -172,7 +193,9 @@ class Coordinator:
             model.queue.set_shares(shares)
         for index in self.cluster.ranks:
             self.cache_ops.send_eviction_config(index)
-        for tenant in sorted(before.keys() ^ shares.keys()):
+        if self.store:
+            self.store.epochs.follow_tenants()
+        for tenant in sorted(before.keys() - shares.keys() if self.store else before.keys() ^ shares.keys()):
             self.cache_ops.invalidate(Scope(tenant), TENANT, now_s)
         self.cache_ops.send_key_state()
 
@@ -191,6 +214,8 @@ class Coordinator:
 
     def poll(self, now_s: float) -> Outputs:
         """Act on the time, and on all that has happened since the last call."""
+        if self.store:
+            self.store.poll(now_s)
         self.cache_ops.poll(now_s)
         self.registry.poll(now_s)
         for model in self.models:
@@ -229,6 +254,8 @@ class Coordinator:
             self._host_state(node, report.state)
             self._keys_changed(node.name, "CPU", node.host_tier, report.changes)
             self._keys_changed(node.name, "STORAGE", node.disk_tier, report.disk_changes)
+            if self.store:
+                self.store.host_reported(node, report)
             for outcome in report.outcomes:
                 node.stages.pop(outcome.handle, None)
                 self.cache_ops.answered(node.name, outcome)

@@ -1,6 +1,7 @@
 """Hit statistics: where prompts were found, why the rest was not, and what caches of other sizes would find."""
 
 from collections import Counter
+from collections.abc import Callable
 
 from kvtide.core.coordinator.outputs import Outbox, PrefixBroke
 from kvtide.core.coordinator.prefix_breaks import PrefixBreaks
@@ -9,7 +10,7 @@ from kvtide.core.policy.eviction import EvictionPolicy
 from kvtide.core.protocol.epochs import Epochs
 
 TIERS = ("device", "host", "disk", "store")
-MISSES = ("never_seen", "prefix_break", "evicted", "invalidated", "load_failed", "elsewhere", "store")
+MISSES = ("never_seen", "prefix_break", "evicted", "invalidated", "load_failed", "elsewhere", "store_not_loaded")
 
 
 class HitStats:
@@ -19,6 +20,7 @@ class HitStats:
         self, eviction: EvictionPolicy, epochs: Epochs, breaks: PrefixBreaks, outbox: Outbox, block_size: int
     ) -> None:
         self.tokens: Counter[str] = Counter()
+        self.count_store: Callable[[RequestState], None] | None = None  # if there is a store
         self._eviction = eviction
         self._epochs = epochs
         self._breaks = breaks
@@ -41,6 +43,8 @@ class HitStats:
     def started(self, entry: RequestState) -> None:
         """Look for a break in the prefix of a request or a lease, once its hit is known."""
         hit = entry.hit
+        if self.count_store:
+            self.count_store(entry)
         known_tokens = max(hit.tokens, hit.best_tokens, hit.access.seen_tokens if hit.access else 0)
         entry.compared(self._breaks.observe(entry, known_tokens, self._block_size))
 

@@ -1,5 +1,6 @@
-"""Staging a waiting request's prefix: bringing it into a node's host tier, from that node's disk or another node."""
+"""Staging a waiting request's prefix: bringing it into a node's host tier, from its disk, another node or the store."""
 
+import math
 from collections import Counter
 from typing import NamedTuple
 
@@ -38,6 +39,14 @@ def fetch_s(node: NodeView, size_bytes: int) -> float:
     return size_bytes * counters["fetch_ns"] / counters["fetched_bytes"] / 1e9
 
 
+def _prefill_s(rank: RankView, tokens: int) -> float:
+    """Return how long a rank would take for so many tokens, at its rate so far. Infinity until it has a rate."""
+    counters = Counter(rank.state.counters)
+    return (
+        tokens * counters["prefill_ns"] / counters["prefill_tokens"] / 1e9 if counters["prefill_tokens"] else math.inf
+    )
+
+
 class RemoteFetcher:
     """The request stays in the queue meanwhile, and others pass it, so no rank ever waits for a disk or a network."""
 
@@ -50,7 +59,7 @@ class RemoteFetcher:
     @property
     def has_sources(self) -> bool:
         nodes = self._cluster.nodes
-        return len(nodes) > 1 or any(node.state.disk.total for node in nodes.values())
+        return len(nodes) > 1 or bool(self._cluster.store_tier) or any(node.state.disk.total for node in nodes.values())
 
     def is_staging(self, entry: RequestState, now_s: float) -> bool:
         node = self._cluster.nodes.get(entry.hit.staged[-1].node) if entry.hit.staged else None
@@ -84,7 +93,8 @@ class RemoteFetcher:
         if now_s - next(iter(node.stages.values()), now_s) >= STAGE_S:
             return None
         _, memory_tokens, with_disk_tokens = rank.cached_tokens(match)
-        peer, tokens = self._best_peer(match, rank, with_disk_tokens, entry.handle)
+        peer, peer_tokens = self._best_peer(match, rank, with_disk_tokens, entry.handle)
+        tokens = max(peer_tokens, self._with_store(match, rank, peer))
         if tokens == memory_tokens:
             return None
         entry.waits_for(WaitReason("staging"), now_s)
@@ -97,13 +107,25 @@ class RemoteFetcher:
         keys = [key for key in wanted if not self._cluster.directory.tiers_of(key) & rank.tier]
         entry.staged(Staged(node.name, memory_tokens, with_disk_tokens, tokens))
         node.stages[entry.handle] = now_s
+        stage = Stage(entry.handle, keys, entry.request.label)
+        if tokens > peer_tokens:
+            stage = stage._replace(recompute_s=_prefill_s(rank, tokens - memory_tokens))
         if isinstance(peer, RankView):
-            blocks = match.prefix.keys[0][: rank.footprint.blocks(tokens)]
+            blocks = match.prefix.keys[0][: rank.footprint.blocks(peer_tokens)]
             task = self._cache_ops.ask(entry.scope.tenant, CopyOut(0, blocks), peer.index)
-            stage = Stage(entry.handle, keys, entry.request.label, peer.node.address)
+            stage = stage._replace(peer=peer.node.address)
             self.awaited_copies.append(AwaitedCopy(task, now_s + COPY_OUT_S, node, stage))
             return []
-        return [Stage(entry.handle, keys, entry.request.label, peer and peer.address)]
+        return [stage._replace(peer=peer and peer.address)]
+
+    def _with_store(self, match: Match, rank: RankView, peer: NodeView | RankView | None) -> int:
+        """Return the hit with the store too. Its host tier decides whether that is worth the wait."""
+        if not (tiers := self._cluster.store_tier):
+            return 0
+        for owner in filter(None, (rank, peer)):
+            node = owner if isinstance(owner, NodeView) else owner.node
+            tiers |= node.host_tier | node.disk_tier | (owner.tier if isinstance(owner, RankView) else 0)
+        return match.tokens(tiers)
 
     def _best_peer(
         self, match: Match, rank: RankView, own_tokens: int, seed: int
@@ -131,11 +153,7 @@ class RemoteFetcher:
 
     def _beats_recomputing(self, rank: RankView, tokens: int) -> bool:
         """Compare the rate at which this node has fetched with the rate at which this rank has prefilled."""
-        computed = Counter(rank.state.counters)
-        if not computed["prefill_tokens"]:
-            return True
-        fetch_ns = 1e9 * fetch_s(rank.node, rank.footprint.sequence_bytes(tokens))
-        if fetch_ns < tokens * computed["prefill_ns"] / computed["prefill_tokens"]:
+        if fetch_s(rank.node, rank.footprint.sequence_bytes(tokens)) < _prefill_s(rank, tokens):
             return True
         self._skipped += 1
         return self._skipped % RETRY_EVERY == 0

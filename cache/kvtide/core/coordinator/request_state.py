@@ -73,7 +73,7 @@ class Hit:
         lost = self.prefix_break.lost if self.prefix_break else range(0)
         missed, counted = {}, self.tokens
         for reason, end in (
-            ("store", self.in_store_tokens),
+            ("store_not_loaded", self.in_store_tokens),
             ("load_failed", self.failed_tokens),
             ("elsewhere", self.best_tokens),
             (

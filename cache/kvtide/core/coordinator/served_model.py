@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from typing import Literal, NamedTuple
 
@@ -25,6 +26,7 @@ from kvtide.core.coordinator.queue import FairQueue, Queue
 from kvtide.core.coordinator.remote_fetch import RemoteFetcher
 from kvtide.core.coordinator.request_state import RequestState
 from kvtide.core.coordinator.stalls import StallBreaker
+from kvtide.core.coordinator.store import StoreView
 from kvtide.core.pages.arrays import Tokens
 from kvtide.core.pages.eviction import SHORT_ANSWER
 from kvtide.core.pages.footprint import Footprint
@@ -61,6 +63,7 @@ class CoordinatorConfig(NamedTuple):
     order: Literal["conversation", "arrival"] = "conversation"
     max_wait_s: float | None = None  # the longest that the order makes a request wait, if it has no deadline
     tenants_change: bool = False  # whether tenants may be added while it runs
+    store_sync_s: float | None = None  # set where there is a store: for how long its epochs may go unread
 
     @property
     def shares(self) -> dict[str, float]:
@@ -79,6 +82,7 @@ class Shared:
     cache_ops: CacheOps
     counters: Counter[str]
     outbox: Outbox
+    store: StoreView | None
 
 
 class Refusal(NamedTuple):
@@ -147,6 +151,8 @@ class ServedModel:
             eviction = new_eviction_policy(shared.config.eviction, size)
             hit_stats = HitStats(eviction, shared.epochs, shared.cache_ops.prefix_breaks, shared.outbox, size)
             hit_stats.tokens = self.tokens
+            if shared.store:
+                hit_stats.count_store = partial(shared.store.started, footprint=footprint)
             self._shapes[footprint.layout] = Shape(footprint, eviction, hit_stats)
         return self._shapes[footprint.layout]
 

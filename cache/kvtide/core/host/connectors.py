@@ -1,8 +1,7 @@
 """What a host tier does for connectors that it need not do for ranks."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
-from kvtide.core.host.fetch import PageFetcher
 from kvtide.core.host.slots import Shape, SlotManager
 from kvtide.core.packing import RAW, Packing
 from kvtide.core.pages.eviction import DEPTH_BITS
@@ -26,11 +25,13 @@ class Connectors:
     tier is needed for the pages of running requests, which are stored as they fill.
     """
 
-    def __init__(self, slots: SlotManager, fetcher: PageFetcher, send: Callable[[int, object], None]) -> None:
+    def __init__(
+        self, slots: SlotManager, bring: Callable[[PrepareLoad], Awaitable[None]], send: Callable[[int, object], None]
+    ) -> None:
         self.cache_only: dict[int, connector.Attach] = {}  # those that have a model and will not register as ranks
         self.refusals: dict[str, int] = {}  # each cause, with the ticks for which it is still reported
         self._slots = slots
-        self._fetcher = fetcher
+        self._bring = bring
         self._send = send
         self._attached: set[int] = set()
         self._registered: set[int] = set()
@@ -76,7 +77,7 @@ class Connectors:
     async def load(self, client: int, load: PrepareLoad) -> None:
         """Bring the pages up from the lower tiers first. For a rank, the coordinator's Stage has done that."""
         self._staging[client, load.op] = load
-        await self._fetcher.stage(load.keys)
+        await self._bring(load)
         if self._staging.get((client, load.op)) is load:
             del self._staging[client, load.op]
             self._slots.handle(client, load)

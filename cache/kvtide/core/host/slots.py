@@ -92,6 +92,7 @@ class SlotManager:
     def __post_init__(self) -> None:
         self.pool = PagePool(self.geometry.slab_bytes)
         self.counters: Counter[str] = Counter()
+        self.store: Container[Key] | None = None  # like a lower tier, but it wants few of the pages that it lacks
         self.clients: dict[int, ClientSlots] = {}
         self.limit_slabs = self.budget_slabs = self.geometry.slabs
         self.groups = len(self.page_bytes)  # the most that any client has
@@ -235,11 +236,15 @@ class SlotManager:
             self._slot_bytes = list(sizes)
             self.share_among(self.ranks)
 
+    @property
+    def _below(self) -> Sequence[Container[Key]]:
+        return self.lower_tiers if self.store is None else [*self.lower_tiers, self.store]
+
     def _announce(self) -> None:
         capacity_bytes = self.geometry._replace(slabs=self.limit_slabs).capacity_bytes(self._slot_bytes)
         self.grant_bytes = capacity_bytes // self.ranks
         for rank in self.clients:
-            self.send(rank, Grant(self.incarnation, self.grant_bytes, self.pool.slabs.count, bool(self.lower_tiers)))
+            self.send(rank, Grant(self.incarnation, self.grant_bytes, self.pool.slabs.count, bool(self._below)))
 
     def _answer(self, rank: int, op: int, indices: Ints, slots: Ints, fallbacks: Ints = NO_INTS) -> None:
         pool = self.pool
@@ -259,8 +264,8 @@ class SlotManager:
         found = pool.find(store.keys)
         there = found != ABSENT
         lacking = ~there & allowed
-        if store.backup and self.lower_tiers:
-            lacking &= ~np.all([list(map(tier.__contains__, store.keys)) for tier in self.lower_tiers], axis=0)
+        if store.backup and self._below:
+            lacking &= ~np.all([list(map(tier.__contains__, store.keys)) for tier in self._below], axis=0)
         if store.evicted and not (growing or self.lower_tiers) and total(store.sizes) > pool.free_bytes:
             lacking &= store.evict_order >= pool.coldest_order()  # no page gives way to a colder one
         present = found[there]
@@ -291,7 +296,7 @@ class SlotManager:
         client.ops[store.op] = opened
         pool.begin_copy(in_flight := opened.in_flight())
         pool.release(in_flight)
-        if cache and self.lower_tiers:
+        if cache and self._below:
             self.write_through(list(compress(store.keys, there.tolist())))
         if store.owner is None:
             pool.release(present)

@@ -15,7 +15,7 @@ from kvtide.core.pages.keys import Key
 from kvtide.core.pages.pool import Change
 from kvtide.core.protocol.epochs import EVERYTHING
 from kvtide.core.protocol.host import NO_KEY_STATE, KeyState
-from kvtide.core.protocol.store import SERIAL_STEP, StoreLease, StoreState
+from kvtide.core.protocol.store import SERIAL_STEP, STORE_COUNTERS, StoreLease, StoreState
 
 REFRESH_S = 1.5  # at least, between listings of the store's new objects
 LIST_S = 10.0
@@ -54,6 +54,9 @@ class StoreManager:
     @property
     def failure(self) -> str:
         return self._read_failure or self.writer.failure
+
+    def counters(self) -> dict[str, int]:
+        return {name: self._counters[name] + self._store.counters[name] for name in STORE_COUNTERS}
 
     def state(self) -> StoreState:
         pages, size_bytes = self._store.usage()

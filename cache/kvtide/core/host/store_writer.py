@@ -65,8 +65,12 @@ class StoreWriter:
 
     def used(self, keys: list[Key]) -> None:
         """Note that a request has these pages, and want those that an earlier one had too."""
-        if keys:
-            self.reused(list(compress(keys, self.see(keys))))
+        self.reused(list(compress(keys, self.see(keys))))
+
+    def hit(self, keys: list[Key]) -> None:
+        """Note that a look-up has found those of these pages that the host tier has."""
+        self.reused(found := list(compress(keys, self._arena.slots.pool.find(keys).tolist())))
+        self.stored(found)
 
     def see(self, keys: list[Key]) -> list[bool]:
         """Remember these keys. Returns which of them were remembered already."""
@@ -149,11 +153,13 @@ class StoreWriter:
     async def _uploaded(self, job: Job[None], keys: list[Key]) -> None:
         try:
             await job.result()
-            self.failure = ""
         except OSError as error:
             self.failure = f"cannot write to it: {error.strerror or error}"
-            self._counters["store_skipped_pages"] += len(keys)
             self._count_error("write to", error)
         await until(lambda: job.done)
+        if job.value is None:
+            self.failure = ""
+        else:
+            self._counters["store_skipped_pages"] += len(keys)
         self._uploads.remove(job)
         self._unwritten.difference_update(keys)

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 from kvtide.core.host.arena_io import SELF, ArenaIO
 from kvtide.core.host.connectors import Connectors
 from kvtide.core.host.fetch import PageFetcher
-from kvtide.core.host.interfaces import HostMemory, LowerTier, PeerStream
+from kvtide.core.host.interfaces import HostMemory, LowerTier, PeerStream, Store
 from kvtide.core.host.lower import LowerTierManager
 from kvtide.core.host.moves import hold_pages, list_hottest
 from kvtide.core.host.resizer import ArenaResizer
 from kvtide.core.host.shared_slots import SharedSlots
 from kvtide.core.host.slots import SlotManager
+from kvtide.core.host.store import StoreManager
 from kvtide.core.host.tasks import Job, JobDone, JobLate, Level, Tasks
 from kvtide.core.packing import Packing
 from kvtide.core.pages.keys import Key
@@ -21,6 +22,7 @@ from kvtide.core.pages.slabs import Geometry
 from kvtide.core.protocol import host
 from kvtide.core.protocol.connector import Attach, Claim, Clear, EngineHello, EngineReport, HoldSuspended, Refused
 from kvtide.core.protocol.rank import EvictionConfig, Outcome, Purge, Touch
+from kvtide.core.protocol.store import StoreLease
 
 DRIVER = -3  # the source of JobDone, JobLate, PeerCalled, Tick and Refused
 
@@ -72,6 +74,7 @@ class HostTier:
         lower_tiers: Sequence[LowerTier] = (),
         key_state: host.KeyState = host.NO_KEY_STATE,
         dial: Callable[[Any], PeerStream] | None = None,
+        store: Store | None = None,
     ) -> None:
         self.incarnation = incarnation
         self.key_state = key_state
@@ -91,7 +94,9 @@ class HostTier:
         self._arena = ArenaIO(self.slots, memory, self._tasks)
         self._lower = [LowerTierManager(tier, self._arena, self._tasks) for tier in lower_tiers]
         self._fetcher = PageFetcher(self._arena, self._lower, dial, self._tasks)
-        self._connectors = Connectors(self.slots, self._fetcher, self._send)
+        self._connectors = Connectors(self.slots, self._bring, self._send)
+        self._store = StoreManager(store, self._arena, self._tasks, self._connectors.broadcast) if store else None
+        self.slots.store = self._store.writer if self._store else None
         self.resizer = ArenaResizer(self.slots, memory, ranks, self._tasks, self._send)
         self.slots.join(SELF)
 
@@ -101,10 +106,12 @@ class HostTier:
             # From a client.
             case host.PrepareStore() if self._serves_connectors:
                 self._connectors.check(source, message)
+                if self._store:
+                    self._store.writer.used(message.keys)
                 self._connectors.store(source, message)
             case host.PrepareLoad() if self._serves_connectors:
                 self._connectors.check(source, message)
-                if self._lower:
+                if self._lower or self._store:
                     self._tasks.spawn(self._connectors.load(source, message))
                 else:
                     self.slots.handle(source, message)
@@ -114,6 +121,9 @@ class HostTier:
                 self._connectors.release(source, message)
             case host.Complete():
                 self._connectors.cancel_load(source, message.op)
+                self.slots.handle(source, message)
+            case host.PrepareStore(backup=True) if self._store:
+                self._store.writer.used(message.keys)
                 self.slots.handle(source, message)
             case host.PrepareStore() | host.PrepareLoad() | host.ReleaseSuspended() | EvictionConfig():
                 self.slots.handle(source, message)
@@ -126,7 +136,8 @@ class HostTier:
             case host.Unpin():
                 self.resizer.unpinned(source, message)
             case Attach():
-                self._connectors.attach(source, message, self.key_state)
+                key_state = self._store.engine_key_state if self._store else self.key_state
+                self._connectors.attach(source, message, key_state)
             case EngineHello() | EngineReport() | Claim() | Clear():
                 self._connectors.relay(source, message)
             case Touch():  # or from the coordinator
@@ -147,13 +158,20 @@ class HostTier:
                 self._reported = None
                 self.pool.report_all_keys()
                 self._connectors.coordinator_changed()
+                if self._store:
+                    self._store.coordinator_changed()
             case host.SetSlabs():
                 self.resizer.set_budget(message.slabs)
             case host.KeyState():
                 self.key_state = message
-                self._connectors.broadcast(message)
+                if self._store:
+                    self._store.key_state_changed(message)
+                else:
+                    self._connectors.broadcast(message)
                 for lower in self._lower:
                     lower.save_key_state(message)
+            case StoreLease() if self._store:
+                self._store.leased(message)
             case host.Stage():
                 self._tasks.spawn(self._stage(message))
             case host.ListHottest():
@@ -174,6 +192,8 @@ class HostTier:
                 self._connectors.tick()
                 for lower in self._lower:
                     lower.check()
+                if self._store:
+                    self._store.check()
 
     def poll(self) -> HostOutput:
         jobs, logs = self._tasks.run()
@@ -186,6 +206,8 @@ class HostTier:
         counters = dict(self.counters)
         for tier in self._lower_tiers:
             counters.update(tier.counters)
+        if self._store:
+            counters.update(self._store.counters())
         return host.HostState(
             host=self.pool.usage()._replace(free=slots.total_bytes - self.pool.used_bytes, total=slots.total_bytes),
             committed_bytes=self.resizer.backed_slabs * slots.geometry.slab_bytes,
@@ -195,6 +217,7 @@ class HostTier:
             disk=Usage(*map(sum, zip(*(tier.usage() for tier in self._lower_tiers), strict=True))),
             awaiting_ranks=self.resizer.awaited_ranks > 0,
             disk_failure="; ".join(filter(None, (lower.failure for lower in self._lower))),
+            store=self._store.state() if self._store else None,
             cache_only_engines=len(self._connectors.cache_only),
             model_bytes=tuple(sorted(slots.models.cached_bytes.items())) if isinstance(slots, SharedSlots) else (),
             refused=tuple(self._connectors.refusals),
@@ -206,9 +229,11 @@ class HostTier:
         everything = self._has_coordinator and self._reported is None
         below = [change for tier in self._lower_tiers for change in tier.take_changes(everything=everything)]
         outcomes, self._outcomes = self._outcomes, []
-        if self._has_coordinator and ((state := self.state()) != self._reported or changes or below or outcomes):
+        in_store, loaded = self._store.take_report() if self._store else ([], [])
+        news = changes, below, outcomes, in_store, loaded
+        if self._has_coordinator and ((state := self.state()) != self._reported or any(news)):
             self._reported = state
-            self._send(host.COORDINATOR, host.HostReport(self.incarnation, state, changes, below, outcomes))
+            self._send(host.COORDINATOR, host.HostReport(self.incarnation, state, *news))
 
     def _send(self, target: int, message: object) -> None:
         if target == SELF:
@@ -221,9 +246,21 @@ class HostTier:
         self._connectors.stored(keys)
         for lower in self._lower:
             lower.store(keys)
+        if self._store:
+            self._store.writer.stored(keys)
+
+    async def _bring(self, load: host.PrepareLoad) -> None:
+        """Bring up the pages that a connector looks up. Those that the tier then has are being used again."""
+        await self._fetcher.stage(load.keys)
+        if self._store and load.keys:
+            await self._store.load(load.keys, None, load.recompute_s, load.wait_s)
+            self._store.writer.hit(load.keys)
 
     async def _stage(self, stage: host.Stage) -> None:
         await self._fetcher.stage(stage.keys, stage.label, stage.peer, private=stage.private)
+        if self._store and not stage.private:
+            self._store.writer.see(stage.keys)
+            await self._store.load(stage.keys, stage.label, stage.recompute_s)
         self._outcomes.append(Outcome(stage.handle))
 
     async def _purge(self, purge: Purge) -> None:

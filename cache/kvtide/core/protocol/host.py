@@ -7,8 +7,10 @@ from kvtide.core.pages.arrays import NO_INTS, Ints
 from kvtide.core.pages.keys import Key
 from kvtide.core.pages.pool import Change, Usage
 from kvtide.core.protocol.rank import EvictionConfig, Outcome, Purge
+from kvtide.core.protocol.store import StoreLease, StoreState
 
 COORDINATOR = -2  # its id at a host tier, whose clients have ids from 0
+LONG_S = 1e6  # stands for no limit, since a connector's numbers must be finite
 
 # From a client (a rank or a connector). One Complete ends each PrepareStore or PrepareLoad that is not refused.
 
@@ -34,6 +36,8 @@ class PrepareLoad(NamedTuple):
 
     op: int
     keys: list[Key]
+    recompute_s: float = LONG_S  # for a connector's engine to compute all of them. The store must be quicker
+    wait_s: float = LONG_S  # the longest that the answer may wait for the store
 
 
 class Complete(NamedTuple):
@@ -82,13 +86,14 @@ NO_KEY_STATE = KeyState()
 
 
 class Stage(NamedTuple):
-    """Bring these pages into the host tier: from its disk, and the rest from the peer."""
+    """Bring these pages into the host tier: from its disk, then from the peer, and then from the store."""
 
     handle: int
     keys: list[Key]
     label: int
     peer: Any = None  # another host tier's address
     private: bool = False  # they are a suspended sequence's, and so are written to no lower tier
+    recompute_s: float = 0  # for a rank to compute all of them. The store is read only if it is quicker
 
 
 class ListHottest(NamedTuple):
@@ -102,7 +107,7 @@ class SetSlabs(NamedTuple):
     slabs: int  # the budget
 
 
-ToNode = KeyState | Stage | ListHottest | Purge
+ToNode = KeyState | StoreLease | Stage | ListHottest | Purge
 
 
 # From a host tier.
@@ -143,6 +148,7 @@ class HostState(NamedTuple):
     cache_only_engines: int = 0  # attached connectors that have a model and will not register as ranks
     model_bytes: tuple[tuple[int, int], ...] = ()  # behind connectors: a model's bits in a label, and its cached bytes
     refused: tuple[str, ...] = ()  # why it has lately refused engines
+    store: StoreState | None = None
 
 
 class HostReport(NamedTuple):
@@ -151,6 +157,8 @@ class HostReport(NamedTuple):
     changes: list[Change]
     disk_changes: Sequence[Change] = ()
     outcomes: Sequence[Outcome] = ()
+    store_changes: Sequence[Change] = ()
+    store_loaded: Sequence[Key] = ()  # the pages that have come from the store
 
 
 class Unpin(NamedTuple):

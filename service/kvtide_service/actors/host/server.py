@@ -11,7 +11,8 @@ from pathlib import Path
 from socket import socket
 from typing import Any, NamedTuple
 
-from kvtide.core.host.tasks import Job, JobLate
+from kvtide.core.host.interfaces import Store
+from kvtide.core.host.tasks import Job, JobLate, Timer
 from kvtide.core.host.tier import DRIVER, HostConfig, HostTier, PeerCalled, Rejected, Tick
 from kvtide.core.packing import Packing
 from kvtide.core.pages.slabs import Geometry
@@ -22,6 +23,8 @@ from kvtide.memory.arena import Arena
 from kvtide.memory.disk import Disk
 from kvtide.memory.host_driver import HostDriver, JobThreads
 from kvtide.memory.moves import apply_moves
+from kvtide.memory.store.bucket import ObjectStore
+from kvtide.memory.store.pages import StorePages
 from kvtide_service.actors.host.connectors import ConnectorLink, accept_connectors, listen_for_engines
 from kvtide_service.actors.host.peers import Peers, Transport
 from kvtide_service.actors.process import node_address, node_listener, run_or_die
@@ -46,6 +49,8 @@ class HostPlan(NamedTuple):
     disk_bytes: int = 0
     peer_transport: Transport = "tcp"
     socket_group: str | None = None  # whose members may open a socket file
+    store_url: str | None = None
+    store_ttl_s: float = 0
 
     def listen_for_clients(self) -> socket:
         if self.ranks:
@@ -75,22 +80,25 @@ class HostActor:
             except InputError as error:  # the folder was checked before the first start, so it has failed since
                 log.error("the host tier goes on without its disk until that can be opened: %s", error)
                 disk = Disk(plan.disk_path, plan.disk_bytes, later=True) if plan.disk_path else None
+            store = StorePages(ObjectStore(plan.store_url), plan.store_ttl_s) if plan.store_url else None
             for_coordinator, for_peers = node_listener(), node_listener()
             self._endpoint = for_coordinator[1]
-            server = HostServer(plan, slabs, disk, node_address())
+            server = HostServer(plan, slabs, disk, node_address(), store)
             run_or_die("the host tier", server.run(for_coordinator, for_peers, for_clients))
         return self._endpoint
 
 
 class HostServer:
-    def __init__(self, plan: HostPlan, slabs: int, disk: Disk | None, host: str = "127.0.0.1") -> None:
+    def __init__(
+        self, plan: HostPlan, slabs: int, disk: Disk | None, host: str = "127.0.0.1", store: Store | None = None
+    ) -> None:
         self.arena = Arena.create(*plan.geometry)
         self._peers = Peers(plan.peer_transport, self.arena, host)
         self.memory = self._peers.agent or self.arena
         config = HostConfig(plan.geometry, plan.page_bytes, plan.ranks, plan.packing)
         lower_tiers = [disk] if disk else []
         key_state = disk.folder.key_state if disk else NO_KEY_STATE
-        self.tier = HostTier(time.time_ns(), config, self.memory, lower_tiers, key_state, self._peers.dial)
+        self.tier = HostTier(time.time_ns(), config, self.memory, lower_tiers, key_state, self._peers.dial, store)
         self.driver = HostDriver(self.tier, partial(apply_moves, self.arena.bytes), self._start)
         self._plan = plan
         self._first_budget = SetSlabs(slabs)
@@ -160,7 +168,11 @@ class HostServer:
         self.driver.receive(DRIVER, [PeerCalled(self._peers.accept(sock, by_nixl=by_nixl))])
 
     def _start(self, job: Job[Any]) -> None:
-        self._tasks.create_task(self._report(job, asyncio.wrap_future(self._threads.submit(job))))
+        if isinstance(job, Timer):
+            done: asyncio.Future[Any] = self._tasks.create_task(asyncio.sleep(job.delay_s, job.run()))
+        else:
+            done = asyncio.wrap_future(self._threads.submit(job))
+        self._tasks.create_task(self._report(job, done))
 
     async def _report(self, job: Job[Any], done: asyncio.Future[Any]) -> None:
         await asyncio.wait([done], timeout=job.timeout_s)

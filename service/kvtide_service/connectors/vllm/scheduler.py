@@ -29,6 +29,7 @@ from kvtide_service.connectors.vllm.hooks import EngineHooks
 from kvtide_service.connectors.vllm.keys import RequestKeys
 from kvtide_service.connectors.vllm.layout import plan_of
 from kvtide_service.connectors.vllm.messages import PREEMPTION_WAIT_S, Block, Orders, Progress, Shard
+from kvtide_service.connectors.vllm.prefill_rate import PrefillRate
 from kvtide_service.connectors.vllm.received import ReceivedKV, awaits_remote_prefill
 from kvtide_service.connectors.vllm.reporter import VllmReporter
 from kvtide_service.connectors.vllm.retention import keep_every_window, mark_shared_prefix
@@ -60,6 +61,7 @@ class SchedulerSide:
         self._flushed, self._lookups = False, 0  # in this step
         self._resuming = False  # in this step, a preempted request waits for its look-up
         self._stepped_s = 0.0
+        self._prefill_rate = PrefillRate()
         self._stats = Counter[str]()  # since vLLM last took them
 
         started_s = psutil.Process().create_time() if hooks.found else math.inf
@@ -212,6 +214,8 @@ class SchedulerSide:
             self._flush()
         self._flushed, self._lookups, self._stepped_s = False, 0, time.monotonic()
         self._resuming = False
+        prompt_tokens = step.total_num_scheduled_tokens - len(step.num_scheduled_tokens)
+        self._reporter.counters.update(self._prefill_rate.scheduled(prompt_tokens, self._stepped_s))
         orders, self._orders = self._orders, Orders()
         orders.preempts = self._preempted_count > 0
         orders.reused, self._device.reused = self._device.reused, []
@@ -278,7 +282,8 @@ class SchedulerSide:
         sequence.extend(end, self._size)
         blocks = range(min(first, end), end)
         keys = Prefix.whole(sequence.keys[blocks.start : end], self._footprint).keys_from(0)
-        sequence.lookup = Lookup(blocks, time.monotonic(), session, self._client.post(partial(session.hold, keys)))
+        hold = partial(session.hold, keys, max(1, len(blocks)) * self._size * self._prefill_rate.token_s)
+        sequence.lookup = Lookup(blocks, time.monotonic(), session, self._client.post(hold))
         return sequence.lookup
 
     def _blocks(self, sequence: Sequence, depths: range) -> Iterator[tuple[Block, bool]]:

@@ -10,6 +10,7 @@ from kvtide.core.coordinator.retention import Range
 from kvtide.core.policy.quotas import TOP_PRIORITY
 from kvtide.core.protocol.epochs import BY_ADAPTER, BY_MODEL, BY_SALT, EVERYTHING, Scope
 from kvtide.core.protocol.prefix import Prefix
+from kvtide.core.protocol.store import STORE
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.errors import error_for, invalid
 from kvtide_service.coordinator.api.auth import Caller
@@ -106,6 +107,9 @@ class CacheMethods:
             log.info("the operator has invalidated the whole cache")
         task = runtime.core.cache_ops.invalidate(scope, MASKS[what], time.monotonic())
         await self._runtime.wait_for(task, "invalidate")
+        if (store := runtime.core.store) and not (STORE in task.outcomes and task.outcomes[STORE].recorded):
+            cause = f"the store has not recorded the invalidation: {store.epochs.failure or 'it is slow'}. Try again."
+            raise error_for(StatusCode.UNAVAILABLE, cause)
         if not task.recorded:
             cause = "a host tier has not recorded the invalidation, so it holds only until a restart. Try again."
             raise error_for(StatusCode.UNAVAILABLE, cause)

@@ -51,6 +51,12 @@ def status_of(runtime: Runtime) -> pb.StatusResponse:
         status.model = model.name
         status.block_size = model.footprint.block_size
         status.bytes_per_token = model.footprint.layout.bytes_per_token
+    if store := core.store:
+        status.store.url = runtime.settings.store or ""
+        status.store.pages = store.state.pages
+        status.store.size_bytes = store.state.size_bytes
+        status.store.unwritten_pages = store.unwritten_pages
+        status.store.shares_epochs = store.epochs.is_shared
     return status
 
 

@@ -222,6 +222,7 @@ class NodeActors:
         transport = settings.peer_transport if settings.ray_address else "tcp"  # a Ray of our own has only one node
         plan = HostPlan(budget.arena, page_bytes, ranks, self._packing, node_plan.for_ranks, *disk, transport)
         plan = plan._replace(socket_group=settings.socket_group)
+        plan = plan._replace(store_url=settings.store, store_ttl_s=settings.store_ttl_s)
         endpoint: Endpoint = await self._actors["host"].start.remote(plan, budget.slabs)
         return endpoint
 

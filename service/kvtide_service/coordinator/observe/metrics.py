@@ -12,12 +12,13 @@ from kvtide.core.coordinator.hit_stats import MISSES, TIERS
 from kvtide.core.coordinator.registry import Reason
 from kvtide.core.coordinator.sharing import host_bytes
 from kvtide.core.protocol.request import Cause
+from kvtide.core.protocol.store import STORE_COUNTERS
 from kvtide_service.coordinator.runtime import Runtime
 
 Series = Iterable[tuple[Mapping[str, object], float]]
 
 STATES = ("free", "cached", "held", "in_flight")
-PARTS = ("node", "rank", "host_tier", "disk", "events", "engine", "file")  # that can have a fault
+PARTS = ("node", "rank", "host_tier", "disk", "store", "events", "engine", "file")  # that can have a fault
 RANK_COUNTERS = {
     "steps": "Engine steps.",
     "generated_tokens": "Tokens generated.",
@@ -42,6 +43,7 @@ HOST_COUNTERS = {
     "fetched_bytes": "Bytes fetched from other nodes.",
     "nixl_fetched_bytes": "Those of the fetched bytes that came by NIXL.",
     "failed_fetches": "Fetches from other nodes, and imports, that broke off.",
+    **STORE_COUNTERS,
 }
 
 
@@ -84,6 +86,10 @@ class StateCollector(Collector):
             ("demotions_total", "Conversations that gave up their room to others.", core.counters["demotions"]),
         ):
             yield _metric(name, text, [({}, value)])
+        stores = [core.store] if core.store else []
+        yield _metric("store_bytes", "The store's objects of pages.", (({}, one.state.size_bytes) for one in stores))
+        text = "0 while the cache is cold because the store's epochs cannot be read."
+        yield _metric("store_shares_epochs", text, (({}, one.epochs.is_shared) for one in stores))
         failed = Counter(fault.part for fault in runtime.current_faults())
         yield _metric("faults", "Parts that do not work now.", (({"part": part}, failed[part]) for part in PARTS))
         causes = Counter(wait.cause for model in core.models for _, wait in model.waits())
