@@ -40,7 +40,7 @@ def all_true(flags: Flags) -> bool:
     return 0 not in flags.tobytes()
 
 
-def any_true(values: Flags | Ints) -> bool:
+def any_true(values: NDArray[Any]) -> bool:
     """As `values.any()`, in a tenth of its time."""
     return values.tobytes() != bytes(values.nbytes)
 

@@ -39,5 +39,8 @@ class KeyIndex:
         self._keys[pages] = np.fromiter(keys, object, len(keys))
         return pages
 
-    def remove(self, pages: Ints) -> None:
-        deque(map(self._pages.pop, self.keys_of(pages)), 0)
+    def remove(self, pages: Ints) -> list[Key]:
+        """Remove these pages' keys, and return them."""
+        keys = self.keys_of(pages)
+        deque(map(self._pages.pop, keys), 0)
+        return keys

@@ -5,8 +5,9 @@ from operator import mul
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from kvtide.core.pages.arrays import NO_INTS, Flags, Ints, Stack, joined, total, widen
+from kvtide.core.pages.arrays import NO_INTS, Flags, Ints, Stack, any_true, joined, total, widen
 from kvtide.core.pages.eviction import EVICT_FIRST, Evictor, HeapEvictor
 from kvtide.core.pages.key_index import ABSENT as ABSENT
 from kvtide.core.pages.key_index import KeyIndex
@@ -226,14 +227,14 @@ class PagePool:
         """Add a reference to each page."""
         ref_counts = self.ref_counts[pages]
         self.ref_counts[pages] = ref_counts + 1
-        if len(cached := pages[np.logical_not(ref_counts)]):
+        if len(cached := _unused(pages, ref_counts)):
             self._evictor.remove(cached)
             self.cached_bytes -= self.bytes_of(cached)
 
     def release(self, pages: Ints, *, keep: bool = True) -> None:
         """Drop a reference to each page. One with none left is cached if `keep` is set and it has a key, or freed."""
         self.ref_counts[pages] = ref_counts = self.ref_counts[pages] - 1
-        unused = pages[np.logical_not(ref_counts)]
+        unused = _unused(pages, ref_counts)
         if keep:
             valid = self.keyed[unused] & (self.labels[unused] != DEAD)
             if len(cached := unused[valid]):
@@ -292,8 +293,7 @@ class PagePool:
     def unpublish(self, pages: Ints) -> None:
         """Remove the keys of held pages, which are about to be written to or freed."""
         if len(pages := pages[self.keyed[pages]]):
-            self._changes.append(Change(False, self.keys_of(pages)))
-            self._index.remove(pages)
+            self._changes.append(Change(False, self._index.remove(pages)))
             self.keyed[pages] = False
 
     def coldest_order(self) -> int:
@@ -408,3 +408,8 @@ class PagePool:
         sources = self.offsets[pages]
         self.offsets[pages] = targets
         self._effects += [Moved(size, sources, targets), Freed(size, sources)]
+
+
+def _unused(pages: Ints, ref_counts: NDArray[np.int32]) -> Ints:
+    """Return the pages whose count is 0. Mostly that is all of them."""
+    return pages[np.logical_not(ref_counts)] if any_true(ref_counts) else pages
