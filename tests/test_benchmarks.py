@@ -55,6 +55,10 @@ def test_an_unknown_table_is_refused_by_name():
     assert "there is no table 'latency'" in result.stderr
 
 
+def test_the_store_benchmark_loads_from_a_folder():
+    assert [row[0] for row in tables("store.py", "folder")["folder"]] == ["96"]
+
+
 def test_the_supply_benchmark_loads_from_a_disk_and_from_a_peer():
     found = tables("supply.py")
     assert [rows[0][0] for rows in found.values()] == ["96", "96", "100"]

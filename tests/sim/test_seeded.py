@@ -6,12 +6,14 @@ import pytest
 from kvtide.core.coordinator import external_rank, queue, registry, stalls
 from kvtide.core.coordinator.cluster import RankView
 from kvtide.core.coordinator.request_state import RequestState
+from kvtide.core.coordinator.store_epochs import StoreEpochs
 from kvtide.core.host.connectors import Connectors
 from kvtide.core.pages.pool import PagePool
 from kvtide.core.rank import host_client, scheduler
 from kvtide.core.rank.active import ActiveSequences
 from kvtide.core.rank.block_tables import BlockTables
 from kvtide.engines.runner import Runner
+from kvtide.memory.store.objects import Header
 from kvtide.sim import seeded
 from kvtide.sim.faults import FaultyMover, FaultyWorld
 from kvtide.sim.seeded import run_seed
@@ -28,6 +30,7 @@ def test_every_promise_holds_under_every_kind_of_fault():
     exercised |= {"beside_endless_streams", "beside_leases", "beside_a_lost_rank", "after_a_large_cap"}
     exercised |= {"leases", "connector_hits", "engine_fault_paused", "engine_fault_host", "engine_fault_update"}
     exercised |= {"engine_preemptions", "connector_holds", "deferred", "demotions", "surges", "leases_on_new_pages"}
+    exercised |= {"store_hit_tokens", "store_errors", "store_bad_objects", "unrecorded_invalidations"}
     assert exercised | {"refusals", "shifts", "ended_cancelled", "ended_deadline", "refused"} <= set(seen)
 
 
@@ -161,3 +164,24 @@ def test_pages_that_stay_held_after_a_preempted_request_has_resumed_are_caught(m
     with pytest.raises(AssertionError, match="nothing stays held"):
         for seed in range(SEEDS):
             seeded.EngineRun(seed).run()
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "instead", "broken"),
+    [
+        (StoreEpochs, "poll", lambda self, now_s: False, "invalidat"),
+        (
+            Header,
+            "is_intact",
+            lambda self, row, page: len(page) == self.offsets[row + 1] - self.offsets[row],
+            "was written",
+        ),
+    ],
+)
+def test_it_catches_serving_from_a_store_whose_epochs_or_checksums_are_not_read(
+    monkeypatch, kind, name, instead, broken
+):
+    monkeypatch.setattr(kind, name, instead)
+    with pytest.raises(AssertionError, match=broken):
+        for seed in range(SEEDS):
+            seeded.StoreRun(seed, seeded.Run).run()

@@ -140,7 +140,7 @@ class StoreRun:
             (int(random.integers(3)), lambda run: run.meddle()),
             (int(random.integers(4)), self._invalidate),
             (int(random.integers(4)), self._disturb),
-            (int(random.integers(4)), self._damage),
+            (int(random.integers(8)), self._damage),
         ]
         for times, act in acts:
             for time_s in random.random(times) * STORM_S:
@@ -176,8 +176,11 @@ class StoreRun:
         for _ in range(2):
             self._hit(writer, prompt)
         self._wait(SETTLE_S)
+        if is_damaged := self.world.chance(0.3):
+            for name in [name for name in self._objects if name.startswith("pages")]:
+                self._objects[name] = self._objects[name][:-16] + bytes(range(16))
         shared = self._hit(reader, prompt)
-        require(shared == len(prompt) - 1, "reuse: what one service has stored comes back in another")
+        require(is_damaged or shared == len(prompt) - 1, "reuse: what one service has stored comes back in another")
         bucket = self._buckets[self._runs.index(reader)]
         bucket.refuses = pick(self.random, 0, 1)
         writer.controls.invalidate(PLAIN, pick(self.random, BY_SALT, EVERYTHING))
