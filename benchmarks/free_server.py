@@ -43,6 +43,7 @@ class FreeServer:
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", self._port, backlog=1024).start()
         with closing(Client(Options(self._socket), Attach((PAGE_BYTES,), self._hello.served, True))) as client:
+            self.connector = client
             client.post(lambda: self._report(client))
             client.flush()
             try:

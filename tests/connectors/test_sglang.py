@@ -113,7 +113,7 @@ def test_another_instance_reads_the_prefix_that_one_has_written(served, start, l
 
 
 def test_pages_of_one_token_are_shared(start, tmp_path):
-    """That is SGLang's default. They need a service of their own, since the first engine decides the size of a page."""
+    """That is SGLang's default."""
     tokens, disk = prompt(next(seeds), 300), ("--disk-path", tmp_path / "disk", "--disk-size", "64MiB")
     with serve_engines(socket_name(), *disk) as served:
         writer, reader = (start(page=1, socket=served.socket) for _ in range(2))

@@ -4,19 +4,16 @@ import base64
 import json
 import os
 import pickle
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from itertools import count
 from types import SimpleNamespace
 
 import pytest
 
-from connectors.service import host_pid, serve_engines, settled, socket_name
-from connectors.sglang_servers import CONFIG, HIDDEN, LAYERS, PAGE, random_weights, save_model, sglang_server
-from kvtide.core.protocol.connector import Attach, ModelInfo, Paging
+from connectors.service import serve_engines, settled, socket_name
+from connectors.sglang_servers import HIDDEN, LAYERS, PAGE, random_weights, save_model, sglang_server
 from kvtide_service import DeadlineExceeded
-from kvtide_service.connectors.client import Client
-from kvtide_service.connectors.options import Options
-from serving import VOCAB, prompt, until
+from serving import prompt, until
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -24,7 +21,7 @@ TOKENS = 6 * PAGE + 1
 HIT = TOKENS - 1
 OUTPUT = "model.layers.0.self_attn.o_proj.weight"  # it changes the KV of every head of the next layer
 PAGE_BYTES = PAGE * LAYERS * 2 * HIDDEN * 4
-PAGING = Paging((("full", None, PAGE_BYTES),), PAGE, "fp16", CONFIG["max_position_embeddings"], VOCAB)
+NAMED = "--served-model-name", "replicas"  # the others go by their path
 seeds = count()
 
 
@@ -41,12 +38,10 @@ def site(tmp_path_factory):
         def start(model, *flags, **options):
             return stack.enter_context(sglang_server(model, served.socket, *flags, **options))
 
-        with closing(Client(Options(served.socket), Attach((PAGE_BYTES,), ModelInfo("first", b"", PAGING, "cpu")))):
-            host_pid(served)  # so the service has the layout of `one`, whichever server starts first
-        halves = "--page-size", 2 * PAGE  # the host tier takes pages of one size
+        halves = "--page-size", 2 * PAGE
         servers = {
-            "one": start(models.old, is_rank=True),
-            "other": start(models.new, "--served-model-name", "another"),
+            "one": start(models.old, *NAMED, is_rank=True),
+            "other": start(models.new, *NAMED),
             "sharded": start(models.old, "--tp-size", 2, *halves, is_rank=True),
             "pipelined": start(models.old, "--pp-size", 2, *halves, is_rank=True),
             "untested": start(models.old, env=with_version(folder, "99.0.0")),
@@ -223,24 +218,24 @@ def test_clearing_the_backend_empties_the_store_and_sharing_goes_on(site, replic
     one, other = replicas
     assert stored(other, tokens) == 0
     one.post("/hicache/storage-backend/clear")
-    until(lambda: settled(site.served) == 0)
+    until(lambda: site.served.client.status().nodes[0].model_bytes["replicas"] == 0)
     assert (stored(other, tokens), stored(one, tokens)) == (0, HIT)
 
 
 def the_rank(kv):
-    return until(lambda: [rank for rank in kv.status().ranks if rank.up])[0]
+    return until(lambda: [rank for rank in kv.status().ranks if rank.up and rank.model == "replicas"])[0]
 
 
 def test_a_server_with_an_address_gets_leases_whose_requests_are_found_by_their_token(site, replicas, tokens):
     (one, _), kv = replicas, site.served.client
     assert (the_rank(kv).device.total, the_rank(kv).grant_bytes) == (4096 // PAGE * PAGE_BYTES, 0)
-    leases = [kv.admit(prompt(next(seeds), 1500), 500, salt="ours", ttl=60) for _ in range(2)]
+    leases = [kv.admit(prompt(next(seeds), 1500), 500, salt="ours", ttl=60, model="replicas") for _ in range(2)]
     assert {lease.address for lease in leases} == {one.address}
     for salt in "theirs", "ours":
         with pytest.raises(DeadlineExceeded):
-            kv.admit(tokens, 1500, timeout=0.5)
+            kv.admit(tokens, 1500, timeout=0.5, model="replicas")
         one.generate([tokens, tokens[1:]], rid=leases[0].request_id, cache_salt=salt).json()
-    for lease in kv.admit(tokens, 1500, timeout=30), *leases:
+    for lease in kv.admit(tokens, 1500, timeout=30, model="replicas"), *leases:
         kv.release(lease)
 
 
@@ -248,17 +243,17 @@ def test_a_rank_reports_its_requests_and_pauses_and_the_prompts_that_it_has_had(
     (one, _), kv = replicas, site.served.client
     finish = running(one, tokens, 1500)
     one.post("/pause_generation", mode="in_place")
-    until(lambda: [(rank.running, rank.unavailable) for rank in kv.status().ranks] == [(1, "it is paused")])
-    assert kv.status().ranks[0].device.held >= 6 * PAGE_BYTES
+    until(lambda: [(rank.running, rank.unavailable) for rank in [the_rank(kv)]] == [(1, "it is paused")])
+    assert the_rank(kv).device.held >= 6 * PAGE_BYTES
     one.post("/continue_generation")
     one.post("/abort_request", abort_all=True)
     finish()
     until(lambda: not the_rank(kv).running)
-    until(lambda: [hit.cached.device for hit in kv.lookup(tokens)] == [HIT])
+    until(lambda: [hit.cached.device for hit in kv.lookup(tokens, model="replicas")] == [HIT])
     one.flush()
-    until(lambda: not any(hit.cached.device for hit in kv.lookup(tokens)))
+    until(lambda: not any(hit.cached.device for hit in kv.lookup(tokens, model="replicas")))
 
 
 def test_one_worker_speaks_for_a_server_with_several(site):
-    """These two have blocks of another length, so each is refused."""
-    until(lambda: [fault.part for fault in site.served.client.status().faults] == ["engine"] * 2)
+    ranks = until(lambda: (ranks := site.served.client.status().ranks) and len(ranks) == 3 and ranks)
+    assert {rank.address for rank in ranks} == {server.address for server in (site.one, site.sharded, site.pipelined)}

@@ -245,7 +245,7 @@ class SessionId(_message.Message):
     def __init__(self, session: _Optional[str] = ...) -> None: ...
 
 class Lease(_message.Message):
-    __slots__ = ("lease_id", "rank", "cached", "expires_in_s", "address", "dp_rank", "cache_salt", "tokenizer", "request_id", "session", "prefix_break", "stalled_s")
+    __slots__ = ("lease_id", "rank", "cached", "expires_in_s", "address", "dp_rank", "cache_salt", "tokenizer", "request_id", "session", "prefix_break", "stalled_s", "engine_gone")
     LEASE_ID_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     CACHED_FIELD_NUMBER: _ClassVar[int]
@@ -258,6 +258,7 @@ class Lease(_message.Message):
     SESSION_FIELD_NUMBER: _ClassVar[int]
     PREFIX_BREAK_FIELD_NUMBER: _ClassVar[int]
     STALLED_S_FIELD_NUMBER: _ClassVar[int]
+    ENGINE_GONE_FIELD_NUMBER: _ClassVar[int]
     lease_id: int
     rank: int
     cached: CachedTokens
@@ -270,7 +271,8 @@ class Lease(_message.Message):
     session: str
     prefix_break: PrefixBreak
     stalled_s: float
-    def __init__(self, lease_id: _Optional[int] = ..., rank: _Optional[int] = ..., cached: _Optional[_Union[CachedTokens, _Mapping]] = ..., expires_in_s: _Optional[float] = ..., address: _Optional[str] = ..., dp_rank: _Optional[int] = ..., cache_salt: _Optional[str] = ..., tokenizer: _Optional[str] = ..., request_id: _Optional[str] = ..., session: _Optional[str] = ..., prefix_break: _Optional[_Union[PrefixBreak, _Mapping]] = ..., stalled_s: _Optional[float] = ...) -> None: ...
+    engine_gone: bool
+    def __init__(self, lease_id: _Optional[int] = ..., rank: _Optional[int] = ..., cached: _Optional[_Union[CachedTokens, _Mapping]] = ..., expires_in_s: _Optional[float] = ..., address: _Optional[str] = ..., dp_rank: _Optional[int] = ..., cache_salt: _Optional[str] = ..., tokenizer: _Optional[str] = ..., request_id: _Optional[str] = ..., session: _Optional[str] = ..., prefix_break: _Optional[_Union[PrefixBreak, _Mapping]] = ..., stalled_s: _Optional[float] = ..., engine_gone: bool = ...) -> None: ...
 
 class RequestId(_message.Message):
     __slots__ = ("request_id",)

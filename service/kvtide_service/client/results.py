@@ -106,6 +106,7 @@ class Lease:
     session: str = ""  # as given to `admit`
     prefix_break: PrefixBreak | None = None
     stalled_s: float = 0.0  # for how long its rank has been silent, or has had requests and taken no step
+    engine_gone: bool = False  # its engine has exited, so a request without an answer should go elsewhere
 
     @classmethod
     def of(cls, lease: pb.Lease) -> Self:
@@ -121,6 +122,7 @@ class Lease:
             session=lease.session,
             prefix_break=PrefixBreak.of(lease),
             stalled_s=lease.stalled_s,
+            engine_gone=lease.engine_gone,
         )
 
     def renewed(self, answer: pb.Lease) -> Self:

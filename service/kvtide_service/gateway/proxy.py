@@ -44,7 +44,7 @@ async def forward(gateway: Gateway, request: ApiRequest, stack: AsyncExitStack) 
         is_last = len(tried) == MAX_ATTEMPTS
         has_another = not (is_last or set(tried).issuperset(demand.engines))
         try:
-            answer = await (_call_unless_stalled if has_another else _call)(gateway, request, route, stack)
+            answer = await _call_unless_lost(gateway, request, route, stack, has_another)
         except aiohttp.ClientError as error:
             gateway.observer.engine_failed(request.id, route.address, first_line(error))
             if is_last:
@@ -72,17 +72,21 @@ async def _with_current_engines(gateway: Gateway, request: ApiRequest, demand: D
         return demand
 
 
-async def _call_unless_stalled(gateway: Gateway, request: ApiRequest, route: Route, stack: AsyncExitStack) -> Answer:
+async def _call_unless_lost(
+    gateway: Gateway, request: ApiRequest, route: Route, stack: AsyncExitStack, has_another: bool
+) -> Answer:
+    """An engine that has stalled may yet answer, so it is left only for another."""
     try:
         async with asyncio.timeout(None) as timeout:
-            route.on_stall = lambda: timeout.reschedule(0)
+            route.on_gone = lambda: timeout.reschedule(0)
+            route.on_stall = route.on_gone if has_another else None
             return await _call(gateway, request, route, stack)
     except TimeoutError:
         if timeout.expired():
-            raise aiohttp.ServerTimeoutError("it has stalled") from None
+            raise aiohttp.ServerTimeoutError("it has stalled or exited") from None
         raise
     finally:
-        route.on_stall = None
+        route.on_stall = route.on_gone = None
 
 
 async def _call(gateway: Gateway, request: ApiRequest, route: Route, stack: AsyncExitStack) -> Answer:

@@ -32,6 +32,7 @@ class Route:
     headers: dict[str, str]  # that the gateway sets
     body: bytes
     on_stall: Callable[[], None] | None = None  # called when a renewal of the lease shows that the engine hangs
+    on_gone: Callable[[], None] | None = None  # or that it has exited
 
 
 class Router:
@@ -125,7 +126,10 @@ async def _renew(kv: AsyncClient, lease: Lease, route: Route, cancels: Cancels) 
     while True:
         await asyncio.sleep(interval_s)
         try:
-            if (await kv.renew(lease)).stalled_s >= STALLED_S and route.on_stall:
+            renewed = await kv.renew(lease)
+            if renewed.engine_gone and route.on_gone:
+                route.on_gone()
+            elif renewed.stalled_s >= STALLED_S and route.on_stall:
                 route.on_stall()
         except NotFound:
             return

@@ -124,6 +124,18 @@ def test_tokens_go_only_to_a_rank_that_reads_them_and_their_request_ends_when_th
     assert second.handle not in fleet.model.entries and fleet.core.counters["ended_no_rank"] == 1
 
 
+@pytest.mark.parametrize("lost", ["engine", "host tier"])
+def test_a_lease_says_that_its_engine_has_gone_only_if_that_has_hung_up_itself(lost):
+    fleet = Models()
+    rank = fleet.core.cluster.ranks[fleet.lease(fleet.model).rank]
+    fleet.say(0, None) if lost == "engine" else fleet.core.add_host("node", 2)
+    assert not rank.engine_gone
+    fleet.wait(registry.GONE_S)
+    assert rank.engine_gone == (lost == "engine")
+    fleet.say(5, hello_of(0))
+    assert not rank.engine_gone
+
+
 def test_prompts_are_hashed_for_the_version_with_the_most_ranks():
     fleet, new = Models(), version(block_size=8)
     sizes = [fleet.add(engine, new).footprint.block_size for engine in (1, 2)]

@@ -162,6 +162,17 @@ def test_a_request_that_a_stopping_engine_aborts_goes_to_one_that_has_just_come(
     assert [one.choices[0].text for one in (answer if stream else [answer])] == [" a"]
 
 
+def test_a_request_that_an_exiting_engine_never_answers_goes_to_another(add, ask, monkeypatch):
+    async def exits(request):
+        await asyncio.to_thread(add, name="second", model_key=b"new")
+        await asyncio.to_thread(old.connector.close)
+        await asyncio.Future()
+
+    monkeypatch.setattr(routing, "RENEWALS_PER_TERM", 100)
+    (old := add(name="second", model_key=b"old")).answer = exits
+    assert ask(model="second", timeout=25).choices and len(old.calls) == 1
+
+
 def test_a_model_is_remembered_while_a_new_coordinator_has_yet_to_hear_of_it(monkeypatch):
     def model(name, *engines):
         return pb.Description(served_name=name, engines=engines)

@@ -70,6 +70,7 @@ class RankView:
     tokenizer: bytes = b""  # a digest of its vocabulary, if its engine has one
     address: str = ""  # where a frontend calls it. A hosted rank is called through the coordinator
     dp_rank: int = 0  # at that address
+    engine_gone: bool = False  # it has hung up on a host tier that still runs, and has not come back
     pid: int = 0
     state: RankState = field(default_factory=RankState)
     offers: dict[int, float] = field(default_factory=dict)  # unanswered, oldest first: when each was made

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from kvtide.core.coordinator.coordinator import Coordinator
 
 RECONNECT_S = 30.0  # for how long the leases of an engine without a link are kept: time for a host tier to restart
+GONE_S = 2.0  # after an engine has hung up: time for it to dial again, and for its last answers to be sent
 AGE_OUT_S = MAX_UNFIT_S  # for how long a model with no engine is kept: as long as its requests wait for one
 MAX_MODELS = 64
 MAX_NAME_BYTES = 1024  # of a served name, which may be a path
@@ -51,6 +52,7 @@ class Engine:
     link: Link | None = None
     has_reported: bool = False  # over this link. Until then it may be paused, for all that is known
     expires_s: float = math.inf  # while it has no link
+    hung_up_s: float = math.inf  # when it ended its link itself
     requests: dict[int, RequestState] = field(default_factory=dict)  # that it has started
 
 
@@ -100,6 +102,8 @@ class Registry:
                 self._log(LogLine("INFO", f"an engine of node {node[:8]} has invalidated the cache of {name[:256]!r}"))
                 core.cache_ops.invalidate(Scope(next(iter(core.shares)), served_name=name), BY_MODEL, now_s)
             else:
+                if engine := self._by_link.get(link):
+                    engine.hung_up_s = now_s
                 self._unlink(link)
                 if isinstance(message, connector.EngineHello):
                     self._hello(link, message, now_s)
@@ -123,6 +127,7 @@ class Registry:
         self._review_at_s = now_s + connector.HEARTBEAT_S
         for engine in list(self.engines.values()):
             if engine.link is None:
+                engine.view.engine_gone = now_s >= engine.hung_up_s + GONE_S
                 engine.expires_s = min(engine.expires_s, now_s + RECONNECT_S)
             if engine.link is None and (not engine.rank.leases or now_s >= engine.expires_s):
                 self._remove(engine, now_s)
@@ -196,7 +201,8 @@ class Registry:
         else:
             engine = self._add(link[0], hello, now_s)
         engine.link = link
-        engine.expires_s = math.inf
+        engine.expires_s = engine.hung_up_s = math.inf
+        engine.view.engine_gone = False
         self._by_link[link] = engine
         self._set_model_key(engine, hello.served.model_key)
         self._rank_report(engine, now_s)

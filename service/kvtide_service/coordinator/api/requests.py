@@ -205,6 +205,7 @@ class RequestMethods:
             lease.address = rank.address
             lease.dp_rank = rank.dp_rank
             lease.stalled_s = rank.state.stuck_s
+            lease.engine_gone = rank.engine_gone
         lease.cache_salt = "" if self._runtime.settings.hosts_engine else entry.scope.salt
         return lease
 
