@@ -322,7 +322,7 @@ def test_lookup_follows_the_engine_and_invalidate_reaches_its_own_cache(served, 
     engine, tokens, kv = start(), fresh(), served.client
     for salt in "a", "b":
         stored(served, engine, tokens, cache_salt=salt)
-    until(lambda: [hit.cached for hit in kv.lookup(tokens, salt="b")] == [(10 * BLOCK, 0, 0)])
+    until(lambda: [hit.cached for hit in kv.lookup(tokens, salt="b")] == [(10 * BLOCK, 0, 0, 0)])
     before = kv.status().cache.missed_tokens["invalidated"]
     kv.invalidate(salt="a")
     assert [engine.run(tokens, cache_salt=salt) for salt in "ab"] == [0, 10 * BLOCK]

@@ -22,6 +22,7 @@ class SharedSlots(SlotManager):
         super().__post_init__()
         self.models = ModelEviction(self.pool)
         self.pool.set_eviction(self.models)
+        self.pool.any_sizes = True
         self._quotas = QuotaEviction(self.pool, self.groups, self.models)
 
     def handle(self, rank: int, message: ToHost) -> None:

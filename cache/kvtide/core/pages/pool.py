@@ -15,6 +15,8 @@ from kvtide.core.pages.keys import Key, page_keys
 from kvtide.core.pages.labels import DEAD, bytes_by_tenant
 from kvtide.core.pages.slabs import Slabs
 
+# For a pool with `any_sizes`.
+EVICT_STEPS = 16  # to a slab, since a size often finds room in its own slabs before a whole one is free
 SURE_ROUNDS = 8  # in which an eviction pops no more pages than it is sure to need
 
 
@@ -76,6 +78,7 @@ class PagePool:
 
     def __init__(self, slab_bytes: int) -> None:
         self.slabs = Slabs(slab_bytes)
+        self.any_sizes = False  # whether pages may be thousands of times smaller than a slab, or than each other
         self.total_bytes = 0
         self.used_bytes = 0
         self.cached_bytes = 0
@@ -196,7 +199,8 @@ class PagePool:
             # If the pages would fit, copies keep their slabs from being cleared, and no eviction changes that.
             if not (evict and self.cached_bytes) or self.slabs.needed(wants) <= self.slabs.count:
                 return Shortfall(needed, self.free_bytes)
-            self.evict(min(self.slabs.slab_bytes, max(needed, self.slabs.slab_bytes // 16)))
+            slab_bytes = self.slabs.slab_bytes
+            self.evict(min(slab_bytes, max(needed, slab_bytes // EVICT_STEPS)) if self.any_sizes else slab_bytes)
         return {size: self._allocate(size, count) for size, count in wants.items()}
 
     def vacate(self, wants: Mapping[int, int]) -> None:
@@ -332,9 +336,9 @@ class PagePool:
         largest = self.slabs.only_size or max(self.slabs.sizes(), default=1)
         while size_bytes > 0 and self.cached_bytes:
             count = max(1, size_bytes // largest)
-            if len(victims) < SURE_ROUNDS or self.slabs.only_size:
+            if not self.any_sizes or len(victims) < SURE_ROUNDS or self.slabs.only_size:
                 victims.append(self._evictor.pop(count))
-            else:  # the victims are far smaller than the largest page, so double their number
+            else:  # the victims are far smaller than the largest page, so double their number. This reorders ties
                 victims.append(self._pop_up_to(max(count, sum(map(len, victims))), size_bytes))
             taken = self.bytes_of(victims[-1])
             self.cached_bytes -= taken
