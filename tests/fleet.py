@@ -13,11 +13,12 @@ from pathlib import Path
 
 import numpy as np
 
-from kvtide_service import Unavailable
+from kvtide_service import NotFound, Unavailable
 from serving import Supervised, answer, prompt, until
 from two_nodes import two_nodes
 
 POOL_TOKENS = 2048
+LONG = 700  # tokens of an answer
 PATIENCE_S = 120  # beyond which a request counts as hung
 
 
@@ -26,6 +27,7 @@ class Fleet:
 
     def __init__(self, cluster, service, disks):
         self.cluster, self.service, self.kv, self._disks = cluster, service, service.client, Path(disks)
+        self.moves = 0  # of sequences, in its drains
 
     def disk_bytes(self):
         """The most that a node's folder takes. Call it when nothing is being written."""
@@ -79,17 +81,36 @@ class Fleet:
     def drain_node(self, at=0):
         """It is called back once it is empty."""
         node = self.whole().nodes[at].node
-        self.kv.drain(node)
-        until(lambda: node in self.kv.status().drained_nodes, PATIENCE_S)
+        with self._long_streams():
+            self.kv.drain(node)
+            until(lambda: node in self.kv.status().drained_nodes, PATIENCE_S)
         self.kv.drain(node, undo=True)
         self.whole()
 
     def terminate_node(self, at=0):
         """As a cloud does with a spot node."""
         self.whole()
-        self.cluster.terminate_node(self.cluster.nodes[1])
+        with self._long_streams():
+            self.cluster.terminate_node(self.cluster.nodes[1])
         self.cluster.add_node(env_vars={"NODE": "worker"})
         self.whole()
+
+    @contextmanager
+    def _long_streams(self):
+        """Keep some sequences suspended meanwhile, since the load's own end before they would be moved."""
+        prompts = {f"long {seed}": prompt([self.moves, seed], 100) for seed in range(4)}
+        streams = {name: self.kv.stream(tokens, LONG, request_id=name) for name, tokens in prompts.items()}
+        before = self.service.served.metric("moves_total")
+        for name, stream in streams.items():
+            next(stream)
+            with suppress(NotFound):
+                self.kv.suspend(name)
+        yield
+        self.moves += int(self.service.served.metric("moves_total") - before)
+        for name, stream in streams.items():
+            with suppress(NotFound):
+                self.kv.resume(name)
+            assert list(stream)[-1].result.tokens == answer(prompts[name], LONG)
 
     def _signal(self, pid, number):
         os.kill(pid, number)
@@ -114,7 +135,16 @@ def fleet(*flags, folder=None):
             "--disk-size",
             "2MiB",
         )
-        places = "--ray-address", cluster.address, "--nodes", 2, "--disk-path", f"{disks}/$NODE"
+        places = (
+            "--metrics-listen",
+            "127.0.0.1:0",
+            "--ray-address",
+            cluster.address,
+            "--nodes",
+            2,
+            "--disk-path",
+            f"{disks}/$NODE",
+        )
         with Supervised(*sizes, *places, *flags, env=cluster.env) as service:
             yield Fleet(cluster, service, disks)
 

@@ -65,16 +65,15 @@ def main():
     try:
         with (
             contextlib.redirect_stdout(logs),
-            fleet("--hung-s", 10, "--metrics-listen", "127.0.0.1:0", folder=arguments.folder) as broken,
+            fleet("--hung-s", 10, folder=arguments.folder) as broken,
         ):
             pace = 60 * arguments.minutes, arguments.calm
             load, times, readings = soak(broken, *pace, arguments.seed, pause_s=arguments.pause)
             counters = [dict(node.counters) for node in broken.kv.status().nodes]
-            moves = {name: broken.service.served.metric(name) for name in ("moves_total", "failed_moves_total")}
     except BaseException:
         print(logs.getvalue())
         raise
-    print(dict(load.counts), *counters, f"under the last coordinator: {moves}", sep="\n")
+    print(dict(load.counts), *counters, f"sequences moved in drains: {broken.moves}", sep="\n")
     print("| fault | times | median s until whole | most | median s that a stream stood still | most |")
     for fault, pairs in sorted(times.items()):
         cells = (f"{pick(column):.1f}" for column in zip(*pairs, strict=True) for pick in (statistics.median, max))

@@ -5,6 +5,7 @@ import pytest
 
 from kvtide.core.coordinator import external_rank, queue, registry, stalls
 from kvtide.core.coordinator.cluster import RankView
+from kvtide.core.coordinator.move import Move
 from kvtide.core.coordinator.request_state import RequestState
 from kvtide.core.coordinator.store_epochs import StoreEpochs
 from kvtide.core.host.connectors import Connectors
@@ -102,6 +103,12 @@ def test_publishing_a_page_that_a_disk_or_a_peer_has_damaged_is_caught_as_wrong_
     restore = FaultyWorld.restore_page
     monkeypatch.setattr(FaultyWorld, "restore_page", lambda *arguments: restore(*arguments) or True)
     assert "was written" in first_failure()
+
+
+def test_a_move_that_leaves_a_page_behind_is_caught(monkeypatch):
+    copy_pages = Move._copy_pages
+    monkeypatch.setattr(Move, "_copy_pages", lambda self, keys: copy_pages(self, keys[:-1]))
+    assert first_failure().startswith("moves:")
 
 
 def test_never_preempting_an_endless_stream_is_caught(monkeypatch):

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from kvtide.core.protocol.epochs import BY_MODEL, PLAIN
+from kvtide.core.protocol.rank import Accepted, Offer, ReceivePages
 from kvtide.layout.groups import Group, State
 from kvtide.sim.faults import FaultyEngine
 from kvtide.sim.seeded_moves import DRAIN_S, Drain
@@ -97,6 +98,16 @@ def test_a_sequence_that_its_caller_has_suspended_is_held_by_the_other_node_and_
     assert not recomputed(sim)
 
 
+def test_a_sequence_passes_through_a_host_tier_that_others_have_nearly_filled():
+    sim = two_nodes(host_tokens=1024)
+    (paused,) = start(sim, 1, 980, 20, rank=1)
+    sim.model.pause(paused.request.handle)
+    start(sim, 1, 300, 200)
+    sim.until(lambda: sim.cluster.nodes[1].host.state().host.held >= 980 * 512)
+    assert (drain(sim), moves(sim)) == (0, (1, 0))
+    assert not recomputed(sim)
+
+
 def test_a_sequence_keeps_running_until_the_other_node_has_room_and_goes_before_new_requests():
     sim = two_nodes(512)
     (there,), (here,) = start(sim, 1, 400, 100, rank=1), start(sim, 1, 200, 300)
@@ -107,6 +118,16 @@ def test_a_sequence_keeps_running_until_the_other_node_has_room_and_goes_before_
     assert len(here.tokens) > 90 and not sim.entry(here).timing.suspensions
     sim.until(lambda: sim.entry(here).rank == 1)
     assert not new.tokens and not recomputed(sim) and moves(sim) == (1, 0)
+
+
+def test_a_sequence_that_has_arrived_does_not_wait_for_an_earlier_one_that_is_offered_after_it():
+    sim = two_nodes()
+    earlier, later = (sim.request(tokens(seed, 20), 5, PLAIN)._replace(computed=8) for seed in range(2))
+    for ticket, request in (2, later), (1, earlier):
+        sim.rank.handle(ReceivePages(ticket, request, ticket, [], to_device=False))
+        sim.rank.handle(Offer(request, ticket, started=True))
+    events = sim.rank.schedule(sim.clock.now_s).report.events
+    assert [event.handle for event in events if isinstance(event, Accepted)] == [later.handle, earlier.handle]
 
 
 def test_when_time_runs_short_a_sequence_waits_in_the_host_tier_of_a_full_node():

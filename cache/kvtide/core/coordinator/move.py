@@ -110,9 +110,10 @@ class Move:
     def _copy_pages(self, keys: list[Key]) -> Generator[None, None, None]:
         """After each try that brings nothing the pieces are halved, since a tier may lack the room."""
         entry, directory = self.entry, self._shared.cluster.directory
+        most_bytes = piece_bytes(self.source, self.target)
         progress_s, failures = self._now_s, 0
         while keys:
-            send = SendPages(0, entry.handle, keys, piece_bytes(self.source, self.target) >> failures)
+            send = SendPages(0, entry.handle, keys, most_bytes)
             done = set[Key]()
             if piece := list((yield from self._ask(self.source.index, send)).keys):
                 yield from self._stage(piece, private=True)
@@ -128,6 +129,7 @@ class Move:
                 raise MoveFailedError
             else:
                 failures += 1
+                most_bytes //= 2
                 yield from self._sleep(RETRY_S * failures)
 
     def _source_has(self, tiers: int) -> bool:

@@ -106,7 +106,9 @@ class Admitter:
         offer = candidate.offer
         running = len(self._active.admitted)
         suspended = self._cache.offloader.suspended.values()
-        ahead = len([other for other in suspended if other.ticket < offer.ticket and not other.paused])
+        ahead = len(
+            [other for other in suspended if other.ticket < offer.ticket and not (other.paused or other.adopted)]
+        )
         return Occupancy(running + len(self.leases), running, ahead, paced=not offer.started and offer.lease is None)
 
     def demand(self, candidate: Candidate) -> Demand:

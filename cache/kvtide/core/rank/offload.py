@@ -29,6 +29,7 @@ class SuspendedSequence:
     private_keys: list[Key]
     size_bytes: int
     paused: bool = False  # later tickets may be admitted before it
+    adopted: bool = False  # from another node. Those come in any order, so none keeps a later ticket out
     refused: bool = False  # the host tier could not take some of it
     offloads: int = 0  # in flight
 
@@ -86,7 +87,7 @@ class Offloader:
             columns = np.full_like(blocks, ABSENT), np.zeros(len(blocks), np.bool_), blocks < public_blocks
             size_bytes = total(footprint.sizes[groups])
             self.suspended[request.handle] = SuspendedSequence(
-                request.handle, ticket, *columns, private_keys, size_bytes, paused=True
+                request.handle, ticket, *columns, private_keys, size_bytes, paused=True, adopted=True
             )
         return self.suspended[request.handle]
 
