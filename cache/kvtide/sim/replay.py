@@ -203,7 +203,7 @@ class Replay:
             self._go_on(turn)
 
     def _output(self, output: Output) -> None:
-        if self._without_token:
+        if len(self._without_token) > len(self._queued):  # so one of them has started
             for handle in self._without_token.intersection(output.handles[output.counts > 0].tolist()):
                 self._without_token.remove(handle)
                 self._first_tokens_s.append(self._clock.now_s - self._open[handle].sent_s)
