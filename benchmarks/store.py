@@ -24,13 +24,13 @@ from tables import arguments_for, print_table
 from host_tiers import empty, put, settled
 from stores import load, s3_environment, seaweedfs, share, store_tier
 
-FULL = {"size": 512 << 20, "pages": (96 << 10, 720 << 10, 4 << 20), "rounds": 7}
+FULL = {"size": 256 << 20, "pages": (96 << 10, 720 << 10, 4 << 20), "rounds": 5}
 TOY = {"size": 1 << 20, "pages": (96 << 10,), "rounds": 1}
 PLAIN = list(product((4, 16), (4 << 20, 16 << 20)))  # threads, and bytes in a request. The quickest is the baseline
 
 
 def plain_s(store, threads, range_bytes):
-    """The bytes are dropped as they arrive: unlike kvtide's, they are neither checked nor copied into place."""
+    """The bytes are dropped as they arrive: unlike kvtide's, they are neither checked nor kept."""
     objects = obstore.list(store, "kvtide/pages").collect()
     ranges = [(one["path"], at) for one in objects for at in range(0, one["size"], range_bytes)]
 
@@ -43,7 +43,7 @@ def plain_s(store, threads, range_bytes):
         return time.perf_counter() - began_s
 
 
-async def compare(arguments, url, page_bytes):
+async def compare(arguments, url, page_bytes, before):
     """One host tier writes the pages as it does a reused prompt's, and another with an empty arena loads them."""
     pages = contents(page_bytes, arguments.size)
     async with store_tier(url, page_bytes, 5 * arguments.size) as writer:
@@ -53,7 +53,9 @@ async def compare(arguments, url, page_bytes):
     async with store_tier(url, page_bytes, 2 * arguments.size) as reader:
         for _ in range(arguments.rounds):
             empty(reader)
-            plain, began_s = [plain_s(store, *way) for way in PLAIN], time.perf_counter()
+            plain = [before() or plain_s(store, *way) for way in PLAIN]
+            before()
+            began_s = time.perf_counter()
             await load(reader, list(pages))
             times.append((*plain, time.perf_counter() - began_s))
             assert reader.tier.pool.find(list(pages)).all()
@@ -64,13 +66,26 @@ async def compare(arguments, url, page_bytes):
     return f"{max(plain):.2f}", f"{ours:.2f}", f"{ours / max(plain):.0%}", f"{request_bytes / (1 << 20):.1f}"
 
 
-def rates(arguments, url):
+def rates(arguments, url, before=lambda: None):
     yield "page, KiB", "plain parallel reads, GB/s", "kvtide, GB/s", "ratio", "MiB a request"
     for page_bytes in arguments.pages:
-        yield page_bytes >> 10, *asyncio.run(compare(arguments, f"{url}/{page_bytes}", page_bytes))
+        yield page_bytes >> 10, *asyncio.run(compare(arguments, f"{url}/{page_bytes}", page_bytes, before))
 
 
 def from_folder(arguments):
+    """As another node would read it: none of it is in the page cache."""
+
+    def uncache():
+        for path in Path(folder).glob("*/kvtide/pages/*/*"):
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
+        yield from rates(arguments, Path(folder).as_uri(), uncache)
+
+
+def from_page_cache(arguments):
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         yield from rates(arguments, Path(folder).as_uri())
 
@@ -81,7 +96,7 @@ def from_s3(arguments):
         yield from rates(arguments, "s3://kvtide")
 
 
-TABLES = {"folder": from_folder, "s3": from_s3}
+TABLES = {"folder": from_folder, "cached": from_page_cache, "s3": from_s3}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -33,11 +33,10 @@ class Slow(ObjectStore):
     def monotonic_s(self):
         return self.now_s
 
-    def get(self, name, span=None):
-        if span.start:
-            self.open.wait()
-            self.now_s += self.read_s
-        return super().get(name, span)
+    def read_into(self, name, start, buffers):
+        self.open.wait()
+        self.now_s += self.read_s
+        return super().read_into(name, start, buffers)
 
     def put(self, name, data):
         self.open.wait()

@@ -62,6 +62,7 @@ def test_two_writers_and_a_newcomer_read_each_others_pages_of_any_size(url):
     write(two, shared | second)
     for store in refreshed(one), refreshed(two), reader(url):
         assert read(store, [*second, b"absent", *first, *shared]) == shared | first | second
+        assert read(store, list(first)[::2]) == dict(list(first.items())[::2])
         assert store.usage()[0] == 13 and not store.counters["store_bad_objects"]
 
 

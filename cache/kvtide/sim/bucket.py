@@ -1,12 +1,13 @@
 """A simulated object store under the real code of `--store`, and the driver of a coordinator's syncs with it."""
 
 import errno
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from kvtide.core.coordinator.store_epochs import StoreEpochs
 from kvtide.core.host.tier import DRIVER, Tick
 from kvtide.core.protocol.store import Proposal, SharedKeys
+from kvtide.memory.store.bucket import scatter
 from kvtide.memory.store.epoch_log import EpochLog
 from kvtide.sim.cluster import Cluster
 from kvtide.sim.faults import FaultyWorld
@@ -36,6 +37,9 @@ class SimBucket:
         if name not in self._objects:
             raise FileNotFoundError
         return memoryview(self._objects[name])[slice(span.start, span.stop) if span else slice(None)]
+
+    def read_into(self, name: str, start: int, buffers: Sequence[memoryview]) -> bool:
+        return scatter(self.get(name)[start:], buffers)
 
     def put(self, name: str, data: bytes | memoryview, *, if_absent: bool = False) -> None:
         self._request()

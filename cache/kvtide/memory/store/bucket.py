@@ -1,16 +1,21 @@
 """The object store behind `--store`, through obstore."""
 
 import errno
+import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 from urllib.parse import unquote, urlsplit
 
+import numpy as np
+
+from kvtide.core.host.batches import MOST_PAGES
 from kvtide.errors import InputError
+from kvtide.memory.vectors import exhaust
 
 if TYPE_CHECKING:
     import obstore.store
@@ -34,6 +39,9 @@ class Bucket(Protocol):
 
     def get(self, name: str, span: range | None = None) -> memoryview:
         """Return an object, or as much of these bytes as it has. Raises FileNotFoundError if there is none."""
+
+    def read_into(self, name: str, start: int, buffers: Sequence[memoryview]) -> bool:
+        """Fill the buffers from this offset of an object, with one request. Returns False if it is too short."""
 
     def put(self, name: str, data: bytes | memoryview, *, if_absent: bool = False) -> None:
         """Write an object, which appears whole or not at all. With `if_absent` it may raise FileExistsError."""
@@ -82,6 +90,17 @@ class ObjectStore:
             return memoryview(self._obstore.get_range(self._store(), name, start=span.start, end=span.stop))
         return memoryview(b"")
 
+    def read_into(self, name: str, start: int, buffers: Sequence[memoryview]) -> bool:
+        if self._root is None:
+            return scatter(self.get(name, range(start, start + sum(map(len, buffers)))), buffers)
+        # obstore cannot read into a buffer, and beside a fast file system the second copy would halve the rate.
+        with (self._folder(self._root) / name).open("rb", buffering=0) as file:
+            try:
+                exhaust(lambda left, done: os.preadv(file.fileno(), left[:MOST_PAGES], start + done), buffers)
+            except ConnectionResetError:  # as `exhaust` calls the end of the data
+                return False
+        return True
+
     def put(self, name: str, data: bytes | memoryview, *, if_absent: bool = False) -> None:
         with self._errors():
             mode = "create" if if_absent else None
@@ -99,11 +118,14 @@ class ObjectStore:
     def _store(self) -> "obstore.store.ObjectStore":
         if self._root is None:
             return self._remote
+        return self._obstore.store.LocalStore(self._folder(self._root), automatic_cleanup=True)
+
+    def _folder(self, root: Path) -> Path:
         try:
-            (self._root / FOLDER).mkdir(0o700, exist_ok=True)
+            (root / FOLDER).mkdir(0o700, exist_ok=True)
         except (FileNotFoundError, FileExistsError):
-            raise OSError(errno.ENODEV, f"{self._root} is missing, or {FOLDER} in it is not a folder") from None
-        return self._obstore.store.LocalStore(self._root / FOLDER, automatic_cleanup=True)
+            raise OSError(errno.ENODEV, f"{root} is missing, or {FOLDER} in it is not a folder") from None
+        return root / FOLDER
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
@@ -120,6 +142,17 @@ class ObjectStore:
             if "StartTooLarge" in text or "status code: 416" in text:
                 raise EOFError from None
             raise OSError(errno.EIO, _cause(text)) from None
+
+
+def scatter(data: memoryview, buffers: Sequence[memoryview]) -> bool:
+    """Copy the data into the buffers, end to end. Returns False if there is too little."""
+    source, start = np.frombuffer(data, np.uint8), 0
+    if len(source) < sum(map(len, buffers)):
+        return False
+    for buffer in buffers:
+        np.frombuffer(buffer, np.uint8)[:] = source[start : start + len(buffer)]  # numpy copies without the GIL
+        start += len(buffer)
+    return True
 
 
 def _cause(text: str) -> str:

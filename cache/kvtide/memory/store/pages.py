@@ -47,6 +47,7 @@ class StorePages:
         in_background = run_all or ThreadPoolExecutor(HEADER_READERS, "kvtide-store-list").map
         self._catalog = Catalog(bucket, ttl_s, self.counters, in_background)
         self._serials = count(secrets.randbits(63) if writer is None else writer)
+        self._gap = np.empty(GAP_BYTES, np.uint8).data  # takes the bytes between pages, which nobody reads
         self._samples: deque[tuple[float, int]] = deque(maxlen=SAMPLES)  # seconds and bytes
         self._read_s = 0.0
         self._lock = threading.Lock()  # over those two, and the counters of reads and writes
@@ -138,23 +139,25 @@ class StorePages:
     def _read_part(self, pages: list[StoredPage], slot_of: dict[Key, memoryview]) -> list[Key] | OSError:
         """Read pages of one object with one request. Returns the keys of those that are damaged."""
         header, start = pages[0].location.header, pages[0].location.span.start
+        buffers, end = [], start
+        for page in pages:
+            if gap_bytes := page.location.span.start - end:
+                buffers.append(self._gap[:gap_bytes])
+            buffers.append(slot_of[page.key])
+            end += gap_bytes + page.size
         try:
-            data = self._bucket.get(header.name.text, range(start, pages[-1].location.span.stop))
+            is_whole = self._bucket.read_into(header.name.text, start, buffers)
         except FileNotFoundError:
-            data = memoryview(b"")
+            is_whole = False
         except OSError as error:
             return error
-        damaged, source = [], np.frombuffer(data, np.uint8)
-        for page in pages:
-            content = source[page.location.span.start - start :][: page.size]
-            if header.is_intact(page.location.row, content.data):
-                np.frombuffer(slot_of[page.key], np.uint8)[:] = content  # numpy copies without the GIL
-            else:
-                damaged.append(page.key)
+        damaged = [
+            page.key for page in pages if not (is_whole and header.is_intact(page.location.row, slot_of[page.key]))
+        ]
         if damaged:
             self._catalog.damaged(header.name)
         with self._lock:
-            self.counters.update(store_reads=1, store_read_bytes=len(data))
+            self.counters.update(store_reads=1, store_read_bytes=end - start if is_whole else 0)
         return damaged
 
 
