@@ -112,6 +112,23 @@ class Fleet:
                 self.kv.resume(name)
             assert list(stream)[-1].result.tokens == answer(prompts[name], LONG)
 
+    def lose_store(self, at=0):
+        """For so long that the service leaves the store's epochs."""
+        folder = self._store_folder()
+        away = folder.rename(folder.with_suffix(".away"))
+        until(lambda: not self.whole().store.shares_epochs, PATIENCE_S)
+        away.rename(folder)
+        until(lambda: (status := self.whole()).store.shares_epochs and not status.faults, PATIENCE_S)
+
+    def damage_store(self, at=0):
+        """Cut the end off every third object of pages."""
+        for path in sorted(self._store_folder().glob("kvtide/pages/*/*"))[at::3]:
+            with suppress(FileNotFoundError):
+                os.truncate(path, path.stat().st_size * 9 // 10)
+
+    def _store_folder(self):
+        return Path(self.whole().store.url.removeprefix("file://"))
+
     def _signal(self, pid, number):
         os.kill(pid, number)
         self.whole(unlike={pid})

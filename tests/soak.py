@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import io
 import statistics
+import tempfile
 import time
 from collections import defaultdict
 
@@ -14,7 +15,8 @@ from fleet import PATIENCE_S, Load, fleet
 from serving import until
 
 FAULTS = "kill_rank", "kill_host_tier", "kill_coordinator", "kill_node", "freeze_rank", "freeze_host_tier"
-FAULTS += "drain_node", "terminate_node"
+FAULTS += "drain_node", "terminate_node", "lose_store", "damage_store"
+FLAGS = "--hung-s", 10, "--store-ttl-s", 120, "--store-sync-s", 8
 GROWTH_BYTES = 24 << 20  # beyond the first reading of its kind, for any process at any time
 
 
@@ -65,10 +67,12 @@ def main():
     try:
         with (
             contextlib.redirect_stdout(logs),
-            fleet("--hung-s", 10, folder=arguments.folder) as broken,
+            tempfile.TemporaryDirectory() as store,
+            fleet(*FLAGS, "--store", f"file://{store}", folder=arguments.folder) as broken,
         ):
             pace = 60 * arguments.minutes, arguments.calm
             load, times, readings = soak(broken, *pace, arguments.seed, pause_s=arguments.pause)
+            assert load.counts["store"], "nothing has been hit in the store"
             counters = [dict(node.counters) for node in broken.kv.status().nodes]
     except BaseException:
         print(logs.getvalue())

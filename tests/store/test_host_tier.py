@@ -9,12 +9,19 @@ import pytest
 from host_tiers import empty, held, settled
 from kvtide.core.host import store as store_module
 from kvtide.core.host import store_writer
+from kvtide.core.host.tier import Tick
 from kvtide.core.pages.keys import digest, page_keys
+from kvtide.core.protocol.connector import Attach
+from kvtide.core.protocol.epochs import Scope
+from kvtide.core.protocol.host import COORDINATOR, KeyState
+from kvtide.core.protocol.store import StoreLease
 from kvtide.memory.store.bucket import ObjectStore
 from kvtide.memory.store.pages import StorePages
+from kvtide_service.connectors.identity import KeyContext
 from stores import eventually, finish, load, share, store_tier
 
 KIB, MIB = 1 << 10, 1 << 20
+ENGINE = 7
 
 
 @pytest.fixture(autouse=True)
@@ -154,5 +161,28 @@ def test_a_store_that_hangs_is_a_counted_miss_and_a_fault_and_pins_nothing_for_w
                 bucket.open.set()
             await eventually(lambda: held(server, list(pages)) == pages)
             await eventually(lambda: not server.tier.state().store.failure)
+
+    asyncio.run(run())
+
+
+def test_engines_have_the_coordinators_keys_only_while_its_lease_lasts(tmp_path):
+    async def run():
+        bucket, sent = Slow(tmp_path.as_uri()), []
+        async with store_tier(tmp_path.as_uri(), KIB, MIB, StorePages(bucket, 3600)) as server:
+            server.driver.connect(ENGINE, sent.extend)
+
+            def root(*messages):
+                server.driver.receive(COORDINATOR, messages)
+                key_state = [message for message in sent if isinstance(message, KeyState)][-1]
+                return KeyContext.of(key_state).epochs.root(Scope())
+
+            server.driver.receive(ENGINE, [Attach((KIB,))])
+            shared = root(StoreLease(60, shared=True, leads=True))
+            bucket.now_s = 59
+            assert root(Tick()) == shared
+            bucket.now_s = 60
+            assert root(Tick()) != shared
+            assert root(StoreLease(0, shared=False, leads=True)) != shared  # from a coordinator that is starting
+            assert root(StoreLease(60, shared=True, leads=True)) == shared
 
     asyncio.run(run())

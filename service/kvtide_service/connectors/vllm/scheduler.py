@@ -22,6 +22,7 @@ from kvtide.core.protocol.prefix import Prefix
 from kvtide.core.protocol.request import Request
 from kvtide_service.connectors.client import Client
 from kvtide_service.connectors.options import Options
+from kvtide_service.connectors.prefill_rate import PrefillRate
 from kvtide_service.connectors.session import HOLD_S
 from kvtide_service.connectors.vllm.device import Device
 from kvtide_service.connectors.vllm.hints import hints_of, session_of
@@ -29,7 +30,6 @@ from kvtide_service.connectors.vllm.hooks import EngineHooks
 from kvtide_service.connectors.vllm.keys import RequestKeys
 from kvtide_service.connectors.vllm.layout import plan_of
 from kvtide_service.connectors.vllm.messages import PREEMPTION_WAIT_S, Block, Orders, Progress, Shard
-from kvtide_service.connectors.vllm.prefill_rate import PrefillRate
 from kvtide_service.connectors.vllm.received import ReceivedKV, awaits_remote_prefill
 from kvtide_service.connectors.vllm.reporter import VllmReporter
 from kvtide_service.connectors.vllm.retention import keep_every_window, mark_shared_prefix

@@ -1,4 +1,4 @@
-"""How long vLLM takes for a token of a prompt, which decides whether a load from the store is worth waiting for."""
+"""How long an engine takes for a token of a prompt, which decides whether the store is worth waiting for."""
 
 import math
 from collections import deque
