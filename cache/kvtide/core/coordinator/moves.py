@@ -175,8 +175,8 @@ class Moves:
     def _can_hold(self, node: NodeView, size_bytes: int) -> bool:
         """Whether a node's host tier can hold a sequence, beside those that it holds and those on their way."""
         coming = (move.size_bytes for move in self.open.values() if move.target.node is node and not move.to_device)
-        host = node.state.host
-        return host.held + sum(coming) + size_bytes <= host.total - host.total // TRANSIT_SHARE
+        usable_bytes = node.state.grant_bytes * len(node.ranks)  # less than the total, if pages differ in size
+        return node.state.host.held + sum(coming) + size_bytes <= usable_bytes - usable_bytes // TRANSIT_SHARE
 
     def _count_claims(self, entries: list[RequestState]) -> None:
         self._claimed.clear()
