@@ -124,7 +124,7 @@ def test_admit_and_lookup_follow_each_ranks_own_weights(served, start):
     engines, tokens, kv = {name: start(address=name) for name in ("old", "new")}, fresh(), served.client
     engines["new"].update(b"for admit")
     stored(served, engines["new"], tokens)
-    until(lambda: sorted(hit.cached for hit in kv.lookup(tokens)) == [(0, 0, 0), (ALL, 0, 0)])
+    until(lambda: sorted(hit.cached for hit in kv.lookup(tokens)) == [(0, 0, 0, 0), (ALL, 0, 0, 0)])
     served.wait_idle()
     assert len({rank.weights for rank in kv.status().ranks}) == 2
     lease = kv.admit(tokens, 1)
