@@ -3,14 +3,18 @@
 import time
 import traceback
 
+import msgpack
 import numpy as np
 import pytest
+from xxhash import xxh3_128
 
 from kvtide.core.host.interfaces import Page
 from kvtide.core.pages.keys import digest
 from kvtide.core.pages.labels import label_of
+from kvtide.core.protocol.store import Proposal, SharedKeys
 from kvtide.memory.store import catalog
 from kvtide.memory.store.bucket import ObjectStore
+from kvtide.memory.store.epoch_log import EpochLog
 from kvtide.memory.store.pages import StorePages
 from stores import ACCESS_KEY, SECRET_KEY
 
@@ -163,3 +167,22 @@ def test_an_error_shows_no_credentials(s3_url, proxy, monkeypatch, port, cause):
     with pytest.raises(OSError, match=cause) as raised:
         reader(s3_url)
     assert "kvtide-test" not in "".join(traceback.format_exception(raised.value))
+
+
+def test_objects_are_written_as_the_manual_says(tmp_path):
+    """So a change of the format fails here, and takes a new version."""
+
+    def record(path, length=None):
+        name, content = str(path.relative_to(tmp_path / "kvtide")), path.read_bytes()[:length]
+        assert content[:16] == xxh3_128(name.encode() + content[16:]).digest()
+        return msgpack.unpackb(content[16:])
+
+    write(reader(tmp_path.as_uri()), {b"key": b"page"}, 1 << 32 | 7, ("", "ann"))
+    (path,) = tmp_path.glob("kvtide/pages/*/*")
+    written_ms, ttl_ms, header_bytes = map(int, path.name.split("-")[:3])
+    assert (int(path.parent.name), ttl_ms) == (written_ms // 600_000, TTL_S * 1000)
+    assert record(path, header_bytes) == [1, ["ann"], [b"key"], [4], [7], xxh3_128(b"keypage").digest()]
+    assert path.read_bytes()[header_bytes:] == b"page"
+    seed = SharedKeys(0, {("ann", 5, 4): 9}, b"", {})
+    origin = EpochLog(ObjectStore(tmp_path.as_uri())).sync(Proposal(seed, {}, b"secret", {b"w": b"k"})).origin
+    assert record(tmp_path / "kvtide/epochs/000000000001") == [1, origin, [["ann", 5, 4, 9]], b"secret", [[b"w", b"k"]]]
