@@ -42,12 +42,20 @@ groups:
           description: Its ranks recompute what they cannot keep. Check the node for kills for lack of memory.
 
       - alert: KvtidePartFailed
-        expr: kvtide_faults{part=~"node|disk|events|engine|file"} > 0
+        expr: kvtide_faults{part=~"node|disk|store|events|engine|file"} > 0
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.job }} has a fault in its {{ $labels.part }}"
           description: "`kvtide status` says which one, and why."
+
+      - alert: KvtideStoreNotShared
+        expr: kvtide_store_shares_epochs == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.job }} cannot read its store's epochs, so its cache is cold"
+          description: "`kvtide status` has the cause. Check the store's credentials, and the head's route to it."
 
       - alert: KvtideQueueNearlyFull
         expr: sum by (job) (kvtide_waiting_requests) > 0.8 * sum by (job) (kvtide_queue_limit)

@@ -26,6 +26,7 @@ pytestmark = [pytest.mark.deploy, pytest.mark.timeout(900)]
 
 # Nothing here maps the Service's port to the container's, and the tests call an address that no certificate names.
 VALUES = {"hostSize": "256Mi", "service": {"port": 9000}, "tls": {"enabled": False}}
+VALUES["store"] = {"volume": {"hostPath": {"path": "/store"}}}
 VALUES["gateway"] = {
     "extraVolumes": [{"name": "model", "hostPath": {"path": "/model"}}],  # for the engine's tokenizer
     "extraVolumeMounts": [{"name": "model", "mountPath": "/model"}],
@@ -88,6 +89,8 @@ def site(release, tmp_path_factory):
         site.model = Tiny.random(folder / "host/model", "llama")
         save_chat_tokenizer(site.model.folder)
         run("chmod", "-R", "a+rX", site.model.folder)
+        (folder / "host/store").mkdir()
+        os.chown(folder / "host/store", 10001, 10001)
         engine_pod = add_pod(site, engine_spec(ENGINE_USER, "/model"), 30)
         site.vllm = engine_pod.start("vllm")
         start_worker(site, 20)
@@ -175,6 +178,7 @@ def test_a_vllm_with_its_own_network_and_user_hits_and_is_leased(site):
     with client(site, "tenant-default") as tenant:
         tenant.release(lease := tenant.admit(fresh(), 8, timeout=200))
     assert lease.address == site.engine.address
+    until(lambda: any((site.folder / "host/store").iterdir()) and not status(site).faults, 200)
 
     tested = add_pod(site, site.release.pods["test"]["spec"], 40).run("test")
     assert (tested.returncode, tested.stdout) == (0, "1 of 1 host tiers are up; engines have 1 ranks\n"), tested.stderr

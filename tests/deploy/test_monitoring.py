@@ -29,6 +29,7 @@ HEALTHY = {
     'kvtide_host_tier_up{node="a",}': "1+0",
     'kvtide_waiting_requests{cause="device",}': "50+0",
     'kvtide_faults{part="disk",}': "0+0",
+    "kvtide_store_shares_epochs{}": "1+0",
     "kvtide_queue_limit{}": "100+0",
     'kvtide_requests_total{outcome="ok",}': "0+100",
     'kvtide_requests_total{outcome="unavailable",}': "0+1",
@@ -48,6 +49,7 @@ FAULTS = {
     "KvtideRankDown": {"kvtide_ranks_up{}": "3+0"},
     "KvtideHostTierDown": {'kvtide_host_tier_up{node="a",}': "0+0"},
     "KvtidePartFailed": {'kvtide_faults{part="disk",}': "1+0"},
+    "KvtideStoreNotShared": {"kvtide_store_shares_epochs{}": "0+0"},
     "KvtideQueueNearlyFull": {'kvtide_waiting_requests{cause="batch",}': "40+0"},
     "KvtideRequestsFailing": {'kvtide_requests_total{outcome="internal",}': "0+10"},
     "KvtideRecomputing": {'kvtide_recomputed_tokens_total{rank="0",}': "0+200"},
@@ -59,9 +61,9 @@ FAULTS = {
 
 
 @pytest.fixture(scope="module")
-def exported():
+def exported(tmp_path_factory):
     flags = "--metrics-listen", "127.0.0.1:0", "--device-tokens", 256, "--host-size", "8MiB", "--tenant-metrics"
-    with serve_checking(*flags) as served:
+    with serve_checking(*flags, "--store", tmp_path_factory.mktemp("store").as_uri()) as served:
         served.client.generate([1, 2], 3)
         (gateway := Observer(every_request=False)).report_files([])
         return served.get("/metrics"), generate_latest(gateway.registry).decode()

@@ -166,7 +166,7 @@ def test_the_deepseek_example_hosts_vllm_on_the_ranks_that_hold_the_gpus():
 
 def test_every_setting_of_serve_is_in_the_schema_or_made_by_the_chart():
     offered = json.loads((CHART / "values.schema.json").read_text())["properties"]["settings"]["properties"]
-    values = {"tls": {"clientCASecret": "clients"}, "disk": DISK}
+    values = {"tls": {"clientCASecret": "clients"}, "disk": DISK, "store": {"volume": CLAIM}}
     made = {"ray_address", "gateway_listen"}  # the chart's gateways have pods of their own
     for example in "deepseek-r1", "daemonset":
         made |= render(example, gateway={"enabled": False}, **values).config.keys()
@@ -276,7 +276,7 @@ def test_the_coordinator_and_the_host_tiers_get_the_store_and_gateways_and_vllm_
     users = ("head", "coordinator"), ("worker", "ray")
     bucket = render("vllm", store={"url": "gs://kv", "existingSecret": "key"})
     folder = render("vllm", store={"volume": CLAIM})
-    assert (bucket.config["store"], folder.config["store"]) == ("gs://kv", "file:///store")
+    assert (Settings(**bucket.config).store, Settings(**folder.config).store) == ("gs://kv", "file:///store")
     for pod, name in (*users, ("gateway", "gateway"), ("worker", "vllm")):
         has_key = bucket.container(pod, name).get("envFrom") == [{"secretRef": {"name": "key"}}]
         has_folder = {"name": "store", "mountPath": "/store"} in folder.container(pod, name)["volumeMounts"]
