@@ -33,8 +33,9 @@ def test_a_new_service_hits_what_another_stored_and_only_while_it_can_read_the_e
             until(lambda: (ranks := kv.status().ranks) and ranks[0].up, 120)
             assert [model.cached_by(vllm, prompt) for prompt in (once, twice)] == [0, CACHED]
             until(lambda: kv.status().cache.hit_tokens["store"] == CACHED)
-            with kv.admit(leased, 1) as lease:
-                assert lease.cached.store == CACHED
+            lease = kv.admit(leased, 1)
+            assert lease.cached.store == CACHED
+            kv.release(lease)
 
             folder.rename(tmp_path / "away")
             until(lambda: not kv.status().store.shares_epochs, 120)
