@@ -26,11 +26,6 @@ class Piece:
     logprobs: list[TokenLogprobs] = field(default_factory=list)
     finish_reason: str | None = None
 
-    def extend(self, later: "Piece") -> None:
-        self.text += later.text
-        self.logprobs += later.logprobs
-        self.finish_reason = later.finish_reason
-
 
 class Choice:
     def __init__(self, index: int, prompt_tokens: int, options: Options, vocabulary: Vocabulary, eos: Set[int]) -> None:

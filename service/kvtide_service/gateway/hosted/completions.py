@@ -12,7 +12,7 @@ from kvtide_service.client.requests import sibling_seed
 from kvtide_service.gateway.encoder import Tokens
 from kvtide_service.gateway.errors import bad_field
 from kvtide_service.gateway.hosted.choice import Choice, Piece
-from kvtide_service.gateway.hosted.formats import ChatFormat, Json, PlainFormat, usage
+from kvtide_service.gateway.hosted.formats import ChatFormat, Json, PlainFormat, WholeAnswer, usage
 from kvtide_service.gateway.hosted.options import MAX_CHOICES, Options, check_chat, read_options
 from kvtide_service.gateway.prompts import Prompts, too_long
 from kvtide_service.gateway.request import CHAT, ApiRequest
@@ -23,11 +23,11 @@ from kvtide_service.limits import MAX_PROMPT_TOKENS
 async def complete(request: ApiRequest, prompts: Prompts, description: pb.Description) -> Json:
     """Return the whole response. Cancelling the task frees the request's room."""
     completion = await Completion.read(request, prompts, description)
-    whole = [Piece(choice) for choice in completion.choices]
+    answers = [WholeAnswer(completion.format, choice) for choice in completion.choices]
     async with aclosing(completion.pieces()) as pieces:
         async for piece in pieces:
-            whole[piece.choice.index].extend(piece)
-    choices = [completion.format.whole(piece) for piece in whole]
+            answers[piece.choice.index].add(piece)
+    choices = [answer.json() for answer in answers]
     return completion.head(completion.format.whole_object) | {"choices": choices, "usage": completion.usage()}
 
 

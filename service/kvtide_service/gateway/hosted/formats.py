@@ -1,12 +1,16 @@
 """Choices and usage, as OpenAI's JSON has them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
+
+import orjson
 
 from kvtide_service.gateway.hosted.choice import Choice, Piece, TokenLogprobs
 from kvtide_service.gateway.vocabulary import Vocabulary
 
 Json = dict[str, Any]
+Logprobs = dict[str, list[Any]]  # each list has an item for each token
 
 LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
@@ -18,21 +22,16 @@ class PlainFormat:
         self._vocabulary = vocabulary
         self._with_logprobs = with_logprobs
 
-    def whole(self, piece: Piece) -> Json:
-        return self._choice(piece, "text", piece.text)
+    def whole(self, piece: Piece, logprobs: Logprobs | None) -> Json:
+        return _choice(piece, "text", piece.text, logprobs)
 
     def chunk(self, piece: Piece, is_first: bool) -> Json:
-        return self.whole(piece)
+        return self.whole(piece, self.logprobs(piece))
 
-    def _choice(self, piece: Piece, key: str, content: object) -> Json:
-        return {
-            "index": piece.choice.index,
-            key: content,
-            "logprobs": self._logprobs(piece.logprobs) if self._with_logprobs else None,
-            "finish_reason": piece.finish_reason,
-        }
+    def logprobs(self, piece: Piece) -> Logprobs | None:
+        return self._logprobs(piece.logprobs) if self._with_logprobs else None
 
-    def _logprobs(self, entries: list[TokenLogprobs]) -> Json:
+    def _logprobs(self, entries: list[TokenLogprobs]) -> Logprobs:
         def by_text(entry: TokenLogprobs) -> dict[str, float]:
             """The sampled token is always among them. Of tokens with the same text, the likeliest counts."""
             texts: dict[str, float] = {}
@@ -43,7 +42,7 @@ class PlainFormat:
         return {
             "tokens": [self._vocabulary.text(entry.token) for entry in entries],
             "token_logprobs": [max(entry.logprob, LEAST_LOGPROB) for entry in entries],
-            "top_logprobs": [by_text(entry) for entry in entries],
+            "top_logprobs": [_serialized(by_text(entry)) for entry in entries],
             "text_offset": [entry.offset for entry in entries],
         }
 
@@ -52,23 +51,52 @@ class ChatFormat(PlainFormat):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def whole(self, piece: Piece) -> Json:
-        return self._choice(piece, "message", {"role": "assistant", "content": piece.text})
+    def whole(self, piece: Piece, logprobs: Logprobs | None) -> Json:
+        return _choice(piece, "message", {"role": "assistant", "content": piece.text}, logprobs)
 
     def chunk(self, piece: Piece, is_first: bool) -> Json:
         delta = {"role": "assistant", "content": piece.text} if is_first else {"content": piece.text}
-        return self._choice(piece, "delta", delta)
+        return _choice(piece, "delta", delta, self.logprobs(piece))
 
-    def _logprobs(self, entries: list[TokenLogprobs]) -> Json:
+    def _logprobs(self, entries: list[TokenLogprobs]) -> Logprobs:
         def described(token: int, logprob: float) -> Json:
             text = self._vocabulary.text(token)
             return {"token": text, "logprob": max(logprob, LEAST_LOGPROB), "bytes": list(self._vocabulary[token])}
 
         content = [
-            described(token, logprob) | {"top_logprobs": [described(*pair) for pair in likeliest.items()]}
+            _serialized(described(token, logprob) | {"top_logprobs": [described(*pair) for pair in likeliest.items()]})
             for token, logprob, likeliest, _ in entries
         ]
         return {"content": content}
+
+
+class WholeAnswer:
+    """A choice that is not streamed. Its logprobs are formatted as they come, or its end would hold up every stream."""
+
+    def __init__(self, format: PlainFormat, choice: Choice) -> None:
+        self._format = format
+        self._last = Piece(choice)
+        self._texts: list[str] = []
+        self._logprobs = format.logprobs(self._last)
+
+    def add(self, piece: Piece) -> None:
+        self._last = piece
+        self._texts.append(piece.text)
+        if self._logprobs and (more := self._format.logprobs(piece)):
+            for name, items in more.items():
+                self._logprobs[name] += items
+
+    def json(self) -> Json:
+        return self._format.whole(replace(self._last, text="".join(self._texts)), self._logprobs)
+
+
+def _choice(piece: Piece, key: str, content: object, logprobs: Logprobs | None) -> Json:
+    return {"index": piece.choice.index, key: content, "logprobs": logprobs, "finish_reason": piece.finish_reason}
+
+
+def _serialized(value: Json) -> orjson.Fragment:
+    """Return it as bytes, which take less memory than its objects and no time of the garbage collector."""
+    return orjson.Fragment(bytes(memoryview(orjson.dumps(value))))  # the copy drops the spare room of orjson's buffer
 
 
 def usage(choices: Sequence[Choice], n: int, with_cached: bool = True) -> Json:
