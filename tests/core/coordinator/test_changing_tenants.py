@@ -6,6 +6,8 @@ import pytest
 from kvtide.core.coordinator.coordinator import Coordinator
 from kvtide.core.coordinator.served_model import CoordinatorConfig
 from kvtide.core.protocol.epochs import Scope
+from kvtide.core.protocol.host import KeyState
+from kvtide.core.protocol.rank import Purge
 from kvtide_service.connectors.identity import KeyContext
 from simulated import Sim, tokens
 
@@ -22,6 +24,17 @@ def test_a_new_weight_changes_whose_cache_is_evicted():
         return sim.run(tokens(0, 601), scope=Scope("ann")).hit.tokens
 
     assert kept_by_ann(1.0) < kept_by_ann(8.0) == 600
+
+
+def test_a_reload_sends_one_key_state_and_purges_only_the_tenants_that_have_gone():
+    core = Coordinator(CoordinatorConfig(10, weights={"operator": 1.0, "ann": 1.0}, tenants_change=True), 1)
+    core.add_host("node", 1)
+    core.begin()
+    core.poll(0)
+    core.set_weights(dict.fromkeys(["operator", *map(str, range(1000))], 1.0), 1)
+    key_state, purge = (message for _, message in core.poll(1).messages)
+    assert isinstance(key_state, KeyState) and len(key_state.tenants) == 1002
+    assert isinstance(purge, Purge) and purge.covers(core.epochs.label(Scope("ann")))
 
 
 @pytest.mark.parametrize("seed", range(20))

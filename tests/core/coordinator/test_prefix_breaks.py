@@ -135,7 +135,7 @@ def test_memory_is_bounded_and_beyond_the_kept_tokens_a_break_is_placed_by_its_b
     monkeypatch.setattr(prefix_breaks, "MAX_PROMPTS", 64)
     monkeypatch.setattr(prefix_breaks, "MAX_TOKENS", 40_000)
     service = Service()
-    recent, prompts = service.breaks.prompts["ann"], [service.text(4000) for _ in range(100)]
+    recent, prompts = service.breaks.prompts_of("ann"), [service.text(4000) for _ in range(100)]
     for prompt in prompts:
         service.converse([prompt[start : start + 400] for start in range(0, 4000, 400)], start=1)
         assert len(recent) <= 32 and len(recent._by_fingerprint) <= 32 * 2 * SAMPLES

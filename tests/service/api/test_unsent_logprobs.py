@@ -68,7 +68,7 @@ class Rig:
 
     @property
     def used_bytes(self):
-        return self.runtime.calls.used_bytes.total()
+        return self.runtime.calls.used_bytes
 
 
 def in_a_loop(test):

@@ -37,14 +37,12 @@ class PrefixBreaks:
 
     def set_shares(self, shares: Mapping[str, float]) -> None:
         """Divide the room among the tenants. The prompts so far are forgotten."""
-        self.prompts = {
-            tenant: RecentPrompts(max(MIN_PROMPTS, int(MAX_PROMPTS * share)), int(MAX_TOKENS * share))
-            for tenant, share in shares.items()
-        }
+        self._shares = shares
+        self.prompts: dict[str, RecentPrompts] = {}  # of the tenants that have sent any
 
     def observe(self, entry: RequestState, known_tokens: int, block_size: int) -> PrefixBreak | None:
         """Record a prompt as it starts, and return its break. Its first `known_tokens` were cached or seen before."""
-        request, recent = entry.request, self.prompts[entry.scope.tenant]
+        request, recent = entry.request, self.prompts_of(entry.scope.tenant)
         if len(request.tokens) < MIN_NEW_TOKENS or not request.keys or entry.stale:
             return None
         prompt = recent.continued_by(request.keys) or Prompt(request.root, request.label, request.tokens, known_tokens)
@@ -67,6 +65,12 @@ class PrefixBreaks:
     def purge(self, purge: Purge) -> None:
         for recent in self.prompts.values():
             recent.forget(purge.covers)
+
+    def prompts_of(self, tenant: str) -> RecentPrompts:
+        if tenant not in self.prompts:
+            share = self._shares[tenant]
+            self.prompts[tenant] = RecentPrompts(max(MIN_PROMPTS, int(MAX_PROMPTS * share)), int(MAX_TOKENS * share))
+        return self.prompts[tenant]
 
 
 def _longest_repeat(

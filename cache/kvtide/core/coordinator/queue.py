@@ -20,9 +20,10 @@ class Queue:
     def __init__(self) -> None:
         self.deferred: dict[str, list[tuple[Order, RequestState]]] = {}  # by tenant, of those that have any
         self._items: list[tuple[Order, RequestState]] = []
+        self._deferred_items = 0
 
     def __len__(self) -> int:
-        return self.offerable + sum(map(len, self.deferred.values())) if self.deferred else self.offerable
+        return self.offerable + self._deferred_items
 
     def __bool__(self) -> bool:
         return bool(self.offerable or self.deferred)
@@ -46,14 +47,19 @@ class Queue:
         return iter(self._items)
 
     def add(self, entry: RequestState) -> None:
-        items = self.deferred.setdefault(entry.scope.tenant, []) if entry.scheduling.deferred else self._items
+        items = self._items
+        if entry.scheduling.deferred:
+            items = self.deferred.setdefault(entry.scope.tenant, [])
+            self._deferred_items += 1
         insort(items, (entry.order, entry))
 
     def remove(self, entry: RequestState) -> None:
         items = self.deferred[entry.scope.tenant] if entry.scheduling.deferred else self._items
         del items[bisect_left(items, (entry.order,))]
-        if entry.scheduling.deferred and not items:
-            del self.deferred[entry.scope.tenant]
+        if entry.scheduling.deferred:
+            self._deferred_items -= 1
+            if not items:
+                del self.deferred[entry.scope.tenant]
 
     def defer(self, entry: RequestState) -> None:
         self.remove(entry)
@@ -90,13 +96,18 @@ class Queue:
         return iter(self._items)
 
 
-@dataclass
+# A request's turn and its handle, and where it is: its index in the items of its tenant.
+Turn = tuple[float, int, int, "TenantQueue"]
+
+
+@dataclass(eq=False)
 class TenantQueue:
     """One tenant's new requests, by aged priority."""
 
     share: float
     served: float = 0.0  # the tokens that it has been charged for, over its share
     items: list[tuple[float, int, RequestState]] = field(default_factory=list)
+    first: Turn | None = None  # as the FairQueue has listed it
 
 
 class FairQueue(Queue):
@@ -108,7 +119,8 @@ class FairQueue(Queue):
     def __init__(self, shares: Mapping[str, float]) -> None:
         super().__init__()
         self._tenants = {tenant: TenantQueue(share) for tenant, share in shares.items()}
-        self._waiting: dict[str, TenantQueue] = {}  # those with items
+        self._firsts: list[Turn] = []  # of each tenant that has items, in order
+        self._may_be_blocked: dict[TenantQueue, None] = {}  # those whose first item has changed or has been scanned
         self._tenants_items = 0
         self._virtual_time = 0.0  # how far the least served tenant had come, at the latest charge
 
@@ -118,12 +130,15 @@ class FairQueue(Queue):
 
     def scan(self) -> Iterator[tuple[Order, RequestState]]:
         # A blocked request's turn must stop moving, or smaller requests of its own tenant could put it off for ever.
-        for first in [tenant.items[0][-1] for tenant in self._waiting.values()]:
+        firsts = [tenant.items[0][-1] for tenant in self._may_be_blocked if tenant.items]
+        self._may_be_blocked.clear()
+        for first in firsts:
             if first.scheduling.blocked_s is not None:
                 self.remove(first)
                 super().add(first)
         yield from self._items
-        for order, entry in heapq.merge(*map(self._in_order, self._waiting.values())):
+        for order, entry in self._in_turns():
+            self._may_be_blocked[self._tenants[entry.scope.tenant]] = None
             entry.scheduling.turn = order[1]
             yield order, entry
 
@@ -131,22 +146,25 @@ class FairQueue(Queue):
         if entry.resumes_first or entry.lease or entry.scheduling.deferred or entry.scheduling.blocked_s is not None:
             super().add(entry)
             return
-        tenant = self._waiting[entry.scope.tenant] = self._tenants[entry.scope.tenant]
+        tenant = self._tenants[entry.scope.tenant]
         if not tenant.items:
             tenant.served = max(tenant.served, self._virtual_time)  # no credit for the time that it was idle
         insort(tenant.items, (entry.aged_s, entry.handle, entry))
         self._tenants_items += 1
+        if tenant.items[0][-1] is entry:
+            self._list_first(tenant)
 
     def remove(self, entry: RequestState) -> None:
-        items = self._tenants[entry.scope.tenant].items
+        tenant = self._tenants[entry.scope.tenant]
+        items = tenant.items
         at = bisect_left(items, (entry.aged_s, entry.handle))
         if at == len(items) or items[at][-1] is not entry:
             super().remove(entry)
             return
         del items[at]
         self._tenants_items -= 1
-        if not items:
-            del self._waiting[entry.scope.tenant]
+        if not at:
+            self._list_first(tenant)
 
     def set_shares(self, shares: Mapping[str, float]) -> None:
         for name, share in shares.items():
@@ -177,21 +195,40 @@ class FairQueue(Queue):
         return list(islice((entry for _, entry in self._offerable() if not entry.resumes_first), count))
 
     def _offerable(self) -> Iterator[tuple[Order, RequestState]]:
-        return chain(self._items, heapq.merge(*map(self._in_order, self._waiting.values())))
+        return chain(self._items, self._in_turns())
 
-    def _in_order(self, tenant: TenantQueue) -> Iterator[tuple[Order, RequestState]]:
-        turn = tenant.served
-        for _, handle, entry in tenant.items:
+    def _in_turns(self) -> Iterator[tuple[Order, RequestState]]:
+        """Merge the tenants' items. A tenant costs nothing until the one before it has had its first turn."""
+        firsts = iter(self._firsts)
+        heap = list(islice(firsts, 1))
+        while heap:
+            turn, handle, at, tenant = heapq.heappop(heap)
+            entry = tenant.items[at][-1]
             yield (NEW, turn, handle), entry
-            if entry.scheduling.paid_tokens is None:
-                turn += _first_charge(entry) / tenant.share
+            if not at and (next_first := next(firsts, None)):
+                heapq.heappush(heap, next_first)
+            if at + 1 < len(tenant.items):
+                if entry.scheduling.paid_tokens is None:
+                    turn += _first_charge(entry) / tenant.share
+                heapq.heappush(heap, (turn, tenant.items[at + 1][1], at + 1, tenant))
+
+    def _list_first(self, tenant: TenantQueue) -> None:
+        """Call it when a tenant's first item or its `served` has changed."""
+        if tenant.first:
+            del self._firsts[bisect_left(self._firsts, tenant.first)]
+        tenant.first = (tenant.served, tenant.items[0][1], 0, tenant) if tenant.items else None
+        if tenant.first:
+            insort(self._firsts, tenant.first)
+            self._may_be_blocked[tenant] = None
 
     def _pay(self, entry: RequestState, tokens: int) -> None:
         tenant = self._tenants[entry.scope.tenant]
         if tokens > 0:  # so a tenant runs up no debt while nobody else waits
-            least_served = min(other.served for other in (tenant, *self._waiting.values()))
+            least_served = min(tenant.served, self._firsts[0][0]) if self._firsts else tenant.served
             self._virtual_time = max(self._virtual_time, least_served)
         tenant.served += tokens / tenant.share
+        if tenant.items:
+            self._list_first(tenant)
 
 
 def _first_charge(entry: RequestState) -> int:

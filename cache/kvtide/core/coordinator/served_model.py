@@ -67,7 +67,8 @@ class CoordinatorConfig(NamedTuple):
 
     @property
     def shares(self) -> dict[str, float]:
-        return {tenant: weight / sum(self.weights.values()) for tenant, weight in self.weights.items()}
+        total = sum(self.weights.values())
+        return {tenant: weight / total for tenant, weight in self.weights.items()}
 
 
 @dataclass(frozen=True)
@@ -256,7 +257,7 @@ class ServedModel:
     def end_session(self, tenant: str, session: str, salt: str | None = None) -> None:
         """Note that no further turn of this session will come. With `salt`, a session of another salt is left alone."""
         for entry in self.entries.values():
-            if (entry.scope.tenant, entry.session) == (tenant, session) and salt in (None, entry.scope.salt):
+            if entry.session == session and entry.scope.tenant == tenant and salt in (None, entry.scope.salt):
                 entry.session_ended()
         self.order.end_session(tenant, session, salt)
 

@@ -88,20 +88,16 @@ class Epochs:
                 self._set(mask & (BY_SALT | BY_ADAPTER), bits, serial, -math.inf)
         self.begin(DEAD, DEAD, -math.inf)  # it covers nobody, and keeps a departed tenant's serials from coming again
         added = present - {*key_state.tenants, VACANT}
-        unnumbered = iter([name for name in self.tenants if name in added])
-        self._number([*(next(unnumbered, VACANT) if name == VACANT else name for name in kept), *unnumbered])
+        self._number(_with_added(kept, [name for name in self.tenants if name in added]))
         for number, name in enumerate(self.tenants):
             if name in added:
                 self.begin(number << TENANT_SHIFT, TENANT, -math.inf)
 
-    def add(self, tenant: str) -> None:
-        """Give a tenant a number, unless it has one. No other tenant's number changes."""
-        if tenant not in self._names:
-            self._names[tenant] = tenant
-            names = list(self.tenants)
-            at = names.index(VACANT) if VACANT in names else len(names)
-            names[at : at + 1] = [tenant]
-            self._number(names)
+    def add(self, tenants: Iterable[str]) -> None:
+        """Give a number to each of these tenants that has none. No other tenant's number changes."""
+        added = {name: name for name in tenants if name not in self._names}
+        self._names |= added
+        self._number(_with_added(self.tenants, added))
 
     def label(self, scope: Scope) -> int:
         return label_of(self._numbers[scope.tenant], scope.salt, scope.adapter, scope.served_name)
@@ -174,6 +170,12 @@ class Epochs:
         model = digest(scope.model, scope.adapter_digest) if scope.adapter_digest else scope.model
         tenant = self._names[scope.tenant].encode()
         return root_key(digest(model, tenant, b"%d" % epoch), scope.salt, scope.adapter.encode())
+
+
+def _with_added(numbered: Iterable[str], added: Iterable[str]) -> list[str]:
+    """Return the tenants by number. Those that are added take the vacant numbers first."""
+    rest = iter(added)
+    return [*(next(rest, VACANT) if name == VACANT else name for name in numbered), *rest]
 
 
 def tenant_part(secret: bytes, tenant: str) -> str:

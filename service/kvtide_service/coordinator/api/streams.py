@@ -107,16 +107,17 @@ class OpenCalls:
         self.by_handle: dict[int, Call] = {}
         self.by_name: dict[tuple[str, str | int], Call] = {}
         self.cancelled = RecentCancels()
-        self.used_bytes: Counter[str] = Counter()  # by tenant
+        self.used_bytes = 0
+        self._tenant_bytes: Counter[str] = Counter()
         self._limit_bytes = limit_bytes
 
     def has_room(self, tenant: str, share: float, cost: int = 0) -> bool:
         """A tenant can always have its share of the limit, whatever the others have taken."""
         limit = self._limit_bytes
-        return self.used_bytes.total() + cost <= limit or self.used_bytes[tenant] + cost <= limit * share
+        return self.used_bytes + cost <= limit or self._tenant_bytes[tenant] + cost <= limit * share
 
     def check_room(self, tenant: str, share: float, request: Request) -> None:
-        used, cost = self.used_bytes.total(), _cost_bytes(request)
+        used, cost = self.used_bytes, _cost_bytes(request)
         if used and not self.has_room(tenant, share, cost):
             raise error_for(
                 StatusCode.RESOURCE_EXHAUSTED,
@@ -127,12 +128,12 @@ class OpenCalls:
     def add(self, call: Call, entry: RequestState) -> None:
         call.entry, call.cost_bytes = entry, _cost_bytes(entry.request)
         self.by_handle[entry.handle] = self.by_name[call.name] = call
-        self.used_bytes[call.tenant] += call.cost_bytes
+        self._count(call, call.cost_bytes)
 
     def remove(self, handle: int) -> None:
         call = self.by_handle.pop(handle)
         del self.by_name[call.name]
-        self.used_bytes[call.tenant] -= call.cost_bytes
+        self._count(call, -call.cost_bytes)
         call.entry = None  # a caller that has stopped reading must not keep the prompt alive
 
     def add_logprobs(self, call: Call, data: bytes) -> bool:
@@ -143,7 +144,7 @@ class OpenCalls:
         if not (unsent := call.logprobs):
             return False
         unsent.data += data
-        self.used_bytes[call.tenant] += len(data)
+        self._count(call, len(data))
         return len(unsent.data) == call.behind * unsent.token_bytes
 
     def take_with_logprobs(self, call: Call, room_bytes: int) -> tuple[list[int], pb.Logprobs | None]:
@@ -153,7 +154,7 @@ class OpenCalls:
         count = min(call.behind, room_bytes // unsent.token_bytes)
         tokens = call.tokens[call.sent : call.sent + count].tolist()
         call.sent += count
-        self.used_bytes[call.tenant] -= count * unsent.token_bytes
+        self._count(call, -count * unsent.token_bytes)
         if call.behind:
             call.stream.notify(call)
         return tokens, unsent.pop(count) if count else None
@@ -162,10 +163,14 @@ class OpenCalls:
         """Drop a call's unsent logprobs, and their tokens with them. Returns whether there were any."""
         if not (call.logprobs and call.behind):
             return False
-        self.used_bytes[call.tenant] -= len(call.logprobs.data)
+        self._count(call, -len(call.logprobs.data))
         call.logprobs.data.clear()
         del call.tokens[call.sent :]
         return True
+
+    def _count(self, call: Call, more_bytes: int) -> None:
+        self.used_bytes += more_bytes
+        self._tenant_bytes[call.tenant] += more_bytes
 
 
 def _logprob_bytes(top: int) -> int:

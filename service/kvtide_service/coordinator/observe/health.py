@@ -11,8 +11,9 @@ from http import HTTPStatus
 
 import h11
 from grpc_health.v1.health_pb2 import HealthCheckResponse
-from prometheus_client import CONTENT_TYPE_LATEST, ProcessCollector, disable_created_metrics, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST, ProcessCollector, disable_created_metrics
 
+from kvtide_service.coordinator.observe.exposition import exposition
 from kvtide_service.coordinator.observe.metrics import StateCollector
 from kvtide_service.coordinator.runtime import Runtime
 from kvtide_service.net.listeners import accept_connections
@@ -47,6 +48,7 @@ class HttpProbes:
         self._runtime, self._loop = runtime, asyncio.get_running_loop()
         self._ready, self._heartbeat_s = False, time.monotonic()
         self._scraped, self._scraped_s = b"", -math.inf
+        self._scraping = asyncio.Lock()
         disable_created_metrics()  # type: ignore[no-untyped-call]
         runtime.request_log.registry.register(StateCollector(runtime))
         ProcessCollector(registry=runtime.request_log.registry)
@@ -77,9 +79,10 @@ class HttpProbes:
             await asyncio.sleep(HEARTBEAT_S)
 
     async def _scrape(self) -> bytes:
-        if time.monotonic() - self._scraped_s > SCRAPE_S:
-            self._scraped = generate_latest(self._runtime.request_log.registry)
-            self._scraped_s = time.monotonic()
+        async with self._scraping:
+            if time.monotonic() - self._scraped_s > SCRAPE_S:
+                self._scraped = await exposition(self._runtime.request_log.registry)
+                self._scraped_s = time.monotonic()
         return self._scraped
 
     async def _answer(self, sock: socket.socket) -> None:

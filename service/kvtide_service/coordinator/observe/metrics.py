@@ -53,12 +53,9 @@ class StateCollector(Collector):
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
 
-    def collect(self) -> Iterator[Metric]:
-        yield from self._service()
-        yield from self._cache()
-        yield from self._models()
-        yield from self._ranks()
-        yield from self._nodes()
+    def collect(self) -> list[Metric]:
+        """All are read at one moment, although a scrape lets other calls run between them."""
+        return [*self._service(), *self._cache(), *self._models(), *self._ranks(), *self._nodes()]
 
     def _service(self) -> Iterator[Metric]:
         runtime, core, now_s = self._runtime, self._runtime.core, time.monotonic()
@@ -72,7 +69,7 @@ class StateCollector(Collector):
             ("stalled_seconds", "For how long work has waited with nothing moving.", runtime.watchdog.stalled_s(now_s)),
             ("balance_ratio", "Mean over max of the ranks' context tokens.", balance),
             ("queue_limit", "Waiting requests beyond which new ones are refused.", core.config.max_queue),
-            ("request_memory_bytes", "The coordinator's memory for open requests.", runtime.calls.used_bytes.total()),
+            ("request_memory_bytes", "The coordinator's memory for open requests.", runtime.calls.used_bytes),
             ("retained_blocks", "Blocks that Retain has set a priority for.", core.cache_ops.retention.blocks.total()),
             (
                 "requests_without_lease_salt_total",
