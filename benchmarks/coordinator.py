@@ -1,4 +1,4 @@
-"""Where one coordinator saturates: its core's real CPU time, under a simulated fleet of up to 256 ranks."""
+"""Where one coordinator saturates: its core's real CPU time, under a simulated fleet of up to 1,024 ranks."""
 
 import argparse
 import time
@@ -13,8 +13,8 @@ from kvtide.sim.replay import Replay
 from kvtide.sim.workload import Workload, conversations
 from kvtide.sim.world import CostModel, World
 
-FULL = {"ranks": (4, 16, 64, 256), "clients": 4, "conversations": 4}
-TOY = {"ranks": (2,), "clients": 2, "conversations": 2}
+FULL = {"ranks": (4, 16, 64, 256, 1024), "clients": 4, "conversations": 4, "least_conversations": 1024}
+TOY = {"ranks": (2,), "clients": 2, "conversations": 2, "least_conversations": 64}
 LAYOUT = Layout((Group("full", (0,), 1, 64),), 32, "bf16", 1 << 15, 1 << 30)
 POOL_TOKENS, TURNS = 1 << 15, 3
 
@@ -26,7 +26,7 @@ def saturation(arguments):
         cluster = Cluster(ClusterConfig(RankConfig(LAYOUT, pool_bytes), ranks, ranks * pool_bytes), World(CostModel()))
         for owner, name in (cluster.model, "submit"), (cluster.coordinator, "handle"), (cluster.coordinator, "poll"):
             setattr(owner, name, timed(getattr(owner, name), spent))
-        requests = conversations(max(64, ranks * arguments.conversations), TURNS)
+        requests = conversations(max(arguments.least_conversations, ranks * arguments.conversations), TURNS)
         outcome = Replay(cluster, Workload(requests, ranks * arguments.clients, ramp_s=2)).run()
         each_s = spent[0] / outcome.finished
         yield ranks, f"{outcome.finished:,}", f"{outcome.hit_rate:.2f}", f"{each_s * 1e6:,.0f}", f"{1 / each_s:,.0f}"

@@ -22,7 +22,7 @@ import aiohttp
 import orjson
 import uvloop
 from peers.vllm_server import SMOLLM2, free_port
-from tables import arguments_for, print_table
+from tables import arguments_for, print_table, process_cpu_s
 
 FULL = {"requests": 1000, "streams": 200, "chunks": 500}
 TOY = {"requests": 20, "streams": 4, "chunks": 10}
@@ -40,7 +40,7 @@ class Way(NamedTuple):
     pids: tuple[int, ...] = ()  # of the proxy, and of the coordinator
 
     def cpu_s(self):
-        return [time.clock_gettime(~pid << 3 | 2) for pid in self.pids]  # the kernel's clock for a whole process
+        return list(map(process_cpu_s, self.pids))
 
     def cpu_us(self, before_s, count):
         """The cells for the CPU time since `before_s`, for each of `count` things."""

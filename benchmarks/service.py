@@ -1,6 +1,6 @@
 """The real service, from a client's side.
 
-python benchmarks/service.py [admit] [streams] [calls] [batching] [--toy]
+python benchmarks/service.py [admit] [leases] [streams] [calls] [batching] [--toy]
 """
 
 import argparse
@@ -9,20 +9,27 @@ import json
 import multiprocessing
 import os
 import re
+import secrets
 import subprocess
 import sys
 import tempfile
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AsyncExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import grpc
 import numpy as np
+import uvloop
 from free_engine import TICKS_PER_MS, VOCAB, ticks
-from tables import arguments_for, print_table
+from free_server import FreeServer
+from peers.vllm_server import free_port
+from tables import arguments_for, print_table, process_cpu_s
 
+from kvtide_proto.v1 import coordinator_pb2 as pb
+from kvtide_proto.v1.coordinator_pb2_grpc import CoordinatorStub
 from kvtide_service import AsyncClient, Client, Range
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -30,11 +37,18 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NO_MODEL = {"model_type": "llama", "hidden_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1}
 POOL_TOKENS = 1_200_000
 SETTLE_S = 0.003
+LEASE_TOKENS, LEASE_VOCAB = 1024, 1 << 17
 
 
 @contextmanager
 def serving(*flags):
-    """Yields the address of a `kvtide serve` that can import the free engine."""
+    with service_process(*flags) as (address, _):
+        yield address
+
+
+@contextmanager
+def service_process(*flags):
+    """Yields the address and the pid of a `kvtide serve` that can import the free engine."""
     command = [sys.executable, "-m", "kvtide_service", "serve", "--listen", "127.0.0.1:0", "--device", "cpu"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     with tempfile.NamedTemporaryFile() as log:
@@ -44,7 +58,7 @@ def serving(*flags):
                 if process.poll() is not None:
                     sys.exit(said)
                 time.sleep(0.1)
-            yield listening[1]
+            yield listening[1], process.pid
         finally:
             process.terminate()
             process.wait()
@@ -56,8 +70,8 @@ def serving_for_free(sizes):
         config = NO_MODEL | {"vocab_size": VOCAB, "max_position_embeddings": 1 << 20, "dtype": "bfloat16"}
         Path(folder, "config.json").write_text(json.dumps(config))
         room = "--ranks", sizes.ranks, "--device-tokens", POOL_TOKENS, "--host-size", "256MiB"
-        with serving("--model", folder, "--engine", "free_engine:load", *room) as address:
-            yield address
+        with service_process("--model", folder, "--engine", "free_engine:load", *room) as service:
+            yield service
 
 
 def new_prompt(random, step_ms, tokens):
@@ -128,7 +142,20 @@ def _serve_nothing(pipe):
         pipe.send(port)
         await server.wait_for_termination()
 
-    asyncio.run(run())
+    uvloop.run(run())
+
+
+@contextmanager
+def serving_nothing():
+    """Yields the address and the pid of a bare gRPC server, with one method that does nothing."""
+    processes = multiprocessing.get_context("spawn")
+    ours, theirs = processes.Pipe()
+    process = processes.Process(target=_serve_nothing, args=(theirs,), daemon=True)
+    process.start()
+    try:
+        yield f"127.0.0.1:{ours.recv()}", process.pid
+    finally:
+        process.terminate()
 
 
 def _timed(call, *arguments):
@@ -139,10 +166,8 @@ def _timed(call, *arguments):
 
 
 def admit(address, sizes):
-    processes, random = multiprocessing.get_context("spawn"), np.random.default_rng(0)
-    ours, theirs = processes.Pipe()
-    processes.Process(target=_serve_nothing, args=(theirs,), daemon=True).start()
-    with Client(address) as client, grpc.insecure_channel(f"127.0.0.1:{ours.recv()}") as channel:
+    random = np.random.default_rng(0)
+    with Client(address) as client, serving_nothing() as (bare, _), grpc.insecure_channel(bare) as channel:
         nothing, times_s = channel.unary_unary("/empty/Nothing"), []
         for _ in range(sizes.admits):
             admit_s, lease = _timed(client.admit, new_prompt(random, 0, 1024), 256)
@@ -152,6 +177,72 @@ def admit(address, sizes):
     for name, percent in [("median", 50), ("90th percentile", 90)]:
         empty_us, admit_us = 1e6 * np.percentile(times_s, percent, axis=0)
         yield name, f"{empty_us:,.0f}", f"{admit_us:,.0f}", f"{admit_us / empty_us:.2f}x"
+
+
+async def _lease_rates(address, pid, bare, bare_pid, sizes):
+    """For each kind of pair of calls, how many pairs its server takes for a second of its process's CPU time."""
+    random = np.random.default_rng(3)
+
+    async def with_client(tokens):
+        await client.release(await client.admit(tokens, 256))
+
+    async def with_stub(tokens):
+        request = pb.AdmitRequest(prompt=pb.Prompt(packed_tokens=tokens.tobytes()), max_new_tokens=256)
+        await stub.Release(pb.LeaseId(lease_id=(await stub.Admit(request)).lease_id))
+
+    async def twice(call, request, _):
+        await call(request)
+        await call(request)
+
+    async def one_after_another(pair, prompts):
+        for tokens in prompts:
+            await pair(tokens)
+
+    async def rate(pair, pid):
+        prompts = random.integers(LEASE_VOCAB, size=(sizes.callers, sizes.leases, LEASE_TOKENS), dtype=np.uint32)
+        began_s = process_cpu_s(pid)
+        await asyncio.gather(*(one_after_another(pair, some) for some in prompts))
+        return sizes.callers * sizes.leases / (process_cpu_s(pid) - began_s)
+
+    connect = grpc.aio.insecure_channel
+    async with AsyncClient(address) as client, connect(address) as channel, connect(bare) as bare_channel:
+        stub = CoordinatorStub(channel)
+        while sum(not rank.unavailable for rank in (await client.status()).ranks) < sizes.ranks:
+            await asyncio.sleep(0.05)
+        pairs = {
+            "AsyncClient": (with_client, pid),
+            "gRPC's stub": (with_stub, pid),
+            "empty": (partial(twice, stub.Release, pb.LeaseId()), pid),
+            "bare": (partial(twice, bare_channel.unary_unary("/empty/Nothing"), b""), bare_pid),
+        }
+        rounds = [[await rate(*one) for one in pairs.values()] for _ in range(sizes.lease_rounds)]
+    return dict(zip(pairs, np.median(rounds, axis=0), strict=True))
+
+
+async def _beside_free_servers(socket, count, work):
+    async with AsyncExitStack() as stack:
+        for _ in range(count):
+            await stack.enter_async_context(FreeServer(socket, free_port()).running())
+        return await work
+
+
+def leases(address, sizes):
+    """Many callers each take a lease for a new prompt and release it. The gateway does that with `AsyncClient`.
+
+    An empty call is a Release of no lease, which takes the same way into the coordinator. A bare server has only gRPC.
+    """
+    yield "ranks", "caller", "pairs a CPU second", "pairs of empty calls", "share", "on a bare server", "share"
+    socket = f"kvtide-{secrets.token_hex(6)}"
+    with serving_nothing() as bare:
+        rates = {"hosted": sizes.run(_lease_rates(address, sizes.pid, *bare, sizes))}
+        with service_process("--engine", "none", "--socket", socket, "--host-size", "64MiB") as service:
+            work = _lease_rates(*service, *bare, sizes)
+            rates["behind connectors"] = sizes.run(_beside_free_servers(socket, sizes.ranks, work))
+    for ranks, by_kind in rates.items():
+        floors = by_kind.pop("empty"), by_kind.pop("bare")
+        for caller, rate in by_kind.items():
+            shares = (cell for floor in floors for cell in (f"{floor:,.0f}", f"{rate / floor:.0%}"))
+            yield ranks, caller, f"{rate:,.0f}", *shares
 
 
 async def _stream_all(address, prompts, new_tokens):
@@ -225,11 +316,11 @@ def batching(address, sizes):
     yield *rates, f"{theirs_s / ours_s:.2f}x", "yes" if ours == theirs else "no"
 
 
-TABLES = {"admit": admit, "streams": streams, "calls": calls, "batching": batching}
+TABLES = {"admit": admit, "leases": leases, "streams": streams, "calls": calls, "batching": batching}
 FULL = {"ranks": 4, "admits": 500, "streams": 2048, "paces": [(45, 200), (20, 300), (0, 300)], "new_tokens": 32}
-FULL |= {"tokens": 100_000, "crowd": 1000, "rounds": 3}
+FULL |= {"tokens": 100_000, "crowd": 1000, "rounds": 3, "callers": 64, "leases": 25, "lease_rounds": 5}
 TOY = {"ranks": 1, "admits": 5, "streams": 8, "paces": [(5, 20), (0, 20)], "new_tokens": 2}
-TOY |= {"tokens": 100, "crowd": 2, "rounds": 1}
+TOY |= {"tokens": 100, "crowd": 2, "rounds": 1, "callers": 2, "leases": 2, "lease_rounds": 1}
 
 
 def main():
@@ -237,7 +328,7 @@ def main():
     with asyncio.Runner() as runner:  # gRPC's late events need the loop that they were meant for
         arguments.run = runner.run
         if free := [name for name in arguments.tables if name != "batching"]:
-            with serving_for_free(arguments) as address:
+            with serving_for_free(arguments) as (address, arguments.pid):
                 for name in free:
                     print_table(name, TABLES[name](address, arguments))
         if "batching" in arguments.tables:

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 
 
 def arguments_for(parser, tables, full, toy):
@@ -21,6 +22,10 @@ def _unwind(number, _):
     """Exit through every `with`, so that the benchmark stops its servers. `timeout` sends the signal twice."""
     signal.signal(number, signal.SIG_IGN)
     sys.exit(128 + number)
+
+
+def process_cpu_s(pid):
+    return time.clock_gettime(~pid << 3 | 2)  # the kernel's clock for a whole process
 
 
 def print_table(name, rows):

@@ -42,7 +42,8 @@ def test_growth_times_every_call_in_every_state():
 
 
 def test_the_service_benchmark_runs_on_a_plug_in_engine():
-    found = tables("service.py", "admit", "streams", "calls")
+    found = tables("service.py", "admit", "leases", "streams", "calls")
+    assert [row[0] for row in found["leases"]] == 2 * ["hosted"] + 2 * ["behind connectors"]
     assert len(found["calls"]) == 14
     assert [row[0] for row in found["admit"]] == ["median", "90th percentile"]
     assert [row[0] for row in found["streams"]] == ["5 ms", "no pause"]
