@@ -46,6 +46,7 @@ from kvtide_service.tokenizer_digest import absolute_model, tokenizer_digest
 log = logging.getLogger(__name__)
 
 ANSWER_S = 10.0  # for how long a cache operation waits for the ranks and the host tiers
+TIMER_STEP_S = 0.001  # uvloop's resolution. A timer that fired early would only be set again
 MAX_LIST_CHARS = 600  # of names in an error, which gRPC sends in a header
 NO_PROGRESS = "it has work, and makes no progress"
 NO_LOGPROBS = "the engine gave fewer logprobs than the request asks for"
@@ -95,7 +96,8 @@ class Runtime:
         self._links: dict[Target, Link] = {}
         self._waiters: dict[CacheTask, asyncio.Event] = {}
         self._poll_is_due = False
-        self._timer: asyncio.TimerHandle | None = None
+        self._timer: asyncio.Handle | None = None
+        self._wake_at_s = math.inf  # when that is due
 
     @property
     def ready(self) -> bool:
@@ -383,13 +385,15 @@ class Runtime:
         self.watchdog.check(now_s)
         if wake_at_s <= now_s:
             self.poll_soon()
-        elif wake_at_s < (self._timer.when() if self._timer else math.inf):
+        elif wake_at_s < self._wake_at_s:
             if self._timer:
                 self._timer.cancel()
-            self._timer = asyncio.get_running_loop().call_at(wake_at_s, self._wake)
+            self._wake_at_s = wake_at_s
+            self._timer = asyncio.get_running_loop().call_later(wake_at_s - now_s + TIMER_STEP_S, self._wake)
 
     def _wake(self) -> None:
         self._timer = None
+        self._wake_at_s = math.inf
         self.poll_soon()
 
     def _on_notice(self, notice: Notice, now_s: float) -> None:

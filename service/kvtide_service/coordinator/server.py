@@ -59,6 +59,7 @@ OPTIONS = {
     "grpc.http2.max_pings_without_data": 0,
 }
 DRAIN_POLL_S = 0.1
+YOUNG_OBJECTS = 10_000  # between collections. With Python's 700, each walks the objects of calls that are about to end
 
 
 class Service(NamedTuple):
@@ -116,6 +117,7 @@ async def running_service(settings: Settings, config: ConfigFile) -> AsyncIterat
         async def start() -> None:
             await fleet.start()
             gc.freeze()  # or each full collection would walk torch and transformers, and hold up every stream
+            gc.set_threshold(YOUNG_OBJECTS)
             runtime.state = "serving" if runtime.state == "starting" else runtime.state
 
         async def run() -> None:

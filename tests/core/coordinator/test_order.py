@@ -277,10 +277,10 @@ def test_a_prefix_on_a_full_rank_reaches_a_free_one_through_the_host_tier():
 def test_the_wait_limit_survives_a_long_run_of_requests_that_generate_nothing():
     fleet = crowded()
     timings, unused = fleet.model.order._timings, replace(fleet.ended[-1], generated=0)
-    before_s = timings.queue_s(10)
+    before_s = timings.queue_time.of(10)
     for _ in range(60_000):
         timings.ended(unused, fleet.clock.now_s)
-    assert 0 < timings.queue_s(10) < 2 * before_s
+    assert 0 < timings.queue_time.of(10) < 2 * before_s
 
 
 def test_sessions_are_not_deferred_if_nothing_is_cached_for_them():

@@ -135,9 +135,10 @@ class CacheOps:
         if changes := self.retention.take_changes(now_s):
             config = EvictionConfig(changes, handle=next(self._handles))
             self._behind |= self._send(EVERYONE, config, self._ranks).skipped
-        for index in self._ranks.keys() & self._behind:
-            if not self._open[EVERYONE, index]:
-                self.send_eviction_config(index)
+        if self._behind:
+            for index in self._ranks.keys() & self._behind:
+                if not self._open[EVERYONE, index]:
+                    self.send_eviction_config(index)
 
     def _send(
         self, tenant: str, cache_op: Operation, targets: Iterable[Target], task: CacheTask | None = None

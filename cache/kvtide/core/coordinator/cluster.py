@@ -57,7 +57,7 @@ class Decline(NamedTuple):
     wait: WaitReason
 
 
-@dataclass(eq=False)
+@dataclass(slots=True, eq=False)
 class RankView:
     index: int
     incarnation: int
@@ -255,6 +255,16 @@ def _keys_per_block(layout: Layout) -> int:
     return sum(group.kind != "state" for group in layout.groups) or 1  # few blocks have a state
 
 
+Place = tuple[int, int, int]  # of a rank in `RanksByLoad`: how far it is from taking an offer, its load and its index
+
+
+def _place_of(rank: RankView, now_s: float) -> Place:
+    is_full = rank.decline or rank.reserved_for or len(rank.offers) >= rank.window
+    if rank.node.draining or rank.kept_bytes == math.inf or not rank.takes_offers(now_s):
+        return 3 if is_full else 2, rank.load, rank.index
+    return 1 if is_full else 0, rank.load, rank.index
+
+
 class RanksByLoad:
     """The ranks of one served model, kept in order so that a request need not look at all of them."""
 
@@ -263,8 +273,8 @@ class RanksByLoad:
         self.largest: RankView | None = None  # of those that are not draining, if there are any such
         self.host_share = 1.0  # the part of all host tiers and disks that other models leave to theirs
         self.total_load = 0  # as of the last `shortlist`
-        self._sorted: list[tuple[bool, bool, int, int]] = []
-        self._places: dict[int, tuple[bool, bool, int, int]] = {}  # by rank
+        self._sorted: list[Place] = []
+        self._places: dict[int, Place] = {}  # by rank
         self._changed: set[int] = set()
 
     def __len__(self) -> int:
@@ -292,16 +302,19 @@ class RanksByLoad:
 
     def shortlist(self, now_s: float) -> list[RankView]:
         """Return the least loaded ranks, those that can take an offer first, and the largest."""
-        while self._changed:
-            index = self._changed.pop()
-            if place := self._places.pop(index, None):
-                del self._sorted[bisect_left(self._sorted, place)]
-                self.total_load -= place[2]
-            if rank := self.all.get(index):
-                closed = rank.node.draining or rank.kept_bytes == math.inf or not rank.takes_offers(now_s)
-                full = bool(rank.decline or rank.reserved_for) or len(rank.offers) >= rank.window
-                place = self._places[index] = closed, full, rank.load, index
-                insort(self._sorted, place)
-                self.total_load += place[2]
-        ranks = [self.all[index] for _, _, _, index in self._sorted[:SHORTLIST]]
+        for index in self._changed:
+            old = self._places.get(index)
+            new = _place_of(self.all[index], now_s) if index in self.all else None
+            if new == old:
+                continue
+            if old:
+                del self._sorted[bisect_left(self._sorted, old)]
+                del self._places[index]
+                self.total_load -= old[1]
+            if new:
+                insort(self._sorted, new)
+                self._places[index] = new
+                self.total_load += new[1]
+        self._changed.clear()
+        ranks = [self.all[index] for _, _, index in self._sorted[:SHORTLIST]]
         return ranks if self.largest is None or self.largest in ranks else [*ranks, self.largest]

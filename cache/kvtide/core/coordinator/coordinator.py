@@ -230,15 +230,22 @@ class Coordinator:
             self._handovers.poll(now_s)
         outbox = self._outbox
         answered = self.registry.deliver(now_s)
-        if answered:
-            wake_at_s = now_s
-        elif self.registry.needs_polls or self._handovers.pending or any(model.entries for model in self.models):
-            wake_at_s = min([now_s + TICK_S, *(model.next_deadline_s for model in self.models)])
-        else:
-            wake_at_s = min((model.order.wake_at_s for model in self.models), default=math.inf)
+        # An external rank's answer may let a waiting request go on.
+        wake_at_s = now_s if answered and any(model.queue for model in self.models) else self._wake_at_s(now_s)
         outputs = Outputs(outbox.messages, outbox.notices, wake_at_s)
         outbox.messages, outbox.notices = [], []
         return outputs
+
+    def _wake_at_s(self, now_s: float) -> float:
+        tick_s = math.inf
+        for model in self.models:
+            if model.entries:
+                tick_s = min(tick_s, now_s + TICK_S, model.next_deadline_s)
+        if tick_s < math.inf:
+            return tick_s
+        if self.registry.needs_polls or self._handovers.pending:
+            return now_s + TICK_S
+        return min((model.order.wake_at_s for model in self.models), default=math.inf)
 
     def _rank_report(self, index: int, report: RankReport, now_s: float) -> None:
         rank = self.cluster.ranks.get(index)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 
 import numpy as np
 
@@ -46,7 +47,7 @@ class Scan:
     resuming: dict[RankView, RequestState] = field(default_factory=dict)  # the suspended sequence that each waits for
     blocked: Order | None = None  # of the latest request that every rank had declined
     staged_bytes: dict[str, int] = field(default_factory=dict)  # by node, for the requests that it has gone past
-    visited: int = 0
+    largest_tokens: int = 0  # no request that is larger can be placed
     unplaced: int = 0  # new requests that were not placed
     unplaced_demand: float = math.inf  # the smallest `Request.demand` among them
     smaller_tokens: int = 0  # the capacity of the largest rank that is too small for them
@@ -89,9 +90,9 @@ class Dispatcher:
                 if entry.rank is None or not self._ranks.all[entry.rank].takes_offers(now_s):
                     self.stopped_computing(entry)
         scan = self._scan(Scan(now_s, every_rank=not self._ranks.are_many, is_review=review))
-        if review and self._ranks.are_many:
+        if review and self._ranks.are_many and self._queue.offerable:
             scan = self._scan(Scan(now_s, every_rank=True, is_review=True, messages=scan.messages))
-        if self._fetcher.has_sources:
+        if self._queue.offerable and self._fetcher.has_sources:
             self._stage_ahead(scan)
         if review:
             scan.messages += self._stalls.check(scan.resuming, now_s)
@@ -105,38 +106,38 @@ class Dispatcher:
 
     def _scan(self, scan: Scan) -> Scan:
         self._list_open_ranks(scan)
-        largest_tokens = max([rank.max_tokens for rank in scan.ranks], default=0)
-        last = None
-        for order, entry in self._queue.scan():
-            scan.visited += 1
-            if scan.visited > MAX_VISITED + len(scan.offers) and not scan.is_review:
+        scan.largest_tokens = max([rank.max_tokens for rank in scan.ranks], default=0)
+        for visited, (order, entry) in enumerate(self._queue.scan()):
+            if visited >= MAX_VISITED + len(scan.offers) and not scan.is_review:
                 break
-            self._count_staged(scan, last)
-            last = entry
             notes = entry.scheduling
-            if notes.moving or notes.awaits_key in self._computing or self._fetcher.is_staging(entry, scan.now_s):
-                continue
-            if entry.wait and entry.wait.cause in ("prefix", "staging"):  # that has come, or is no longer awaited
-                entry.waits_for(None, scan.now_s)
-            if scan.unplaced >= SCAN_DEPTH:  # only ranks that are too small for those requests stay open
-                scan.max_tokens = largest_tokens = scan.smaller_tokens
-                scan.unplaced = scan.smaller_tokens = 0
-                scan.unplaced_demand = math.inf
-                scan.ranks_changed = True
-            if scan.ranks_changed:
-                self._list_open_ranks(scan)
-            if not scan.ranks:
-                break
-            peak_tokens = entry.request.peak_tokens(self._footprint.layout)
-            if peak_tokens > largest_tokens or self._stalls.is_like_passed(entry):
-                continue
-            hopeless = entry.request.demand >= scan.unplaced_demand and peak_tokens > scan.smaller_tokens
-            if hopeless and entry not in self._stalls.passed:
-                scan.unplaced += 1
-            else:
-                self._place(scan, order, entry, peak_tokens)
+            if not (notes.moving or notes.awaits_key in self._computing or self._fetcher.is_staging(entry, scan.now_s)):
+                self._visit(scan, order, entry)
+                if not scan.ranks:
+                    break
+            self._count_staged(scan, entry)
         self._send_offers(scan)
         return scan
+
+    def _visit(self, scan: Scan, order: Order, entry: RequestState) -> None:
+        """Bring the open ranks up to date, and try to place the request unless that is sure to fail."""
+        if entry.wait and entry.wait.cause in ("prefix", "staging"):  # that has come, or is no longer awaited
+            entry.waits_for(None, scan.now_s)
+        if scan.unplaced >= SCAN_DEPTH:  # only ranks that are too small for those requests stay open
+            scan.max_tokens = scan.largest_tokens = scan.smaller_tokens
+            scan.unplaced = scan.smaller_tokens = 0
+            scan.unplaced_demand = math.inf
+            scan.ranks_changed = True
+        if scan.ranks_changed:
+            self._list_open_ranks(scan)
+        peak_tokens = entry.request.peak_tokens(self._footprint.layout)
+        if not scan.ranks or peak_tokens > scan.largest_tokens or self._stalls.is_like_passed(entry):
+            return
+        hopeless = entry.request.demand >= scan.unplaced_demand and peak_tokens > scan.smaller_tokens
+        if hopeless and entry not in self._stalls.passed:
+            scan.unplaced += 1
+        else:
+            self._place(scan, order, entry, peak_tokens)
 
     def _list_open_ranks(self, scan: Scan) -> None:
         ranks = self._ranks.all.values() if scan.every_rank else self._ranks.shortlist(scan.now_s)
@@ -194,7 +195,7 @@ class Dispatcher:
             for sample in {rank.model_key: rank for rank in scan.ranks}.values():
                 for owner in self._cluster.longest_hits(self._match(entry, sample, matches), entry.handle):
                     near = owner.ranks if isinstance(owner, NodeView) else [owner]
-                    near = [rank for rank in near if rank.model_key == sample.model_key][:SHORTLIST]
+                    near = list(islice((rank for rank in near if rank.model_key == sample.model_key), SHORTLIST))
                     ranks += sorted(near, key=lambda rank: (bool(rank.decline), rank.load))[:1]
         extra = [rank for rank in ranks if rank.index in self._ranks.all and scan.is_open(rank)]
         return list(dict.fromkeys(scan.ranks + extra)) if extra else scan.ranks
@@ -324,8 +325,8 @@ class Dispatcher:
                 entry.scheduling.staged_ahead = True
             self._count_staged(scan, entry)
 
-    def _count_staged(self, scan: Scan, entry: RequestState | None) -> None:
-        if entry and entry.hit.staged and not entry.started:
+    def _count_staged(self, scan: Scan, entry: RequestState) -> None:
+        if entry.hit.staged and not entry.started:
             staged = entry.hit.staged[-1]
             size_bytes = self._footprint.sequence_bytes(staged.with_peer_tokens)
             scan.staged_bytes[staged.node] = scan.staged_bytes.get(staged.node, 0) + size_bytes

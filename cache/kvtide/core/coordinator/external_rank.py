@@ -54,7 +54,8 @@ class ExternalRank:
         self._events: list[messages.Event] = []
         self._declines = Declines[Lease](self._events)
         self._load = Load()
-        self._running = Batch()  # that load, less the requests whose leases have been released since
+        self._prefill_tokens = 0  # that the requests of that load have yet to compute
+        self._set_running(Batch())
         # A lease does not say whether a token may stop its request, so it is taken to be like the last that ran.
         self._lengths_are_exact = True
         self._counters: dict[str, int] = {}
@@ -67,8 +68,9 @@ class ExternalRank:
             case messages.Offer():
                 self._offer(message)
             case messages.Backlog():
-                backlog = message._replace(exact=np.full_like(message.left, self._lengths_are_exact))
-                self._admission.observe(backlog, self._requests(), self._grant_bytes)
+                if len(message.left):
+                    message = message._replace(exact=np.full_like(message.left, self._lengths_are_exact))
+                self._admission.observe(message, self._requests(), self._grant_bytes)
             case messages.Cancel(handle):
                 self._release(handle)
             case messages.Purge() | messages.Prefetch() | messages.EvictionConfig() if message.handle:
@@ -86,7 +88,8 @@ class ExternalRank:
         self._recheck = True
         self.leases.match(load, [event for event in report.events if isinstance(event, RequestStarted)])
         tokens = load.prompts + load.generated
-        self._running = Batch(tokens, load.generated, load.left, load.exact, self._shared_bytes(load))
+        self._prefill_tokens = max(0, total(tokens - load.computed))
+        self._set_running(Batch(tokens, load.generated, load.left, load.exact, self._shared_bytes(load)))
         if load.steps // messages.PROGRESS_STEPS != last.steps // messages.PROGRESS_STEPS:
             self._report_progress(load)
         if len(load.exact):
@@ -117,15 +120,15 @@ class ExternalRank:
             unavailable = "it has requests, and takes no step"
         elif load.paused:
             unavailable = PAUSED
-        unused_tokens = sum(lease.sequences * len(lease.request.tokens) for lease in self.leases.unused.values())
-        prefill_tokens = max(0, total(load.prompts + load.generated - load.computed)) + unused_tokens
+        unused_tokens = self.leases.unused_tokens
+        prefill_tokens = self._prefill_tokens + unused_tokens
         held_bytes = min(capacity, load.held_bytes)
         free_bytes = max(0, capacity - held_bytes - load.cached_bytes)
         return messages.RankState(
             device=Usage(free_bytes, capacity - free_bytes - held_bytes, held_bytes, 0, capacity),
             running=len(load.prompts),
             leases=len(self.leases),
-            context_tokens=total(self._running.tokens) + unused_tokens,
+            context_tokens=self._running_tokens + unused_tokens,
             prefill_tokens=prefill_tokens,
             room_bytes=max(0, capacity - load.held_bytes - self._config.footprint.sequence_bytes(prefill_tokens)),
             grant_bytes=self._grant_bytes,
@@ -139,7 +142,9 @@ class ExternalRank:
         request, config = offer.request, self._config
         # The engine runs the rest when there is room. Counting them all could make a lease wait for ever.
         most = config.capacity_bytes // config.footprint.sequence_bytes(len(request.tokens) + request.left)
-        lease = Lease(request, offer.lease_tag, max(1, min(offer.sequences, config.max_batch_size, most)))
+        sequences = max(1, min(offer.sequences, config.max_batch_size, most))
+        final_bytes = config.footprint.sequence_bytes(len(request.tokens) + request.left - 1)
+        lease = Lease(request, offer.lease_tag, sequences, sequences * final_bytes)
         decision = self._decide(lease)
         if isinstance(decision, Approval):
             self._admission.admitted(decision)
@@ -158,8 +163,15 @@ class ExternalRank:
         if (lease := self.leases.remove(handle)) and lease.tag_seen:
             others = [row for row, owner in enumerate(self.leases.owners) if owner is not lease]
             self.leases.owners = [self.leases.owners[row] for row in others]
-            self._running = Batch(*(column[others] for column in self._running))
+            rows = np.array(others, np.int64)
+            self._set_running(Batch(*(column[rows] for column in self._running)))
         self._recheck = True
+
+    def _set_running(self, batch: Batch) -> None:
+        """Take the engine's last load, less the requests whose leases have been released since."""
+        self._running = batch
+        self._running_tokens = total(batch.tokens)
+        self._running_worst_bytes: int | None = None  # worked out for the first offer
 
     def _report_progress(self, load: Load) -> None:
         """Tenants are charged for what their leases' requests have generated."""
@@ -184,11 +196,19 @@ class ExternalRank:
         return Occupancy(requests + candidate.sequences - 1, requests, 0, paced=True)
 
     def demand(self, candidate: Lease) -> Demand:
-        worst_bytes = total(self._bytes(self._batch(candidate).final_tokens))
-        return Demand(self._needed_bytes(self._expected([candidate])), worst_bytes)
+        if self._running_worst_bytes is None:
+            self._running_worst_bytes = total(self._bytes(self._running.final_tokens))
+        footprint = self._config.footprint
+        prompt_bytes = footprint.sequence_bytes(len(candidate.request.tokens))
+        return Demand(
+            candidate.sequences * (prompt_bytes - candidate.shared_blocks * footprint.lasting_bytes),
+            self._running_worst_bytes + self.leases.unused_worst_bytes + candidate.worst_bytes,
+        )
 
     def room_bytes(self) -> int:
-        return int((1 + QUEUE_SHARE) * self._config.capacity_bytes) - self._needed_bytes(self._batch())
+        batch = self._batch()
+        needed_bytes = total(self._bytes(batch.tokens) - batch.shared_bytes)
+        return int((1 + QUEUE_SHARE) * self._config.capacity_bytes) - needed_bytes
 
     def projection(self, candidate: Lease) -> Projection:
         batch = self._batch(candidate)
@@ -202,7 +222,7 @@ class ExternalRank:
         return self._node.state.grant_bytes if self._node else 0
 
     def _requests(self) -> int:
-        return len(self._running.tokens) + sum(lease.sequences for lease in self.leases.unused.values())
+        return len(self._running.tokens) + self.leases.unused_sequences
 
     def _batch(self, *more: Lease) -> Batch:
         """Return the engine's requests, and then those that are to come."""
@@ -223,9 +243,6 @@ class ExternalRank:
             for _ in range(lease.sequences)
         ]
         return Batch(*np.array(rows, np.int64).reshape(-1, len(Batch._fields)).T)
-
-    def _needed_bytes(self, batch: Batch) -> int:
-        return total(self._bytes(batch.tokens) - batch.shared_bytes)
 
     def _bytes(self, tokens: Ints) -> Ints:
         return self._config.footprint.bytes_for(self._config.footprint.blocks(tokens))

@@ -144,13 +144,15 @@ class Registry:
     def deliver(self, now_s: float) -> bool:
         """Take the messages for external ranks out of the outbox, and act on them. Returns whether there were any."""
         delivered = False
-        while self.engines and self._deliver_once(now_s):  # an answer may cause further messages
+        while (
+            self.engines and self._outbox.messages and self._deliver_once(now_s)
+        ):  # an answer may cause further messages
             delivered = True
         return delivered
 
     def _deliver_once(self, now_s: float) -> bool:
         messages, self._outbox.messages = self._outbox.messages, []
-        by_engine = defaultdict[Engine, list[Message]](list)
+        by_engine: dict[Engine, list[Message]] = defaultdict(list)
         for target, message in messages:
             if isinstance(target, str) or not (engine := self.engines.get(target)):
                 self._outbox.send(target, message)

@@ -356,9 +356,10 @@ class RequestState:
     def rekey_for(self, model_key: Key | None, epochs: Epochs, block_size: int) -> None:
         """Take the keys of the rank that it is about to be offered to."""
         if model_key is not None:
-            self.request = self.with_weights(model_key, epochs, block_size)
-            self.scope = self.scope._replace(model=model_key)
             self.block_size = block_size
+            if model_key != self.scope.model:
+                self.request = self.with_weights(model_key, epochs, block_size)
+                self.scope = self.scope._replace(model=model_key)
 
     def accessed(self, access: PromptAccess, block_size: int) -> None:
         self.hit.access = access

@@ -4,6 +4,7 @@ import hmac
 import math
 from array import array
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from itertools import count
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ BY_SALT, BY_ADAPTER, BY_MODEL, EVERYTHING = TENANT | SALT, TENANT | ADAPTER, MOD
 MASKS = BY_SALT, BY_ADAPTER, TENANT, BY_MODEL, EVERYTHING
 VACANT = "*"  # stands for the tenant of a number that is not in use
 EXPLAIN_S = 600.0  # for how long misses are traced to an invalidation, which takes a second hash of the prompt
+KEPT_ROOTS = 1024  # most requests have the scope of a recent one
 TENANT_PART = 40  # the characters that name the tenant. A whole salt has 72, and vLLM takes up to 128
 
 
@@ -167,9 +169,13 @@ class Epochs:
         return [epoch for mask in MASKS if (epoch := self._epochs.get((mask, label & mask)))]
 
     def _root(self, scope: Scope, epoch: int) -> Key:
-        model = digest(scope.model, scope.adapter_digest) if scope.adapter_digest else scope.model
-        tenant = self._names[scope.tenant].encode()
-        return root_key(digest(model, tenant, b"%d" % epoch), scope.salt, scope.adapter.encode())
+        return _hashed_root(scope, self._names[scope.tenant], epoch)
+
+
+@lru_cache(KEPT_ROOTS)
+def _hashed_root(scope: Scope, tenant_name: str, epoch: int) -> Key:
+    model = digest(scope.model, scope.adapter_digest) if scope.adapter_digest else scope.model
+    return root_key(digest(model, tenant_name.encode(), b"%d" % epoch), scope.salt, scope.adapter.encode())
 
 
 def _with_added(numbered: Iterable[str], added: Iterable[str]) -> list[str]:

@@ -105,19 +105,19 @@ def new_request(
 def check_fits(request: Request, layout: Layout, rank: int, max_tokens: int) -> str | None:
     """Why the request can never run on this rank, if so."""
     tokens = request.peak_tokens(layout)
-    asked = f"{tokens:,} tokens ({len(request.tokens):,} of prompt)"
     cannot_shift = request.keep is not None and len(request.tokens) >= layout.max_seq_len + bool(request.generated)
-    if tokens > layout.max_seq_len or cannot_shift:
+    exceeds_context = tokens > layout.max_seq_len or cannot_shift
+    if tokens <= max_tokens and not exceeds_context:
+        return None
+    asked = f"{tokens:,} tokens ({len(request.tokens):,} of prompt)"
+    if exceeds_context:
         return (
             f"{asked} do not fit the context of {layout.max_seq_len:,}. "
             "Shorten the prompt, lower max_new_tokens or raise --max-seq-len."
         )
-    if tokens > max_tokens:
-        return (
-            f"rank {rank} cannot fit {asked}: its pool holds {max_tokens:,}. "
-            "Lower max_new_tokens or raise --device-tokens."
-        )
-    return None
+    return (
+        f"rank {rank} cannot fit {asked}: its pool holds {max_tokens:,}. Lower max_new_tokens or raise --device-tokens."
+    )
 
 
 def with_generated(request: Request, generated: Tokens, layout: Layout) -> Request:

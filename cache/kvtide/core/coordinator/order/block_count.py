@@ -57,9 +57,11 @@ class BlockCount:
         same = common_blocks(old.samples, new.samples) if old.samples and new.samples else 0
         if added := new.samples[same:]:
             users.update(added)
-        for key in old.samples[same:]:
-            if (count := users.pop(key)) > 1:
-                users[key] = count - 1
+        removed = old.samples[same:]
+        for key, count in zip(removed, list(map(users.pop, removed)), strict=True):
+            if count == 1:  # then no other conversation has a later key either
+                break
+            users[key] = count - 1
         growth = (len(users) - before) * self._stride + new.rest_blocks - old.rest_blocks
         self.blocks += growth
         self.tenant_blocks[conversation.scope.tenant] += growth

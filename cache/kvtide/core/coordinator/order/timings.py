@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict, deque
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from kvtide.core.coordinator.cluster import RankView
 from kvtide.core.coordinator.request_state import RequestState
@@ -22,6 +23,16 @@ class Prefilling:
     reported_s: float = math.inf
     seconds: float = 0.0
     tokens: int = 0
+
+
+class QueueTime(NamedTuple):
+    """A high estimate of one rank's time for some requests, if none of their prompts is cached."""
+
+    mean_s: float  # of one request
+    margin_s: float  # for one request. That for several grows with the root of their number
+
+    def of(self, requests: int) -> float:
+        return requests * self.mean_s + (self.margin_s * math.sqrt(requests) if self.margin_s else 0.0)
 
 
 class Longest:
@@ -71,12 +82,12 @@ class Timings:
         """A high estimate of the time from a request's release to its start."""
         return SLOWER * (self._start_delays_s.value + self.miss_s)
 
-    def queue_s(self, ahead: int) -> float:
-        """Return a high estimate of one rank's time for so many requests, if none of their prompts is cached."""
+    @property
+    def queue_time(self) -> QueueTime:
         if not self._work:
-            return ahead * self.miss_s
+            return QueueTime(self.miss_s, 0.0)
         variation = math.sqrt(max(0.0, self._work_squares * self._requests / self._work**2 - 1))
-        return ahead * self.miss_s + DEVIATIONS * variation * self._decode_s / self._requests * math.sqrt(ahead)
+        return QueueTime(self.miss_s, DEVIATIONS * variation * self._decode_s / self._requests)
 
     def run_s(self, entry: RequestState) -> float:
         """Return a high estimate of the time from a request's start to what its deadline is for."""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 from kvtide.core.coordinator.cluster import RanksByLoad
-from kvtide.core.coordinator.order.timings import Timings
+from kvtide.core.coordinator.order.timings import QueueTime, Timings
 from kvtide.core.coordinator.request_state import RequestState
 
 LIMIT = 3.2  # times what the request would have waited in arrival order, with nothing cached
@@ -31,13 +31,7 @@ class WaitLimits:
 
     def due_s(self, entry: RequestState, ahead: int) -> float:
         """Return when a request must be released, so that it starts within its limit and ends by its deadline."""
-        timings = self._timings
-        due_s = entry.aged_s + LIMIT * timings.queue_s(ahead) / max(1, len(self._ranks))
-        if entry.deadline_s < math.inf:
-            return min(due_s, entry.deadline_s - timings.run_s(entry) - timings.start_delay_s)
-        if self._max_wait_s is not None:
-            return min(due_s, entry.arrival_s + self._max_wait_s - timings.start_delay_s)
-        return due_s
+        return self._due_s(entry, ahead, *self._estimates())
 
     def due(self, entries: Iterable[RequestState], now_s: float) -> list[RequestState]:
         """Return those of the deferred requests that must be released now.
@@ -45,7 +39,8 @@ class WaitLimits:
         That is as late as possible, since a conversation that ends makes room for free. But those that are due at
         about the same time are spread out, or each would be demoted again after one turn.
         """
-        limits = sorted((self.due_s(entry, self._ahead[entry]), entry.handle, entry) for entry in entries)
+        estimates = self._estimates()
+        limits = sorted((self._due_s(entry, self._ahead[entry], *estimates), entry.handle, entry) for entry in entries)
         spacing_s = SPACING * self._timings.miss_s / max(1, len(self._ranks))
         # For each that is near its limit: how many would have been released by now, at an even pace up to then.
         counts = [
@@ -56,3 +51,15 @@ class WaitLimits:
         if not counts:
             self._paced_s = now_s
         return [entry for _, _, entry in limits[: max(counts, default=0)]]
+
+    def _estimates(self) -> tuple[QueueTime, float, int]:
+        """Return the arguments of `_due_s` that are the same for all requests."""
+        return self._timings.queue_time, self._timings.start_delay_s, max(1, len(self._ranks))
+
+    def _due_s(self, entry: RequestState, ahead: int, queue_time: QueueTime, start_delay_s: float, ranks: int) -> float:
+        due_s = entry.aged_s + LIMIT * queue_time.of(ahead) / ranks
+        if entry.deadline_s < math.inf:
+            return min(due_s, entry.deadline_s - self._timings.run_s(entry) - start_delay_s)
+        if self._max_wait_s is not None:
+            return min(due_s, entry.arrival_s + self._max_wait_s - start_delay_s)
+        return due_s
