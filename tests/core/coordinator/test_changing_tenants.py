@@ -14,9 +14,10 @@ from simulated import Sim, tokens
 NAMES = "ann", "bob", "cat", "dan"
 
 
-def test_a_new_weight_changes_whose_cache_is_evicted():
+@pytest.mark.parametrize("others", [(), (("bob", 1.0),)], ids=["bob is added", "bob was there"])
+def test_a_new_weight_changes_whose_cache_is_evicted(others):
     def kept_by_ann(weight):
-        sim = Sim(1024, cluster={"weights": (("", 1.0), ("ann", 1.0)), "eviction": "lru"})
+        sim = Sim(1024, cluster={"weights": (("", 1.0), ("ann", 1.0), *others), "eviction": "lru"})
         sim.run(tokens(0, 601), scope=Scope("ann"))
         sim.coordinator.set_weights({"": 1.0, "ann": weight, "bob": 1.0}, sim.clock.now_s)
         for seed in range(1, 30):

@@ -1,5 +1,7 @@
 """Eviction under tenants' quotas and Retain's priorities."""
 
+from bisect import bisect_left
+
 import numpy as np
 
 from kvtide.core.pages.arrays import NO_INTS, Flags, Floats, Ints, nonzero, widen
@@ -33,6 +35,7 @@ class QuotaEviction:
         self._queues = queues or HeapEvictor()  # a queue's number is tenant x LEVELS + level
         self._queue_of = NO_INTS  # by page
         self._cached_bytes = np.zeros((1, LEVELS), np.int64)  # [tenants, levels]
+        self._levels = [0, USUAL_LEVEL]  # the few that a page may have, ascending
         # Only for a host tier, whose quotas cover the whole node.
         self._rank_bytes: dict[int, Ints] = {}  # by rank: each tenant's bytes on its device
         self._held_bytes: Ints | int = 0  # by tenant: slots that are held, or are about to be
@@ -46,6 +49,12 @@ class QuotaEviction:
         if not (self._installed or config.priorities or len(config.shares) > 1):
             return
         pool = self._pool
+        if config.shares:
+            self._rank_bytes = {}
+            self._held_bytes = 0
+            if self._installed and len(config.shares) == len(self._shares) and config.priorities == self._priorities:
+                self._shares = np.array(config.shares)  # every page stays in its queue
+                return
         if config.shares or not self._installed:
             pages = np.flatnonzero(pool.keyed)
         else:
@@ -56,9 +65,9 @@ class QuotaEviction:
             self._shares = np.array(config.shares)
             self._priorities = {}
             self._cached_bytes = np.zeros((len(config.shares), LEVELS), np.int64)
-            self._rank_bytes = {}
-            self._held_bytes = 0
+            self._levels = [0, USUAL_LEVEL]
             pool.count_tenants(len(config.shares))
+        self._levels = sorted({*self._levels, *(priority + 1 for priority in config.priorities.values())})
         for key, priority in config.priorities.items():
             self._priorities[key] = priority
             if priority == USUAL_PRIORITY:
@@ -69,7 +78,7 @@ class QuotaEviction:
 
     def quota_left_bytes(self, labels: Ints, reserved_bytes: Ints) -> Floats:
         """Return what each tenant can add to a device before its own pages are evicted, given the running sequences."""
-        used = self._cached_bytes.sum(axis=1) + bytes_by_tenant(labels, reserved_bytes, len(self._shares))
+        used = self._cached() + bytes_by_tenant(labels, reserved_bytes, len(self._shares))
         left: Floats = np.maximum(self._shares * self._pool.total_bytes - used, 0)
         return left
 
@@ -92,10 +101,10 @@ class QuotaEviction:
         if tenants == 1 or not len(store.labels):
             return np.ones(len(store.keys), np.bool_)
         on_devices = self._device_bytes()
-        held = pool.tenant_bytes - self._cached_bytes.sum(axis=1) + bytes_by_tenant(store.labels, store.sizes, tenants)
+        held = pool.tenant_bytes - self._cached() + bytes_by_tenant(store.labels, store.sizes, tenants)
         self._held_bytes = held
         quotas = self._shares * (pool.total_bytes + on_devices.sum())
-        needed = np.minimum(quotas, self._cached_bytes[:, USUAL_LEVEL:].sum(axis=1) + held + on_devices)
+        needed = np.minimum(quotas, self._cached(USUAL_LEVEL) + held + on_devices)
         fits: Flags = (held + on_devices <= quotas) | (held + needed.sum() - needed <= pool.total_bytes)
         return fits[tenants_of(store.labels, tenants)] | (store.owner is not None)
 
@@ -109,8 +118,14 @@ class QuotaEviction:
             self._queue_of = widen(self._queue_of, len(pool.sizes))
         self._queue_of[pages] = queues
         self._count(pages, 1)
-        for queue in set(queues.tolist()):
-            self._queues.add(pages[queues == queue], order[queues == queue], queue)
+        if len(distinct := set(queues.tolist())) == 1:
+            self._queues.add(pages, order, distinct.pop())
+            return
+        by_queue = queues.argsort(kind="stable")
+        ascending = queues[by_queue]
+        for queue in distinct:
+            chosen = by_queue[slice(*ascending.searchsorted([queue, queue + 1]))]
+            self._queues.add(pages[chosen], order[chosen], queue)
 
     def remove(self, pages: Ints) -> None:
         self._queues.remove(pages)
@@ -122,17 +137,23 @@ class QuotaEviction:
         return victims
 
     def _victim_queue(self) -> int:
-        if (low := self._cached_bytes[:, :USUAL_LEVEL]).any():
-            levels, tenants = np.nonzero(low.T)
-            return int(tenants[0] * LEVELS + levels[0])
-        cached = self._cached_bytes.sum(axis=1)
+        for level in self._levels[: self._levels.index(USUAL_LEVEL)]:
+            if len(tenants := self._cached_bytes[:, level].nonzero()[0]):
+                return int(tenants[0] * LEVELS + level)
+        cached = self._cached()
         on_devices = self._device_bytes()
         # By tenant: the total size at which its use would be exactly its quota.
         use = np.where(cached > 0, (cached + self._held_bytes + on_devices) / self._shares, 0)
-        over = np.flatnonzero((use > self._pool.total_bytes + on_devices.sum()) | (use == use.max())).tolist()
-        by_tenant = [(tenant * LEVELS + np.flatnonzero(self._cached_bytes[tenant])).tolist() for tenant in over]
-        chosen: list[int] = min(by_tenant, key=lambda queues: min(map(self._queues.peek, queues)))
-        return chosen[0]
+        over = np.flatnonzero((use > self._pool.total_bytes + on_devices.sum()) | (use == use.max()))
+        queues = (over[:, None] * LEVELS + self._levels).ravel()
+        with_pages: list[int] = queues[self._cached_bytes.ravel()[queues] > 0].tolist()
+        coldest = min(with_pages, key=self._queues.peek)
+        return with_pages[bisect_left(with_pages, coldest - coldest % LEVELS)]  # that tenant's lowest level
+
+    def _cached(self, least_level: int = 0) -> Ints:
+        """Return each tenant's cached bytes from this level up."""
+        cached: Ints = self._cached_bytes[:, [level for level in self._levels if level >= least_level]].sum(axis=1)
+        return cached
 
     def _device_bytes(self) -> Ints:
         return sum(self._rank_bytes.values(), np.zeros(len(self._shares), np.int64))
