@@ -75,11 +75,24 @@ class Moves:
         targets = self._targets(self._model.ranks.all.values(), now_s)
         self._count_claims(started)
         self._ask_for_lengths()
-        for entry in sorted(started, key=lambda entry: (entry.state == "running", entry.ticket)):
-            if (source := self._source_of(entry)) and source in self._answered:
-                fitting = [rank for rank in targets if self._peak_tokens(entry) <= rank.max_tokens]
-                if fitting and self._can_send(source, fitting[0]):
-                    self._leave(entry, source, fitting, now_s)
+        here = {rank.index for rank in self._answered}
+        leaving = [entry for entry in started if entry.rank in here or entry.suspended_on in here]
+        # Room only shrinks during a plan, so what has been found impossible is not tried again.
+        busy: set[RankView] = set()  # that can send no more
+        unplaced_bytes: dict[tuple[RankView, str, bool], int] = {}  # the least size of its kind that had to stay
+        for entry in sorted(leaving, key=lambda entry: (entry.state == "running", entry.ticket)):
+            if not (source := self._source_of(entry)) or source not in self._answered or source in busy:
+                continue
+            kind, size_bytes = (source, entry.state, entry.pause), self._size_bytes(entry)
+            if size_bytes >= unplaced_bytes.get(kind, math.inf):
+                continue
+            peak_tokens = self._peak_tokens(entry)
+            if not (fitting := [rank for rank in targets if peak_tokens <= rank.max_tokens]):
+                continue
+            if not self._can_send(source, fitting[0]):
+                busy.add(source)
+            elif not self._leave(entry, source, fitting, now_s) and len(fitting) == len(targets):
+                unplaced_bytes[kind] = size_bytes
 
     def _ask_for_lengths(self) -> None:
         """Generated tokens do not pass through the coordinator, so the draining ranks must say how many there are."""
@@ -94,18 +107,22 @@ class Moves:
             if rank.state.running or not task:
                 self._asked[rank] = self._shared.cache_ops.ask(MOVES, ReportProgress(0), rank.index)
 
-    def _leave(self, entry: RequestState, source: RankView, ranks: list[RankView], now_s: float) -> None:
+    def _leave(self, entry: RequestState, source: RankView, ranks: list[RankView], now_s: float) -> bool:
+        """Begin a sequence's move, or keep a rank's room for it. Returns False if it can do neither."""
         size_bytes = self._size_bytes(entry)
         with_room = [rank for rank in ranks if self._room_bytes(rank) >= size_bytes]
         if with_room:
             target = min(with_room, key=lambda rank: (not self._can_hold(rank.node, size_bytes), self._load(rank)))
             self._begin(entry, source, target, now_s)
-            return
+            return True
         can_wait = entry.state == "running" and now_s < source.node.hurry_at_s
         if not can_wait and (holding := [rank for rank in ranks if self._can_hold(rank.node, size_bytes)]):
             self._begin(entry, source, min(holding, key=self._load), now_s)
         elif not entry.pause and (still_open := [rank for rank in ranks if not rank.awaits_move]):
             self._keep(max(still_open, key=self._room_bytes), math.inf)
+        else:
+            return False
+        return True
 
     def _relieve_full_nodes(self, now_s: float) -> None:
         """Move a suspended sequence once it has waited for as long as that would take, if another node has room."""
