@@ -14,6 +14,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
+from growth_service import coordinator, gateway, tier, with_growth
 from tables import arguments_for, print_table
 
 from kvtide import KVCache, Shortfall
@@ -23,7 +24,7 @@ from kvtide.layout.groups import Group, Layout, State
 from kvtide.ops.rope import Rope
 from kvtide.sim.cluster import Cluster, ClusterConfig
 from kvtide.sim.replay import Replay
-from kvtide.sim.workload import Workload, synthetic
+from kvtide.sim.workload import Workload, agent_turns, synthetic
 from kvtide.sim.world import CostModel, World
 
 FULL = (Group("full", (0,), 1, 2),)  # 16 bytes a token, so that the books are all that costs
@@ -147,19 +148,23 @@ def library(arguments):
     for size, make in STATES.values():
         size = max(20, size // arguments.scale)
         small, large = (tour(*make(count), arguments.rounds) for count in (size // 10, size))
-        columns.append({name: f"{large[name] * 1e3:,.2f} ({large[name] / small[name]:.0f}x)" for name in large})
+        columns.append({name: with_growth(small[name], large[name]) for name in large})
     yield "ms", *STATES
     for name in columns[0]:
         yield name, *(column.get(name, "") for column in columns)
 
 
 def replay(requests, pool_tokens, shape, ranks=1, host_tokens=0, **more):
-    """The seconds that a whole run takes, and its outcome."""
     pool_bytes, host_bytes = (count // shape.block_size * shape.block_bytes for count in (pool_tokens, host_tokens))
-    start = time.thread_time()
     config = ClusterConfig(RankConfig(shape, pool_bytes, **more), ranks, host_bytes)
-    outcome = Replay(Cluster(config, World(CostModel())), Workload(requests)).run()
-    assert outcome.finished == len(requests)
+    return timed_run(Cluster(config, World(CostModel())), Workload(requests))
+
+
+def timed_run(cluster, workload, **hooks):
+    """The seconds that a whole run takes, and its outcome."""
+    start = time.thread_time()
+    outcome = Replay(cluster, workload, **hooks).run()
+    assert outcome.finished == len(workload.requests)
     return time.thread_time() - start, outcome
 
 
@@ -168,6 +173,25 @@ def long_prompts(count, **shape):
     shape = layout(**shape)
     room = 2 * Footprint(shape).sequence_bytes(count + 160) // shape.block_bytes * shape.block_size
     return replay(synthetic(2, count, 256), room, shape, host_tokens=4 * count + (1 << 16))
+
+
+def agents(count):
+    """They outgrow the cache four times over, so most are deferred."""
+    shape = layout()
+    config = ClusterConfig(RankConfig(shape, 16 * count * shape.block_bytes + (1 << 16)), 1, 0)
+    return timed_run(Cluster(config, World(CostModel())), Workload(agent_turns(count, 4, 1024, 8, 1), agents=count))
+
+
+def drain(count):
+    """One of two nodes is drained when the one short request ends. There is a rank for each 64."""
+    shape = layout()
+    rank = RankConfig(shape, 4096 * shape.block_bytes)
+    cluster = Cluster(ClusterConfig(rank, 2 + count // 64, 64 * rank.pool_bytes, nodes=2), World(CostModel()))
+    workload = Workload([*synthetic(1, 8, 30), *synthetic(count, 100, 300)])
+    drains = [partial(cluster.coordinator.drain, "node", draining=True)]
+    seconds, outcome = timed_run(cluster, workload, on_end=lambda: drains and drains.pop()())
+    assert cluster.coordinator.counters["moves"] or count == 1  # which may run on the other node
+    return seconds, outcome
 
 
 RUNS = {
@@ -181,6 +205,8 @@ RUNS = {
     ),
     "{:,} ranks, 32 requests each": (64, lambda ranks: replay(synthetic(32 * ranks, 200, 20), 8192, layout(), ranks)),
     "100 requests on {:,} blocks": (4_000_000, lambda blocks: replay(synthetic(100, 200, 20), 16 * blocks, layout())),
+    "{:,} agents, 4 turns each": (2000, agents),
+    "a drain among {:,} sequences": (4000, drain),
 }
 
 
@@ -229,7 +255,14 @@ def commands(arguments):
             yield f"`{line.format(*sizes[-1:]).replace(str(trace), 'FILE')}`", *["", *seconds][-2:]
 
 
-TABLES = {"library": library, "simulator": simulator, "commands": commands}
+TABLES = {
+    "library": library,
+    "simulator": simulator,
+    "commands": commands,
+    "coordinator": coordinator,
+    "tier": tier,
+    "gateway": gateway,
+}
 
 if __name__ == "__main__":
     full, toy = {"scale": 1, "rounds": 3, "commands": None}, {"scale": 1000, "rounds": 1, "commands": 1}

@@ -37,7 +37,8 @@ def test_bookkeeping_fills_every_table():
 
 def test_growth_times_every_call_in_every_state():
     found = tables("growth.py")
-    assert {name: len(rows) for name, rows in found.items()} == {"library": 20, "simulator": 7, "commands": 1}
+    sizes = {"library": 20, "simulator": 9, "commands": 1, "coordinator": 14, "tier": 2, "gateway": 5}
+    assert {name: len(rows) for name, rows in found.items()} == sizes
     assert all(row[1].endswith("x)") and row[-1].endswith("x)") for row in found["library"])
 
 
