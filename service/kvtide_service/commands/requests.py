@@ -10,7 +10,7 @@ from google.protobuf.json_format import MessageToDict
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.results import Cached
 from kvtide_service.client.sync import Client
-from kvtide_service.commands.show import misses, out, plain, print_facts, print_json, table
+from kvtide_service.commands.show import misses, out, plain, print_facts, print_json, print_unbroken, table
 from kvtide_service.limits import MAX_LISTED
 from kvtide_service.settings.flags import JsonFlag
 
@@ -40,10 +40,7 @@ def requests(
         print_json([_plain_data(record) for record in answer.requests])
     elif answer.requests:
         headers = "request", "tenant", "model", "state", "rank", "age", "prompt", "cached", "generated"
-        grid = table(headers, map(_row, answer.requests), (0, 1, 2, 3))
-        # An id that is broken over two lines cannot be copied.
-        grid.width = out.measure(grid, options=out.options.update_width(sys.maxsize)).maximum
-        out.print(grid, crop=False)
+        print_unbroken(table(headers, map(_row, answer.requests), (0, 1, 2, 3)))
     else:
         out.print("no open requests")
     _note_the_rest(answer, "Raise --limit, or filter them.")

@@ -1,6 +1,7 @@
 """Printing results. Text that came from a user or a model is never read as markup."""
 
 import json
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 
 from pydantic import ByteSize
@@ -35,6 +36,12 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], text_columns
     for row in rows:
         grid.add_row(*(f"{cell:,}" if isinstance(cell, int) else plain(str(cell)) for cell in row))
     return grid
+
+
+def print_unbroken(grid: Table) -> None:
+    """Print it as wide as it needs, since an id that is broken over two lines cannot be copied."""
+    grid.width = out.measure(grid, options=out.options.update_width(sys.maxsize)).maximum
+    out.print(grid, crop=False)
 
 
 def print_facts(facts: Mapping[str, object]) -> None:

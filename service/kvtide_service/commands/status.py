@@ -13,7 +13,7 @@ from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.errors import DeadlineExceeded, Unavailable
 from kvtide_service.client.results import Cached
 from kvtide_service.client.sync import Client
-from kvtide_service.commands.show import estimates, misses, out, plain, print_json, size, table
+from kvtide_service.commands.show import estimates, misses, out, plain, print_json, print_unbroken, size, table
 from kvtide_service.settings.flags import JsonFlag
 
 SHOWN_WAITS = 10
@@ -36,7 +36,8 @@ def status(client: Client, as_json: JsonFlag = False) -> None:
         (rank.rank, rank.running, rank.suspended, rank.leases, *_sizes(rank.device), rank.weights)
         for rank in answer.ranks
     )
-    out.print(table(("rank", "running", "suspended", "leases", *STATES, "weights"), ranks), "")
+    print_unbroken(table(("rank", "running", "suspended", "leases", *STATES, "weights"), ranks))
+    out.print()
     for rank in answer.ranks:
         if rank.unavailable:
             out.print(plain(f"rank {rank.rank} gets no requests: {rank.unavailable}"))
