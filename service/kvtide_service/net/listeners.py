@@ -41,9 +41,11 @@ def listen_at(flag: str, address: str) -> socket.socket:
 
 
 async def accept_connections(
-    listener: socket.socket, handshake: Callable[[socket.socket], Awaitable[Awaitable[None] | None]]
+    listener: socket.socket,
+    handshake: Callable[[socket.socket], Awaitable[Awaitable[None] | None]],
+    limit_s: float | None = None,
 ) -> NoReturn:
-    """Give each peer a few seconds with `handshake`, which may return how to go on serving it.
+    """Give each peer a few seconds, or `limit_s`, with `handshake`, which may return how to go on serving it.
 
     Beyond `MAX_HANDSHAKES` the oldest is dropped, so idle connections can neither use up the file descriptors nor keep
     out a peer that speaks at once.
@@ -55,7 +57,7 @@ async def accept_connections(
         with sock:
             serving = None
             with suppress(OSError):
-                async with asyncio.timeout(HANDSHAKE_S):
+                async with asyncio.timeout(limit_s or HANDSHAKE_S):
                     serving = await handshake(sock)
             pending.pop(sock, None)
             if serving:

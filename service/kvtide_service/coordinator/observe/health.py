@@ -16,11 +16,12 @@ from prometheus_client import CONTENT_TYPE_LATEST, ProcessCollector, disable_cre
 from kvtide_service.coordinator.observe.exposition import exposition
 from kvtide_service.coordinator.observe.metrics import StateCollector
 from kvtide_service.coordinator.runtime import Runtime
-from kvtide_service.net.listeners import accept_connections
+from kvtide_service.net.listeners import HANDSHAKE_S, accept_connections
 
 HEARTBEAT_S = 0.1
 DEAD_S = 120.0
 SCRAPE_S = 0.5  # scrapes closer than this share a reading, so a flood of them cannot occupy the coordinator
+ANSWER_S = 60.0  # a scrape of thousands of tenants takes seconds, and longer while the coordinator is busy
 MAX_HEAD_BYTES = 16 << 10
 
 
@@ -56,7 +57,7 @@ class HttpProbes:
     @contextmanager
     def serving(self, listener: socket.socket) -> Iterator[None]:
         loop = asyncio.new_event_loop()
-        accepting = loop.create_task(accept_connections(listener, self._answer))
+        accepting = loop.create_task(accept_connections(listener, self._answer, ANSWER_S))
         beating = asyncio.create_task(self._heartbeat())
 
         def run() -> None:
@@ -88,8 +89,9 @@ class HttpProbes:
     async def _answer(self, sock: socket.socket) -> None:
         loop, http = asyncio.get_running_loop(), h11.Connection(h11.SERVER, MAX_HEAD_BYTES)
         with suppress(h11.ProtocolError):
-            while (request := http.next_event()) is h11.NEED_DATA:
-                http.receive_data(await loop.sock_recv(sock, MAX_HEAD_BYTES))
+            async with asyncio.timeout(HANDSHAKE_S):
+                while (request := http.next_event()) is h11.NEED_DATA:
+                    http.receive_data(await loop.sock_recv(sock, MAX_HEAD_BYTES))
             if isinstance(request, h11.Request):
                 status, body = await self._page(request)
                 headers = {"Content-Type": CONTENT_TYPE_LATEST, "Content-Length": str(len(body)), "Connection": "close"}
