@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvtide.core.pages.arrays import Ints
+from kvtide.core.pages.arrays import Ints, total
 from kvtide.core.pages.slabs import Geometry, arena_geometry
 from kvtide.layout.groups import Layout
 
@@ -69,8 +69,8 @@ class Packing(NamedTuple):
 
     def sizes(self, page_sizes: Ints) -> Ints:
         """For each page of one store, the size of its packed slot, or 0."""
-        sizes = np.zeros_like(page_sizes)
-        if self.slot_bytes and page_sizes.sum() >= self.least_bytes:
+        sizes = np.zeros(len(page_sizes), np.int64)
+        if self.slot_bytes and total(page_sizes) >= self.least_bytes:
             for raw, packed in self.slot_bytes.items():
                 sizes[page_sizes == raw] = packed
         return sizes

@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, compress
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 
 from kvtide.core.packing import RAW, Packing
-from kvtide.core.pages.arrays import NO_INTS, Ints, total
+from kvtide.core.pages.arrays import NO_INTS, Ints, any_true, joined, nonzero, total
 from kvtide.core.pages.eviction import EVICT_FIRST
 from kvtide.core.pages.keys import Key
 from kvtide.core.pages.labels import DEAD
@@ -53,9 +53,7 @@ class OpenOp:
         """Return each slot once. A page's two are adjacent, so that those that are kept are cached in order."""
         if self.targets is None:
             return self.slots
-        pairs = np.stack([self.slots, np.where(self.targets == self.slots, ABSENT, self.targets)], axis=1)
-        slots: Ints = pairs[pairs != ABSENT]
-        return slots
+        return nonzero(np.array([self.slots, self.targets * (self.targets != self.slots)]).T.ravel())
 
 
 @dataclass
@@ -142,7 +140,7 @@ class SlotManager:
                 return
             case PrepareLoad():
                 found = self.pin(rank, message.op, message.keys)
-                indices = np.flatnonzero(found != ABSENT)
+                (indices,) = found.nonzero()
                 self._answer(rank, message.op, indices, found[indices])
             case Complete():
                 self._complete(rank, message)
@@ -157,8 +155,8 @@ class SlotManager:
     def pin(self, rank: int, op: int, keys: list[Key]) -> Ints:
         """Pin those of these pages that the tier has, until the op's Complete. Returns each key's slot or ABSENT."""
         found = self.pool.find(keys)
-        present = found[found != ABSENT]
-        self.pool.begin_copy(present)
+        if len(present := nonzero(found)):
+            self.pool.begin_copy(present)
         self.clients[rank].ops[op] = OpenOp(present[::-1])
         return found
 
@@ -259,7 +257,7 @@ class SlotManager:
         pool, client = self.pool, self.clients[rank]
         growing = pool.slabs.count < self.limit_slabs
         allowed = self._quotas.within_quota(store) | growing
-        if len(allowed) and not allowed.any():
+        if len(allowed) and not any_true(allowed):
             return self._refuse_store(rank, store)
         found = pool.find(store.keys)
         there = found != ABSENT
@@ -275,8 +273,9 @@ class SlotManager:
         evict_order = store.evict_order if len(store.evict_order) else np.zeros_like(found)
         if store.backup:
             evict_order = np.full_like(found, EVICT_FIRST)
-        pool.hold(present)
-        pool.raise_evict_order(present, evict_order[there])
+        if len(present):
+            pool.hold(present)
+            pool.raise_evict_order(present, evict_order[there])
         packing = RAW if store.prepacked else self.shape_of(rank).packing
         both = self._claim(sizes, packing, growing=growing, within_grant=within_grant)
         if isinstance(both, Shortfall):
@@ -294,16 +293,15 @@ class SlotManager:
         cache = store.owner is None and not store.orphaned
         opened = OpenOp(slots, list(compress(store.keys, lacking.tolist())), store.owner, targets, cache)
         client.ops[store.op] = opened
-        pool.begin_copy(in_flight := opened.in_flight())
-        pool.release(in_flight)
+        pool.hand_to_copy(nonzero(both.ravel()))
         if cache and self._below:
             self.write_through(list(compress(store.keys, there.tolist())))
-        if store.owner is None:
-            pool.release(present)
-        else:
+        if store.owner is not None:
             client.suspended.setdefault(store.owner, []).append(present)
             client.suspended_bytes += pool.bytes_of(present) + pool.bytes_of(slots)
-        self._answer(rank, store.op, np.flatnonzero(lacking), targets, slots)
+        elif len(present):
+            pool.release(present)
+        self._answer(rank, store.op, lacking.nonzero()[0], targets, slots)
         return True
 
     def _refuse_store(self, rank: int, store: PrepareStore) -> bool:
@@ -314,10 +312,10 @@ class SlotManager:
     def _claim(self, sizes: Ints, packing: Packing, *, growing: bool, within_grant: bool) -> Ints | Shortfall:
         """[2, pages] Each page's raw slot, and its packed one or ABSENT. A tier that can still grow evicts nothing."""
         pool = self.pool
-        both_sizes = np.stack([sizes, packing.sizes(sizes)])
-        if optional := both_sizes[1].any() and not growing:  # while the tier grows, a store waits for its packed slots
-            self._keep_headroom(*both_sizes.sum(axis=1).tolist())
-        claimed = pool.claim(_count_by_size(*both_sizes), evict=not growing)
+        both_sizes = np.array([sizes, packing.sizes(sizes)])
+        if optional := any_true(both_sizes[1]) and not growing:  # while it grows, a store waits for its packed slots
+            self._keep_headroom(total(sizes), total(both_sizes[1]))
+        claimed = pool.claim(_count_by_size(both_sizes.ravel()), evict=not growing)
         if isinstance(claimed, Shortfall) and optional:
             both_sizes[1] = 0
             claimed = pool.claim(_count_by_size(sizes), evict=True)
@@ -325,7 +323,7 @@ class SlotManager:
             claimed = pool.claim(_count_by_size(sizes), evict=True)
         if isinstance(claimed, Shortfall):
             return claimed
-        both = np.full_like(both_sizes, ABSENT)
+        both = np.zeros(both_sizes.shape, np.int64)  # all ABSENT
         for size, pages in claimed.items():
             both[both_sizes == size] = pages
         return both
@@ -377,7 +375,8 @@ class SlotManager:
                 client.suspended_bytes += pool.bytes_of(published)
         if len(done.read):  # the device has these pages now, so this second copy is evicted first
             pool.set_evict_order(opened.slots[np.isin(pool.offsets[opened.slots], done.read)], EVICT_FIRST)
-        pool.end_copy(opened.in_flight())
+        if len(opened.slots):
+            pool.end_copy(opened.in_flight())
 
     def _end_suspension(self, rank: int, release: ReleaseSuspended) -> None:
         self._release_suspended(self.clients[rank], release.owner)
@@ -411,6 +410,10 @@ class SlotManager:
         self._waiting = [(rank, store) for rank, store in self._waiting if not self._try_store(rank, store)]
 
 
-def _count_by_size(*sizes: Ints) -> Counter[int]:
+def _count_by_size(*sizes: Ints) -> dict[int, int]:
     """Count the slots of each size. A size of 0 means no slot."""
-    return Counter(chain.from_iterable(some[some > 0].tolist() for some in sizes))
+    counts, rest = {}, nonzero(joined(list(sizes)))
+    while len(rest):  # there are only a few sizes
+        others = rest[rest != rest[0]]
+        counts[rest.item(0)], rest = len(rest) - len(others), others
+    return counts

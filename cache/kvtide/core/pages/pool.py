@@ -275,13 +275,17 @@ class PagePool:
     def begin_copy(self, pages: Ints) -> None:
         """Hold the pages for a copy, and keep them where they are until `end_copy`."""
         self.hold(pages)
+        self.hand_to_copy(pages)
+
+    def hand_to_copy(self, pages: Ints) -> None:
+        """As `begin_copy`, but the copy takes over a reference that the caller has."""
         copies = self.copies[pages]
         self.copies[pages] = copies + 1
-        self.in_flight_bytes += self.bytes_of(pages[copies == 0])
+        self.in_flight_bytes += self.bytes_of(_unused(pages, copies))
 
     def end_copy(self, pages: Ints, *, keep: bool = True) -> None:
         self.copies[pages] = copies = self.copies[pages] - 1
-        self.in_flight_bytes -= self.bytes_of(pages[copies == 0])
+        self.in_flight_bytes -= self.bytes_of(_unused(pages, copies))
         self.release(pages, keep=keep)
 
     def publish(self, keys: list[Key], pages: Ints) -> Ints:

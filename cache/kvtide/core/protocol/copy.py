@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from kvtide.core.pages.arrays import NO_INTS, Flags, Ints
+from kvtide.core.pages.arrays import NO_INTS, Flags, Ints, all_true
 from kvtide.core.protocol.host import Slots
 
 Direction = Literal["offload", "onboard"]
@@ -33,10 +33,9 @@ def parts_of(groups: Ints, pages: Ints, slots: Slots, page_bytes: Sequence[int])
     for group, raw_bytes in enumerate(page_bytes):
         in_group = groups == group
         for size in set(slots.sizes[in_group].tolist()):
-            part = Part(group, pages, slots.offsets)
-            if size < raw_bytes:
-                part = part._replace(packed_bytes=size, fallbacks=slots.fallbacks)
-            parts.append(part.select(in_group & (slots.sizes == size)))
+            packed = (size, slots.fallbacks) if size < raw_bytes else ()
+            part, chosen = Part(group, pages, slots.offsets, *packed), in_group & (slots.sizes == size)
+            parts.append(part if all_true(chosen) else part.select(chosen))
     return tuple(parts)
 
 
