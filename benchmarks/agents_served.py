@@ -12,28 +12,26 @@ import json
 import os
 import re
 import shlex
-import subprocess
 import sys
 import tempfile
 import time
 from contextlib import ExitStack, suppress
 from functools import partial
-from unittest.mock import patch
 
 import aiohttp
 import numpy as np
 from agent_load import CONTEXT_TOKENS, conversations, prompt_tokens, run_agents
 from burst import take_trace
 from connector import small_model
-from peers.vllm_server import ENVIRONMENT, HERE, VLLM, Server, call, free_port
+from peers.vllm_connectors import BLOCK, ROUTED, lmcache, offloading, start
+from peers.vllm_server import Server, call, free_port
 from tables import arguments_for, print_table
 
 from kvtide_service import AsyncClient, Client
 from service import serving
 
-BLOCK, ENGINES = 16, 2
+ENGINES = 2
 TOKEN_BYTES = 2 * 2 * 128 * 4  # K and V, of the small model's two layers, in fp32
-ROUTED = HERE.parents[1] / ".venv-routed"
 ROUTER_FLAGS = "--cache-threshold 0.7 --balance-abs-threshold 16"
 ORDERS = {"kvtide": (), "arrival": ("--order", "arrival", "--eviction", "lru")}
 HEADINGS = "way", "computed prompt tokens", "of those sent", "over the least possible", "steps", "turns/s"
@@ -86,12 +84,6 @@ async def through_http(address, workload, agents, words):
         return await run_agents(workload, agents, stream)
 
 
-def start(stack, *command):
-    options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "env": os.environ | ENVIRONMENT}
-    process = stack.enter_context(subprocess.Popen(list(map(str, command)), **options))
-    stack.callback(process.kill)
-
-
 def wait_for(url, body=None):
     give_up_s = time.monotonic() + START_S
     while time.monotonic() < give_up_s:
@@ -101,13 +93,10 @@ def wait_for(url, body=None):
     sys.exit(f"{url} has not answered within {START_S} s")
 
 
-def start_engines(stack, arguments, model, socket=None, connector=None, options=None):
+def start_engines(stack, arguments, model, socket=None, connector=()):
     flags = "--num-gpu-blocks-override", str(arguments.pool_tokens // BLOCK + 1), "--served-model-name", "model"
     flags += "--worker-extension-cls", "vllm_counted.Tracing"
-    if connector:
-        config = {"kv_role": "kv_both", "kv_connector_extra_config": options | arguments.peer_options}
-        flags += "--kv-transfer-config", json.dumps(connector | config)
-    servers = [stack.enter_context(Server(socket, *flags, model=model)) for _ in range(ENGINES)]
+    servers = [stack.enter_context(Server(socket, *flags, *connector, model=model)) for _ in range(ENGINES)]
     return [server.wait_ready() for server in servers]
 
 
@@ -130,27 +119,17 @@ def with_kvtide(order, stack, arguments, model):
 
 
 def with_offloading(stack, arguments, model):
-    """Each engine has its half of the host memory, and offloads answers too."""
-    options = {"cpu_bytes_to_use": arguments.host_tokens * TOKEN_BYTES // ENGINES, "offload_prompt_only": False}
-    options |= {"spec_name": "Spec", "spec_module_path": "vllm_offloading_on_cpu"}
-    options |= {"eviction_policy": arguments.peer_eviction}
-    servers = start_engines(stack, arguments, model, connector={"kv_connector": "OffloadingConnector"}, options=options)
+    """Each engine has its half of the host memory."""
+    host_bytes = arguments.host_tokens * TOKEN_BYTES // ENGINES
+    connector = offloading(host_bytes, arguments.peer_eviction, arguments.peer_options)
+    servers = start_engines(stack, arguments, model, connector=connector)
     return start_router(stack, arguments, servers), servers
 
 
 def with_lmcache(stack, arguments, model):
-    """The engines share one server. It stores answers too, and fills 97% of its memory, not the default 80%."""
-    port, http_port = free_port(), free_port()
-    flags = "--host", "127.0.0.1", "--port", port, "--http-port", http_port, "--disable-observability"
-    flags += "--l1-size-gb", arguments.host_tokens * TOKEN_BYTES / 2**30, "--no-l1-use-lazy", "--chunk-size", BLOCK
-    flags += "--eviction-policy", arguments.peer_eviction.upper(), "--supported-transfer-mode", "auto"
-    flags += "--eviction-trigger-watermark", 0.97, "--eviction-ratio", 0.03
-    path = os.pathsep.join(filter(None, (str(ROUTED / "lmcache"), os.environ.get("PYTHONPATH"))))
-    stack.enter_context(patch.dict(os.environ, PYTHONPATH=path, LMCACHE_TRACK_USAGE="false"))
-    start(stack, VLLM.with_name("python"), HERE / "lmcache_on_cpu.py", "server", *flags)
-    options = {"lmcache.mp.host": "tcp://127.0.0.1", "lmcache.mp.port": port, "lmcache.mp.save_decode_cache": True}
-    connector = {"kv_connector": "LMCacheMPConnector", "kv_connector_module_path": "lmcache_on_cpu"}
-    servers = start_engines(stack, arguments, model, connector=connector, options=options)
+    """The engines share one server."""
+    connector = lmcache(stack, arguments.host_tokens * TOKEN_BYTES, arguments.peer_eviction, arguments.peer_options)
+    servers = start_engines(stack, arguments, model, connector=connector)
     return start_router(stack, arguments, servers), servers
 
 
