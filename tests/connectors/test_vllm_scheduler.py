@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import os
 import signal
+import threading
 import time
 from contextlib import suppress
 from functools import partial
@@ -171,11 +172,54 @@ def slow_stores(monkeypatch):
     monkeypatch.setattr(scheduler, "PREEMPTION_WAIT_S", 30)
 
 
+def answer_look_ups(engine):
+    """So that the requests start in one step, however slow the host tier is."""
+    side = engine.scheduler.connector._scheduler
+    side._client.flush()
+    for sequence in side._sequences.values():
+        sequence.lookup.hold.result()
+    side._keys.follow_epochs()  # or word of an earlier invalidation would cost the first of them a step
+
+
+@pytest.mark.parametrize("overlapped", [False, True])
+def test_an_idle_engine_runs_a_hit_in_the_step_after_the_one_that_loads_it(served, start, monkeypatch, overlapped):
+    async def slow_load(*arguments):
+        await asyncio.sleep(0.05)
+        return await pages.load(*arguments)
+
+    monkeypatch.setattr(worker, "load", slow_load)
+    monkeypatch.setattr(worker, "IDLE_LOAD_WAIT_S", 30)
+    tokens, engine = fresh(), start(overlapped=overlapped)
+    stored(served, start(), tokens)
+    request = engine.add(tokens)
+    until(lambda: engine.step() or request.status == RequestStatus.WAITING_FOR_REMOTE_KVS)
+    engine.step()
+    assert engine.computed_tokens == 5
+
+
+def test_an_engine_with_other_work_does_not_wait_for_a_load(served, start, monkeypatch):
+    async def held_load(*arguments):
+        await asyncio.to_thread(may_load.wait, 30)
+        return await pages.load(*arguments)
+
+    monkeypatch.setattr(worker, "load", held_load)
+    monkeypatch.setattr(worker, "IDLE_LOAD_WAIT_S", 60)
+    tokens, engine, may_load = fresh(), start(), threading.Event()
+    stored(served, start(), tokens)
+    hit, other = engine.add(tokens), engine.add(fresh(), 3)
+    answer_look_ups(engine)
+    until(lambda: engine.step() or other.is_finished())
+    assert hit.status == RequestStatus.WAITING_FOR_REMOTE_KVS
+    may_load.set()
+    engine.finish()
+
+
 def test_a_preempted_request_does_not_go_by_a_look_up_from_before_its_stores_ended(served, start, slow_stores):
     """The first request preempts the last, and the two others overwrite two of its blocks a few steps later."""
     engine = start(blocks=17)
     lengths = 2 * BLOCK, 2 * BLOCK - 4, 2 * BLOCK - 4, 9 * BLOCK + 3
     requests = [engine.add(fresh(length), 8) for length in lengths]
+    answer_look_ups(engine)
     engine.finish()
     assert requests[-1].num_preemptions
     assert engine.computed_tokens == sum(lengths) + 4 * 7 + 3  # only its last block, which is not full, is recomputed
@@ -184,6 +228,7 @@ def test_a_preempted_request_does_not_go_by_a_look_up_from_before_its_stores_end
 def test_a_request_that_is_preempted_while_its_prompt_is_being_stored_loses_none_of_it(served, start, slow_stores):
     engine = start(blocks=17)
     requests = [engine.add(fresh(4 * BLOCK), 3) for _ in range(4)]
+    answer_look_ups(engine)
     engine.finish()
     assert requests[-1].num_preemptions
     assert engine.computed_tokens == 4 * (4 * BLOCK + 2)

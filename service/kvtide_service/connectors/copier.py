@@ -46,6 +46,7 @@ class Copier:
                 self._stream.wait_event(after)
                 stack.enter_context(torch.cuda.stream(self._stream))
             self.mover.submit(Copy(slots.op, direction, parts_of(pools, pages, slots, self.page_bytes)))
+        self._collect()  # a small copy on a CPU has ended already
         if (await report).ok:
             self._counters[f"{direction}_bytes"] += sum(map(self.page_bytes.__getitem__, pools.tolist()))
             self._counters[f"{direction}_ns"] += time.monotonic_ns() - began_ns

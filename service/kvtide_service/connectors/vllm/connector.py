@@ -146,7 +146,7 @@ class KVTideConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         return KVConnectorTransferResults(finished_recving=set(ended), failed_recving=failed)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        """No step waits for a load, so loads start with the stores, after it."""
+        """No forward pass waits for a load, so loads start with the stores, after it."""
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """Whole blocks are moved, and never a layer's part of them."""

@@ -83,6 +83,10 @@ def is_tested() -> bool:
     return TESTED.contains(vllm.__version__, prereleases=True)
 
 
+def shares_experts(config: Any) -> bool:
+    return bool(config.parallel_config.data_parallel_size > 1 and config.model_config.is_moe)
+
+
 class EngineHooks:
     """In the scheduler's process. A reset, a pause, a wake or a call to the workers makes the weights `stale`.
 
@@ -170,7 +174,6 @@ def hook_worker(config: Any, hello: Callable[[], object]) -> WorkerWeights | Non
     if (worker := _caller("WorkerBase")) is None:
         return None
     parallel = config.parallel_config
-    shares_experts = parallel.data_parallel_size > 1 and config.model_config.is_moe
 
     def models() -> list[nn.Module]:
         if not is_tested() or parallel.enable_elastic_ep:  # its workers come and go, and have no store in common
@@ -178,7 +181,7 @@ def hook_worker(config: Any, hello: Callable[[], object]) -> WorkerWeights | Non
         draft = config.speculative_config and worker.get_draft_model()
         return [model for model in (worker.get_model(), draft) if model]
 
-    if shares_experts and not parallel.enable_elastic_ep:
+    if shares_experts(config) and not parallel.enable_elastic_ep:
         store = dist.distributed_c10d._get_default_store()
         weights = WorkerWeights(models, store, dist.get_rank(), dist.get_world_size())
     else:

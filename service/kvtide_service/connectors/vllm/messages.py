@@ -60,6 +60,7 @@ class Orders(KVConnectorMetadata):  # type: ignore[misc]
     reused: list[int] = field(default_factory=list)  # blocks that are about to be overwritten
     preempts: bool = False  # a request is preempted now, so some of those may have KV that is needed again
     loads: dict[str, list[Block]] = field(default_factory=dict)  # by request
+    idle: bool = False  # the engine has nothing to run until one of those ends
     stores: list[Block] = field(default_factory=list)  # which this step finishes, if none has before
 
 

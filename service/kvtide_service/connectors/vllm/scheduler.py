@@ -26,7 +26,7 @@ from kvtide_service.connectors.prefill_rate import PrefillRate
 from kvtide_service.connectors.session import HOLD_S
 from kvtide_service.connectors.vllm.device import Device
 from kvtide_service.connectors.vllm.hints import hints_of, session_of
-from kvtide_service.connectors.vllm.hooks import EngineHooks
+from kvtide_service.connectors.vllm.hooks import EngineHooks, shares_experts
 from kvtide_service.connectors.vllm.keys import RequestKeys
 from kvtide_service.connectors.vllm.layout import plan_of
 from kvtide_service.connectors.vllm.messages import PREEMPTION_WAIT_S, Block, Orders, Progress, Shard
@@ -51,6 +51,7 @@ class SchedulerSide:
         keep_every_window(manager.coordinator, self._footprint)
         self._manager, self._options, self._size = manager, options, self._footprint.block_size
         self._drafts = bool(config.speculative_config and config.speculative_config.method not in ("ngram", "suffix"))
+        self._in_lockstep = shares_experts(config)  # so its empty steps still serve the other DP ranks
         self._sequences: dict[str, Sequence] = {}
         self._waiting = self._preempted_count = 0
         self._handles = count(time.time_ns())
@@ -218,6 +219,7 @@ class SchedulerSide:
         self._reporter.counters.update(self._prefill_rate.scheduled(prompt_tokens, self._stepped_s))
         orders, self._orders = self._orders, Orders()
         orders.preempts = self._preempted_count > 0
+        orders.idle = 0 < len(orders.loads) == len(self._sequences) and not self._in_lockstep
         orders.reused, self._device.reused = self._device.reused, []
         # Requests that share a prefix may all have it for storing in one step.
         orders.stores = list({(block.key, block.track): block for block in orders.stores}.values())

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from concurrent.futures import Future, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,10 @@ from kvtide_service.connectors.vllm.hooks import hook_worker
 from kvtide_service.connectors.vllm.messages import PREEMPTION_WAIT_S, Block, Lane, Orders, Progress, Shard
 from kvtide_service.connectors.vllm.stacks import stacks_of
 from kvtide_service.net.stream import network_namespace
+
+# An idle engine waits this long for a load in the step that starts it. Otherwise vLLM learns of the load's end only
+# after another empty step, and it sleeps for a millisecond after each.
+IDLE_LOAD_WAIT_S = 0.005
 
 
 class WorkerSide:
@@ -89,6 +93,8 @@ class WorkerSide:
             future = client.post(partial(self._store, client, pages, self._uses[pages.numbers], after))
             self._stores = [*(earlier for earlier in self._stores if not earlier[0].done()), (future, pages.numbers)]
         client.flush()
+        if orders.idle:
+            wait(list(filter(None, self._loads.values())), IDLE_LOAD_WAIT_S, FIRST_COMPLETED)
 
     def ended_loads(self) -> dict[str, bool]:
         """Whether each has arrived whole."""
