@@ -51,6 +51,11 @@ def test_the_service_benchmark_runs_on_a_plug_in_engine():
     assert all(int(row[2].replace(",", "")) > 0 for row in found["streams"])
 
 
+def test_the_bookkeeping_of_a_lone_copy_is_timed_for_raw_and_packed_slots():
+    rows = tables("before_launch.py")["copies"]
+    assert len(rows) == 8 and all(int(row[3].replace(",", "")) > 0 for row in rows)
+
+
 def test_an_unknown_table_is_refused_by_name():
     result = run("service.py", "latency")
     assert result.returncode == 2
