@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 
+from kvtide.core.coordinator.cache_ops import MAX_TENANT_PURGES
 from kvtide.core.coordinator.coordinator import Coordinator
 from kvtide.core.coordinator.served_model import CoordinatorConfig
 from kvtide.core.protocol.epochs import Scope
-from kvtide.core.protocol.host import KeyState
-from kvtide.core.protocol.rank import Purge
+from kvtide.core.protocol.host import HostReport, HostState, KeyState
+from kvtide.core.protocol.rank import Outcome, Purge
 from kvtide_service.connectors.identity import KeyContext
 from simulated import Sim, tokens
 
@@ -36,6 +37,20 @@ def test_a_reload_sends_one_key_state_and_purges_only_the_tenants_that_have_gone
     key_state, purge = (message for _, message in core.poll(1).messages)
     assert isinstance(key_state, KeyState) and len(key_state.tenants) == 1002
     assert isinstance(purge, Purge) and purge.covers(core.epochs.label(Scope("ann")))
+
+
+def test_many_tenants_that_go_at_once_are_purged_a_few_at_a_time():
+    names = [*map(str, range(100))]
+    core = Coordinator(CoordinatorConfig(10, weights=dict.fromkeys(["operator", *names], 1.0), tenants_change=True), 1)
+    core.add_host("node", 1)
+    core.begin()
+    core.set_weights({"operator": 1.0}, 1)
+    purged = []
+    while purges := [message for _, message in core.poll(1).messages if isinstance(message, Purge)]:
+        assert len(purges) <= MAX_TENANT_PURGES
+        purged += [core.epochs.tenant_of(purge.bits) for purge in purges]
+        assert core.handle("node", HostReport(1, HostState(), [], outcomes=[Outcome(one.handle) for one in purges]), 1)
+    assert sorted(purged) == sorted(names)
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -15,12 +15,14 @@ from kvtide.core.coordinator.prefix_breaks import PrefixBreaks
 from kvtide.core.coordinator.request_state import RequestState
 from kvtide.core.coordinator.retention import Retention
 from kvtide.core.pages.keys import Key
+from kvtide.core.pages.labels import TENANT
 from kvtide.core.protocol.epochs import Epochs, Scope
 from kvtide.core.protocol.host import ListHottest, Stage
 from kvtide.core.protocol.prefix import Prefix
 from kvtide.core.protocol.rank import CacheOp, EvictionConfig, MoveOp, Offload, Outcome, Prefetch, Purge, ReportProgress
 
 MAX_CACHE_OPS = 64  # of one tenant at one rank. A rank with so many unanswered is sent no more
+MAX_TENANT_PURGES = 16  # at a time, of removed tenants. Thousands at once would overflow a disk's queue of writes
 VACANT_SHARE = 1e-9  # of a tenant that has been removed, so that its pages are evicted first
 EVERYONE = "*"  # in whose name changes of priority are sent
 
@@ -46,6 +48,8 @@ class CacheOps:
         self.record_first: Callable[[CacheTask, int, int], None] | None = None  # set by a store's epochs
         self._behind: set[Target] = set()  # ranks that were not sent some change of priority
         self._open: Counter[tuple[str, Target]] = Counter()  # by tenant and target
+        self._removed: list[str] = []  # tenants whose pages have yet to be purged
+        self._tenant_purges: list[CacheTask] = []
 
     def invalidate(self, scope: Scope, mask: int, now_s: float) -> CacheTask:
         """From now on no request can hit what the scopes under this mask have stored. The task only frees the room.
@@ -83,6 +87,15 @@ class CacheOps:
         self.retention.purge(purge)
         self.prefix_breaks.purge(purge)
         return self._send(task.tenant, purge, [*self._ranks, *(node.name for node in self._key_states.holders)], task)
+
+    def purge_tenants(self, removed: Iterable[str]) -> None:
+        """Free what these tenants have stored, for a few of them at a time. Their new epochs must have begun."""
+        self._removed += removed
+        self._tenant_purges = [task for task in self._tenant_purges if task.waiting]
+        while self._removed and len(self._tenant_purges) < MAX_TENANT_PURGES:
+            if self._shares[tenant := self._removed.pop()] == VACANT_SHARE:  # or its name is in use again
+                task = self.purge(CacheTask(tenant), self._epochs.label(Scope(tenant)), TENANT)
+                self._tenant_purges += [task] if task.waiting else []
 
     def prefetch(self, scope: Scope, keys: list[Key], rank: RankView) -> CacheTask:
         prefetch = Prefetch(next(self._handles), keys, self._epochs.label(scope))
@@ -132,6 +145,8 @@ class CacheOps:
                 self._outbox.notices.append(self.tasks.pop(outcome.handle))
 
     def poll(self, now_s: float) -> None:
+        if self._removed:
+            self.purge_tenants(())
         if changes := self.retention.take_changes(now_s):
             config = EvictionConfig(changes, handle=next(self._handles))
             self._behind |= self._send(EVERYONE, config, self._ranks).skipped

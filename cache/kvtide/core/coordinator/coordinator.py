@@ -9,7 +9,7 @@ from kvtide.core.coordinator.cache_ops import VACANT_SHARE, CacheOps
 from kvtide.core.coordinator.cluster import Cluster, NodeView, RankView
 from kvtide.core.coordinator.handover import Handovers
 from kvtide.core.coordinator.key_state import KeyStates
-from kvtide.core.coordinator.outputs import CacheTask, KeysChanged, Medium, Outbox, Outputs, Target, TiersReset
+from kvtide.core.coordinator.outputs import KeysChanged, Medium, Outbox, Outputs, Target, TiersReset
 from kvtide.core.coordinator.prefix_directory import Tiers
 from kvtide.core.coordinator.registry import Registry
 from kvtide.core.coordinator.request_state import RequestState
@@ -192,18 +192,17 @@ class Coordinator:
             model.queue.set_shares(shares)
         for index in self.cluster.ranks:
             self.cache_ops.send_eviction_config(index)
-        gone = [Scope(tenant) for tenant in sorted(before.keys() - shares.keys())]
+        gone = sorted(before.keys() - shares.keys())
         if self.store:
             self.store.epochs.follow_tenants()
-            for scope in gone:
-                self.cache_ops.invalidate(scope, TENANT, now_s)
+            for tenant in gone:
+                self.cache_ops.invalidate(Scope(tenant), TENANT, now_s)
             self.cache_ops.send_key_state()
             return
         with self.cache_ops.rekeying():  # one KeyState for all, since each lists every tenant
             for tenant in sorted(before.keys() ^ shares.keys()):
                 self.epochs.begin(self.epochs.label(Scope(tenant)), TENANT, now_s)
-        for scope in gone:
-            self.cache_ops.purge(CacheTask(scope.tenant), self.epochs.label(scope), TENANT)
+        self.cache_ops.purge_tenants(gone)
 
     # Messages in, and messages out.
 
