@@ -163,7 +163,7 @@ async def _grpc_server(
     names = [service.full_name for service in services]
     kinds = RequestMethods, RecordMethods, CacheMethods, HandoverMethods, AdminMethods
     ours: list[object] = [kind(runtime) for kind in kinds]
-    servicers = ours, [Health(runtime)], [reflection.aio.ReflectionServicer(names)]
+    servicers: list[list[object]] = [ours, [Health(runtime)], [reflection.aio.ReflectionServicer(names)]]
     handlers = [authorizer.guard(service, *some) for service, some in zip(services, servicers, strict=True)]
     longest = max((model.footprint.layout.max_seq_len for model in runtime.core.models), default=ENGINE_CONTEXT)
     options = OPTIONS | {"grpc.max_receive_message_length": message_bytes(longest)}
