@@ -28,8 +28,8 @@ def run(requests, layout=LAYOUT, host_tokens=0, disk_tokens=0, **cost):
 
 @pytest.mark.parametrize(("layout", "tokens_read"), [(LAYOUT, 2050), (HALF_WINDOWED, 2050 + 100)])
 def test_a_step_takes_the_time_to_read_the_kv_in_view(layout, tokens_read):
-    outcome = run([TraceRequest(0, 2000, 101)], layout, kv_bytes_per_s=TOKEN_BYTES)
-    assert outcome.seconds - outcome.first_token_s.max == pytest.approx(100 * tokens_read, rel=0.001)
+    outcome = run([TraceRequest(0, 2000, 101)], layout, kv_bytes_per_s=1000 * TOKEN_BYTES)
+    assert outcome.seconds - outcome.first_token_s.max == pytest.approx(100 * tokens_read / 1000, rel=0.001)
 
 
 @pytest.mark.parametrize(("layout", "pairs"), [(LAYOUT, 2e6), (HALF_WINDOWED, (2e6 + 1950 * 100) / 2)])

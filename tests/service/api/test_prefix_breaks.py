@@ -55,7 +55,8 @@ def test_the_command_says_where_a_prefix_broke(secured, tmp_path, capsys):
     words.save(file)
     for time in 1, 2:
         text = " ".join(f"w{token}" for token in stamped(prompt(1712, 640), time))
-        generate(secured.client, text, 1, session="task", ends_session=time == 2, tokenizer_name=str(folder))
+        options = {"session": "task", "ends_session": time == 2, "tokenizer_name": str(folder)}
+        generate(secured.client, text, max_new_tokens=1, **options)
     ((cached, lost),) = re.findall(
         r"(\d+) of the .*\n.* one at token 37, which cost (\d+) cached", capsys.readouterr().err
     )

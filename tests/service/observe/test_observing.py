@@ -125,7 +125,7 @@ def test_generate_streams_text_with_the_tokenizer_of_the_services_model(secured,
 
 def test_generate_prints_a_line_of_json_for_each_tokens_logprobs(secured, tmp_path, capsys):
     folder = save_tokenizer(tmp_path / "words", [f"w{token}" for token in range(SMALL_CONFIG["vocab_size"])])
-    generate(secured.client, "w5", 6, logprobs=2, tokenizer_name=str(folder))
+    generate(secured.client, "w5", max_new_tokens=6, logprobs=2, tokenizer_name=str(folder))
     lines = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
     assert [line["text"] for line in lines] == [f"w{token}" for token in answer([5], 6)]
     tops = [{entry["id"]: entry["logprob"] for entry in line["top"]} for line in lines]
