@@ -39,11 +39,10 @@ def test_a_new_service_hits_what_another_stored_and_only_while_it_can_read_the_e
 
             folder.rename(tmp_path / "away")
             until(lambda: not kv.status().store.shares_epochs, 120)
-            until(lambda: kv.status().ranks[0].device.cached == 0)
-            assert model.cached_by(vllm, twice) == 0  # although vLLM's own cache and the host tier had it
-            until(lambda: kv.status().ranks[0].device.cached)
+            until(lambda: not vllm.generate(twice, 1)[1])  # although vLLM's own cache and the host tier have it
             (tmp_path / "away").rename(folder)
-            until(lambda: not (status := kv.status()).faults and not status.ranks[0].device.cached, 120)
+            until(lambda: not (status := kv.status()).faults and status.store.shares_epochs, 120)
+            kv.invalidate(salt="nobody's")  # which is answered once the host tier has passed the epochs on
             assert model.cached_by(vllm, later) == CACHED
 
             with stopped(second.process.pid):  # the host tier's lease runs out

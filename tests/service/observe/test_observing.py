@@ -29,9 +29,11 @@ HOSTILE = 'id\n\x1b[2J[bold]"} 1'
 
 def test_the_documented_metrics_are_the_served_ones(secured):
     families = text_string_to_metric_families(secured.get("/metrics"))
-    served = {f.name + "_total" * (f.type == "counter") for f in families if f.name.startswith("kvtide_") and f.samples}
+    served = {f.name + "_total" * (f.type == "counter"): f.samples for f in families if f.name.startswith("kvtide_")}
     manual = Path(__file__).parents[3].joinpath("docs/operations.md").read_text()
-    assert served == set(re.findall(r"^\| `(kvtide_\w+)`", manual, re.MULTILINE))
+    first_cells = re.findall(r"^\| (`kvtide_[^|]+)", manual, re.MULTILINE)
+    documented = set(re.findall(r"kvtide_\w+", "".join(first_cells)))
+    assert {name for name, samples in served.items() if samples} <= documented <= served.keys()
 
 
 def test_status_and_the_metrics_say_whether_the_cache_pays_off(secured, command):
