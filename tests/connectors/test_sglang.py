@@ -37,7 +37,7 @@ class Instance:
         given = get_context().override_server_args(model_path=str(model), tp_size=2, **arguments).install()
         for name, value in arguments.items():  # as on the command line
             msgspec.Struct.__setattr__(given, name, value)
-        self.page = page
+        self.model, self.page = str(model), page
         ranks = dict.fromkeys(("pp_rank", "attn_cp_rank", "attn_dcp_rank", "attn_dp_rank"), 0)
         get_parallel().override_permanently(tp_rank=tp_rank, attn_tp_rank=tp_rank, **ranks)
         device = MHATokenToKVPool(512, page, torch.bfloat16, 3, 64, 4, "cpu", False, enable_alt_stream=False)
@@ -199,6 +199,7 @@ def test_without_the_parameters_the_first_sign_of_a_change_ends_its_sharing(star
 
 
 def test_clearing_the_backend_empties_the_store_and_sharing_goes_on(served, start):
+    served.client.invalidate(everything=True)  # the other tests' models
     one, other, tokens = start(), start(), prompt(next(seeds), TOKENS)
     other.write(tokens)
     one.controller.storage_backend.clear()
@@ -222,10 +223,11 @@ def test_an_adapter_that_is_loaded_at_the_start_is_known_by_its_content(start, t
 
 
 def test_invalidating_the_model_reaches_it(served, start):
+    served.client.invalidate(everything=True)  # the other tests' models
     instance, tokens = start(), prompt(next(seeds), TOKENS)
     instance.write(tokens)
     assert instance.read(tokens) is not None
-    served.client.invalidate(model=served.client.describe().model)
+    served.client.invalidate(model=instance.model)
     assert instance.read(tokens) is None
     until(lambda: settled(served) == 0)
 

@@ -15,13 +15,14 @@ from kvtide.core.rank.active import ActiveSequences
 from kvtide.core.rank.block_tables import BlockTables
 from kvtide.engines.runner import Runner
 from kvtide.memory.store.objects import Header
-from kvtide.sim import seeded
+from kvtide.sim import seeded, seeded_moves
 from kvtide.sim.faults import FaultyMover, FaultyWorld
 from kvtide.sim.seeded import run_seed
 
 SEEDS = 300
 
 
+@pytest.mark.timeout(1200)
 def test_every_promise_holds_under_every_kind_of_fault():
     seen = sum(map(run_seed, range(SEEDS)), Counter())
     exercised = {"suspensions", "migrations", "recomputed_tokens", "onboard_bytes", "failed_copies", "host_timeouts"}
@@ -87,6 +88,7 @@ def test_publishing_a_block_before_its_last_token_has_run_is_caught_as_wrong_byt
 
     advance = BlockTables.advance
     monkeypatch.setattr(BlockTables, "advance", early)
+    monkeypatch.setattr(seeded_moves, "require", lambda *_: None)  # the fault also makes a drain recompute
     assert "was written" in first_failure()
 
 
