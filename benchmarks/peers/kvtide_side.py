@@ -7,9 +7,9 @@ from side import MAX_NEW_TOKENS, MAX_SEQ_LEN, SAMPLED_TOKEN, STOP_TOKEN, VOCAB, 
 
 from kvtide.core.batch import Sampled
 from kvtide.core.config import RankConfig
+from kvtide.core.coordinator.config import CoordinatorConfig
 from kvtide.core.coordinator.coordinator import Coordinator
 from kvtide.core.coordinator.request_state import RequestState
-from kvtide.core.coordinator.served_model import CoordinatorConfig
 from kvtide.core.pages.keys import model_key, root_key
 from kvtide.core.protocol.request import new_request
 from kvtide.core.rank.scheduler import Rank

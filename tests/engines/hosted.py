@@ -7,9 +7,9 @@ from functools import partial
 import numpy as np
 
 from kvtide.core.config import RankConfig
+from kvtide.core.coordinator.config import CoordinatorConfig
 from kvtide.core.coordinator.coordinator import Coordinator
 from kvtide.core.coordinator.request_state import RequestState
-from kvtide.core.coordinator.served_model import CoordinatorConfig
 from kvtide.core.pages.keys import root_key
 from kvtide.core.protocol.host import COORDINATOR
 from kvtide.core.protocol.request import new_request

@@ -2,8 +2,8 @@
 
 import pytest
 
+from kvtide.core.coordinator.config import CoordinatorConfig
 from kvtide.core.coordinator.coordinator import Coordinator
-from kvtide.core.coordinator.served_model import CoordinatorConfig
 from kvtide.core.protocol.epochs import BY_SALT, Scope
 from kvtide.core.protocol.host import NO_KEY_STATE
 from kvtide.core.protocol.store import STORE

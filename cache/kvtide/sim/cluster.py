@@ -7,9 +7,9 @@ from functools import partial
 from typing import Literal, cast
 
 from kvtide.core.config import RankConfig
+from kvtide.core.coordinator.config import CoordinatorConfig
 from kvtide.core.coordinator.coordinator import TICK_S, Coordinator
 from kvtide.core.coordinator.outputs import Ended, Started, Target
-from kvtide.core.coordinator.served_model import CoordinatorConfig
 from kvtide.core.host.interfaces import Store
 from kvtide.core.host.tier import HostTier
 from kvtide.core.pages.arrays import Tokens

@@ -10,9 +10,9 @@ import numpy as np
 
 from kvtide.core.config import Policy, RankConfig
 from kvtide.core.coordinator.external_rank import SILENT_S
+from kvtide.core.coordinator.fit import NO_TOKENIZER
 from kvtide.core.coordinator.outputs import Ended, Started
 from kvtide.core.coordinator.request_state import RequestState
-from kvtide.core.coordinator.served_model import NO_TOKENIZER
 from kvtide.core.host.tier import HostTier
 from kvtide.core.pages.arrays import Tokens
 from kvtide.core.pages.keys import chain, digest

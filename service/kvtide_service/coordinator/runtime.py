@@ -17,10 +17,11 @@ import numpy as np
 from grpc import StatusCode
 
 from kvtide.core.coordinator.cluster import RankView
+from kvtide.core.coordinator.config import CoordinatorConfig
 from kvtide.core.coordinator.coordinator import Coordinator
 from kvtide.core.coordinator.outputs import CacheTask, Ended, LogLine, Message, Notice, PrefixBroke, Started, Target
 from kvtide.core.coordinator.request_state import RequestState
-from kvtide.core.coordinator.served_model import CoordinatorConfig, ServedModel
+from kvtide.core.coordinator.served_model import ServedModel
 from kvtide.core.pages.arrays import Tokens
 from kvtide.core.pages.footprint import Footprint
 from kvtide.core.protocol.connector import Relayed

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from kvtide.core.coordinator.cache_ops import MAX_TENANT_PURGES
+from kvtide.core.coordinator.config import CoordinatorConfig
 from kvtide.core.coordinator.coordinator import Coordinator
-from kvtide.core.coordinator.served_model import CoordinatorConfig
 from kvtide.core.protocol.epochs import Scope
 from kvtide.core.protocol.host import HostReport, HostState, KeyState
 from kvtide.core.protocol.rank import Outcome, Purge

@@ -6,11 +6,11 @@ from itertools import count
 import numpy as np
 import pytest
 
+from kvtide.core.coordinator.config import CoordinatorConfig
 from kvtide.core.coordinator.coordinator import Coordinator
 from kvtide.core.coordinator.external_rank import SILENT_S
 from kvtide.core.coordinator.registry import RECONNECT_S
 from kvtide.core.coordinator.request_state import RequestState
-from kvtide.core.coordinator.served_model import CoordinatorConfig
 from kvtide.core.pages.footprint import Footprint
 from kvtide.core.pages.pool import Change
 from kvtide.core.protocol.connector import (

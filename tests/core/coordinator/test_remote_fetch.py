@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
+from kvtide.core.coordinator.config import CoordinatorConfig
 from kvtide.core.coordinator.coordinator import Coordinator
 from kvtide.core.coordinator.remote_fetch import EVIDENCE_BYTES, RETRY_EVERY, STAGE_S
 from kvtide.core.coordinator.request_state import RequestState
-from kvtide.core.coordinator.served_model import CoordinatorConfig
 from kvtide.core.host.slots import SlotManager
 from kvtide.core.pages.footprint import Footprint
 from kvtide.core.pages.labels import TENANT_SHIFT

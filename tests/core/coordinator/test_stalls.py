@@ -3,8 +3,8 @@
 import pytest
 
 from kvtide.core.coordinator.dispatch import SCAN_DEPTH
+from kvtide.core.coordinator.fit import MAX_UNFIT_S
 from kvtide.core.coordinator.queue import ADVANCE_TOKENS
-from kvtide.core.coordinator.served_model import MAX_UNFIT_S
 from kvtide.core.protocol.epochs import Scope
 from kvtide.core.protocol.shifts import SHIFTED_KV_LOST
 from kvtide.layout.groups import Group, Layout

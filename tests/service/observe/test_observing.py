@@ -11,8 +11,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from kvtide.core.coordinator.config import CoordinatorConfig
 from kvtide.core.coordinator.coordinator import Coordinator
-from kvtide.core.coordinator.served_model import CoordinatorConfig
 from kvtide.core.pages.footprint import Footprint
 from kvtide.core.protocol.rank import RankState
 from kvtide.memory.budget import GIB, NodeMemory

@@ -7,13 +7,14 @@ from itertools import count
 
 from kvtide.core.coordinator.cache_ops import VACANT_SHARE, CacheOps
 from kvtide.core.coordinator.cluster import Cluster, NodeView, RankView
+from kvtide.core.coordinator.config import CoordinatorConfig, Shared
 from kvtide.core.coordinator.handover import Handovers
 from kvtide.core.coordinator.key_state import KeyStates
 from kvtide.core.coordinator.outputs import KeysChanged, Medium, Outbox, Outputs, Target, TiersReset
 from kvtide.core.coordinator.prefix_directory import Tiers
 from kvtide.core.coordinator.registry import Registry
 from kvtide.core.coordinator.request_state import RequestState
-from kvtide.core.coordinator.served_model import CoordinatorConfig, ServedModel, Shared
+from kvtide.core.coordinator.served_model import ServedModel
 from kvtide.core.coordinator.store import StoreView
 from kvtide.core.coordinator.store_epochs import StoreEpochs
 from kvtide.core.pages.arrays import Tokens

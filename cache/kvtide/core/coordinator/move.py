@@ -20,7 +20,8 @@ from kvtide.core.protocol.prefix import Prefix
 from kvtide.core.protocol.rank import Cancel, CopyOut, Outcome, Pause, ReceivePages, SendPages
 
 if TYPE_CHECKING:
-    from kvtide.core.coordinator.served_model import ServedModel, Shared
+    from kvtide.core.coordinator.config import Shared
+    from kvtide.core.coordinator.served_model import ServedModel
 
 MOVES = "*moves"  # in whose name the operations are sent, so that they count against no tenant
 ANSWER_S = 10.0  # for each step of a move

@@ -14,7 +14,8 @@ from kvtide.core.coordinator.request_state import RESUMING, RequestState
 from kvtide.core.protocol.rank import ReportProgress
 
 if TYPE_CHECKING:
-    from kvtide.core.coordinator.served_model import ServedModel, Shared
+    from kvtide.core.coordinator.config import Shared
+    from kvtide.core.coordinator.served_model import ServedModel
 
 PLAN_S = 0.1  # between looks for sequences to move, unless a move has ended
 MAX_MOVES = 32  # from one node at a time

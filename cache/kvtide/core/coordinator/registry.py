@@ -15,9 +15,10 @@ from kvtide.core.coordinator.cluster import RankView
 from kvtide.core.coordinator.engine_hints import EngineHints
 from kvtide.core.coordinator.engine_runs import EngineRuns
 from kvtide.core.coordinator.external_rank import ExternalRank
+from kvtide.core.coordinator.fit import MAX_UNFIT_S
 from kvtide.core.coordinator.outputs import LogLine, Message, Outbox, PromptSeen, TiersReset
 from kvtide.core.coordinator.request_state import Hit, RequestState
-from kvtide.core.coordinator.served_model import MAX_UNFIT_S, ServedModel, Shape
+from kvtide.core.coordinator.served_model import ServedModel, Shape
 from kvtide.core.coordinator.sharing import TierSharing
 from kvtide.core.pages.footprint import Footprint
 from kvtide.core.pages.labels import tenant_number

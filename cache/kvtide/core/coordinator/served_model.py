@@ -3,16 +3,15 @@
 import heapq
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import count
 from typing import Literal, NamedTuple
 
-from kvtide.core.config import Policy
-from kvtide.core.coordinator.cache_ops import CacheOps
-from kvtide.core.coordinator.cluster import Cluster, RanksByLoad, RankView
+from kvtide.core.coordinator.cluster import RanksByLoad, RankView
+from kvtide.core.coordinator.config import Shared
 from kvtide.core.coordinator.dispatch import Dispatcher
+from kvtide.core.coordinator.fit import FitChecker
 from kvtide.core.coordinator.hit_stats import HitStats
 from kvtide.core.coordinator.moves import Moves
 from kvtide.core.coordinator.order.arrival import ArrivalOrder
@@ -20,13 +19,11 @@ from kvtide.core.coordinator.order.by_conversation import ConversationOrder
 from kvtide.core.coordinator.order.keeper import BlockKeeper
 from kvtide.core.coordinator.order.prefetch import DiskPrefetcher
 from kvtide.core.coordinator.order.working_set import WorkingSet
-from kvtide.core.coordinator.outputs import Ended, EndReason, Outbox, Started
-from kvtide.core.coordinator.placement import PlacementPolicy, least_cost
+from kvtide.core.coordinator.outputs import Ended, EndReason, Started
 from kvtide.core.coordinator.queue import FairQueue, Queue
 from kvtide.core.coordinator.remote_fetch import RemoteFetcher
 from kvtide.core.coordinator.request_state import RequestState
 from kvtide.core.coordinator.stalls import StallBreaker
-from kvtide.core.coordinator.store import StoreView
 from kvtide.core.pages.arrays import Tokens
 from kvtide.core.pages.eviction import SHORT_ANSWER
 from kvtide.core.pages.footprint import Footprint
@@ -35,7 +32,6 @@ from kvtide.core.policy.eviction import EvictionPolicy
 from kvtide.core.policy.eviction_policies import new_eviction_policy
 from kvtide.core.protocol import rank as messages
 from kvtide.core.protocol.connector import ModelInfo
-from kvtide.core.protocol.epochs import Epochs
 from kvtide.core.protocol.prefix import Prefix
 from kvtide.core.protocol.request import WaitReason, check_fits
 from kvtide.core.protocol.shifts import SHIFTED_KV_LOST
@@ -45,45 +41,7 @@ MAX_LEASE_AGE_S = 3600.0
 MAX_LOSSES = 5  # a request that kills ranks must not go round them for ever
 RANKS_DIED = "one rank after another died while running this request. See the service's log."
 NO_LEASE = "the lease has expired, or has been released or used"
-NO_TOKENIZER = "the last rank with the tokenizer of this prompt has gone. Describe names the new one."
-MAX_UNFIT_S = 600.0  # for how long a request waits for a rank that is large enough: time for one to restart
-FIT_CHECK_S = 10.0
 RESIZE_S = 0.5  # between counts of the blocks in all tiers, for the eviction policy
-
-
-class CoordinatorConfig(NamedTuple):
-    max_queue: int  # for each served model
-    eviction: str = "learned"
-    weights: Mapping[str, float] = {"": 1.0}  # by tenant
-    policy: Policy = "max_utilization"  # of the ranks behind a connector
-    secret: bytes = b""  # set where engines have connectors, to sign the leases' salts
-    key_notices: bool = False  # whether to return what KV events need
-    placement: PlacementPolicy = least_cost
-    expert_parallel: bool = False  # each rank of a served model needs all the others, so they are lost together
-    order: Literal["conversation", "arrival"] = "conversation"
-    max_wait_s: float | None = None  # the longest that the order makes a request wait, if it has no deadline
-    tenants_change: bool = False  # whether tenants may be added while it runs
-    store_sync_s: float | None = None  # set where there is a store: for how long its epochs may go unread
-
-    @property
-    def shares(self) -> dict[str, float]:
-        total = sum(self.weights.values())
-        return {tenant: weight / total for tenant, weight in self.weights.items()}
-
-
-@dataclass(frozen=True)
-class Shared:
-    """The parts of the coordinator that all its served models use."""
-
-    config: CoordinatorConfig
-    shares: Mapping[str, float]  # by tenant. They change in place
-    incarnation: int
-    cluster: Cluster
-    epochs: Epochs
-    cache_ops: CacheOps
-    counters: Counter[str]
-    outbox: Outbox
-    store: StoreView | None
 
 
 class Refusal(NamedTuple):
@@ -132,9 +90,8 @@ class ServedModel:
         self._leases_and_paused: set[int] = set()  # these wait for nothing
         self._with_lease: list[RequestState] = []  # submitted since the last poll
         self._deadlines: list[tuple[float, int]] = []  # a heap, with stale items
-        self._lost_tokens = 0  # the capacity of the last rank to be lost that was larger than all others
-        self._lost_s = -math.inf
-        self._check_fit_at_s = self._resize_at_s = 0.0
+        self._fit = FitChecker(self.ranks)
+        self._resize_at_s = 0.0
 
     @property
     def has_work(self) -> bool:
@@ -161,7 +118,7 @@ class ServedModel:
         """Take what its engines run now. If there are none, prompts are still hashed for the last version."""
         self.versions = versions
         self._version_tokens = sorted(max(rank.max_tokens for rank in ranks) for ranks in versions.values() if ranks)
-        self._check_fit_at_s = 0.0
+        self._fit.check_soon()
         if not versions:
             return
         version = self.version = max(versions, key=lambda one: (len(versions[one]), one.model_key == self.model_key))
@@ -281,7 +238,7 @@ class ServedModel:
             known = (
                 self.order.wait_reason(entry)
                 if entry.scheduling.deferred
-                else self._unfit(entry) or fresh.get(order) or entry.wait
+                else self._fit.wait_reason(entry, self.footprint.layout) or fresh.get(order) or entry.wait
             )
             yield entry, known or (WaitReason("queue", ahead) if ahead else WaitReason("rank"))
 
@@ -324,9 +281,7 @@ class ServedModel:
                 self._wait(entry)
         self.stalls.rank_lost(rank)
         self.ranks.remove(rank)
-        if self.ranks.largest and rank.max_tokens > self.ranks.largest.max_tokens:
-            self._lost_tokens = rank.max_tokens
-            self._lost_s = now_s
+        self._fit.rank_lost(rank, now_s)
         self.tiers_resized()
 
     def tiers_resized(self) -> None:
@@ -345,8 +300,9 @@ class ServedModel:
             deadline_s, handle = heapq.heappop(self._deadlines)
             if (entry := self.entries.get(handle)) and entry.deadline_s == deadline_s:
                 self.cancel(handle, "deadline")
-        if now_s >= self._check_fit_at_s:
-            self._check_fit(now_s)
+        if now_s >= self._fit.check_at_s:
+            for entry, cause in self._fit.take_hopeless(self.entries.values(), self.footprint.layout, now_s).items():
+                self._end(entry, "no_rank", cause=cause)
         if self.moves.open or now_s >= self.moves.plan_at_s:
             self.moves.poll(now_s)
         if self._fetcher.awaited_copies:
@@ -372,7 +328,7 @@ class ServedModel:
         return ConversationOrder(self.footprint, *parts, config.max_wait_s)
 
     def _check(self, entry: RequestState, lease: RequestState | None) -> Refusal | None:
-        rank, layout = self._largest_for(entry), self.footprint.layout
+        rank, layout = self._fit.largest_for(entry), self.footprint.layout
         if rank is None or self.no_ranks:
             return Refusal("no_ranks", self.no_ranks or "no rank is running")
         if entry.request.discarded:
@@ -386,7 +342,7 @@ class ServedModel:
                 return Refusal("beyond_lease", message)
             rank = self.ranks.all[lease.rank]
         if problem := check_fits(entry.request, rank.footprint.layout, rank.index, rank.max_tokens):
-            if entry.arrival_s < self._lost_s + MAX_UNFIT_S and entry.request.peak_tokens(layout) <= self._lost_tokens:
+            if self._fit.fits_lost_rank(entry, layout):
                 return Refusal("no_ranks", "the rank that is large enough for this request is down. Try again later.")
             return Refusal("too_large", problem)
         is_new = not (lease or entry.request.generated)  # a resent request skips the limit
@@ -394,33 +350,6 @@ class ServedModel:
             waiting = len(self.queue)
             return Refusal("queue_full", f"{waiting:,} requests are waiting, which is --max-queue. Try again later.")
         return None
-
-    def _largest_for(self, entry: RequestState) -> RankView | None:
-        largest = self.ranks.largest
-        if largest is None or largest.reads(entry):
-            return largest
-        able = (rank for rank in self.ranks.all.values() if rank.reads(entry))
-        return max(able, key=lambda rank: (not rank.node.draining, rank.max_tokens), default=None)
-
-    def _unfit(self, entry: RequestState) -> WaitReason | None:
-        """Return what a request waits for, if every rank that could hold it has been lost or drained."""
-        largest = self._largest_for(entry)
-        largest_tokens = largest.max_tokens if largest and not largest.node.draining else 0
-        tokens = entry.request.peak_tokens(self.footprint.layout)
-        unfit = tokens > largest_tokens and entry.suspended_on is None and entry.pinned_rank is None
-        return WaitReason("rank", tokens, largest_tokens) if unfit else None
-
-    def _check_fit(self, now_s: float) -> None:
-        self._check_fit_at_s = now_s + FIT_CHECK_S
-        for entry in list(self.entries.values()):
-            if entry.state != "waiting" or not (wait := self._unfit(entry)):
-                entry.scheduling.unfit_s = None
-            elif self.ranks and not self._largest_for(entry):
-                self._end(entry, "no_rank", cause=NO_TOKENIZER)
-            elif entry.scheduling.unfit_s is None:
-                entry.scheduling.unfit_s = now_s
-            elif now_s - entry.scheduling.unfit_s >= MAX_UNFIT_S:
-                self._end(entry, "no_rank", cause=f"the request has waited for {MAX_UNFIT_S:.0f} s: {wait.explain()}.")
 
     def _request_event(self, rank: RankView, entry: RequestState, event: messages.Event, now_s: float) -> None:
         match event:
