@@ -18,6 +18,8 @@ FAULTS = "kill_rank", "kill_host_tier", "kill_coordinator", "kill_node", "freeze
 FAULTS += "drain_node", "terminate_node", "lose_store", "damage_store"
 FLAGS = "--hung-s", 10, "--store-ttl-s", 120, "--store-sync-s", 8
 GROWTH_BYTES = 24 << 20  # beyond the first reading of its kind, for any process at any time
+# And for what fills up to a limit of its own: the records of ended requests, and the catalog of the store's pages.
+FILLING_BYTES = {"coordinator": 24 << 20, "rank": 0, "host tier": 12 << 20}
 
 
 def memory(broken):
@@ -52,7 +54,7 @@ def soak(broken, seconds, calm_s, seed=0, faults=FAULTS, pause_s=0.0):
     quota_bytes = broken.idle().nodes[0].disk.total
     assert quota_bytes / 4 < broken.disk_bytes() <= quota_bytes
     for kind, first in readings[0].items():
-        assert max(reading[kind] for reading in readings) < first + GROWTH_BYTES, (kind, readings)
+        assert max(reading[kind] for reading in readings) < first + GROWTH_BYTES + FILLING_BYTES[kind], (kind, readings)
     return load, times, readings
 
 
