@@ -19,13 +19,16 @@ def cancel_on_signals() -> None:
 
 def reload_on_sighup() -> None:
     """Have SIGHUP reload the files. If it means that the terminal has closed, it stops the process like SIGTERM."""
+    loop = asyncio.get_running_loop()
     stops_with_terminal = _has_terminal() and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # as under nohup
 
     def on_sighup(*_: object) -> None:
         nonlocal stops_with_terminal
-        if stops_with_terminal and not _has_terminal():
+        has_terminal = _has_terminal()  # first, since another SIGHUP may interrupt the call
+        if stops_with_terminal and not has_terminal and not loop.is_closed():
             stops_with_terminal = False  # a terminal may send SIGHUP twice, which is no order to stop at once
-            os.kill(os.getpid(), signal.SIGTERM)
+            # uvloop would act twice on a signal that is raised while it handles another.
+            loop.call_soon_threadsafe(os.kill, os.getpid(), signal.SIGTERM)
         else:
             Reloaded.demands += 1
 
