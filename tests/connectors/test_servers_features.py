@@ -79,7 +79,8 @@ def test_a_gateway_finds_the_adapter_and_calls_the_dp_rank_that_has_its_prefix(d
         for dp_rank in 0, 1:
             dense.vllm.generate(prompt := fresh(), 1, dp_rank=dp_rank, model="adapter")
             until(lambda prompt=prompt: kv.lookup(prompt, adapter="adapter")[0].cached.device == CACHED)
-            hits = kv.status().cache.hit_tokens["device"]
+            # A rank that still counts as loaded would lose the request to the other, which has a hit in the host tier.
+            hits = dense.served.wait_idle().cache.hit_tokens["device"]
             body = {"model": "adapter", "prompt": prompt, "max_tokens": NEW_TOKENS, "temperature": 0}
             answer = front.http.post("/v1/completions", json=body | {"ignore_eos": True, "return_token_ids": True})
             assert answer.json()["choices"][0]["token_ids"] == dense.adapted.answer(prompt)
