@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 
 from connectors.service import host_pid
 from connectors.tiny_models import VOCAB
-from kvtide_service import InvalidRequest
+from kvtide_service import Cached, InvalidRequest
 from serving import until
 from vllm_engine.rig import V2, Plain, serve_vllm, tiny_mla
 
@@ -66,7 +66,7 @@ def store(kv, prompt, options):
     """Leave the prompt's blocks in the host tier, and on no device."""
     kv.generate(prompt, 1, **options)
     kv.offload(prompt, salt=options["salt"])
-    until(lambda: {tuple(hit.cached) for hit in kv.lookup(prompt, salt=options["salt"])} == {(0, CACHED, 0)})
+    until(lambda: {hit.cached for hit in kv.lookup(prompt, salt=options["salt"])} == {Cached(host=CACHED)})
 
 
 def finish(first, stream):
