@@ -89,9 +89,9 @@ test-deploy: install light .tools/installed .tools/envoy/installed .venv-vllm/in
 
 ENGINE_TESTS = VLLM_TARGET_DEVICE=cpu VLLM_NO_USAGE_STATS=1 HF_HUB_OFFLINE=1 $(ISOLATED)
 
-# The engines are slow to import, so two sets of tests run at a time.
-test-engines: install
-	$(MAKE) -j2 --output-sync test-hosted test-servers test-sglang test-vllm
+# The engines are slow to import, so two sets of tests run at a time. The longest starts first.
+test-engines: smollm2
+	$(MAKE) -j2 --output-sync --assume-old=smollm2 test-servers test-hosted test-sglang test-vllm
 
 smollm2: install
 	$(BIN)/hf download -q HuggingFaceTB/SmolLM2-135M-Instruct --exclude '*/*' --exclude '*.bin'
