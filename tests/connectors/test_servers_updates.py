@@ -156,7 +156,10 @@ def test_a_paused_or_frozen_replica_gets_no_leases_and_keeps_those_that_it_has(s
     def first():
         return next(rank for rank in kv.status().ranks if rank.address == site.first.address)
 
-    leases = [kv.admit(store(site, old, site.first, fresh()), 1, ttl=120)]
+    prompt = store(site, old, site.first, fresh())
+    until(lambda: any(hit.cached.device for hit in kv.lookup(prompt)))  # the engine reports later than the host tier
+    site.served.wait_idle()
+    leases = [kv.admit(prompt, 1, ttl=120)]
     assert leases[0].address == site.first.address
     with ExitStack() as stack:
         if outage == "paused":
