@@ -7,8 +7,6 @@ from collections.abc import Awaitable, Callable
 from contextlib import closing
 from typing import TypeVar
 
-import uvloop
-
 from kvtide_service.cluster import RayFailed
 from kvtide_service.commands.child_gateway import ChildGateway
 from kvtide_service.commands.show import plain
@@ -72,6 +70,6 @@ def with_service(
             os._exit(1)  # an ordinary exit would wait for the threads that are calling Ray
 
     try:
-        return uvloop.run(main())
+        return asyncio.run(main())
     except (asyncio.CancelledError, KeyboardInterrupt):
         return None
