@@ -47,7 +47,16 @@ def grpc_server_tls(
             log.warning(TLS_IS_OFF)
         return None, []
     files = Reloaded(TLS_FILES, [cert, key, client_ca], partial(read_server_tls, cert, key, client_ca))
-    return grpc.dynamic_ssl_server_credentials(files.value, lambda: files.value, bool(client_ca)), [files]
+    given = files.value
+
+    def changed() -> grpc.ServerCertificateConfiguration | None:
+        """gRPC replaces its TLS context for each answer but None, which can crash it beside other handshakes."""
+        nonlocal given
+        before, given = given, files.value
+        return None if given is before else given
+
+    # The stubs do not allow for None, which gRPC documents.
+    return grpc.dynamic_ssl_server_credentials(given, changed, bool(client_ca)), [files]  # type: ignore[arg-type]
 
 
 def read_server_tls(cert: Path, key: Path, client_ca: Path | None) -> grpc.ServerCertificateConfiguration:
