@@ -81,8 +81,7 @@ class Footprint:
         return blocks * self.attention_bytes + grows * self.layout.state_bytes
 
     def sequence_bytes(self, tokens: int) -> int:
-        blocks = -(-tokens // self.block_size)
-        return int(self.bytes_for(blocks) if self.sliding else blocks * self.lasting_bytes)
+        return int(self.bytes_for(self.blocks(tokens)))
 
     def longest_sequence(self, capacity_bytes: int) -> int:
         """Return the most tokens that one sequence can reach in a pool of this size."""

@@ -1,14 +1,11 @@
 """How long answers really are, where `max_new_tokens` is only a cap."""
 
-from bisect import bisect_right
-
 import numpy as np
 
 from kvtide.core.pages.arrays import Floats, Ints
 
 # An answer's length is measured as a share of its cap, in bins that are fine at both ends.
 EDGES: Floats = np.concatenate([[0], np.geomspace(2**-14, 2**-4, 21), np.linspace(2**-4, 1, 16)[1:-1], [0.999]])
-_EDGE_LIST: list[float] = EDGES.tolist()
 CLASSES = 32  # caps within a factor of two are learned together
 PRIOR_ANSWERS = 2.0  # the weight of the first guess, which is that all shares are equally likely
 MEMORY_ANSWERS = 2000  # older answers fade at this scale
@@ -29,10 +26,9 @@ class OutputLengths:
         self.refit(np.zeros(0, np.int64), np.ones(0, np.int64))
 
     def record(self, generated: int, cap: int) -> None:
-        kind = min(cap.bit_length(), CLASSES) - 1  # as `_class_of`
-        ended = self._ended[kind]
-        ended *= 1 - 1 / MEMORY_ANSWERS
-        ended[bisect_right(_EDGE_LIST, generated / cap) - 1] += 1
+        kind = int(_class_of(np.array(cap)))
+        self._ended[kind] *= 1 - 1 / MEMORY_ANSWERS
+        self._ended[kind, EDGES.searchsorted(generated / cap, "right") - 1] += 1
         self._stale.add(kind)
 
     def refit(self, generated: Ints, caps: Ints) -> None:
