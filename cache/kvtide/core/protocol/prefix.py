@@ -6,14 +6,11 @@ from operator import iadd
 
 import numpy as np
 
-from kvtide.core.pages.arrays import Blocks, Flags, Ints, Tokens, as_blocks
+from kvtide.core.pages.arrays import Flags, Ints
 from kvtide.core.pages.footprint import UNBOUNDED, Footprint
 from kvtide.core.pages.keys import Key, page_keys, private_key
 from kvtide.core.pages.pool import PagePool
 from kvtide.core.protocol.request import Request
-
-SUCCESSOR_BYTES = 12  # of the `Successors` table, for each block of the pool
-MIN_SUCCESSORS = 1024
 
 
 @dataclass(slots=True)
@@ -71,23 +68,3 @@ class Prefix:
 def _by_group(keys: list[Key], footprint: Footprint) -> list[list[Key]]:
     groups = len(footprint.page_bytes)
     return [keys] if groups == 1 else [page_keys(keys, group) for group in range(groups)]
-
-
-class Successors:
-    """The tokens of the block that last followed each key, so that a block that matches in part can be found.
-
-    The table is small, and an entry may be another key's. That is safe, since the guess is hashed and looked up.
-    """
-
-    def __init__(self, block_size: int, blocks: int) -> None:
-        entries = max(MIN_SUCCESSORS, SUCCESSOR_BYTES * blocks // (4 * block_size))
-        self._tokens = np.zeros((entries, block_size), np.uint32)
-        self._blocks = as_blocks(self._tokens.ravel(), block_size)
-
-    def record(self, parents: list[Key], blocks: Blocks) -> None:
-        first_words = np.frombuffer(b"".join(parents), "<u4")[::8]
-        self._blocks.put(first_words % len(self._blocks), blocks)
-
-    def guess(self, parent: Key) -> Tokens:
-        tokens: Tokens = self._tokens[int.from_bytes(parent[:4], "little") % len(self._tokens)]
-        return tokens

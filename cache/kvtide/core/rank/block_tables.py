@@ -14,9 +14,10 @@ from kvtide.core.pages.keys import Key, block_key, chain, page_keys, private_key
 from kvtide.core.pages.labels import DEAD
 from kvtide.core.pages.pool import ABSENT, PagePool, Shortfall
 from kvtide.core.policy.snapshots import SnapshotPlan
-from kvtide.core.protocol.prefix import Prefix, Successors
+from kvtide.core.protocol.prefix import Prefix
 from kvtide.core.protocol.request import Request
 from kvtide.core.rank.sharing import Sharing
+from kvtide.core.rank.successors import Successors
 
 
 @dataclass(slots=True)

@@ -33,18 +33,20 @@ def fork(sequences: BlockTables, parent: Sequence, handle: int, *, evict: bool) 
 def reuse_part_of_block(sequences: BlockTables, sequence: Sequence, *, evict: bool) -> int:
     """Extend a prefix hit by copying a cached block that starts with the same tokens. Returns the tokens gained."""
     row = sequence.row
-    pool = sequences.pool
     footprint = sequences.footprint
     computed = sequences.computed.item(row)
-    block, partial = divmod(computed, footprint.block_size)
-    most = min(sequences.length.item(row) - computed, footprint.block_size) - 1
-    if partial or most < 1 or block >= sequences.private_from.item(row):
+    most = sequences.length.item(row) - computed - 1
+    if most < 1 or computed % footprint.block_size or footprint.states:
+        return 0
+    block = computed // footprint.block_size
+    if block >= sequences.private_from.item(row):
         return 0
     parent = sequence.parent_key(block)
-    guess = sequences.successors.guess(parent)
-    mine = sequences.token_ids[row, computed : computed + most]
-    if mine.item(0) != guess.item(0) or footprint.states:
+    guess = sequences.successors.guess(parent, sequences.token_ids.item(row, computed))
+    if guess is None or not (most := min(most, footprint.block_size - 1)):
         return 0
+    pool = sequences.pool
+    mine = sequences.token_ids[row, computed : computed + most]
     gained = int(np.append(mine == guess[:most], False).argmin())
     key = chain(parent, guess, footprint.block_size)
     sources = pool.find([page_keys(key, group)[0] for group in range(len(footprint.sizes))])
