@@ -12,6 +12,7 @@ from kvtide.core.host.connectors import Connectors
 from kvtide.core.pages.pool import PagePool
 from kvtide.core.rank import host_client, scheduler
 from kvtide.core.rank.active import ActiveSequences
+from kvtide.core.rank.admit import Admitter
 from kvtide.core.rank.block_tables import BlockTables
 from kvtide.engines.runner import Runner
 from kvtide.memory.store.objects import Header
@@ -61,7 +62,8 @@ def unaudited(monkeypatch):
 
 
 def test_claiming_a_prompt_piece_by_piece_is_caught(monkeypatch):
-    monkeypatch.setattr(ActiveSequences, "next_tokens", lambda self, request: 1)
+    candidate = Admitter._candidate
+    monkeypatch.setattr(Admitter, "_candidate", lambda *arguments: candidate(*arguments)._replace(first_tokens=1))
     assert "reserves its whole prompt" in first_failure()
 
 
@@ -93,8 +95,8 @@ def test_publishing_a_block_before_its_last_token_has_run_is_caught_as_wrong_byt
 
 
 def test_committing_a_step_to_the_next_sequence_in_its_row_is_caught(monkeypatch):
-    def add_as_first(self, sequence, ticket, onboarding, next_step):
-        add(self, sequence, ticket, onboarding, 0)
+    def add_as_first(self, sequence, ticket, onboarding, next_step, final):
+        add(self, sequence, ticket, onboarding, 0, final)
 
     add = ActiveSequences.add
     monkeypatch.setattr(ActiveSequences, "add", add_as_first)

@@ -7,6 +7,7 @@ from typing import Literal
 from kvtide.core.pages.footprint import Footprint
 from kvtide.core.pages.pool import PagePool
 from kvtide.core.pages.slabs import Geometry, pool_geometry
+from kvtide.core.pages.uniform_pool import UniformPool
 from kvtide.errors import InputError
 from kvtide.layout.groups import Layout
 
@@ -89,6 +90,7 @@ class RankConfig:
         return self.lookahead_tokens + OFFLOAD_STEPS * (self.draft_tokens + 1)
 
     def pool(self) -> PagePool:
-        pool = PagePool(self.geometry.slab_bytes)
+        slab_bytes = self.geometry.slab_bytes
+        pool = UniformPool(slab_bytes) if set(self.layout.page_bytes) == {slab_bytes} else PagePool(slab_bytes)
         pool.grow(self.geometry.slabs, self.capacity_bytes)
         return pool

@@ -32,4 +32,6 @@ def test_the_index_agrees_with_a_dict_through_growth_and_repeats(seed):
         index.remove(np.array(gone, np.int64))
         free += gone
         assert index.find(KEYS).tolist() == [expected.get(key, ABSENT) for key in KEYS]
+        leading = [*expected, b"absent", *expected]
+        assert index.find_leading(leading).tolist() == list(expected.values())
         assert index.keys_of(np.array(list(expected.values()), np.int64)) == list(expected)

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from kvtide.core.pages.pool import ABSENT, Freed, PagePool, Shortfall
+from kvtide.core.pages.uniform_pool import UniformPool
 from kvtide.memory.moves import apply_moves
 from kvtide.sim.audit import audit_pool
 
@@ -11,8 +12,8 @@ SLAB = 24
 class Tier:
     """A pool over real bytes. Each page is filled with its id, and freed bytes are wiped."""
 
-    def __init__(self, slabs, reserve_bytes=0):
-        self.pool = PagePool(SLAB)
+    def __init__(self, slabs, reserve_bytes=0, kind=PagePool):
+        self.pool = kind(SLAB)
         self.pool.grow(slabs, slabs * SLAB - reserve_bytes)
         self.memory = np.zeros(slabs * SLAB, np.uint8)
         self.held, self.flying, self.keys = [], [], 0
@@ -87,13 +88,14 @@ def test_shrinking_stops_at_a_page_in_flight_and_goes_on_once_it_has_landed():
 
 @pytest.mark.parametrize("seed", range(30))
 def test_pages_keep_their_bytes_through_claims_shrinks_and_growth(seed):
+    kind, sizes = (PagePool, [4, 7, 12]) if seed < 20 else (UniformPool, [SLAB])
     random, reserve_bytes = np.random.default_rng(seed), seed % 2 * 2 * SLAB
-    tier, shrunk = Tier(16, reserve_bytes), 0
+    tier, shrunk = Tier(16, reserve_bytes, kind), 0
     pool = tier.pool
     for act in random.integers(12, size=250):
         places = pool.offsets[tier.flying]
         if act < 3:
-            tier.claim(int(random.choice([4, 7, 12])), int(random.integers(1, 5)))
+            tier.claim(int(random.choice(sizes)), int(random.integers(1, 5)))
         elif act < 8 and tier.held:
             tier.release(int(random.choice(tier.held)), cached=act < 6)
         elif act == 8 and tier.held and random.random() < 0.5:

@@ -4,7 +4,7 @@ import math
 import mmap
 from array import array
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +19,7 @@ AnyArray = TypeVar("AnyArray", bound=NDArray[Any])
 Scalar = TypeVar("Scalar", bound=np.generic)
 
 NO_INTS: Ints = np.empty(0, np.int64)
+_INT64 = np.dtype(np.int64)
 _ONE = np.int64(1).tobytes()
 _MAP_NORESERVE = 0x4000  # or Linux refuses a mapping that is larger than its memory. Python names it from 3.13
 
@@ -90,22 +91,17 @@ def untouched(shape: tuple[int, ...], dtype: type[Scalar]) -> NDArray[Scalar]:
     return np.frombuffer(mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE | _MAP_NORESERVE), dtype).reshape(shape)
 
 
-class Stack:
+class Stack(array):  # type: ignore[type-arg]  # `array[int]` needs Python 3.12
     """A stack of integers that moves them in bulk."""
 
-    def __init__(self) -> None:
-        self._items = array("q")
-
-    def __len__(self) -> int:
-        return len(self._items)
+    def __new__(cls) -> Self:
+        return super().__new__(cls, "q")
 
     def push(self, values: Ints) -> None:
-        self._items.frombytes(values.tobytes())
+        self.frombytes(values.tobytes())
 
-    def pop(self, count: int) -> Ints:
+    def take(self, count: int) -> Ints:
         """Remove and return the top `count` values, topmost first."""
-        rest = len(self._items) - count
-        top = self._items[rest:]
-        del self._items[rest:]
-        top.reverse()
-        return np.frombuffer(top, np.int64)
+        top = self[: -count - 1 : -1]
+        del self[len(self) - count :]
+        return np.frombuffer(top, _INT64)

@@ -84,17 +84,20 @@ class HeapEvictor:
     def __init__(self) -> None:
         # By queue. A run is (its first order, its serial, its pages, their orders).
         self._heaps: dict[int, list[tuple[int, int, Ints, Ints]]] = defaultdict(list)
-        self._serials = NO_INTS  # by page: the number of the `add` that queued it, or 0
+        self._serials = NO_INTS  # by page: the number of the `add` that last queued it, or 0 once it is removed
         self._serial = 0
         self._queued = 0  # pages in the heaps, removed ones included
 
     def add(self, pages: Ints, order: Ints, queue: int = 0) -> None:
-        if (top := pages.item(pages.argmax())) >= len(self._serials):
-            self._serials = widen(self._serials, top + top // 16 + 1)
         if self._queued > 2 * len(self._serials):
             self._drop_removed()
         self._serial += 1
-        self._serials[pages] = self._serial
+        try:
+            self._serials[pages] = self._serial
+        except IndexError:  # the pool has added page ids
+            top = int(pages.max())
+            self._serials = widen(self._serials, top + top // 16 + 1)
+            self._serials[pages] = self._serial
         ascending = order.argsort(kind="stable")
         pages = pages[ascending]
         order = order[ascending]
@@ -108,18 +111,18 @@ class HeapEvictor:
         self._serials[pages] = 0
 
     def pop(self, count: int, queue: int = 0) -> Ints:
+        heap = self._heaps[queue]
         runs = []
-        while count and self._heaps[queue]:
-            _, serial, pages, order = heapq.heappop(self._heaps[queue])
+        while count and heap:
+            _, serial, pages, order = heapq.heappop(heap)
             self._queued -= len(pages)
             if len(pages) > count:
                 self._push(queue, serial, pages[count:], order[count:])
                 pages = pages[:count]
-            runs.append(pages[self._serials[pages] == serial])
-            count -= len(runs[-1])
-        victims = joined(runs)
-        self._serials[victims] = 0
-        return victims
+            if len(cached := pages[self._serials[pages] == serial]):
+                runs.append(cached)
+                count -= len(cached)
+        return joined(runs)
 
     def peek(self, queue: int) -> tuple[int, int]:
         """Return the order and the serial at the front of a queue that has pages."""

@@ -19,6 +19,10 @@ def _at_least(values: Count, floor: int) -> Count:
     return max(values, floor) if isinstance(values, int) else np.maximum(values, floor)
 
 
+def _at_most(values: Count, ceiling: int) -> Count:
+    return min(values, ceiling) if isinstance(values, int) else np.minimum(values, ceiling)
+
+
 def first_visible(group: Group, positions: Count) -> Count:
     """Return the earliest position, sinks aside, that a token at each of these attends to."""
     window = _window(group)
@@ -58,6 +62,7 @@ class Footprint:
         self.states = [group for group in self.sliding if layout.groups[group].kind == "state"]
         self.windows = [group for group in self.sliding if group not in self.states]
         self.attention = [group for group in range(len(layout.groups)) if group not in self.states]
+        self.is_plain = len(layout.groups) == 1 and not self.sliding  # one group, which keeps every block
         # A block's bytes in some of the groups.
         self.attention_bytes = sum(self.page_bytes[group] for group in self.attention)
         self.window_bytes = sum(self.page_bytes[group] for group in self.windows)
@@ -70,7 +75,7 @@ class Footprint:
         """Return the most bytes that a sequence needs while it grows to this many blocks."""
         total = blocks * self.lasting_bytes
         for group in self.sliding:
-            total += np.minimum(blocks, self.max_pages[group]) * self.page_bytes[group]
+            total += _at_most(blocks, self.max_pages[group]) * self.page_bytes[group]
         return total
 
     def growth_bytes(self, blocks: Ints) -> Ints:
@@ -81,7 +86,8 @@ class Footprint:
         return blocks * self.attention_bytes + grows * self.layout.state_bytes
 
     def sequence_bytes(self, tokens: int) -> int:
-        return int(self.bytes_for(self.blocks(tokens)))
+        blocks = -(-tokens // self.block_size)
+        return self.bytes_for(blocks) if self.sliding else blocks * self.lasting_bytes
 
     def longest_sequence(self, capacity_bytes: int) -> int:
         """Return the most tokens that one sequence can reach in a pool of this size."""

@@ -1,11 +1,11 @@
 """A map from keys to page ids, and back."""
 
 from collections import deque
-from itertools import repeat
+from itertools import repeat, takewhile
 
 import numpy as np
 
-from kvtide.core.pages.arrays import Ints
+from kvtide.core.pages.arrays import NO_INTS, Ints
 from kvtide.core.pages.keys import Key
 
 ABSENT = 0  # no page has this id
@@ -30,6 +30,12 @@ class KeyIndex:
         """Return the page of each key, or ABSENT."""
         return np.fromiter(map(self._pages.get, keys, repeat(ABSENT)), np.int64, len(keys))
 
+    def find_leading(self, keys: list[Key]) -> Ints:
+        """Return the pages of the keys before the first that has none."""
+        if not keys or keys[0] not in self._pages:
+            return NO_INTS
+        return np.fromiter(takewhile(bool, map(self._pages.get, keys)), np.int64)
+
     def add(self, keys: list[Key], pages: Ints) -> Ints:
         """Map each key to the page beside it, unless it has one. Returns the page that each key has now."""
         ids = pages.tolist()
@@ -41,6 +47,6 @@ class KeyIndex:
 
     def remove(self, pages: Ints) -> list[Key]:
         """Remove these pages' keys, and return them."""
-        keys = self.keys_of(pages)
+        keys: list[Key] = self._keys[pages].tolist()
         deque(map(self._pages.pop, keys), 0)
         return keys

@@ -9,12 +9,15 @@ from kvtide.layout.groups import Layout
 
 Key = bytes
 
-_EMPTY_HASH = sha256()
+_EMPTY_HASH = sha256()  # to copy it is quicker than to make one
 
 
 def digest(*fields: bytes) -> Key:
     """Hash the fields with their lengths, so that no two lists of fields run together."""
-    return sha256(b"".join([len(field).to_bytes(8, "little") + field for field in fields])).digest()
+    hasher = _EMPTY_HASH.copy()
+    for field in fields:
+        hasher.update(len(field).to_bytes(8, "little") + field)
+    return hasher.digest()
 
 
 def model_key(layout: Layout, engine_identity: bytes) -> Key:
@@ -46,7 +49,7 @@ def link(parent: Key, blocks: list[bytes]) -> list[Key]:
     """Return the keys of consecutive blocks, from each block's bytes. It inlines `block_key`, for speed."""
     keys = []
     for block in blocks:
-        hasher = _EMPTY_HASH.copy()  # quicker than making one
+        hasher = _EMPTY_HASH.copy()
         hasher.update(parent + block)
         keys.append(parent := hasher.digest())
     return keys

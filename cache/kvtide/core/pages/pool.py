@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvtide.core.pages.arrays import NO_INTS, Flags, Ints, Stack, any_true, joined, total, widen
+from kvtide.core.pages.arrays import NO_INTS, Flags, Ints, Stack, joined, total, widen
 from kvtide.core.pages.eviction import EVICT_FIRST, Evictor, HeapEvictor
 from kvtide.core.pages.key_index import ABSENT as ABSENT
 from kvtide.core.pages.key_index import KeyIndex
@@ -18,6 +18,10 @@ from kvtide.core.pages.slabs import Slabs
 # For a pool with `any_sizes`.
 EVICT_STEPS = 16  # to a slab, since a size often finds room in its own slabs before a whole one is free
 SURE_ROUNDS = 8  # in which an eviction pops no more pages than it is sure to need
+
+# numpy takes twice as long over a Python int as over an array with no axes.
+_ONE = np.array(1, np.int32)
+_DEAD = np.array(DEAD, np.int64)
 
 
 class Usage(NamedTuple):
@@ -109,7 +113,7 @@ class PagePool:
 
     def room_bytes(self, *, evict: bool) -> int:
         """Return the most that a claim can get."""
-        return self.free_bytes + self.cached_bytes if evict else self.free_bytes
+        return self.total_bytes - self.used_bytes + (self.cached_bytes if evict else 0)
 
     def usage(self) -> Usage:
         held = self.used_bytes - self.cached_bytes - self.in_flight_bytes
@@ -185,6 +189,10 @@ class PagePool:
         """Return the page of each key, or ABSENT."""
         return self._index.find(keys)
 
+    def find_leading(self, keys: list[Key]) -> Ints:
+        """Return the pages of the keys before the first that has none."""
+        return self._index.find_leading(keys)
+
     def keys_of(self, pages: Ints) -> list[Key]:
         return self._index.keys_of(pages)
 
@@ -201,7 +209,12 @@ class PagePool:
                 return Shortfall(needed, self.free_bytes)
             slab_bytes = self.slabs.slab_bytes
             self.evict(min(slab_bytes, max(needed, slab_bytes // EVICT_STEPS)) if self.any_sizes else slab_bytes)
-        return {size: self._allocate(size, count) for size, count in wants.items()}
+        return {size: self._hold_new(size, self._place(size, count)) for size, count in wants.items()}
+
+    def claim_size(self, size: int, count: int, *, evict: bool) -> Ints | Shortfall:
+        """As `claim`, for pages of one size."""
+        claimed = self.claim({size: count}, evict=evict)
+        return claimed if isinstance(claimed, Shortfall) else claimed[size]
 
     def vacate(self, wants: Mapping[int, int]) -> None:
         """After a claim that copies have blocked, move the other pages out of the slabs that it needs.
@@ -227,23 +240,28 @@ class PagePool:
         """Count `tenant_bytes` afresh for this many tenants, and keep it current from now on."""
         self.tenant_bytes = bytes_by_tenant(self.labels, self.sizes, tenants) if tenants > 1 else NO_INTS
 
-    def hold(self, pages: Ints) -> None:
-        """Add a reference to each page."""
+    def hold(self, pages: Ints) -> bool:
+        """Add a reference to each page. Returns whether any had one already."""
         ref_counts = self.ref_counts[pages]
-        self.ref_counts[pages] = ref_counts + 1
-        if len(cached := _unused(pages, ref_counts)):
+        self.ref_counts[pages] = ref_counts + _ONE
+        cached = _unused(pages, ref_counts)
+        if len(cached):
             self._evictor.remove(cached)
-            self.cached_bytes -= self.bytes_of(cached)
+            self.cached_bytes -= self._used_bytes_of(cached)
+        return len(cached) < len(pages)
 
     def release(self, pages: Ints, *, keep: bool = True) -> None:
         """Drop a reference to each page. One with none left is cached if `keep` is set and it has a key, or freed."""
-        self.ref_counts[pages] = ref_counts = self.ref_counts[pages] - 1
+        self.ref_counts[pages] = ref_counts = self.ref_counts[pages] - _ONE
         unused = _unused(pages, ref_counts)
-        if keep:
-            valid = self.keyed[unused] & (self.labels[unused] != DEAD)
-            if len(cached := unused[valid]):
+        if keep and len(unused):
+            valid = self.keyed[unused] & (self.labels[unused] != _DEAD)
+            cached = unused[valid]
+            if len(cached):
                 self._evictor.add(cached, self.evict_order[cached])
-                self.cached_bytes += self.bytes_of(cached)
+                self.cached_bytes += self._used_bytes_of(cached)
+            if len(cached) == len(unused):
+                return
             unused = unused[~valid]
         if len(unused):
             self._free(unused)
@@ -280,17 +298,18 @@ class PagePool:
     def hand_to_copy(self, pages: Ints) -> None:
         """As `begin_copy`, but the copy takes over a reference that the caller has."""
         copies = self.copies[pages]
-        self.copies[pages] = copies + 1
-        self.in_flight_bytes += self.bytes_of(_unused(pages, copies))
+        self.copies[pages] = copies + _ONE
+        self.in_flight_bytes += self._used_bytes_of(_unused(pages, copies))
 
     def end_copy(self, pages: Ints, *, keep: bool = True) -> None:
-        self.copies[pages] = copies = self.copies[pages] - 1
-        self.in_flight_bytes -= self.bytes_of(_unused(pages, copies))
+        self.copies[pages] = copies = self.copies[pages] - _ONE
+        self.in_flight_bytes -= self._used_bytes_of(_unused(pages, copies))
         self.release(pages, keep=keep)
 
     def publish(self, keys: list[Key], pages: Ints) -> Ints:
         """Give held pages their keys. Returns the page that has each key now: another one, if it was there first.
 
+        If every page has got its key, the result is `pages` itself.
         A page that has a key may be given only that one again.
         """
         winners = self._index.add(keys, pages)
@@ -335,6 +354,10 @@ class PagePool:
         self.release(pages)
         return used_bytes - self.used_bytes
 
+    def _used_bytes_of(self, pages: Ints) -> int:
+        """As `bytes_of`, but quicker, for pages of which none is ABSENT."""
+        return self.slabs.only_size * len(pages) or total(self.sizes[pages])
+
     def _pop_victims(self, size_bytes: int) -> Ints:
         victims: list[Ints] = []
         largest = self.slabs.only_size or max(self.slabs.sizes(), default=1)
@@ -344,7 +367,7 @@ class PagePool:
                 victims.append(self._evictor.pop(count))
             else:  # the victims are far smaller than the largest page, so double their number. This reorders ties
                 victims.append(self._pop_up_to(max(count, sum(map(len, victims))), size_bytes))
-            taken = self.bytes_of(victims[-1])
+            taken = self._used_bytes_of(victims[-1])
             self.cached_bytes -= taken
             size_bytes -= taken
         return joined(victims)
@@ -357,15 +380,19 @@ class PagePool:
             self._evictor.add(spared, self.evict_order[spared])
         return pages[:enough]
 
-    def _allocate(self, size: int, count: int) -> Ints:
+    def _place(self, size: int, count: int) -> Ints:
+        """Return free page ids, each with an offset. The slabs must have the room."""
         if count > len(self._free_ids):
             self._add_ids(count, self.free_bytes // size)
-        pages = self._free_ids.pop(count)
+        pages = self._free_ids.take(count)
         self.offsets[pages] = self.slabs.allocate(size, count)
+        return pages
+
+    def _hold_new(self, size: int, pages: Ints) -> Ints:
         self.sizes[pages] = size
         self.evict_order[pages] = EVICT_FIRST
-        self.ref_counts[pages] = 1
-        self.used_bytes += size * count
+        self.ref_counts[pages] = _ONE
+        self.used_bytes += size * len(pages)
         return pages
 
     def _add_ids(self, count: int, room: int) -> None:
@@ -381,12 +408,16 @@ class PagePool:
         self.unpublish(pages)
         if len(self.tenant_bytes):
             self.tenant_bytes -= self.by_tenant(pages)
+        self._give_back(pages)
+        self.sizes[pages] = 0
+
+    def _give_back(self, pages: Ints) -> None:
+        """Make the ids and the offsets of these pages available to the next claim."""
         for size, some in self.by_size(pages):
             offsets = self.offsets[some]
             self.slabs.free(size, offsets)
             self._effects.append(Freed(size, offsets))
             self.used_bytes -= size * len(some)
-        self.sizes[pages] = 0
         self._free_ids.push(pages)
 
     def _fewest_slabs(self, chosen: Flags) -> int:
@@ -420,4 +451,4 @@ class PagePool:
 
 def _unused(pages: Ints, ref_counts: NDArray[np.int32]) -> Ints:
     """Return the pages whose count is 0. Mostly that is all of them."""
-    return pages[np.logical_not(ref_counts)] if any_true(ref_counts) else pages
+    return pages if ref_counts.tobytes() == bytes(ref_counts.nbytes) else pages[np.logical_not(ref_counts)]

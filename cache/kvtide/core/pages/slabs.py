@@ -86,7 +86,7 @@ class Slabs:
         """Forget the slabs from `count` on. The caller must `allocate` the `displaced[size]` pages in them anew."""
         ends = [(self._unassigned, count), *((free, count * self.slab_bytes) for free in self._free.values())]
         for stack, end in ends:
-            values = stack.pop(len(stack))
+            values = stack.take(len(stack))
             stack.push(values[values < end][::-1])
         for size, pages in displaced.items():
             self._used[size] -= pages
@@ -130,7 +130,7 @@ class Slabs:
     def allocate(self, size: int, count: int) -> Ints:
         free = self._free[size]
         if count > len(free):
-            slabs = self._unassigned.pop(-self.surplus(size, count))
+            slabs = self._unassigned.take(-self.surplus(size, count))
             self._class_of[slabs] = size
             for other in self.sizes():
                 if other != size and not (self._free[other] or self._used[other]):
@@ -139,7 +139,7 @@ class Slabs:
             within = np.arange(self.slab_bytes // size) * size
             free.push((slabs[:, None] * self.slab_bytes + within).ravel()[::-1])
         self._used[size] += count
-        return free.pop(count)
+        return free.take(count)
 
     def free(self, size: int, offsets: Ints) -> None:
         self._used[size] -= len(offsets)
@@ -150,7 +150,7 @@ class Slabs:
 
         The caller must `relocate` the pages that lie in them.
         """
-        free = self._free[size].pop(len(self._free[size]))
+        free = self._free[size].take(len(self._free[size]))
         slabs = self._emptiest(size, count, free, fixed_offsets)
         self._class_of[slabs] = 0
         self._unassigned.push(slabs)
@@ -159,7 +159,7 @@ class Slabs:
 
     def relocate(self, size: int, count: int) -> Ints:
         """Return new offsets for pages whose slab was reclaimed."""
-        return self._free[size].pop(count)
+        return self._free[size].take(count)
 
     def vacate(self, size: int, count: int, movable_offsets: Ints) -> tuple[Ints, Ints]:
         """Find room elsewhere for those of these pages that lie in the class's `count` emptiest slabs.
@@ -167,7 +167,7 @@ class Slabs:
         Returns their indices and their new offsets. The class keeps those slabs, and fills them last. `count` must be
         within its surplus.
         """
-        free = self._free[size].pop(len(self._free[size]))
+        free = self._free[size].take(len(self._free[size]))
         slabs = self._emptiest(size, count, free, NO_INTS)
         moved = np.flatnonzero(np.isin(movable_offsets // self.slab_bytes, slabs))
         within = np.isin(free // self.slab_bytes, slabs)

@@ -5,7 +5,7 @@ import numpy as np
 from kvtide.core.config import RankConfig
 from kvtide.core.pages.arrays import NO_INTS, Ints, appended, total
 from kvtide.core.pages.footprint import UNBOUNDED
-from kvtide.core.protocol.request import MAX_STOP_TOKENS, Request
+from kvtide.core.protocol.request import MAX_STOP_TOKENS
 from kvtide.core.rank.block_tables import BlockTables, Sequence
 from kvtide.core.rank.onboard import Onboarding
 
@@ -31,26 +31,17 @@ class ActiveSequences:
         self.max_new_tokens = np.zeros(rows, np.int64)
         self.remaining = np.zeros(rows, np.int64)  # tokens still to generate, at most
         self.final_length = np.zeros(rows, np.int64)  # the most tokens that it will need pages for
-        self.stop_tokens = np.full((rows, MAX_STOP_TOKENS), NO_STOP)
+        self.stop_tokens = np.full((MAX_STOP_TOKENS, rows), NO_STOP)  # [tokens, rows]
         self.first_step = np.full(rows, UNBOUNDED)  # a batch with a lower number was for the row's previous sequence
         self.in_flight = np.zeros(rows, np.int64)  # tokens that are scheduled and not committed
         self.placeholders = np.zeros(rows, np.int64)  # tokens that those steps will sample
         self._config = config
         self._tables = tables
 
-    def final_tokens(self, request: Request) -> int:
-        """Return the most tokens that a request needs pages for. Its last token is sampled and never run."""
-        return request.peak_tokens(self._config.layout) - 1
-
-    def next_tokens(self, request: Request) -> int:
-        """Return the tokens that a request must reserve in order to start: all that it has, and its drafts."""
-        return min(len(request.tokens) + self._config.draft_tokens, self.final_tokens(request))
-
-    def add(self, sequence: Sequence, ticket: int, onboarding: Onboarding, next_step: int) -> None:
+    def add(self, sequence: Sequence, ticket: int, onboarding: Onboarding, next_step: int, final: int) -> None:
+        """Add a sequence that has its reservation, and will need pages for at most `final` tokens."""
         row = sequence.row
         request = sequence.request
-        final = self.final_tokens(request)
-        self._tables.reserve_row(row, self._config.footprint.blocks(self.next_tokens(request)))
         self.by_handle[request.handle] = sequence
         self.handle[row] = request.handle
         self.ticket[row] = ticket
@@ -61,7 +52,7 @@ class ActiveSequences:
         self.worst_bytes += self._config.footprint.sequence_bytes(final)
         self.stop_width = max(self.stop_width, len(request.stop_tokens))
         for at in range(self.stop_width):
-            self.stop_tokens[row, at] = request.stop_tokens[at] if at < len(request.stop_tokens) else NO_STOP
+            self.stop_tokens[at, row] = request.stop_tokens[at] if at < len(request.stop_tokens) else NO_STOP
         self.may_shift |= request.keep is not None
         if request.is_endless(self._config.layout):
             self.endless.add(row)

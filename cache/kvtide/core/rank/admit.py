@@ -25,10 +25,9 @@ REFIT_STEPS = 16  # between updates of the output length model
 class Candidate(NamedTuple):
     offer: Offer
     onboarding: Onboarding
-
-    @property
-    def is_lease(self) -> bool:
-        return self.offer.lease == self.offer.request.handle
+    first_tokens: int  # that it must reserve in order to start
+    final_tokens: int  # the most that it will need pages for
+    is_lease: bool
 
 
 @dataclass(eq=False)
@@ -53,7 +52,7 @@ class Admitter:
     def offer(self, offer: Offer) -> None:
         if offer.started:
             self._cache.offloader.set_paused(offer.request.handle, False)
-        self.pending.append(Candidate(offer, self._cache.look_up(offer.request, offer.expected_tokens)))
+        self.pending.append(self._candidate(offer))
 
     def cancel(self, handle: int) -> None:
         """Drop a request's unanswered offer, or its lease."""
@@ -74,14 +73,14 @@ class Admitter:
         needed_bytes = config.footprint.sequence_bytes(len(request.tokens) + config.headroom_tokens)
         room_bytes = config.capacity_bytes - self._active.demand_bytes(config.headroom_tokens)
         wait = WaitReason("device", needed_bytes, max(0, room_bytes))
-        self._watch(Candidate(Offer(request, ticket, started=True), self._cache.look_up(request, 0)), wait)
+        self._watch(self._candidate(Offer(request, ticket, started=True)), wait)
         return wait
 
     def next_admission(self) -> Candidate | None:
         """Answer offers until one may start, and return that. The caller must admit it before the next call."""
         while self.pending and self.pending[0].onboarding.search():
             candidate = self.pending.popleft()
-            offer, onboarding = candidate
+            offer = candidate.offer
             self.leases.pop(offer.lease or 0, None)  # even if it is declined: nothing may hold room while it waits
             verdict = self._admission.decide(self, candidate)
             if isinstance(verdict, WaitReason):
@@ -92,11 +91,11 @@ class Admitter:
                 if not candidate.is_lease:
                     return candidate
                 self.leases[offer.request.handle] = verdict.needed_bytes
-                self._events.append(Accepted(offer.request.handle, onboarding.tokens))
-            onboarding.close()
-        for offer, onboarding in self.pending:  # the first waits for the host tier, so let the others ask it meanwhile
-            if offer.expected_tokens and not onboarding.look_ups:
-                onboarding.search()
+                self._events.append(Accepted(offer.request.handle, candidate.onboarding.tokens))
+            candidate.onboarding.close()
+        for waiting in self.pending:  # the first waits for the host tier, so let the others ask it meanwhile
+            if waiting.offer.expected_tokens and not waiting.onboarding.look_ups:
+                waiting.onboarding.search()
         if self.declines.wait and (self._cache.counters["steps"] >= self._recheck_at or not len(self._active.running)):
             self.declines.recheck(self._decide_again)
             self._schedule_recheck()
@@ -105,20 +104,18 @@ class Admitter:
     def occupancy(self, candidate: Candidate) -> Occupancy:
         offer = candidate.offer
         running = len(self._active.admitted)
-        suspended = self._cache.offloader.suspended.values()
-        ahead = len(
-            [other for other in suspended if other.ticket < offer.ticket and not (other.paused or other.adopted)]
-        )
+        ahead = self._cache.offloader.count_ahead(offer.ticket)
         return Occupancy(running + len(self.leases), running, ahead, paced=not offer.started and offer.lease is None)
 
     def demand(self, candidate: Candidate) -> Demand:
         if self._active.stop_width:
             self._refit()
         sequence_bytes = self._config.footprint.sequence_bytes
-        final = self._active.final_tokens(candidate.offer.request)
-        tokens = min(self._first_tokens(candidate) + self._config.headroom_tokens, final)
-        worst_bytes = self._active.worst_bytes + sequence_bytes(final) + sum(self.leases.values())
-        return Demand(sequence_bytes(tokens) - self._shared(candidate)[0], worst_bytes)
+        final = candidate.final_tokens
+        needed_bytes = sequence_bytes(min(candidate.first_tokens + self._config.headroom_tokens, final))
+        if shared := self._shared(candidate):
+            needed_bytes -= shared[0]
+        return Demand(needed_bytes, self._active.worst_bytes + sequence_bytes(final) + sum(self.leases.values()))
 
     def room_bytes(self) -> int:
         config = self._config
@@ -126,9 +123,9 @@ class Admitter:
 
     def projection(self, candidate: Candidate) -> Projection:
         sharing = self._cache.tables.sharing
-        shared_bytes, gains = self._shared(candidate)
+        shared_bytes, gains = self._shared(candidate) or (0, np.zeros(len(sharing.by_row), np.int64))
         shared = appended((sharing.by_row + gains)[self._active.admitted], shared_bytes)
-        plan = self._growth_plan(candidate, self._first_tokens(candidate), shared)
+        plan = self._growth_plan(candidate, shared)
         paused_bytes = sum(other.size_bytes for other in self._cache.offloader.suspended.values() if other.paused)
         # A lease's room must be on the device when it is used.
         grant_bytes = 0 if candidate.is_lease else max(0, self._cache.host_client.grant_bytes - paused_bytes)
@@ -139,10 +136,17 @@ class Admitter:
         withdrawn = [candidate for candidate in self.pending if chosen(candidate.offer.request)]
         if withdrawn:
             self.pending = deque(candidate for candidate in self.pending if not chosen(candidate.offer.request))
-        for offer, onboarding in withdrawn:
-            onboarding.close()
-            self.leases.pop(offer.lease or 0, None)
-        return [offer.request.handle for offer, _ in withdrawn]
+        for candidate in withdrawn:
+            candidate.onboarding.close()
+            self.leases.pop(candidate.offer.lease or 0, None)
+        return [candidate.offer.request.handle for candidate in withdrawn]
+
+    def _candidate(self, offer: Offer) -> Candidate:
+        request = offer.request
+        is_lease = offer.lease == request.handle
+        final = request.peak_tokens(self._config.layout) - 1  # its last token is sampled and never run
+        first = final if is_lease else min(len(request.tokens) + self._config.draft_tokens, final)
+        return Candidate(offer, self._cache.look_up(request, offer.expected_tokens), first, final, is_lease)
 
     def _watch(self, candidate: Candidate, wait: WaitReason) -> None:
         self.declines.add(candidate.offer, candidate, wait)
@@ -159,29 +163,25 @@ class Admitter:
         candidate.onboarding.search_device()
         return self._admission.decide(self, candidate)
 
-    def _first_tokens(self, candidate: Candidate) -> int:
-        request = candidate.offer.request
-        return self._active.final_tokens(request) if candidate.is_lease else self._active.next_tokens(request)
-
-    def _shared(self, candidate: Candidate) -> tuple[int, Ints]:
+    def _shared(self, candidate: Candidate) -> tuple[int, Ints] | None:
         """Return the bytes that the candidate would share with running rows, and how many more each row would share."""
-        sharing = self._cache.tables.sharing
+        tables = self._cache.tables
         may_share = candidate.offer.request.keep is None and not candidate.is_lease
-        if may_share and candidate.onboarding.tokens and self._cache.tables.by_row:
-            return sharing.preview(candidate.onboarding.device_pages())
-        return 0, np.zeros(len(sharing.by_row), np.int64)
+        if may_share and candidate.onboarding.tokens and tables.by_row:
+            return tables.preview_sharing(candidate.onboarding.device_pages())
+        return None
 
     def _refit(self) -> None:
         """Tell the output length model how far the sequences with stop tokens have got."""
         active = self._active
         if self._cache.counters["steps"] >= self._refit_at and len(active.admitted):
-            rows = active.admitted[active.stop_tokens[active.admitted, 0] != NO_STOP]
+            rows = active.admitted[active.stop_tokens[0][active.admitted] != NO_STOP]
             if len(rows):
                 self._refit_at = self._cache.counters["steps"] + REFIT_STEPS
                 caps = active.max_new_tokens[rows]
                 self._admission.lengths.refit(caps - active.remaining[rows], caps)
 
-    def _growth_plan(self, candidate: Candidate, tokens: int, shared_bytes: Ints) -> GrowthPlan:
+    def _growth_plan(self, candidate: Candidate, shared_bytes: Ints) -> GrowthPlan:
         """Return how the admitted sequences would grow, with the candidate as the last entry of each array."""
         config = self._config
         active = self._active
@@ -190,12 +190,12 @@ class Admitter:
         request = candidate.offer.request
         remaining = appended(active.remaining[rows], request.left)
         generated = appended(active.max_new_tokens[rows] - active.remaining[rows], request.generated)
-        may_stop = appended(active.stop_tokens[rows, 0] != NO_STOP, bool(request.stop_tokens))
+        may_stop = appended(active.stop_tokens[0][rows] != NO_STOP, bool(request.stop_tokens))
         tickets = appended(active.ticket[rows], candidate.offer.ticket)
         steps = self._admission.steps_left(generated, remaining, tickets, may_stop)
         reserved = (tables.reserved[rows] - 1) * config.layout.block_size + 1
-        now = appended(np.maximum(tables.length[rows] + config.draft_tokens, reserved), tokens)
-        final = np.minimum(appended(active.final_length[rows], active.final_tokens(request)), now + steps)
+        now = appended(np.maximum(tables.length[rows] + config.draft_tokens, reserved), candidate.first_tokens)
+        final = np.minimum(appended(active.final_length[rows], candidate.final_tokens), now + steps)
         # A sequence ends later by the time that it takes to load and prefill, while the others grow on.
         backlog = appended(tables.length[rows] - tables.computed[rows], len(request.tokens)) - 1
         for row in active.loading:

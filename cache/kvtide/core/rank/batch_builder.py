@@ -140,7 +140,7 @@ class BatchBuilder:
         one_each = all_ones(counts)
         stopped = NO_INTS  # indices into the batch
         if active.stop_width:
-            stop_tokens = active.stop_tokens.T[: active.stop_width]
+            stop_tokens = active.stop_tokens[: active.stop_width]
             matches = stop_tokens.take(rows if one_each else rows.repeat(counts), axis=1) == tokens
             if any_true(matches):  # drafts that were accepted after a stop token are dropped
                 hits = matches.nonzero()[1]

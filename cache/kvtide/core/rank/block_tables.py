@@ -7,7 +7,19 @@ from typing import cast
 import numpy as np
 
 from kvtide.core.batch import Batch, Sampling
-from kvtide.core.pages.arrays import Flags, Ints, Tokens, all_ones, as_blocks, joined, nonzero, spans, total, untouched
+from kvtide.core.pages.arrays import (
+    Flags,
+    Ints,
+    Tokens,
+    all_ones,
+    any_true,
+    as_blocks,
+    joined,
+    nonzero,
+    spans,
+    total,
+    untouched,
+)
 from kvtide.core.pages.eviction import EvictionBonus
 from kvtide.core.pages.footprint import Footprint
 from kvtide.core.pages.keys import Key, block_key, chain, page_keys, private_key
@@ -75,10 +87,11 @@ class BlockTables:
         """Give the request a row, with no pages yet. A row must be free."""
         row = self._free_rows.pop()
         self.sequence_ids[row] += 1
-        self.ensure_width(max_tokens)
+        if max_tokens > self.token_ids.shape[1]:
+            self.ensure_width(max_tokens)
         self.clock = max(self.clock, request.eviction_bonus.clock)
-        self.token_ids[row, : len(request.tokens)] = request.tokens
-        self.length[row] = len(request.tokens)
+        length = self.length[row] = len(request.tokens)
+        self.token_ids[row, :length] = request.tokens
         self.discarded[row] = request.discarded
         self.computed[row] = self.published[row] = 0
         for group in self.footprint.sliding:
@@ -93,10 +106,12 @@ class BlockTables:
 
     def close(self, sequence: Sequence) -> None:
         """Release a sequence's pages, its reservation and its row."""
-        self._trim(sequence.row, 0)
-        self.reserve_row(sequence.row, 0)
-        del self.by_row[sequence.row]
-        self._free_rows.append(sequence.row)
+        row = sequence.row
+        self._trim(row, 0)
+        self.reserve_row(row, 0)
+        self.sharing.uncounted.discard(row)
+        del self.by_row[row]
+        self._free_rows.append(row)
 
     def set_eviction_bonus(self, sequence: Sequence, eviction_bonus: EvictionBonus) -> None:
         sequence.request = sequence.request._replace(eviction_bonus=eviction_bonus)
@@ -136,7 +151,7 @@ class BlockTables:
     def reserve_row(self, row: int, blocks: int) -> None:
         if (before := self.reserved.item(row)) != blocks:
             bytes_for = self.footprint.bytes_for
-            self._reserved_bytes += int(bytes_for(blocks) - bytes_for(before))
+            self._reserved_bytes += bytes_for(blocks) - bytes_for(before)
             self.reserved[row] = blocks
 
     def unfilled_reservations(self) -> tuple[Ints, Ints]:
@@ -147,22 +162,28 @@ class BlockTables:
         return self.labels[rows], np.maximum(unfilled, 0)
 
     def attach(self, row: int, pages: Ints, computed: int) -> None:
-        """Start a row from cached pages, [groups, blocks]. Use `fill` for any that it needs and that are ABSENT."""
-        blocks = self.footprint.blocks(computed)
-        for group in self._groups:
-            table = self.tables[group, row, :blocks]
-            table[:] = pages[group, :blocks]
-            if group in self.footprint.sliding:
-                first = self.first_live[group, row] = self.footprint.first_live(group, computed)
-                table[self.footprint.sink_blocks[group] : first] = ABSENT
-            present = nonzero(table)
-            self.pool.hold(present)
-            self.sharing.add(row, group, present)
+        """Start a row that has just been opened from cached pages, [groups, blocks]. `fill` replaces ABSENT ones."""
+        footprint = self.footprint
+        blocks = footprint.blocks(computed)
+        table = self.tables[:, row, :blocks]
+        table[...] = pages[:, :blocks]
+        for group in footprint.sliding:
+            first = self.first_live[group, row] = footprint.first_live(group, computed)
+            table[group, footprint.sink_blocks[group] : first] = ABSENT
         self.computed[row] = computed
         self.allocated[row] = blocks
-        self.published[row] = computed // self.footprint.block_size
+        self.published[row] = computed // footprint.block_size
+        if self.pool.hold(nonzero(table.ravel())):
+            self.sharing.count_all(self.tables, self.allocated)
         if computed != (sequence := self.by_row[row]).request.computed:
             sequence.hit_blocks = blocks
+
+    def preview_sharing(self, pages: Ints) -> tuple[int, Ints] | None:
+        """Return `Sharing.preview` of these pages, [groups, blocks], or None if nobody holds any of them."""
+        if not any_true(self.pool.ref_counts[pages]):
+            return None
+        self.sharing.count_all(self.tables, self.allocated)
+        return self.sharing.preview(pages)
 
     def allocate(self, row: int, counts: list[int], *, evict: bool) -> list[Ints] | Shortfall:
         """Claim `counts[group]` pages of each group for a row, all or none."""
@@ -201,6 +222,8 @@ class BlockTables:
 
         A state group gets pages only for each row's last new block, and for the `snapshots`, which are (row, block).
         """
+        if len(rows) == 1 and self.footprint.is_plain:
+            return self.grow_row(rows.item(), counts.item(), evict=evict)
         allocated = self.allocated[rows]
         cells = [_cells(rows, allocated, counts)] * len(self._groups)
         wanted = [total(counts)] * len(self._groups)
@@ -215,6 +238,21 @@ class BlockTables:
         for group in self._groups:
             self.tables[group][cells[group]] = pages[group]
         self.allocated[rows] = allocated + counts
+        return None
+
+    def grow_row(self, row: int, count: int, *, evict: bool) -> Shortfall | None:
+        """The same as `grow` for one row, in plain ints where the layout allows it, which is several times faster."""
+        if not self.footprint.is_plain:
+            return self.grow(np.array([row]), np.array([count]), evict=evict)
+        pages = self.pool.claim_size(self.footprint.lasting_bytes, count, evict=evict)
+        if isinstance(pages, Shortfall):
+            return pages
+        self.pool.set_labels(pages, self.labels.item(row))
+        if row not in self.sharing.uncounted:
+            self.sharing.add_new(row, 0, pages)
+        start = self.allocated.item(row)
+        end = self.allocated[row] = start + count
+        self.tables[0, row, start:end] = pages
         return None
 
     def append(self, rows: Ints, counts: Ints, tokens: Tokens) -> None:
@@ -247,11 +285,13 @@ class BlockTables:
         end = min(computed // size, self.private_from.item(row))
         if start < end:
             sequence = self.by_row[row]
-            self._extend_keys(sequence, end)
+            if len(sequence.keys) < end:
+                self._extend_keys(sequence, end)
             keys = sequence.keys[start:end]
             for group in self.footprint.attention:
                 self._publish(group, row, slice(start, end), page_keys(keys, group))
-            self._publish_states(row, start, end)
+            if self.footprint.states:
+                self._publish_states(row, start, end)
             tokens = as_blocks(self.token_ids[row, start * size : end * size], size)
             self.successors.record([sequence.parent_key(start), *keys[:-1]], tokens)
             self.published[row] = end
@@ -365,8 +405,9 @@ class BlockTables:
         """Give these pages their keys. Where a key has a page already, the row takes that one and frees its own."""
         pages = self.tables[group, rows, blocks]
         winners = self.pool.publish(keys, pages)
-        if winners.tobytes() == pages.tobytes():
+        if winners is pages:
             return
+        self.sharing.count_all(self.tables, self.allocated)
         duplicates = winners != pages
         owners = np.broadcast_to(rows, duplicates.shape)
         for row in np.unique(owners[duplicates]).tolist():
@@ -425,10 +466,11 @@ class BlockTables:
 
     def _release(self, row: int, start: int, end: int, *, keep: bool) -> None:
         table = self.tables[:, row, start:end]
-        for group in self._groups:
-            self.sharing.remove(row, group, table[group])
+        if row not in self.sharing.uncounted:
+            for group in self._groups:
+                self.sharing.remove(row, group, table[group])
         # The last block first: it is of no use without those before it.
-        self.pool.release(nonzero(table.T[::-1].ravel()), keep=keep)
+        self.pool.release(nonzero(table[:, ::-1].ravel("F")), keep=keep)
         table.fill(ABSENT)
 
     def _evict_order(self, row: int, start: int, end: int) -> Ints:

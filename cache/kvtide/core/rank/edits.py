@@ -53,7 +53,7 @@ def reuse_part_of_block(sequences: BlockTables, sequence: Sequence, *, evict: bo
     if ABSENT in sources:
         return 0
     pool.hold(sources)
-    if sequences.grow(np.array([row]), np.array([1]), evict=evict):
+    if sequences.grow_row(row, 1, evict=evict):
         gained = 0
     else:
         _copy_pages(sequences, sources, sequences.tables[:, row, block])

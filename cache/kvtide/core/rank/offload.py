@@ -56,6 +56,13 @@ class Offloader:
         """Whether allocations should evict cached pages, because there is no host tier to write them to."""
         return self._host_client.grant_bytes == 0
 
+    def count_ahead(self, ticket: int) -> int:
+        """Return how many suspended sequences must resume before this ticket may start."""
+        if not self.suspended:
+            return 0
+        earlier = [one for one in self.suspended.values() if one.ticket < ticket and not (one.paused or one.adopted)]
+        return len(earlier)
+
     def suspend(self, sequence: Sequence, ticket: int) -> Request:
         """Take a sequence out of its row. Returns the request from which any rank of the node can resume it."""
         tables = self._tables

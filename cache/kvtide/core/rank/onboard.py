@@ -18,31 +18,40 @@ class Onboarding:
     It holds nothing on the device before `copy`, so a request that is declined after the search takes no room.
     """
 
+    tokens = 0  # the length of the hit
+    host_tokens = 0  # the host tier's share of the hit, by bytes
+    missing: Flags = NO_FLAGS  # [groups, blocks] the pages of the hit that only the host tier has
+    missing_bytes = 0  # their size, until their copy starts
+    look_ups = 0
+    copying: PendingOp | None = None
+    _pages: Ints = NO_INTS  # [groups, blocks] on the device
+    _offsets: Ints = NO_INTS  # [groups, blocks] in the host tier
+    _looked_up: Flags = NO_FLAGS  # [groups, blocks] the pages that `_op` asked for
+    _op: PendingOp | None = None
+
     def __init__(self, prefix: Prefix, expected_tokens: int, tables: BlockTables, host_client: HostClient) -> None:
         self.prefix = prefix
         self.expected_tokens = min(expected_tokens, prefix.tokens)  # if the device has fewer, ask the host tier
-        self.tokens = 0  # the length of the hit
-        self.host_tokens = 0  # the host tier's share of the hit, by bytes
-        self.missing: Flags = NO_FLAGS  # [groups, blocks] the pages of the hit that only the host tier has
-        self.missing_bytes = 0  # their size, until their copy starts
-        self.look_ups = 0
-        self.copying: PendingOp | None = None
         self._pool = tables.pool
         self._footprint = tables.footprint
         self._host_client = host_client
-        self._pages: Ints = NO_INTS  # [groups, blocks] on the device
-        self._offsets: Ints = NO_INTS  # [groups, blocks] in the host tier
-        self._looked_up: Flags = NO_FLAGS  # [groups, blocks] the pages that `_op` asked for
-        self._op: PendingOp | None = None
 
     def search(self) -> bool:
         """Match the prefix on the device, and look the rest up in the host tier. Returns whether `tokens` is final."""
         if self._op and self._op.answer is None:
             return False
-        present = self.search_device()
-        if self.prefix.tokens % self._footprint.block_size and self._pool.copies[self._pages[:, -1]].any():
+        self.search_device()
+        ends_in_block = self.prefix.tokens % self._footprint.block_size
+        may_ask = self._host_client.grant_bytes and self.look_ups < MAX_LOOK_UPS
+        asks_host = may_ask and self.tokens < self.expected_tokens
+        if not (asks_host or ends_in_block or self._op):
+            return True
+        if self._pages.shape[1] < len(self.prefix.keys[0]):  # the pages after the first gap matter too
+            self._pages = self.prefix.find(self._pool)
+        if ends_in_block and self._pool.copies[self._pages[:, -1]].any():
             return False  # the last page is being copied, and the sequence would write to it
-        if self.tokens < self.expected_tokens and self.look_ups < MAX_LOOK_UPS and self._host_client.grant_bytes:
+        present = self._pages != ABSENT
+        if asks_host:
             # A page that has left the device since the last look-up is in the host tier now.
             known = present | self._looked_up if self._op else present
             if not known.all():
@@ -59,12 +68,15 @@ class Onboarding:
             self.tokens = self.prefix.longest_hit(present, self._footprint)
         return True
 
-    def search_device(self) -> Flags:
-        """Match the prefix on the device alone. Returns which of its pages are there, as [groups, blocks]."""
-        self._pages = self.prefix.find(self._pool)
-        present: Flags = self._pages != ABSENT
-        self.tokens = self.prefix.longest_hit(present, self._footprint)
-        return present
+    def search_device(self) -> None:
+        """Set `tokens` from the pages on the device alone."""
+        if self._footprint.is_plain:  # the hit ends at the first gap
+            pages = self._pool.find_leading(self.prefix.keys[0])
+            self._pages = pages[None]
+            self.tokens = min(len(pages) * self._footprint.block_size, self.prefix.tokens)
+        else:
+            self._pages = self.prefix.find(self._pool)
+            self.tokens = self.prefix.longest_hit(self._pages != ABSENT, self._footprint)
 
     def device_pages(self) -> Ints:
         """Return the hit's pages on the device at the last search, as [groups, blocks]."""
@@ -99,5 +111,5 @@ class Onboarding:
         """Release the host tier's slots, and the copy's hold on its pages."""
         if self._op:
             self._host_client.release(self._op)
-        self._op = None
-        self.copying = None
+            self._op = None
+            self.copying = None

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kvtide.core.pages.arrays import NO_INTS, Flags, Ints, any_true, nonzero, widen
+from kvtide.core.pages.arrays import NO_INTS, Ints, any_true, nonzero, widen
 from kvtide.core.pages.footprint import Footprint
 from kvtide.core.pages.pool import PagePool
 
@@ -13,23 +13,33 @@ class Sharing:
     """Counts the rows that use each page.
 
     Pages of sliding groups are left out, since a row will soon replace them with its own. So are exempt rows.
+    A row is not counted until the block tables see two users of some page, so rows that share nothing cost nothing.
     """
 
     def __init__(self, footprint: Footprint, pool: PagePool, rows: int) -> None:
         self.by_row = np.zeros(rows, np.int64)  # bytes of a row's pages that another row uses too
         self.shared_bytes = 0  # such pages, each counted once
         self.saved_bytes = 0  # what private copies would take beyond that
+        self.exempt = np.zeros(rows, np.bool_)
+        self.uncounted: set[int] = set()  # rows that share no page, and have not been counted yet
         self._footprint = footprint
         self._pool = pool
-        self._marks = USER + np.arange(rows)  # by row; 0 for one that is exempt
+        self._marks = np.zeros(rows, np.int64)  # by row; 0 for one that is exempt or uncounted
         self._users = NO_INTS  # by page: the sum of its users' marks
 
-    @property
-    def exempt(self) -> Flags:
-        return np.equal(self._marks, 0)
-
     def open(self, row: int, *, exempt: bool) -> None:
-        self._marks[row] = 0 if exempt else USER + row
+        self.exempt[row] = exempt
+        self._marks[row] = 0
+        if not exempt:
+            self.uncounted.add(row)
+
+    def count_all(self, tables: Ints, allocated: Ints) -> None:
+        """Count the uncounted rows of these tables, [groups, rows, blocks]."""
+        while self.uncounted:
+            row = self.uncounted.pop()
+            self._marks[row] = USER + row
+            for group, table in enumerate(tables[:, row, : allocated.item(row)]):
+                self.add(row, group, nonzero(table))
 
     def add_new(self, rows: Ints | int, group: int, pages: Ints) -> None:
         """Note newly allocated pages: all of one row, or each of the row beside it."""
@@ -55,7 +65,10 @@ class Sharing:
         self._count(row, group, others, -1)
 
     def preview(self, table: Ints) -> tuple[int, Ints]:
-        """Return the bytes that a new row with this table, [groups, blocks], would share, and what `by_row` gains."""
+        """Return the bytes that a new row with this table, [groups, blocks], would share, and what `by_row` gains.
+
+        Call `count_all` first.
+        """
         shared = 0
         gains = np.zeros(len(self.by_row), np.int64)
         for group, size in enumerate(self._footprint.page_bytes):
