@@ -5,6 +5,11 @@
 
 DMA is fast only in long runs, and a page's fragments can be tiny, so a kernel lays them end to end, and packs
 them if their slots are packed. The kernel and the DMA have a stream each, and work on different pieces at once.
+
+Three hazards are fenced:
+- Compute may still be using a page. So the kernels wait for an event that `submit` records on the caller's stream.
+- A page or a slot is reused once its copy is reported. So the report waits until both streams have passed the copy.
+- A piece of the ring may still be being read. So each piece carries the event of its last reader.
 """
 
 from collections import deque
