@@ -3,14 +3,16 @@
 ARG BASE=python:3.12-slim
 FROM ${BASE}
 
-# On a GPU, Triton compiles a small launcher at run time, which needs these and Python's headers. A CPU needs none.
+# On a GPU, Triton compiles a small launcher at run time, which needs these and Python's headers. For CPUs, set it to "".
 ARG PACKAGES="gcc libc6-dev"
 RUN apt-get update -q && apt-get install -qy --no-install-recommends ${PACKAGES} && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --create-home kvtide
 
-# Such as the index or the folder that has a CPU build of torch.
+# More options for pip, such as --find-links with a CPU build of torch. The default torch brings several GB of CUDA.
 ARG PIP_OPTIONS=""
-# kvtide's extras, with commas: nixl, otel, store, vllm. vLLM needs other versions of torch and numpy than those in constraints.txt.
+# kvtide's extras, separated by commas: nixl, otel, store, vllm. vLLM brings its own versions of torch and numpy, so
+# constraints.txt is then skipped. It compiles some kernels at run time: add g++ to PACKAGES, and if that is not enough,
+# use a BASE that has the CUDA toolkit.
 ARG EXTRA=""
 ENV PATH=/opt/kvtide/bin:${PATH}
 RUN --mount=type=bind,target=/src \

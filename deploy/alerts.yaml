@@ -1,4 +1,5 @@
-# Prometheus alert rules. Each kvtide service needs a `job` of its own, with "kvtide" in its name. Its gateways share it.
+# Prometheus alert rules. Give each kvtide service its own `job` label that contains "kvtide".
+# Scrape the service's gateways under the same job.
 groups:
   - name: kvtide
     rules:
@@ -7,63 +8,76 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} of {{ $labels.job }} cannot be scraped"
-          description: Read that coordinator's or gateway's log, and check that the network policy admits Prometheus.
+          summary: "Prometheus cannot scrape {{ $labels.instance }} of {{ $labels.job }}"
+          description: >-
+            Read the log of that coordinator or gateway, and check that the network policy admits Prometheus.
 
       - alert: KvtideNotReady
         expr: kvtide_ready == 0
         for: 15m  # loading a large model takes minutes
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.job }} takes no requests"
-          description: It is waiting for workers, loading the model, or has no rank left. Its log says which.
+          summary: "{{ $labels.job }} is not accepting requests"
+          description: >-
+            The coordinator is waiting for workers, the model is still loading, or every rank is down. The
+            coordinator's log says which.
 
       - alert: KvtideStalled
         expr: kvtide_stalled_seconds > 120
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.job }} has work, and nothing moves"
-          description: "`kvtide status` says what each request waits for. Look for leases that were never released."
+          summary: "{{ $labels.job }} has requests, but none has made progress for two minutes"
+          description: >-
+            Run `kvtide status` to see what each request waits for. A common cause is a frontend that keeps its leases
+            and never releases them.
 
       - alert: KvtideRankDown
         expr: kvtide_ranks_up < kvtide_ranks_expected and kvtide_ready == 1
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.job }} runs with fewer ranks than it started"
-          description: A rank fails to restart, or its node is gone. Read the coordinator's log.
+          summary: "Some ranks of {{ $labels.job }} are down"
+          description: >-
+            A rank keeps failing to restart, or its node is gone. Read the coordinator's log.
 
       - alert: KvtideHostTierDown
         expr: kvtide_host_tier_up == 0
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.job }} has no host tier on node {{ $labels.node }}"
-          description: Its ranks recompute what they cannot keep. Check the node for kills for lack of memory.
+          summary: "The host memory cache of {{ $labels.job }} is down on node {{ $labels.node }}"
+          description: >-
+            The node's ranks must recompute any KV that does not fit on their GPUs. Check whether the host tier's
+            process was killed for lack of memory.
 
       - alert: KvtidePartFailed
         expr: kvtide_faults{part=~"node|disk|store|events|engine|file"} > 0
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.job }} has a fault in its {{ $labels.part }}"
-          description: "`kvtide status` says which one, and why."
+          summary: "A component of {{ $labels.job }} has failed: {{ $labels.part }}"
+          description: >-
+            Run `kvtide status` to see which one has failed, and why.
 
       - alert: KvtideStoreNotShared
         expr: kvtide_store_shares_epochs == 0
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.job }} cannot read its store's epochs, so its cache is cold"
-          description: "`kvtide status` has the cause. Check the store's credentials, and the head's route to it."
+          summary: "{{ $labels.job }} cannot read the invalidation records in its shared store"
+          description: >-
+            Until it can, it does not use the KV that was cached earlier. Run `kvtide status` for the cause, and check
+            the store's credentials and the head's network route to the store.
 
       - alert: KvtideQueueNearlyFull
         expr: sum by (job) (kvtide_waiting_requests) > 0.8 * sum by (job) (kvtide_queue_limit)
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.job }} is close to turning requests away"
-          description: Add ranks or send less. The `cause` label of kvtide_waiting_requests says what is short.
+          summary: "The queue of {{ $labels.job }} is more than 80% full"
+          description: >-
+            Requests are rejected once it is full. Add ranks or reduce the load. The `cause` label of
+            kvtide_waiting_requests says what the requests wait for.
 
       - alert: KvtideRequestsFailing
         expr: >-
@@ -72,8 +86,9 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.job }} fails or refuses over 5% of its requests"
-          description: The log has each failed request's id and cause.
+          summary: "{{ $labels.job }} fails or rejects more than 5% of its requests"
+          description: >-
+            The coordinator's log has the id and the cause of each failed request.
 
       - alert: KvtideRecomputing
         expr: >-
@@ -82,15 +97,18 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.job }} recomputes over a tenth as many tokens as it generates"
-          description: Suspended sequences lose their KV. Raise the host budget.
+          summary: "{{ $labels.job }} recomputes more than one token for every ten that it generates"
+          description: >-
+            Host memory is too small to keep the KV of suspended requests. Raise --host-size, which is hostSize in the
+            chart.
 
       - alert: KvtideCopiesFailing
         expr: increase(kvtide_failed_copies_total[10m]) > 0
         labels: {severity: warning}
         annotations:
-          summary: "Copies fail on rank {{ $labels.rank }} of {{ $labels.job }}"
-          description: Each costs a recompute. Run `kvtide doctor` on its node.
+          summary: "KV copies between GPU and host memory are failing on rank {{ $labels.rank }} of {{ $labels.job }}"
+          description: >-
+            The KV of each failed copy must be recomputed. Run `kvtide doctor` on that rank's node.
 
       - alert: KvtideGatewayFailing
         expr: >-
@@ -99,16 +117,18 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "The gateways of {{ $labels.job }} fail over 5% of their requests"
-          description: Their logs have each failed request's id and cause.
+          summary: "The gateways of {{ $labels.job }} answer more than 5% of their requests with a 5xx"
+          description: >-
+            The gateways' logs have the id and the cause of each failed request.
 
       - alert: KvtideGatewayCannotReload
         expr: kvtide_gateway_file_faults > 0
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} of {{ $labels.job }} cannot use a new certificate or key"
-          description: The old one stays in force, and may expire. That gateway's log has the cause.
+          summary: "The gateway {{ $labels.instance }} of {{ $labels.job }} cannot load a changed certificate or key"
+          description: >-
+            The gateway keeps using the old one, which may expire. Its log has the cause.
 
       - alert: KvtideGatewayWithoutLeases
         expr: sum by (job) (rate(kvtide_gateway_requests_without_lease_total{reason="service_down"}[5m])) > 0
@@ -116,4 +136,6 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A gateway of {{ $labels.job }} cannot reach the coordinator"
-          description: It sends requests to engines with no admission, and takes only the keys that it has lately verified.
+          description: >-
+            The gateway sends requests to random engines without admission control, and accepts only the API keys that
+            were verified in the last hour.

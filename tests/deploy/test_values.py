@@ -323,6 +323,11 @@ def test_a_gateway_sees_the_engines_key_but_no_token_and_not_the_coordinators_pr
     assert {key for key, value in secrets.items() if value in seen} == {"vllm", "ca.crt"}
 
 
+def test_an_upgrade_stops_a_gateway_only_when_its_replacement_is_ready():
+    strategy = render(gateway={"replicas": 8}).find("Deployment", "-gateway")["spec"]["strategy"]
+    assert strategy["rollingUpdate"] == {"maxUnavailable": 0, "maxSurge": 1}
+
+
 def test_the_gateway_can_be_left_out():
     assert "gateway" not in json.dumps([item["metadata"] for item in render(gateway={"enabled": False}).objects])
 

@@ -10,6 +10,8 @@ metadata:
     {{- include "kvtide.labels" . | nindent 4 }}
 spec:
   replicas: {{ .Values.gateway.replicas }}
+  strategy:  # by default Kubernetes stops a quarter of the pods before their replacements are ready
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
   selector:
     matchLabels:
       {{- include "kvtide.gatewaySelector" . | nindent 6 }}
