@@ -1,13 +1,19 @@
 """What one gateway process costs, beside an engine that costs nothing.
 
-    python benchmarks/gateway.py [latency] [chunks] [--router PATH]
+    python benchmarks/gateway.py [latency] [sizes] [chunks] [--router PATH]
 
-With --router, which names a `vllm-router`, that is measured in the same run. CPU times are of the proxy's process, and
-of the coordinator's, and they depend far less on what else the machine does than the other figures.
+    latency   short chats, one at a time
+    sizes     a chat of the usual size, and ones with ten times the text or ten times the messages. The first turn of
+              each conversation is timed apart from the later turns, which add two messages each
+    chunks    many streams at once, and ten times as many, with and without pauses between a stream's chunks
+
+With --router, which names a `vllm-router`, that is measured in the same run, with its cache-aware policy. CPU times are
+those of the proxy's process and of the coordinator's. They depend far less on the machine's load than the other figures.
 """
 
 import argparse
 import asyncio
+import itertools
 import secrets
 import statistics
 import subprocess
@@ -24,10 +30,11 @@ import uvloop
 from peers.vllm_server import SMOLLM2, free_port
 from tables import arguments_for, print_table, process_cpu_s
 
-FULL = {"requests": 1000, "streams": 200, "chunks": 500}
-TOY = {"requests": 20, "streams": 4, "chunks": 10}
+FULL = {"requests": 1000, "conversations": 5, "turns": 5, "streams": 100, "chunks": 500}
+TOY = {"requests": 20, "conversations": 1, "turns": 1, "streams": 2, "chunks": 10}
+SIZES = [(41, 800), (41, 8000), (401, 800)]  # messages, and characters in each
 KVTIDE = sys.executable, "-m", "kvtide_service"
-PAUSES_MS = {"10 ms": 10, "no pause": 0}
+STREAMS = [(1, 20), (10, 20), (1, 0)]  # times the usual number of streams, and milliseconds between a stream's chunks
 CHAT = {"model": "free", "messages": [{"role": "user", "content": "Why does the sea have tides? Answer in a line."}]}
 START_S = 120
 
@@ -42,10 +49,12 @@ class Way(NamedTuple):
     def cpu_s(self):
         return list(map(process_cpu_s, self.pids))
 
+    def cpu_s_since(self, before_s):
+        return [now - then for now, then in zip(self.cpu_s(), before_s, strict=True)]
+
     def cpu_us(self, before_s, count):
         """The cells for the CPU time since `before_s`, for each of `count` things."""
-        cells = [f"{(now - then) / count * 1e6:,.1f}" for now, then in zip(self.cpu_s(), before_s, strict=True)]
-        return cells + [""] * (2 - len(cells))
+        return cpu_cells([time_s / count for time_s in self.cpu_s_since(before_s)])
 
 
 async def ask(http, way, **fields):
@@ -71,16 +80,48 @@ async def latency(http, ways, arguments):
         yield way.name, f"{median:.2f}", f"{added:.2f}", f"{p99:.2f}", *way.cpu_us(before_s[way], len(times))
 
 
+async def sizes(http, ways, arguments):
+    """The text is this repository's source. Each conversation starts at another place in it, so its first turn is new."""
+    text = "".join(file.read_text() for file in sorted(Path(__file__).parents[1].glob("service/**/*.py")))
+    starts = itertools.count(step=1009)
+    yield "messages", "KiB", "way", "first turn: proxy's CPU, µs", "coordinator's", "later turn", "coordinator's"
+    for count, chars in SIZES:
+        for way in ways[1:]:
+            first_s, later_s = [], []
+            for start in itertools.islice(starts, arguments.conversations):
+                messages = [
+                    {"role": ("user", "assistant")[index % 2], "content": text[start + index * chars :][:chars]}
+                    for index in range(count + 2 * arguments.turns)
+                ]
+                for turn in range(arguments.turns + 1):
+                    before_s = way.cpu_s()
+                    await ask(http, way, messages=messages[: count + 2 * turn])
+                    await asyncio.sleep(0.01)  # for the lease's release
+                    (later_s if turn else first_s).append(way.cpu_s_since(before_s))
+            yield count, count * chars // 1024, way.name, *median_us(first_s), *median_us(later_s)
+
+
+def median_us(samples_s):
+    return cpu_cells([statistics.median(times_s) for times_s in zip(*samples_s, strict=True)])
+
+
+def cpu_cells(times_s):
+    """Return the cells for the proxy and for the coordinator, which not every way has."""
+    return [f"{time_s * 1e6:,.1f}" for time_s in times_s] + [""] * (2 - len(times_s))
+
+
 async def chunks(http, ways, arguments):
     """A proxy that falls behind reads several chunks at once, so a chunk costs the most when there are pauses."""
-    yield "between a stream's chunks", "way", "chunks/s", "proxy's CPU, µs a chunk", "coordinator's"
-    count = arguments.streams * arguments.chunks
-    for name, pause_ms in PAUSES_MS.items():
+    yield "streams", "between chunks", "way", "chunks/s", "proxy's CPU, µs a chunk", "coordinator's"
+    for scale, pause_ms in STREAMS:
+        streams = scale * arguments.streams
+        count = streams * arguments.chunks
         for way in ways:
             fields = {"stream": True, "max_tokens": arguments.chunks, "pause_ms": pause_ms}
             began_s, before_s = time.perf_counter(), way.cpu_s()
-            await asyncio.gather(*(ask(http, way, **fields) for _ in range(arguments.streams)))
-            yield name, way.name, f"{count / (time.perf_counter() - began_s):,.0f}", *way.cpu_us(before_s, count)
+            await asyncio.gather(*(ask(http, way, **fields) for _ in range(streams)))
+            rate = count / (time.perf_counter() - began_s)
+            yield streams, f"{pause_ms} ms", way.name, f"{rate:,.0f}", *way.cpu_us(before_s, count)
 
 
 def start(stack, log, *command):
@@ -122,7 +163,7 @@ async def main(arguments, stack, log):
             print_table(name, [row async for row in TABLES[name](http, ways, arguments)])
 
 
-TABLES = {"latency": latency, "chunks": chunks}
+TABLES = {"latency": latency, "sizes": sizes, "chunks": chunks}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)

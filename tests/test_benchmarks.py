@@ -97,7 +97,8 @@ def test_the_coordinator_benchmark_gives_a_rate():
 def test_the_gateway_benchmark_times_requests_and_chunks():
     found = tables("gateway.py")
     assert [row[0] for row in found["latency"]] == ["direct", "kvtide"]
-    assert [row[1] for row in found["chunks"] if row[3]] == ["kvtide", "kvtide"]
+    assert [row[2] for row in found["sizes"]] == ["kvtide"] * 3
+    assert [row[2] for row in found["chunks"] if row[4]] == ["kvtide"] * 3
 
 
 @pytest.mark.engines
