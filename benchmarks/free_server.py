@@ -26,9 +26,9 @@ PAGING = Paging((("full", None, PAGE_BYTES),), BLOCK, "fp16", CONTEXT, 1 << 18)
 
 
 class FreeServer:
-    def __init__(self, socket, port, tokenizer_source="", pool_tokens=1 << 22, **version):
+    def __init__(self, socket, port, tokenizer_source="", pool_tokens=1 << 22, host="127.0.0.1", **version):
         """`version` has any fields of its ModelInfo that are to differ."""
-        self.address = f"http://127.0.0.1:{port}"
+        self.address = f"http://{host}:{port}"
         served = ModelInfo(MODEL, b"free", PAGING, "cpu", tokenizer_source=tokenizer_source)._replace(**version)
         self.models = [{"id": served.name, "object": "model", "parent": None}]
         self.load = Load()  # with no requests, so each lease counts in full until it is released
@@ -41,7 +41,8 @@ class FreeServer:
         app.add_routes([web.post("/v1/{path:.*}", self.complete), web.get("/{path:v1/models|health}", self._models)])
         runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.01)
         await runner.setup()
-        await web.TCPSite(runner, "127.0.0.1", self._port, backlog=1024).start()
+        self.listener = web.TCPSite(runner, "127.0.0.1", self._port, backlog=1024)
+        await self.listener.start()
         with closing(Client(Options(self._socket), Attach((PAGE_BYTES,), self._hello.served, True))) as client:
             self.connector = client
             client.post(lambda: self._report(client))

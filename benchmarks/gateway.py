@@ -8,7 +8,7 @@
     chunks    many streams at once, and ten times as many, with and without pauses between a stream's chunks
 
 With --router, which names a `vllm-router`, that is measured in the same run, with its cache-aware policy. CPU times are
-those of the proxy's process and of the coordinator's. They depend far less on the machine's load than the other figures.
+those of the proxy's process and of the coordinator's. They depend less on the machine's load than the other figures.
 """
 
 import argparse
@@ -81,7 +81,7 @@ async def latency(http, ways, arguments):
 
 
 async def sizes(http, ways, arguments):
-    """The text is this repository's source. Each conversation starts at another place in it, so its first turn is new."""
+    """The text is this repository's source. Each conversation starts elsewhere in it, so its first turn is new."""
     text = "".join(file.read_text() for file in sorted(Path(__file__).parents[1].glob("service/**/*.py")))
     starts = itertools.count(step=1009)
     yield "messages", "KiB", "way", "first turn: proxy's CPU, µs", "coordinator's", "later turn", "coordinator's"

@@ -1,6 +1,7 @@
 """The gateway's connections to vLLM and SGLang, and the models that each of them lists."""
 
 import asyncio
+import errno
 import math
 import socket
 import time
@@ -41,6 +42,7 @@ class Engines:
         self._models: dict[str, list[Model]] = {}  # by address, of the engines that have answered
         self._listing: asyncio.Task[None] | None = None
         self._listed_s = -math.inf
+        self._port_checks: dict[str, asyncio.Task[bool]] = {}  # by address. Each is kept for LIST_S
 
     @property
     def headers(self) -> dict[str, str]:
@@ -64,9 +66,27 @@ class Engines:
             await asyncio.shield(listing)
         return self._having(name)
 
+    async def has_exited(self, address: str) -> bool:
+        """Return whether the engine's port refuses connections. All requests to that engine share one check.
+
+        vLLM closes its port when its engine core has stopped, but keeps open the connections that it has not answered.
+        """
+        if address not in self._port_checks:
+            self._port_checks[address] = asyncio.create_task(self._check_port(address))
+        return await asyncio.shield(self._port_checks[address])
+
+    async def _check_port(self, address: str) -> bool:
+        try:
+            async with self.http.get(url(address, "/v1/models"), headers=self.headers, timeout=LIST_TIMEOUT):
+                return False
+        except (aiohttp.ClientError, TimeoutError) as error:
+            return isinstance(error, OSError) and error.errno == errno.ECONNREFUSED
+        finally:
+            asyncio.get_running_loop().call_later(LIST_S, self._port_checks.pop, address)
+
     async def close(self) -> None:
-        if self._listing:
-            self._listing.cancel()
+        for task in filter(None, (self._listing, *self._port_checks.values())):
+            task.cancel()
         await self.http.close()
 
     def _having(self, name: str) -> dict[str, Model]:

@@ -1,6 +1,7 @@
 """How a request fails, in the form that OpenAI's clients read."""
 
 import logging
+import re
 from typing import Any
 
 import aiohttp
@@ -13,6 +14,7 @@ from kvtide_service.logs import fields
 log = logging.getLogger(__name__)
 
 RETRY_AFTER_S = 1
+SEQUENCE_NUMBER = re.compile(rb'"sequence_number": ?(\d{1,15})')
 
 _STATUSES = {
     StatusCode.INVALID_ARGUMENT: 400,
@@ -42,10 +44,16 @@ class ApiError(Exception):
         kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
-    @property
-    def last_event(self) -> bytes:
-        """For a stream that has begun, which may have broken off within an event."""
-        return b"\n\ndata: %b\n\n" % orjson.dumps(self.body)
+    def last_event(self, last_chunk: bytes) -> bytes:
+        """Return the event that ends a stream after `last_chunk`, which may have broken off within an event.
+
+        A stream of /v1/responses numbers its events, and has an `error` event of its own. That one gets the usual
+        `error` object too, since only that makes OpenAI's clients raise.
+        """
+        if not (numbers := SEQUENCE_NUMBER.findall(last_chunk)):
+            return b"\n\ndata: %b\n\n" % orjson.dumps(self.body)
+        event = self.body["error"] | {"type": "error", "sequence_number": int(numbers[-1]) + 1} | self.body
+        return b"\n\nevent: error\ndata: %b\n\n" % orjson.dumps(event)
 
     @property
     def headers(self) -> dict[str, str]:

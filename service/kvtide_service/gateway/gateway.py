@@ -33,8 +33,8 @@ class Gateway:
         self.bodies = Bodies()
         self.observer = Observer(every_request=settings.log_requests)
         self.callers = Callers(settings)
-        self.router = Router(self.observer)
         self.engines = Engines(settings.engine_key_file)
+        self.router = Router(self.observer, self.engines)
 
     @asynccontextmanager
     async def following_changes(self, tls_files: Sequence[Reloaded[Any]]) -> AsyncIterator[None]:

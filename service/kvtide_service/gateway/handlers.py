@@ -14,6 +14,7 @@ from kvtide_service.gateway import hosted
 from kvtide_service.gateway.callers import Caller
 from kvtide_service.gateway.errors import ApiError, as_api_error, headers_for
 from kvtide_service.gateway.gateway import Gateway, unknown_model
+from kvtide_service.gateway.observe import Outcome
 from kvtide_service.gateway.proxy import EVENT_STREAM, Answer, forward
 from kvtide_service.gateway.request import ID_PREFIXES, RESPONSES, ApiRequest, new_request_id, read_request
 
@@ -66,14 +67,16 @@ class Handlers:
                     return web.Response(status=answer.status, body=answer.first, headers=headers)
                 stream = web.StreamResponse(status=answer.status, headers=headers | STREAM_HEADERS)
                 with suppress(_HungUp):
-                    await _relay(http, stream, answer.first, answer.rest)
+                    await _relay(http, stream, answer.first, answer.rest, outcome)
                     outcome.status = answer.status
                 return stream
         except Exception as cause:
             error = as_api_error(cause, outcome.request_id)
             outcome.status = error.status
             outcome.cause = str(error)
-            return await _break_off(http, stream, error) if stream is not None else _error_response(error, headers)
+            if stream is None:
+                return _error_response(error, headers)
+            return await _break_off(http, stream, error.last_event(outcome.last_chunk))
         finally:
             observer.ended(outcome, time.monotonic() - began_s)
 
@@ -127,12 +130,16 @@ class _HungUp(Exception):
     """The client has closed its connection, or has not read for too long."""
 
 
-async def _relay(http: web.Request, stream: web.StreamResponse, first: bytes, rest: AsyncIterator[bytes]) -> None:
+async def _relay(
+    http: web.Request, stream: web.StreamResponse, first: bytes, rest: AsyncIterator[bytes], outcome: Outcome
+) -> None:
     """A write waits while the client's buffers are full, so a slow reader takes no more of the gateway's memory."""
     try:
         await stream.prepare(http)
+        outcome.last_chunk = first
         await stream.write(first)
         async for data in rest:
+            outcome.last_chunk = data
             await stream.write(data)
         await stream.write_eof()
     except OSError:
@@ -151,10 +158,10 @@ def _event(value: object) -> bytes:
     return b"data: %b\n\n" % orjson.dumps(value)
 
 
-async def _break_off(http: web.Request, stream: web.StreamResponse, error: ApiError) -> web.StreamResponse:
+async def _break_off(http: web.Request, stream: web.StreamResponse, event: bytes) -> web.StreamResponse:
     """End a stream with an error event and with no last chunk, so that no client takes it for a whole answer."""
     with suppress(OSError):
-        await stream.write(error.last_event)
+        await stream.write(event)
     if http.transport:
         http.transport.close()
     return stream

@@ -32,6 +32,7 @@ class Outcome:
     tenant: str = ""
     status: int = HUNG_UP  # for a stream that breaks, that of its error
     cause: str = ""
+    last_chunk: bytes = b""  # of a stream, for the error event that may follow it
 
 
 class Observer:

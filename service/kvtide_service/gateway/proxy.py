@@ -3,7 +3,8 @@
 import asyncio
 import re
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from functools import partial
 from typing import NamedTuple
 
 import aiohttp
@@ -75,30 +76,43 @@ async def _with_current_engines(gateway: Gateway, request: ApiRequest, demand: D
 async def _call_unless_lost(
     gateway: Gateway, request: ApiRequest, route: Route, stack: AsyncExitStack, has_another: bool
 ) -> Answer:
-    """An engine that has stalled may yet answer, so it is left only for another."""
+    """Call the engine, and give up if it exits. A stalled engine may still answer, so it is left only for another."""
     try:
         async with asyncio.timeout(None) as timeout:
             route.on_gone = lambda: timeout.reschedule(0)
             route.on_stall = route.on_gone if has_another else None
-            return await _call(gateway, request, route, stack)
+            response = await stack.enter_async_context(_post(gateway, request, route))
+            answer = await _start_of(response)
     except TimeoutError:
         if timeout.expired():
             raise aiohttp.ServerTimeoutError("it has stalled or exited") from None
         raise
     finally:
         route.on_stall = route.on_gone = None
+    if answer.rest:
+        route.when_gone_and_silent(lambda: response.content.total_bytes, partial(_close_unless_paused, response))
+    return answer
 
 
-async def _call(gateway: Gateway, request: ApiRequest, route: Route, stack: AsyncExitStack) -> Answer:
+def _close_unless_paused(response: aiohttp.ClientResponse) -> None:
+    """Break a stream off. If reading is paused, the silence is a slow client's doing, and the answer may be whole."""
+    if response.connection and response.connection.transport and response.connection.transport.is_reading():
+        response.close()
+
+
+def _post(gateway: Gateway, request: ApiRequest, route: Route) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
     passed = {name: value for name in PASSED_HEADERS if (value := request.headers.get(name)) and value.isprintable()}
-    call = gateway.engines.http.post(
+    return gateway.engines.http.post(
         url(route.address, request.path),
         data=route.body,
         headers=passed | gateway.engines.headers | route.headers,
         allow_redirects=False,
         timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_S, sock_read=request.timeout_s),
     )
-    response = await stack.enter_async_context(call)
+
+
+async def _start_of(response: aiohttp.ClientResponse) -> Answer:
+    """Read a whole body, or a stream up to the first event that shows whether the engine runs the request."""
     if response.status == 401:
         raise ApiError(502, KEY_REFUSED)
     content_type = response.headers.get("Content-Type", "application/json")

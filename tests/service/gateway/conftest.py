@@ -10,6 +10,7 @@ from benchmarks.free_server import FreeServer
 
 from connectors.service import serve_engines, socket_name
 from gateways import Front
+from kvtide_service.gateway import engines
 from kvtide_service.gateway.server import serve_http
 from kvtide_service.net.listeners import listen_at
 from kvtide_service.settings.gateway import GatewaySettings
@@ -78,6 +79,27 @@ def served(site):
     until(lambda: not any(engine.open for engine in site.engines))
     until(lambda: not any(rank.leases for rank in site.client.status().ranks), 5)  # sooner than one expires
     site.wait_idle()
+
+
+@pytest.fixture
+def add(served, monkeypatch):
+    """Starts one more engine, which the end of the test or its own `stop` removes."""
+
+    def is_rank(engine):
+        return any(rank.address == engine.address and not rank.unavailable for rank in served.client.status().ranks)
+
+    def add(tokenizer_folder="", **version):
+        engine = Engine(served.socket, free_port(), str(tokenizer_folder), **version)
+        running = stack.enter_context(ExitStack())
+        running.callback(until, lambda: all(rank.address != engine.address for rank in served.client.status().ranks))
+        running.enter_context(in_thread(engine.serve()))
+        engine.stop = running.close
+        until(lambda: is_rank(engine))
+        return engine
+
+    monkeypatch.setattr(engines, "LIST_S", 0)
+    with ExitStack() as stack:
+        yield add
 
 
 @pytest.fixture

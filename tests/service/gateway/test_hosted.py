@@ -162,6 +162,17 @@ def test_the_fields_that_clients_send_by_default_are_taken(chat, plain):
     assert chat([*HELLO, said.message.model_dump(), *HELLO], max_tokens=2).choices
 
 
+def test_the_defaults_of_openais_newer_fields_are_taken_and_a_top_p_of_0_is_in_range(chat):
+    defaults = {"verbosity": "medium", "prompt_cache_retention": "in_memory", "function_call": "none", "functions": []}
+    assert chat(max_tokens=2, prompt_cache_options={"mode": "implicit"}, top_p=0, **defaults).choices
+
+
+def test_a_chat_has_the_fields_that_openais_spec_requires_even_when_they_are_null(chat):
+    (choice,) = chat(max_tokens=2, logprobs=True).choices
+    assert choice.message.model_fields_set == {"role", "content", "refusal"}
+    assert choice.logprobs.model_fields_set == {"content", "refusal"} and len(choice.logprobs.content) == 2
+
+
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 REFUSED_CHATS = {
     "tools": {"tools": TOOLS},

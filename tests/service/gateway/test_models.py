@@ -2,43 +2,26 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from threading import Semaphore
+from unittest.mock import Mock
 
+import httpx2
 import openai
 import pytest
 from aiohttp import web
 from benchmarks.free_server import PAGING
+from grpc import StatusCode
+from openai.types.responses import ResponseErrorEvent
 
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service import Client, InvalidRequest, NotFound
+from kvtide_service.client.errors import error_for
 from kvtide_service.gateway import engines, routing
 from kvtide_service.gateway import served as served_models
-from service.gateway.conftest import Engine, in_thread
-from serving import free_port, save_tokenizer, until
+from serving import save_tokenizer, until
 
 ODD_NAME = 'org/[bold]"ünï\\{address}\x1b[2J\n'
 SHORT = PAGING._replace(max_seq_len=64, block_size=8)
-
-
-@pytest.fixture
-def add(served, monkeypatch):
-    """Starts one more engine, which the end of the test or its own `stop` removes."""
-
-    def is_rank(engine):
-        return any(rank.address == engine.address and not rank.unavailable for rank in served.client.status().ranks)
-
-    def add(tokenizer_folder="", **version):
-        engine = Engine(served.socket, free_port(), str(tokenizer_folder), **version)
-        running = stack.enter_context(ExitStack())
-        running.callback(until, lambda: all(rank.address != engine.address for rank in served.client.status().ranks))
-        running.enter_context(in_thread(engine.serve()))
-        engine.stop = running.close
-        until(lambda: is_rank(engine))
-        return engine
-
-    monkeypatch.setattr(engines, "LIST_S", 0)
-    with ExitStack() as stack:
-        yield add
 
 
 @pytest.fixture
@@ -90,7 +73,7 @@ def test_a_call_must_name_its_model_only_while_several_have_engines(served, add,
     other = add(name=ODD_NAME, model_key=b"other", paging=SHORT)
     with Client(served.address, **secrets.access("ann")) as ann:
         for call in ann.describe, lambda: ann.admit([1], 1), lambda: ann.lookup([1]):
-            with pytest.raises(InvalidRequest, match=r"several models.*'free', 'org/"):
+            with pytest.raises(InvalidRequest, match=r"several models.*'free', .*'org/"):
                 call()
         with pytest.raises(NotFound, match="no model is served as 'typo'"):
             ann.lookup([1], model="typo")
@@ -171,6 +154,53 @@ def test_a_request_that_an_exiting_engine_never_answers_goes_to_another(add, ask
     monkeypatch.setattr(routing, "RENEWALS_PER_TERM", 100)
     (old := add(name="second", model_key=b"old")).answer = exits
     assert ask(model="second", timeout=25).choices and len(old.calls) == 1
+
+
+def test_a_request_without_a_lease_leaves_an_engine_that_has_closed_its_port(add, ask, front, monkeypatch):
+    async def exits(request):
+        old.answer = new.answer = None
+        await (old if old.calls else new).listener.stop()
+        await asyncio.Future()
+
+    monkeypatch.setattr(routing, "RENEWALS_PER_TERM", 100)
+    monkeypatch.setattr(routing.AsyncClient, "admit", Mock(side_effect=error_for(StatusCode.UNAVAILABLE, "down")))
+    old, new = add(name="second"), add(name="second")
+    old.answer = new.answer = exits
+    assert ask(model="second", timeout=25).choices and len(old.calls) == len(new.calls) == 1
+    assert front.metric("requests_without_lease_total") == 2
+
+
+def test_a_stream_goes_on_while_an_exiting_engine_writes_and_ends_in_an_error_once_it_is_silent(
+    add, front, secrets, monkeypatch
+):
+    async def exits(request):
+        await (response := web.StreamResponse(headers={"Content-Type": "text/event-stream"})).prepare(request)
+        await engine.listener.stop()
+        for number in range(3):
+            await response.write(b'data: {"type": "response.in_progress", "sequence_number": %d}\n\n' % number)
+            await asyncio.to_thread(may_write.acquire)
+        await asyncio.Future()
+
+    async def checks_after_each_event(self, address):
+        is_gone = await has_exited(self, address)
+        may_write.release()
+        await asyncio.to_thread(has_read.acquire, len(events) < 3)
+        return is_gone
+
+    may_write, has_read, events, has_exited = Semaphore(0), Semaphore(0), [], engines.Engines.has_exited
+    monkeypatch.setattr(routing, "RENEWALS_PER_TERM", 100)
+    monkeypatch.setattr(routing.AsyncClient, "admit", Mock(side_effect=error_for(StatusCode.UNAVAILABLE, "down")))
+    monkeypatch.setattr(engines.Engines, "has_exited", checks_after_each_event)
+    (engine := add(name="second")).answer = exits
+    create = front.openai(secrets.tokens["ann"]).responses.with_streaming_response.create
+    with create(model="second", input="tide", stream=True) as response, pytest.raises(httpx2.RemoteProtocolError):
+        for line in response.iter_lines():
+            if line.startswith("data: "):
+                events.append(line.removeprefix("data: "))
+                if len(events) > 1:
+                    has_read.release()
+    error = ResponseErrorEvent.model_validate_json(events.pop())
+    assert (len(events), error.sequence_number) == (3, 3) and "in the middle" in error.error["message"]
 
 
 def test_a_model_is_remembered_while_a_new_coordinator_has_yet_to_hear_of_it(monkeypatch):

@@ -5,6 +5,7 @@ import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from functools import partial
 
 import grpc
 import httpx2
@@ -17,6 +18,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from connectors.service import ROOT
 from gateways import Front
 from kvtide_service import Client
+from kvtide_service.gateway.picker.server import serve_picker
+from kvtide_service.settings.gateway import PickerSettings
 from serving import KVTIDE, free_port, until
 
 pytestmark = pytest.mark.deploy
@@ -168,6 +171,27 @@ def test_a_cancel_ends_the_engines_request_before_or_within_its_answer(served, a
         list(stream)
 
 
+def test_requests_that_an_exiting_engine_never_answers_get_a_status_that_clients_retry(add, ask):
+    async def exits(request):
+        if (await request.json())["stream"]:
+            await web.StreamResponse(headers={"Content-Type": "text/event-stream"}).prepare(request)
+        await asyncio.Future()
+
+    (engine := add(name="second")).answer = exits
+    with ThreadPoolExecutor() as threads:
+        answers = [threads.submit(ask, model="second", stream=stream) for stream in (False, True)]
+        until(lambda: len(engine.calls) == 2)
+        engine.connector.close()
+        assert [answer.exception().status_code for answer in answers] == [503, 503]
+    until(lambda: not engine.open)
+
+
+def test_an_engine_whose_address_has_a_host_name_gets_an_error_that_says_so(add, ask):
+    add(name="named", host="localhost")
+    with pytest.raises(openai.InternalServerError, match="http://IP:PORT"):
+        ask(model="named")
+
+
 def test_the_data_planes_subset_is_kept_to(served, front, ask):
     for engine in served.engines * 2:
         before = len(engine.calls)
@@ -193,3 +217,18 @@ def test_what_the_gateway_refuses_reaches_no_engine(served, front, ask, secrets)
     with grpc.insecure_channel(front.picker) as channel:
         health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
     assert health.status == health.SERVING
+
+
+def test_a_picker_without_a_service_is_alive_and_not_ready():
+    async def statuses():
+        settings = PickerSettings(f"127.0.0.1:{port + 1}", f"127.0.0.1:{port}")
+        serving = asyncio.create_task(serve_picker(settings))
+        async with grpc.aio.insecure_channel(settings.listen) as channel:
+            check = partial(health_pb2_grpc.HealthStub(channel).Check, wait_for_ready=True)
+            answers = [await check(health_pb2.HealthCheckRequest(service=name)) for name in ("liveness", "readiness")]
+        serving.cancel()
+        await asyncio.wait([serving])
+        return [answer.ServingStatus.Name(answer.status) for answer in answers]
+
+    port = free_port(2)
+    assert asyncio.run(statuses()) == ["SERVING", "NOT_SERVING"]

@@ -134,8 +134,8 @@ class Completion:
             timeout=None if options.stream else request.left_s,
             start_timeout=request.left_s if options.stream else None,  # a stream's deadline is for its first chunk
             temperature=options.temperature,
-            top_k=options.top_k,
-            top_p=options.top_p,
+            top_k=options.top_k if options.top_p else 1,
+            top_p=options.top_p or 1,
             seed=None if options.seed is None or options.seed == -1 else sibling_seed(options.seed, sibling),
             ignore_eos=options.ignore_eos,
             stop_tokens=options.stop_token_ids,

@@ -10,7 +10,7 @@ from kvtide_service.gateway.hosted.choice import Choice, Piece, TokenLogprobs
 from kvtide_service.gateway.vocabulary import Vocabulary
 
 Json = dict[str, Any]
-Logprobs = dict[str, list[Any]]  # each list has an item for each token
+Logprobs = dict[str, Any]  # each value is a list with an item for each token, or None
 
 LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
@@ -52,7 +52,7 @@ class ChatFormat(PlainFormat):
     chunk_object = "chat.completion.chunk"
 
     def whole(self, piece: Piece, logprobs: Logprobs | None) -> Json:
-        return _choice(piece, "message", {"role": "assistant", "content": piece.text}, logprobs)
+        return _choice(piece, "message", {"role": "assistant", "content": piece.text, "refusal": None}, logprobs)
 
     def chunk(self, piece: Piece, is_first: bool) -> Json:
         delta = {"role": "assistant", "content": piece.text} if is_first else {"content": piece.text}
@@ -67,7 +67,7 @@ class ChatFormat(PlainFormat):
             _serialized(described(token, logprob) | {"top_logprobs": [described(*pair) for pair in likeliest.items()]})
             for token, logprob, likeliest, _ in entries
         ]
-        return {"content": content}
+        return {"content": content, "refusal": None}
 
 
 class WholeAnswer:
@@ -84,7 +84,8 @@ class WholeAnswer:
         self._texts.append(piece.text)
         if self._logprobs and (more := self._format.logprobs(piece)):
             for name, items in more.items():
-                self._logprobs[name] += items
+                if items:
+                    self._logprobs[name] += items
 
     def json(self) -> Json:
         return self._format.whole(replace(self._last, text="".join(self._texts)), self._logprobs)

@@ -24,10 +24,14 @@ NEUTRAL: dict[str, list[object]] = {
     "best_of": [1],
     "echo": [False],
     "frequency_penalty": [0],
+    "function_call": ["none", "auto"],
+    "functions": [[]],
     "logit_bias": [{}],
     "min_p": [0],
     "modalities": [["text"]],
     "presence_penalty": [0],
+    "prompt_cache_options": [{}, {"mode": "implicit"}],
+    "prompt_cache_retention": ["in_memory"],
     "repetition_penalty": [1],
     "response_format": [{"type": "text"}],
     "service_tier": ["auto", "default"],
@@ -36,6 +40,7 @@ NEUTRAL: dict[str, list[object]] = {
     "tool_choice": ["none", "auto"],
     "parallel_tool_calls": [True, False],  # no answer has a tool call
     "use_beam_search": [False],
+    "verbosity": ["medium"],
 }
 LABELS = {"model", "user", "safety_identifier", "metadata", "prompt_cache_key"}  # they ask nothing of the answer
 
@@ -57,7 +62,7 @@ class Options(BaseModel, strict=True):
     min_tokens: int = Field(0, ge=0)
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     temperature: float = Field(1, ge=0, le=1e6)
-    top_p: float = Field(1, gt=0, le=1)
+    top_p: float = Field(1, ge=0, le=1)  # as in OpenAI's API, 0 leaves only the likeliest token
     top_k: int = Field(0, ge=-1, lt=1 << 63)
     seed: int | None = None
     stop: Annotated[Items[Stop], BeforeValidator(_listed)] = Field([], max_length=MAX_STOPS)

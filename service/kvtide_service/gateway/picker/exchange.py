@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack
+from ipaddress import ip_address
 from urllib.parse import urlsplit
 
 from kvtide_proto import ext_proc_pb2 as envoy
@@ -19,6 +20,8 @@ from kvtide_service.gateway.routing import Route
 # Engines take settings from headers, so a client's go no further. These are the data plane's own.
 DATA_PLANE_HEADERS = ":", "x-envoy-", "x-forwarded-"
 NEEDS_ENGINES = "the picker needs engines behind a connector. In front of hosted ranks, run `kvtide gateway`."
+NEEDS_IP = "the picker can name an engine only by its IP. Set `address` in its connector's options to http://IP:PORT."
+ENGINE_EXITED = "the engine exited before it finished the answer. Send the request again."
 
 
 class Exchange:
@@ -32,7 +35,8 @@ class Exchange:
         self._parts = parts
         self._send = send
         self._has_trailers = False
-        self._streams_events = False  # the engine's answer has begun, and is a stream of them
+        self._response_parts = 0  # that Envoy has sent
+        self._streams_events = False  # the client has the start of a stream, so an error must be an event
 
     async def run(self, first: envoy.ProcessingRequest) -> None:
         """`first` has the request's headers."""
@@ -52,7 +56,6 @@ class Exchange:
     async def _infer(self, first: envoy.ProcessingRequest, path: str, headers: dict[str, str]) -> None:
         observer, began_s = self._gateway.observer, time.monotonic()
         outcome = observer.began(path, new_request_id(path), headers)
-        own_headers = {"x-request-id": outcome.request_id}
         try:
             async with AsyncExitStack() as stack:
                 messages.check_modes(first)
@@ -64,15 +67,15 @@ class Exchange:
                 async with asyncio.timeout(request.left_s):
                     route = await self._route(request, messages.subset_of(first), stack)
                 await self._send_on(request, route)
-                await self._follow_response(outcome, own_headers, began_s)
+                await self._follow_until_gone(route, outcome, began_s)
         except Exception as cause:
             error = as_api_error(cause, outcome.request_id)
             outcome.status = error.status
             outcome.cause = str(error)
             if self._streams_events:
-                await self._send(messages.last_chunk(error.last_event))
+                await self._send(messages.last_chunk(error.last_event(outcome.last_chunk)))
             else:
-                await self._refuse(error, own_headers)
+                await self._refuse(error, {"x-request-id": outcome.request_id})
         finally:
             observer.ended(outcome, time.monotonic() - began_s)
 
@@ -102,6 +105,10 @@ class Exchange:
         raise ApiError(503, "no engine that has this model is among the endpoints that the data plane allows.")
 
     async def _send_on(self, request: ApiRequest, route: Route) -> None:
+        try:
+            ip_address(urlsplit(route.address).hostname or "")
+        except ValueError:
+            raise ApiError(503, NEEDS_IP) from None
         ours = self._gateway.engines.headers | route.headers | {"content-length": str(len(route.body))}
         removed = [
             name for name in request.headers if not (name in PASSED_HEADERS or name.startswith(DATA_PLANE_HEADERS))
@@ -110,20 +117,47 @@ class Exchange:
         for part in messages.request_body(route.body, self._has_trailers):
             await self._send(part)
 
-    async def _follow_response(self, outcome: Outcome, own_headers: dict[str, str], began_s: float) -> None:
+    async def _follow_until_gone(self, route: Route, outcome: Outcome, began_s: float) -> None:
+        """Pass the response on, unless its engine exits without ending it."""
+        try:
+            async with asyncio.timeout(None) as timeout:
+                route.when_gone_and_silent(lambda: self._response_parts, lambda: timeout.reschedule(0))
+                await self._follow_response(outcome, began_s)
+        except TimeoutError:
+            self._gateway.observer.engine_failed(outcome.request_id, route.address, "it has exited")
+            raise ApiError(503, ENGINE_EXITED) from None
+        finally:
+            route.on_gone = None
+
+    async def _follow_response(self, outcome: Outcome, began_s: float) -> None:
+        """Hold the headers back until the body begins, so that a failure until then can still get its own status.
+
+        An engine sends a stream's 200 before it runs the request.
+        """
         status = 0
+        is_event_stream = False
+        unsent: list[envoy.ProcessingRequest] = []
         async for part in self._parts:
+            self._response_parts += 1
+            unsent.append(part)
+            ended = part.response_headers.end_of_stream or part.response_body.end_of_stream
+            ended = ended or part.HasField("response_trailers")
             if part.HasField("response_headers"):
                 headers = messages.headers_of(part.response_headers)
                 status = int(headers[":status"])
-                self._streams_events = headers.get("content-type", "").startswith(EVENT_STREAM)
+                is_event_stream = headers.get("content-type", "").startswith(EVENT_STREAM)
+                if not ended:
+                    continue
+            if unsent[0].HasField("response_headers"):
+                self._streams_events = is_event_stream
                 self._gateway.observer.first_byte(time.monotonic() - began_s)
-            ended = part.response_headers.end_of_stream or part.response_body.end_of_stream
-            if ended or part.HasField("response_trailers"):  # Envoy may cancel the call as soon as it has the answer
+            if ended:  # set before sending, since Envoy may cancel the call as soon as it has the answer
                 outcome.status = status
-                outcome.cause = "the engine or the data plane has answered so"
-            await self._send(messages.passed_on(part, own_headers))
-            if outcome.status == status:
+                outcome.cause = "the engine or the data plane returned this status"
+            outcome.last_chunk = part.response_body.body
+            while unsent:
+                await self._send(messages.passed_on(unsent.pop(0), {"x-request-id": outcome.request_id}))
+            if ended:
                 return
 
     async def _refuse(self, error: ApiError, headers: dict[str, str]) -> None:
@@ -131,5 +165,6 @@ class Exchange:
 
 
 def _endpoint(address: str) -> str:
-    """Return the IP:PORT of an engine's URL."""
-    return urlsplit(address).netloc
+    """Return the HOST:PORT of an engine's URL. The protocol has no default port."""
+    parts = urlsplit(address)
+    return parts.netloc if parts.port else f"{parts.netloc}:{443 if parts.scheme == 'https' else 80}"

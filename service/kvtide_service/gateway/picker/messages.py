@@ -77,7 +77,8 @@ def _streamed(chunk: envoy.HttpBody) -> envoy.PhaseResponse:
 
 
 def _mutation(headers: Mapping[str, str], removed: Iterable[str] = ()) -> envoy.HeaderMutation:
-    mutation = envoy.HeaderMutation(remove_headers=removed)
+    """No header is both removed and set, since the protocol does not say which of the two comes first."""
+    mutation = envoy.HeaderMutation(remove_headers=sorted(set(removed) - {name.lower() for name in headers}))
     for name, value in headers.items():
         header = envoy.HeaderValue(key=name.lower(), raw_value=value.encode())
         mutation.set_headers.add(header=header, append_action="OVERWRITE_IF_EXISTS_OR_ADD")

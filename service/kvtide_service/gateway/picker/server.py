@@ -7,7 +7,7 @@ from contextlib import aclosing, suppress
 from typing import Any
 
 import grpc
-from grpc_health.v1.health_pb2 import HealthCheckResponse
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from kvtide.errors import InputError
 from kvtide_proto import ext_proc_pb2 as envoy
@@ -23,7 +23,14 @@ from kvtide_service.settings.gateway import GatewaySettings
 log = logging.getLogger(__name__)
 
 PROCESSOR = "envoy.service.ext_proc.v3.ExternalProcessor"
-OPTIONS = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_BODY_BYTES + (1 << 20))]
+LIVENESS = "liveness"  # the service that the Inference Extension's liveness probe asks for
+MAX_PENDING_CALLS = 65536  # as deploy/envoy.yaml allows. By default gRPC cancels part of any burst of more than 1,000
+OPTIONS = [
+    ("grpc.so_reuseport", 0),
+    ("grpc.max_receive_message_length", MAX_BODY_BYTES + (1 << 20)),
+    ("grpc.server.max_pending_requests", MAX_PENDING_CALLS),
+    ("grpc.server.max_pending_requests_hard_limit", MAX_PENDING_CALLS),
+]
 
 
 async def serve_picker(settings: GatewaySettings) -> None:
@@ -53,13 +60,16 @@ def _handlers(gateway: Gateway) -> list[grpc.GenericRpcHandler]:
         if first := await anext(parts, None):
             await Exchange(gateway, parts, call.write).run(first)
 
-    async def check(request: bytes, call: Any) -> HealthCheckResponse:
-        return HealthCheckResponse(status="SERVING" if await _is_healthy(gateway) else "NOT_SERVING")
+    async def check(request: HealthCheckRequest, call: Any) -> HealthCheckResponse:
+        is_serving = request.service == LIVENESS or await _is_healthy(gateway)  # a restart would bring no engine
+        return HealthCheckResponse(status="SERVING" if is_serving else "NOT_SERVING")
 
     processor: Any = grpc.stream_stream_rpc_method_handler(
         process, envoy.ProcessingRequest.FromString, envoy.ProcessingResponse.SerializeToString
     )
-    health: Any = grpc.unary_unary_rpc_method_handler(check, None, HealthCheckResponse.SerializeToString)
+    health: Any = grpc.unary_unary_rpc_method_handler(
+        check, HealthCheckRequest.FromString, HealthCheckResponse.SerializeToString
+    )
     return [
         grpc.method_handlers_generic_handler(PROCESSOR, {"Process": processor}),
         grpc.method_handlers_generic_handler("grpc.health.v1.Health", {"Check": health}),
