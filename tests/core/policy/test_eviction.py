@@ -1,5 +1,6 @@
 """Eviction bonuses, from the policy that gives them to the tiers that evict by them."""
 
+import tracemalloc
 from itertools import pairwise
 
 import numpy as np
@@ -106,21 +107,40 @@ def test_an_abrupt_change_of_traffic_costs_fewer_hits_than_the_cache_has_blocks(
     assert (lru - learned)[1200:].sum() <= 0.85 * blocks * 512
 
 
-@pytest.mark.parametrize("blocks", [1000, 50_000_000])
-def test_the_history_takes_at_most_200_bytes_a_block_also_as_the_cache_shrinks(blocks):
-    policy = new_eviction_policy("learned", 32, blocks)
-    for size in (blocks, blocks * 9 // 10, blocks // 2):
-        policy.resize(size)
-        arrays = [value for value in vars(policy.history).values() if isinstance(value, np.ndarray)]
-        assert 0 < sum(array.nbytes for array in arrays) <= 200 * size
+@pytest.mark.parametrize("prompt_blocks", [1, 64])
+def test_the_history_takes_at_most_250_bytes_a_block(prompt_blocks, monkeypatch):
+    monkeypatch.setattr(reuse_history, "MIN_BYTES", 0)
+    random = np.random.default_rng(0)
+    tracemalloc.start()
+    history = ReuseHistory(1000)
+    for _ in range(5000):
+        history.add(random.bytes(prompt_blocks * reuse_history.TAG_BYTES), prompt_blocks, 0, 0, 0)
+    size_bytes, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert size_bytes <= 250 * 1000
+
+
+def test_the_history_is_sized_again_when_the_cache_shrinks():
+    policy = new_eviction_policy("learned", 32, 1000)
+    policy.resize(500)
+    assert policy.history.spans == reuse_history.SPANS * 500
 
 
 def test_the_history_forgets_the_oldest_keys_first():
     known = ReuseHistory(16)
     prompts = [request.keys for request in keyed(documents(np.arange(100), 4, 0), 512)]
     for keys in prompts:
-        known.add(known.look_up(keys), slice(None), len(keys), 0, 0, 0)
+        known.add(known.tags_of(keys), len(keys), 0, 0, 0)
     assert [known.seen_blocks(prompts[at]) for at in (0, -1)] == [0, 4]
+
+
+def test_the_history_knows_the_longest_prefix_that_any_earlier_prompt_had():
+    policy, random, seen = new_eviction_policy("lru", 1, 1000), np.random.default_rng(0), set()
+    for _ in range(500):
+        prompt = random.integers(2, size=random.integers(1, 14)).astype(np.uint32)
+        request = new_request(0, prompt, 1, b"root", 1, reuse=True)
+        assert policy.begin(request).seen_tokens == len(seen.intersection(request.keys))
+        seen.update(request.keys)
 
 
 def test_the_library_learns_too():

@@ -208,15 +208,16 @@ class Cluster:
         return list(found)
 
     def cache_blocks(self, layout: Layout, ranks: Iterable[RankView]) -> int:
-        """Return what these ranks and all host tiers hold. A tier that packs has more blocks than its bytes say."""
-        device_blocks = sum(rank.state.device.total for rank in ranks) // layout.cached_block_bytes
+        """Return how many blocks these ranks and all host tiers hold."""
+        return pool_blocks(ranks, layout.cached_block_bytes) + self.host_blocks(layout, layout.cached_block_bytes)
+
+    def host_blocks(self, layout: Layout, block_bytes: int) -> int:
+        """Return how many blocks all host tiers hold. A tier that compresses has more blocks than its bytes say."""
         if not self.has_one_layout:
-            return (
-                device_blocks + sum(node.state.host.total for node in self.nodes.values()) // layout.cached_block_bytes
-            )
+            return sum(node.state.host.total for node in self.nodes.values()) // block_bytes
         groups = _keys_per_block(layout)
-        return device_blocks + sum(
-            max(node.state.host.total // layout.cached_block_bytes, self.directory.sizes[node.host_tier] // groups)
+        return sum(
+            max(node.state.host.total // block_bytes, self.directory.sizes[node.host_tier] // groups)
             for node in self.nodes.values()
         )
 
@@ -249,6 +250,10 @@ class Cluster:
     def _remove_tier(self, tier: Tiers) -> None:
         if self._owners.pop(tier, None):
             self.directory.remove_tier(tier)
+
+
+def pool_blocks(ranks: Iterable[RankView], block_bytes: int) -> int:
+    return sum(rank.state.device.total for rank in ranks) // block_bytes
 
 
 def _keys_per_block(layout: Layout) -> int:

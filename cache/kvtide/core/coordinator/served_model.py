@@ -322,7 +322,8 @@ class ServedModel:
 
     def _conversation_order(self) -> ArrivalOrder:
         config, cluster = self._shared.config, self._shared.cluster
-        members = WorkingSet(self.footprint, self._shared.shares, BlockKeeper(cluster, self.eviction, self._outbox))
+        keeper = BlockKeeper(cluster, self.eviction, self._outbox)
+        members = WorkingSet(self.footprint, self._shared.shares, cluster, self.ranks, keeper)
         prefetcher = DiskPrefetcher(cluster, members, self._shared.cache_ops)
         parts = cluster, self.ranks, self.queue, self.stalls, members, prefetcher, self._shared.counters
         return ConversationOrder(self.footprint, *parts, config.max_wait_s)

@@ -14,7 +14,7 @@ from kvtide.core.pages.arrays import Floats
 from kvtide.core.pages.eviction import SHORT_ANSWER, EvictionBonus
 from kvtide.core.policy import reuse_model
 from kvtide.core.policy.occupancy import Occupancy
-from kvtide.core.policy.reuse_history import MAX_SERIAL, ReuseHistory
+from kvtide.core.policy.reuse_history import TAG_BYTES, ReuseHistory
 from kvtide.core.protocol.request import Request
 
 SIZES = (0.25, 0.5, 1.0, 2.0, 4.0)  # multiples of the cache's size, at which the hit rate is estimated
@@ -92,28 +92,28 @@ class EvictionPolicy(ABC):
         if not blocks:
             return PromptAccess(EvictionBonus(clock), len(request.tokens), 0, history, [], [])
         self._wanted += blocks
-        lookup = history.look_up(request.keys)
+        tags = history.tags_of(request.keys)
         known = 0  # counts sampled blocks, unlike `seen`
         previous = None
         reuses = []
-        for start, known, previous in history.matches(lookup):
-            history.waiting[previous] = max(0, history.waiting.item(previous) - (known - start))
-            age = bisect(reuse_model.LIMITS, self._now - history.ended.item(previous))
-            reuses.append((history.classes.item(previous), age, (known - start) * history.one_in))
-        seen = lookup.blocks.item(known - 1) + 1 if known else 0
-        if previous is not None and blocks > seen > history.prompt_blocks.item(previous) - history.one_in:
+        for serial, samples in history.matches(tags):
+            previous = history.take(serial, samples)
+            known += samples
+            age = bisect(reuse_model.LIMITS, self._now - history.ended[previous])
+            reuses.append((history.classes[previous], age, samples * history.one_in))
+        seen = history.prefix_blocks(request.keys, known)
+        if previous is not None and blocks > seen > history.prompt_blocks[previous] - history.one_in:
             history.waiting[previous] = 0  # only its answer is left, which a prompt that goes on from it repeats
         features = self._classify(blocks, seen, previous)
-        parts = (0, known, features.known_class), (known, len(lookup.blocks), features.new_class)
-        spans = [
-            (history.add(lookup, slice(start, end), blocks, features.turn, features.sample_bucket, class_), class_)
-            for start, end, class_ in parts
-            if end > start
-        ]
+        turn, bucket, known_class, new_class = features
+        spans = []
+        for part, class_ in (tags[: known * TAG_BYTES], known_class), (tags[known * TAG_BYTES :], new_class):
+            if part:
+                spans.append((history.add(part, blocks, turn, bucket, class_), class_))
         bonuses = self._bonuses(features, blocks, seen)
         if self.pace != 1:
             bonuses = self._in_clock_time(bonuses[0]), self._in_clock_time(bonuses[1])
-        bonus = EvictionBonus(clock, seen, *bonuses, lifetime=int(self.pace * self._lifetime))
+        bonus = EvictionBonus(clock, seen, *bonuses, int(self.pace * self._lifetime))
         return PromptAccess(bonus, len(request.tokens), seen * self._block_size, history, spans, reuses)
 
     def found(self, access: PromptAccess, cached_tokens: int) -> None:
@@ -142,11 +142,11 @@ class EvictionPolicy(ABC):
     def resize(self, cache_blocks: int, occupied_blocks: int = 0) -> None:
         """Set the size of all tiers together, and how much of it cannot be used for caching just now.
 
-        A history that is too large, too small or out of serials starts again.
+        A history that is too large or too small starts again.
         """
         self._occupied.record(occupied_blocks)
         self._cache_blocks = max(MIN_BLOCKS, cache_blocks)
-        if not 0.9 <= self._cache_blocks / self.history.cache_blocks <= 1.5 or self.history.last_serial > MAX_SERIAL:
+        if not 0.9 <= self._cache_blocks / self.history.cache_blocks <= 1.5:
             self.history = ReuseHistory(self._cache_blocks)
 
     def catch_up(self, clock: int) -> None:
@@ -193,9 +193,9 @@ class EvictionPolicy(ABC):
         """Credit the shadow caches with the latest reuse, and work out what they keep until the next refit."""
         history = self.history
         used = slice(history.last_serial + 1)
-        cells = np.searchsorted(reuse_model.LIMITS, self._now - history.ended[used], "right")
-        cells += history.classes[used] * reuse_model.AGES
-        waiting = np.bincount(cells, history.waiting[used], self._reused.size).astype(np.float64)
+        cells = np.searchsorted(reuse_model.LIMITS, self._now - np.asarray(history.ended[used]), "right")
+        cells += np.asarray(history.classes[used]) * reuse_model.AGES
+        waiting = np.bincount(cells, np.asarray(history.waiting[used]), self._reused.size).astype(np.float64)
         waiting = waiting.reshape(self._reused.shape) * history.one_in
         waiting[:, reuse_model.RUNNING_AGE] = 0  # these count as occupied
 

@@ -62,9 +62,9 @@ class LearnedEviction(EvictionPolicy):
         turn = long_gap = 0
         bucket = self._now * SCATTER % 256
         if previous is not None and self._continues(previous, seen_blocks):
-            turn = history.turns.item(previous) + 1
-            bucket = history.sample_buckets.item(previous)
-            long_gap = int(self._now - history.ended.item(previous) > LONG_GAP * self._lifetime)
+            turn = history.turns[previous] + 1
+            bucket = history.sample_buckets[previous]
+            long_gap = int(self._now - history.ended[previous] > LONG_GAP * self._lifetime)
         growth = bisect(NEW_TOKENS, (blocks - seen_blocks) * self._block_size)
         known_class = 2 * ((bisect(TURNS, turn) * FEATURES[2] + long_gap) * FEATURES[3] + growth)
         return PromptFeatures(turn, bucket, known_class, known_class + CLASSES // 2)
@@ -75,8 +75,8 @@ class LearnedEviction(EvictionPolicy):
         It must repeat most of that prompt, and some of its new blocks if it had any.
         """
         history = self.history
-        previous_blocks: int = history.prompt_blocks.item(previous)
-        if history.classes.item(previous) < CLASSES // 2:  # a span of known blocks
+        previous_blocks = history.prompt_blocks[previous]
+        if history.classes[previous] < CLASSES // 2:  # a span of known blocks
             return previous_blocks - seen_blocks < 2 * history.one_in  # the history may have lost the last one
         return 2 * seen_blocks > previous_blocks
 

@@ -1,5 +1,6 @@
 """`--order conversation`: a request is deferred while its KV would evict that of conversations under way."""
 
+import heapq
 import math
 from collections import Counter
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from kvtide.core.coordinator.order.timings import Timings
 from kvtide.core.coordinator.order.wait_limits import WaitLimits
 from kvtide.core.coordinator.order.working_set import WorkingSet
 from kvtide.core.coordinator.queue import Queue
-from kvtide.core.coordinator.request_state import RequestState
+from kvtide.core.coordinator.request_state import Order, RequestState
 from kvtide.core.coordinator.stalls import StallBreaker
 from kvtide.core.pages.footprint import Footprint
 from kvtide.core.protocol.rank import RankState
@@ -24,6 +25,8 @@ REVIEW_S = 0.25  # between looks at every member and every deferred request
 SMALL = 4  # a request this many times smaller than the first deferred one is not deferred,
 SMALL_SHARE = 16  # while all such requests take less than one part in this many of the cache
 PATIENCE = 4  # times `Timings.miss_s`, for which smaller turns fill the room that the first in line cannot use
+
+TenantPlace = tuple[float, Order, str]  # its use of its share, the order of its first deferred request, and its name
 
 
 @dataclass(eq=False)
@@ -53,6 +56,7 @@ class ConversationOrder(ArrivalOrder):
         self._released_s: dict[RequestState, float] = {}  # until it starts
         self._small: dict[RequestState, int] = {}  # the blocks of the requests that have passed deferred ones
         self._small_blocks = 0
+        self._next_tenants: list[TenantPlace] = []  # a heap of those with deferred requests, with stale items
         self._is_short = False  # of memory: requests are deferred, or are about to be
         self._now_s = self._review_at_s = 0.0
 
@@ -172,7 +176,8 @@ class ConversationOrder(ArrivalOrder):
     def _review(self) -> None:
         members, now_s = self._members, self._now_s
         self._conversations.refit()
-        members.measure(self._cluster, self._ranks)
+        members.forget_size()
+        self._next_tenants.clear()
         members.growth_blocks = self._conversations.growth_blocks
         members.expire(now_s - self._conversations.late_s)
         self._prefetcher.poll(now_s, self._queue.offerable)
@@ -220,7 +225,7 @@ class ConversationOrder(ArrivalOrder):
             return True
         if not self._could_start(conversation):
             return False
-        pool_tokens = members.pool_blocks * self._footprint.block_size / len(self._ranks)
+        pool_tokens = members.size.pool * self._footprint.block_size / len(self._ranks)
         soon_s = self._conversations.soon_s(pool_tokens * self._timings.prefill_token_s)
         return members.make_room(conversation, self._now_s - soon_s)
 
@@ -242,8 +247,25 @@ class ConversationOrder(ArrivalOrder):
 
     def _first_deferred(self) -> RequestState | None:
         """Return the first of the tenant that has the least of its share."""
-        tenant = min(self._queue.deferred, key=self._members.use_of_share, default=None)
-        return None if tenant is None else self._queue.deferred[tenant][0][1]
+        deferred, heap = self._queue.deferred, self._next_tenants
+        if heap:
+            for tenant in self._members.count.take_changed_tenants():
+                if tenant in deferred:
+                    heapq.heappush(heap, self._place_of(tenant))
+        while heap or deferred:
+            if not heap:
+                heap += sorted(map(self._place_of, deferred))
+            tenant = heap[0][-1]
+            if tenant not in deferred:
+                heapq.heappop(heap)
+            elif (place := self._place_of(tenant)) != heap[0]:
+                heapq.heapreplace(heap, place)
+            else:
+                return deferred[tenant][0][1]
+        return None
+
+    def _place_of(self, tenant: str) -> TenantPlace:
+        return self._members.use_of_share(tenant), self._queue.deferred[tenant][0][0], tenant
 
     def _blocks(self, tokens: int) -> int:
         return -(-tokens // self._footprint.block_size)
@@ -265,6 +287,8 @@ class ConversationOrder(ArrivalOrder):
         self._counters["deferred"] += 1
         self._limits.deferred(entry, self._ahead)
         self._queue.defer(entry)
+        if self._next_tenants:
+            heapq.heappush(self._next_tenants, self._place_of(entry.scope.tenant))
         entry.deferral_changed(self._now_s)
         self._stalls.forget(entry)
 

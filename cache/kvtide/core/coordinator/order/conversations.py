@@ -1,5 +1,6 @@
 """Recognising which conversation a request continues, and learning when conversations send their next turn."""
 
+from bisect import bisect_left, insort
 from collections import OrderedDict, defaultdict, deque
 from dataclasses import dataclass, field
 
@@ -68,9 +69,8 @@ class Conversations:
         self._usual_think_s = 0.0
         self._idle = defaultdict[str, OrderedDict[Conversation, None]](OrderedDict)  # by tenant, the longest idle first
         self._by_name: dict[Key | tuple[str, str], Conversation] = {}
-        self._thinks_s: deque[float] = deque(maxlen=THINK_SAMPLES)
-        self._sorted_s = np.empty(0)
-        self._is_fitted = True
+        self._thinks_s: deque[float] = deque()
+        self._sorted_s: list[float] = []  # the same, ascending
         # Decaying counts, for first turns and for later ones.
         self._ended = [0.0, 0.0]
         self._followed = [0.0, 0.0]
@@ -93,8 +93,10 @@ class Conversations:
             self.forget(conversation)
             self._followed[conversation.has_returned] += 1
             conversation.think_s = max(0.0, entry.arrival_s - conversation.ended_s)
+            if len(self._thinks_s) == THINK_SAMPLES:
+                del self._sorted_s[bisect_left(self._sorted_s, self._thinks_s.popleft())]
             self._thinks_s.append(conversation.think_s)
-            self._is_fitted = False
+            insort(self._sorted_s, conversation.think_s)
             self._growth_blocks += max(0, len(entry.request.keys) - conversation.prompt_blocks)
         conversation.entry = entry
         conversation.scope = entry.scope
@@ -145,11 +147,9 @@ class Conversations:
         return self._usual_think_s if conversation.think_s is None else conversation.think_s
 
     def refit(self) -> None:
-        if not self._is_fitted:
-            self._is_fitted = True
-            self._sorted_s = np.sort(self._thinks_s)
-            self._usual_think_s = self._sorted_s.item(len(self._sorted_s) // 2)
-            self.late_s = max(LEAST_LATE_S, LATE_MARGIN * self._sorted_s.item(int(LATE * len(self._sorted_s))))
+        if thinks_s := self._sorted_s:
+            self._usual_think_s = thinks_s[len(thinks_s) // 2]
+            self.late_s = max(LEAST_LATE_S, LATE_MARGIN * thinks_s[int(LATE * len(thinks_s))])
 
     def soon_s(self, refill_s: float) -> float:
         """Return for how long after a turn a conversation is about to return.
@@ -157,13 +157,13 @@ class Conversations:
         Until then, the recomputing that its KV is likely to save outweighs leaving as much of a pool unused.
         `refill_s`, the time to prefill a whole pool, converts the one into the other.
         """
-        thinks_s = self._sorted_s
-        if not len(thinks_s):
+        if not self._sorted_s:
             return 0.0
+        thinks_s = np.array(self._sorted_s)
         share = self._return_share(later=True) / len(thinks_s)
         returned = share * np.arange(1, len(thinks_s) + 1)
         gain_s = returned * REFILLS * refill_s - share * thinks_s.cumsum() - (1 - returned) * thinks_s
-        return thinks_s.item(gain_s.argmax()) if gain_s.max() > 0 else 0.0
+        return self._sorted_s[gain_s.argmax()] if gain_s.max() > 0 else 0.0
 
     def _is_likely_to_return(self, conversation: Conversation) -> bool:
         return bool(conversation.session) or self._return_share(conversation.has_returned) >= LIKELY

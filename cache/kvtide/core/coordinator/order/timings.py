@@ -23,6 +23,7 @@ class Prefilling:
     reported_s: float = math.inf
     seconds: float = 0.0
     tokens: int = 0
+    steps: int = 0  # that the rank had run, at that report
 
 
 class QueueTime(NamedTuple):
@@ -103,9 +104,11 @@ class Timings:
         stretch = self._prefilling[rank.index]
         elapsed_s = now_s - stretch.reported_s if now_s > stretch.reported_s else 0.0
         stretch.reported_s = now_s
+        counters, earlier_steps = rank.state.counters, stretch.steps
+        stretch.steps = counters.get("steps", 0) if counters else 0
         if previous.prefill_tokens <= 0 and not previous.running:
             return
-        steps = max(0, _steps(rank.state) - _steps(previous))
+        steps = max(0, stretch.steps - earlier_steps)
         held_share = previous.device.held / (previous.device.total or 1)
         if previous.prefill_tokens > 0:
             # These steps would have taken their time without the prompts too, and they decode for other requests.
@@ -145,7 +148,3 @@ class Timings:
             self._work_squares = DECAY * self._work_squares + work**2
             self._run_s = DECAY * self._run_s + run_s
             self._generated = DECAY * self._generated + entry.generated
-
-
-def _steps(state: RankState) -> int:
-    return state.counters.get("steps", 0) if state.counters else 0

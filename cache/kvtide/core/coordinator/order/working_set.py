@@ -4,8 +4,9 @@ import math
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import accumulate, takewhile
+from typing import NamedTuple
 
-from kvtide.core.coordinator.cluster import Cluster, RanksByLoad
+from kvtide.core.coordinator.cluster import Cluster, RanksByLoad, pool_blocks
 from kvtide.core.coordinator.order.block_count import BlockCount
 from kvtide.core.coordinator.order.conversations import Conversation
 from kvtide.core.coordinator.order.keeper import BlockKeeper
@@ -23,19 +24,37 @@ RECOVERY = 1 / 32  # by which it rises again while each member has a turn
 OVERFULL = 4  # times the cache, beyond which idle members have long been evicted, and their keys only take memory
 
 
+class CacheSize(NamedTuple):
+    """The size of a model's cache, in blocks."""
+
+    pool: int = 0  # of all its ranks
+    least: float = 0.0  # below which misses never lower the capacity
+    memory: float = 0.0  # that may be filled, of the pools and the host tiers
+    most: float = 0.0  # likewise, with the disks
+
+
 class WorkingSet:
     """A member has a request that is running or may be offered, or it is between turns and expected back."""
 
-    def __init__(self, footprint: Footprint, shares: Mapping[str, float], keeper: BlockKeeper) -> None:
+    def __init__(
+        self,
+        footprint: Footprint,
+        shares: Mapping[str, float],
+        cluster: Cluster,
+        ranks: RanksByLoad,
+        keeper: BlockKeeper,
+    ) -> None:
         self.count = BlockCount(footprint.layout)
         self.idle: OrderedDict[Conversation, None] = OrderedDict()  # the members between turns, longest idle first
-        self.pool_blocks = 0
         self.growth_blocks = 0.0  # that a member is expected to add
         self._footprint = footprint
         self._shares = shares
+        self._cluster = cluster
+        self._ranks = ranks
         self._keeper = keeper
-        self._least_blocks = self._memory_blocks = 0.0
-        self._most_blocks = self._learned_blocks = math.inf
+        self._size = CacheSize()
+        self._is_measured = False
+        self._learned_blocks = math.inf
 
     def __contains__(self, conversation: Conversation) -> bool:
         return conversation in self.count.conversations
@@ -44,8 +63,20 @@ class WorkingSet:
         return iter(self.count.conversations)
 
     @property
+    def size(self) -> CacheSize:
+        """The cache's size. It is measured when it is first read after `forget_size`."""
+        if not self._is_measured:
+            self._size = self._measure()
+            self._is_measured = True
+        return self._size
+
+    def forget_size(self) -> None:
+        self._is_measured = False
+
+    @property
     def capacity_blocks(self) -> float:
-        return max(self._least_blocks, min(self._learned_blocks, self._most_blocks))
+        size = self.size
+        return max(size.least, min(self._learned_blocks, size.most))
 
     @property
     def room_blocks(self) -> float:
@@ -71,12 +102,12 @@ class WorkingSet:
         return not self.count.returning_blocks or blocks <= self._room_later_blocks
 
     def use_of_share(self, tenant: str) -> float:
-        return self.count.tenant_blocks[tenant] / self._shares[tenant]
+        return self.count.tenant_blocks(tenant) / self._shares[tenant]
 
     def is_within_share(self, conversation: Conversation) -> bool:
         """Whether its tenant may take the room for it from other tenants. Each may have one conversation at least."""
         tenant = conversation.scope.tenant
-        blocks = self.count.tenant_blocks[tenant]
+        blocks = self.count.tenant_blocks(tenant)
         share_blocks = self._shares[tenant] * self.capacity_blocks / (1 + GROWTH)
         return len(self._shares) > 1 and (not blocks or blocks + self.count.own_blocks(conversation) <= share_blocks)
 
@@ -94,8 +125,7 @@ class WorkingSet:
         """Take out the members that have been idle since before this time, or that are far too many for the cache."""
         while self.idle:
             oldest = next(iter(self.idle))
-            idle_blocks = self.count.blocks * len(self.idle) / len(self.count.conversations)
-            if oldest.ended_s >= idle_since_s and idle_blocks <= OVERFULL * self._most_blocks:
+            if oldest.ended_s >= idle_since_s and not self._is_overfull():
                 return
             self.leave(oldest)
 
@@ -129,26 +159,12 @@ class WorkingSet:
                 self.leave(victim, give_up=True)
         return victims
 
-    def measure(self, cluster: Cluster, ranks: RanksByLoad) -> None:
-        """A disk has a copy of all that is in memory. So has the host tier, of all that a connector's engine has."""
-        block_bytes, nodes = self._block_bytes(), cluster.nodes.values()
-        self.pool_blocks = sum(rank.state.device.total for rank in ranks.all.values()) // block_bytes
-        packed = cluster.cache_blocks(self._footprint.layout, [])
-        host = ranks.host_share * max(packed, sum(node.state.host.total // block_bytes for node in nodes))
-        disk = ranks.host_share * (sum(node.state.disk.total for node in nodes) // block_bytes)
-        memory = self.pool_blocks + host
-        if ranks.largest and not ranks.largest.is_hosted:
-            memory = max(self.pool_blocks, host)
-        self._least_blocks = max(self.pool_blocks, memory / 2)
-        self._memory_blocks = FILL * memory
-        self._most_blocks = FILL * max(memory, disk)
-
     def found(self, member: Conversation, hit_blocks: int) -> None:
         """Learn from a turn's hit how much the cache really serves: a disk may be too slow, or the nodes uneven."""
         missed_blocks = member.expected_blocks - 1 - hit_blocks
         if missed_blocks > LOSS * member.expected_blocks:
-            blocks = min(self.capacity_blocks, max(self.count.blocks, self._memory_blocks)) - CUT * missed_blocks
-            self._learned_blocks = max(self._least_blocks, blocks)
+            blocks = min(self.capacity_blocks, max(self.count.blocks, self.size.memory)) - CUT * missed_blocks
+            self._learned_blocks = max(self.size.least, blocks)
         else:
             self._learned_blocks *= 1 + RECOVERY / len(self.count.conversations)
 
@@ -193,6 +209,20 @@ class WorkingSet:
         for member in self:
             if member.is_worth_keeping and (member.kept_clock is None or member.kept_clock < stale):
                 self.keep(member)
+
+    def _is_overfull(self) -> bool:
+        """Whether the idle members are far too many. A bound and the last size usually rule that out, for free."""
+        limit = OVERFULL * len(self.count.conversations) / len(self.idle)
+        return self.count.blocks_bound > limit * self._size.most and self.count.blocks > limit * self.size.most
+
+    def _measure(self) -> CacheSize:
+        """A disk has a copy of all that is in memory. So has the host tier, of all that a connector's engine has."""
+        cluster, ranks, block_bytes = self._cluster, self._ranks, self._block_bytes()
+        pool = pool_blocks(ranks.all.values(), block_bytes)
+        host = ranks.host_share * cluster.host_blocks(self._footprint.layout, block_bytes)
+        disk = ranks.host_share * (sum(node.state.disk.total for node in cluster.nodes.values()) // block_bytes)
+        memory = max(pool, host) if ranks.largest and not ranks.largest.is_hosted else pool + host
+        return CacheSize(pool, max(pool, memory / 2), FILL * memory, FILL * max(memory, disk))
 
     def _block_bytes(self) -> int:
         """Return what a block of an average member takes. Of a window or a state, its next turn needs only the end."""
