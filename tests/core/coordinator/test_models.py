@@ -124,6 +124,21 @@ def test_tokens_go_only_to_a_rank_that_reads_them_and_their_request_ends_when_th
     assert second.handle not in fleet.model.entries and fleet.core.counters["ended_no_rank"] == 1
 
 
+def test_a_lease_names_an_avoided_engine_only_when_there_is_no_other():
+    fleet = Models()
+    fleet.add(1, SERVED)
+    addresses = [rank.address for rank in fleet.core.cluster.ranks.values()]
+    first, second = (fleet.lease(fleet.model, new_tokens=1400, avoided=frozenset(addresses[:1])) for _ in range(2))
+    assert (first.rank, second.state) == (1, "waiting")
+    fleet.model.cancel((any_engine := fleet.lease(fleet.model, avoided=frozenset(addresses))).handle)
+    assert any_engine.started
+    fleet.report(1, paused=True)
+    fleet.model.cancel(first.handle)
+    fleet.say(1, None)
+    fleet.wait(1)
+    assert (second.rank, second.state) == (0, "running")
+
+
 @pytest.mark.parametrize("lost", ["engine", "host tier"])
 def test_a_lease_says_that_its_engine_has_gone_only_if_that_has_hung_up_itself(lost):
     fleet = Models()

@@ -105,7 +105,9 @@ class RankView:
         return match.tokens(self.tier), match.tokens(memory), match.tokens(with_disk)
 
     def reads(self, entry: RequestState) -> bool:
-        """Whether the request's tokens mean to it what they mean to the caller."""
+        """Whether the caller accepts this rank: it is not avoided, and it has the tokenizer of the request."""
+        if self.address in entry.avoided:
+            return False
         return entry.tokenizer == self.tokenizer or not (entry.tokenizer and self.tokenizer)
 
     @property

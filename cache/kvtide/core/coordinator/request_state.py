@@ -154,6 +154,7 @@ class RequestState:
     lease_tag: int = 0  # by which an engine's requests are matched to this lease
     sequences: int = 1  # that this lease stands for
     tokenizer: bytes = b""  # if set, a rank with another would misread its tokens
+    avoided: frozenset[str] = frozenset()  # addresses of engines that its lease must not name, while there are others
     may_shorten: bool = False  # its answer ends where the context of its rank's version does
     block_size: int = 0  # of its keys. The versions of a model may differ in it
     session: str = ""  # the client's name for its conversation, within its tenant

@@ -132,6 +132,8 @@ class ServedModel:
         in_use = {one.paging.layout() for one in versions}
         self._shapes = {layout: shape for layout, shape in self._shapes.items() if layout in in_use}
         for entry in self.entries.values():
+            if entry.avoided:
+                self._stop_avoiding_if_no_other(entry)
             if entry.may_shorten and not entry.started:
                 self._shorten(entry)
 
@@ -158,10 +160,16 @@ class ServedModel:
         if fitting := [tokens for tokens in self._version_tokens if tokens > len(entry.request.tokens)]:
             entry.shorten(fitting[0])
 
+    def _stop_avoiding_if_no_other(self, entry: RequestState) -> None:
+        if all(rank.address in entry.avoided for rank in self.ranks.all.values()):
+            entry.avoided = frozenset()
+
     # From callers.
 
     def submit(self, entry: RequestState) -> Refusal | None:
         lease = None if entry.lease is None else self.entries.get(entry.lease)
+        if entry.avoided:
+            self._stop_avoiding_if_no_other(entry)
         if entry.may_shorten:
             self._shorten(entry)
         if refusal := self._check(entry, lease):
