@@ -2,10 +2,12 @@
 
 import pytest
 
+from kvtide.core.coordinator.cache_ops import MAX_TENANT_PURGES
 from kvtide.core.coordinator.config import CoordinatorConfig
 from kvtide.core.coordinator.coordinator import Coordinator
 from kvtide.core.protocol.epochs import BY_SALT, Scope
 from kvtide.core.protocol.host import NO_KEY_STATE
+from kvtide.core.protocol.rank import Outcome, Purge
 from kvtide.core.protocol.store import STORE
 from kvtide.memory.store.bucket import ObjectStore
 from kvtide.memory.store.epoch_log import EpochLog
@@ -57,6 +59,29 @@ def test_a_tenant_that_is_added_shares_the_others_cache_and_one_that_is_removed_
     two.core.set_weights({"operator": 1, "bob": 1}, 0)
     two.sync(), one.sync()
     assert {one.root(), one.root(SALTED)}.isdisjoint(before)
+
+
+def test_many_tenants_that_go_at_once_are_purged_a_few_at_a_time(tmp_path):
+    names = [*map(str, range(40))]
+    service = Service(tmp_path, 1000, names)
+    core, purged = service.core, []
+    core.set_weights({"operator": 1.0}, 0)
+    service.sync()
+    while purges := [message for _, message in core.poll(0).messages if isinstance(message, Purge)]:
+        assert len(purges) <= MAX_TENANT_PURGES
+        purged += [core.epochs.tenant_of(purge.bits) for purge in purges]
+        for purge in purges:
+            core.cache_ops.answered("node", Outcome(purge.handle))
+    assert sorted(purged) == sorted(names)
+
+
+def test_a_service_that_follows_each_invalidation_has_the_epochs_of_one_that_reads_them_all_at_once(tmp_path):
+    early = Service(tmp_path, 1000)
+    for salt in "abcab":
+        early.core.cache_ops.invalidate(Scope("ann", salt), BY_SALT, 0)
+        early.sync()
+    rows = [sorted(one.core.epochs.table().reshape(-1, 3).tolist()) for one in (early, Service(tmp_path, 2000))]
+    assert rows[0] == rows[1] and len(rows[0]) >= 4
 
 
 def test_an_invalidation_that_failed_holds_here_at_once_and_everywhere_once_the_store_is_back(tmp_path):

@@ -332,6 +332,20 @@ def test_priorities_hold_behind_another_tenants_backlog_of_higher_ones():
     assert not urgent.scheduling.deferred
 
 
+def test_the_next_deferred_request_is_of_the_tenant_that_has_the_least_of_its_share():
+    fleet = Fleet(weights=(("a", 1.0), ("b", 2.0), ("c", 3.0)))
+    for tenant in "abc":
+        fleet.agents(12, tenant=tenant)
+    order, deferred, contests = fleet.model.order, fleet.model.queue.deferred, 0
+    while fleet.clock.now_s < 40:
+        fleet.clock.advance()
+        if len(deferred) > 1:
+            use = order._members.use_of_share
+            assert use(order._first_deferred().scope.tenant) == min(map(use, deferred))
+            contests += 1
+    assert contests
+
+
 def test_a_tenant_within_its_share_is_not_demoted_for_one_whose_requests_cannot_wait():
     fleet = Fleet(weights=(("first", 1.0), ("second", 1.0)))
     fleet.agents(2, tenant="first")

@@ -93,9 +93,12 @@ class CacheOps:
         self._removed += removed
         self._tenant_purges = [task for task in self._tenant_purges if task.waiting]
         while self._removed and len(self._tenant_purges) < MAX_TENANT_PURGES:
-            if self._shares[tenant := self._removed.pop()] == VACANT_SHARE:  # or its name is in use again
+            if self.is_removed(tenant := self._removed.pop()):  # or its name is in use again
                 task = self.purge(CacheTask(tenant), self._epochs.label(Scope(tenant)), TENANT)
                 self._tenant_purges += [task] if task.waiting else []
+
+    def is_removed(self, tenant: str) -> bool:
+        return self._shares.get(tenant) == VACANT_SHARE
 
     def prefetch(self, scope: Scope, keys: list[Key], rank: RankView) -> CacheTask:
         prefetch = Prefetch(next(self._handles), keys, self._epochs.label(scope))
@@ -147,7 +150,7 @@ class CacheOps:
     def poll(self, now_s: float) -> None:
         if self._removed:
             self.purge_tenants(())
-        if changes := self.retention.take_changes(now_s):
+        if self.retention.is_used and (changes := self.retention.take_changes(now_s)):
             config = EvictionConfig(changes, handle=next(self._handles))
             self._behind |= self._send(EVERYONE, config, self._ranks).skipped
         if self._behind:

@@ -130,17 +130,20 @@ class RankView:
     def offered(self, entry: RequestState, now_s: float) -> None:
         self.offers[entry.handle] = now_s
         self.offered_tokens += len(entry.request.tokens)
-        self.new_offers += int(not entry.started)
-        if entry.is_suspect:
+        if not entry.started:
+            self.new_offers += 1
+        if entry.losses and entry.is_suspect:
             self.suspect = entry
 
     def answered(self, entry: RequestState) -> None:
         del self.offers[entry.handle]
         self.offered_tokens -= len(entry.request.tokens)
-        self.new_offers -= int(not entry.started)
+        if not entry.started:
+            self.new_offers -= 1
 
     def accepted(self) -> None:
-        self.window = min(MAX_WINDOW, self.window + 1)
+        if self.window < MAX_WINDOW:
+            self.window += 1
 
     def declined(self, order: Order, demand: int, wait: WaitReason) -> None:
         new = Decline(order, demand if wait.cause in ("device", "projection") else 0, wait)
@@ -278,6 +281,7 @@ class RanksByLoad:
     def __init__(self) -> None:
         self.all: dict[int, RankView] = {}
         self.largest: RankView | None = None  # of those that are not draining, if there are any such
+        self.are_many = False  # then placement considers only a shortlist
         self.host_share = 1.0  # the part of all host tiers and disks that other models leave to theirs
         self.total_load = 0  # as of the last `shortlist`
         self._sorted: list[Place] = []
@@ -286,10 +290,6 @@ class RanksByLoad:
 
     def __len__(self) -> int:
         return len(self.all)
-
-    @property
-    def are_many(self) -> bool:
-        return len(self.all) > 2 * SHORTLIST
 
     def add(self, rank: RankView) -> None:
         self.all[rank.index] = rank
@@ -305,6 +305,7 @@ class RanksByLoad:
 
     def changed_all(self) -> None:
         self._changed.update(self.all)
+        self.are_many = len(self.all) > 2 * SHORTLIST
         self.largest = max(self.all.values(), key=lambda rank: (not rank.node.draining, rank.max_tokens), default=None)
 
     def shortlist(self, now_s: float) -> list[RankView]:

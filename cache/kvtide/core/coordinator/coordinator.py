@@ -210,8 +210,7 @@ class Coordinator:
     def handle(self, source: Target, message: RankReport | HostReport | Relayed, now_s: float) -> bool:
         """Take in what a rank or a host tier has sent. Returns whether `poll` now has something to do."""
         if isinstance(message, RankReport):
-            self._rank_report(int(source), message, now_s)
-            return bool(message.events or self._outbox.notices)
+            return self._rank_report(int(source), message, now_s) or bool(self._outbox.notices)
         if isinstance(message, HostReport):
             self._host_report(self.cluster.nodes[str(source)], message)
             return bool(message.outcomes or self._outbox.notices)
@@ -229,7 +228,7 @@ class Coordinator:
         if self._handovers.pending:
             self._handovers.poll(now_s)
         outbox = self._outbox
-        answered = self.registry.deliver(now_s)
+        answered = self.registry.engines and self.registry.deliver(now_s)
         # An external rank's answer may let a waiting request go on.
         wake_at_s = now_s if answered and any(model.queue for model in self.models) else self._wake_at_s(now_s)
         outputs = Outputs(outbox.messages, outbox.notices, wake_at_s)
@@ -237,36 +236,39 @@ class Coordinator:
         return outputs
 
     def _wake_at_s(self, now_s: float) -> float:
-        tick_s = math.inf
-        for model in self.models:
-            if model.entries:
-                tick_s = min(tick_s, now_s + TICK_S, model.next_deadline_s)
-        if tick_s < math.inf:
-            return tick_s
+        if deadlines_s := [model.next_deadline_s for model in self.models if model.entries]:
+            return min(now_s + TICK_S, *deadlines_s)
         if self.registry.needs_polls or self._handovers.pending:
             return now_s + TICK_S
         return min((model.order.wake_at_s for model in self.models), default=math.inf)
 
-    def _rank_report(self, index: int, report: RankReport, now_s: float) -> None:
+    def _rank_report(self, index: int, report: RankReport, now_s: float) -> bool:
+        """Returns whether its events have left a message to send, or may let a request or an operation go on."""
+        incarnation, events, state, changes = report
         rank = self.cluster.ranks.get(index)
-        if rank is None or rank.incarnation != report.incarnation:
-            return
-        model = self._model_of[index]
-        if report.state.device.total != rank.state.device.total:
+        if rank is None or rank.incarnation != incarnation:
+            return False
+        model, previous = self._model_of[index], rank.state
+        rank.state = state
+        if state.device.total != previous.device.total:
             model.tiers_resized()
-        previous, rank.state = rank.state, report.state
         model.order.rank_reported(rank, previous, now_s)
         model.ranks.changed(rank)
-        model.eviction.catch_up(report.state.clock)
-        for event in report.events:
+        if state.clock != previous.clock:
+            model.eviction.catch_up(state.clock)
+        for event in events:
             model.handle(rank, event, now_s)
-        self._keys_changed(index, "GPU", rank.tier, report.changes)
+        if changes:
+            self._keys_changed(index, "GPU", rank.tier, changes)
+        return bool(events and (self._outbox.messages or model.queue or model.moves.open or self.cache_ops.tasks))
 
     def _host_report(self, node: NodeView, report: HostReport) -> None:
         if node.incarnation == report.incarnation:
             self._host_state(node, report.state)
-            self._keys_changed(node.name, "CPU", node.host_tier, report.changes)
-            self._keys_changed(node.name, "STORAGE", node.disk_tier, report.disk_changes)
+            if report.changes:
+                self._keys_changed(node.name, "CPU", node.host_tier, report.changes)
+            if report.disk_changes:
+                self._keys_changed(node.name, "STORAGE", node.disk_tier, report.disk_changes)
             if self.store:
                 self.store.host_reported(node, report)
             for outcome in report.outcomes:
@@ -280,9 +282,9 @@ class Coordinator:
         node.state = state
 
     def _keys_changed(self, owner: Target, medium: Medium, tier: Tiers, changes: Sequence[Change]) -> None:
-        if changes:
-            self.cluster.directory.apply(tier, changes)
-            self._outbox.keys(KeysChanged(owner, medium, changes))
+        self.cluster.directory.apply(tier, changes)
+        if self._outbox.wants_key_notices:
+            self._outbox.notices.append(KeysChanged(owner, medium, changes))
 
     def _lost(self, target: Target) -> None:
         """What was meant for a process must not reach the one that replaces it."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, repeat
 
 import numpy as np
 
@@ -89,7 +89,7 @@ class Dispatcher:
             for entry in list(self._computing.values()):
                 if entry.rank is None or not self._ranks.all[entry.rank].takes_offers(now_s):
                     self.stopped_computing(entry)
-        scan = self._scan(Scan(now_s, every_rank=not self._ranks.are_many, is_review=review))
+        scan = self._scan(Scan(now_s, not self._ranks.are_many, review))
         if review and self._ranks.are_many and self._queue.offerable:
             scan = self._scan(Scan(now_s, every_rank=True, is_review=True, messages=scan.messages))
         if self._queue.offerable and self._fetcher.has_sources:
@@ -111,12 +111,15 @@ class Dispatcher:
             if visited >= MAX_VISITED + len(scan.offers) and not scan.is_review:
                 break
             notes = entry.scheduling
-            if not (notes.moving or notes.awaits_key in self._computing or self._fetcher.is_staging(entry, scan.now_s)):
+            is_staging = entry.hit.staged and self._fetcher.is_staging(entry, scan.now_s)
+            if not (notes.moving or is_staging or notes.awaits_key in self._computing):
                 self._visit(scan, order, entry)
                 if not scan.ranks:
                     break
-            self._count_staged(scan, entry)
-        self._send_offers(scan)
+            if entry.hit.staged:
+                self._count_staged(scan, entry)
+        if scan.offers:
+            self._send_offers(scan)
         return scan
 
     def _visit(self, scan: Scan, order: Order, entry: RequestState) -> None:
@@ -131,7 +134,9 @@ class Dispatcher:
         if scan.ranks_changed:
             self._list_open_ranks(scan)
         peak_tokens = entry.request.peak_tokens(self._footprint.layout)
-        if not scan.ranks or peak_tokens > scan.largest_tokens or self._stalls.is_like_passed(entry):
+        if not scan.ranks or peak_tokens > scan.largest_tokens:
+            return
+        if self._stalls.passed and self._stalls.is_like_passed(entry):
             return
         hopeless = entry.request.demand >= scan.unplaced_demand and peak_tokens > scan.smaller_tokens
         if hopeless and entry not in self._stalls.passed:
@@ -153,10 +158,9 @@ class Dispatcher:
         # It may run on the `eligible` ranks. Of those, the `busy` have declined one like it, and the `able` have not.
         eligible = [rank for rank in ranks if self._may_go(entry, rank, peak_tokens)]
         able = self._stalls.able_ranks(entry, order, eligible, scan.now_s)
-        if any(self._can_take_offer(rank, entry) for rank in able):
-            busy = (
-                [] if entry.started or len(able) == len(eligible) else [rank for rank in eligible if rank not in able]
-            )
+        if any(map(self._can_take_offer, able, repeat(entry))):
+            has_busy = len(able) < len(eligible) and not entry.started
+            busy = [rank for rank in eligible if rank not in able] if has_busy else []
             if self._try_offer(scan, entry, able, busy, matches):
                 return
         elif entry in self._stalls.passed or not (eligible or entry.resumes_first):
@@ -244,7 +248,9 @@ class Dispatcher:
         option = choice.best
         if not self._can_take_offer(option.rank, entry):
             return False
-        if self._awaits_rank(scan, entry, choice) or self._awaits_prefix(entry, option, scan.now_s):
+        if choice.awaited and self._awaits_rank(scan, entry, choice.awaited, option.rank):
+            return False
+        if self._computing and self._awaits_prefix(entry, option, scan.now_s):
             return False
         if self._fetcher.has_sources and self._stage(scan, entry, option.rank, matches):
             scan.unplaced += 1
@@ -374,22 +380,20 @@ class Dispatcher:
                 scan.messages.append((suspension.rank, Flush(entry.handle)))
                 return
 
-    def _awaits_rank(self, scan: Scan, entry: RequestState, choice: Choice) -> bool:
+    def _awaits_rank(self, scan: Scan, entry: RequestState, awaited: Option, free_rank: RankView) -> bool:
         """Whether to wait for a rank that has its prefix: to find room, or to copy it to a host tier that both use."""
-        if choice.awaited is None:
-            return False
-        rank = choice.awaited.rank
+        rank = awaited.rank
         if entry.scheduling.awaits_rank_s is None:
             entry.scheduling.awaits_rank_s = scan.now_s
-            if rank.is_hosted and rank.state.grant_bytes and rank.node is choice.best.rank.node:
-                keys = entry.request.keys[: choice.awaited.memory_tokens // self._footprint.block_size]
+            if rank.is_hosted and rank.state.grant_bytes and rank.node is free_rank.node:
+                keys = entry.request.keys[: awaited.memory_tokens // self._footprint.block_size]
                 scan.messages.append((rank.index, Offload(entry.handle, keys, copy=True)))
         entry.waits_for(rank.decline.wait if rank.decline else None, scan.now_s)
         return scan.now_s - entry.scheduling.awaits_rank_s < PREFIX_WAIT_S
 
     def _awaits_prefix(self, entry: RequestState, option: Option, now_s: float) -> bool:
         """Whether to wait for a request that is computing much of the same new prefix."""
-        if entry.started or entry.lease or entry.lease_ttl_s or not self._computing:
+        if entry.started or entry.lease or entry.lease_ttl_s:
             return False
         entry.scheduling.awaits_key = next(filter(self._computing.__contains__, self._new_keys(entry, option)), None)
         if entry.scheduling.awaits_key:

@@ -1,7 +1,8 @@
 """Choosing the rank to which a request is offered. To add a policy, implement `PlacementPolicy`."""
 
 import math
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Protocol
 
 from kvtide.core.coordinator.cluster import RankView
 from kvtide.core.pages.labels import tenant_number
@@ -16,7 +17,8 @@ QUOTA_COST = 1.0  # the same of a new token beyond its tenant's share of the poo
 WORTH_WAITING = 0.25  # of its prompt, that a busy rank must have beyond the others for a request to wait for it
 
 
-class Option(NamedTuple):
+@dataclass(slots=True)
+class Option:
     """A rank, and the tokens of the request that it has cached."""
 
     rank: RankView
@@ -25,7 +27,8 @@ class Option(NamedTuple):
     tokens: int  # with the disk too
 
 
-class Choice(NamedTuple):
+@dataclass(slots=True)
+class Choice:
     best: Option
     awaited: Option | None = None  # a busy rank that is worth waiting for
 
@@ -37,6 +40,8 @@ class PlacementPolicy(Protocol):
 
 def least_cost(request: Request, able: list[Option], busy: list[Option], mean_load: float) -> Choice:
     """Choose by what the rank must prefill and load, how loaded it is, and what the tenant has left of its pool."""
+    if len(able) == 1 and not busy:
+        return Choice(able[0])
     level = LOAD_TOLERANCE * min([option.rank.load for option in able])
     # The fullest rank sets the pace, so a prefix is worth giving up only to relieve one that is above the mean.
     high = max(level, HIGH_LOAD * mean_load)
@@ -45,18 +50,19 @@ def least_cost(request: Request, able: list[Option], busy: list[Option], mean_lo
     tenant = tenant_number(request.label)
 
     def cost(option: Option) -> tuple[float, float, bool, float, int, int]:
-        rank, device, memory, tokens = option
+        rank, device, memory = option.rank, option.device_tokens, option.memory_tokens
         load = rank.load
-        saved = device + HOST_HIT_WORTH * (memory - device) + DISK_HIT_WORTH * (tokens - memory)
-        prefill_cost = LOAD_COST * (load - high) - saved if load > high else -saved
+        prefill_cost = LOAD_COST * (load - high) if load > high else 0.0
+        if option.tokens:
+            prefill_cost -= device + HOST_HIT_WORTH * (memory - device) + DISK_HIT_WORTH * (option.tokens - memory)
         quota = math.inf
         if tenant < len(rank.state.quota_tokens):
             quota = rank.state.quota_tokens[tenant]
             free_tokens = rank.footprint.layout.tokens_in(rank.state.device.free)
             prefill_cost += QUOTA_COST * max(0, new_tokens - max(quota, free_tokens))
-        return prefill_cost, max(level, load), len(rank.offers) >= rank.window, -quota, load, rank.index
+        return prefill_cost, load if load > level else level, len(rank.offers) >= rank.window, -quota, load, rank.index
 
-    best = min(able, key=cost) if len(able) > 1 else able[0]
+    best = min(able, key=cost)
     if not busy:
         return Choice(best)
     better = [one for one in busy if one.memory_tokens - best.memory_tokens > WORTH_WAITING * len(request.tokens)]

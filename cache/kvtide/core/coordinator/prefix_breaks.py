@@ -77,10 +77,10 @@ def _longest_repeat(
     recent: RecentPrompts, continued: Prompt, request: Request, new: Fingerprints, block_size: int
 ) -> Repeat | None:
     """Compare a request with a few prompts. One that it leaves before the end of `continued` is not its own."""
-    others = (one for one in recent.sharing(new.values) if one is not continued and one.root == request.root)
-    if not (candidates := list(islice(others, CANDIDATES))):
+    if not (sharing := recent.sharing(new.values)):
         return None
-    wanted = {sample.fingerprint for earlier in candidates for sample in earlier.samples}
+    candidates = list(islice((one for one in sharing if one is not continued and one.root == request.root), CANDIDATES))
+    wanted = {fingerprint for earlier in candidates for fingerprint in earlier.fingerprints}
     positions = {value: new.positions.item(index) for index, value in enumerate(new.values) if value in wanted}
     repeats = (_repeat(earlier, request, positions, block_size) for earlier in candidates)
     own = (repeat for repeat in repeats if repeat and repeat.token >= continued.key_tokens)

@@ -11,6 +11,7 @@ from kvtide.core.pages.pool import Change
 from kvtide.core.protocol.prefix import Prefix
 
 SAMPLES = 16
+SAMPLED_FROM = 128  # keys. Looking all of a shorter prefix up is faster
 
 Tiers = int  # a set of tiers, with a bit for each rank's pool, each host tier and each disk
 
@@ -52,16 +53,15 @@ class PrefixDirectory:
             if found.count(tier) == len(found):
                 continue
             start = 0
-            for tiers, same in groupby(found):  # neighbouring keys mostly lie in the same tiers
-                end = start + len(list(same))
+            for tiers, blocks in _runs(found):  # neighbouring keys mostly lie in the same tiers
                 if tiers != tier:
-                    run = dict.fromkeys(keys[start:end], tiers | tier if stored else tiers & ~tier)
+                    run = dict.fromkeys(keys[start : start + blocks], tiers | tier if stored else tiers & ~tier)
                     if stored and not tiers & tier:  # a key that came in an earlier run too has been counted
                         shared += list(map(by_key.get, run)).count(tiers) if start else len(run)
                     elif tiers & tier and not stored:
                         shared -= len(run)
                     by_key.update(run)
-                start = end
+                start += blocks
         self.sizes[tier] += len(by_key) - known + shared
 
     def tiers_of(self, key: Key) -> Tiers:
@@ -72,12 +72,12 @@ class PrefixDirectory:
         runs = []
         for group, keys in enumerate(prefix.keys):
             if group in footprint.sliding:
-                found = self._look_up(keys)
-            elif not (keys and keys[0] in self._tiers):
-                found = iter(())
+                runs.append(_runs(list(self._look_up(keys))))
+            elif keys and keys[0] in self._tiers:
+                found = self._look_up(keys) if exact or len(keys) < SAMPLED_FROM else self._sample(keys)
+                runs.append(_runs(list(takewhile(bool, found))))
             else:
-                found = takewhile(bool, self._look_up(keys) if exact or len(keys) < 2 * SAMPLES else self._sample(keys))
-            runs.append([(tiers, len(list(same))) for tiers, same in groupby(found)])
+                runs.append([])
         return Match(prefix, footprint, runs)
 
     def _look_up(self, keys: list[Key]) -> Iterator[Tiers]:
@@ -132,6 +132,13 @@ class Match:
                 leading += blocks
             tokens = min(tokens, leading * self._footprint.block_size)
         return tokens
+
+
+def _runs(found: list[Tiers]) -> list[tuple[Tiers, int]]:
+    """Return each run of equal values, with its length."""
+    if found and found.count(found[0]) == len(found):
+        return [(found[0], len(found))]
+    return [(tiers, len(list(same))) for tiers, same in groupby(found)]
 
 
 def each_tier(tiers: Tiers, start: int = 0) -> Iterator[Tiers]:

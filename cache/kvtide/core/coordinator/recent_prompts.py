@@ -32,8 +32,15 @@ class Prompt:
     length: int = 0
     key: Key = b""  # of its last block before the loose end. A prompt that has this key continues it
     key_tokens: int = 0  # the end of that block
-    samples: list[Sample] = field(default_factory=list)  # in order of position
+    # The fields of its samples, in order of position. Most prompts are never compared, so these stay in columns.
+    positions: list[int] = field(default_factory=list)
+    fingerprints: list[int] = field(default_factory=list)
+    sample_keys: list[Key] = field(default_factory=list)
     lease_break: PrefixBreak | None = None  # if it came with a lease, for the request that follows
+
+    @property
+    def samples(self) -> Iterator[Sample]:
+        return map(Sample, self.positions, self.fingerprints, self.sample_keys)
 
 
 class RecentPrompts:
@@ -53,9 +60,9 @@ class RecentPrompts:
         """Return the longest prompt that these keys continue."""
         return next(filter(None, map(self._by_key.get, reversed(keys))), None)
 
-    def sharing(self, fingerprints: list[int]) -> Iterator[Prompt]:
-        """Yield the prompts that have any of these fingerprints, starting from the last fingerprint."""
-        return iter(dict.fromkeys(filter(None, map(self._by_fingerprint.get, reversed(fingerprints)))))
+    def sharing(self, fingerprints: list[int]) -> Iterable[Prompt]:
+        """Return the prompts that have any of these fingerprints, starting from the last fingerprint."""
+        return dict.fromkeys(filter(None, map(self._by_fingerprint.get, reversed(fingerprints))))
 
     def put(self, prompt: Prompt, request: Request, block_size: int) -> None:
         """Record a request as the latest of the conversation that `prompt` stands for, which may be a new one."""
@@ -76,31 +83,33 @@ class RecentPrompts:
     def sample(self, prompt: Prompt, new: Fingerprints, keys: list[Key], block_size: int) -> None:
         """Keep a few of the fingerprints of a prompt's new part, evenly spaced, and always the last."""
         end = len(keys) * block_size
-        first = prompt.samples[0].position if prompt.samples else prompt.sampled_tokens
+        first = prompt.positions[0] if prompt.positions else prompt.sampled_tokens
         step = 1 + len(new.values) * (end - first) // (SAMPLES * (end - prompt.sampled_tokens))
         chosen = slice((len(new.values) - 1) % step, None, step)
-        for position, fingerprint in zip(new.positions[chosen].tolist(), new.values[chosen], strict=True):
-            prompt.samples.append(Sample(position, fingerprint, keys[position // block_size]))
-            self._by_fingerprint[fingerprint] = prompt
+        positions, values = new.positions[chosen].tolist(), new.values[chosen]
+        prompt.positions += positions
+        prompt.fingerprints += values
+        prompt.sample_keys += [keys[position // block_size] for position in positions]
         prompt.sampled_tokens = end
-        if len(prompt.samples) > 2 * SAMPLES:
-            self._unindex(prompt, prompt.samples[1:-1:2])
-            del prompt.samples[1:-1:2]
+        self._by_fingerprint.update(dict.fromkeys(values, prompt))
+        if len(prompt.positions) > 2 * SAMPLES:
+            self._unindex(prompt, prompt.fingerprints[1:-1:2])
+            del prompt.positions[1:-1:2], prompt.fingerprints[1:-1:2], prompt.sample_keys[1:-1:2]
 
     def remove(self, prompt: Prompt) -> None:
         del self._by_key[prompt.key]
         self.tokens -= len(prompt.tokens)
-        self._unindex(prompt, prompt.samples)
+        self._unindex(prompt, prompt.fingerprints)
 
     def forget(self, covers: Callable[[int], bool]) -> None:
         """Remove the prompts whose labels are covered."""
         for prompt in [prompt for prompt in self._by_key.values() if covers(prompt.label)]:
             self.remove(prompt)
 
-    def _unindex(self, prompt: Prompt, samples: Iterable[Sample]) -> None:
-        for sample in samples:
-            if self._by_fingerprint.get(sample.fingerprint) is prompt:
-                del self._by_fingerprint[sample.fingerprint]
+    def _unindex(self, prompt: Prompt, fingerprints: list[int]) -> None:
+        for fingerprint in fingerprints:
+            if self._by_fingerprint.get(fingerprint) is prompt:
+                del self._by_fingerprint[fingerprint]
 
     def _shrink(self) -> None:
         """Get well within both limits, so that this is seldom needed. Most breaks are early, so starts are kept."""

@@ -123,7 +123,7 @@ class Registry:
     def poll(self, now_s: float) -> None:
         """Notice the engines that have gone silent, and remove those that have lost their links, and unused models."""
         self._now_s = now_s
-        if now_s < self._review_at_s:
+        if now_s < self._review_at_s or not (self._cache_only or self.needs_polls):
             return
         self._review_at_s = now_s + connector.HEARTBEAT_S
         for engine in list(self.engines.values()):
@@ -145,9 +145,7 @@ class Registry:
     def deliver(self, now_s: float) -> bool:
         """Take the messages for external ranks out of the outbox, and act on them. Returns whether there were any."""
         delivered = False
-        while (
-            self.engines and self._outbox.messages and self._deliver_once(now_s)
-        ):  # an answer may cause further messages
+        while self._outbox.messages and self._deliver_once(now_s):  # an answer may cause further messages
             delivered = True
         return delivered
 

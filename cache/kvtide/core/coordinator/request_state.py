@@ -176,10 +176,10 @@ class RequestState:
     timing: Timing = field(default_factory=Timing)
     scheduling: Scheduling = field(default_factory=Scheduling)
     _keys_by_root: dict[Key, list[Key]] | None = None  # once ranks with other weights have been searched
+    handle: int = field(init=False)
 
-    @property
-    def handle(self) -> int:
-        return self.request.handle
+    def __post_init__(self) -> None:
+        self.handle = self.request.handle
 
     @property
     def suspended_on(self) -> int | None:
@@ -310,6 +310,9 @@ class RequestState:
         """Ask for room only up to this many tokens, of prompt and answer."""
         self.request = self.request._replace(left=min(self.request.left, most_tokens - len(self.request.tokens)))
 
+    def stop_avoiding(self) -> None:
+        self.avoided = frozenset()
+
     def set_pause(self, *, pause: bool) -> None:
         self.pause = pause
 
@@ -391,7 +394,7 @@ class RequestState:
         hit = self.hit
         hit.device_tokens = event.device_tokens
         hit.disk_tokens = hit.store_tokens = 0
-        if staged := hit.staged_at(node):
+        if hit.staged and (staged := hit.staged_at(node)):
             from_disk = min(event.device_tokens + event.host_tokens, staged.with_disk_tokens) - staged.memory_tokens
             hit.disk_tokens = max(0, min(event.host_tokens, from_disk))
             hit.failed_tokens = max(hit.failed_tokens, staged.with_peer_tokens)

@@ -46,6 +46,7 @@ class Retention:
     def __init__(self, entries: Callable[[], Iterable[RequestState]]) -> None:
         self.ranges: dict[Key, RetainedRange] = {}
         self.blocks: Counter[str] = Counter()  # by tenant
+        self.is_used = False  # whether anything has ever been retained
         self._entries = entries
         self._counts: Counter[str] = Counter()
         self._by_block: dict[Key, list[int]] = defaultdict(list)  # the priorities of its ranges
@@ -88,7 +89,7 @@ class Retention:
 
     def released(self, entry: RequestState) -> None:
         """A request has ended, so the durations of the ranges that it used begin again."""
-        if entry.started and self.blocks[entry.scope.tenant]:
+        if self.ranges and entry.started and self.blocks[entry.scope.tenant]:
             self._released += map(self.ranges.__getitem__, self.ranges.keys() & entry.request.keys)
 
     def purge(self, purge: Purge) -> None:
@@ -124,6 +125,7 @@ class Retention:
         if len(self._due) > 2 * len(self.ranges) + 64:
             self._due = sorted((other.until_s, key) for key, other in self.ranges.items())
         heapq.heappush(self._due, (one.until_s, one.keys[-1]))
+        self.is_used = True
         self.ranges[one.keys[-1]] = one
         self._count(one, 1)
         for key in one.keys:

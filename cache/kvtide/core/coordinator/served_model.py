@@ -162,7 +162,7 @@ class ServedModel:
 
     def _stop_avoiding_if_no_other(self, entry: RequestState) -> None:
         if all(rank.address in entry.avoided for rank in self.ranks.all.values()):
-            entry.avoided = frozenset()
+            entry.stop_avoiding()
 
     # From callers.
 
@@ -184,7 +184,8 @@ class ServedModel:
         self.entries[entry.handle] = entry
         self.queue.add(entry)
         self.order.arrived(entry, lease)
-        self._watch_deadline(entry)
+        if entry.deadline_s < math.inf:
+            self._watch_deadline(entry)
         return None
 
     def cancel(self, handle: int, reason: EndReason = "cancelled") -> None:
@@ -304,7 +305,7 @@ class ServedModel:
                 shape.eviction.resize(cluster.cache_blocks(layout, ranks), occupied_blocks)
 
     def poll(self, now_s: float) -> None:
-        while self.next_deadline_s <= now_s:
+        while self._deadlines and self._deadlines[0][0] <= now_s:
             deadline_s, handle = heapq.heappop(self._deadlines)
             if (entry := self.entries.get(handle)) and entry.deadline_s == deadline_s:
                 self.cancel(handle, "deadline")
@@ -316,7 +317,7 @@ class ServedModel:
         if self._fetcher.awaited_copies:
             self._outbox.messages += self._fetcher.take_stages(now_s)
         self.order.poll(now_s)
-        if self.has_work:
+        if now_s >= self._resize_at_s and self.has_work:
             self.resize_eviction(now_s)
         if self.queue:
             self._outbox.messages += self._dispatcher.run(now_s)
@@ -364,6 +365,11 @@ class ServedModel:
         match event:
             case messages.Accepted():
                 self._accepted(rank, entry, event, now_s)
+            case messages.Prefilled():
+                self.hit_stats.prefilled(entry)
+                self._dispatcher.stopped_computing(entry)
+            case messages.Finished():
+                self._end(entry, event.reason, event.generated)
             case messages.Declined(wait=wait):
                 if self.stalls.declined(entry, rank, now_s):
                     entry.waits_for(wait, now_s)
@@ -372,9 +378,6 @@ class ServedModel:
                     rank.declined(entry.order, entry.request.demand, wait)
                     self._prefetch(rank, entry)
                 self._wait(entry)
-            case messages.Prefilled():
-                self.hit_stats.prefilled(entry)
-                self._dispatcher.stopped_computing(entry)
             case messages.Suspended(request, wait):
                 self._progressed(entry, request.generated)
                 entry.suspended(event, rank.index, now_s)
@@ -384,8 +387,6 @@ class ServedModel:
                 self._wait(entry)
             case messages.Portable() if entry.suspended_on == rank.index:
                 entry.became_portable()
-            case messages.Finished(reason=reason, generated=generated):
-                self._end(entry, reason, generated)
             case messages.Failed(cause=cause, generated=generated):
                 self._end(entry, "failed", generated, cause)
 
@@ -393,9 +394,9 @@ class ServedModel:
         self._offer_answered(entry)
         self.stalls.forget(entry)
         rank.accepted()
-        if entry.suspended_on is not None and entry.suspended_on != rank.index:
+        if entry.suspension and entry.suspension.rank != rank.index:
             self._shared.counters["migrations"] += 1
-            self._outbox.send(entry.suspended_on, messages.Cancel(entry.handle))
+            self._outbox.send(entry.suspension.rank, messages.Cancel(entry.handle))
         self.queue.charge(entry)
         is_first = not entry.started
         entry.accepted(event, rank.node.name, now_s)
@@ -428,8 +429,9 @@ class ServedModel:
 
     def _offer_answered(self, entry: RequestState) -> None:
         if entry.state == "offered" and entry.rank is not None:
-            self.ranks.all[entry.rank].answered(entry)
-            self.ranks.changed(self.ranks.all[entry.rank])
+            rank = self.ranks.all[entry.rank]
+            rank.answered(entry)
+            self.ranks.changed(rank)
 
     def _wait(self, entry: RequestState) -> None:
         self._offer_answered(entry)
@@ -466,5 +468,4 @@ class ServedModel:
     def _watch_deadline(self, entry: RequestState) -> None:
         if len(self._deadlines) > 2 * len(self.entries) + 64:
             self._deadlines = sorted((e.deadline_s, e.handle) for e in self.entries.values() if e.deadline_s < math.inf)
-        if entry.deadline_s < math.inf:
-            heapq.heappush(self._deadlines, (entry.deadline_s, entry.handle))
+        heapq.heappush(self._deadlines, (entry.deadline_s, entry.handle))

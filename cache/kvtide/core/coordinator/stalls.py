@@ -54,7 +54,9 @@ class StallBreaker:
             ranks = [rank for rank in ranks if now_s - stall.declined_s.get(rank.index, -math.inf) >= RETRY_S]
         else:
             demand = entry.request.demand
-            ranks = [rank for rank in ranks if rank.might_take(order, demand)]
+            ranks = [
+                rank for rank in ranks if not (rank.decline or rank.reserved_for) or rank.might_take(order, demand)
+            ]
         if entry.requeued_s is not None:  # it must not take back the room that it gave up
             return [rank for rank in ranks if rank.reserved_for in (None, entry)]
         return ranks
@@ -110,9 +112,10 @@ class StallBreaker:
 
     def forget(self, entry: RequestState) -> None:
         """The request has started, has been paused or has ended."""
-        if self._stalls.pop(entry, None):
+        if self._stalls and self._stalls.pop(entry, None):
             self.passed.pop(entry, None)
-        self._unreserve(entry)
+        if self._reserved:
+            self._unreserve(entry)
         entry.scheduling.blocked_s = None
 
     def rank_lost(self, rank: RankView) -> None:
@@ -121,6 +124,8 @@ class StallBreaker:
 
     def forget_old_declines(self, now_s: float) -> None:
         """Clear each rank's decline of a request that has since left the queue."""
+        if not any(rank.decline for rank in self._ranks.all.values()):
+            return
         ranks = [rank for rank in self._ranks.all.values() if rank.takes_offers(now_s)]
         offered = {self._entries[handle].order for rank in ranks for handle in rank.offers}
         for rank in ranks:

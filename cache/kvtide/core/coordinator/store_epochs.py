@@ -138,8 +138,8 @@ class StoreEpochs:
             self._key_states.follow(shared)
             with self._cache_ops.rekeying():
                 self._epochs.follow(shared.epochs, self._now_s if before else -math.inf)
-            for place in filter(self._epochs.has_tenant_of, shared.epochs):
-                if before and before.epochs.get(place) != shared.epochs[place] and place not in answered:
+            for place, _ in sorted(shared.epochs.items() - before.epochs.items()) if before else ():
+                if self._epochs.has_tenant_of(place) and place not in answered:
                     self._cache_ops.purge(CacheTask(STORE), *self._epochs.label_at(place))
         self._answer(answered, recorded=True)
 
@@ -155,7 +155,11 @@ class StoreEpochs:
             for task in some:
                 task.waiting.remove(STORE)
                 task.outcomes[STORE] = Outcome(0, recorded=recorded)
-                if not self._cache_ops.purge(task, *self._epochs.label_at(place)).waiting:
+                if self._cache_ops.is_removed(task.tenant):
+                    self._cache_ops.purge_tenants([task.tenant])
+                else:
+                    self._cache_ops.purge(task, *self._epochs.label_at(place))
+                if not task.waiting:
                     self._outbox.notices.append(task)
 
     def _log(self, line: LogLine) -> None:

@@ -62,6 +62,7 @@ class Epochs:
         self._serials = count(incarnation)
         self._epochs: dict[tuple[int, int], Epoch] = {}  # by a mask, and a label's bits under it
         self._table = array("q")  # the same, as a KeyState has it
+        self._followed: Mapping[Place, int] | None = None  # a store's epochs, while these are exactly the same
         self.begin(0, EVERYTHING, -math.inf)
 
     def number_of(self, tenant: str) -> int:
@@ -98,6 +99,7 @@ class Epochs:
     def add(self, tenants: Iterable[str]) -> None:
         """Give a number to each of these tenants that has none. No other tenant's number changes."""
         added = {name: name for name in tenants if name not in self._names}
+        self._followed = None
         self._names |= added
         self._number(_with_added(self.tenants, added))
 
@@ -112,6 +114,7 @@ class Epochs:
 
     def begin(self, label: int, mask: int, now_s: float) -> None:
         """Give new keys to every scope whose label agrees with this one under the mask."""
+        self._followed = None
         self._set(mask, label & mask, next(self._serials), now_s)
 
     def former_root(self, scope: Scope, now_s: float) -> Key | None:
@@ -142,6 +145,13 @@ class Epochs:
     def follow(self, serials: Mapping[Place, int], now_s: float) -> None:
         """Replace the epochs with a store's. Those that it begins itself from now on are later than all of them."""
         self._serials = count(max(next(self._serials), max(serials.values()) + 1))
+        followed, self._followed = self._followed, dict(serials)
+        if followed and followed.keys() <= serials.keys():
+            for place, serial in sorted(serials.items() - followed.items()):
+                if self.has_tenant_of(place):
+                    bits, mask = self.label_at(place)
+                    self._set(mask, bits, serial, now_s)
+            return
         earlier, self._epochs = self._epochs, {}
         self._table = array("q")
         for place in filter(self.has_tenant_of, serials):
