@@ -1,6 +1,14 @@
 """kvtide's admission beside its peers' rules, in the same simulator. Every figure is simulated.
 
 python benchmarks/admission.py wedge|lengths [--ranks N] [--azure FILE] [--only TEXT]
+
+`wedge` is DeepSeek-R1 with fp8 KV on four ranks, each with a pool of 39.29 GiB and a batch of at most 512. 2,048
+clients send 10,240 requests of 1,024 tokens in and 8,192 out, with reuse off. A row takes a minute or two.
+
+`lengths` has 512 clients. "varied" has log-normal answers with exact caps, and "loose" declares 8,192 for each. "azure"
+is the first 4,800 requests of Azure's conversation trace, on a pool of 100,000 tokens.
+
+peer_rules.py puts the peers' rules into kvtide's own ranks, so that only the rule differs.
 """
 
 import argparse

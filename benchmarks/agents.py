@@ -3,6 +3,17 @@
 python benchmarks/agents.py [cases] [others] [fleet] [knee] [calm] --traces FOLDER [--plot FILE] [--toy]
 
 The folder has weka/traces.tar.xz, azure-2023/ and mooncake/: see docs/traces.md. --toy makes up its conversations.
+
+The conversations are WEKA's coding agents that have five turns within 131,072 tokens, with think times cut to 60 s.
+Each agent waits for its answer, and then for its tool. A rank has Llama 3.1 8B's KV, a pool of 450,000 tokens, a step
+of 30 ms and 13,000 prompt tokens a second. kvtide has its default settings and no hints.
+
+The other rules are in agent_rules.py. They evict by LRU, and bound no wait. Longest prefix first is SGLang's, with the
+host tier counted. ThunderAgent is given session ids, their ends, and all tiers as one capacity. It does best when it
+fills only 75% of that, which is our setting and not its own.
+
+A run ends with its slowest conversation, so a small change moves a gain by up to 4%. `others` therefore takes means
+over five more sets of conversations. kvtide's constants were chosen with all but the last of those in view.
 """
 
 import argparse

@@ -4,6 +4,7 @@ python benchmarks/agents_served.py [hosted] [engines] [--ways NAME ...] [--seed 
 
 `hosted` has one hosted rank, called by gRPC. `engines` has two vLLMs from .venv-vllm, called by HTTP. Its peers need
 `benchmarks/peers/install.sh routed`. Every way has the same pools, the same host memory in all, and new processes.
+The conversations are made up, in the shape of WEKA's coding agents with a 64th of the tokens and of the think times.
 """
 
 import argparse

@@ -1,4 +1,10 @@
-"""Where one coordinator saturates: its core's real CPU time, under a simulated fleet of up to 1,024 ranks."""
+"""Where one coordinator saturates: its core's real CPU time, under a simulated fleet of up to 1,024 ranks.
+
+python benchmarks/coordinator.py [--toy]
+
+The ranks share one node. Each has four clients, who hold at least 1,024 conversations of three turns between them. The
+time is that of `submit`, `handle` and `poll`, without gRPC and the links.
+"""
 
 import argparse
 import time

@@ -3,7 +3,8 @@
 python benchmarks/drain.py [--toy]
 
 Two Ray nodes on this machine move real bytes over TCP. The engine computes nothing, and sleeps for as long as the
-simulator's default GPU would take. To start over, the node's rank is killed.
+simulator's default GPU would take. To start over, the node's rank is killed. Each figure is the longest time between
+two tokens of any of eight streams, as the median of three runs.
 """
 
 import argparse

@@ -53,7 +53,10 @@ def start_service(*, timeout_s: float | None = None, **settings: Any) -> Started
     """Start `kvtide serve` with these settings, and return once it listens. Raises InputError if it cannot start.
 
     If this process has called `ray.init`, the service joins that cluster, with this job's runtime environment.
-    Otherwise it starts a Ray of its own. `listen` is by default any free port of loopback.
+    Call it on one of the cluster's nodes, and not through Ray Client. Otherwise it starts a Ray of its own.
+
+    It takes every GPU of the cluster, or the first `ranks` of them, which must be free. It logs to standard error.
+    `listen` is by default any free port of loopback. For clients on other nodes, give this node's address, and tokens.
     """
     from kvtide_service.settings.config import Settings  # pydantic is slow to import
 

@@ -1,4 +1,4 @@
-"""Reserving a rank for a request that cannot start, and limiting for how long. docs/admission.md has the reasoning."""
+"""Reserving a rank for a request that cannot start, and limiting for how long. docs/admission.md has the rules."""
 
 import math
 from dataclasses import dataclass, field
