@@ -49,6 +49,8 @@ class BatchBuilder:
         self._tables = cache.tables
         self._offloader = cache.offloader
         self._active = active
+        self._block_size = np.array(config.layout.block_size)  # numpy is slower with a Python int
+        self._lookahead_blocks = self._footprint.blocks(config.lookahead_tokens + config.preallocated_tokens)
 
     def can_run_ahead(self, rows: Ints) -> Flags:
         """Return which rows can be scheduled before their step in flight, if they have one, is committed.
@@ -62,14 +64,27 @@ class BatchBuilder:
         runs: Flags = ~waits | (active.in_flight[rows] == 0)
         return runs
 
-    def decode_fast_path(self, rows: Ints) -> Batch | None:
-        """Return the next step of these rows, if all are decoding and have their pages."""
+    def allocate_prompt(self, row: int) -> None:
+        """Give a row that has just started all the pages that it has reserved, so that its step needs no `plan`.
+
+        This leaves to `plan` a prompt that takes several steps, and any case in which room has to be made.
+        """
+        tables = self._tables
+        backlog = tables.length.item(row) - tables.computed.item(row)
+        growth = tables.reserved.item(row) - tables.allocated.item(row)
+        if growth > 0 and backlog <= self._config.max_prefill_tokens and not self._footprint.sliding:
+            others = len(self._active.admitted) * self._lookahead_blocks
+            if self._offloader.has_room((growth + others) * self._footprint.lasting_bytes):
+                tables.grow_row(row, growth, evict=self._offloader.evicts)
+
+    def fast_path(self, rows: Ints) -> Batch | None:
+        """Return the next step of these rows, if all have their pages and no prompt has to be cut into chunks."""
         starts, length = self._positions(rows)
         counts = length - starts
-        if not all_ones(counts):
+        if not (all_ones(counts) or self._prefills_whole(rows, counts, length)):
             return None
         ends = self._with_drafts(rows, length, length)
-        if any_true(ends > self._tables.allocated[rows] * self._footprint.block_size):
+        if any_true(ends > self._tables.allocated[rows] * self._block_size):
             return None
         return self._batch(rows, starts, counts, counts.astype(np.bool_), ends - length)
 
@@ -153,11 +168,17 @@ class BatchBuilder:
         computed = batch.starts + batch.counts
         self._tables.advance(rows, computed if one_each else computed + np.maximum(counts - 1, 0))
         remaining = active.remaining[rows] = active.remaining[rows] - counts
-        finished = remaining == 0
+        finished = np.logical_not(remaining)
         if len(stopped):
             finished[stopped] = True
         logprobs = self._logprobs(rows, counts, sampled) if batch.wants_logprobs else None
         return Output(active.handle[rows], counts, tokens, logprobs), rows[finished].tolist()
+
+    def _prefills_whole(self, rows: Ints, counts: Ints, length: Ints) -> bool:
+        """Return whether one step can run this many tokens of each row."""
+        if self._footprint.sliding or total(counts) > self._config.max_prefill_tokens:
+            return False
+        return not (self._active.may_shift and any_true(length > self._active.final_length[rows]))
 
     def _logprobs(self, rows: Ints, counts: Ints, sampled: Sampled) -> list[tuple[int, bytes]]:
         """Return the logprobs of the first `counts` tokens of each sequence that asks for them.

@@ -156,6 +156,12 @@ class Offloader:
         self._pool.release(cold)
         return op
 
+    def has_room(self, size_bytes: int) -> bool:
+        """Return whether this much can be claimed now, and would leave `make_room` nothing to do."""
+        grant_bytes = self._host_client.grant_bytes
+        kept_free_bytes = spare_bytes(self._pool.total_bytes, grant_bytes) // 2
+        return size_bytes + kept_free_bytes <= self._pool.room_bytes(evict=not grant_bytes)
+
     def make_room(self, now_bytes: int, soon_bytes: int) -> None:
         """Start to free `soon_bytes`. A suspended sequence's KV is dropped only to free `now_bytes`."""
         grant_bytes = self._host_client.grant_bytes

@@ -211,14 +211,17 @@ class Rank:
 
     def state(self) -> RankState:
         rows = self.active.admitted
-        context_tokens = total(self._tables.length[rows]) if len(rows) else 0
+        context_tokens = prefill_tokens = 0
+        if len(rows):
+            context_tokens = total(self._tables.length[rows])
+            prefill_tokens = context_tokens - total(self._tables.computed[rows]) - len(rows)
         return RankState(
             device=self.pool.usage(),
             running=len(rows),
             suspended=len(self._offloader.suspended),
             leases=len(self.admitter.leases),
             context_tokens=context_tokens,
-            prefill_tokens=context_tokens - total(self._tables.computed[rows]) - len(rows) if len(rows) else 0,
+            prefill_tokens=prefill_tokens,
             room_bytes=self.config.capacity_bytes - self._tables.reserved_bytes - sum(self.admitter.leases.values()),
             grant_bytes=self._host_client.grant_bytes,
             counters=dict(self.counters),
@@ -232,7 +235,8 @@ class Rank:
 
     def _report(self, *, idle: bool) -> RankReport | None:
         """Return what the coordinator has to know, if anything. Without events, a busy rank reports only rarely."""
-        self._events += map(messages.Portable, self._offloader.take_portable())
+        for handle in self._offloader.take_portable():
+            self._events.append(messages.Portable(handle))
         step = self._builder.next_step
         if not (self._events or idle or step >= self._reported_step + REPORT_STEPS):
             return None
@@ -290,6 +294,7 @@ class Rank:
     def _load(self) -> int:
         """Advance the loading sequences, and start those that have loaded. Returns the bytes that the rest wait for."""
         wanted_bytes = 0
+        started = []
         for row, onboarding in list(self.active.loading.items()):
             sequence = self._tables.by_row[row]
             request = sequence.request
@@ -301,18 +306,22 @@ class Rank:
                 self._requeue(sequence, request)
             else:
                 self.active.start(row)
+                started.append(row)
                 if self.active.may_shift:
                     self._note_full(np.array([row]))
                 if request.computed:
                     self.counters["recomputed_tokens"] += max(0, request.computed - self._tables.computed.item(row))
                     partial_block = onboarding.prefix.keys_from(request.computed // self.config.layout.block_size)
                     self._host_client.send(ReleaseSuspended(request.handle, partial_block))
+        if not wanted_bytes:
+            for row in started:
+                self._builder.allocate_prompt(row)
         return wanted_bytes
 
     def _next_batch(self, wanted_bytes: int) -> Batch | None:
         if not (wanted_bytes or self._full):
             rows = self._runnable([])
-            if len(rows) and (batch := self._builder.decode_fast_path(rows)):
+            if len(rows) and (batch := self._builder.fast_path(rows)):
                 return batch
         waiting = self._suspend_overflow() if self.config.policy == "max_utilization" else []
         if self._full:
