@@ -56,11 +56,12 @@ class Cluster:
             for index in range(config.nodes)
         ]
         self.on_notice: Callable[[Started | Ended], None] = lambda notice: None
-        self.on_output: Callable[[Output], None] | None = None
+        self.on_output: Callable[[SimRank, Output], None] = lambda rank, output: None
         self.on_step: Callable[[SimRank], None] = lambda rank: None
         self.on_crash: Callable[[int], None] = lambda index: None  # it must kill that rank
         self.ranks: dict[int, SimRank] = {}
         self.last_output_s = 0.0
+        self.merges_steps = False  # see `SimRank`. It needs the plain `World`, whose engine only counts
         lockstep = Team(self)
         self._teams = [lockstep if world.cost.lockstep else Team(self) for _ in range(config.ranks)]
         self._poll_is_due = self._ticking = False

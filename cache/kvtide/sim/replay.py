@@ -11,6 +11,8 @@ import numpy as np
 from kvtide.core.coordinator.hit_stats import MISSES, TIERS
 from kvtide.core.coordinator.outputs import Ended, Started
 from kvtide.core.coordinator.request_state import RequestState
+from kvtide.core.host.tier import HostTier
+from kvtide.core.pages.arrays import any_true
 from kvtide.core.pages.keys import root_key
 from kvtide.core.protocol.rank import Output
 from kvtide.core.protocol.request import new_request
@@ -107,7 +109,6 @@ class Replay:
         self._arrived: deque[_Turn] = deque()
         self._open: dict[int, _Turn] = {}  # by handle
         self._queued: set[int] = set()
-        self._without_token: set[int] = set()
         self._totals: Counter[str] = Counter()
         self._byte_steps = self._mean_context = self._max_context = 0.0
         self._queue_waits_s: list[float] = []
@@ -117,8 +118,12 @@ class Replay:
         self._first_refusal = ""
         self._queued_tokens = self._batches = self._host_peak = self._host_peak_held = 0
         self._sample_every_s, self._sample_at_s = cluster.world.cost.step_s, 0.0
-        cluster.on_notice, cluster.on_step = self._notice, self._step
+        cluster.on_notice = self._notice
+        cluster.on_step = self._step
         cluster.on_output = self._output
+        cluster.merges_steps = True
+        cluster.nodes[0].on_change = self._host_changed
+        self._host_has_changed = True
 
     def run(self) -> ReplayResult:
         workload, cluster, clock = self._workload, self._cluster, self._clock
@@ -131,7 +136,7 @@ class Replay:
         else:
             for request in workload.requests:
                 self._begin_after(request.arrival_s / workload.speedup)
-        while clock.advance() and not self._is_stuck():
+        while clock.advance() and (clock.now_s < cluster.last_output_s + WEDGED_S or not self._is_stuck()):
             pass
         return self._outcome(cluster.last_output_s - start_s)
 
@@ -167,7 +172,6 @@ class Replay:
                 continue
             self._open[entry.handle] = turn
             self._queued.add(entry.handle)
-            self._without_token.add(entry.handle)
             self._queued_tokens += turn.traced.prompt_tokens
         self._cluster.poll_soon()
 
@@ -194,7 +198,6 @@ class Replay:
                 self._submit()
         if isinstance(notice, Ended):
             turn = self._open.pop(entry.handle)
-            self._without_token.discard(entry.handle)
             self._queue_waits_s.append(entry.timing.queued_s if entry.started else self._clock.now_s - turn.sent_s)
             if notice.reason == "deadline":
                 self._totals["timed_out"] += 1
@@ -202,11 +205,13 @@ class Replay:
                 self._count(entry, turn.traced.prompt_tokens)
             self._go_on(turn)
 
-    def _output(self, output: Output) -> None:
-        if len(self._without_token) > len(self._queued):  # so one of them has started
-            for handle in self._without_token.intersection(output.handles[output.counts > 0].tolist()):
-                self._without_token.remove(handle)
-                self._first_tokens_s.append(self._clock.now_s - self._open[handle].sent_s)
+    def _output(self, rank: SimRank, output: Output) -> None:
+        is_first = output.tokens == 1  # the engine counts from 1
+        if any_true(is_first):
+            arrival_s = self._clock.now_s + self._cluster.world.cost.message_s
+            for handle in output.handles.repeat(output.counts)[is_first].tolist():
+                if turn := self._open.get(handle):
+                    self._first_tokens_s.append(arrival_s - turn.sent_s)
 
     def _count(self, entry: RequestState, prompt_tokens: int) -> None:
         hit = entry.hit
@@ -226,10 +231,15 @@ class Replay:
         if self._unsent:
             self._begin_after(0)
 
+    def _host_changed(self, host: HostTier) -> None:
+        self._host_has_changed = True
+
     def _step(self, rank: SimRank) -> None:
-        host = self._cluster.host.pool
-        self._host_peak = max(self._host_peak, host.used_bytes)
-        self._host_peak_held = max(self._host_peak_held, host.used_bytes - host.cached_bytes)
+        if self._host_has_changed:
+            self._host_has_changed = False
+            host = self._cluster.host.pool
+            self._host_peak = max(self._host_peak, host.used_bytes)
+            self._host_peak_held = max(self._host_peak_held, host.used_bytes - host.cached_bytes)
         if rank.batch:
             self._batches += len(rank.batch.rows)
         if self._clock.now_s >= self._sample_at_s:
@@ -244,7 +254,10 @@ class Replay:
         host_shares = (host.held + host.in_flight) / max(1, host.total), host.cached / max(1, host.total)
         waiting = len(self._queued) + len(self._arrived)
         self.samples.append(Sample(self._clock.now_s, *device_shares, *host_shares, running, suspended, waiting))
-        contexts = [state.context_tokens for state in states]
+        contexts = [
+            state.context_tokens + rank.merged_steps * state.running
+            for rank, state in zip(cluster.ranks.values(), states, strict=True)
+        ]
         self._mean_context += self._sample_every_s * sum(contexts) / len(contexts)
         self._max_context += self._sample_every_s * max(contexts)
         if len(self.samples) >= MAX_SAMPLES:

@@ -58,7 +58,9 @@ class Run:
     def __init__(self, config: ClusterConfig, world: FaultyWorld, *, reuse: bool = True) -> None:
         self.world, self.random, self.clock, self.layout = world, world.random, world.clock, config.rank.layout
         self.cluster = Cluster(config, world)
-        self.cluster.on_notice, self.cluster.on_output, self.cluster.on_step = self._notice, self._output, self._audit
+        self.cluster.on_notice = self._notice
+        self.cluster.on_output = lambda rank, output: rank.up.send(partial(self._output, output))
+        self.cluster.on_step = self._audit
         for index, node in enumerate(self.cluster.nodes):
             node.on_change = lambda host: audit_host(host.slots, config.host_bytes)
             node.on_peer = partial(self._maybe_kill_peer, index)

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from kvtide.core.batch import Batch, Sampled
 from kvtide.core.packing import Packing
-from kvtide.core.pages.arrays import spans, total
-from kvtide.core.pages.footprint import first_visible
+from kvtide.core.pages.arrays import Ints, spans, total
+from kvtide.core.pages.footprint import UNBOUNDED, first_visible
 from kvtide.core.pages.pool import Effect
 from kvtide.core.protocol.copy import Copy, Report
 from kvtide.core.rank.scheduler import Rank
@@ -85,11 +85,12 @@ class CostModel:
     disk_bytes_per_s: float = 5e9  # reads and writes share it
     disk_latency_s: float = 1e-3
 
-    def duration_s(self, batch: Batch) -> float:
+    def duration_s(self, batch: Batch, steps_later: int = 0) -> float:
+        """Return how long a batch takes, or the step that decodes the same rows this many steps later."""
         prompt_tokens = total(batch.counts) - len(batch.counts)
         duration_s = self.step_s + prompt_tokens / self.prefill_tokens_per_s
         if self.kv_bytes_per_s:
-            duration_s += _kv_bytes(batch) / self.kv_bytes_per_s
+            duration_s += _kv_bytes(batch.layout, batch.starts + steps_later, batch.counts) / self.kv_bytes_per_s
         if self.attention_pairs_per_s and prompt_tokens:
             duration_s += _attention_pairs(batch) / self.attention_pairs_per_s
         return duration_s
@@ -99,12 +100,11 @@ def attention_groups(layout: Layout) -> list[Group]:
     return [group for group in layout.groups if not (group.state or group.indexer or group.draft)]
 
 
-def _kv_bytes(batch: Batch) -> float:
+def _kv_bytes(layout: Layout, starts: Ints, counts: Ints) -> float:
     """Return the bytes that a step reads: each sequence's recurrent state, and the KV within each group's window."""
-    layout, ends = batch.layout, batch.starts + batch.counts
+    ends = starts + counts
     return sum(
-        page_bytes
-        * (len(ends) if group.state else total(ends - first_visible(group, batch.starts)) / layout.block_size)
+        page_bytes * (len(ends) if group.state else total(ends - first_visible(group, starts)) / layout.block_size)
         for group, page_bytes in zip(layout.groups, layout.page_bytes, strict=True)
     )
 
@@ -161,16 +161,33 @@ class CountingEngine:
     """Yields 1, 2, 3 and so on, so a request whose stop token is n ends after n tokens."""
 
     def __init__(self, rank: Rank, world: World) -> None:
-        self._active, self._drafts, self._world = rank.active, rank.config.draft_tokens, world
+        self._active = rank.active
+        self._drafts = rank.config.draft_tokens
+        self._world = world
 
     def forward(self, batch: Batch) -> Sampled:
         counts = batch.samples.astype(np.int64)
-        generated = self._active.max_new_tokens[batch.rows] - self._active.remaining[batch.rows]
         if not self._drafts:
-            return Sampled(counts, (generated[batch.samples] + 1).astype(np.uint32))
+            return Sampled(counts, self._next_tokens(batch)[batch.samples].astype(np.uint32))
         lucky = self._world.random.random((self._drafts, len(counts))) < self._world.cost.draft_acceptance
         counts += np.minimum(lucky.cumprod(axis=0).sum(axis=0), batch.drafts)
-        return Sampled(counts, spans(generated + 1, counts).astype(np.uint32))
+        return Sampled(counts, spans(self._next_tokens(batch), counts).astype(np.uint32))
+
+    def decode(self, batch: Batch, steps: int) -> Sampled:
+        """Return the tokens of this many decode steps of the batch's rows."""
+        tokens = np.add.outer(self._next_tokens(batch), np.arange(steps))
+        return Sampled(batch.counts * steps, tokens.astype(np.uint32).ravel())
+
+    def steps_before_stop(self, batch: Batch) -> int:
+        """Return how many decode steps, from this one on, yield no stop token."""
+        if not self._active.stop_width:
+            return UNBOUNDED
+        steps = self._active.stop_tokens[0, batch.rows] - self._next_tokens(batch)
+        return int(steps.min(initial=UNBOUNDED, where=steps >= 0))
+
+    def _next_tokens(self, batch: Batch) -> Ints:
+        tokens: Ints = (self._active.max_new_tokens - self._active.remaining)[batch.rows] + 1
+        return tokens
 
 
 class TimedMover:

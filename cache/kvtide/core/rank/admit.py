@@ -47,7 +47,7 @@ class Admitter:
         self.leases: dict[int, int] = {}  # reserved bytes, by handle
         self.pending: deque[Candidate] = deque()  # offers that have no answer yet
         self.declines = Declines[Candidate](self._events)
-        self._recheck_at = self._refit_at = 0  # in steps
+        self.recheck_at = self._refit_at = 0  # in steps
 
     def offer(self, offer: Offer) -> None:
         if offer.started:
@@ -65,7 +65,7 @@ class Admitter:
         self._events += [Declined(handle, WaitReason("paused")) for handle in self._withdraw(chosen)]
 
     def on_room_freed(self) -> None:
-        self._recheck_at = 0
+        self.recheck_at = 0
 
     def on_suspended(self, request: Request, ticket: int) -> WaitReason:
         """Treat a sequence that was suspended for lack of room as declined. Returns what it waits for."""
@@ -96,7 +96,7 @@ class Admitter:
         for waiting in self.pending:  # the first waits for the host tier, so let the others ask it meanwhile
             if waiting.offer.expected_tokens and not waiting.onboarding.look_ups:
                 waiting.onboarding.search()
-        if self.declines.wait and (self._cache.counters["steps"] >= self._recheck_at or not len(self._active.running)):
+        if self.declines.wait and (self._cache.counters["steps"] >= self.recheck_at or not len(self._active.running)):
             self.declines.recheck(self._decide_again)
             self._schedule_recheck()
         return None
@@ -157,7 +157,7 @@ class Admitter:
         are retried soon. The others need memory to be freed, so they are retried rarely."""
         if wait := self.declines.wait:
             soon = {"pace": wait.needed, "projection": RECHECK_STEPS}
-            self._recheck_at = self._cache.counters["steps"] + min(soon.get(wait.cause, RARE_STEPS), RARE_STEPS)
+            self.recheck_at = self._cache.counters["steps"] + min(soon.get(wait.cause, RARE_STEPS), RARE_STEPS)
 
     def _decide_again(self, candidate: Candidate) -> Approval | WaitReason:
         candidate.onboarding.search_device()

@@ -88,6 +88,13 @@ class BatchBuilder:
             return None
         return self._batch(rows, starts, counts, counts.astype(np.bool_), ends - length)
 
+    def decode_steps_after(self, batch: Batch) -> int:
+        """Return for how many steps after this one all of its rows can decode, with the pages that they have."""
+        if not (all_ones(batch.counts) and all_true(batch.samples)):
+            return 0
+        room = self._tables.allocated[batch.rows] * self._footprint.block_size - batch.starts
+        return int(np.minimum.reduce(np.minimum(room, self._active.remaining[batch.rows]))) - 1
+
     def plan(self, rows: Ints, other_bytes: int) -> Batch | None:
         """Allocate pages for the next step of these rows, and return it. Loads and shifts wait for `other_bytes`."""
         if not len(rows):

@@ -144,14 +144,38 @@ class Rank:
         """Return what a commit has left to do, for a driver that does not want to wait for the next `schedule`."""
         return self.cache.take_actions(self._report(idle=False))
 
-    def commit(self, batch: Batch, sampled: Sampled) -> Output:
-        """Take in the result of a batch, or of a part of one. Batches are committed in the order of `schedule`."""
+    def quiet_steps(self, batch: Batch) -> int:
+        """Return how many steps after this one would do nothing but decode one more token for each of its rows.
+
+        Until a message arrives or a stop token is sampled, the driver may run those steps without `schedule`, and
+        commit them together with this one. The simulator saves much of its time that way.
+        """
+        config = self.config
+        if config.async_scheduling or config.draft_tokens or config.footprint.sliding or self.active.may_shift:
+            return 0
+        if self._host_client.busy or self.admitter.pending or self._cache_ops.queue or self._move_ops.running:
+            return 0
+        if self._prefilling or self._suspending or self._suspects or len(batch.rows) < len(self.active.admitted):
+            return 0
+        step = self.counters["steps"]
+        to_report = self._reported_step + REPORT_STEPS - self._builder.next_step
+        to_progress = PROGRESS_STEPS - step % PROGRESS_STEPS if len(self.pool.tenant_bytes) else to_report
+        to_recheck = self.admitter.recheck_at - step if self.admitter.declines.wait else to_report
+        steps = min(to_report, to_progress, to_recheck) - 1
+        return min(steps, self._builder.decode_steps_after(batch)) if steps > 0 else 0
+
+    def commit(self, batch: Batch, sampled: Sampled, quiet_steps: int = 0) -> Output:
+        """Take in the result of a batch, or of a part of one. Batches are committed in the order of `schedule`.
+
+        `sampled` also holds the tokens of the `quiet_steps` that the driver has run after the batch.
+        """
         if self.config.async_scheduling:
             batch, sampled = self._builder.retire(batch, sampled)
             if not len(batch.rows):
                 return Output(batch.rows, sampled.counts, sampled.tokens)
         output, finished = self._builder.commit(batch, sampled)
-        self.counters["steps"] += 1
+        self._builder.next_step += quiet_steps
+        self.counters["steps"] += 1 + quiet_steps
         self.counters["generated_tokens"] += len(output.tokens)
         self._admission.stepped(max(1.0, len(output.tokens) / len(batch.rows)))
         if self._prefilling:
