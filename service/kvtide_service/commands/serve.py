@@ -7,6 +7,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import closing
 from typing import TypeVar
 
+import uvloop
+
 from kvtide_service.cluster import RayFailed
 from kvtide_service.commands.child_gateway import ChildGateway
 from kvtide_service.commands.show import plain
@@ -70,6 +72,6 @@ def with_service(
             os._exit(1)  # an ordinary exit would wait for the threads that are calling Ray
 
     try:
-        return asyncio.run(main())
+        return uvloop.run(main())
     except (asyncio.CancelledError, KeyboardInterrupt):
         return None
