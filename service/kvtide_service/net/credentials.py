@@ -1,8 +1,10 @@
 """What clients and the service both know about tokens and certificates."""
 
 import logging
+import math
 import re
 import ssl
+import time
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from kvtide_service.settings.reload import Reloaded
 log = logging.getLogger(__name__)
 
 MAX_TOKEN_CHARS = 1024
+CONTEXT_GRACE_S = 0.25  # a connection needs microseconds, but its thread may be descheduled or throttled
 TLS_FILES = "certificates"
 TLS_IS_OFF = "TLS is off: whoever can read this traffic can take its tokens and prompts"
 
@@ -47,16 +50,32 @@ def grpc_server_tls(
             log.warning(TLS_IS_OFF)
         return None, []
     files = Reloaded(TLS_FILES, [cert, key, client_ca], partial(read_server_tls, cert, key, client_ca))
-    given = files.value
+    fetcher = CertificateFetcher(files)
+    # The stubs do not allow for a fetcher that returns None, which gRPC documents.
+    return grpc.dynamic_ssl_server_credentials(fetcher.given, fetcher, bool(client_ca)), [files]  # type: ignore[arg-type]
 
-    def changed() -> grpc.ServerCertificateConfiguration | None:
-        """gRPC replaces its TLS context for each answer but None, which can crash it beside other handshakes."""
-        nonlocal given
-        before, given = given, files.value
-        return None if given is before else given
 
-    # The stubs do not allow for None, which gRPC documents.
-    return grpc.dynamic_ssl_server_credentials(given, changed, bool(client_ca)), [files]  # type: ignore[arg-type]
+class CertificateFetcher:
+    """Gives gRPC the new certificate if the files have changed, and otherwise None. gRPC calls it for each connection.
+
+    gRPC holds a lock while it calls this and frees its old TLS context, but each connection picks up the context just
+    after releasing that lock (`add_handshakers` in ssl_security_connector.cc). If the context is freed at that moment,
+    the process crashes. So a change first waits, under that lock, for the earlier connections to get past that point.
+    """
+
+    def __init__(self, files: Reloaded[grpc.ServerCertificateConfiguration]) -> None:
+        self.given = files.value
+        self._files = files
+        self._returned_s = -math.inf
+
+    def __call__(self) -> grpc.ServerCertificateConfiguration | None:
+        latest = self._files.value
+        has_changed = latest is not self.given
+        if has_changed:
+            time.sleep(max(0.0, self._returned_s + CONTEXT_GRACE_S - time.monotonic()))
+            self.given = latest
+        self._returned_s = time.monotonic()
+        return latest if has_changed else None
 
 
 def read_server_tls(cert: Path, key: Path, client_ca: Path | None) -> grpc.ServerCertificateConfiguration:

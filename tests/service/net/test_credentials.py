@@ -1,5 +1,6 @@
 """Tokens files, certificates, and the settings that are safe to listen with. Nothing here opens a socket."""
 
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from kvtide.errors import InputError
 from kvtide_service.client.channel import Target
 from kvtide_service.coordinator.api.tenants import Tenants
+from kvtide_service.net import credentials
 from kvtide_service.net.credentials import read_ca, read_key_pair
 from kvtide_service.settings.config import Settings
 from serving import Secrets
@@ -72,6 +74,20 @@ def test_a_wrong_key_or_certificate_is_named(secrets, tmp_path):
         read_key_pair(Secrets(tmp_path).key, secrets.cert)
     with pytest.raises(InputError, match="no PEM certificate"):
         read_ca(secrets.key)
+
+
+def test_grpc_gets_a_new_certificate_once_and_not_while_a_connection_may_be_picking_up_the_old_one(monkeypatch):
+    clock = SimpleNamespace(now_s=0.0, monotonic=lambda: clock.now_s)
+    clock.sleep = lambda seconds: setattr(clock, "now_s", clock.now_s + seconds)
+    monkeypatch.setattr(credentials, "time", clock)
+    files = SimpleNamespace(value="first")
+    fetch = credentials.CertificateFetcher(files)
+    assert (fetch(), fetch(), clock.now_s) == (None, None, 0)
+    files.value = "second"
+    assert (fetch(), fetch(), clock.now_s) == ("second", None, credentials.CONTEXT_GRACE_S)
+    files.value = "third"
+    clock.now_s = 60
+    assert (fetch(), clock.now_s) == ("third", 60)  # with no recent connection there is nothing to wait for
 
 
 @pytest.mark.parametrize(
