@@ -30,7 +30,7 @@ from tables import arguments_for, print_table, process_cpu_s
 
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_proto.v1.coordinator_pb2_grpc import CoordinatorStub
-from kvtide_service import AsyncClient, Client, Range
+from kvtide_service import AsyncClient, Client, Lease, Range
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Little KV a token, so that pools for thousands of streams are small.
@@ -212,6 +212,7 @@ async def _lease_rates(address, pid, bare, bare_pid, sizes):
         pairs = {
             "AsyncClient": (with_client, pid),
             "gRPC's stub": (with_stub, pid),
+            "empty, AsyncClient": (partial(twice, client.release, Lease.of(pb.Lease())), pid),
             "empty": (partial(twice, stub.Release, pb.LeaseId()), pid),
             "bare": (partial(twice, bare_channel.unary_unary("/empty/Nothing"), b""), bare_pid),
         }
@@ -229,9 +230,10 @@ async def _beside_free_servers(socket, count, work):
 def leases(address, sizes):
     """Many callers each take a lease for a new prompt and release it. The gateway does that with `AsyncClient`.
 
-    An empty call is a Release of no lease, which takes the same way into the coordinator. A bare server has only gRPC.
+    `AsyncClient` puts the calls on one MultiplexLeases stream, and gRPC's stub makes a unary call for each. An empty
+    call is a Release of no lease, by the same caller. A bare server has only gRPC, and takes unary calls.
     """
-    yield "ranks", "caller", "pairs a CPU second", "pairs of empty calls", "share", "on a bare server", "share"
+    yield "ranks", "caller", "pairs a CPU second", "pairs of empty calls", "share", "on a bare server", "ratio"
     socket = f"kvtide-{secrets.token_hex(6)}"
     with serving_nothing() as bare:
         rates = {"hosted": sizes.run(_lease_rates(address, sizes.pid, *bare, sizes))}
@@ -239,10 +241,11 @@ def leases(address, sizes):
             work = _lease_rates(*service, *bare, sizes)
             rates["behind connectors"] = sizes.run(_beside_free_servers(socket, sizes.ranks, work))
     for ranks, by_kind in rates.items():
-        floors = by_kind.pop("empty"), by_kind.pop("bare")
-        for caller, rate in by_kind.items():
-            shares = (cell for floor in floors for cell in (f"{floor:,.0f}", f"{rate / floor:.0%}"))
-            yield ranks, caller, f"{rate:,.0f}", *shares
+        bare_rate = by_kind["bare"]
+        for caller, empty in ("AsyncClient", "empty, AsyncClient"), ("gRPC's stub", "empty"):
+            rate, empty_rate = by_kind[caller], by_kind[empty]
+            beside_empty = f"{empty_rate:,.0f}", f"{rate / empty_rate:.0%}"
+            yield ranks, caller, f"{rate:,.0f}", *beside_empty, f"{bare_rate:,.0f}", f"{rate / bare_rate:.2f}x"
 
 
 async def _stream_all(address, prompts, new_tokens):

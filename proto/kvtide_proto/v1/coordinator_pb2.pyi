@@ -238,6 +238,44 @@ class LeaseId(_message.Message):
     end_session: str
     def __init__(self, lease_id: _Optional[int] = ..., end_session: _Optional[str] = ...) -> None: ...
 
+class LeaseCalls(_message.Message):
+    __slots__ = ("open", "cancel")
+    class Open(_message.Message):
+        __slots__ = ("call", "admit", "renew", "release", "timeout_s")
+        CALL_FIELD_NUMBER: _ClassVar[int]
+        ADMIT_FIELD_NUMBER: _ClassVar[int]
+        RENEW_FIELD_NUMBER: _ClassVar[int]
+        RELEASE_FIELD_NUMBER: _ClassVar[int]
+        TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
+        call: int
+        admit: AdmitRequest
+        renew: LeaseId
+        release: LeaseId
+        timeout_s: float
+        def __init__(self, call: _Optional[int] = ..., admit: _Optional[_Union[AdmitRequest, _Mapping]] = ..., renew: _Optional[_Union[LeaseId, _Mapping]] = ..., release: _Optional[_Union[LeaseId, _Mapping]] = ..., timeout_s: _Optional[float] = ...) -> None: ...
+    OPEN_FIELD_NUMBER: _ClassVar[int]
+    CANCEL_FIELD_NUMBER: _ClassVar[int]
+    open: _containers.RepeatedCompositeFieldContainer[LeaseCalls.Open]
+    cancel: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, open: _Optional[_Iterable[_Union[LeaseCalls.Open, _Mapping]]] = ..., cancel: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class LeaseAnswers(_message.Message):
+    __slots__ = ("answers",)
+    class Answer(_message.Message):
+        __slots__ = ("call", "lease", "code", "message")
+        CALL_FIELD_NUMBER: _ClassVar[int]
+        LEASE_FIELD_NUMBER: _ClassVar[int]
+        CODE_FIELD_NUMBER: _ClassVar[int]
+        MESSAGE_FIELD_NUMBER: _ClassVar[int]
+        call: int
+        lease: Lease
+        code: int
+        message: str
+        def __init__(self, call: _Optional[int] = ..., lease: _Optional[_Union[Lease, _Mapping]] = ..., code: _Optional[int] = ..., message: _Optional[str] = ...) -> None: ...
+    ANSWERS_FIELD_NUMBER: _ClassVar[int]
+    answers: _containers.RepeatedCompositeFieldContainer[LeaseAnswers.Answer]
+    def __init__(self, answers: _Optional[_Iterable[_Union[LeaseAnswers.Answer, _Mapping]]] = ...) -> None: ...
+
 class SessionId(_message.Message):
     __slots__ = ("session",)
     SESSION_FIELD_NUMBER: _ClassVar[int]

@@ -61,6 +61,11 @@ class CoordinatorStub(object):
                 request_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.LeaseId.SerializeToString,
                 response_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.Empty.FromString,
                 _registered_method=True)
+        self.MultiplexLeases = channel.stream_stream(
+                '/kvtide.v1.Coordinator/MultiplexLeases',
+                request_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.LeaseCalls.SerializeToString,
+                response_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.LeaseAnswers.FromString,
+                _registered_method=True)
         self.EndSession = channel.unary_unary(
                 '/kvtide.v1.Coordinator/EndSession',
                 request_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.SessionId.SerializeToString,
@@ -203,6 +208,15 @@ class CoordinatorServicer(object):
 
     def Release(self, request, context):
         """Releasing a lease that has ended is not an error.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def MultiplexLeases(self, request_iterator, context):
+        """Any number of those three calls on one stream, which costs far less than a gRPC call for each. The first response
+        is empty. Then each call gets one answer, in any order. If the stream breaks, the Admits that still wait are
+        cancelled, and leases that were granted stay.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -381,6 +395,11 @@ def add_CoordinatorServicer_to_server(servicer, server):
                     servicer.Release,
                     request_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.LeaseId.FromString,
                     response_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.Empty.SerializeToString,
+            ),
+            'MultiplexLeases': grpc.stream_stream_rpc_method_handler(
+                    servicer.MultiplexLeases,
+                    request_deserializer=kvtide__proto_dot_v1_dot_coordinator__pb2.LeaseCalls.FromString,
+                    response_serializer=kvtide__proto_dot_v1_dot_coordinator__pb2.LeaseAnswers.SerializeToString,
             ),
             'EndSession': grpc.unary_unary_rpc_method_handler(
                     servicer.EndSession,
@@ -625,6 +644,33 @@ class Coordinator(object):
             '/kvtide.v1.Coordinator/Release',
             kvtide__proto_dot_v1_dot_coordinator__pb2.LeaseId.SerializeToString,
             kvtide__proto_dot_v1_dot_coordinator__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MultiplexLeases(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/kvtide.v1.Coordinator/MultiplexLeases',
+            kvtide__proto_dot_v1_dot_coordinator__pb2.LeaseCalls.SerializeToString,
+            kvtide__proto_dot_v1_dot_coordinator__pb2.LeaseAnswers.FromString,
             options,
             channel_credentials,
             insecure,

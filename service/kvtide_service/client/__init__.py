@@ -1,1 +1,1 @@
-"""The Python clients. All of a client's requests travel on one stream."""
+"""The Python clients. A client's requests share one gRPC stream, and an `AsyncClient`'s leases share another."""

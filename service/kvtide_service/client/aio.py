@@ -5,14 +5,16 @@ from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import wraps
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import grpc
 
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.base import UNARY_METHODS, BaseClient, R, unchanged
 from kvtide_service.client.calls import CLOSED, HUNG_UP, REDIAL_S, Calls, Deadline, needs_own_stream, unwrap
+from kvtide_service.client.channel import Access
 from kvtide_service.client.errors import KVTideError, closed, from_rpc, guarded, translated
+from kvtide_service.client.leases import LEASE_METHODS, LeaseStream
 from kvtide_service.client.readiness import POLL_S, Readiness
 from kvtide_service.client.results import Event
 
@@ -41,7 +43,12 @@ class AsyncClient(BaseClient):
     """`Client`, for one event loop: the loop in which it is first used."""
 
     _grpc = grpc.aio
-    _stream: tuple[Calls, asyncio.Event, asyncio.Task[None]] | None = None
+
+    def __init__(self, address: str | None = None, **access: Unpack[Access]) -> None:
+        super().__init__(address, **access)
+        self._stream: tuple[Calls, asyncio.Event, asyncio.Task[None]] | None = None
+        self._lease_streams: list[LeaseStream] = []  # the last takes new calls, and the others finish theirs
+        self._service_lacks_lease_stream = False  # it is of an earlier release
 
     async def __aenter__(self) -> Self:
         return self
@@ -55,6 +62,9 @@ class AsyncClient(BaseClient):
             calls, _, reader = self._stream
             calls.fail(CLOSED)
             reader.cancel()
+        for stream in self._lease_streams:
+            stream.fail(CLOSED)
+            stream.reader.cancel()
         for channel, _ in self._channels:
             await channel.close(None)
 
@@ -88,10 +98,36 @@ class AsyncClient(BaseClient):
     async def _call(  # type: ignore[override]
         self, rpc: str, request: object, convert: Callable[[Any], R] = unchanged, timeout: float | None = 30
     ) -> R:
-        with self._translated():
-            response = await self._start(rpc, request, timeout)
+        response = await self._lease_call(rpc, request, timeout) if rpc in LEASE_METHODS else None
+        if response is None:
+            with self._translated():
+                response = await self._start(rpc, request, timeout)
         self._tokenizer.learn(response, request)
         return convert(response)
+
+    async def _lease_call(self, rpc: str, request: Any, timeout: float | None) -> pb.Lease | None:
+        """Make a call on the stream of leases. Returns None if it must be a unary call instead."""
+        self._check_open()
+        self._tokenizer.name_in(request)
+        if self._service_lacks_lease_stream or needs_own_stream(request):
+            return None
+        try:
+            return await self._lease_stream().call(rpc, request, timeout)
+        except KVTideError as error:
+            if error.code != grpc.StatusCode.UNIMPLEMENTED:
+                raise
+        self._service_lacks_lease_stream = True
+        return None
+
+    def _lease_stream(self) -> LeaseStream:
+        """Return the stream for a new call. A new token or certificate needs a new stream."""
+        streams, stub, metadata = self._lease_streams, self._stub, self._target.metadata
+        if not streams or streams[-1].error or streams[-1].stub is not stub or streams[-1].metadata != metadata:
+            for stream in streams:
+                stream.retire()
+            streams[:] = [stream for stream in streams if not stream.error]
+            streams.append(LeaseStream(stub, metadata))
+        return streams[-1]
 
     async def _stream_call(self, rpc: str, request: object) -> Any:
         call = self._start(rpc, request)

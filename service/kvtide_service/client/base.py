@@ -111,8 +111,8 @@ class BaseClient(ABC):
     ) -> Lease:
         """Wait for room on a rank. The lease ends `ttl` seconds after it was granted or last renewed.
 
-        `timeout` is the call's gRPC deadline, so the service knows it too. The last two let the lease go to any
-        version of the model: the engine will be sent text, and will end the answer where its own context does.
+        `timeout` limits the wait, and the service is told of it. `any_tokenizer` and `may_shorten` let the lease go to
+        any version of the model: the engine will be sent text, and will end the answer where its own context does.
         """
         prompt = requests.prompt(token_ids, model, salt, adapter)
         with requests.checked():

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
 
+from google.protobuf.message import Message
 from grpc import StatusCode
 
 from kvtide_proto.v1 import coordinator_pb2 as pb
@@ -89,7 +90,7 @@ class Calls:
         message, size = pb.MultiplexRequest(), 0
         while self._unsent:
             number, request = self._unsent[0]
-            size += 10 if request is None else _size(request)
+            size += size_in_batch(request)
             if size > BATCH_BYTES and (message.open or message.cancel):
                 break
             self._unsent.popleft()
@@ -153,13 +154,14 @@ class Calls:
             self._tokenizer.name_in(call.request)
 
 
-def needs_own_stream(request: pb.GenerateRequest) -> bool:
+def needs_own_stream(request: Message) -> bool:
     """True if a request may exceed the service's message limit, which would end the stream for all its calls."""
-    return _size(request) > SAFE_MESSAGE_BYTES
+    return size_in_batch(request) > SAFE_MESSAGE_BYTES
 
 
-def _size(request: pb.GenerateRequest) -> int:
-    return request.ByteSize() + 32  # with its call's number
+def size_in_batch(request: Message | None) -> int:
+    """Return at least the bytes that a call adds to a message. None stands for a cancellation."""
+    return 10 if request is None else request.ByteSize() + 32
 
 
 class Deadline:

@@ -108,8 +108,8 @@ def generate_request(token_ids: TokenIds, max_new_tokens: int, **options: Unpack
             top_p=options.get("top_p"),
             seed=_seed(options.get("seed")),
             priority=options.get("priority"),
-            timeout_s=_timeout_s(options.get("timeout")),
-            start_timeout_s=_timeout_s(options.get("start_timeout")),
+            timeout_s=timeout_field(options.get("timeout")),
+            start_timeout_s=timeout_field(options.get("start_timeout")),
             lease_id=lease.id if lease else None,
             shift_keep=options.get("shift_keep"),
             logprobs=options.get("logprobs"),
@@ -119,7 +119,7 @@ def generate_request(token_ids: TokenIds, max_new_tokens: int, **options: Unpack
         )
 
 
-def _timeout_s(timeout: float | None) -> float | None:
+def timeout_field(timeout: float | None) -> float | None:
     """In a message 0 means none, but a caller's 0 has already run out."""
     return None if timeout is None else max(timeout, 1e-9)
 

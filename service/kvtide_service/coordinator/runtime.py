@@ -221,6 +221,11 @@ class Runtime:
         if self.calls.drop_unsent(call):  # its answer is cut short now, even if it had ended
             call.end = why or error_for(*FAILURES["cancelled"])
 
+    def end_session(self, tenant: str, session: str) -> None:
+        for model in self.core.models:
+            model.end_session(tenant, session)
+        self.poll_soon()
+
     def abort_for_retry(self, calls: Iterable[Call], why: str) -> None:
         """End these calls' streams, in a way that tells our clients to send the requests again."""
         error = error_for(StatusCode.UNAVAILABLE, why)

@@ -20,6 +20,7 @@ from kvtide_service.coordinator.api.admin import AdminMethods
 from kvtide_service.coordinator.api.auth import Authorizer
 from kvtide_service.coordinator.api.cache import CacheMethods
 from kvtide_service.coordinator.api.export import HandoverMethods
+from kvtide_service.coordinator.api.leases import LeaseMethods
 from kvtide_service.coordinator.api.records import RecordMethods
 from kvtide_service.coordinator.api.requests import RequestMethods
 from kvtide_service.coordinator.api.tenants import Tenants
@@ -161,7 +162,7 @@ async def _grpc_server(
 ) -> AsyncIterator[tuple[str, str]]:
     services = [module.DESCRIPTOR.services_by_name.values()[0] for module in (pb, health_pb2, reflection_pb2)]
     names = [service.full_name for service in services]
-    kinds = RequestMethods, RecordMethods, CacheMethods, HandoverMethods, AdminMethods
+    kinds = RequestMethods, LeaseMethods, RecordMethods, CacheMethods, HandoverMethods, AdminMethods
     ours: list[object] = [kind(runtime) for kind in kinds]
     servicers: list[list[object]] = [ours, [Health(runtime)], [reflection.aio.ReflectionServicer(names)]]
     handlers = [authorizer.guard(service, *some) for service, some in zip(services, servicers, strict=True)]

@@ -67,6 +67,16 @@ class Intruder:
     def Release(self):
         self.bob.release(self.lease, ends_session=True)
 
+    def MultiplexLeases(self):
+        hers = pb.LeaseId(lease_id=self.lease.id, end_session=self.lease.session)
+        admit = pb.AdmitRequest(prompt=pb.Prompt(token_ids=self.tokens), max_new_tokens=2)
+        calls = [{"call": 0, "renew": hers}, {"call": 1, "release": hers}, {"call": 2, "admit": admit}]
+        responses = self.stub.MultiplexLeases(iter([pb.LeaseCalls(open=calls, cancel=[7])]), metadata=self.header)
+        answers = {answer.call: answer for response in responses for answer in response.answers}
+        assert [answers[call].code for call in range(3)] == [StatusCode.NOT_FOUND.value[0], 0, 0]
+        assert answers[2].lease.cached == pb.CachedTokens()
+        self.stub.Release(pb.LeaseId(lease_id=answers[2].lease.lease_id), metadata=self.header)
+
     def EndSession(self):
         self.bob.end_session(self.lease.session)
 

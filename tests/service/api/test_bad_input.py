@@ -22,6 +22,7 @@ from kvtide.core.coordinator.cluster import MAX_WINDOW
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_proto.v1.coordinator_pb2_grpc import CoordinatorStub
 from kvtide_service import AsyncClient, InvalidRequest, Overloaded
+from kvtide_service.client.errors import CODES
 from kvtide_service.limits import MAX_ANONYMOUS_CALLS
 from kvtide_service.net.listeners import MAX_HANDSHAKES
 from serving import VOCAB, answer, prompt, until
@@ -129,6 +130,10 @@ def test_malformed_messages_harm_nobody(secured, good_client, channel, secrets, 
                     CoordinatorStub(channel).Release(
                         pb.LeaseId(lease_id=pb.Lease.FromString(response).lease_id), metadata=header
                     )
+                elif method.name == "MultiplexLeases":
+                    for one in pb.LeaseAnswers.FromString(response).answers:
+                        assert CODES[one.code] in HARMLESS
+                        CoordinatorStub(channel).Release(pb.LeaseId(lease_id=one.lease.lease_id), metadata=header)
                 elif method.name == "Multiplex":
                     ends = pb.MultiplexResponse.FromString(response).ends
                     assert {end.code for end in ends} <= {code.value[0] for code in {*HARMLESS, StatusCode.CANCELLED}}

@@ -47,7 +47,7 @@ def test_a_timeout_holds_without_the_services_help(address):
         client.generate([1])
 
 
-def test_the_timeout_of_admit_is_its_grpc_deadline(address):
+def test_a_service_without_the_stream_of_leases_gets_a_unary_admit_with_the_timeout_as_its_deadline(address):
     async def main():
         async with AsyncClient(address) as client:
             return await client.admit([1], 1, timeout=600)

@@ -15,8 +15,8 @@ from kvtide.core.protocol.lease import lease_tag
 from kvtide.core.protocol.request import new_request
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.coordinator.api.auth import Caller
+from kvtide_service.coordinator.api.leases import LeaseMethods
 from kvtide_service.coordinator.api.records import RecordMethods
-from kvtide_service.coordinator.api.requests import RequestMethods
 from kvtide_service.coordinator.observe import history
 from kvtide_service.coordinator.observe.readers import reading_records
 from kvtide_service.coordinator.runtime import Runtime
@@ -38,7 +38,7 @@ class Site:
         self.runtime.core.serve("model", Footprint(SERVED.paging.layout()))
         self.runtime.core.add_host("node", 1)
         self.runtime.state = "serving"
-        self.requests, self.records = RequestMethods(self.runtime), RecordMethods(self.runtime)
+        self.requests, self.records = LeaseMethods(self.runtime), RecordMethods(self.runtime)
         self.say(connector.EngineHello(1, SERVED, "engine", 0, 100 * PAGE, 512))
         self.report()
 

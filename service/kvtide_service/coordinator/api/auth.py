@@ -1,6 +1,7 @@
 """The way in to every gRPC method. A caller is judged by its headers, before any of its messages is read."""
 
 import inspect
+import math
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable
 from functools import partial
@@ -30,6 +31,7 @@ ROLES: dict[str, Role] = {
     "Coordinator.Admit": "tenant",
     "Coordinator.Renew": "tenant",
     "Coordinator.Release": "tenant",
+    "Coordinator.MultiplexLeases": "tenant",
     "Coordinator.EndSession": "tenant",
     "Coordinator.Suspend": "tenant",
     "Coordinator.Resume": "tenant",
@@ -57,6 +59,12 @@ ROLES: dict[str, Role] = {
 class Caller(NamedTuple):
     tenant: str  # empty in a method that anyone may call
     context: Any
+
+    @property
+    def left_s(self) -> float:
+        """The time until the call's gRPC deadline."""
+        left_s: float | None = self.context.time_remaining()
+        return math.inf if left_s is None else left_s
 
     async def write(self, message: Any) -> None:
         await self.context.write(message.SerializeToString())

@@ -12,7 +12,7 @@ from grpc import StatusCode
 from kvtide.core.batch import LOGPROB
 from kvtide.core.coordinator.engine_runs import EngineRun
 from kvtide.core.coordinator.request_state import RequestState
-from kvtide.core.coordinator.served_model import ServedModel
+from kvtide.core.coordinator.served_model import NO_LEASE, ServedModel
 from kvtide.core.protocol.request import Request
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.errors import KVTideError, error_for
@@ -81,6 +81,7 @@ class Call:
     sent: int = 0
     logprobs: UnsentLogprobs | None = None  # if it asks for them
     end: pb.Summary | KVTideError | None = None
+    renewed: pb.Lease | None = None  # the answer, if it is a Renew on a multiplexed stream
     first_token_s: float | None = None
     run: EngineRun | None = None  # of a lease on an engine behind a connector, once it is granted
     trace: TraceContext | None = None  # its caller's, if spans are exported
@@ -110,6 +111,14 @@ class OpenCalls:
         self.used_bytes = 0
         self._tenant_bytes: Counter[str] = Counter()
         self._limit_bytes = limit_bytes
+
+    def find(self, tenant: str, name: str | int) -> tuple[Call, RequestState]:
+        """Find a request by its id or its lease's. Another tenant's gets the same answer as one that does not exist."""
+        if (call := self.by_name.get((tenant, name))) and call.entry:
+            return call, call.entry
+        if isinstance(name, int):
+            self.cancelled.check((tenant, name))
+        raise error_for(StatusCode.NOT_FOUND, NO_LEASE if isinstance(name, int) else "no open request has this id")
 
     def has_room(self, tenant: str, share: float, cost: int = 0) -> bool:
         """A tenant can always have its share of the limit, whatever the others have taken."""

@@ -1,7 +1,7 @@
 """Turning a client's message into a request, or into INVALID_ARGUMENT. Nothing unchecked reaches a rank."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 
@@ -25,6 +25,7 @@ from kvtide_service.client.errors import invalid
 from kvtide_service.coordinator.api.tenants import OPERATOR
 from kvtide_service.limits import MAX_NAME_BYTES, MAX_NEW_TOKENS
 from kvtide_service.net.wire import RankHello
+from kvtide_service.tracing import TraceContext, trace_context
 
 
 def short_identity(key: Key) -> str:
@@ -40,6 +41,13 @@ def within(name: str, value: float, least: float, most: float) -> None:
 def check_name(name: str, value: str) -> None:
     if (size := len(value.encode())) > MAX_NAME_BYTES:
         raise invalid(f"{name} has {size:,} bytes, and the limit is {MAX_NAME_BYTES}.")
+
+
+def trace_of(trace: pb.TraceContext, metadata: Iterable[tuple[str, str]] = ()) -> TraceContext:
+    """Return the span that a request names, or else the one in its call's metadata."""
+    if not trace.traceparent:
+        return trace_context(dict(metadata))
+    return trace_context({"traceparent": trace.traceparent, "tracestate": trace.tracestate})
 
 
 def salt_in_keys(core: Coordinator, tenant: str, salt: str) -> str:
