@@ -14,6 +14,7 @@ MAX_CONNECTIONS = 8192
 DEFAULT_LEASE_S = 10.0
 MAX_LEASE_S = 300.0  # between renewals
 MAX_LEASE_SEQUENCES = 1 << 20
+MAX_AVOIDED_ENGINES = 1024
 STALLED_READER_S = DEFAULT_LEASE_S  # a stream that takes no message for this long loses its requests
 RESERVED_LOGPROB_TOKENS = 256  # a reader can always be this far behind in a request's logprobs
 LOGPROB_MESSAGE_BYTES = 1 << 20  # of logprobs in one message. A longer backlog takes several

@@ -9,6 +9,8 @@ from typing import Literal
 LogFormat = Literal["text", "json"]
 
 WARNINGS_PER_S = 10
+# prometheus_client's CONTENT_TYPE_LATEST says 1.0.0, which Go's expfmt takes for an unknown format.
+METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 WAIT_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 
 

@@ -205,7 +205,7 @@ class MultiplexResponse(_message.Message):
     def __init__(self, calls: _Optional[_Iterable[int]] = ..., counts: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., ends: _Optional[_Iterable[_Union[MultiplexResponse.End, _Mapping]]] = ..., weights: _Optional[str] = ..., tokenizer: _Optional[str] = ..., logprobs: _Optional[_Mapping[int, Logprobs]] = ...) -> None: ...
 
 class AdmitRequest(_message.Message):
-    __slots__ = ("prompt", "max_new_tokens", "priority", "ttl_s", "sequences", "session", "ends_session", "request_id", "any_tokenizer", "may_shorten", "trace")
+    __slots__ = ("prompt", "max_new_tokens", "priority", "ttl_s", "sequences", "session", "ends_session", "request_id", "any_tokenizer", "may_shorten", "trace", "avoid_engines")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     MAX_NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
@@ -217,6 +217,7 @@ class AdmitRequest(_message.Message):
     ANY_TOKENIZER_FIELD_NUMBER: _ClassVar[int]
     MAY_SHORTEN_FIELD_NUMBER: _ClassVar[int]
     TRACE_FIELD_NUMBER: _ClassVar[int]
+    AVOID_ENGINES_FIELD_NUMBER: _ClassVar[int]
     prompt: Prompt
     max_new_tokens: int
     priority: int
@@ -228,7 +229,8 @@ class AdmitRequest(_message.Message):
     any_tokenizer: bool
     may_shorten: bool
     trace: TraceContext
-    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., max_new_tokens: _Optional[int] = ..., priority: _Optional[int] = ..., ttl_s: _Optional[float] = ..., sequences: _Optional[int] = ..., session: _Optional[str] = ..., ends_session: bool = ..., request_id: _Optional[str] = ..., any_tokenizer: bool = ..., may_shorten: bool = ..., trace: _Optional[_Union[TraceContext, _Mapping]] = ...) -> None: ...
+    avoid_engines: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., max_new_tokens: _Optional[int] = ..., priority: _Optional[int] = ..., ttl_s: _Optional[float] = ..., sequences: _Optional[int] = ..., session: _Optional[str] = ..., ends_session: bool = ..., request_id: _Optional[str] = ..., any_tokenizer: bool = ..., may_shorten: bool = ..., trace: _Optional[_Union[TraceContext, _Mapping]] = ..., avoid_engines: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class LeaseId(_message.Message):
     __slots__ = ("lease_id", "end_session")

@@ -1,7 +1,7 @@
 """The methods that `Client` and `AsyncClient` share. Each makes a request, and leaves the waiting to the subclass."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, Unpack, overload
 
@@ -107,12 +107,14 @@ class BaseClient(ABC):
         request_id: str | None = None,
         any_tokenizer: bool = False,
         may_shorten: bool = False,
+        avoid_engines: Sequence[str] = (),
         trace: Mapping[str, str] | None = None,
     ) -> Lease:
         """Wait for room on a rank. The lease ends `ttl` seconds after it was granted or last renewed.
 
         `timeout` limits the wait, and the service is told of it. `any_tokenizer` and `may_shorten` let the lease go to
         any version of the model: the engine will be sent text, and will end the answer where its own context does.
+        The lease names none of the addresses in `avoid_engines`, unless the model has no other engine.
         """
         prompt = requests.prompt(token_ids, model, salt, adapter)
         with requests.checked():
@@ -127,6 +129,7 @@ class BaseClient(ABC):
                 request_id=request_id,
                 any_tokenizer=any_tokenizer,
                 may_shorten=may_shorten,
+                avoid_engines=avoid_engines,
                 trace=requests.trace(trace),
             )
         return self._call("Admit", request, Lease.of, timeout)

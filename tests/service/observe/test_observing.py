@@ -5,6 +5,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.error import HTTPError
+from urllib.request import urlopen
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -34,6 +35,11 @@ def test_the_documented_metrics_are_the_served_ones(secured):
     first_cells = re.findall(r"^\| (`kvtide_[^|]+)", manual, re.MULTILINE)
     documented = set(re.findall(r"kvtide_\w+", "".join(first_cells)))
     assert {name for name, samples in served.items() if samples} <= documented <= served.keys()
+
+
+def test_the_metrics_name_the_text_format_that_every_scraper_knows(secured):
+    with urlopen(f"http://127.0.0.1:{secured.http_port}/metrics", timeout=30) as response:
+        assert (response.headers.get_content_type(), response.headers.get_param("version")) == ("text/plain", "0.0.4")
 
 
 def test_status_and_the_metrics_say_whether_the_cache_pays_off(secured, command):

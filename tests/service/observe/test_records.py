@@ -130,3 +130,16 @@ def test_only_the_latest_records_are_kept_and_nothing_else_of_an_ended_lease(mon
 
     monkeypatch.setattr(history, "KEPT_RECORDS", 3)
     asyncio.run(main())
+
+
+def test_a_lease_avoids_the_engines_that_it_is_told_to():
+    async def main():
+        site = Site()
+        hello = connector.EngineHello(2, SERVED, "other", 0, 100 * PAGE, 512)
+        for message in hello, connector.EngineReport(connector.Load(), [], [], {}, {}):
+            site.runtime.core.handle("node", connector.Relayed(1, message, 0), time.monotonic())
+        for avoided, left in ("engine", "other"), ("other", "engine"), ("other", "engine"):
+            request = pb.AdmitRequest(prompt={"token_ids": [1]}, max_new_tokens=1, avoid_engines=[avoided, "unknown"])
+            assert (await site.requests.Admit(request, ANN)).address == left
+
+    asyncio.run(main())

@@ -19,7 +19,14 @@ from kvtide_service.coordinator.api.multiplex import Multiplexer
 from kvtide_service.coordinator.api.streams import Call, ResponseStream
 from kvtide_service.coordinator.api.validation import check_name, trace_of, within
 from kvtide_service.coordinator.runtime import Runtime, cached_of, prefix_break_of
-from kvtide_service.limits import DEFAULT_LEASE_S, MAX_LEASE_ID, MAX_LEASE_S, MAX_LEASE_SEQUENCES, MAX_PRIORITY
+from kvtide_service.limits import (
+    DEFAULT_LEASE_S,
+    MAX_AVOIDED_ENGINES,
+    MAX_LEASE_ID,
+    MAX_LEASE_S,
+    MAX_LEASE_SEQUENCES,
+    MAX_PRIORITY,
+)
 
 
 class LeaseMethods:
@@ -98,7 +105,8 @@ class LeaseMethods:
         rules = runtime.rules(prompt.model)
         scope = rules.scope(call.tenant, prompt)
         any_tokenizer = request.any_tokenizer and not rules.hosted
-        tokens = rules.tokens(prompt, any_tokenizer=any_tokenizer)
+        tokenizer = b"" if any_tokenizer else rules.tokenizer_named(prompt)
+        tokens = rules.tokens(prompt, any_tokenizer=True)
         entry = RequestState(
             rules.request(next(runtime.core.handles), scope, tokens, request.max_new_tokens),
             call.arrival_s,
@@ -108,11 +116,15 @@ class LeaseMethods:
             scope=scope,
             lease_tag=lease_tag(call.request_id, scope.salt),
             sequences=request.sequences or 1,
-            tokenizer=b"" if any_tokenizer else rules.tokenizer_named(prompt),
+            tokenizer=tokenizer,
             may_shorten=request.may_shorten,
             session=request.session,
             ends_session=request.ends_session,
         )
+        if avoided := request.avoid_engines:
+            within("the number of engines to avoid", len(avoided), 0, MAX_AVOIDED_ENGINES)
+            # Only known addresses are kept, since --max-request-memory does not count these strings.
+            entry.avoided = frozenset(rank.address for rank in rules.model.ranks.all.values()).intersection(avoided)
         try:
             runtime.submit(call, entry, rules.model)
         except KVTideError as error:

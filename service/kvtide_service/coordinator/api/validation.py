@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from hashlib import sha256
 
 import numpy as np
@@ -56,6 +57,7 @@ def salt_in_keys(core: Coordinator, tenant: str, salt: str) -> str:
     return core.key_states.cache_salt(tenant, salt) if core.config.secret and tenant != OPERATOR else salt
 
 
+@lru_cache(maxsize=256)
 def tokenizer_identity(tokenizer: bytes, vocab_size: int) -> str:
     """A model that comes with no tokenizer is known by the size of its vocabulary."""
     return short_identity(tokenizer or digest(b"%d" % vocab_size))

@@ -11,11 +11,12 @@ from http import HTTPStatus
 
 import h11
 from grpc_health.v1.health_pb2 import HealthCheckResponse
-from prometheus_client import CONTENT_TYPE_LATEST, ProcessCollector, disable_created_metrics
+from prometheus_client import ProcessCollector, disable_created_metrics
 
 from kvtide_service.coordinator.observe.exposition import exposition
 from kvtide_service.coordinator.observe.metrics import StateCollector
 from kvtide_service.coordinator.runtime import Runtime
+from kvtide_service.logs import METRICS_TYPE
 from kvtide_service.net.listeners import HANDSHAKE_S, accept_connections
 
 HEARTBEAT_S = 0.1
@@ -94,7 +95,7 @@ class HttpProbes:
                     http.receive_data(await loop.sock_recv(sock, MAX_HEAD_BYTES))
             if isinstance(request, h11.Request):
                 status, body = await self._page(request)
-                headers = {"Content-Type": CONTENT_TYPE_LATEST, "Content-Length": str(len(body)), "Connection": "close"}
+                headers = {"Content-Type": METRICS_TYPE, "Content-Length": str(len(body)), "Connection": "close"}
                 head = http.send(h11.Response(status_code=status, reason=status.phrase, headers=list(headers.items())))
                 await loop.sock_sendall(sock, head + (b"" if request.method == b"HEAD" else body))
 
