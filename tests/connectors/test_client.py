@@ -79,7 +79,7 @@ def test_a_registered_engine_gets_leases_and_lookup_and_invalidate_know_its_bloc
             call(tokens)
 
     assert kv.invalidate(model="a model").host_bytes >= 4 * PAGE_BYTES
-    engine.call(lambda session: session.hold([]))  # whose answer comes after word of the invalidation
+    engine.call(lambda session: session.peek([]))  # whose answer comes after word of the invalidation
     assert not engine.load(tokens).any()
     until(lambda: settled(served) == 0)
 

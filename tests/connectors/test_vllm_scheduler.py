@@ -8,19 +8,21 @@ import threading
 import time
 from contextlib import suppress
 from functools import partial
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import msgpack
 import msgspec
 import numpy as np
 import pytest
 import torch
+import vllm
 import zmq
 from vllm.distributed.kv_events import KVEventBatch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1 import kv_cache_interface as kv
+from vllm.v1.engine.core import DPEngineCoreProc, EngineCoreProc
 from vllm.v1.request import RequestStatus
 
 from connectors.modelless import BLOCK, CHUNKED, FULL, MLA, PAGE_BYTES, SHORT_WINDOW, STATE, WINDOW, model_folder
@@ -33,13 +35,16 @@ from kvtide.transfer.lane import IssuedCopy
 from kvtide_service import DeadlineExceeded
 from kvtide_service.connectors import pages
 from kvtide_service.connectors.vllm import KVTideConnector, scheduler, worker
+from kvtide_service.connectors.vllm.hooks import EngineHooks
 from kvtide_service.connectors.vllm.scheduler import MAX_LOOKUPS
 from serving import until
+
+SINCE_0_36 = "supports_lookahead_block_hashes", "kv_cache_access", "supports_transfer_polling"
 
 
 def test_each_method_that_the_connector_overrides_is_one_of_vllms_with_the_same_parameters():
     for name, method in vars(KVTideConnector).items():
-        if not name.startswith("_") and name not in ("supports_lookahead_block_hashes", "kv_cache_access"):  # of 0.36
+        if not name.startswith("_") and (name not in SINCE_0_36 or vllm.__version__ >= "0.36"):
             theirs = inspect.getattr_static(SupportsHMA if "all_groups" in name else KVConnectorBase_V1, name)
             ours, theirs = (
                 inspect.signature(getattr(one, "fget", None) or getattr(one, "__func__", one))
@@ -193,8 +198,43 @@ def test_an_idle_engine_runs_a_hit_in_the_step_after_the_one_that_loads_it(serve
     stored(served, start(), tokens)
     request = engine.add(tokens)
     until(lambda: engine.step() or request.status == RequestStatus.WAITING_FOR_REMOTE_KVS)
+    assert engine.scheduler.connector._hooks.skip_sleep
     engine.step()
     assert engine.computed_tokens == 5
+
+
+@pytest.mark.parametrize(
+    ("kind", "fetches_drafts", "expected"),
+    [
+        (EngineCoreProc, False, [True, False]),
+        (EngineCoreProc, True, [False] * 2),
+        (DPEngineCoreProc, False, [False] * 2),
+    ],
+)
+def test_vllms_loop_does_not_sleep_after_a_load_where_that_is_safe(kind, fetches_drafts, expected):
+    class Core(kind):
+        def __init__(self):
+            self.hooks, self.loads = EngineHooks(), [True, False]
+            self.step_fn, self.scheduler, self.model_executor = self.step, Mock(), Mock()
+            self.check_for_draft_tokens, self.async_scheduling = fetches_drafts, False
+
+        def step(self):
+            self.hooks.skip_sleep |= self.loads.pop(0)
+            return {}, False
+
+    core = Core()
+    assert [core._process_engine_step() for _ in range(2)] == expected  # it sleeps if this is false
+    core.model_executor.take_draft_token_ids.assert_not_called()
+
+
+def test_the_last_steps_blocks_are_stored_although_no_step_follows(served, start):
+    """vLLM's offline interface stops stepping as soon as its requests have finished."""
+    engine, tokens = start(), fresh()
+    request = engine.add(tokens)
+    until(lambda: engine.step() or request.is_finished())
+    other = start()
+    until(lambda: any(hit.cached.host == 10 * BLOCK for hit in served.client.lookup(tokens)))
+    assert other.run(tokens) == 10 * BLOCK
 
 
 def test_an_engine_with_other_work_does_not_wait_for_a_load(served, start, monkeypatch):

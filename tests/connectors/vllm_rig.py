@@ -52,7 +52,7 @@ def landed(served, engine):
 
     async def drain(client):
         await asyncio.gather(*client._tasks - {asyncio.current_task()})
-        await client.session.hold([])
+        await client.session.peek([])
 
     for client in filter(None, (shard.side._client for shard in engine.shards)):
         drained = client.post(partial(drain, client))

@@ -56,7 +56,7 @@ class Client:
         self._claim: Claim | None = None
         self._settled = threading.Event()
         self._problem = ""  # the last that was logged
-        self._posted: list[Callable[[], object]] = []
+        self._posted: dict[Future[Any], Callable[[], Coroutine[Any, Any, Any]]] = {}  # work that has yet to start
         self._tasks: set[asyncio.Task[Any]] = set()
         self._loop = asyncio.new_event_loop()
         self._main = self._loop.create_task(self._stay_connected())
@@ -84,20 +84,9 @@ class Client:
         self._settled.wait(SETTLE_S)
 
     def post(self, work: Callable[[], Coroutine[Any, Any, T]]) -> "Future[T | None]":
-        """Run this in the client's thread, after the next `flush`. The result is None if it raises."""
+        """Run `work` in the client's thread, at the next `flush` or heartbeat. The result is None if it raises."""
         future: Future[T | None] = Future()
-
-        def start() -> None:
-            self._tasks.add(task := self._loop.create_task(work()))
-            task.add_done_callback(ended)
-
-        def ended(task: asyncio.Task[T]) -> None:
-            self._tasks.remove(task)
-            if error := not task.cancelled() and task.exception():
-                log.error("kvtide's connector has failed. The engine goes on.", exc_info=error)
-            future.set_result(None if error or task.cancelled() else task.result())
-
-        self._posted.append(start)
+        self._posted[future] = work
         return future
 
     def tell(self, session: Session, message: object) -> None:
@@ -105,17 +94,21 @@ class Client:
         self._loop.call_soon_threadsafe(session.send, message)
 
     def flush(self) -> None:
+        """Start the work that has been posted so far."""
         if self._posted:
-            self._loop.call_soon_threadsafe(self._start_posted)
+            self._loop.call_soon_threadsafe(self._start, list(self._posted))
 
     def close(self) -> None:
         if self._thread.is_alive():
             self._loop.call_soon_threadsafe(self._main.cancel)
             self._thread.join()
 
-    def _start_posted(self) -> None:
-        while self._posted:
-            self._posted.pop(0)()
+    def _start(self, futures: list[Future[Any]]) -> None:
+        for future in futures:
+            if work := self._posted.pop(future, None):
+                task = self._loop.create_task(_run_into(future, work))
+                self._tasks.add(task)
+                task.add_done_callback(self._tasks.remove)
 
     def _send_claim(self) -> None:
         session, claim = self._session, self._claim
@@ -185,5 +178,16 @@ class Client:
         while True:
             self._send_claim()
             await asyncio.sleep(HEARTBEAT_S)
+            self.flush()  # an engine that has stopped stepping may have left its last stores
             if not session.silent:
                 await session.peek([])
+
+
+async def _run_into(future: Future[T | None], work: Callable[[], Coroutine[Any, Any, T]]) -> None:
+    result = None
+    try:
+        result = await work()
+    except Exception:
+        log.exception("kvtide's connector has failed. The engine goes on.")
+    finally:
+        future.set_result(result)

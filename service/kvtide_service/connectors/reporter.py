@@ -50,6 +50,7 @@ class Reporter(ABC):
                 session.send(self._hello._replace(served=self._hello.served._replace(model_key=summary.model_key)))
                 changes = self._all_keys()
             if session:
+                session.end_holds()
                 self._hello = self._hello._replace(secret=session.key_context.key_state.secret)
             last = session
             counters = dict(self.counters)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 
@@ -32,7 +33,7 @@ HOLD_S = 5.0  # for which a look-up keeps what it has found, if its request does
 
 
 class Session:
-    """One connection. Only the client's thread calls it."""
+    """One connection. Only the client's thread calls it, except for `release`."""
 
     def __init__(self, wait_s: float) -> None:
         self.link: Link
@@ -47,6 +48,8 @@ class Session:
         self._heard_s = 0.0
         self._answers: dict[int, asyncio.Future[Slots]] = {}
         self._outbox: list[object] = []
+        self._holds: dict[int, float] = {}  # when each expires, by its op
+        self._released: deque[Future[Slots | None]] = deque()
 
     def send(self, message: object) -> None:
         """Queue a message. All those of one pass of the event loop go in one write."""
@@ -79,16 +82,31 @@ class Session:
         return slots
 
     async def hold(self, keys: list[Key], recompute_s: float = LONG_S) -> Slots | None:
-        """Pin those of these pages that the tier has for HOLD_S, for another process to load."""
-        if slots := await self.request(PrepareLoad(0, keys, min(recompute_s, LONG_S))):
-            hold_s = HOLD_S if len(slots.indices) else 0
-            asyncio.get_running_loop().call_later(hold_s, self.ops.complete, Complete(slots.op))
-        return slots if slots and len(slots.indices) else None
+        """Pin those of these pages that the tier has, for a worker to load. Returns None if it has none of them.
 
-    async def release(self, hold: Future[Slots | None]) -> None:
-        """End a hold early. The second Complete, from its timer, does no harm."""
-        if slots := await asyncio.wrap_future(hold):
-            self.ops.complete(Complete(slots.op))
+        The pages stay pinned until the first `end_holds` after `release`, or after HOLD_S.
+        """
+        if (slots := await self.request(PrepareLoad(0, keys, min(recompute_s, LONG_S)))) is None:
+            return None
+        found = len(slots.indices) > 0
+        self._holds[slots.op] = time.monotonic() + HOLD_S if found else 0
+        return slots if found else None
+
+    def release(self, hold: Future[Slots | None]) -> None:
+        """Mark a hold as no longer needed. It sends nothing, so it does not delay the request's first step."""
+        self._released.append(hold)
+
+    def end_holds(self) -> None:
+        """Unpin the pages of the holds that have been released or have expired."""
+        for _ in range(len(self._released)):
+            if not (hold := self._released.popleft()).done():
+                self._released.append(hold)
+            elif (slots := hold.result()) and slots.op in self._holds:
+                self._holds[slots.op] = 0
+        now_s = time.monotonic()
+        for op in [op for op, expires_s in self._holds.items() if expires_s <= now_s]:
+            del self._holds[op]
+            self.ops.complete(Complete(op))
 
     def end(self) -> None:
         """Close the link. The tier then reuses the slots, so the copies must end first."""

@@ -42,6 +42,11 @@ class KVTideConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def requires_kv_delivery(self) -> bool:
         return False
 
+    @property
+    def supports_transfer_polling(self) -> bool:
+        """vLLM 0.36 then notices the end of a load while a step runs, and starts its request a step sooner."""
+        return True
+
     @classmethod
     def supports_lookahead_block_hashes(cls, kv_transfer_config: Any) -> bool:
         """A window's block is stored only if vLLM has hashed it by the step that fills it."""

@@ -95,6 +95,7 @@ class EngineHooks:
 
     def __init__(self) -> None:
         self.stale = False
+        self.skip_sleep = False  # the step under way runs no model, but the next one may
         self._core = _caller("EngineCore")
         self._scheduler = _caller("SchedulerInterface")
         self.has_other_connectors = _caller("MultiConnector") is not None
@@ -102,6 +103,10 @@ class EngineHooks:
         self._local_loads = WorkerWeights.loads_in_this_process
         if self._scheduler:  # by default it fails a request whose load has failed, also inside a MultiConnector
             self._scheduler.recompute_kv_load_failures = True
+        # DP ranks that share experts must know that no model has run, since they then run a dummy batch.
+        if is_tested() and _caller("EngineCoreProc") and not _caller("DPEngineCoreProc"):
+            self._core.step = self._without_sleep(self._core.step)
+            self._core.step_with_batch_queue = self._without_sleep(self._core.step_with_batch_queue)
 
     @property
     def found(self) -> bool:
@@ -154,6 +159,21 @@ class EngineHooks:
         if self.found:
             self._scheduler.reset_encoder_cache()
             self._core.model_executor.reset_encoder_cache()
+
+    def _without_sleep(self, step: Callable[[], tuple[object, bool]]) -> Callable[[], tuple[object, bool]]:
+        """Wrap a step so that it claims to have run the model if `skip_sleep` was set during it.
+
+        vLLM sleeps for a millisecond after any step that runs no model, even if a load has ended in that step. Its only
+        other use of the answer is to fetch draft tokens, so an engine that does that is told the truth.
+        """
+
+        def wrapped() -> tuple[object, bool]:
+            self.skip_sleep = False
+            outputs, ran_model = step()
+            fetches_drafts = self._core.check_for_draft_tokens and not self._core.async_scheduling
+            return outputs, ran_model or (self.skip_sleep and not fetches_drafts)
+
+        return wrapped
 
     def _before_schedule(self, *_: object, **__: object) -> None:
         if self._local_loads != WorkerWeights.loads_in_this_process:  # a trainer that runs vLLM in its own process

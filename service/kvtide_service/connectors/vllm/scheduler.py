@@ -150,7 +150,7 @@ class SchedulerSide:
             groups, blocks = np.divmod(hold.indices, max(1, len(lookup.blocks)))
             present[groups, lookup.blocks.start + blocks] = True
         if stores_may_be_late and not present[self._full_lanes, : sequence.computed // self._size].all():
-            sequence.release(self._client)
+            sequence.release()
             return None
         hit = self._footprint.longest_hit(present, lookup.blocks.stop * self._size)
         mark_shared_prefix(request, present, hit, self._footprint)
@@ -170,7 +170,7 @@ class SchedulerSide:
         if self._received and not self._received.is_trusted(request.request_id, external_tokens):
             sequence.stop_sharing(self._client)
         if not external_tokens:
-            sequence.release(self._client)
+            sequence.release()
             return
         depths = sequence.loadable[: -(-external_tokens // self._size)]
         self._orders.loads[request.request_id] = [block for block, _ in self._blocks(sequence, depths)]
@@ -178,7 +178,8 @@ class SchedulerSide:
     def loaded(self, ended: Iterable[str], failed: Collection[str]) -> None:
         for request_id in ended:
             if (sequence := self._sequences.get(request_id)) and sequence.loading:
-                sequence.release(self._client)
+                self._hooks.skip_sleep = True
+                sequence.release()
                 if request_id in failed:
                     self._count({"failed_copies": 1})
                     sequence.failed_tokens = sequence.loadable.stop * self._size
@@ -220,6 +221,7 @@ class SchedulerSide:
         orders, self._orders = self._orders, Orders()
         orders.preempts = self._preempted_count > 0
         orders.idle = 0 < len(orders.loads) == len(self._sequences) and not self._in_lockstep
+        self._hooks.skip_sleep |= orders.idle
         orders.reused, self._device.reused = self._device.reused, []
         # Requests that share a prefix may all have it for storing in one step.
         orders.stores = list({(block.key, block.track): block for block in orders.stores}.values())
@@ -232,7 +234,7 @@ class SchedulerSide:
             self._received.forget(request.request_id)
         if (sequence := self._sequences.pop(request.request_id, None)) is None:
             return
-        sequence.release(self._client)
+        sequence.release()
         sequence.end_hold(self._client)
         self._waiting -= not sequence.began
         self._preempted_count -= sequence.preempted
@@ -271,7 +273,7 @@ class SchedulerSide:
 
     def _look_up(self, sequence: Sequence, first: int) -> Lookup | None:
         """From this block on. A request whose load has failed is not offered another, or it might never run."""
-        sequence.release(self._client)
+        sequence.release()
         request, session = sequence.request, self._client.session
         if not (session and sequence.shared) or sequence.failed_tokens or self._hooks.stale:
             return None

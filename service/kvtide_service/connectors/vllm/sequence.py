@@ -4,7 +4,6 @@ import re
 from array import array
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,11 +70,11 @@ class Sequence:
                 contents[block - known] += digest(media.identifier.encode(), b"%d %d" % (place.offset, place.length))
         self.keys += link(self.keys[-1] if known else self.root, contents)
 
-    def release(self, client: Client) -> None:
-        """Give up its look-up, and what that holds in the host tier."""
-        lookup, self.lookup = self.lookup, None
-        if lookup and (not lookup.hold.done() or lookup.hold.result()):
-            client.post(partial(lookup.session.release, lookup.hold))
+    def release(self) -> None:
+        """Give up its look-up, and the pages that the look-up has pinned in the host tier."""
+        if self.lookup:
+            self.lookup.session.release(self.lookup.hold)
+            self.lookup = None
 
     def hold(self, client: Client, keys: list[Key]) -> None:
         """Have the host tier hold these pages until `end_hold`."""
@@ -91,7 +90,7 @@ class Sequence:
     def stop_sharing(self, client: Client) -> None:
         """Its keys are no longer those of its KV, or no longer those that others arrive at."""
         self.shared = False
-        self.release(client)
+        self.release()
         self.end_hold(client)
 
     def load(self) -> LoadRow:

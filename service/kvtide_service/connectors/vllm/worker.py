@@ -11,7 +11,6 @@ from torch import Tensor
 from vllm.distributed import get_pp_group, get_tensor_model_parallel_rank
 from vllm.v1.kv_cache_interface import group_kernel_blocks
 
-from kvtide.core.pages.arrays import Ints
 from kvtide.core.pages.keys import page_keys
 from kvtide.core.protocol.connector import Attach
 from kvtide_service.connectors.client import REDIAL_S, Client
@@ -28,9 +27,11 @@ from kvtide_service.net.stream import network_namespace
 # after another empty step, and it sleeps for a millisecond after each.
 IDLE_LOAD_WAIT_S = 0.005
 
+Lanes = tuple[Lane, ...]
+
 
 class WorkerSide:
-    """A store holds no block of vLLM's. Each block's uses are counted, and a store of an earlier one is void."""
+    """A store holds none of vLLM's blocks. If vLLM reuses a block before its copy has ended, the copy is dropped."""
 
     def __init__(self, config: Any, cache: Any, tensors: dict[str, Tensor], options: Options) -> None:
         self._pools, stacks = [], []
@@ -46,10 +47,12 @@ class WorkerSide:
         self.shard = Shard((get_pp_group().rank_in_group, shard), stacks, self._device.type, network_namespace())
         self._options = options
         self._client: Client | None = None
-        self._uses = np.zeros(len(self._pools[0]), np.int64)
+        self._step = 0
+        self._reused_in = np.zeros(len(self._pools[0]), np.int64)  # for each block, the last step that reused it
         self._loads: dict[str, Future[bool | None] | None] = {}
-        self._stores: list[tuple[Future[None], Ints]] = []  # that may be under way, each with vLLM's blocks
-        self._told, self._weights_touched = Counter[str](), False
+        self._stores: list[tuple[Future[None], list[Block]]] = []  # those that may not have ended
+        self._told = Counter[str]()  # the client's counters at the last `progress`
+        self._weights_touched = False
         self.weights = hook_worker(config, self.hello)
 
     def hello(self) -> Shard:
@@ -66,33 +69,46 @@ class WorkerSide:
         """Returns once no copy touches the pool."""
         if self._client:
             self._client.close()
-        self._client, self._told = None, Counter()
+        self._client = None
+        self._told = Counter()
+        self._stores = []
 
     def before_step(self, orders: Orders) -> None:
+        """Note the blocks that this step overwrites. While a request is preempted, first wait for their stores."""
+        self._step += 1
+        if not orders.reused:
+            return
         if orders.preempts and self._client and self._client.session:
-            racing = [future for future, blocks in self._stores if np.isin(blocks, orders.reused).any()]
+            self._client.flush()
+            reused = set(orders.reused)
+            racing = [future for future, blocks in self._stores if any(block.id in reused for block in blocks)]
             wait(racing, PREEMPTION_WAIT_S)
-        if orders.reused:
-            self._uses[orders.reused] += 1
+        self._reused_in[orders.reused] = self._step
 
     def after_step(self, orders: Orders) -> None:
+        """Start this step's loads and the previous step's stores.
+
+        Stores start a step late, as in vLLM's own offloading, so that they do not delay the step's sampled tokens.
+        """
         self._loads |= dict.fromkeys(orders.loads)
         # `current` may call another process, so it is asked only when there is something to copy.
-        if self.weights and (self.weights.pending or (orders.lanes and not self.weights.current)):
-            self._weights_touched = True
+        touched = self.weights is not None and (self.weights.pending or bool(orders.lanes and not self.weights.current))
+        self._weights_touched |= touched
+        if (client := self._client) is None:
             return
-        if not (orders.lanes and (client := self._client)):
+        if touched or not orders.lanes:
+            client.flush()
             return
         after = fence(self._device)
         if session := client.session:
             for request, blocks in orders.loads.items():
                 self._loads[request] = client.post(partial(self._load, session, orders.lanes, blocks, after))
-        # Workers that hold the same bytes all load them, and share the stores out.
-        if mine := [block for block in orders.stores if block.depth % self._replicas == self._replica]:
-            pages = self._pages(orders.lanes, mine)
-            future = client.post(partial(self._store, client, pages, self._uses[pages.numbers], after))
-            self._stores = [*(earlier for earlier in self._stores if not earlier[0].done()), (future, pages.numbers)]
         client.flush()
+        # Workers that hold the same bytes all load them, and each stores a share of them.
+        if mine := [block for block in orders.stores if block.depth % self._replicas == self._replica]:
+            self._stores = [(future, blocks) for future, blocks in self._stores if not future.done()]
+            stored = client.post(partial(self._store, client, orders.lanes, mine, self._step, after))
+            self._stores.append((stored, mine))
         if orders.idle:
             wait(list(filter(None, self._loads.values())), IDLE_LOAD_WAIT_S, FIRST_COMPLETED)
 
@@ -109,16 +125,17 @@ class WorkerSide:
         touched, self._weights_touched = self._weights_touched, False
         return Progress(self._told - told, touched)
 
-    async def _load(self, session: Session, lanes: tuple[Lane, ...], blocks: list[Block], after: Fence) -> bool:
+    async def _load(self, session: Session, lanes: Lanes, blocks: list[Block], after: Fence) -> bool:
         return bool((await load(session, self._pages(lanes, blocks), after)).all())
 
-    async def _store(self, client: Client, pages: Pages, uses: Ints, after: Fence) -> None:
+    async def _store(self, client: Client, lanes: Lanes, blocks: list[Block], step: int, after: Fence) -> None:
         if client.session is None:
             await asyncio.sleep(2 * REDIAL_S)  # the scheduler has found the tier, so this client is about to
         if session := client.session:
-            await store(session, pages, after, lambda at: self._uses[pages.numbers[at]] == uses[at])
+            pages = self._pages(lanes, blocks)
+            await store(session, pages, after, lambda at: self._reused_in[pages.numbers[at]] <= step)
 
-    def _pages(self, lanes: tuple[Lane, ...], blocks: list[Block]) -> Pages:
+    def _pages(self, lanes: Lanes, blocks: list[Block]) -> Pages:
         keys, rows = [], []
         for group, lane in enumerate(lanes):
             if lane.place == self.shard.place:
