@@ -16,16 +16,17 @@ import orjson
 import uvloop
 from aiohttp import web
 
-from kvtide.core.protocol.connector import HEARTBEAT_S, Attach, EngineHello, EngineReport, Load, ModelInfo, Paging
+from kvtide.core.protocol.connector import Attach, EngineHello, Load, ModelInfo, Paging
 from kvtide_service.connectors.client import Client
 from kvtide_service.connectors.options import Options
+from kvtide_service.connectors.reporter import Reporter, Summary
 
 MODEL = "free"
 CONTEXT, BLOCK, PAGE_BYTES = 1 << 17, 16, 4096
 PAGING = Paging((("full", None, PAGE_BYTES),), BLOCK, "fp16", CONTEXT, 1 << 18)
 
 
-class FreeServer:
+class FreeServer(Reporter):
     def __init__(self, socket, port, tokenizer_source="", pool_tokens=1 << 22, host="127.0.0.1", **version):
         """`version` has any fields of its ModelInfo that are to differ."""
         self.address = f"http://{host}:{port}"
@@ -33,7 +34,8 @@ class FreeServer:
         self.models = [{"id": served.name, "object": "model", "parent": None}]
         self.load = Load()  # with no requests, so each lease counts in full until it is released
         self._socket, self._port = socket, port
-        self._hello = EngineHello(os.getpid(), served, self.address, 0, pool_tokens // BLOCK * PAGE_BYTES, 1024, port)
+        pool_bytes = pool_tokens // BLOCK * PAGE_BYTES
+        super().__init__(EngineHello(os.getpid(), served, self.address, 0, pool_bytes, 1024, port))
 
     @asynccontextmanager
     async def running(self):
@@ -45,7 +47,7 @@ class FreeServer:
         await self.listener.start()
         with closing(Client(Options(self._socket), Attach((PAGE_BYTES,), self._hello.served, True))) as client:
             self.connector = client
-            client.post(lambda: self._report(client))
+            client.post(lambda: self.run(client))
             client.flush()
             try:
                 yield
@@ -75,15 +77,14 @@ class FreeServer:
     async def _models(self, request):
         return web.json_response({"object": "list", "data": self.models})
 
-    async def _report(self, client):
-        while True:
-            if session := client.session:
-                if not session.greeted:
-                    session.greeted = True
-                    session.send(self._hello)
-                self._hello = self._hello._replace(secret=session.key_context.key_state.secret)
-                session.send(EngineReport(self.load, [], [], {}, {}))
-            await asyncio.sleep(HEARTBEAT_S / 2)
+    def _look(self, session):
+        return Summary(self._hello.served.model_key, len(self.load.prompts), self.load.paused), []
+
+    def _all_keys(self):
+        return []
+
+    def _load(self):
+        return self.load
 
 
 async def main(socket, port, tokenizer=""):
