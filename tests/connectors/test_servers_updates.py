@@ -46,6 +46,12 @@ def store(site, model, server, prompt):
     return prompt
 
 
+def wait_for_report(site, prompt):
+    """Until the engine that has run this prompt has reported its blocks and its end, which the host tier precedes."""
+    until(lambda: any(hit.cached.device == CACHED for hit in site.served.client.lookup(prompt)))
+    site.served.wait_idle()
+
+
 def with_a_reset(server, model):
     server.reload_weights(model.folder)
     server.forget()
@@ -74,7 +80,8 @@ def test_replicas_are_updated_one_after_the_other_stay_in_admit_and_share_again(
     assert old.cached_by(second, earlier) == CACHED
     assert old.cached_by(second, later) == 0
     only_new, only_old = store(site, new, first, fresh()), store(site, old, second, fresh())
-    site.served.wait_idle()
+    for prompt in only_new, only_old:
+        wait_for_report(site, prompt)
     assert len({rank.weights for rank in kv.status().ranks}) == 2
     for server, prompt in (first, only_new), (second, only_old):
         lease = kv.admit(prompt, 1)
@@ -157,8 +164,7 @@ def test_a_paused_or_frozen_replica_gets_no_leases_and_keeps_those_that_it_has(s
         return next(rank for rank in kv.status().ranks if rank.address == site.first.address)
 
     prompt = store(site, old, site.first, fresh())
-    until(lambda: any(hit.cached.device for hit in kv.lookup(prompt)))  # the engine reports later than the host tier
-    site.served.wait_idle()
+    wait_for_report(site, prompt)
     leases = [kv.admit(prompt, 1, ttl=120)]
     assert leases[0].address == site.first.address
     with ExitStack() as stack:
