@@ -77,6 +77,9 @@ class Server:
         assert response.ok, response.text
         return response
 
+    def terminate(self):
+        self._process.terminate()
+
     def detach(self):
         self.flush()
         self.post("/hicache/storage-backend", "DELETE")

@@ -80,3 +80,16 @@ def test_a_lease_is_explained_by_what_sglang_has_reported(site):
     assert (record.tenant, record.prompt_tokens) == ("ann", answer.usage.prompt_tokens)
     assert record.cached_tokens == answer.usage.prompt_tokens_details.cached_tokens >= PAGE
     assert record.generated_tokens == answer.usage.completion_tokens and record.first_token_s > 0
+
+
+def test_a_server_that_is_stopped_gets_no_more_leases_and_finishes_its_answers(site):
+    """It is the last test here, since the server exits."""
+    server, served, address, secrets = site
+    ann = openai.OpenAI(base_url=f"http://{address}/v1", api_key=secrets.tokens["ann"])
+    options = {"stream": True, "stream_options": {"include_usage": True}, "extra_body": {"ignore_eos": True}}
+    stream = ann.completions.create(model=ann.models.list().data[0].id, prompt="a", max_tokens=1500, **options)
+    next(stream)
+    server.terminate()
+    until(lambda: [rank for rank in served.client.status().ranks if rank.running and rank.unavailable])
+    assert list(stream)[-1].usage.completion_tokens == 1500
+    until(lambda: not served.client.status().ranks, 120)

@@ -1,9 +1,15 @@
 """What the coordinator is told of an SGLang that is a rank."""
 
+import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
+from http import HTTPStatus
+from http.client import HTTPException
 from itertools import count
+from typing import NoReturn
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, build_opener
 
 from kvtide.core.pages.keys import Key, chain
 from kvtide.core.pages.pool import Change
@@ -16,6 +22,8 @@ from kvtide_service.connectors.reporter import Reporter, Summary
 from kvtide_service.connectors.session import Session
 from kvtide_service.connectors.sglang.requests import EngineRequest, Snapshot
 from kvtide_service.connectors.sglang.shadow import ShadowCache
+
+READY_POLL_S = 1.0
 
 
 class SglangReporter(Reporter):
@@ -34,12 +42,30 @@ class SglangReporter(Reporter):
         self._requests: dict[int, EngineRequest] = {}  # by `id` of SGLang's object, in order of arrival
         self._announced: dict[int, Request] = {}  # those that have had their first step
         self._arrivals = deque[EngineRequest]()
-        self._snapshot = self._seen = Snapshot()
+        self._snapshot = Snapshot()  # the latest
+        self._seen = Snapshot()  # the one that the last report was made from
+        self._stopping = False
 
     def observe(self, snapshot: Snapshot, arrivals: list[EngineRequest]) -> None:
         """Called in the scheduler's thread. A request is not handed over before a snapshot that has it."""
         self._snapshot = snapshot
         self._arrivals += arrivals
+
+    async def watch_for_shutdown(self) -> NoReturn:
+        """Report the engine as paused while its HTTP server says that it is not ready.
+
+        After SIGTERM, SGLang goes on accepting requests, exits only once it has none, and tells its scheduler nothing
+        until then. So it would never exit if it kept getting leases. An idle server exits by itself, and is not polled.
+        """
+        while True:
+            steps = self._seen.steps
+            await asyncio.sleep(READY_POLL_S)
+            if self._stopping or (self._seen.steps != steps and not self._seen.paused):
+                self._stopping = await asyncio.to_thread(_is_not_ready, self._hello.address, self._stopping)
+
+    @property
+    def _paused(self) -> bool:
+        return self._seen.paused or self._stopping
 
     def _look(self, session: Session | None) -> tuple[Summary, list[Change]]:
         self._key_context = session.key_context if session else self._key_context
@@ -58,7 +84,7 @@ class SglangReporter(Reporter):
             if ended:
                 self._end(self._requests.pop(identity), self._announced.pop(identity))
         self.counters["steps"] = self._seen.steps
-        return Summary(model_key, len(self._requests), self._seen.paused), self._shadow.take_changes()
+        return Summary(model_key, len(self._requests), self._paused), self._shadow.take_changes()
 
     def _announce(self, request: EngineRequest, model_key: Key) -> Request:
         epochs, tokens = self._key_context.epochs, request.prompt()
@@ -85,4 +111,15 @@ class SglangReporter(Reporter):
     def _load(self) -> Load:
         seen, rows = self._seen, [request.load() for request in self._requests.values()]
         held_bytes, cached_bytes = map(self._layout.bytes_for, (seen.held_tokens, seen.cached_tokens))
-        return Load.of(rows, held_bytes, cached_bytes, seen.steps, paused=seen.paused)
+        return Load.of(rows, held_bytes, cached_bytes, seen.steps, paused=self._paused)
+
+
+def _is_not_ready(address: str, was_not_ready: bool) -> bool:
+    """Return whether SGLang's /ready answers 503. If it does not answer, the last result stands."""
+    try:
+        build_opener(ProxyHandler({})).open(f"{address.rstrip('/')}/ready", timeout=READY_POLL_S).close()
+    except HTTPError as error:
+        return error.code == HTTPStatus.SERVICE_UNAVAILABLE
+    except (OSError, HTTPException, ValueError):
+        return was_not_ready
+    return False

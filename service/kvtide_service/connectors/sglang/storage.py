@@ -166,6 +166,7 @@ class KVTideStorage(HiCacheStorage):  # type: ignore[misc]
         )
         self._stop_reporting = scheduler.wrap_loop(reporter.observe)
         client.post(partial(reporter.run, client))
+        client.post(reporter.watch_for_shutdown)
         client.flush()
 
     def _model_key(self, latest: Digest | None, key_context: KeyContext) -> Key:
