@@ -1,7 +1,9 @@
 """The code that both connectors share, against the real service, with neither engine installed."""
 
+import json
 import math
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -9,15 +11,18 @@ from contextlib import ExitStack, closing
 
 import pytest
 import torch
+from benchmarks.peers.vllm_server import CONNECTOR
 
 from connectors.least import BLOCK, PAGE_BYTES, PAGES, Engine
 from connectors.service import host_pid, serve_engines, settled, socket_name, stopped
+from connectors.sglang_servers import BACKEND
 from kvtide.errors import InputError
 from kvtide_service import KVTideError, Unavailable
 from kvtide_service.connectors.files import weights_digest
 from kvtide_service.connectors.options import Options
 from kvtide_service.connectors.pages import as_pool
 from kvtide_service.net import compatibility
+from manual import samples
 from serving import until
 
 
@@ -123,6 +128,13 @@ def test_the_log_says_why_an_engine_goes_without(start, caplog, monkeypatch):
 def test_a_bad_option_is_refused_by_name(given):
     with pytest.raises(InputError, match=next(iter(given))):
         Options.of(given)
+
+
+def test_the_manuals_engine_flags_are_json_with_valid_options():
+    text = "".join(samples("guides/vllm-fleet", "sh") + samples("connectors", "sh")).replace("\\\n", "")
+    vllm, sglang = (json.loads(word) for word in shlex.split(text) if "module_path" in word)
+    assert Options.of(vllm.pop("kv_connector_extra_config")).address and vllm == CONNECTOR
+    assert Options.of(sglang.pop("kvtide")).address and sglang == BACKEND
 
 
 def test_pages_whose_pieces_are_not_evenly_spaced_are_refused():
