@@ -1,1 +1,1 @@
-"""What runs inside another engine's processes. It needs numpy, torch and msgpack, and nothing else of kvtide's list."""
+"""The code that runs inside vLLM's or SGLang's processes. It must import nothing that kvtide-light lacks."""

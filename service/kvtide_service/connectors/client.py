@@ -1,4 +1,4 @@
-"""A connector's link to its node's host tier, in a thread of its own, so that no engine's step waits for it."""
+"""A connector's connection to its node's host tier. It runs in its own thread, so that no engine step blocks on it."""
 
 import asyncio
 import logging
@@ -35,7 +35,7 @@ SETTLE_S = 10.0
 MAX_UNREAD = 256  # sessions that may end while the engine is idle
 
 ABSENT = "nothing listens there. The engine goes on without it. Run `kvtide serve --engine none` on this node."
-REJECTED = "it has hung up. It may be older than the protocol's versions: upgrade the kvtide service."
+REJECTED = "it has hung up. The kvtide service may be too old for this connector: upgrade it."
 DENIED = (
     "this process may not use it. Run both as the same user, or give kvtide a socket file and a --socket-group that "
     "this process is in."
@@ -44,7 +44,7 @@ LOST = "its host tier has gone. The engine goes on without it."
 
 
 class Client:
-    """Keeps a session open whenever the host tier is there. One with `pools` can copy, and holds its own slots."""
+    """Keeps a session open whenever the host tier is reachable. A client that is given `pools` can also copy pages."""
 
     def __init__(self, options: Options, attach: Attach, pools: Sequence[Tensor] = ()) -> None:
         self.counters: Counter[str] = Counter()  # of its copies
@@ -65,7 +65,7 @@ class Client:
 
     @property
     def session(self) -> Session | None:
-        """None while the tier is absent or silent."""
+        """The open session, or None while the host tier is absent or does not answer."""
         session = self._session
         return session if session and not session.silent else None
 
@@ -80,7 +80,7 @@ class Client:
         self._loop.call_soon_threadsafe(self._send_claim)
 
     def settle(self) -> None:
-        """Wait briefly, as an engine starts, for a tier that is there, so that the first request can use it."""
+        """Wait for the first attempt to connect to end, so that the engine's first request can use the host tier."""
         self._settled.wait(SETTLE_S)
 
     def post(self, work: Callable[[], Coroutine[Any, Any, T]]) -> "Future[T | None]":

@@ -1,4 +1,4 @@
-"""One of kvtide's movers, driven from a client's thread, which is not the one that computes."""
+"""Runs a mover's copies from the client's thread, ordered after the compute that the engine's thread has issued."""
 
 import asyncio
 import time

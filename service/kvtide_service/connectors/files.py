@@ -1,4 +1,4 @@
-"""Naming a model's or an adapter's files by their content, since a name or a path can come to mean other weights."""
+"""Digests of a model's or an adapter's files. A name or a path is not enough, since its weights can be replaced."""
 
 import hashlib
 import re
@@ -16,7 +16,7 @@ Stamp = tuple[tuple[Path, int, int, int], ...]  # each file, with its inode, siz
 
 
 def stamp_of(name: str, revision: str | None = None) -> Stamp:
-    """The files of a model or an adapter, in a folder or in Hugging Face's cache. Empty if it has no weights here."""
+    """List a model's or an adapter's files, in a folder or in Hugging Face's cache. Empty if none has weights."""
     try:
         path = Path(name).expanduser()
         if not path.exists():
@@ -37,7 +37,7 @@ def content_digest(stamp: Stamp) -> Key:
 
 
 def weights_digest(name: str, revision: str | None, stated: str, loaded_after_s: float) -> Key | None:
-    """Of the files that an engine has loaded at some time after `loaded_after_s`. None if they may have been others."""
+    """Return the digest of files that an engine loaded after `loaded_after_s`, or None if they have changed since."""
     if stated:
         return digest(b"stated", stated.encode())
     try:
@@ -50,12 +50,12 @@ def weights_digest(name: str, revision: str | None, stated: str, loaded_after_s:
 
 
 def configs_digest(name: str, revision: str | None, *names: str) -> Key:
-    """Of those of a model's configs that have these names."""
+    """Return the digest of those of a model's config files that have these names."""
     return content_digest(tuple(file for file in stamp_of(name, revision) if file[0].name in names))
 
 
 def _changed_s(file: Path) -> float:
-    """When this path last came to mean other bytes. In a snapshot of Hugging Face's cache it never does."""
+    """Return when the bytes at this path last changed. A snapshot in Hugging Face's cache never changes."""
     target = file.resolve()
     if target.parent.name == "blobs":
         return 0

@@ -30,11 +30,11 @@ class KeyContext(NamedTuple):
         return cls(key_state, epochs, dict(key_state.model_keys), tenants)
 
     def tenant_of(self, cache_salt: str) -> str:
-        """Empty for a request that has no lease's salt, which is the operator's."""
+        """Return the tenant that a lease's salt names. It is empty for any other salt, which means the operator."""
         return self.tenants.get(cache_salt[:TENANT_PART], "")
 
     def invalidated_since(self, earlier: KeyState) -> Callable[[int], bool] | None:
-        """Tells whether a label has been, if any has.
+        """Return a test of whether a label has been invalidated since `earlier`, or None if no label has.
 
         A service that starts cold has a new epoch too, but nobody has asked it to empty the engines' own caches. It may
         have numbered its tenants anew, though, and then a later invalidation would miss the old labels.
@@ -64,21 +64,25 @@ class Identity:
 
     def __init__(self, settings: Key, files_key: Key | None, parameters: Key | None) -> None:
         """`settings` covers all that changes KV apart from the parameters. The others are None if they are unknown."""
-        self._settings, self._first = settings, (parameters, files_key)
+        self._settings = settings
+        self._first_parameters = parameters
+        self._files_key = files_key
         self._parameters = parameters
         self._private = files_key or private_key()  # for as long as the parameters are unknown
 
     def update(self, parameters: Key | None) -> bool:
         """Take a new digest, after a sign that the weights may have changed. Returns whether they have, or may have."""
-        changed, self._parameters = parameters is None or parameters != self._parameters, parameters
+        changed = parameters is None or parameters != self._parameters
+        self._parameters = parameters
         self._private = private_key()
         return changed
 
     def key(self, key_context: KeyContext) -> Key:
         if self._parameters is None:
             return self._private
-        weights, (first, files_key) = self._weights(self._parameters), self._first
-        return key_context.model_keys.get(weights) or (self._parameters == first and files_key) or weights
+        weights = self._weights(self._parameters)
+        files_key = self._files_key if self._parameters == self._first_parameters else None
+        return key_context.model_keys.get(weights) or files_key or weights
 
     def claim(self, key_context: KeyContext) -> Claim | None:
         return None if self._parameters is None else Claim(self._weights(self._parameters), self.key(key_context))
@@ -92,5 +96,5 @@ def settings_digest(*settings: object) -> Key:
 
 
 def private_key() -> Key:
-    """One that no other process arrives at."""
+    """Return a key that no other process has, so that nothing under it is shared."""
     return os.urandom(32)

@@ -1,4 +1,4 @@
-"""An engine's pages: seeing its tensors as pools, and loading and storing them, which run in a client's thread."""
+"""Loading and storing an engine's pages, in the client's thread, and viewing the engine's tensors as pools of pages."""
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -22,8 +22,8 @@ PIECES = 4  # a PrepareStore is all or none, so one is at most this part of the 
 class Pages(NamedTuple):
     keys: list[Key]
     pools: Ints  # which of the client's pools each lies in
-    numbers: Ints  # and where
-    depths: Ints  # its block's place in its sequence
+    numbers: Ints  # each page's index in that pool
+    depths: Ints  # each block's position in its sequence
     labels: Ints
 
     def select(self, at: Ints) -> "Pages":
@@ -83,11 +83,12 @@ async def store(session: Session, pages: Pages, after: Fence, intact: Callable[[
 
 
 def as_pool(tensor: Tensor, pages: int, page_stride: int, page: Iterable[tuple[int, int]]) -> Tensor:
-    """uint8 [pages, fragments, fragment_bytes], from where `tensor` starts.
+    """Return a view as uint8 [pages, fragments, fragment_bytes], which starts where `tensor` starts.
 
     `page` has the length and stride of each of one page's dimensions. Strides count elements of `tensor`.
     """
-    size, given = tensor.element_size(), sorted((stride, length) for length, stride in page if length > 1)
+    size = tensor.element_size()
+    given = sorted((stride, length) for length, stride in page if length > 1)
     runs = [(1, size)]  # stride and length in bytes, innermost first
     for stride, length in given:
         if stride * size == runs[-1][0] * runs[-1][1]:
@@ -100,6 +101,7 @@ def as_pool(tensor: Tensor, pages: int, page_stride: int, page: Iterable[tuple[i
             "Choose another KV layout."
         )
     (_, fragment_bytes), (fragment_stride, fragments) = [*runs, (runs[0][1], 1)][:2]
-    shape, strides = (pages, fragments, fragment_bytes), (page_stride * size, fragment_stride, 1)
+    shape = pages, fragments, fragment_bytes
+    strides = page_stride * size, fragment_stride, 1
     pool = torch.empty(0, dtype=torch.uint8, device=tensor.device)
     return pool.set_(tensor.untyped_storage(), int(tensor.storage_offset()) * size, shape, strides)

@@ -27,13 +27,14 @@ MATRIX = re.compile(r"weight(_packed)?(\.|$)")
 
 
 def parameters_digest(models: Iterable[nn.Module]) -> Key | None:
-    """None if they have no parameters, or some that cannot be read.
+    """Return the digest of the models' parameters, or None if they have none or some cannot be read.
 
     The bytes are cut into rows of 32-bit words. The device multiplies each word by a fixed random number for its
     place, and sums each row modulo 2^64. The sums go into SHA-256, in order, with each tensor's name, type and shape.
     So one changed word always changes the digest, and any other change is missed less than one time in 2^32.
     """
-    hasher, sums = hashlib.sha256(), list[Tensor]()
+    hasher = hashlib.sha256()
+    sums: list[Tensor] = []
     try:
         with torch.inference_mode():
             for name, value in (item for model in models for item in _weights(model)):
@@ -89,7 +90,8 @@ def _row_sums(tensor: Tensor) -> Iterator[Tensor]:
     # In the order of its memory, so that a transposed weight is not copied.
     data = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).reshape(-1)
     data = data.contiguous().view(torch.uint8)
-    multipliers, size = _multipliers(data.device), CPU_CHUNK_BYTES if data.is_cpu else DEVICE_CHUNK_BYTES
+    multipliers = _multipliers(data.device)
+    size = CPU_CHUNK_BYTES if data.is_cpu else DEVICE_CHUNK_BYTES
     # One buffer for all chunks: on a CPU, a new one's page faults take longer than the arithmetic.
     products = multipliers.new_empty(-(-min(size, len(data)) // (4 * ROW_WORDS)), ROW_WORDS)
     for start in range(0, len(data), size):

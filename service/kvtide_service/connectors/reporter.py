@@ -1,4 +1,4 @@
-"""Keeping the coordinator up to date with an engine, from the client's thread: an idle engine makes no calls."""
+"""Reports an engine's requests and cache to the coordinator. It runs in the client's thread, so also while idle."""
 
 import asyncio
 import time
@@ -18,7 +18,7 @@ LINGER_S = 0.25
 
 
 class Summary(NamedTuple):
-    """What is cheap to learn of an engine. A report is sent when this or a counter has changed."""
+    """The part of an engine's state that is cheap to read. A report is sent when this or a counter has changed."""
 
     model_key: Key
     requests: int
@@ -31,8 +31,8 @@ class Reporter(ABC):
         self.started: deque[RequestStarted] = deque()
         self._finished: deque[tuple[float, RequestFinished]] = deque()  # with when
         self._hello = hello
-        self._told: object = None
-        self._told_adapters: dict[str, bytes] = {}
+        self._reported: object = None
+        self._reported_adapters: dict[str, bytes] = {}
 
     def finished(self, event: RequestFinished) -> None:
         self._finished.append((time.monotonic(), event))
@@ -46,7 +46,9 @@ class Reporter(ABC):
             while self._finished and self._finished[0][0] < time.monotonic() - LINGER_S:
                 events.append(self._finished.popleft()[1])
             if session and not (session.greeted and session is last):
-                session.greeted, self._told, self._told_adapters = True, None, {}
+                session.greeted = True
+                self._reported = None
+                self._reported_adapters = {}
                 session.send(self._hello._replace(served=self._hello.served._replace(model_key=summary.model_key)))
                 changes = self._all_keys()
             if session:
@@ -55,15 +57,16 @@ class Reporter(ABC):
             last = session
             counters = dict(self.counters)
             now = counters, summary, time.monotonic() // HEARTBEAT_S
-            if session and (events or changes or now != self._told):
-                self._told = now
+            if session and (events or changes or now != self._reported):
+                self._reported = now
                 adapters = self._new_adapters()
                 session.send(EngineReport(self._load(), events, changes, adapters, counters, summary.model_key))
             await asyncio.sleep(REPORT_S)
 
     def _new_adapters(self) -> dict[str, bytes]:
         known = self._adapters()
-        new, self._told_adapters = dict(known.items() - self._told_adapters.items()), known
+        new = dict(known.items() - self._reported_adapters.items())
+        self._reported_adapters = known
         return new
 
     @abstractmethod

@@ -1,4 +1,4 @@
-"""What a host tier does for connectors that it need not do for ranks."""
+"""The part of a host tier that serves connectors. Hosted ranks do not use it."""
 
 from collections.abc import Awaitable, Callable
 

@@ -1,4 +1,4 @@
-"""What is said about an engine that owns its pool, and that reaches kvtide through a connector.
+"""The messages to and from an engine that owns its pool and reaches kvtide through a connector.
 
 Such an engine talks only to its node's host tier, which passes on what is meant for the coordinator. It may be of
 another release than they are, so CONTRIBUTING.md limits how `FromConnector`, `ToConnector` and their parts may change.
@@ -26,7 +26,7 @@ STALLED_S = 30.0  # an engine hangs if it has had requests for this long, and ha
 
 @dataclass(frozen=True)
 class OpaqueLayout(Layout):
-    """Of pages whose insides only the engine knows."""
+    """The layout of pages whose content only the engine can interpret."""
 
     sizes: tuple[int, ...] = ()
 
@@ -41,7 +41,7 @@ class OpaqueLayout(Layout):
 
 
 class Paging(NamedTuple):
-    """How an engine cuts its KV up. Each shard's pages are groups of their own, so a hit needs every shard."""
+    """How an engine divides its KV into pages. Each shard has groups of its own, so a hit needs every shard."""
 
     groups: tuple[tuple[Kind, int | None, int], ...]  # kind, window and page bytes
     block_size: int
@@ -64,14 +64,14 @@ class ModelInfo(NamedTuple):
     device: str  # of its pool
     tokenizer: bytes = b""  # a digest of its vocabulary
     tokenizer_source: str = ""  # the hub name or the path from which a frontend can load it
-    engine: str = "vllm"  # or sglang and its version, which make other tokens of the same chat
+    engine: str = "vllm"  # or sglang and its version. They tokenize the same chat differently
 
 
 # From a connector to its host tier, beside those in host.py. A store's eviction order counts from the tier's clock.
 
 
 class Attach(NamedTuple):
-    """The first message."""
+    """A connector's first message, which describes its pages."""
 
     page_bytes: tuple[int, ...]
     served: ModelInfo | None = None  # a process that has one shard may not know it

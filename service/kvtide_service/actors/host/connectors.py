@@ -1,4 +1,4 @@
-"""The links to a node's connectors."""
+"""Accepts the connections of a node's connectors, and checks their messages."""
 
 import asyncio
 import errno

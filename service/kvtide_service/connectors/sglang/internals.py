@@ -32,7 +32,7 @@ DRAIN_POLLS, DRAIN_POLL_S = 5000, 0.002  # a count and no deadline, since all wo
 
 
 def given_settings() -> Iterator[tuple[str, object]]:
-    """The server's arguments that are not at their defaults, each as `namespace.name`."""
+    """Yield the server's arguments that are not at their defaults, each as `namespace.name`."""
     arguments = get_server_args()
     namespaces = namespace_of(type(arguments))
     for field in msgspec.structs.fields(arguments):
@@ -72,7 +72,7 @@ class Scheduler:
 
     @classmethod
     def calling(cls) -> Self | None:
-        """The scheduler whose method this call has come from."""
+        """Return the scheduler that is up the call stack, if there is one."""
         scheduler_class = getattr(sys.modules.get("sglang.srt.managers.scheduler"), "Scheduler", ())
         frame = inspect.currentframe()
         while frame := frame and frame.f_back:
@@ -95,7 +95,7 @@ class Scheduler:
         self._scheduler.kvtide_watch = watch
 
     def untracked_because(self) -> str:
-        """Why updates of the weights cannot be followed. Empty if they can."""
+        """Return why kvtide cannot follow updates of the weights, or "" if it can."""
         if version("sglang").partition("+")[0] not in TESTED_VERSIONS:
             return f"it is tested with SGLang {' and '.join(TESTED_VERSIONS)}, and this is {version('sglang')}"
         if self._scheduler.server_args.disaggregation_decode_enable_offload_kvcache:
@@ -133,7 +133,10 @@ class Scheduler:
 
     def wrap_loop(self, observe: Callable[[Snapshot, list[EngineRequest]], None]) -> Callable[[], None]:
         """`observe` is called before each step, with the requests that are new, until the result is called."""
-        scheduler, arrivals, flushes, stopped = self._scheduler, list[EngineRequest](), 0, False
+        scheduler = self._scheduler
+        arrivals: list[EngineRequest] = []
+        flushes = 0
+        stopped = False
 
         def queued(request: Any, is_retracted: bool = False) -> None:
             if not (is_retracted or stopped):
@@ -159,7 +162,7 @@ class Scheduler:
 
     @property
     def is_first_worker(self) -> bool:
-        """Whether it is the one that speaks for its DP rank."""
+        """Whether this worker reports to kvtide for its DP rank."""
         parallel = get_parallel()
         return not (parallel.pp_rank or parallel.attn_tp_rank or parallel.attn_cp_rank)
 
@@ -258,5 +261,5 @@ class Scheduler:
 
 
 def _name_of(message: object) -> str:
-    """Empty for a probe, which only the later stages of a pipeline are sent. All workers must see the same signs."""
+    """Return a message's type name, or "" for a pipeline's probe, since all workers must see the same signs."""
     return "" if getattr(message, "pp_probe", False) else type(message).__name__

@@ -1,4 +1,4 @@
-"""What the coordinator is told of an SGLang that is a rank."""
+"""Reports an SGLang's requests, and an estimate of its cache, to the coordinator."""
 
 import asyncio
 import time
@@ -87,7 +87,8 @@ class SglangReporter(Reporter):
         return Summary(model_key, len(self._requests), self._paused), self._shadow.take_changes()
 
     def _announce(self, request: EngineRequest, model_key: Key) -> Request:
-        epochs, tokens = self._key_context.epochs, request.prompt()
+        epochs = self._key_context.epochs
+        tokens = request.prompt()
         tenant = self._key_context.tenant_of(request.salt)
         scope = Scope(tenant, request.salt, model=model_key, served_name=self._hello.served.name)
         root = epochs.root(scope)
@@ -98,7 +99,8 @@ class SglangReporter(Reporter):
         return asked
 
     def _end(self, request: EngineRequest, asked: Request) -> None:
-        size, keys = self._layout.block_size, []
+        size = self._layout.block_size
+        keys = []
         if request.has_keys:
             tokens = request.computed_tokens()[len(asked.keys) * size :]
             keys = chain(asked.keys[-1] if asked.keys else asked.root, tokens, size)
@@ -109,7 +111,8 @@ class SglangReporter(Reporter):
         return self._shadow.all_keys()
 
     def _load(self) -> Load:
-        seen, rows = self._seen, [request.load() for request in self._requests.values()]
+        seen = self._seen
+        rows = [request.load() for request in self._requests.values()]
         held_bytes, cached_bytes = map(self._layout.bytes_for, (seen.held_tokens, seen.cached_tokens))
         return Load.of(rows, held_bytes, cached_bytes, seen.steps, paused=self._paused)
 

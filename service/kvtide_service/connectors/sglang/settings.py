@@ -76,7 +76,7 @@ class KeyParts:
         self._given = sorted(given + variables, key=lambda setting: setting[0])
 
     def files_key(self, stated: str, starting: bool) -> Key | None:
-        """The model key by the weights' files. None unless those are known to be what SGLang has loaded."""
+        """Return the model key from the weights' files, or None if SGLang may have loaded other weights."""
         model, spec = get_model(), get_spec()
         from_files = starting and model.load_format not in NOT_FROM_FILES and model.weight_cache_mode == "off"
         if model.load_format == "dummy" or not (from_files or stated):
@@ -93,7 +93,7 @@ class KeyParts:
         return digest(b"sglang", weights, settings, *filter(None, others))
 
     def identity(self, configs: list[dict[str, Any]], files_key: Key | None, parameters: Key | None) -> Identity:
-        """It leaves out the model's path and name, so a replica that starts from updated files arrives at the same."""
+        """Return an identity without the model's path or name, so a replica started from updated files matches."""
         format_tags = (self._name or "").removeprefix(get_serving().served_model_name or "")
         parts = [_without_provenance(config) for config in configs], format_tags, *self._fixed, *self._given
         return Identity(settings_digest("sglang", version("sglang"), *parts), files_key, parameters)

@@ -64,7 +64,8 @@ class KVTideStorage(HiCacheStorage):  # type: ignore[misc]
         if stride <= 0 or first.untyped_storage().data_ptr() != second.untyped_storage().data_ptr():
             raise InputError(f"kvtide cannot move the pages of a {type(mem_pool_host).__name__}. Use another backend.")
         pool = as_pool(first, mem_pool_host.size // size, stride, zip(first.shape, first.stride(), strict=True))
-        scheduler, parts = Scheduler.calling(), KeyParts(self._config, mem_pool_host.layout, first)
+        scheduler = Scheduler.calling()
+        parts = KeyParts(self._config, mem_pool_host.layout, first)
         self._watch = watch_weights(scheduler, mem_pool_host)
         self._digest = self._watch.latest  # the one that the identity has
         files_key = parts.files_key(self._options.weights, scheduler is None or scheduler.starting)
@@ -72,7 +73,8 @@ class KVTideStorage(HiCacheStorage):  # type: ignore[misc]
         unconnected = KeyContext.of(NO_KEY_STATE)
         page_bytes = pool[0].numel()
         known = scheduler if isinstance(self._watch, DigestWatch) else None  # a version whose insides are known
-        max_seq_len, vocab_size = known.limits[:2] if known else (UNKNOWN, UNKNOWN)
+        max_seq_len = known.limits.max_seq_len if known else UNKNOWN
+        vocab_size = known.limits.vocab_size if known else UNKNOWN
         kv_dtype: KVDtype = "bf16" if first.dtype == torch.bfloat16 else "fp16"
         paging = Paging((("full", None, page_bytes),), size, kv_dtype, max_seq_len, vocab_size)
         served = ModelInfo(served_name(), self._identity.key(unconnected), paging, "cpu")
@@ -94,7 +96,7 @@ class KVTideStorage(HiCacheStorage):  # type: ignore[misc]
             )
 
     def batch_exists(self, keys: list[str], extra_info: Any = None) -> int:
-        """How many of the first pages the tier has. To ask brings them up from its disk."""
+        """Return how many of the leading pages the host tier has. Asking also reads them from its disk."""
 
         async def count(session: Session, root: Key) -> int:
             if (slots := await session.peek(_keys(root, keys))) is None:
@@ -193,7 +195,7 @@ class KVTideStorage(HiCacheStorage):  # type: ignore[misc]
         numbers = host_indices[::size].numpy() // size
         before = len((extra_info and extra_info.prefix_keys) or ())
         labels = np.full(len(numbers), label_of(0, "", "", self._scope.served_name))
-        return Pages(_keys(root, hashes), 0 * numbers, numbers, before + np.arange(len(hashes)), labels)
+        return Pages(_keys(root, hashes), np.zeros_like(numbers), numbers, before + np.arange(len(hashes)), labels)
 
     def _with_root(self, work: Callable[[Session, Key], Coroutine[Any, Any, T]]) -> T | None:
         """Run `work` with the root of the keys for the weights that computed SGLang's KV. None if those are unknown."""

@@ -1,4 +1,7 @@
-"""Knowing which weights computed the KV that SGLang has, through updates in place."""
+"""Tracks which weights computed SGLang's KV, through updates in place.
+
+A sign is a message to SGLang's scheduler after which the weights may be different: an update, a flush or a resume.
+"""
 
 import logging
 import time
@@ -60,7 +63,8 @@ class DigestWatch:
     """
 
     def __init__(self, scheduler: Scheduler, workers: Workers) -> None:
-        self._scheduler, self._workers = scheduler, workers
+        self._scheduler = scheduler
+        self._workers = workers
         self.configs = scheduler.configs()
         self._loading = not (scheduler.starting or scheduler.has_whole_weights)
         self._own = None if self._loading else parameters_digest(scheduler.models())
@@ -76,7 +80,7 @@ class DigestWatch:
             self._mark_stale()
 
     def digest(self) -> Digest | None:
-        """None while nothing may be looked up or stored. Any thread may call this."""
+        """Return the weights' digest, or None while nothing may be looked up or stored. Any thread may call this."""
         return None if self._loading or self._namespace else self.latest
 
     def _handle(self, message: str, act: Callable[[], object]) -> object:
@@ -154,7 +158,8 @@ class SignWatch:
 
     def __init__(self, scheduler: Scheduler | None, host_pool: Any, because: str) -> None:
         self.configs: list[dict[str, Any]] = []
-        self._because, self._names = because, _weights_names()
+        self._because = because
+        self._names = _weights_names()
         self._stopped = False
         self.latest: Digest = Future()
         self.latest.set_result(None)

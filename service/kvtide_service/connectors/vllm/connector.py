@@ -1,4 +1,4 @@
-"""vLLM's interface, handed on to the half that runs in this process."""
+"""vLLM's connector interface. Each call goes to the scheduler's or the worker's half, whichever this process has."""
 
 from contextlib import suppress
 from typing import Any
@@ -71,7 +71,7 @@ class KVTideConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     # In the scheduler's process.
 
     def bind_kv_cache_manager(self, kv_cache_manager: Any) -> None:
-        """The halves greet each other directly: 0.33's MultiConnector has one handshake for all its connectors."""
+        """Ask the workers for their shards directly, since 0.33's MultiConnector has one handshake for all."""
         super().bind_kv_cache_manager(kv_cache_manager)
         self._hooks = EngineHooks()
         if self._hooks.found:
@@ -151,13 +151,13 @@ class KVTideConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         return KVConnectorTransferResults(finished_recving=set(ended), failed_recving=failed)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
-        """No forward pass waits for a load, so loads start with the stores, after it."""
+        """Do nothing. No forward pass waits for a load, so loads start in `wait_for_save`."""
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """Whole blocks are moved, and never a layer's part of them."""
 
     def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **kwargs: Any) -> None:
-        """Likewise."""
+        """Whole blocks are stored, after the step."""
 
 
 # In the API server, a MultiConnector finds the class for each connector's stats by its registered name alone.

@@ -1,4 +1,4 @@
-"""Following vLLM's pool: which of its blocks it hands out again, and which of our keys the others have."""
+"""Tracks vLLM's block pool: which blocks it reuses, and which of kvtide's keys its cached blocks have."""
 
 from collections import Counter, deque
 from collections.abc import Callable
@@ -15,7 +15,8 @@ class Device:
     """The scheduler's thread changes it, and the client's thread reads it."""
 
     def __init__(self, pool: Any, plan: Plan, on_reset: Callable[[], None]) -> None:
-        self.pool, self._on_reset = pool, on_reset
+        self.pool = pool
+        self._on_reset = on_reset
         self.reused: list[int] = []  # since the last step
         self.keys = [Counter[Key]() for _ in plan.tracks]  # vLLM may have a block twice
         self._groups = [[n for n, lane in enumerate(plan.lanes) if lane.track == t] for t in range(len(plan.tracks))]
@@ -30,6 +31,7 @@ class Device:
         return len(self._named)
 
     def name(self, block: Block) -> None:
+        """Record the key of a block that vLLM has cached."""
         if self._named.get(block.id) != block:
             self._forget(block.id)
             self._named[block.id] = block
@@ -40,7 +42,7 @@ class Device:
         self.evict({block.id for block in self._named.values() if covers(block.label)})
 
     def evict(self, ids: set[int]) -> None:
-        """No request can hit these blocks from now on. Those that hold them go on."""
+        """Remove these blocks from vLLM's prefix cache. Requests that hold them keep them."""
         self.pool.evict_blocks(ids)
         for block_id in ids:
             self._forget(block_id)

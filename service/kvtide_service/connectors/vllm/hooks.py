@@ -1,4 +1,4 @@
-"""All that the connector takes from vLLM's private structure in order to follow the weights.
+"""The connector's hooks in vLLM's engine core and workers, which are private to vLLM.
 
 vLLM hands a connector neither the model nor word of a load. So each half finds the object that is making it, the engine
 core or the worker, and wraps the methods through which weights can change.
@@ -42,7 +42,8 @@ class WorkerWeights:
     loads_in_this_process = 0
 
     def __init__(self, models: Callable[[], list[nn.Module]], store: Store, rank: int, ranks: int) -> None:
-        self._models, self._store = models, store
+        self._models = models
+        self._store = store
         self._slots = [f"kvtide/digest/{other}" for other in range(ranks)]
         self._slot = self._slots[rank]
         self._known_at = -1  # the count of touches at the last digest
@@ -69,7 +70,7 @@ class WorkerWeights:
             self._store.set(self._slot, parameters_digest(self._models()) or UNKNOWN)  # type: ignore[arg-type]
 
     def digest(self) -> Key:
-        """Of all the workers in the store, or PENDING, or UNKNOWN."""
+        """Return the combined digest of all the workers in the store, or PENDING, or UNKNOWN."""
         self.publish()
         touches = self._store.add(TOUCHES, 0)
         parts = [self._store.get(slot) for slot in self._slots]
@@ -148,7 +149,7 @@ class EngineHooks:
         _wrap(self._core, "execute_dummy_batch", self._refresh)  # an idle DP rank's experts serve the others
 
     def touch(self) -> None:
-        """The weights may be about to change, or may have."""
+        """Note that the weights may be about to change, or may have changed."""
         if self.found:
             self.stale = True
             self.ask_workers("touch")
@@ -177,7 +178,8 @@ class EngineHooks:
 
     def _before_schedule(self, *_: object, **__: object) -> None:
         if self._local_loads != WorkerWeights.loads_in_this_process:  # a trainer that runs vLLM in its own process
-            self._local_loads, self.stale = WorkerWeights.loads_in_this_process, True
+            self._local_loads = WorkerWeights.loads_in_this_process
+            self.stale = True
         if self.stale and self._scheduler.has_unfinished_requests():
             self._refresh()
 
@@ -227,7 +229,7 @@ def _combined(parts: list[Key]) -> Key | None:
 
 
 def _caller(class_name: str) -> Any:
-    """The nearest object up the call stack that is of this class of vLLM's."""
+    """Return the nearest `self` up the call stack that is an instance of this class of vLLM's, or None."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         owner = frame.f_locals.get("self")

@@ -1,4 +1,4 @@
-"""Keeping the keys of vLLM's requests right, and its own prefix cache, as epochs, weights and adapters change."""
+"""Updates the keys of vLLM's requests, and vLLM's own prefix cache, as epochs, weights and adapters change."""
 
 import logging
 from collections.abc import Callable
@@ -36,7 +36,7 @@ class Adapters:
         self._reader = ThreadPoolExecutor(1, "kvtide-adapters")
 
     def meet(self, lora: Any, *, afresh: bool = False) -> bool:
-        """Returns whether its name has meant something else until now. `afresh` says that vLLM reads it again now."""
+        """Record an adapter, and return whether its name had other content. With `afresh`, vLLM rereads it now."""
         number, stamp = lora.lora_int_id, stamp_of(lora.lora_path)
         adapter = None if afresh else self.by_number.get(number)
         if adapter is None or not adapter.stamp:
@@ -82,8 +82,9 @@ class RequestKeys:
         return self.adapters.by_number[lora.lora_int_id] if lora else None
 
     def root(self, sequence: Sequence) -> None:
-        """Bring its keys up to date."""
-        key_context, root = self._key_context, None
+        """Recompute the root of a request's keys. If that has changed after the request began, it stops sharing."""
+        key_context = self._key_context
+        root = None
         sequence.scope = sequence.scope._replace(tenant=key_context.tenant_of(sequence.scope.salt))
         sequence.label = key_context.epochs.label(sequence.scope)
         content = known_digest(adapter) if (adapter := self.adapter(sequence)) else b""
@@ -94,10 +95,12 @@ class RequestKeys:
             return
         sequence.stop_sharing(self._client)
         if not sequence.began:
-            sequence.root, sequence.shared, sequence.keys = root or private_key(), root is not None, []
+            sequence.root = root or private_key()
+            sequence.shared = root is not None
+            sequence.keys = []
 
     def follow_epochs(self) -> bool:
-        """Returns whether the coordinator has sent a new KeyState."""
+        """Apply any invalidations that the coordinator has sent. Returns whether there was a new KeyState."""
         first = self._key_context
         for key_context in self._client.key_contexts():
             if key_context.key_state.version != (known := self._key_context).key_state.version:
@@ -124,12 +127,12 @@ class RequestKeys:
         return True
 
     def check_adapter(self, lora: Any, *, afresh: bool = False) -> None:
-        """vLLM's own hashes know an adapter only by its name and path."""
+        """Purge an adapter's blocks if its content has changed. vLLM's hashes cover only its name and path."""
         if lora and self.adapters.meet(lora, afresh=afresh):
             self._purge(lambda label: not (label ^ label_of(0, "", lora.lora_name)) & ADAPTER)
 
     def _drop_encodings(self) -> None:
-        """vLLM cannot do that under a request that may need some. Until it is done, no request with media is shared."""
+        """Empty vLLM's encoder cache, unless a request may need it. Until then, no request with media is shared."""
         if not any(sequence.began and sequence.request.mm_features for sequence in self._sequences.values()):
             self._hooks.reset_encoder_cache()
             self._old_encodings = False

@@ -25,9 +25,10 @@ KINDS: dict[str, Kind] = {
 
 
 class Track(NamedTuple):
-    """One of vLLM's blocks for each of kvtide's, which is as long as the longest group's.
+    """A series of vLLM's blocks in one of its groups, with one for each of kvtide's blocks.
 
-    For block n it is number `n * per_block + part` of its group.
+    kvtide's block is as long as the longest group's, so a group with shorter blocks has `per_block` tracks. In a track,
+    kvtide's block n is vLLM's block `n * per_block + part`.
     """
 
     group: int
@@ -52,9 +53,11 @@ class Plan(NamedTuple):
 def plan_of(config: Any, cache: Any, managers: Sequence[Any], shards: list[Shard]) -> Plan:
     if problem := _problem(config, cache, managers, shards):
         raise InputError(f"kvtide's connector cannot serve {problem}.")
-    block_size, tracks = math.lcm(*(manager.block_size for manager in managers)), []
+    block_size = math.lcm(*(manager.block_size for manager in managers))
+    tracks: list[Track] = []
     for group, manager in enumerate(managers):
-        kind, per_block = KINDS[type(manager).__name__], block_size // manager.block_size
+        kind = KINDS[type(manager).__name__]
+        per_block = block_size // manager.block_size
         parts = range(per_block - 1 if kind == "state" else 0, per_block)
         tracks += [Track(group, per_block, part, kind, _window(kind, manager)) for part in parts]
 
@@ -71,9 +74,13 @@ def plan_of(config: Any, cache: Any, managers: Sequence[Any], shards: list[Shard
             f"a block of this model lies in {len(lanes)} pieces, and kvtide's connector takes up to {MAX_GROUPS}. "
             "Use fewer shards."
         )
-    model, every = config.model_config, [stack for some in stacks.values() for stack in some]
+    model = config.model_config
+    every = [stack for some in stacks.values() for stack in some]
     paging = Paging(
-        tuple((*tracks[lane.track][3:], stacks[lane.place][lane.stack].page_bytes) for lane in lanes),
+        tuple(
+            (tracks[lane.track].kind, tracks[lane.track].window, stacks[lane.place][lane.stack].page_bytes)
+            for lane in lanes
+        ),
         block_size,
         "bf16" if any(stack.bf16 for stack in every) else "fp16",
         model.max_model_len,

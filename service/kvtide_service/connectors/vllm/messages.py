@@ -54,19 +54,19 @@ class Block(NamedTuple):
 
 @dataclass
 class Orders(KVConnectorMetadata):  # type: ignore[misc]
-    """For one step."""
+    """What the scheduler tells the workers to copy in one step."""
 
     lanes: tuple[Lane, ...] = ()  # by kvtide's group. Only set when there is something to copy
     reused: list[int] = field(default_factory=list)  # blocks that are about to be overwritten
     preempts: bool = False  # a request is preempted now, so some of those may have KV that is needed again
     loads: dict[str, list[Block]] = field(default_factory=dict)  # by request
     idle: bool = False  # the engine has nothing to run until one of those ends
-    stores: list[Block] = field(default_factory=list)  # which this step finishes, if none has before
+    stores: list[Block] = field(default_factory=list)  # the blocks that this step fills
 
 
 @dataclass
 class Progress(KVConnectorWorkerMetadata):  # type: ignore[misc]
-    """From the workers, after a step."""
+    """What the workers tell the scheduler after a step."""
 
     counters: Counter[str]  # since the last one
     weights_touched: bool  # since the scheduler took their digest, so nothing was copied

@@ -1,4 +1,4 @@
-"""What the coordinator is told of a vLLM."""
+"""Reports a vLLM's requests and cached blocks to the coordinator."""
 
 from kvtide.core.pages.pool import Change
 from kvtide.core.protocol.connector import EngineHello, Load
@@ -28,7 +28,8 @@ class VllmReporter(Reporter):
         return self._device.all_keys()
 
     def _load(self) -> Load:
-        pool, rows = self._device.pool, [sequence.load() for sequence in list(self._sequences.values())]
+        pool = self._device.pool
+        rows = [sequence.load() for sequence in list(self._sequences.values())]
         blocks = pool.num_gpu_blocks - 1
         held = blocks - pool.get_num_free_blocks()
         cached = min(blocks - held, max(0, self._device.named_blocks - held))

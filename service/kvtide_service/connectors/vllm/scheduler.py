@@ -36,8 +36,8 @@ from kvtide_service.connectors.vllm.retention import keep_every_window, mark_sha
 from kvtide_service.connectors.vllm.sequence import Lookup, Sequence
 from kvtide_service.connectors.vllm.settings import describe
 
-GRACE_S = 0.001  # a tier that is well answers within this, so a miss need not cost its request a step
-IDLE_GRACE_S = 0.02  # with nothing else to run, empty steps would only keep the answer from being read
+GRACE_S = 0.001  # a healthy host tier answers a look-up within this, so a miss need not cost its request a step
+IDLE_GRACE_S = 0.02  # the wait when nothing else can run, since empty steps would only delay the answer
 # Host look-ups in one step, since each pins slots. With more requests waiting, a new one is looked up only in its turn.
 MAX_LOOKUPS = 64
 
@@ -49,17 +49,22 @@ class SchedulerSide:
         self._plan = plan = plan_of(config, cache, manager.coordinator.single_type_managers, shards)
         self._footprint = Footprint(plan.served.paging.layout())
         keep_every_window(manager.coordinator, self._footprint)
-        self._manager, self._options, self._size = manager, options, self._footprint.block_size
+        self._manager = manager
+        self._options = options
+        self._size = self._footprint.block_size
         self._drafts = bool(config.speculative_config and config.speculative_config.method not in ("ngram", "suffix"))
         self._in_lockstep = shares_experts(config)  # so its empty steps still serve the other DP ranks
         self._sequences: dict[str, Sequence] = {}
-        self._waiting = self._preempted_count = 0
+        self._waiting = 0  # requests that have never been given pages
+        self._preempted_count = 0
         self._handles = count(time.time_ns())
-        self._hooks, self._device = hooks, Device(manager.block_pool, plan, hooks.touch)
+        self._hooks = hooks
+        self._device = Device(manager.block_pool, plan, hooks.touch)
         self._received = ReceivedKV(manager) if hooks.has_other_connectors and not options.trust_received else None
         self._orders = Orders()
         self._full_lanes = np.array([plan.tracks[lane.track].kind == "full" for lane in plan.lanes])
-        self._flushed, self._lookups = False, 0  # in this step
+        self._flushed = False  # in this step, the look-ups have been sent
+        self._lookups = 0  # in this step
         self._resuming = False  # in this step, a preempted request waits for its look-up
         self._stepped_s = 0.0
         self._prefill_rate = PrefillRate()
@@ -104,7 +109,7 @@ class SchedulerSide:
             self._look_up(sequence, len(list(takewhile(self._device.keys[0].__contains__, sequence.keys))))
 
     def match(self, request: Any, local_tokens: int) -> int | None:
-        """The tokens that can be loaded beyond those that vLLM has. None tells it to ask again in the next step."""
+        """Return how many tokens can be loaded beyond vLLM's own hit. None tells vLLM to ask again next step."""
         sequence = self._sequences[request.request_id]
         if self._resuming and not sequence.began:  # or it would take the room of the preempted request before it
             return None
@@ -113,7 +118,9 @@ class SchedulerSide:
         return tokens
 
     def _match(self, sequence: Sequence, local_tokens: int) -> int | None:
-        request, first, now_s = sequence.request, local_tokens // self._size, time.monotonic()
+        request = sequence.request
+        first = local_tokens // self._size
+        now_s = time.monotonic()
         if self._hooks.stale:  # another DP rank has yet to take the digest of its experts
             return None
         if not sequence.began:
@@ -130,7 +137,8 @@ class SchedulerSide:
             # What vLLM has kept of a preempted request shrinks while it waits, so one look-up covers all of it.
             lookup = self._look_up(sequence, 0 if sequence.preempted else first)
         if lookup and not self._flushed:
-            self._flush()
+            self._client.flush()
+            self._flushed = True
             if lookup.asked_s > self._stepped_s:
                 wait([lookup.hold], IDLE_GRACE_S if self._waiting == len(self._sequences) else GRACE_S)
         # An answer comes after word of any earlier invalidation, and that may have taken vLLM's own hit away.
@@ -138,8 +146,10 @@ class SchedulerSide:
         if self._keys.follow_epochs() or not answered:
             return None
         sequence.stale_s = min(sequence.stale_s, now_s + HOLD_S)  # from its first use, or it might never have one
-        if not lookup:
-            return 0
+        return self._loadable_tokens(sequence, lookup, first) if lookup else 0
+
+    def _loadable_tokens(self, sequence: Sequence, lookup: Lookup, first: int) -> int | None:
+        """Return the hit beyond block `first`, or None if a preempted request should wait for its stores to end."""
         hold = lookup.hold.result()
         stores_may_be_late = lookup.asked_s < sequence.stored_by_s
         if not (hold or stores_may_be_late):
@@ -153,7 +163,7 @@ class SchedulerSide:
             sequence.release()
             return None
         hit = self._footprint.longest_hit(present, lookup.blocks.stop * self._size)
-        mark_shared_prefix(request, present, hit, self._footprint)
+        mark_shared_prefix(sequence.request, present, hit, self._footprint)
         if self._drafts and hit:  # a drafter's KV at the end of a block depends on the token after it
             hit = self._footprint.longest_hit(present[:, : hit // self._size - 1], hit - self._size)
         sequence.loadable = range(first, max(first, hit // self._size))
@@ -162,10 +172,11 @@ class SchedulerSide:
     def allocated(self, request: Any, external_tokens: int) -> None:
         sequence = self._sequences[request.request_id]
         if not sequence.began:
-            sequence.began, sequence.host_tokens = True, external_tokens
+            sequence.began = True
+            sequence.host_tokens = external_tokens
             self._waiting -= 1
             self._keys.check_adapter(request.lora_request)  # vLLM may read its files only now
-        sequence.noted = 0
+        sequence.recorded = 0
         sequence.loading = external_tokens > 0
         if self._received and not self._received.is_trusted(request.request_id, external_tokens):
             sequence.stop_sharing(self._client)
@@ -207,14 +218,17 @@ class SchedulerSide:
             full = sequence.computed // self._size
             if not sequence.announced:
                 self._announce(sequence)
-            if full > sequence.noted:
-                self._record_blocks(sequence, range(sequence.noted, full), storing and sequence.shared)
-                sequence.noted = full
+            if full > sequence.recorded:
+                self._record_blocks(sequence, range(sequence.recorded, full), storing and sequence.shared)
+                sequence.recorded = full
         self._record_states(step.kv_connector_block_state.boundary_state_offloads, storing)
-        self._reporter.counters["steps"] += bool(step.num_scheduled_tokens)
+        if step.num_scheduled_tokens:
+            self._reporter.counters["steps"] += 1
         if not self._flushed:
-            self._flush()
-        self._flushed, self._lookups, self._stepped_s = False, 0, time.monotonic()
+            self._client.flush()
+        self._flushed = False
+        self._lookups = 0
+        self._stepped_s = time.monotonic()
         self._resuming = False
         prompt_tokens = step.total_num_scheduled_tokens - len(step.num_scheduled_tokens)
         self._reporter.counters.update(self._prefill_rate.scheduled(prompt_tokens, self._stepped_s))
@@ -236,22 +250,26 @@ class SchedulerSide:
             return
         sequence.release()
         sequence.end_hold(self._client)
-        self._waiting -= not sequence.began
-        self._preempted_count -= sequence.preempted
+        if not sequence.began:
+            self._waiting -= 1
+        if sequence.preempted:
+            self._preempted_count -= 1
         if sequence.announced:
-            _, generated, _, exact, *_ = sequence.load()
-            could_stop = not exact and request.status.name in ("FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED")
+            generated = request.num_output_tokens
+            completed = request.status.name in ("FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED")
+            could_stop = completed and not sequence.has_exact_length
             keys = sequence.keys[request.num_prompt_tokens // self._size :] if sequence.shared else []
             self._reporter.finished(RequestFinished(sequence.handle, generated, could_stop, keys, hints_of(request)))
 
     def _preempted(self, sequence: Sequence) -> None:
-        self._preempted_count += not sequence.preempted
+        if not sequence.preempted:
+            self._preempted_count += 1
         sequence.preempted = True
         self._reporter.counters["suspensions"] += 1
-        if sequence.shared and sequence.noted:
+        if sequence.shared and sequence.recorded:
             sequence.stored_by_s = time.monotonic() + PREEMPTION_WAIT_S
-            prefix = Prefix.whole(sequence.keys[: sequence.noted], self._footprint)
-            sequence.hold(self._client, prefix.select(np.ones((len(prefix.keys), sequence.noted), np.bool_)))
+            prefix = Prefix.whole(sequence.keys[: sequence.recorded], self._footprint)
+            sequence.hold(self._client, prefix.select(np.ones((len(prefix.keys), sequence.recorded), np.bool_)))
 
     def _resumed(self, sequence: Sequence) -> None:
         sequence.preempted = False
@@ -267,14 +285,11 @@ class SchedulerSide:
         self._stats.update(counters)
         self._reporter.counters.update(counters)
 
-    def _flush(self) -> None:
-        self._client.flush()
-        self._flushed = True
-
     def _look_up(self, sequence: Sequence, first: int) -> Lookup | None:
-        """From this block on. A request whose load has failed is not offered another, or it might never run."""
+        """Look up the blocks from `first` on. A request whose load has failed gets no other, or it might never run."""
         sequence.release()
-        request, session = sequence.request, self._client.session
+        request = sequence.request
+        session = self._client.session
         if not (session and sequence.shared) or sequence.failed_tokens or self._hooks.stale:
             return None
         if self._hooks.has_other_connectors and awaits_remote_prefill(request):
@@ -282,7 +297,8 @@ class SchedulerSide:
         end = (request.num_tokens - 1) // self._size  # the last token is run, for its logits
         if not end:
             return None
-        self._lookups, sequence.stale_s = self._lookups + 1, math.inf
+        self._lookups += 1
+        sequence.stale_s = math.inf
         sequence.extend(end, self._size)
         blocks = range(min(first, end), end)
         keys = Prefix.whole(sequence.keys[blocks.start : end], self._footprint).keys_from(0)
@@ -291,7 +307,7 @@ class SchedulerSide:
         return sequence.lookup
 
     def _blocks(self, sequence: Sequence, depths: range) -> Iterator[tuple[Block, bool]]:
-        """Those that vLLM has pages for, and whether it keeps each for other requests."""
+        """Yield the blocks that vLLM has pages for, each with whether vLLM caches it for other requests."""
         groups = self._manager.get_blocks(sequence.request.request_id).blocks
         for number, track in enumerate(self._plan.tracks):
             pages = groups[track.group][depths.start * track.per_block + track.part :: track.per_block]
@@ -301,9 +317,10 @@ class SchedulerSide:
                     yield block, page.block_hash is not None
 
     def _record_blocks(self, sequence: Sequence, depths: range, storing: bool) -> None:
-        """Of a window, only what vLLM would keep itself is stored: no hit ends anywhere else."""
+        """Record newly filled blocks, and store them. Of a window, only those that vLLM caches can ever be hit."""
         sequence.extend(depths.stop, self._size)
-        tracks, blocks = self._plan.tracks, list(self._blocks(sequence, depths))
+        tracks = self._plan.tracks
+        blocks = list(self._blocks(sequence, depths))
         # A hit needs all of a block, even if a window starts in a later one of vLLM's smaller blocks.
         keeps = {(tracks[block.track].group, block.depth) for block, kept in blocks if kept}
         for block, kept in blocks:
@@ -314,7 +331,7 @@ class SchedulerSide:
                 self._orders.stores.append(block)
 
     def _record_states(self, offered: dict[str, list[tuple[int, int, int]]], storing: bool) -> None:
-        """A recurrent state's place in the table does not say which tokens it has seen, so vLLM names each."""
+        """Store the recurrent states that vLLM offers. The block table does not say which tokens each has seen."""
         for request_id, states in offered.items():
             if not (storing and (sequence := self._sequences.get(request_id)) and sequence.shared):
                 continue
@@ -326,7 +343,9 @@ class SchedulerSide:
                     self._orders.stores.append(Block(key, track, block_id, blocks - 1, sequence.label))
 
     def _announce(self, sequence: Sequence) -> None:
-        sequence.announced, request = True, sequence.request
+        """Tell the coordinator that a request has had its first step."""
+        sequence.announced = True
+        request = sequence.request
         if self._client.session:
             sequence.extend(blocks := request.num_prompt_tokens // self._size, self._size)
             tokens = np.array(request.all_token_ids[: request.num_prompt_tokens], np.uint32)

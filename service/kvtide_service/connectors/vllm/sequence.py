@@ -19,7 +19,7 @@ from kvtide_service.connectors.session import Session
 
 
 class Lookup(NamedTuple):
-    """Of every group's pages in a range of blocks."""
+    """A look-up in the host tier, of every group's pages in a range of blocks."""
 
     blocks: range
     asked_s: float
@@ -36,13 +36,13 @@ class Sequence:
     lease_tag: int
     label: int = 0
     root: Key = b""
-    shared: bool = False  # its root is one that others arrive at, so the tier is of use
+    shared: bool = False  # other engines compute the same root, so its blocks are stored and looked up
     keys: list[Key] = field(default_factory=list)
     lookup: Lookup | None = None
     stale_s: float = 0.0  # when to look again, if it is still waiting
     loadable: range = range(0)  # the blocks of the hit that vLLM was last told of
     loading: bool = False  # kvtide is loading them, and not another connector
-    noted: int = 0  # blocks that have been stored, or passed over, since it was last given its pages
+    recorded: int = 0  # blocks that have been stored or skipped since vLLM last allocated its pages
     computed: int = 0  # tokens that had KV after its last step
     preempted: bool = False  # and it has had no step since
     stored_by_s: float = 0.0  # a look-up before this time may have been ahead of its stores
@@ -55,11 +55,17 @@ class Sequence:
 
     @property
     def max_tokens(self) -> int:
-        """vLLM's offline interface takes any number."""
+        """The request's limit, clamped, since vLLM's offline interface takes any number."""
         return max(1, min(int(self.request.max_tokens), UNBOUNDED))
 
+    @property
+    def has_exact_length(self) -> bool:
+        """Whether no token can stop it before `max_tokens`."""
+        sampling = self.request.sampling_params
+        return not sampling or (sampling.ignore_eos and not (sampling.stop or sampling.stop_token_ids))
+
     def extend(self, blocks: int, block_size: int) -> None:
-        """Have the keys of this many blocks. A piece of media counts from the block in which it starts."""
+        """Compute the keys of this many blocks. A piece of media is hashed into the block in which it starts."""
         if (known := len(self.keys)) >= blocks:
             return
         tokens = array("I", self.request.all_token_ids[known * block_size : blocks * block_size])
@@ -88,23 +94,22 @@ class Sequence:
             self.held_in = None
 
     def stop_sharing(self, client: Client) -> None:
-        """Its keys are no longer those of its KV, or no longer those that others arrive at."""
+        """Neither store nor load its blocks from now on, because its keys are out of date."""
         self.shared = False
         self.release()
         self.end_hold(client)
 
     def load(self) -> LoadRow:
-        """Its row of a `Load`."""
-        request, sampling = self.request, self.request.sampling_params
+        """Return its row of a `Load`."""
+        request = self.request
         generated = request.num_output_tokens
-        exact = not sampling or (sampling.ignore_eos and not (sampling.stop or sampling.stop_token_ids))
         left = max(1, self.max_tokens - generated)
         computed = min(request.num_computed_tokens, request.num_tokens)
-        return request.num_prompt_tokens, generated, left, exact, computed, self.lease_tag
+        return request.num_prompt_tokens, generated, left, self.has_exact_length, computed, self.lease_tag
 
 
 def has_keys(request: Any, media_is_hashed: bool) -> bool:
-    """Whether its tokens and its media's digests say all about its KV, and will go on doing so."""
+    """Return whether a request's tokens and the digests of its media determine its KV."""
     if request.prompt_embeds is not None or request.resumable:
         return False
     return all(media_is_hashed and re.search(r"[0-9a-f]{64}$", media.identifier) for media in request.mm_features)

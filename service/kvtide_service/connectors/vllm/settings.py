@@ -74,11 +74,12 @@ class Described(NamedTuple):
 
 
 def describe(config: Any, stated_weights: str, started_s: float, has_state: bool) -> Described:
-    """`started_s` is a time before vLLM began to load the weights."""
+    """Return the digests of an engine's files and settings. vLLM began to load its weights after `started_s`."""
     draft = config.speculative_config and config.speculative_config.draft_model_config
     models = [config.model_config, *([draft] if draft else [])]
     sources = dict.fromkeys((model.model_weights or model.model, _revision(model)) for model in models)
-    lora, parallel = config.lora_config, config.parallel_config
+    lora = config.lora_config
+    parallel = config.parallel_config
     unusual = dict(_unusual_fields(config, "")) | dict(_unusual_variables())
     unusual = {name: value for name, value in unusual.items() if has_state or not OF_STATE.search(name)}
     if unusual:
@@ -100,13 +101,13 @@ def describe(config: Any, stated_weights: str, started_s: float, has_state: bool
 
 
 def _revision(model: Any) -> str | None:
-    """The commit that was loaded, since a branch in Hugging Face's cache can move meanwhile."""
+    """Return the commit that was loaded, since a branch in Hugging Face's cache can move meanwhile."""
     revision: str | None = getattr(model.hf_config, "_commit_hash", None) or model.revision
     return revision
 
 
 def _model_settings(model: Any) -> object:
-    """Those that change KV, with the config as overridden, and without the path that it came from."""
+    """Return the settings that change KV, with the config as overridden, and without its path."""
     config = sorted((str(name), value) for name, value in model.hf_config.to_dict().items() if name != "_name_or_path")
     media = model.multimodal_config
     pixels = media and (media.mm_processor_kwargs, media.video_pruning_rate)

@@ -1,4 +1,4 @@
-"""Seeing a worker's KV tensors as pools: one for each run of like layers that lie evenly spaced."""
+"""Views a worker's KV tensors as pools: one for each run of layers with the same shape and even spacing."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -12,9 +12,10 @@ from kvtide_service.connectors.vllm.messages import Stack
 
 
 def stacks_of(group: int, layers: list[Tensor], backends: list[str]) -> Iterator[tuple[Tensor, Stack]]:
-    """Each pool, and what the scheduler must know of it. The caller keeps `layers`, which own the memory."""
+    """Yield each pool with its description for the scheduler. The caller keeps `layers`, which own the memory."""
     for run in _evenly_spaced(_joined(layers)):
-        first, apart = run[0], run[-1].storage_offset() - run[0].storage_offset()
+        first = run[0]
+        apart = run[-1].storage_offset() - first.storage_offset()
         page = [(len(run), int(apart) // max(1, len(run) - 1))]
         page += zip(first.shape[1:], first.stride()[1:], strict=True)
         pool = as_pool(first, len(first), first.stride(0), page)
@@ -24,7 +25,7 @@ def stacks_of(group: int, layers: list[Tensor], backends: list[str]) -> Iterator
 
 
 def _joined(layers: list[Tensor]) -> list[Tensor]:
-    """vLLM's extensible cache gives each layer a storage of its own, within one range of addresses. Make that one."""
+    """Return the layers as views of one storage. vLLM's extensible cache has one for each, in one address range."""
     storages = list({layer.untyped_storage().data_ptr(): layer.untyped_storage() for layer in layers}.values())
     gaps = {after.data_ptr() - before.data_ptr() for before, after in pairwise(storages)}
     if len(gaps) != 1 or min(gaps) < 0:
@@ -39,7 +40,7 @@ def _joined(layers: list[Tensor]) -> list[Tensor]:
 
 
 def _evenly_spaced(layers: list[Tensor]) -> Iterator[list[Tensor]]:
-    """Runs of like layers, in one allocation and equally far apart. A layer that reads another's KV is left out."""
+    """Yield runs of like layers that are evenly spaced in one storage. Layers that share KV count once."""
 
     def kind(layer: Tensor) -> object:
         return layer.untyped_storage().data_ptr(), layer.dtype, layer.shape, layer.stride()

@@ -34,7 +34,8 @@ class WorkerSide:
     """A store holds none of vLLM's blocks. If vLLM reuses a block before its copy has ended, the copy is dropped."""
 
     def __init__(self, config: Any, cache: Any, tensors: dict[str, Tensor], options: Options) -> None:
-        self._pools, stacks = [], []
+        self._pools = []
+        stacks = []
         self._tensors = tensors  # a pool that spans several of them does not own their memory
         for number, group in enumerate(cache.kv_cache_groups):
             layers = [group_kernel_blocks(tensors[name], cache.num_blocks) for name in group.layer_names]
@@ -42,7 +43,8 @@ class WorkerSide:
             for pool, stack in stacks_of(number, layers, backends):
                 self._pools.append(pool)
                 stacks.append(stack)
-        self._device, self._replicas = self._pools[0].device, cache.kv_tp_replicas
+        self._device = self._pools[0].device
+        self._replicas = cache.kv_tp_replicas
         shard, self._replica = divmod(get_tensor_model_parallel_rank(), self._replicas)
         self.shard = Shard((get_pp_group().rank_in_group, shard), stacks, self._device.type, network_namespace())
         self._options = options
@@ -56,7 +58,7 @@ class WorkerSide:
         self.weights = hook_worker(config, self.hello)
 
     def hello(self) -> Shard:
-        """Called once vLLM has captured its CUDA graphs, which pinning memory in another thread would spoil."""
+        """Connect, and return this worker's shard. It is called after CUDA graph capture, which pinning would break."""
         self.open()
         return self.shard
 
@@ -66,7 +68,7 @@ class WorkerSide:
         self._client = self._client or Client(self._options, attach, self._pools)
 
     def close(self) -> None:
-        """Returns once no copy touches the pool."""
+        """Disconnect, and return once no copy touches the pool."""
         if self._client:
             self._client.close()
         self._client = None
@@ -113,7 +115,7 @@ class WorkerSide:
             wait(list(filter(None, self._loads.values())), IDLE_LOAD_WAIT_S, FIRST_COMPLETED)
 
     def ended_loads(self) -> dict[str, bool]:
-        """Whether each has arrived whole."""
+        """Return the requests whose loads have ended since the last call, each with whether its load succeeded."""
         ended = [request for request, future in self._loads.items() if future is None or future.done()]
         return {request: bool((future := self._loads.pop(request)) and future.result()) for request in ended}
 
@@ -136,7 +138,8 @@ class WorkerSide:
             await store(session, pages, after, lambda at: self._reused_in[pages.numbers[at]] <= step)
 
     def _pages(self, lanes: Lanes, blocks: list[Block]) -> Pages:
-        keys, rows = [], []
+        keys = []
+        rows = []
         for group, lane in enumerate(lanes):
             if lane.place == self.shard.place:
                 mine = [block for block in blocks if block.track == lane.track]
