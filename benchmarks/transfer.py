@@ -115,7 +115,7 @@ class Rig:
 
         kvtide is timed from the first `offload` or `look_up` until its host tier has heard that the last copy is done.
         """
-        host_client = max(1, pace.queue_bytes // transfer_bytes)
+        transfers = max(1, pace.queue_bytes // transfer_bytes)
         seconds = np.zeros((1 + self._bench.rounds, len(pace.ways), len(pace.phases)))  # the first is not counted
         for times in seconds:
             pages = self.choose(len(pace.phases[0]), transfer_bytes)
@@ -125,24 +125,24 @@ class Rig:
                 for at, phase in enumerate(pace.phases):
                     for queue in np.flatnonzero(phase):
                         self._wipe(way, queue)
-                    row[at] = self._bench.seconds(self.prepare(way, phase, host_client))
+                    row[at] = self._bench.seconds(self.prepare(way, phase, transfers))
                 if not torch.equal(self._pool, self._want):
                     raise RuntimeError(f"a round trip by {way} changed some pages")
-        return host_client * pages.size * self.tiers.page_bytes / np.median(seconds[1:], axis=0) / 1e9
+        return transfers * pages.size * self.tiers.page_bytes / np.median(seconds[1:], axis=0) / 1e9
 
-    def prepare(self, way: str, phase: tuple[bool, ...], host_client: int) -> Callable[[], None]:
-        """Only kvtide keeps books. The other ways get one pinned buffer, and their addresses beforehand."""
+    def prepare(self, way: str, phase: tuple[bool, ...], transfers: int) -> Callable[[], None]:
+        """Only kvtide does bookkeeping. The other ways get one pinned buffer, and their addresses beforehand."""
         if way == "kvtide":
             start = {STORE: self.tiers.store, LOAD: self.tiers.load}
             queues = zip(phase, self._pages, self._keys, strict=False)
-            jobs = [chain(*(start[load](pages, keys) for _ in range(host_client))) for load, pages, keys in queues]
+            jobs = [chain(*(start[load](pages, keys) for _ in range(transfers))) for load, pages, keys in queues]
             return partial(self.tiers.run, jobs)
         if way == "copy_ loop":
             return partial(self._loop, *phase)
         batches = [(self._streams[load], self._batch(way, queue, load)) for queue, load in enumerate(phase)]
 
         def copy() -> None:
-            for stream, batch in batches * host_client:
+            for stream, batch in batches * transfers:
                 stream.copy(*batch)
             for load in set(phase):
                 self._streams[load].synchronize()

@@ -62,7 +62,7 @@ class BackgroundMover:
             if lane.is_idle and not copy.background and highest_offset < self.arena.ready_bytes:
                 lane.put(copy.id, self._copier.begin(copy, after))
             else:
-                lane.put(copy.id, partial(self._issue, copy, after), background=copy.background)
+                lane.put(copy.id, partial(self._issue, copy, after, highest_offset), background=copy.background)
         except Exception as error:
             self._report(copy.id, error)
 
@@ -89,10 +89,11 @@ class BackgroundMover:
             lane.close()
         self.arena.close()
 
-    def _issue(self, copy: Copy, after: object) -> IssuedCopy:
-        for part in copy.parts:
-            slabs = np.concatenate((part.offsets, part.fallbacks)) // self.arena.slab_bytes
-            self.arena.wait(np.bincount(slabs).nonzero()[0].tolist())
+    def _issue(self, copy: Copy, after: object, highest_offset: int) -> IssuedCopy:
+        if highest_offset >= self.arena.ready_bytes:
+            for part in copy.parts:
+                slabs = np.concatenate((part.offsets, part.fallbacks)) // self.arena.slab_bytes
+                self.arena.wait(np.bincount(slabs).nonzero()[0].tolist())
         begun = self._copier.begin(copy, after)
         return begun if isinstance(begun, IssuedCopy) else begun()
 

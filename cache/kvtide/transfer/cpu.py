@@ -25,7 +25,7 @@ _AT_ONCE_BYTES = 1 << 20
 
 
 class CpuCopier:
-    """A copy is over when `start` returns. numpy moves the bytes, without the GIL."""
+    """numpy moves the bytes, without the GIL, so a copy is over once it has been issued."""
 
     def __init__(self, pools: Sequence[Tensor], arena: PinnedArena) -> None:
         """`pools[g]` is uint8 [pages, fragments, fragment_bytes]."""
@@ -77,6 +77,8 @@ class CpuCopier:
         ends = [(pool, part.pages[order]), (slots, part.offsets[order])]
         (source, there), (target, here) = ends if offload else ends[::-1]
         if page_bytes < _SMALL_PAGE_BYTES:
+            fragment = np.dtype((np.void, pool.shape[2]))  # as one item, it costs numpy one step of its inner loop
+            source, target = source.view(fragment)[..., 0], target.view(fragment)[..., 0]
             step = _BUFFER_BYTES // page_bytes
             for first in range(0, len(order), step):
                 target[here[first : first + step]] = source[there[first : first + step]]

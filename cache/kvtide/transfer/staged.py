@@ -13,7 +13,7 @@ Three hazards are fenced:
 """
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -96,22 +96,8 @@ class StagedCopier:
 
     def begin(self, copy: Copy, after: StreamEvent) -> Begun:
         steps = self._pipelines[copy.direction].issue(copy.parts, after)
-        try:
-            next(steps)  # to the start of the first piece
-            next(steps)  # and on to the second, or to a wait
-        except StopIteration as end:
-            issued: IssuedCopy = end.value
-            return issued
-        return partial(_run_to_end, steps)
-
-
-def _run_to_end(steps: Generator[None, None, IssuedCopy]) -> IssuedCopy:
-    try:
-        while True:
-            next(steps)
-    except StopIteration as end:
-        issued: IssuedCopy = end.value
-        return issued
+        # The first step ends before the first piece. The second ends before the next piece, or before a wait.
+        return next(steps) or next(steps) or partial(next, filter(None, steps))
 
 
 class _Pipeline:
@@ -152,7 +138,8 @@ class _Pipeline:
         self._ring = deque((piece, self._crossed) for piece in ring)
         stream.synchronize()
 
-    def issue(self, parts: Sequence[Part], after: StreamEvent) -> Generator[None, None, IssuedCopy]:
+    def issue(self, parts: Sequence[Part], after: StreamEvent) -> Iterator[IssuedCopy | None]:
+        """The last thing that this yields is the issued copy."""
         try:
             self._stream.wait(after)
             unpacked: list[int] = []
@@ -161,7 +148,7 @@ class _Pipeline:
                     yield from self._issue_packed(part, unpacked)
                 else:
                     yield from self._issue_raw(part)
-            return IssuedCopy((self._stream.record(), self._crossed), unpacked)
+            yield IssuedCopy((self._stream.record(), self._crossed), unpacked)
         except Exception:
             # What was issued still runs, and the pages and slots are reused as soon as the failure is reported.
             for stream in (self._stream, *self._dma_streams):

@@ -29,7 +29,7 @@ from kvtide.core.protocol.host import (
 from kvtide.core.protocol.rank import EvictionConfig, Purge
 
 SLABS_AHEAD = 2  # committed beyond what is in use
-HEADROOM_SHARE = 64  # a tier that packs leaves this part of itself free, for the raw slots of stores under way
+HEADROOM_DIVISOR = 64  # a tier that packs keeps one part in this many free, for the raw slots of stores under way
 
 
 class Shape(NamedTuple):
@@ -341,7 +341,7 @@ class SlotManager:
         pool = self.pool
         free_bytes = pool.free_bytes - pool.slabs.wasted_bytes()
         if raw_bytes + packed_bytes <= free_bytes + pool.cached_bytes:
-            pool.evict(min(packed_bytes, packed_bytes + pool.total_bytes // HEADROOM_SHARE - free_bytes))
+            pool.evict(min(packed_bytes, packed_bytes + pool.total_bytes // HEADROOM_DIVISOR - free_bytes))
 
     def _complete(self, rank: int, done: Complete) -> None:
         pool, client = self.pool, self.clients[rank]
@@ -374,7 +374,10 @@ class SlotManager:
                 client.suspended[opened.owner].append(published)
                 client.suspended_bytes += pool.bytes_of(published)
         if len(done.read):  # the device has these pages now, so this second copy is evicted first
-            pool.set_evict_order(opened.slots[np.isin(pool.offsets[opened.slots], done.read)], EVICT_FIRST)
+            read = opened.slots
+            if len(done.read) < len(read):
+                read = read[np.isin(pool.offsets[read], done.read, assume_unique=True)]
+            pool.set_evict_order(read, EVICT_FIRST)
         if len(opened.slots):
             pool.end_copy(opened.in_flight())
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from kvtide.core.pages.arrays import NO_INTS, Flags, Ints, all_true
+from kvtide.core.pages.arrays import NO_INTS, Flags, Ints
 from kvtide.core.protocol.host import Slots
 
 Direction = Literal["offload", "onboard"]
@@ -29,13 +29,12 @@ class Part(NamedTuple):
 
 def parts_of(groups: Ints, pages: Ints, slots: Slots, page_bytes: Sequence[int]) -> tuple[Part, ...]:
     """Split a copy by group and slot size. Page `pages[n]` of group `groups[n]` belongs to the nth slot."""
+    kinds = sorted(set(zip(groups.tolist(), slots.sizes.tolist(), strict=True)))
     parts = []
-    for group, raw_bytes in enumerate(page_bytes):
-        in_group = groups == group
-        for size in set(slots.sizes[in_group].tolist()):
-            packed = (size, slots.fallbacks) if size < raw_bytes else ()
-            part, chosen = Part(group, pages, slots.offsets, *packed), in_group & (slots.sizes == size)
-            parts.append(part if all_true(chosen) else part.select(chosen))
+    for group, size in kinds:
+        packed = (size, slots.fallbacks) if size < page_bytes[group] else ()
+        part = Part(group, pages, slots.offsets, *packed)
+        parts.append(part if len(kinds) == 1 else part.select((groups == group) & (slots.sizes == size)))
     return tuple(parts)
 
 

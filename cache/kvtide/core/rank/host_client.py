@@ -138,10 +138,13 @@ class HostClient:
         self._pool.begin_copy(pages)
         op.pages = pages
         op.read_offsets = offsets
-        order = op.answer.offsets.argsort()
-        at = order[op.answer.offsets.searchsorted(offsets, sorter=order)]
-        self._pool.raise_evict_order(pages, op.answer.evict_order[at])
-        self._copy(op, "onboard", groups, pages, op.answer._replace(offsets=offsets, sizes=op.answer.sizes[at]))
+        slots = op.answer
+        if offsets.tobytes() != slots.offsets.tobytes():  # usually it is all of them, in order
+            order = slots.offsets.argsort()
+            at = order[slots.offsets.searchsorted(offsets, sorter=order)]
+            slots = slots._replace(offsets=offsets, sizes=slots.sizes[at], evict_order=slots.evict_order[at])
+        self._pool.raise_evict_order(pages, slots.evict_order)
+        self._copy(op, "onboard", groups, pages, slots)
 
     def release(self, op: PendingOp) -> None:
         """Drop an op and its holds, or once it ends if it has pages. A move frees the pages that nobody else holds."""
