@@ -110,7 +110,7 @@ def test_a_lease_counts_for_its_tenant_once_its_engine_has_reported_even_after_i
         assert [site.metric(name, tenant="ann") for name in names] == [100, 7, 1]
         assert [site.metric(name, tenant="operator") for name in names] == [0, 0, 0]
         served = {one.name + "_total" * (one.type == "counter") for one in site.families()}
-        table = PAGES["requests"].read_text().partition("| after `kvtide_tenant_`")[2].partition("\n\n")[0]
+        table = PAGES["operations"].read_text().partition("| after `kvtide_tenant_`")[2].partition("\n\n")[0]
         documented = {name for row in table.splitlines()[2:] for name in re.findall(r"`(\w+)`", row.split("|")[1])}
         assert {f"kvtide_tenant_{name}" for name in documented} == {n for n in served if not n.endswith("_created")}
 
