@@ -286,7 +286,7 @@ class CoordinatorServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Prefetch(self, request, context):
-        """Brings a prompt's blocks from the host tier or the disk to a device, as far as there is room that nobody is promised.
+        """Brings a prompt's blocks from the host tier or the disk to a device, as far as there is unreserved room.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -110,7 +110,7 @@ class BaseClient(ABC):
         avoid_engines: Sequence[str] = (),
         trace: Mapping[str, str] | None = None,
     ) -> Lease:
-        """Wait for room on a rank. The lease ends `ttl` seconds after it was granted or last renewed.
+        """Wait for room on a rank. The lease ends `ttl` seconds (by default 10) after its grant or last renewal.
 
         `timeout` limits the wait, and the service is told of it. `any_tokenizer` and `may_shorten` let the lease go to
         any version of the model: the engine will be sent text, and will end the answer where its own context does.
@@ -141,7 +141,7 @@ class BaseClient(ABC):
 
     @unary
     def release(self, lease: Lease, *, ends_session: bool = False) -> None:
-        """End a lease, and free its room. With `ends_session`, also end the session that `admit` was given."""
+        """End a lease, if it has not ended. With `ends_session`, also end the session that `admit` was given."""
         request = pb.LeaseId(lease_id=lease.id, end_session=lease.session if ends_session else None)
         return self._call("Release", request, lambda _: None)
 
@@ -154,12 +154,12 @@ class BaseClient(ABC):
 
     @unary
     def suspend(self, request_id: str) -> None:
-        """Pause a request until `resume`."""
+        """Pause a request, and move its KV to the host tier until `resume`. Its stream stays open."""
         return self._call("Suspend", pb.RequestId(request_id=request_id), lambda _: None)
 
     @unary
     def resume(self, request_id: str) -> None:
-        """Let a suspended request go on."""
+        """Continue a suspended request."""
         return self._call("Resume", pb.RequestId(request_id=request_id), lambda _: None)
 
     @unary
@@ -308,7 +308,7 @@ class BaseClient(ABC):
 
     @property
     def tls_files(self) -> list[Reloaded[Any]]:
-        """What it reloads for TLS, for a server that reports the failures."""
+        """The TLS files that this client reloads, so that a server can report their failures."""
         return [self._target.tls] if self._target.tls else []
 
     @property

@@ -1,4 +1,4 @@
-"""How a client reaches the service, and proves who it is."""
+"""A client's gRPC channel, with its TLS settings and its token."""
 
 from functools import partial
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""From a caller's arguments to messages."""
+"""Checks a caller's arguments, and makes protobuf messages of them."""
 
 import operator
 import secrets

@@ -25,7 +25,7 @@ class Cached(NamedTuple):
 
 
 class PrefixBreak(NamedTuple):
-    """The prompt repeats much of a recent one, but after a change that no hit can pass."""
+    """The prompt repeats much of a recent one, but only after a change, where the cache hit had to end."""
 
     token: int  # the index of the first that differs
     lost_tokens: int  # that would have been hit without the change
@@ -40,6 +40,8 @@ class PrefixBreak(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Result:
+    """A whole answer."""
+
     tokens: list[int]  # all that were generated, with the stop token if one ended it
     finish_reason: Literal["length", "stop"]
     request_id: str
@@ -95,6 +97,8 @@ class Hit(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Lease:
+    """KV memory that is reserved on a rank, for a request that the caller sends to the engine itself."""
+
     id: int
     rank: int
     cached: Cached

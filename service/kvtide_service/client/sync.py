@@ -54,7 +54,7 @@ class Client(BaseClient):
             channel.close()
 
     def wait_ready(self, timeout: float = 60) -> None:
-        """Wait until the service can take requests."""
+        """Wait until the service can take requests. This asks the health service, so it does not check the token."""
         readiness = Readiness(self.address, timeout)
         while True:
             self._check_open()

@@ -18,18 +18,20 @@ SHOWN_ROWS = 50
 SHOWN_MODEL_CHARS = 40  # from its end, since the name may be a path
 SHOWN_WAIT_S = 0.0005  # a shorter one would be shown as 0.000 s
 
-RequestId = Annotated[str, typer.Argument(metavar="ID", help="As `kvtide requests` or the response has it.")]
-TenantFlag = Annotated[str, typer.Option(help="Only this tenant's.")]
+RequestId = Annotated[
+    str, typer.Argument(metavar="ID", help="The request's id, from its response or from `kvtide requests`.")
+]
+TenantFlag = Annotated[str, typer.Option(help="Only the requests of this tenant.")]
 
 
 def requests(
     client: Client,
     tenant: TenantFlag = "",
-    model: Annotated[str, typer.Option(help="Only those for this served name.")] = "",
-    state: Annotated[str, typer.Option(help="Only waiting, running, suspended, paused or leased ones.")] = "",
-    older_than: Annotated[float, typer.Option(min=0, help="Only those that came this many seconds ago.")] = 0,
+    model: Annotated[str, typer.Option(help="Only the requests for this model.")] = "",
+    state: Annotated[str, typer.Option(help="Only this state: waiting, running, suspended, paused or leased.")] = "",
+    older_than: Annotated[float, typer.Option(min=0, help="Only requests at least this many seconds old.")] = 0,
     limit: Annotated[
-        int | None, typer.Option(min=1, max=MAX_LISTED, help=f"By default {SHOWN_ROWS}, and all for --json.")
+        int | None, typer.Option(min=1, max=MAX_LISTED, help=f"How many to list: {SHOWN_ROWS}, or all for --json.")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -49,7 +51,7 @@ def requests(
 
 
 def explain(client: Client, request_id: RequestId, tenant: TenantFlag = "", as_json: JsonFlag = False) -> None:
-    """Show where a request's time went, and what it found in the cache. It may be open, or have ended lately."""
+    """Show where a request's time went, and what it found in the cache. It may be open or recently ended."""
     answer = client.explain(request_id, tenant=tenant)
     if as_json:
         print_json([_plain_data(record) for record in answer.requests])
@@ -65,11 +67,11 @@ def explain(client: Client, request_id: RequestId, tenant: TenantFlag = "", as_j
 def cancel(
     client: Client,
     request_id: RequestId,
-    every: Annotated[bool, typer.Option("--all", help="ID is a tenant's name: end all its requests.")] = False,
-    tenant: Annotated[str, typer.Option(help="Whose it is, if several tenants have this id.")] = "",
-    reason: Annotated[str, typer.Option(help="Its client is told this.")] = "",
+    every: Annotated[bool, typer.Option("--all", help="Take ID as a tenant, and cancel all its requests.")] = False,
+    tenant: Annotated[str, typer.Option(help="The request's tenant, if several tenants use this id.")] = "",
+    reason: Annotated[str, typer.Option(help="A message for the request's client.")] = "",
 ) -> None:
-    """End an open request or lease, or all of a tenant's."""
+    """Cancel an open request or lease, or all that a tenant has open."""
     if every and tenant:
         raise typer.BadParameter("with --all, ID names the tenant.", param_hint="--tenant")
     if every:
@@ -78,9 +80,7 @@ def cancel(
         answer = client.cancel(request_id, tenant=tenant, reason=reason)
     out.print(f"{answer.cancelled:,} cancelled")
     if answer.engine_leases:
-        out.print(
-            f"{answer.engine_leases:,} of them ran on engines, where the frontends that hold their leases stop them"
-        )
+        out.print(f"{answer.engine_leases:,} of them run in engines, and stop when their frontends abort them")
 
 
 def _row(record: pb.RequestRecord) -> tuple[object, ...]:
@@ -97,8 +97,9 @@ def _state(record: pb.RequestRecord) -> str:
 
 def _explanation(record: pb.RequestRecord) -> Mapping[str, str]:
     waits = sorted(record.waits_s.items(), key=lambda wait: -wait[1])
-    hits = ", ".join(f"{record.hit_tokens[tier]:,} from the {tier}" for tier in Cached._fields)
-    parted = record.prefix_break
+    hit_tiers = [tier for tier in Cached._fields if record.hit_tokens[tier]]
+    hits = ", ".join(f"{record.hit_tokens[tier]:,} tokens from the {tier}" for tier in hit_tiers)
+    found = record.prefix_break
     return {
         "tenant": record.tenant,
         "model": record.model,
@@ -109,9 +110,9 @@ def _explanation(record: pb.RequestRecord) -> Mapping[str, str]:
         "prompt": f"{record.prompt_tokens:,} tokens" if record.prompt_tokens else "",
         "waited": ", ".join(f"{waited_s:.3f} s for {cause}" for cause, waited_s in waits if waited_s >= SHOWN_WAIT_S),
         "started": f"after {record.started_s:.3f} s" if record.HasField("started_s") else "",
-        "hit": f"tokens: {hits}" if record.cached_tokens or record.HasField("started_s") else "",
+        "hit": hits or ("no tokens" if record.HasField("started_s") else ""),
         "missed": misses(record.missed_tokens) if record.missed_tokens else "",
-        "prefix break": f"at token {parted.token:,}, which cost {parted.lost_tokens:,}" if parted.lost_tokens else "",
+        "prefix break": f"at token {found.token:,}, costing {found.lost_tokens:,} tokens" if found.lost_tokens else "",
         "first token": f"after {record.first_token_s:.3f} s" if record.HasField("first_token_s") else "",
         "generated": f"{record.generated_tokens:,} of at most {record.max_new_tokens:,}"
         if record.max_new_tokens
@@ -126,7 +127,7 @@ def _plain_data(record: pb.RequestRecord) -> dict[str, Any]:
 
 def _note_the_rest(answer: pb.RequestList, advice: str) -> None:
     if answer.total > len(answer.requests):
-        _note(f"these are {len(answer.requests):,} of {answer.total:,}. {advice}")
+        _note(f"showing {len(answer.requests):,} of {answer.total:,}. {advice}")
 
 
 def _note(text: str) -> None:

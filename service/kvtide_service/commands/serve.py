@@ -1,3 +1,5 @@
+"""`kvtide serve`."""
+
 import asyncio
 import logging
 import os

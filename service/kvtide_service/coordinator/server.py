@@ -1,4 +1,4 @@
-"""The service's life: start, serve, drain, and leave nothing behind."""
+"""Starts the service, serves, drains, and cleans up."""
 
 import asyncio
 import gc
@@ -19,7 +19,7 @@ from kvtide_service.cluster import ray_session
 from kvtide_service.coordinator.api.admin import AdminMethods
 from kvtide_service.coordinator.api.auth import Authorizer
 from kvtide_service.coordinator.api.cache import CacheMethods
-from kvtide_service.coordinator.api.export import HandoverMethods
+from kvtide_service.coordinator.api.export import ExportMethods
 from kvtide_service.coordinator.api.leases import LeaseMethods
 from kvtide_service.coordinator.api.records import RecordMethods
 from kvtide_service.coordinator.api.requests import RequestMethods
@@ -47,7 +47,7 @@ OPTIONS = {
     "grpc.so_reuseport": 0,
     "grpc.max_allowed_incoming_connections": MAX_CONNECTIONS,
     "grpc.max_concurrent_streams": MAX_CALLS_PER_TENANT,
-    # By default gRPC cancels part of any burst of more than 1,000 calls, before the queue has had its say.
+    # By default gRPC cancels part of any burst of more than 1,000 calls, before --max-queue is applied.
     "grpc.server.max_pending_requests": MAX_CALLS_PER_TENANT,
     "grpc.server.max_pending_requests_hard_limit": MAX_CALLS_PER_TENANT,
     "grpc.server_handshake_timeout_ms": 10_000,
@@ -70,7 +70,7 @@ class Service(NamedTuple):
     gateway_address: str  # with --gateway-listen, where that gateway calls: on loopback, and with no TLS
 
     async def drain(self, timeout_s: float) -> None:
-        """Take no more requests, and give the open ones this long, and the disks and the store what they have left."""
+        """Refuse new requests, and wait up to this long for open requests and for writes to the disks and the store."""
         self.runtime.state, deadline = "draining", time.monotonic() + timeout_s
         while time.monotonic() < deadline and self._has_work() and not self.failed.done():
             await asyncio.sleep(DRAIN_POLL_S)
@@ -162,7 +162,7 @@ async def _grpc_server(
 ) -> AsyncIterator[tuple[str, str]]:
     services = [module.DESCRIPTOR.services_by_name.values()[0] for module in (pb, health_pb2, reflection_pb2)]
     names = [service.full_name for service in services]
-    kinds = RequestMethods, LeaseMethods, RecordMethods, CacheMethods, HandoverMethods, AdminMethods
+    kinds = RequestMethods, LeaseMethods, RecordMethods, CacheMethods, ExportMethods, AdminMethods
     ours: list[object] = [kind(runtime) for kind in kinds]
     servicers: list[list[object]] = [ours, [Health(runtime)], [reflection.aio.ReflectionServicer(names)]]
     handlers = [authorizer.guard(service, *some) for service, some in zip(services, servicers, strict=True)]

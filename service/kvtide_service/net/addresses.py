@@ -1,4 +1,4 @@
-"""HOST:PORT."""
+"""Addresses of the form HOST:PORT."""
 
 import ipaddress
 

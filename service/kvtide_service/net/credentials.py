@@ -1,4 +1,4 @@
-"""What clients and the service both know about tokens and certificates."""
+"""Reads and checks tokens and certificates, for the clients and the servers."""
 
 import logging
 import math
@@ -31,7 +31,7 @@ def check_token(token: str, whose: str) -> None:
 def check_listener(
     address: str, cert: Path | None, key: Path | None, client_ca: Path | None, allow_plaintext: bool
 ) -> None:
-    """The rule for every port that takes tokens."""
+    """Raise InputError unless a port that takes tokens is on loopback, has TLS, or is allowed to be in plaintext."""
     if bool(cert) != bool(key) or (client_ca and not cert):
         raise InputError("TLS needs both --tls-cert and --tls-key.")
     if not (is_loopback(address) or cert or allow_plaintext):

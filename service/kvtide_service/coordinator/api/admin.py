@@ -63,7 +63,7 @@ class AdminMethods:
             if not request.undo and node in nodes and others.isdisjoint(nodes):
                 cause = f"no other node has a rank of {model.name[:256]!r}. Add one, or stop its engines."
                 raise error_for(StatusCode.FAILED_PRECONDITION, cause)
-        log.info("the operator %s node %s", "has called back" if request.undo else "drains", node[:8])
+        log.info("the operator %s node %s", "has undone the drain of" if request.undo else "drains", node[:8])
         runtime.drain(node, undo=request.undo)
         await runtime.overrides.save()
         return status_of(runtime)

@@ -1,4 +1,4 @@
-"""The way in to every gRPC method. A caller is judged by its headers, before any of its messages is read."""
+"""Authentication and authorization of every gRPC call. They use only its headers, before any message is read."""
 
 import inspect
 import math
@@ -73,7 +73,7 @@ class Caller(NamedTuple):
 class Authorizer:
     """A method is given its request, or its stream of them, and the `Caller`. It fails by raising KVTideError.
 
-    One that anyone may call is given None: nothing that a stranger sends is buffered or parsed.
+    A method that anyone may call is given None, so nothing from an unauthenticated caller is buffered or parsed.
     """
 
     def __init__(self, tenants: Tenants, request_log: RequestLog) -> None:
@@ -82,7 +82,7 @@ class Authorizer:
         self._calls: defaultdict[bytes, TokenCalls] = defaultdict(TokenCalls)  # by the digest of a valid token
 
     def set_tenants(self, tenants: Tenants) -> None:
-        """Judge callers by these tokens from now on, and end the open calls of tokens that have gone.
+        """Accept these tokens from now on, and end the open calls of tokens that have gone.
 
         If the tenant stays, its calls end as UNAVAILABLE. A client that has the new token then sends them again.
         """
@@ -119,7 +119,7 @@ class Authorizer:
             try:
                 header = "" if role == "anyone" else dict(context.invocation_metadata()).get("authorization", "")
                 digest = self._tenants.digest_of(header)
-                caller = Caller(self._let_in(name, role, context, header, digest), context)
+                caller = Caller(self._authorize(name, role, context, header, digest), context)
                 try:
                     async with self._calls[digest].until_revoked():
                         result = behaviour(await request_of(context), caller)
@@ -139,7 +139,7 @@ class Authorizer:
             return grpc.stream_stream_rpc_method_handler(handle)
         return grpc.stream_unary_rpc_method_handler(handle)
 
-    def _let_in(self, name: str, role: Role, context: Any, header: str, digest: bytes) -> str:
+    def _authorize(self, name: str, role: Role, context: Any, header: str, digest: bytes) -> str:
         tenant = "" if role == "anyone" else self._tenants.owner(digest)
         most = MAX_CALLS_PER_TENANT if tenant else MAX_ANONYMOUS_CALLS
         if tenant is None:

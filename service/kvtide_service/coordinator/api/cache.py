@@ -55,7 +55,7 @@ class CacheMethods:
         task = cache_ops.prefetch(scope, hashed.keys, rank)
         del request, hashed
         if task.skipped:
-            cause = "the rank has too many of your calls to do. Try again later."
+            cause = "too many of your calls are waiting for this rank. Try again later."
             raise error_for(StatusCode.RESOURCE_EXHAUSTED, cause)
         await self._runtime.wait_for(task, "prefetch")
         if outcome := task.outcomes.get(rank.index):

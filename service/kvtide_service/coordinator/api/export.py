@@ -32,10 +32,10 @@ T = TypeVar("T")
 PIECE_BYTES = 8 << 20
 
 
-class HandoverMethods:
-    """The stream has the pages that a sequence needs to go on from the prefix's end: raw, and block after block.
+class ExportMethods:
+    """The stream has the pages that a sequence needs to continue from the prefix's end, uncompressed and in order.
 
-    They cross to and from the host tier a piece at a time, so that it never holds a slot for a slow caller.
+    Pages move to and from the host tier 8 MiB at a time, so that the tier never holds a slot for a slow caller.
     """
 
     def __init__(self, runtime: Runtime) -> None:
@@ -56,7 +56,7 @@ class HandoverMethods:
         if rank is None or not tokens:
             await caller.write(pb.KVPart(header=self._header(request.prompt, hashed, 0)))
             return
-        with self._turn(caller.tenant, node := rank.node) as stack:
+        with self._open_transfer(caller.tenant, node := rank.node) as stack:
             await self._runtime.wait_for(core.cache_ops.copy_out(scope, hashed.keys, rank), "export")
             # The host tier answers a Stage only after it has reported the new keys.
             await self._runtime.wait_for(core.cache_ops.stage(scope, hashed.keys, rank))
@@ -65,13 +65,13 @@ class HandoverMethods:
             tokens = match.tokens(node.host_tier | node.disk_tier)
             pages, header = await self._connect(stack, node), self._header(request.prompt, hashed, tokens)
             keys, digest = self._needed(hashed, tokens), _digest(header)
-            await _soon(caller.write(pb.KVPart(header=header)))
+            await _within_deadline(caller.write(pb.KVPart(header=header)))
             for piece in batches(self._sizes(keys), PIECE_BYTES):
-                await _soon(_write(caller, await self._run(self._fetch_raw, pages, keys[piece]), digest))
+                await _within_deadline(_write(caller, await self._run(self._fetch_raw, pages, keys[piece]), digest))
 
     async def Import(self, parts: AsyncIterator[pb.KVPart], caller: Caller) -> pb.ImportResponse:
         self._runtime.check_hosted()
-        runtime, footprint, first = self._runtime, self._model.footprint, await _soon(anext(parts, None))
+        runtime, footprint, first = self._runtime, self._model.footprint, await _within_deadline(anext(parts, None))
         if first is None or not first.HasField("header") or first.data:
             raise invalid("the first part must have the header, and no data.")
         self._check(header := first.header)
@@ -89,18 +89,21 @@ class HandoverMethods:
         if sum(sizes) > node.state.host.total:
             room = f"{sum(sizes):,} bytes, and the host tier has {node.state.host.total:,}"
             raise error_for(StatusCode.RESOURCE_EXHAUSTED, f"the prefix takes {room}. Raise --host-size.")
-        with self._turn(caller.tenant, node) as stack:
-            pages, stream = await self._connect(stack, node), _Checked(parts, header)
+        with self._open_transfer(caller.tenant, node) as stack:
+            pages, stream = await self._connect(stack, node), _VerifiedParts(parts, header)
             for piece in batches(sizes, PIECE_BYTES):
-                await self._run(_put, pages, keys[piece], await _soon(stream.read(sizes[piece])), hashed.label)
-            await _soon(stream.end())
+                await self._run(
+                    _put, pages, keys[piece], await _within_deadline(stream.read(sizes[piece])), hashed.label
+                )
+            await _within_deadline(stream.end())
         if runtime.events:
             runtime.events.learn(scope, hashed, footprint)
         runtime.request_log.controlled("import", sum(sizes))
         return pb.ImportResponse(tokens=len(hashed.tokens), size_bytes=sum(sizes))
 
     @contextmanager
-    def _turn(self, tenant: str, node: NodeView) -> Iterator[ExitStack]:
+    def _open_transfer(self, tenant: str, node: NodeView) -> Iterator[ExitStack]:
+        """Count an export or import against the limits, and turn a failure of the host tier into UNAVAILABLE."""
         if self._handovers[tenant] >= MAX_HANDOVERS_PER_TENANT or self._handovers.total() >= MAX_HANDOVERS:
             raise error_for(StatusCode.RESOURCE_EXHAUSTED, "too many exports and imports are open. Try again later.")
         self._handovers[tenant] += 1
@@ -157,8 +160,8 @@ class HandoverMethods:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
 
 
-class _Checked:
-    """The data of an Import. Nothing is handed on before its checksum has held."""
+class _VerifiedParts:
+    """Reads the pages of an Import, and returns no data before its checksum has been verified."""
 
     def __init__(self, parts: AsyncIterator[pb.KVPart], header: pb.KVHeader) -> None:
         self._parts, self._digest, self._left = parts, _digest(header), memoryview(b"")
@@ -204,7 +207,7 @@ def _digest(header: pb.KVHeader) -> xxh3_128:
     return xxh3_128(header.model_key + header.prompt.packed_tokens)
 
 
-async def _soon(step: Awaitable[T]) -> T:
+async def _within_deadline(step: Awaitable[T]) -> T:
     try:
         return await asyncio.wait_for(step, HANDOVER_S)
     except TimeoutError:

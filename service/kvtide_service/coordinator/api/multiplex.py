@@ -21,7 +21,7 @@ Batches = AsyncIterator[pb.MultiplexRequest] | AsyncIterator[pb.LeaseCalls]
 
 
 class Multiplexer:
-    """Opens and cancels calls as the client says, and sends one message for all the calls that have news."""
+    """Opens and cancels calls as the client says, and sends one message for all that have something to send."""
 
     def __init__(self, runtime: Runtime, caller: Caller) -> None:
         self.calls: dict[int, Call] = {}  # by number, until their last message
@@ -38,8 +38,8 @@ class Multiplexer:
     ) -> None:
         """Run until the client has sent its last message and no call is open. If the stream breaks, cancel the calls.
 
-        `open_call` gets each new call with its `Open` message. `respond` makes one message for the calls that have
-        news, and removes those that it completes from `calls`.
+        `open_call` gets each new call with its `Open` message. `respond` makes one message for the calls that are
+        due, and removes those that it completes from `calls`.
         """
         stream = self._stream
         reader = asyncio.create_task(self._read(batches, open_call))

@@ -1,4 +1,4 @@
-"""A request as its caller sees it, and the way back to that caller."""
+"""The open calls, and the streams on which their tokens and results are sent."""
 
 import asyncio
 import time
@@ -24,7 +24,7 @@ CALL_BYTES, KEY_BYTES = 4096, 88  # what Python takes for an open call, and for 
 
 
 class ResponseStream:
-    """One gRPC stream's calls that have news. A slow reader gets fewer, larger messages, and holds up no rank."""
+    """The calls that have something to send on one gRPC stream. A slow reader gets larger messages."""
 
     def __init__(self) -> None:
         self.due: dict[Call, None] = {}
@@ -88,7 +88,7 @@ class Call:
 
     @property
     def name(self) -> tuple[str, str | int]:
-        """By which its tenant, and no other, can reach it."""
+        """The key by which its tenant, and no other tenant, can find it."""
         return self.tenant, self.lease_id or self.request_id
 
     @property
@@ -102,7 +102,7 @@ class Call:
 
 
 class OpenCalls:
-    """--max-queue counts neither a prompt's size nor suspended requests, so their memory has a limit of its own."""
+    """All open calls, within --max-request-memory. --max-queue counts neither prompt sizes nor suspended requests."""
 
     def __init__(self, limit_bytes: int) -> None:
         self.by_handle: dict[int, Call] = {}

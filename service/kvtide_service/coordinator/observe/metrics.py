@@ -23,26 +23,30 @@ RANK_COUNTERS = {
     "steps": "Engine steps.",
     "generated_tokens": "Tokens generated.",
     "suspensions": "Sequences suspended.",
-    "preemptions": "Endless streams that were suspended to give another request a turn.",
-    "engine_errors": "Calls of the engine that raised.",
+    "preemptions": "Requests with shift_keep that were suspended to let another request run.",
+    "engine_errors": "Engine calls that raised an exception.",
     "failed_requests": "Requests that made the engine raise, or whose shifted KV was lost.",
     "recomputed_tokens": "Tokens of suspended sequences whose KV was lost.",
     "failed_copies": "Copies that the mover reported as failed.",
     "host_timeouts": "Loads and stores that the host tier left unanswered.",
 }
+HOST_GAUGES = {
+    "committed_bytes": "Memory that the host tier has allocated.",
+    "borrowed_bytes": "Bytes that suspended sequences hold beyond their ranks' guaranteed shares.",
+}
 HOST_COUNTERS = {
     "refusals": "Offloads for which the host tier, or their tenant, had no room.",
     "stored_bytes": "Bytes of pages that were stored in the host tier.",
-    "reclaims": "Suspended sequences that lost borrowed room.",
+    "reclaims": "Suspended sequences that lost host memory which they held beyond their rank's share.",
     "disk_written_bytes": "Bytes of pages written to the disk.",
     "disk_read_bytes": "Bytes of pages read from the disk.",
     "disk_bad_pages": "Pages on the disk that were damaged, and became misses.",
     "disk_skipped_pages": "Pages left out because the disk was behind.",
     "disk_errors": "Writes to the disk that failed, and reads or writes that ran past their deadline.",
-    "rejected_connectors": "Links of connectors that were closed because of a bad message.",
+    "rejected_connectors": "Connections of connectors that were closed because of a bad message.",
     "fetched_bytes": "Bytes fetched from other nodes.",
-    "nixl_fetched_bytes": "Those of the fetched bytes that came by NIXL.",
-    "failed_fetches": "Fetches from other nodes, and imports, that broke off.",
+    "nixl_fetched_bytes": "Bytes fetched from other nodes with NIXL.",
+    "failed_fetches": "Fetches from other nodes, and imports, that failed.",
     **STORE_COUNTERS,
 }
 
@@ -64,13 +68,17 @@ class StateCollector(Collector):
         balance = sum(loads) / len(loads) / max(loads) if any(loads) else 1
         for name, text, value in (
             ("ready", "1 while a request can make progress.", runtime.ready),
-            ("ranks_up", "Ranks that are connected and not silent.", len(runtime.watchdog.ranks_up(now_s))),
+            ("ranks_up", "Ranks that are connected and not stuck.", len(runtime.watchdog.ranks_up(now_s))),
             ("ranks_expected", "Ranks that the service started, and did not drain.", expected_ranks),
-            ("stalled_seconds", "For how long work has waited with nothing moving.", runtime.watchdog.stalled_s(now_s)),
+            ("stalled_seconds", "How long work has waited without any step.", runtime.watchdog.stalled_s(now_s)),
             ("balance_ratio", "Mean over max of the ranks' context tokens.", balance),
             ("queue_limit", "Waiting requests beyond which new ones are refused.", core.config.max_queue),
             ("request_memory_bytes", "The coordinator's memory for open requests.", runtime.calls.used_bytes),
-            ("retained_blocks", "Blocks that Retain has set a priority for.", core.cache_ops.retention.blocks.total()),
+            (
+                "retained_blocks",
+                "Blocks that count against the limits of Retain.",
+                core.cache_ops.retention.blocks.total(),
+            ),
             (
                 "requests_without_lease_salt_total",
                 "Requests that reached an engine without a tenant's cache_salt, where there are tenants.",
@@ -78,17 +86,19 @@ class StateCollector(Collector):
             ),
             ("migrations_total", "Sequences resumed on another rank.", core.counters["migrations"]),
             ("moves_total", "Sequences moved to another node with their KV.", core.counters["moves"]),
-            ("failed_moves_total", "Moves that were given up.", core.counters["failed_moves"]),
-            ("deferred_total", "Requests deferred for conversations under way.", core.counters["deferred"]),
-            ("demotions_total", "Conversations that gave up their room to others.", core.counters["demotions"]),
+            ("failed_moves_total", "Moves between nodes that were abandoned.", core.counters["failed_moves"]),
+            ("deferred_total", "Requests delayed to protect active conversations.", core.counters["deferred"]),
+            ("demotions_total", "Conversations that yielded their cache to others.", core.counters["demotions"]),
         ):
             yield _metric(name, text, [({}, value)])
         stores = [core.store] if core.store else []
-        yield _metric("store_bytes", "The store's objects of pages.", (({}, one.state.size_bytes) for one in stores))
-        text = "0 while the cache is cold because the store's epochs cannot be read."
+        yield _metric("store_bytes", "Bytes of KV in the shared store.", (({}, one.state.size_bytes) for one in stores))
+        text = "0 while the cache is cold because the store's record of invalidations cannot be read."
         yield _metric("store_shares_epochs", text, (({}, one.epochs.is_shared) for one in stores))
         failed = Counter(fault.part for fault in runtime.current_faults())
-        yield _metric("faults", "Parts that do not work now.", (({"part": part}, failed[part]) for part in PARTS))
+        yield _metric(
+            "faults", "Parts of the service that have failed.", (({"part": part}, failed[part]) for part in PARTS)
+        )
         causes = Counter(wait.cause for model in core.models for _, wait in model.waits())
         waits = (({"cause": cause}, causes[cause]) for cause in get_args(Cause))
         yield _metric("waiting_requests", "Requests that are not running, by what they wait for.", waits)
@@ -107,11 +117,13 @@ class StateCollector(Collector):
         core = self._runtime.core
         tokens = core.prompt_tokens()
         yield _metric("prompt_tokens_total", "Prompt tokens of prefilled requests.", [({}, tokens.total())])
-        yield _metric("hit_tokens_total", "Prompt tokens that a tier had.", (({"tier": t}, tokens[t]) for t in TIERS))
+        yield _metric(
+            "hit_tokens_total", "Prompt tokens found in the cache.", (({"tier": t}, tokens[t]) for t in TIERS)
+        )
         missed = (({"reason": reason}, tokens[reason]) for reason in MISSES)
         yield _metric("missed_tokens_total", "Prompt tokens that had to be computed, by reason.", missed)
         rates = (({"size": f"{size:g}"}, rate) for size, rate in core.hit_rate_estimates().items())
-        yield _metric("estimated_hit_ratio", "The hit rate so far, had the tiers been so many times their size.", rates)
+        yield _metric("estimated_hit_ratio", "The estimated hit rate if all tiers were `size` times as large.", rates)
 
     def _models(self) -> Iterator[Metric]:
         """A model's series end when it ages out, so there are never more of them than of the models."""
@@ -125,16 +137,16 @@ class StateCollector(Collector):
         prompts = ((at, model.tokens.total()) for at, model in models)
         yield _metric("model_prompt_tokens_total", "Prompt tokens of a model's prefilled requests.", prompts)
         hits = (({**at, "tier": tier}, model.tokens[tier]) for at, model in models for tier in TIERS)
-        yield _metric("model_hit_tokens_total", "Those of them that a tier had.", hits)
+        yield _metric("model_hit_tokens_total", "A model's prompt tokens that were found in the cache.", hits)
         nodes = core.cluster.nodes.values()
         sizes = ((at, sum(host_bytes(node, model.name) for node in nodes)) for at, model in models if model.version)
-        yield _metric("model_host_bytes", "What a model has cached in all host tiers, behind connectors.", sizes)
+        yield _metric("model_host_bytes", "A model's bytes in all host tiers, behind connectors.", sizes)
         ranks = (({"rank": index, "model": rank.served_name}, 1) for index, rank in core.cluster.ranks.items())
         yield _metric("rank_model", "1 for the model that a rank serves.", ranks)
         refused = Counter[str](engine.reason for engine in core.registry.refused.values())
         refused["host_tier"] = sum(len(node.state.refused) for node in nodes)
         reasons = (({"reason": reason}, refused[reason]) for reason in (*get_args(Reason), "host_tier"))
-        yield _metric("refused_engines", "Engines that are refused now. Status has each cause in words.", reasons)
+        yield _metric("refused_engines", "Engines that are refused now. `kvtide status` explains each.", reasons)
 
     def _ranks(self) -> Iterator[Metric]:
         ranks = [({"rank": index}, rank.state) for index, rank in self._runtime.core.cluster.ranks.items()]
@@ -144,8 +156,10 @@ class StateCollector(Collector):
             for name, count in (("running", state.running), ("suspended", state.suspended), ("leased", state.leases))
         )
         yield _metric("sequences", "A rank's sequences, by state.", sequences)
-        yield _metric("context_tokens", "What a decode step reads.", ((at, s.context_tokens) for at, s in ranks))
-        yield _metric("grant_bytes", "A rank's share of the budget.", ((at, s.grant_bytes) for at, s in ranks))
+        yield _metric(
+            "context_tokens", "Tokens in a rank's running batch.", ((at, s.context_tokens) for at, s in ranks)
+        )
+        yield _metric("grant_bytes", "A rank's guaranteed host bytes.", ((at, s.grant_bytes) for at, s in ranks))
         counted = [(at, Counter(state.counters)) for at, state in ranks]
         for name, text in RANK_COUNTERS.items():
             yield _metric(f"{name}_total", text, ((at, counts[name]) for at, counts in counted))
@@ -160,8 +174,8 @@ class StateCollector(Collector):
         nodes = [({"node": name}, node) for name, node in self._runtime.core.cluster.nodes.items()]
         budgets = (({"node": name}, node.budget.bytes) for name, node in self._runtime.budgets.items())
         yield _metric("host_budget_bytes", "The host bytes that a node may pin.", budgets)
-        yield _metric("host_tier_up", "1 while the tier is connected.", ((at, n.incarnation > 0) for at, n in nodes))
-        for name, text in (("committed_bytes", "Memory behind the arena."), ("borrowed_bytes", "Held beyond grants.")):
+        yield _metric("host_tier_up", "1 while a tier is connected.", ((at, n.incarnation > 0) for at, n in nodes))
+        for name, text in HOST_GAUGES.items():
             yield _metric(f"host_{name}", text, ((at, getattr(node.state, name)) for at, node in nodes))
         for name, text in HOST_COUNTERS.items():
             yield _metric(f"host_{name}_total", text, ((at, Counter(node.state.counters)[name]) for at, node in nodes))

@@ -23,7 +23,7 @@ Facts = dict[str, Any]  # the fields of a pb.RequestRecord
 
 @dataclass(slots=True)
 class Record:
-    """It has nothing of the prompt, so that many can be kept. Making one is on every request's path; `facts` is not."""
+    """It holds no tokens, so that many can be kept. Every request makes one, but `facts` runs only on demand."""
 
     request_id: str
     tenant: str

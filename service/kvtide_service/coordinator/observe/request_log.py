@@ -43,14 +43,14 @@ class RequestLog:
             return Histogram(f"kvtide_{name}_seconds", text, buckets=WAIT_BUCKETS_S, registry=self.registry)
 
         self._controls = counters("control_calls", "Calls that have acted on the cache.", "method", CONTROLS)
-        self._controlled = counters("control_bytes", "Bytes that they moved or freed.", "method", CONTROLS[:-1])
+        self._controlled = counters("control_bytes", "Bytes that cache calls moved or freed.", "method", CONTROLS[:-1])
         self._outcomes = counters("requests", "Requests that have ended or were refused.", "outcome", OUTCOMES)
-        self._denials = counters("denied_calls", "Calls that were stopped before their method.", "reason", DENIALS)
+        self._denials = counters("denied_calls", "Calls refused for their token or a limit.", "reason", DENIALS)
         self._queue_wait = waits("queue_wait", "From a request's arrival to its first start.")
         self._first_token = waits("time_to_first_token", "From a request's arrival to its first token.")
         self._break_position = Histogram(
             "kvtide_prefix_break_position_tokens",
-            "The token at which a prompt parted from an earlier one that it nearly continues.",
+            "The first token at which a prompt differs from an earlier one that it mostly repeats.",
             buckets=TOKEN_BUCKETS,
             registry=self.registry,
         )

@@ -64,8 +64,8 @@ class _Group:
             return Histogram(f"kvtide_tenant_{name}_seconds", text, ["tenant"], buckets=WAIT_BUCKETS_S, registry=None)
 
         self._requests = counter("requests", "Requests and leases that have ended or were refused.", "outcome")
-        self._hit = counter("hit_tokens", "Prompt tokens that a tier had.", "tier")
-        self._prompt = counter("prompt_tokens", "Prompt tokens of those that had started.")
+        self._hit = counter("hit_tokens", "Prompt tokens found in the cache.", "tier")
+        self._prompt = counter("prompt_tokens", "Prompt tokens of the requests that started.")
         self._generated = counter("generated_tokens", "Tokens generated.")
         self._queue_wait = waits("queue_wait", "From a request's arrival to its first start.")
         self._first_token = waits("time_to_first_token", "From a request's arrival to its first token.")
@@ -87,7 +87,7 @@ class _Group:
             self._first_token.labels(tenant).observe(facts["first_token_s"])
 
     def open_requests(self, counts: Tally[tuple[str, str]]) -> Metric:
-        gauge = GaugeMetricFamily("kvtide_tenant_open_requests", "Requests and leases.", labels=["tenant", "state"])
+        gauge = GaugeMetricFamily("kvtide_tenant_open_requests", "Open requests.", labels=["tenant", "state"])
         for tenant in self.tenants:
             for state in OPEN_STATES:
                 gauge.add_metric([tenant, state], counts[tenant, state])

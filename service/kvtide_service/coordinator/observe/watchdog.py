@@ -60,7 +60,7 @@ class Watchdog:
             self._warn_of_blocked(now_s)
 
     def _warn_of_blocked(self, now_s: float) -> None:
-        """Others may run or pass meanwhile, so nothing else would show it."""
+        """Warn of a request that stays first in line. Others may run meanwhile, so it does not show as a stall."""
         for entry in (entry for model in self._core.models for entry in model.stalls.blocked_entries):
             blocked_s = entry.scheduling.blocked_s
             if blocked_s is not None and entry.wait and now_s - blocked_s >= BLOCKED_S:
