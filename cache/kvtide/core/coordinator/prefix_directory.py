@@ -1,7 +1,7 @@
 """Which tiers of the cluster have each key. It lags behind the tiers, so it only guides placement."""
 
 from collections.abc import Iterable, Iterator
-from itertools import chain, count, groupby, pairwise, repeat, takewhile
+from itertools import groupby, repeat
 
 import numpy as np
 
@@ -11,7 +11,6 @@ from kvtide.core.pages.pool import Change
 from kvtide.core.protocol.prefix import Prefix
 
 SAMPLES = 16
-SAMPLED_FROM = 128  # keys. Looking all of a shorter prefix up is faster
 
 Tiers = int  # a set of tiers, with a bit for each rank's pool, each host tier and each disk
 
@@ -72,24 +71,27 @@ class PrefixDirectory:
         runs = []
         for group, keys in enumerate(prefix.keys):
             if group in footprint.sliding:
-                runs.append(_runs(list(self._look_up(keys))))
+                runs.append(_runs(self._look_up(keys)))
             elif keys and keys[0] in self._tiers:
-                found = self._look_up(keys) if exact or len(keys) < SAMPLED_FROM else self._sample(keys)
-                runs.append(_runs(list(takewhile(bool, found))))
+                found = self._look_up(keys) if exact or len(keys) < 2 * SAMPLES else self._sample(keys)
+                runs.append(_runs(found[: found.index(0)] if 0 in found else found))
             else:
                 runs.append([])
         return Match(prefix, footprint, runs)
 
-    def _look_up(self, keys: list[Key]) -> Iterator[Tiers]:
-        return map(self._tiers.get, keys, repeat(0))
+    def _look_up(self, keys: list[Key]) -> list[Tiers]:
+        return list(map(self._tiers.get, keys, repeat(0)))
 
-    def _sample(self, keys: list[Key]) -> Iterator[Tiers]:
+    def _sample(self, keys: list[Key]) -> list[Tiers]:
+        """Like `_look_up` up to the first miss, but the keys between two equal samples are taken to be like those."""
         stride = len(keys) // SAMPLES
-        samples = pairwise(chain(self._look_up(keys[::stride]), [None]))
-        return chain.from_iterable(
-            repeat(tiers or 0, stride) if tiers == following else self._look_up(keys[start : start + stride])
-            for start, (tiers, following) in zip(count(0, stride), samples)
-        )
+        found: list[Tiers] = []
+        for tiers, samples in _runs(self._look_up(keys[::stride])):
+            if not tiers:
+                break
+            found += [tiers] * (stride * (samples - 1))
+            found += self._look_up(keys[len(found) : len(found) + stride])
+        return found
 
 
 class Match:

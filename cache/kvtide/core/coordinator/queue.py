@@ -114,6 +114,9 @@ class FairQueue(Queue):
     """Weighted fair queueing by tokens across tenants. Priorities order only a tenant's own requests.
 
     Ahead of all that are the requests that have started, have a lease, or have been first and found no room.
+
+    A request is charged for its prompt and up to `ADVANCE_TOKENS` when it starts, and for the rest as it generates.
+    Unused tokens are refunded. A tenant that runs while nobody else waits builds up no debt.
     """
 
     def __init__(self, shares: Mapping[str, float]) -> None:

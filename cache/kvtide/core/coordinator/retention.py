@@ -40,7 +40,7 @@ class Retention:
     """A block has the highest priority of the ranges that it is in.
 
     A block is of no use without those before it. So a high range reaches back to the start of the prompt, and a low
-    one is no lower than whatever follows it.
+    one is no lower than whatever follows it. A range replaces an earlier one that ends at the same block.
     """
 
     def __init__(self, entries: Callable[[], Iterable[RequestState]]) -> None:

@@ -42,6 +42,7 @@ MAX_LOSSES = 5  # a request that kills ranks must not go round them for ever
 RANKS_DIED = "one rank after another died while running this request. See the service's log."
 NO_LEASE = "the lease has expired, or has been released or used"
 RESIZE_S = 0.5  # between counts of the blocks in all tiers, for the eviction policy
+RANK_EVENTS = messages.Ready, messages.Outcome, messages.Progress  # every other event is about one request
 
 
 class Refusal(NamedTuple):
@@ -254,16 +255,17 @@ class ServedModel:
     # From the coordinator.
 
     def handle(self, rank: RankView, event: messages.Event, now_s: float) -> None:
-        if isinstance(event, messages.Ready):
+        if not isinstance(event, RANK_EVENTS):
+            if entry := self.entries.get(event.handle):
+                self._request_event(rank, entry, event, now_s)
+        elif isinstance(event, messages.Ready):
             rank.decline = None
         elif isinstance(event, messages.Outcome):
             self._shared.cache_ops.answered(rank.index, event)
-        elif isinstance(event, messages.Progress):
+        else:
             for handle, generated in zip(event.handles.tolist(), event.generated.tolist(), strict=True):
                 if entry := self.entries.get(handle):
                     self._progressed(entry, generated)
-        elif entry := self.entries.get(event.handle):
-            self._request_event(rank, entry, event, now_s)
 
     def rank_lost(self, rank: RankView, now_s: float, generated: Callable[[int], Tokens]) -> None:
         """Put a dead rank's requests back in the queue. `generated` returns all that a handle has yielded."""

@@ -1,7 +1,8 @@
 """The interface of an eviction policy, and LRU. `eviction_policies.py` lists the policies by name.
 
 Every tier evicts by LRU timestamp, counted in requests. A policy changes that order in one way: it gives each request
-an eviction bonus, which is added to the timestamps of the request's blocks.
+an eviction bonus, which is added to the timestamps of the request's blocks. An order that timestamps cannot express
+needs an `Evictor`, of pages/eviction.py. Name a new policy in the Helm chart's values.schema.json too.
 """
 
 from abc import ABC, abstractmethod

@@ -1,4 +1,11 @@
-"""The default eviction policy, which learns which blocks are reused. docs/caching.md has the reasoning."""
+"""The default eviction policy, which learns which blocks are reused.
+
+The known and the new part of a prompt are each classed by the conversation's turn, the gap since its last turn, the
+count of new tokens and the answer's length. The policy counts at which ages each class is reused. It fills the room
+that is left at peak load with the classes and ages that yield the most hits, and keeps a class that fits only in part
+for a sample of the conversations. Shadow caches score that plan against LRU, discounted by what the real cache
+achieved. Its one set of parameters was chosen with the Mooncake and WEKA traces in view.
+"""
 
 import math
 from bisect import bisect
