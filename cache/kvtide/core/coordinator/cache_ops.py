@@ -135,7 +135,7 @@ class CacheOps:
         self._outbox.send(index, EvictionConfig(self.retention.priorities(), tuple(shares)))
 
     def lost(self, target: Target) -> None:
-        """Its pages are gone, so whatever it was to do with them counts as done."""
+        """Count a lost process's operations as done, since its pages are gone."""
         for handle in list(self.tasks):
             self.answered(target, Outcome(handle))
 

@@ -115,7 +115,7 @@ class Coordinator:
         return rank
 
     def rank_lost(self, index: int, now_s: float, generated: Callable[[int], Tokens]) -> None:
-        """Ranks that share experts are lost at once, so that a request is blamed only once for their restart."""
+        """Remove a rank, and all that share experts with it, so that a request is blamed once for their restart."""
         model = self._model_of[index]
         lost = list(model.ranks.all.values()) if self.config.expert_parallel else [self.cluster.ranks[index]]
         for rank in lost:
@@ -133,7 +133,7 @@ class Coordinator:
         address: object = None,
         pid: int = 0,
     ) -> None:
-        """A node has a new host tier, or none if `incarnation` is 0."""
+        """Record a node's new host tier, or that it has none if `incarnation` is 0."""
         node = self.cluster.node(name)
         node.host_changed(incarnation, holder, key_state, address, pid)
         self.cluster.forget_keys(node)
@@ -178,9 +178,10 @@ class Coordinator:
             self._apply_weights(now_s)
 
     def _apply_weights(self, now_s: float) -> None:
-        """A tenant that comes or goes begins a new epoch, so a name that is used again starts with an empty cache.
+        """Give the tenants their new shares, and a new epoch to each that is added or removed.
 
-        With a store only one that goes does, since other services may have the one that comes.
+        So a name that is used again starts with an empty cache. With a store, an added tenant keeps its epoch, since
+        other services may already have that tenant.
         """
         shares = self.config._replace(weights=self._weights).shares
         before = {tenant: share for tenant, share in self.shares.items() if share != VACANT_SHARE}
@@ -232,7 +233,8 @@ class Coordinator:
         # An external rank's answer may let a waiting request go on.
         wake_at_s = now_s if answered and any(model.queue for model in self.models) else self._wake_at_s(now_s)
         outputs = Outputs(outbox.messages, outbox.notices, wake_at_s)
-        outbox.messages, outbox.notices = [], []
+        outbox.messages = []
+        outbox.notices = []
         return outputs
 
     def _wake_at_s(self, now_s: float) -> float:
@@ -287,7 +289,7 @@ class Coordinator:
             self._outbox.notices.append(KeysChanged(owner, medium, changes))
 
     def _lost(self, target: Target) -> None:
-        """What was meant for a process must not reach the one that replaces it."""
+        """Drop the messages and operations for a lost process, so that its replacement does not get them."""
         self._outbox.messages = [(other, message) for other, message in self._outbox.messages if other != target]
         self.cache_ops.lost(target)
         self._outbox.keys(TiersReset(target))

@@ -155,7 +155,7 @@ class Dispatcher:
             entry.refresh_keys(self._epochs)
         matches: dict[Key | None, Match] = {}
         ranks = scan.ranks if scan.every_rank else self._shortlist_for(scan, entry, matches)
-        # It may run on the `eligible` ranks. Of those, the `busy` have declined one like it, and the `able` have not.
+        # Of the `eligible` ranks, the `busy` have declined a request like this one, and the `able` have not.
         eligible = [rank for rank in ranks if self._may_go(entry, rank, peak_tokens)]
         able = self._stalls.able_ranks(entry, order, eligible, scan.now_s)
         if any(map(self._can_take_offer, able, repeat(entry))):
@@ -184,7 +184,7 @@ class Dispatcher:
             scan.ranks_changed = True
 
     def _would_overtake_offer(self, entry: RequestState) -> bool:
-        """A preempted stream must not reserve a rank ahead of an earlier request that is on offer just now."""
+        """Whether this is a preempted stream that would reserve a rank ahead of a new request that is on offer."""
         if entry.requeued_s is None or entry.scheduling.blocked_s is not None:
             return False
         return any(rank.new_offers for rank in self._ranks.all.values())
@@ -361,7 +361,10 @@ class Dispatcher:
         return any(other.has_suspect for other in (self._ranks.all.values() if self._expert_parallel else [rank]))
 
     def _can_migrate_to(self, entry: RequestState, rank: RankView) -> bool:
-        """A rank that has run short since the suspension would soon suspend it again, so new requests go first."""
+        """Whether a suspended sequence may resume on this rank.
+
+        A rank that has run short since the suspension would soon suspend it again, so new requests go first there.
+        """
         if entry.suspended_on is None or rank.node is not self._ranks.all[entry.suspended_on].node:
             return False
         has_room = rank.ran_short_s < entry.timing.waiting_since_s or not self._queue.has_new_entries()

@@ -159,7 +159,7 @@ class ExternalRank:
         return self._admission.decide(self, lease)
 
     def _release(self, handle: int) -> None:
-        """A frontend releases a lease when its requests have ended, which the engine may take a while to report."""
+        """End a lease, and stop counting its requests. They have ended, though the engine may not have said so yet."""
         if (lease := self.leases.remove(handle)) and lease.tag_seen:
             others = [row for row, owner in enumerate(self.leases.owners) if owner is not lease]
             self.leases.owners = [self.leases.owners[row] for row in others]
@@ -174,7 +174,7 @@ class ExternalRank:
         self._running_worst_bytes: int | None = None  # worked out for the first offer
 
     def _report_progress(self, load: Load) -> None:
-        """Tenants are charged for what their leases' requests have generated."""
+        """Report the tokens that each lease's requests have generated, for which their tenants are charged."""
         generated = Counter[int]()
         for lease, count in zip(self.leases.owners, load.generated.tolist(), strict=True):
             if lease:
@@ -183,7 +183,7 @@ class ExternalRank:
             self._events.append(messages.Progress(np.array(list(generated)), np.array(list(generated.values()))))
 
     def _shared_bytes(self, load: Load) -> Ints:
-        """The engine does not say who shares pages, so what sharing saves is spread over all that hold any."""
+        """Estimate each request's shared bytes. The engine does not say who shares, so the saving is spread evenly."""
         holding = self._bytes(load.computed)
         spread = (holding * max(0, 1 - load.held_bytes / max(1, total(holding)))).astype(np.int64)
         expected = np.array([lease.shared_blocks if lease else 0 for lease in self.leases.owners], np.int64)

@@ -57,13 +57,13 @@ class KeyStates:
             self._secret_is_new = False
 
     def cache_salt(self, tenant: str, salt: str) -> str:
-        """A salt that is signed before any rank has come back can reach no engine, so the secret may still change."""
+        """Return a lease's signed salt. Until a rank is back no engine can see one, so the secret may still change."""
         if self._secret_is_new and any(node.ranks for node in self._nodes.values()):
             self._secret_is_new = False
         return cache_salt(self.secret, tenant, salt)
 
     def claim(self, weights: Key, model_key: Key) -> bool:
-        """The first key that is claimed for some weights is the one that all engines use. Returns whether it is new."""
+        """Record the model key that all engines use for these weights, unless one is known. Returns whether it did."""
         if weights in self.model_keys:
             return False
         self.model_keys[weights] = model_key

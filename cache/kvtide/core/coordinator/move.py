@@ -109,7 +109,7 @@ class Move:
                 yield from self._stage(pages[start : start + count])
 
     def _copy_pages(self, keys: list[Key]) -> Generator[None, None, None]:
-        """After each try that brings nothing the pieces are halved, since a tier may lack the room."""
+        """Copy these pages in pieces. A try that brings nothing halves the pieces, since a tier may lack the room."""
         entry, directory = self.entry, self._shared.cluster.directory
         most_bytes = piece_bytes(self.source, self.target)
         progress_s, failures = self._now_s, 0

@@ -71,7 +71,7 @@ class Moves:
             self._relieve_full_nodes(now_s)
 
     def _empty_draining_nodes(self, now_s: float) -> None:
-        """Suspended sequences go first, since they wait already and take their host tier's room. Then by ticket."""
+        """Start moves off the draining nodes. Suspended sequences go first, since they already wait. Then by ticket."""
         started = [entry for entry in self._model.entries.values() if entry.started and not entry.lease_ttl_s]
         targets = self._targets(self._model.ranks.all.values(), now_s)
         self._count_claims(started)
@@ -96,7 +96,7 @@ class Moves:
                 unplaced_bytes[kind] = size_bytes
 
     def _ask_for_lengths(self) -> None:
-        """Generated tokens do not pass through the coordinator, so the draining ranks must say how many there are."""
+        """Ask the draining ranks for their sequences' lengths, since generated tokens do not pass through here."""
         ranks = [rank for rank in self._model.ranks.all.values() if rank.node.draining and rank.is_hosted]
         self._asked = {rank: self._asked[rank] for rank in ranks if rank in self._asked}
         self._answered.intersection_update(ranks)

@@ -183,7 +183,7 @@ class Registry:
             self._outbox.send(link[0], connector.Expel(link[1], repr(error)))
 
     def _hello(self, link: Link, hello: connector.EngineHello, now_s: float) -> None:
-        """An engine that has been here before keeps its rank and its leases, and is about to list its keys again."""
+        """Register an engine. One that reconnects keeps its rank and its leases, and lists its keys again."""
         known = [engine for engine in self.engines.values() if engine.view.node.name == link[0]]
         engine = next((engine for engine in known if _process(engine.hello) == _process(hello)), None)
         if engine:
@@ -302,7 +302,7 @@ class Registry:
         self._list_versions(engine.model)
 
     def _check_addresses(self, model: ServedModel) -> None:
-        """A lease without an address is of use only if one server has all the ranks."""
+        """Stop giving leases to engines without an address, unless one server has all of the model's ranks."""
         engines = [engine for engine in self.engines.values() if engine.model is model]
         one_server = all(ranks == 1 for ranks in Counter(engine.hello.dp_rank for engine in engines).values())
         without_address = {engine for engine in engines if not (engine.hello.address or one_server)}

@@ -284,7 +284,7 @@ class RequestState:
             self.suspension.portable = True
 
     def moved(self, rank: int, *, portable: bool) -> None:
-        """It is now suspended on this rank of another node."""
+        """Record that the sequence is now suspended on this rank of another node."""
         if self.suspension:
             self.suspension = Suspension(rank, self.suspension.kv_dropped, portable)
 
@@ -383,14 +383,14 @@ class RequestState:
         self.hit.staged += (staged,)
 
     def found_in_store(self, loaded_tokens: int, in_store_tokens: int) -> None:
-        """What was loaded from the store reaches a rank as a host hit, and is counted as the store's."""
+        """Count these tokens as a hit in the store, although the rank has seen them as a host hit."""
         hit = self.hit
         hit.store_tokens = min(hit.host_tokens, loaded_tokens)
         hit.host_tokens -= hit.store_tokens
         hit.in_store_tokens = in_store_tokens
 
     def _found(self, event: Accepted, node: str) -> None:
-        """What was staged from the disk reaches a rank as a host hit, and is counted as the disk's."""
+        """Record the hit. Tokens that were staged from disk count as the disk's, although the rank saw a host hit."""
         hit = self.hit
         hit.device_tokens = event.device_tokens
         hit.disk_tokens = hit.store_tokens = 0

@@ -116,7 +116,7 @@ class ServedModel:
         return self._shapes[footprint.layout]
 
     def set_versions(self, versions: dict[ModelInfo, list[RankView]]) -> None:
-        """Take what its engines run now. If there are none, prompts are still hashed for the last version."""
+        """Record the versions that its engines run. With no engine, prompts are still hashed for the last version."""
         self.versions = versions
         self._version_tokens = sorted(max(rank.max_tokens for rank in ranks) for ranks in versions.values() if ranks)
         self._fit.check_soon()
@@ -146,7 +146,7 @@ class ServedModel:
         self.order = self._conversation_order() if config.order == "conversation" else ArrivalOrder()
 
     def _change_shape(self, shape: Shape) -> None:
-        """The order counts in blocks, so a new one is shown the open requests. Each keeps its place in the queue."""
+        """Switch to another page layout. The order counts in blocks, so it is built again from the open requests."""
         for entry in [entry for entry in self.entries.values() if entry.scheduling.deferred]:
             self.queue.release(entry)
         self._schedule_for(shape)
@@ -157,7 +157,7 @@ class ServedModel:
             self.order.arrived(entry, None)
 
     def _shorten(self, entry: RequestState) -> None:
-        """Let every version take the request that has room for its prompt."""
+        """Lower a request's cap on its answer, so that it fits every version whose context holds its prompt."""
         if fitting := [tokens for tokens in self._version_tokens if tokens > len(entry.request.tokens)]:
             entry.shorten(fitting[0])
 

@@ -29,7 +29,10 @@ class Stall:
 
 
 class StallBreaker:
-    """When a reserved rank stops emptying, its endless streams are preempted. If it has none, others may pass."""
+    """Reserves a rank for the first request in line, and acts when nothing on that rank ends.
+
+    The rank's endless streams are then preempted. If it has none, later requests may pass the waiting one.
+    """
 
     def __init__(self, ranks: RanksByLoad, queue: Queue, entries: dict[int, RequestState]) -> None:
         self.passed: dict[RequestState, Stall] = {}  # the requests that hold up no other for now
@@ -111,7 +114,7 @@ class StallBreaker:
         return stall is not None or entry.scheduling.offered_as_passed  # no Ready would follow such an offer
 
     def forget(self, entry: RequestState) -> None:
-        """The request has started, has been paused or has ended."""
+        """Drop the reservation of a request that has started, has been paused or has ended."""
         if self._stalls and self._stalls.pop(entry, None):
             self.passed.pop(entry, None)
         if self._reserved:

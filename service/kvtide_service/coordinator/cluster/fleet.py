@@ -79,7 +79,7 @@ class Fleet:
         runtime.begin()
 
     async def watch(self) -> None:
-        """Raises if the fleet cannot go on. Ray restarts an actor only on its own node, so the rest is done here."""
+        """Follow the nodes as they join, drain and die. Raises if the fleet cannot go on."""
         runtime = self._runtime
         while True:
             if runtime.error:
@@ -97,7 +97,9 @@ class Fleet:
                         runtime.faults["node", name] = "Ray has lost it, and no other node has taken its ranks"
                     await self._remove(name)
                 elif started.get(name, set()) - actors:
-                    log.error("Ray has given up on an actor of node %s, so all of them start anew", name[:8])
+                    log.error(
+                        "Ray will not restart an actor of node %s, so all of its actors are started again", name[:8]
+                    )
                     await self._remove(name)
                 elif name in runtime.drains and (time.monotonic() > runtime.drains[name] or runtime.core.is_idle(name)):
                     log.info("node %s is drained", name[:8])
@@ -185,7 +187,7 @@ class Fleet:
         node = newcomer(name, resources, in_use, self._largest, self._rank_group.size)
         if not (node or name in self._spares) and newcomer(name, resources, [], self._largest, None):
             self._spares.add(name)
-            log.warning("node %s stands by for a lost one: an expert-parallel group cannot grow", name[:8])
+            log.warning("node %s gets no ranks until another is lost: an expert-parallel group cannot grow", name[:8])
         return node
 
     def _ranks(self) -> int:

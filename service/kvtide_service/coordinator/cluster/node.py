@@ -87,7 +87,7 @@ class NodeActors:
 
     @property
     def actor_names(self) -> set[str]:
-        """Once it has started."""
+        """The names of the node's actors, or none until the node has started."""
         return {f"{self.name}/{name}" for name in self._actors} if self._supervisors else set()
 
     @property
@@ -112,7 +112,7 @@ class NodeActors:
         self._runtime.forget_node(self.node.id)
 
     async def start(self) -> None:
-        """Whatever fails here is raised, and not retried for ever."""
+        """Start the node's host tier and ranks. A failure is raised, and not retried."""
         node, settings = self.node, self._settings
         here = NodeAffinitySchedulingStrategy(node.id, soft=False)
         memory = await ray.remote(_inspect).options(num_cpus=0, scheduling_strategy=here).remote(settings)
@@ -160,7 +160,7 @@ class NodeActors:
         self._keep_all(node_plan, budget)
 
     async def _reserve(self) -> PlacementGroup:
-        """A bundle for each GPU, which keeps it while its ranks restart. A bundle must ask for something."""
+        """Reserve the node's GPUs, so that they are kept while ranks restart. Ray needs a resource in each bundle."""
         bundles = [{"GPU": 1.0}] * self.node.gpus or [{"memory": 1.0}]
         here = [{"ray.io/node-id": self.node.id}] * len(bundles)
         group: PlacementGroup = placement_group(bundles, "PACK", self.name, "detached", bundle_label_selector=here)
@@ -266,7 +266,7 @@ class NodeActors:
 
 
 def _inspect(settings: Settings) -> NodeMemory:
-    """On the node, before anything slow starts there."""
+    """Check the disk and the transport, and read the memory. It runs on the node, before anything slow starts."""
     check_installed(settings.peer_transport)
     if settings.disk_path:
         Folder(settings.disk_path).close()

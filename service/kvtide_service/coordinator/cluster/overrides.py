@@ -26,7 +26,7 @@ class Overrides:
         return self._node_host_sizes.get(node, self._host_size)
 
     def set_host_size(self, size_bytes: int, node: str = "") -> None:
-        """Without a node it is for all, also those that join later."""
+        """Set one node's budget, or without a node that of all, including those that join later."""
         if node:
             self._node_host_sizes[node] = size_bytes
         else:

@@ -35,7 +35,7 @@ class Supervisor:
     waits_for: Callable[[], str] = lambda: ""  # why it cannot start yet, if so. That time is not part of `start_s`
 
     async def keep(self) -> None:
-        """Until it is cancelled."""
+        """Connect to the actor again after each of its restarts, until cancelled."""
         try:
             while True:
                 await self._connect_and_serve()
@@ -72,7 +72,7 @@ class Supervisor:
                 await asyncio.sleep(RECONNECT_S)
 
     async def _serve_unless_it_hangs(self, sock: socket) -> None:
-        """It counts turns and not seconds, so that a coordinator that was held up blames nobody."""
+        """Serve the link, or raise TimeoutError. It counts missed pings, so a stalled coordinator blames no actor."""
         serving, ping, missed = asyncio.ensure_future(self.serve(sock)), None, 0
         try:
             while not (await asyncio.wait([serving], timeout=PING_S))[0]:

@@ -30,7 +30,7 @@ class Node(NamedTuple):
 
 
 async def wait_for_nodes(wanted: Callable[[], int]) -> None:
-    """A head with no CPUs does not count."""
+    """Wait until enough nodes have joined Ray. A head with no CPUs does not count."""
     reported = None
     while (joined := sum("CPU" in resources for resources in live_nodes().values())) < (count := wanted()):
         if joined != reported:
@@ -57,19 +57,19 @@ def place_ranks(ranks: int | None, device: str, *, embedded: bool) -> list[Node]
 def newcomer(name: str, resources: dict[str, float], in_use: list[Node], like: Node, ranks: int | None) -> Node | None:
     """The ranks for a node that has none: one for each GPU, or with --ranks those that are missing, up to `like`'s."""
     gpus, taken = int(resources.get("GPU", 0)) if like.gpus else 0, {rank for node in in_use for rank in node.ranks}
-    room = gpus * like.ranks_per_gpu if like.gpus else len(like.ranks) * ("CPU" in resources)
+    room = gpus * like.ranks_per_gpu if like.gpus else len(like.ranks) if "CPU" in resources else 0
     count = min(room, len(like.ranks), ranks - len(taken)) if ranks else room
     free = tuple(sorted({*range(len(taken) + count)} - taken))[:count]
     return Node(name, free, min(gpus, count), max(1, int(resources.get("CPU", 0)))) if count > 0 else None
 
 
 def engine_nodes(found: dict[str, dict[str, float]], *, embedded: bool) -> dict[str, Node]:
-    """Those that get a host tier for their engines, and no ranks of ours."""
+    """Return the nodes that get a host tier for engines behind a connector, and no hosted ranks."""
     return {name: Node(name, (), 0, 1) for name, resources in found.items() if embedded or "CPU" in resources}
 
 
 def live_nodes() -> dict[str, dict[str, float]]:
-    """Each one's resources, by id."""
+    """Return each live node's resources, by its id."""
     return dict(sorted((node["NodeID"], node["Resources"]) for node in ray.nodes() if node["Alive"]))  # type: ignore[no-untyped-call]
 
 

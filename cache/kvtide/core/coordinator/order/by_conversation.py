@@ -214,7 +214,7 @@ class ConversationOrder(ArrivalOrder):
                 self._defer(entry)
 
     def _has_room_for(self, conversation: Conversation) -> bool:
-        """The room that the members will grow into is given away only to keep a rank full."""
+        """Whether a conversation may join. It gets the room for the members' growth only to keep a rank full."""
         members = self._members
         return members.will_fit(conversation) or (members.fits(conversation) and self._could_start(conversation))
 
@@ -246,7 +246,7 @@ class ConversationOrder(ArrivalOrder):
         return any(_is_open(rank, self._now_s) and rank.state.room_bytes >= size_bytes for rank in ranks)
 
     def _first_deferred(self) -> RequestState | None:
-        """Return the first of the tenant that has the least of its share."""
+        """Return the first deferred request of the tenant that uses the least of its share."""
         deferred, heap = self._queue.deferred, self._next_tenants
         if heap:
             for tenant in self._members.count.take_changed_tenants():

@@ -35,7 +35,7 @@ class DiskPrefetcher:
         self._fetched.pop(conversation, None)
 
     def poll(self, now_s: float, waiting: int) -> None:
-        """Behind a long queue it does nothing. A turn is then staged while it waits, and would be evicted again."""
+        """Load the conversations that are due, unless the queue is long. Then a turn is staged while it waits."""
         idle = self._members.idle
         if self.next_s <= now_s:
             self._fetched = {member: None for member in self._fetched if member in idle}

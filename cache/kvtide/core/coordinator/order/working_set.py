@@ -140,8 +140,8 @@ class WorkingSet:
     def demote(self, can_wait: Callable[[RequestState], bool]) -> list[Conversation]:
         """Take members out until the rest fit, and return them. None goes before it has had a turn.
 
-        They are of the tenant that is furthest over its share, and never of one that is within it. They have its lowest
-        priority. Of those with several turns, the first has had the most for the blocks that it would compute again.
+        They are taken from the tenant that is furthest over its share, lowest priority first, and never from a tenant
+        within its share. Among members with several turns, the one with the most turns for its size goes first.
         """
         victims: list[Conversation] = []
         if self.count.blocks > self.capacity_blocks:
@@ -187,7 +187,7 @@ class WorkingSet:
         member.turns_in_set += 1
 
     def leave(self, conversation: Conversation, *, give_up: bool = False) -> None:
-        """With `give_up`, the blocks that only it has used are evicted first."""
+        """Remove a conversation. With `give_up`, the blocks that only it has used are evicted first."""
         self.count.discard(conversation)
         self.idle.pop(conversation, None)
         if give_up:
@@ -216,7 +216,7 @@ class WorkingSet:
         return self.count.blocks_bound > limit * self._size.most and self.count.blocks > limit * self.size.most
 
     def _measure(self) -> CacheSize:
-        """A disk has a copy of all that is in memory. So has the host tier, of all that a connector's engine has."""
+        """Add up the tiers. A disk repeats what is in memory, and a host tier what a connector's engine has."""
         cluster, ranks, block_bytes = self._cluster, self._ranks, self._block_bytes()
         pool = pool_blocks(ranks.all.values(), block_bytes)
         host = ranks.host_share * cluster.host_blocks(self._footprint.layout, block_bytes)
