@@ -115,7 +115,7 @@ class StallBreaker:
 
     def forget(self, entry: RequestState) -> None:
         """Drop the reservation of a request that has started, has been paused or has ended."""
-        if self._stalls and self._stalls.pop(entry, None):
+        if self._stalls.pop(entry, None):
             self.passed.pop(entry, None)
         if self._reserved:
             self._unreserve(entry)
