@@ -310,8 +310,8 @@ class RequestState:
         """Ask for room only up to this many tokens, of prompt and answer."""
         self.request = self.request._replace(left=min(self.request.left, most_tokens - len(self.request.tokens)))
 
-    def stop_avoiding(self) -> None:
-        self.avoided = frozenset()
+    def avoid(self, addresses: frozenset[str]) -> None:
+        self.avoided = addresses
 
     def set_pause(self, *, pause: bool) -> None:
         self.pause = pause

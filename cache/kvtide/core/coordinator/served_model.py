@@ -163,7 +163,7 @@ class ServedModel:
 
     def _stop_avoiding_if_no_other(self, entry: RequestState) -> None:
         if all(rank.address in entry.avoided for rank in self.ranks.all.values()):
-            entry.stop_avoiding()
+            entry.avoid(frozenset())
 
     # From callers.
 

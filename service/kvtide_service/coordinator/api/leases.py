@@ -124,7 +124,7 @@ class LeaseMethods:
         if avoided := request.avoid_engines:
             within("the number of engines to avoid", len(avoided), 0, MAX_AVOIDED_ENGINES)
             # Only known addresses are kept, since --max-request-memory does not count these strings.
-            entry.avoided = frozenset(rank.address for rank in rules.model.ranks.all.values()).intersection(avoided)
+            entry.avoid(frozenset(rank.address for rank in rules.model.ranks.all.values()).intersection(avoided))
         try:
             runtime.submit(call, entry, rules.model)
         except KVTideError as error:
