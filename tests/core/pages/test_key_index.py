@@ -1,10 +1,11 @@
 from hashlib import sha256
+from itertools import takewhile
 
 import numpy as np
 import pytest
 
 from kvtide.core.pages.key_index import ABSENT, KeyIndex
-from kvtide.core.pages.keys import page_keys
+from kvtide.core.pages.keys import chain, page_keys
 
 DIGESTS = [sha256(b"%d" % number).digest() for number in range(300)]
 KEYS = [*DIGESTS, bytes(32), *page_keys(DIGESTS[:50], 1)]
@@ -32,6 +33,23 @@ def test_the_index_agrees_with_a_dict_through_growth_and_repeats(seed):
         index.remove(np.array(gone, np.int64))
         free += gone
         assert index.find(KEYS).tolist() == [expected.get(key, ABSENT) for key in KEYS]
-        leading = [*expected, b"absent", *expected]
-        assert index.find_leading(leading).tolist() == list(expected.values())
         assert index.keys_of(np.array(list(expected.values()), np.int64)) == list(expected)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_runs_find_what_the_dict_finds_as_prompts_diverge_and_lose_pages(seed):
+    random = np.random.default_rng(seed)
+    index = KeyIndex()
+    index.resize(200)
+    free = list(range(1, 200))
+    for _ in range(300):
+        keys = chain(bytes(32), (random.random(random.integers(1, 50)) < 0.03).astype(np.uint32), 1)
+        found = index.find_leading(keys).tolist()
+        assert found == list(takewhile(bool, index.find(keys).tolist()))
+        new = keys[len(found) :][: len(free)]
+        pages = [free.pop() for _ in new]
+        free += set(pages) - set(index.add(new, np.array(pages, np.int64), consecutive=True).tolist())
+        used = np.setdiff1d(np.arange(1, 200), free)
+        gone = random.permutation(used)[: random.choice([0, 1, 2, 100], p=[0.5, 0.2, 0.2, 0.1])]
+        index.remove(gone)
+        free += gone.tolist()

@@ -190,7 +190,7 @@ class PagePool:
         return self._index.find(keys)
 
     def find_leading(self, keys: list[Key]) -> Ints:
-        """Return the pages of the keys before the first that has none."""
+        """Return the pages of a prompt's keys, up to the first key that has none. Do not write to the result."""
         return self._index.find_leading(keys)
 
     def keys_of(self, pages: Ints) -> list[Key]:
@@ -306,13 +306,14 @@ class PagePool:
         self.in_flight_bytes -= self._used_bytes_of(_unused(pages, copies))
         self.release(pages, keep=keep)
 
-    def publish(self, keys: list[Key], pages: Ints) -> Ints:
+    def publish(self, keys: list[Key], pages: Ints, *, consecutive: bool = False) -> Ints:
         """Give held pages their keys. Returns the page that has each key now: another one, if it was there first.
 
         If every page has got its key, the result is `pages` itself.
         A page that has a key may be given only that one again.
+        Set `consecutive` if each key is the parent of the next, which makes `find_leading` quicker.
         """
-        winners = self._index.add(keys, pages)
+        winners = self._index.add(keys, pages, consecutive=consecutive)
         self.keyed[winners] = True
         self._changes.append(Change(True, keys))
         return winners

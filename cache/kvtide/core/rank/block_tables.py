@@ -404,7 +404,7 @@ class BlockTables:
     def _publish(self, group: int, rows: Ints | int, blocks: Ints | slice, keys: list[Key]) -> None:
         """Give these pages their keys. Where a key has a page already, the row takes that one and frees its own."""
         pages = self.tables[group, rows, blocks]
-        winners = self.pool.publish(keys, pages)
+        winners = self.pool.publish(keys, pages, consecutive=self.footprint.is_plain and isinstance(blocks, slice))
         if winners is pages:
             return
         self.sharing.count_all(self.tables, self.allocated)
