@@ -17,7 +17,7 @@ from kvtide import Handle, KVCache, Shortfall, Step
 
 
 def paged_attention(q: Tensor, planes: tuple[Tensor, ...], step: Step, group: int) -> Tensor:
-    """q [tokens, heads, head_dim]. On a GPU, hand these same tensors to a paged-attention kernel."""
+    """Attend with q, [tokens, heads, head_dim]. On a GPU, hand these same tensors to a paged-attention kernel."""
     outputs = []
     for queries, table, length in zip(
         q.split(step.counts.tolist()), step.block_tables[group], step.lengths, strict=True
@@ -34,7 +34,8 @@ def forward(model: Any, cache: KVCache, step: Step) -> Tensor:
     x = model.model.embed_tokens(step.tokens)
     cos, sin = model.model.rotary_emb(x, step.positions[None])
     for number, layer in enumerate(model.model.layers):
-        attention, normed = layer.self_attn, layer.input_layernorm(x)
+        attention = layer.self_attn
+        normed = layer.input_layernorm(x)
         projections = attention.q_proj, attention.k_proj, attention.v_proj
         q, k, v = (project(normed).unflatten(1, (-1, attention.head_dim)) for project in projections)
         q, k = apply_rotary_pos_emb(q, k, cos[0], sin[0])
@@ -45,18 +46,21 @@ def forward(model: Any, cache: KVCache, step: Step) -> Tensor:
 
 
 def generate(model: Any, cache: KVCache, prompts: list[list[int]], count: int) -> list[list[int]]:
-    """Greedy tokens. When the pool is full, the youngest sequence waits in the host tier until another has ended."""
+    """Return greedy tokens. When the pool is full, the newest sequence is suspended until another has ended."""
     outputs: list[list[int]] = [[] for _ in prompts]
     handles: dict[int, Handle] = {}
     running: list[int] = []
-    waiting, may_start = deque(range(len(prompts))), True
+    waiting = deque(range(len(prompts)))
+    may_start = True
     while waiting or running:
         if waiting and may_start:
             at = waiting[0]
-            result = (cache.resume(handles[at]) or handles[at]) if at in handles else cache.open(prompts[at])
-            if isinstance(result, Handle):
-                print(f"sequence {at} starts with {result.cached}")
-                handles[at] = result
+            if at not in handles and isinstance(opened := cache.open(prompts[at]), Handle):
+                handles[at] = opened
+            elif at in handles:
+                cache.resume(handles[at])  # without room, it stays suspended
+            if at in handles and handles[at].state == "running":
+                print(f"sequence {at} starts with {handles[at].cached}")
                 running.append(waiting.popleft())
         step = cache.extend([handles[at] for at in running], [outputs[at][-1:] for at in running])
         if isinstance(step, Shortfall):

@@ -27,5 +27,5 @@ def advice_for(error: ModuleNotFoundError, install: str = "kvtide") -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """The start of a library's message, to quote in one of ours."""
+    """Return the start of a library's message, to quote in one of ours."""
     return str(error).strip().partition("\n")[0][:300].rstrip(".") or type(error).__name__

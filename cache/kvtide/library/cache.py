@@ -40,6 +40,20 @@ class KVCache:
 
     A step is `extend`, the engine's forward pass, and `commit`. A call that lacks room returns a `Shortfall`, and one
     that is misused raises `InputError`. Neither changes any sequence.
+
+    Args:
+        model: A hub name, a folder, a transformers config or a `Layout`. Make a layout with `resolve_layout` for
+            narrowed windows, attention sinks or draft layers.
+        device_tokens, device_bytes: The size of the pool. Give one of them.
+        host_bytes: The most host memory to use. It is committed in the background as it fills, and it stops growing
+            if the machine runs short.
+        device: Where the pool is.
+        block_size, kv_dtype, max_seq_len: By default 32, and the model's own. A `Layout` has all three already.
+        max_sequences: How many may run at once. Suspended sequences do not count.
+        eviction: "learned" or "lru".
+        identity: Bytes that name the weights. Every key covers them.
+        rope: For `shift`. It is taken from the config where that is possible.
+        scales: The fp8 scales of each layer's K and V. They are 1 by default.
     """
 
     def __init__(
@@ -103,7 +117,11 @@ class KVCache:
         adapter_digest: bytes = b"",
         media_digests: abc.Sequence[bytes] = (),
     ) -> Handle | Shortfall:
-        """Return a sequence that starts from as much of the prompt as any tier has, short of its last token."""
+        """Return a sequence that starts from as much of the prompt as any tier has, short of its last token.
+
+        A block on the device that matches only in part is copied. Prompts share KV only if their salts and their
+        digests are equal.
+        """
         self._check_idle(new_row=True)
         tokens, _ = packed_tokens([prompt], self.layout)
         check_length(len(tokens), self.layout)
@@ -237,7 +255,10 @@ class KVCache:
         return self._tiers.compact()
 
     def shrink(self, *, device_bytes: int | None = None, host_bytes: int | None = None) -> TierUsage:
-        """Give memory back, as far as running sequences allow. The pool is made anew, so take its views again."""
+        """Give memory back, as far as running sequences allow. Suspended sequences may lose KV.
+
+        The pool is made anew, so drop your views of it first, and take them again afterwards.
+        """
         self._check_idle()
         check_at_least(0, device_bytes=device_bytes, host_bytes=host_bytes)
         self._tiers.shrink(device_bytes, host_bytes)
@@ -250,11 +271,20 @@ class KVCache:
         return group
 
     def view(self, layer: int, group: int | None = None) -> tuple[Tensor, ...]:
-        """K and V, or MLA's latent, in place: [pages, block_size, kv_heads, head_dim]. `group` picks an indexer."""
+        """Return K and V, or MLA's latent, in place: [pages, block_size, kv_heads, head_dim].
+
+        For the keys of a sparse-attention indexer, give its `group`.
+        """
         return self._kv.view(layer, self.group_of(layer) if group is None else group)
 
     def state(self, layer: int) -> tuple[Tensor, Tensor]:
-        """A recurrent layer's snapshots, in place: [pages, recurrent_elements] and [pages, conv_elements]."""
+        """Return a recurrent layer's snapshots, in place: [pages, recurrent_elements] and [pages, conv_elements].
+
+        A sequence starts from the page of block `(step.starts - 1) // block_size`, or from nothing at position 0. For
+        each index `i` in `step.snapshots`, write the state after `step.tokens[i]` into the page
+        `step.slot_mappings[group][i] // block_size`. Those are each sequence's last token, and a few ends of blocks.
+        Other blocks have no page of their own, and their slots name the last page.
+        """
         return self._kv.state(layer)
 
     @torch.no_grad()

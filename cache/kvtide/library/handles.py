@@ -26,7 +26,10 @@ class Cached(NamedTuple):
 
 
 class Handle:
-    """One sequence. Its first `computed` tokens have KV, and the next step runs the rest."""
+    """One sequence. Its first `computed` tokens have KV, and the next step runs the rest.
+
+    `cached` says how many of those were found on the device and in the host tier.
+    """
 
     def __init__(self, tables: BlockTables, request: Request, gaps: Ints = NO_INTS) -> None:
         self.state: State = "suspended"
@@ -45,7 +48,7 @@ class Handle:
 
     @property
     def length(self) -> int:
-        """`len(tokens)`, without making the list."""
+        """The same as `len(tokens)`, without making the list."""
         return len(self._tokens)
 
     @property
@@ -59,7 +62,7 @@ class Handle:
         return self.tables.token_ids[self.sequence.row, : self.tables.length[self.sequence.row]]
 
     def positions(self, indices: Ints) -> Ints:
-        """The position of the token at each index. The two differ only after a `remove`."""
+        """Return the position of the token at each index. The two differ only after a `remove`."""
         return indices + self.gaps.searchsorted(indices, "right")
 
     def move_to(self, state: State, sequence: Sequence | None = None) -> None:
@@ -76,18 +79,28 @@ class Handle:
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """The new tokens of `n` sequences, end to end, and their pages. Tensors are on the cache's device."""
+    """The new tokens of `n` sequences, end to end, and their pages. Tensors are on the cache's device.
+
+    Attributes:
+        tokens, positions: int64 [tokens]. What to run.
+        query_starts: int32 [n + 1]. Where each sequence's tokens begin.
+        lengths: int32 [n]. Each sequence's context, with its new tokens.
+        block_tables: For each group, int32 [n, blocks] of page numbers. An unused entry names the sequence's last page.
+        slot_mappings: For each group, int64 [tokens]. The page number * block_size + the place in the page.
+        starts, counts: numpy [n]. The tokens that had KV before, and the new ones.
+        snapshots: Indices into `tokens`. See `KVCache.state`.
+    """
 
     sequences: tuple[Handle, ...]
-    starts: Ints  # [n] tokens that had KV before
-    counts: Ints  # [n] new tokens
-    tokens: Tensor  # int64 [tokens]
-    positions: Tensor  # int64 [tokens]
-    query_starts: Tensor  # int32 [n + 1] where each sequence's new tokens begin
-    lengths: Tensor  # int32 [n] starts + counts
-    block_tables: tuple[Tensor, ...]  # for each group, int32 [n, blocks] page numbers
-    slot_mappings: tuple[Tensor, ...]  # for each group, int64 [tokens] page number * block_size + place
-    snapshots: Ints  # indices into `tokens`: the recurrent state after each goes into the page of that token's slot
+    starts: Ints
+    counts: Ints
+    tokens: Tensor
+    positions: Tensor
+    query_starts: Tensor
+    lengths: Tensor
+    block_tables: tuple[Tensor, ...]
+    slot_mappings: tuple[Tensor, ...]
+    snapshots: Ints
 
     @cached_property
     def count_of(self) -> dict[Handle, int]:

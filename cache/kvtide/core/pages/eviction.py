@@ -2,6 +2,9 @@
 
 Each page has an eviction order, an integer, and the lowest goes first. Its high bits are an LRU timestamp, counted in
 requests, plus any bonus. Its low `DEPTH_BITS` fall along a sequence, so that a block goes before its prefix does.
+
+The tiers act as one cache. A page keeps its order when it is offloaded, the host tier's copy of a page that is on a
+device goes first, and a full host tier with no disk, quotas or priorities refuses a page that is colder than its own.
 """
 
 import heapq

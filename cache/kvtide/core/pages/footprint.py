@@ -87,7 +87,7 @@ class Footprint:
 
     def sequence_bytes(self, tokens: int) -> int:
         blocks = -(-tokens // self.block_size)
-        return self.bytes_for(blocks) if self.sliding else blocks * self.lasting_bytes
+        return int(self.bytes_for(blocks) if self.sliding else blocks * self.lasting_bytes)
 
     def longest_sequence(self, capacity_bytes: int) -> int:
         """Return the most tokens that one sequence can reach in a pool of this size."""

@@ -32,7 +32,12 @@ def root_key(model: Key, salt: str = "", adapter_digest: bytes = b"", media_dige
 
 def private_key(parent: Key, tokens: Tokens, owner: int, discarded: int) -> Key:
     """Return a key that no prompt hashes to, for a block that is not full, was edited, or must not be reused."""
-    return sha256(b"private %d %d %b%b" % (owner, discarded, parent, tokens.tobytes())).digest()
+    return private_link(parent, [tokens.tobytes()], owner, discarded)[0]
+
+
+def private_link(parent: Key, blocks: list[bytes], owner: int, discarded: int) -> list[Key]:
+    """Return the private keys of consecutive blocks, from each block's bytes."""
+    return link(parent, blocks, b"private %d %d " % (owner, discarded))
 
 
 def block_key(parent: Key, block: bytes) -> Key:
@@ -45,11 +50,12 @@ def chain(parent: Key, tokens: Tokens, block_size: int) -> list[Key]:
     return link(parent, as_blocks(full, block_size).tolist())
 
 
-def link(parent: Key, blocks: list[bytes]) -> list[Key]:
+def link(parent: Key, blocks: list[bytes], preamble: bytes = b"") -> list[Key]:
     """Return the keys of consecutive blocks, from each block's bytes. It inlines `block_key`, for speed."""
+    start = sha256(preamble) if preamble else _EMPTY_HASH
     keys = []
     for block in blocks:
-        hasher = _EMPTY_HASH.copy()
+        hasher = start.copy()
         hasher.update(parent + block)
         keys.append(parent := hasher.digest())
     return keys

@@ -7,6 +7,8 @@ import numpy as np
 from kvtide.core.pages.arrays import Flags, Ints
 from kvtide.core.pages.footprint import Footprint
 
+_ZERO = np.zeros(1, np.int64)
+
 
 class GrowthPlan(NamedTuple):
     """The lengths of some sequences, in ticket order: now, and at their ends, if each grows by one token a step."""
@@ -18,33 +20,35 @@ class GrowthPlan(NamedTuple):
 
 
 def peak_bytes(footprint: Footprint, growth_plan: GrowthPlan) -> int:
-    """An upper bound on what the sequences hold at any step. The total only falls when one ends, so look there."""
-    size, count = footprint.block_size, len(growth_plan.steps)
+    """Return an upper bound on what the sequences hold at any step. The total peaks just before one ends."""
+    size = footprint.block_size
+    count = len(growth_plan.steps)
     order = growth_plan.steps.argsort()
     ends = growth_plan.steps[order]
-    padded, final = growth_plan.tokens[order] + (size - 1), footprint.blocks(growth_plan.final_tokens[order]) * size
+    padded = growth_plan.tokens[order] + (size - 1)
+    final = footprint.blocks(growth_plan.final_tokens[order]) * size
     limits = [(footprint.page_bytes[group], footprint.max_pages[group] * size) for group in footprint.sliding]
 
-    totals, last = np.zeros(count), -growth_plan.shared_bytes[order].astype(np.float64)
-    totals += last.sum()
+    last = -growth_plan.shared_bytes[order].astype(np.float64)  # what each sequence holds at its own end
+    totals = np.full(count, last.sum())  # what all hold at each one's end, if none has released anything
     for page_bytes, limit in [(footprint.lasting_bytes, None), *limits]:
         top = final if limit is None else np.minimum(final, limit)
         start = np.minimum(padded, top)
         growth = np.minimum(top - start, ends)
         stops = np.sort(growth)
         stopped = stops.searchsorted(ends)
-        grown = np.append(0, stops.cumsum())[stopped] + ends * (count - stopped)
+        grown = np.concatenate([_ZERO, stops.cumsum()])[stopped] + ends * (count - stopped)
         totals += (start.sum() + grown) * (page_bytes / size)
         last += (start + growth) * (page_bytes / size)
     return int((totals - (last.cumsum() - last)).max() + 0.5)
 
 
 def size_skew(footprint: Footprint, growth_plan: GrowthPlan, kept_share: float) -> float:
-    """How many more sequences run on than their share of the bytes suggests, when the last ones are suspended.
+    """Return how many times more sequences keep running than their bytes suggest, if the last ones are suspended.
 
     At least `kept_share` of the bytes stay. The result is 1 if the last are no larger than the rest, now or at the end.
     """
-    blocks = footprint.blocks(np.stack([growth_plan.tokens, growth_plan.final_tokens]))
+    blocks = footprint.blocks(np.array([growth_plan.tokens, growth_plan.final_tokens]))
     sizes = footprint.bytes_for(blocks) - growth_plan.shared_bytes
     kept = np.maximum(sizes, 1).cumsum(axis=1)
     counts = np.arange(1, kept.shape[1] + 1) / kept.shape[1]
@@ -52,13 +56,13 @@ def size_skew(footprint: Footprint, growth_plan: GrowthPlan, kept_share: float) 
 
 
 def memory_time(footprint: Footprint, growth_plan: GrowthPlan) -> Ints:
-    """Roughly the byte-steps that each sequence will take."""
+    """Estimate each sequence's byte-steps: the bytes that it holds, summed over its steps."""
     middle: Ints = footprint.blocks(np.minimum(growth_plan.tokens + growth_plan.steps // 2, growth_plan.final_tokens))
     return (footprint.bytes_for(middle) - growth_plan.shared_bytes) * (growth_plan.steps + 1)
 
 
 def safe_to_grow(wanted: Ints, needs: Ints, owned: Ints, room: int) -> Flags:
-    """Which sequences may have the bytes that they want now, such that all can still finish (the banker's rule).
+    """Return which sequences may have the bytes that they want now, such that all can still finish (the banker's rule).
 
     They would finish in order of what they still need, each handing on what it owns. Bytes given to one are missed
     only by those that finish before it, so the first can always go.

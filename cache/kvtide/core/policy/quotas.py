@@ -24,6 +24,9 @@ class QuotaEviction:
 
     Pages below the usual priority go first. After that the victim is of a tenant that is over its quota, or else of
     the one nearest to it. Eviction order chooses among those tenants, and priority among the chosen tenant's pages.
+
+    A quota is a share of a node's pools and host tier together, so a tenant that goes quiet keeps its blocks up to
+    that. Reserved room and slots that are being copied count as their tenant's.
     """
 
     def __init__(self, pool: PagePool, groups: int, queues: Queues | None = None) -> None:

@@ -3,13 +3,14 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from kvtide.core.config import RankConfig
 from kvtide.core.pages.arrays import Ints, appended, total
-from kvtide.core.policy.admission import Admission, Approval, Declines, Demand, Occupancy, Projection
+from kvtide.core.policy.admission import Admission, Declines, Demand, Occupancy, Projection
 from kvtide.core.policy.peak import GrowthPlan
 from kvtide.core.protocol.rank import Accepted, Declined, Event, Offer
 from kvtide.core.protocol.request import Request, WaitReason
@@ -28,6 +29,8 @@ class Candidate(NamedTuple):
     first_tokens: int  # that it must reserve in order to start
     final_tokens: int  # the most that it will need pages for
     is_lease: bool
+    may_share: bool  # pages with the running sequences
+    is_retry: bool = False  # it was declined, so its search is out of date
 
 
 @dataclass(eq=False)
@@ -97,7 +100,7 @@ class Admitter:
             if waiting.offer.expected_tokens and not waiting.onboarding.look_ups:
                 waiting.onboarding.search()
         if self.declines.wait and (self._cache.counters["steps"] >= self.recheck_at or not len(self._active.running)):
-            self.declines.recheck(self._decide_again)
+            self.declines.recheck(partial(self._admission.decide, self))
             self._schedule_recheck()
         return None
 
@@ -113,6 +116,8 @@ class Admitter:
         sequence_bytes = self._config.footprint.sequence_bytes
         final = candidate.final_tokens
         needed_bytes = sequence_bytes(min(candidate.first_tokens + self._config.headroom_tokens, final))
+        if candidate.is_retry and candidate.may_share:
+            candidate.onboarding.search_device()
         if shared := self._shared(candidate):
             needed_bytes -= shared[0]
         return Demand(needed_bytes, self._active.worst_bytes + sequence_bytes(final) + sum(self.leases.values()))
@@ -146,10 +151,11 @@ class Admitter:
         is_lease = offer.lease == request.handle
         final = request.peak_tokens(self._config.layout) - 1  # its last token is sampled and never run
         first = final if is_lease else min(len(request.tokens) + self._config.draft_tokens, final)
-        return Candidate(offer, self._cache.look_up(request, offer.expected_tokens), first, final, is_lease)
+        may_share = request.keep is None and request.private_from > 0 and not is_lease
+        return Candidate(offer, self._cache.look_up(request, offer.expected_tokens), first, final, is_lease, may_share)
 
     def _watch(self, candidate: Candidate, wait: WaitReason) -> None:
-        self.declines.add(candidate.offer, candidate, wait)
+        self.declines.add(candidate.offer, candidate._replace(is_retry=True), wait)
         self._schedule_recheck()
 
     def _schedule_recheck(self) -> None:
@@ -159,15 +165,10 @@ class Admitter:
             soon = {"pace": wait.needed, "projection": RECHECK_STEPS}
             self.recheck_at = self._cache.counters["steps"] + min(soon.get(wait.cause, RARE_STEPS), RARE_STEPS)
 
-    def _decide_again(self, candidate: Candidate) -> Approval | WaitReason:
-        candidate.onboarding.search_device()
-        return self._admission.decide(self, candidate)
-
     def _shared(self, candidate: Candidate) -> tuple[int, Ints] | None:
         """Return the bytes that the candidate would share with running rows, and how many more each row would share."""
         tables = self._cache.tables
-        may_share = candidate.offer.request.keep is None and not candidate.is_lease
-        if may_share and candidate.onboarding.tokens and tables.by_row:
+        if candidate.may_share and candidate.onboarding.tokens and tables.by_row:
             return tables.preview_sharing(candidate.onboarding.device_pages())
         return None
 

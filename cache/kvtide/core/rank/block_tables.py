@@ -22,7 +22,7 @@ from kvtide.core.pages.arrays import (
 )
 from kvtide.core.pages.eviction import EvictionBonus
 from kvtide.core.pages.footprint import Footprint
-from kvtide.core.pages.keys import Key, block_key, chain, page_keys, private_key
+from kvtide.core.pages.keys import Key, block_key, chain, page_keys, private_link
 from kvtide.core.pages.labels import DEAD
 from kvtide.core.pages.pool import ABSENT, PagePool, Shortfall
 from kvtide.core.policy.snapshots import SnapshotPlan
@@ -151,7 +151,7 @@ class BlockTables:
     def reserve_row(self, row: int, blocks: int) -> None:
         if (before := self.reserved.item(row)) != blocks:
             bytes_for = self.footprint.bytes_for
-            self._reserved_bytes += bytes_for(blocks) - bytes_for(before)
+            self._reserved_bytes += int(bytes_for(blocks) - bytes_for(before))
             self.reserved[row] = blocks
 
     def unfilled_reservations(self) -> tuple[Ints, Ints]:
@@ -367,9 +367,10 @@ class BlockTables:
         size = self.footprint.block_size
         if len(keys) < (public := min(blocks, self.private_from.item(row))):
             keys += chain(sequence.parent_key(len(keys)), self.token_ids[row, len(keys) * size : public * size], size)
-        for block in range(len(keys), blocks):
-            tokens = self.token_ids[row, block * size : (block + 1) * size]
-            keys.append(private_key(sequence.parent_key(block), tokens, sequence.request.handle, self.discarded[row]))
+        if len(keys) < blocks:
+            rest = as_blocks(self.token_ids[row, len(keys) * size : blocks * size], size).tolist()
+            parent = sequence.parent_key(len(keys))
+            keys += private_link(parent, rest, sequence.request.handle, self.discarded.item(row))
 
     def _publish_rows(self, rows: Ints, starts: Ints, ends: Ints) -> None:
         """Publish blocks `start .. end` of each row, with one gather of their tokens and one call for each group."""

@@ -33,6 +33,10 @@ class SuspendedSequence:
     refused: bool = False  # the host tier could not take some of it
     offloads: int = 0  # in flight
 
+    @property
+    def keeps_later_out(self) -> bool:
+        return not (self.paused or self.adopted)
+
     def order(self) -> tuple[bool, int, int]:
         """Return its sort key. The last sequence in this order is the first to give up its pages."""
         return self.paused, self.ticket, self.handle
@@ -47,6 +51,7 @@ class Offloader:
         self._pool = tables.pool
         self._host_client = host_client
         self._resident: list[SuspendedSequence] = []  # those that may have pages to give up, in order
+        self._due_tickets: list[int] = []  # of those that keep later tickets out, ascending
         self._stores: list[tuple[PendingOp, SuspendedSequence, Ints]] = []  # in flight, with indices into `pages`
         self._changed: set[int] = set()  # handles that may have become portable
         self._confirming: deque[tuple[PendingOp | None, SuspendedSequence]] = deque()
@@ -58,10 +63,7 @@ class Offloader:
 
     def count_ahead(self, ticket: int) -> int:
         """Return how many suspended sequences must resume before this ticket may start."""
-        if not self.suspended:
-            return 0
-        earlier = [one for one in self.suspended.values() if one.ticket < ticket and not (one.paused or one.adopted)]
-        return len(earlier)
+        return bisect_left(self._due_tickets, ticket)
 
     def suspend(self, sequence: Sequence, ticket: int) -> Request:
         """Take a sequence out of its row. Returns the request from which any rank of the node can resume it."""
@@ -109,13 +111,16 @@ class Offloader:
     def set_paused(self, handle: int, paused: bool) -> None:
         if suspended := self.suspended.get(handle):
             self._unlist(suspended)
+            self._remove_ticket(suspended)
             suspended.paused = paused
+            self._add_ticket(suspended)
             self._list(suspended)
 
     def release_pages(self, handle: int) -> SuspendedSequence | None:
         """Remove a suspended sequence, and release its pages on the device. The host tier keeps its slots."""
         if suspended := self.suspended.pop(handle, None):
             self._unlist(suspended)
+            self._remove_ticket(suspended)
             self._pool.release(suspended.pages[suspended.resident & ~suspended.public], keep=False)
             self._pool.release(suspended.pages[suspended.resident & suspended.public][::-1])
         return suspended
@@ -231,8 +236,17 @@ class Offloader:
         resident = np.ones(len(pages), np.bool_)
         suspended = SuspendedSequence(handle, ticket, pages, resident, public, private_keys, self._pool.bytes_of(pages))
         self.suspended[handle] = suspended
+        self._add_ticket(suspended)
         self._list(suspended)
         self._changed.add(handle)
+
+    def _add_ticket(self, suspended: SuspendedSequence) -> None:
+        if suspended.keeps_later_out:
+            insort(self._due_tickets, suspended.ticket)
+
+    def _remove_ticket(self, suspended: SuspendedSequence) -> None:
+        if suspended.keeps_later_out:
+            del self._due_tickets[bisect_left(self._due_tickets, suspended.ticket)]
 
     def _list(self, suspended: SuspendedSequence) -> None:
         self._unlist(suspended)

@@ -303,11 +303,12 @@ class Rank:
         return tuple((left_bytes * (layout.block_size / layout.cached_block_bytes)).astype(np.int64).tolist())
 
     def _admit(self, candidate: Candidate) -> None:
-        offer, onboarding, first_tokens, final_tokens, _ = candidate
+        offer = candidate.offer
+        onboarding = candidate.onboarding
         request = offer.request
-        sequence = self.cache.open(request, onboarding, final_tokens + 1)
-        self._tables.reserve_row(sequence.row, self.config.footprint.blocks(first_tokens))
-        self.active.add(sequence, offer.ticket, onboarding, self._builder.next_step, final_tokens)
+        sequence = self.cache.open(request, onboarding, candidate.final_tokens + 1)
+        self._tables.reserve_row(sequence.row, self.config.footprint.blocks(candidate.first_tokens))
+        self.active.add(sequence, offer.ticket, onboarding, self._builder.next_step, candidate.final_tokens)
         if not request.generated:
             self._prefilling.add(sequence.row)
         if offer.suspect:
