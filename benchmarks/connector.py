@@ -3,8 +3,10 @@
 python benchmarks/connector.py [--small] [--rounds N] [--ways NAME ...] [--own-process]
 
 It needs .venv-vllm, which `make test-engines` installs, and for LMCache `benchmarks/peers/install.sh routed`. All the
-servers are up at once and take turns with the same prompts, so that each difference is of two requests that met the
-same machine. What a reset adds is left out, and benchmarks/weights_digest.py measures that.
+servers are up at once and take turns with the same new prompts, for 8 tokens each: a miss, a hit in vLLM's own cache,
+and a hit in host memory. The last follows a reset of vLLM's cache and a one-token request, so it leaves out the digest
+of the weights that a reset costs, which benchmarks/weights_digest.py measures. Times are medians. What a way adds is
+the median over pairs of requests with the same prompt, with its 95% interval.
 """
 
 import argparse
@@ -117,7 +119,7 @@ def main():
         if "kvtide" in arguments.ways:
             address = stack.enter_context(serving("--engine", "none", "--socket", socket, "--host-size", HOST_BYTES))
             servers["kvtide"] = serve(socket)
-            stack.enter_context(Client(address)).wait_ready()
+            stack.enter_context(Client(address)).wait_ready(timeout=600)
         if "lmcache" in arguments.ways:  # last, since it changes the path
             servers["lmcache"] = serve(None, *lmcache(stack, HOST_BYTES, chunk_tokens=arguments.lmcache_chunk))
         for server in servers.values():
