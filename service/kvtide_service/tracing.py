@@ -5,7 +5,6 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from kvtide.errors import InputError
 from kvtide_service import __version__
 
 if TYPE_CHECKING:
@@ -78,22 +77,35 @@ def tracing_from_environment(service_name: str) -> Tracing | None:
         return None
     ours = Resource.create({"service.name": service_name, "service.version": __version__})
     provider = TracerProvider(resource=ours.merge(OTELResourceDetector().detect()), shutdown_on_exit=False)
-    for name in names:
-        provider.add_span_processor(BatchSpanProcessor(_exporter(name)))
-    log.info("spans are exported by %s", ", ".join(names))
+    exporters = {name: exporter for name in names if (exporter := _exporter(name))}
+    if not exporters:
+        return None
+    for exporter in exporters.values():
+        provider.add_span_processor(BatchSpanProcessor(exporter))
+    # It would warn of each malformed tracestate, and so let any caller flood the log.
+    logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)
+    log.info("spans are exported by %s", ", ".join(exporters))
     return Tracing(provider)
 
 
-def _exporter(name: str) -> "SpanExporter":
+def _exporter(name: str) -> "SpanExporter | None":
+    """Return the exporter of this name. OpenTelemetry's specification says to warn of unknown values, not to fail."""
     from importlib.metadata import entry_points
 
     if name == "otlp":
         variables = "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL"
-        protocol = next(filter(None, map(os.environ.get, variables)), "http/protobuf").strip()
-        if protocol not in OTLP_EXPORTERS:
-            raise InputError(f"{variables[1]} cannot be {protocol!r}: it should be {' or '.join(OTLP_EXPORTERS)}.")
-        name = OTLP_EXPORTERS[protocol]
+        name = OTLP_EXPORTERS[next(filter(None, map(_protocol_in, variables)), "http/protobuf")]
     for entry_point in entry_points(group="opentelemetry_traces_exporter", name=name):
         exporter: SpanExporter = entry_point.load()()
         return exporter
-    raise InputError(f"no exporter of spans is called {name!r}. Install kvtide[otel], or change OTEL_TRACES_EXPORTER.")
+    log.warning("no exporter of spans is called %r. Install kvtide[otel], or change OTEL_TRACES_EXPORTER.", name)
+    return None
+
+
+def _protocol_in(variable: str) -> str:
+    """Return the OTLP protocol that a variable names, or "" if it is unset or not supported."""
+    protocol = os.environ.get(variable, "").strip().lower()
+    if protocol and protocol not in OTLP_EXPORTERS:
+        log.warning("%s=%s is ignored: it should be %s.", variable, protocol, " or ".join(OTLP_EXPORTERS))
+        return ""
+    return protocol

@@ -12,7 +12,6 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_serv
 from opentelemetry.sdk.trace import TracerProvider
 
 from collector import Collector, new_trace
-from kvtide.errors import InputError
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_proto.v1.coordinator_pb2_grpc import CoordinatorStub
 from kvtide_service import InvalidRequest
@@ -82,13 +81,16 @@ def test_the_standard_variables_turn_it_off(environment, collector, off):
     assert tracing_from_environment("kvtide") is None
 
 
-def test_a_variable_that_cannot_be_followed_is_named(environment, monkeypatch, caplog):
+def test_a_variable_that_cannot_be_followed_is_named_and_ignored(environment, collector, monkeypatch, caplog):
     environment(TRACES_EXPORTER="otpl")
-    with pytest.raises(InputError, match="OTEL_TRACES_EXPORTER"):
-        tracing_from_environment("kvtide")
-    environment(TRACES_EXPORTER="otlp", EXPORTER_OTLP_PROTOCOL="http/json")
-    with pytest.raises(InputError, match="PROTOCOL cannot be 'http/json'"):
-        tracing_from_environment("kvtide")
+    assert tracing_from_environment("kvtide") is None and "OTEL_TRACES_EXPORTER" in caplog.text
+    endpoint, trace = collector.variables["OTEL_EXPORTER_OTLP_ENDPOINT"], new_trace()
+    environment(TRACES_EXPORTER="otpl, OTLP", EXPORTER_OTLP_PROTOCOL="http/json", EXPORTER_OTLP_ENDPOINT=endpoint)
+    with closing(tracing_from_environment("kvtide")) as tracing:
+        assert "PROTOCOL=http/json is ignored" in caplog.text
+        caplog.clear()
+        tracing.start("span", trace.headers | {"tracestate": "not a state"}).end()
+    assert collector.wait_for(trace.id, "span")["span"].parent == trace.span_id and not caplog.text
     monkeypatch.setitem(sys.modules, "opentelemetry.sdk.resources", None)
     assert tracing_from_environment("kvtide") is None and "kvtide[otel]" in caplog.text
 
@@ -103,7 +105,7 @@ def test_spans_go_over_grpc_too_under_the_name_that_the_variables_give(environme
 
     trace_service_pb2_grpc.add_TraceServiceServicer_to_server(Service(), server)
     endpoint = f"http://127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
-    environment(EXPORTER_OTLP_ENDPOINT=endpoint, EXPORTER_OTLP_PROTOCOL="grpc", SERVICE_NAME="cache")
+    environment(EXPORTER_OTLP_ENDPOINT=endpoint, EXPORTER_OTLP_PROTOCOL="gRPC", SERVICE_NAME="cache")
     server.start()
     with closing(tracing_from_environment("kvtide")) as tracing:
         tracing.start("span", {}).end()
