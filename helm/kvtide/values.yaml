@@ -96,7 +96,7 @@ vllm:
 # The gateways serve OpenAI's API at the Service NAME-gateway. Clients use a tenant's token as their API key.
 gateway:
   enabled: true
-  replicas: 2  # a gateway uses about one core at most
+  replicas: 2  # a gateway relays on one core, and uses the others only to tokenize long prompts
   service:
     type: ClusterIP
     port: 8080

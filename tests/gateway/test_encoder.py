@@ -14,12 +14,14 @@ class Counted:
     """A tokenizer that counts the characters that it is given."""
 
     def __init__(self, kind):
-        self._tokenizer, self.chars = tiny_tokenizer(kind), 0
+        self._tokenizer = tiny_tokenizer(kind)
+        self.chars = self.calls = 0
 
     def __getattr__(self, name):
         return getattr(self._tokenizer, name)
 
     def encode_batch_fast(self, texts, **options):
+        self.calls += 1
         self.chars += sum(map(len, texts))
         return self._tokenizer.encode_batch_fast(texts, **options)
 
@@ -55,6 +57,12 @@ def test_the_next_turn_tokenizes_little_more_than_what_is_new(kind):
     tokenizer.chars = 0
     encoder.encode(history + prose(1, 50), "ann")
     assert 0 < tokenizer.chars < len(history) / 10
+
+
+def test_a_new_text_reaches_the_tokenizer_in_batches_that_it_can_spread_over_its_threads():
+    tokenizer = Counted("qwen")
+    Encoder(tokenizer, piece_chars=256).encode(prose(0, 3000), "ann", limit=100_000)
+    assert tokenizer.chars / tokenizer.calls > 10 * 256
 
 
 def test_one_owners_text_costs_another_owner_as_much():

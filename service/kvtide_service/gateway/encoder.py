@@ -16,7 +16,7 @@ import sys
 import threading
 from array import array
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
@@ -25,6 +25,7 @@ from tokenizers.models import BPE
 
 PIECE_CHARS = 2048
 CONTEXT_CHARS = 64  # and those of the longest added token, so that one which crosses a cut is seen whole
+BATCH_PIECES = 64
 CACHE_BYTES = 256 << 20
 ENTRY_BYTES = 600  # of Python's objects around a cached piece
 
@@ -81,7 +82,7 @@ class Encoder:
             if not failed:
                 return self._first + tokens + self._last if add_special_tokens else tokens
             cuts = [cut for cut in cuts if cut not in failed]
-        return self._encode(text, add_special_tokens)
+        return self._encode([text], add_special_tokens)[0]
 
     def _cuts(self, text: str) -> list[int]:
         cuts: list[int] = []
@@ -97,8 +98,9 @@ class Encoder:
         """Return the tokens of the pieces end to end, and the cuts that a token crosses."""
         tokens = array("I")
         failed = set()
-        for start, end in pairwise([0, *cuts, len(text)]):
-            piece = self._piece((owner, text[max(0, start - self._context_chars) : start], text[start:end]))
+        spans = pairwise([0, *cuts, len(text)])
+        keys = [(owner, text[max(0, start - self._context_chars) : start], text[start:end]) for start, end in spans]
+        for start, piece in zip([0, *cuts], self._pieces(keys, limit), strict=True):
             if start and not piece.continues(tokens):
                 failed.add(start)
             tokens += piece.tokens
@@ -106,20 +108,37 @@ class Encoder:
                 raise TooLong
         return tokens, failed
 
-    def _piece(self, key: _Key) -> _Piece:
+    def _pieces(self, keys: list[_Key], limit: int | None) -> Iterator[_Piece]:
+        """Yield each key's piece. New ones are tokenized in batches, which the tokenizer spreads over all cores.
+
+        A batch has about `limit` characters at most, so that little is wasted on a text that turns out too long.
+        """
+        size = BATCH_PIECES if limit is None else min(BATCH_PIECES, 1 + limit // self._piece_chars)
+        for start in range(0, len(keys), size):
+            batch = keys[start : start + size]
+            pieces = self._cached(batch)
+            if new := [key for key in dict.fromkeys(batch) if key not in pieces]:
+                pieces |= self._tokenize(new)
+            yield from map(pieces.__getitem__, batch)
+
+    def _cached(self, keys: list[_Key]) -> dict[_Key, _Piece]:
         with self._lock:
-            if piece := self._cache.get(key):
+            pieces = {key: piece for key in keys if (piece := self._cache.get(key))}
+            for key in pieces:
                 self._cache.move_to_end(key)
-                return piece
-        _, context, text = key
-        before = self._encode(context)
-        both = self._encode(context + text)
-        # The context starts anywhere, so its first tokens are not those of the whole text.
-        follows = before[len(before) // 2 :] if both[: len(before)] == before else array("I")
-        size_bytes = ENTRY_BYTES + sum(map(sys.getsizeof, (context, text, both)))
-        piece = _Piece(both[len(before) :], follows, size_bytes)
-        self._store(key, piece)
-        return piece
+        return pieces
+
+    def _tokenize(self, keys: list[_Key]) -> dict[_Key, _Piece]:
+        encoded = self._encode([one for _, context, text in keys for one in (context, context + text)])
+        pieces = {}
+        for key, before, both in zip(keys, encoded[::2], encoded[1::2], strict=True):
+            _, context, text = key
+            # The context starts anywhere, so its first tokens are not those of the whole text.
+            follows = before[len(before) // 2 :] if both[: len(before)] == before else array("I")
+            size_bytes = ENTRY_BYTES + sum(map(sys.getsizeof, (context, text, both)))
+            pieces[key] = _Piece(both[len(before) :], follows, size_bytes)
+            self._store(key, pieces[key])
+        return pieces
 
     def _store(self, key: _Key, piece: _Piece) -> None:
         with self._lock:
@@ -128,10 +147,10 @@ class Encoder:
             while self.used_bytes > self._cache_bytes:
                 self.used_bytes -= self._cache.popitem(last=False)[1].size_bytes
 
-    def _encode(self, text: str, add_special_tokens: bool = False) -> Tokens:
-        """Of the tokenizer's calls, only those for a batch let other threads run."""
-        (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        return array("I", encoding.ids)
+    def _encode(self, texts: list[str], add_special_tokens: bool = False) -> list[Tokens]:
+        """Use the tokenizer's batch call even for one text, since only that releases the GIL."""
+        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+        return [array("I", encoding.ids) for encoding in encodings]
 
 
 def _special_tokens(tokenizer: Tokenizer) -> tuple[Tokens, Tokens]:
