@@ -1,4 +1,4 @@
-"""Reading requests' bodies, within limits on their size, their time and their memory in all."""
+"""Reading request bodies, within limits on each one's size and time, and on their total size."""
 
 import asyncio
 from collections.abc import AsyncIterable
@@ -31,7 +31,7 @@ class Bodies:
                 async for part in parts:
                     _check_size(len(data) + len(part))
                     if self._open_bytes + len(part) > MAX_OPEN_BYTES:
-                        raise ApiError(429, f"the gateway's open requests take {MAX_OPEN_BYTES:,} bytes. Try later.")
+                        raise ApiError(429, f"open requests already hold {MAX_OPEN_BYTES:,} bytes. Try later.")
                     data += part
                     self._open_bytes += len(part)
         except TimeoutError:

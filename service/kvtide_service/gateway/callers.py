@@ -22,9 +22,9 @@ from kvtide_service.settings.gateway import GatewaySettings
 RECHECK_S = 1.0  # a request that comes this long after the last check of its key has the key checked again
 IDLE_RECHECK_S = 10.0  # for a key that has no open request
 CHECK_TIMEOUT_S = 5.0
-LATELY_S = 3600.0  # for how long a key is served after its last check, while the service is down
-MAX_NEW_KEYS = 8  # that are being checked at once. Each takes a connection to the service, and anyone can send one
-MAX_SALTS = 1024  # that are remembered for each caller
+TRUSTED_S = 3600.0  # while the service is down, a key is accepted for this long after its last check
+MAX_NEW_KEYS = 8  # unknown keys checked at once. Each check takes a connection to the service, and anyone can cause one
+MAX_SALTS = 1024  # lease salts remembered for each caller
 
 NO_KEY = b""
 KEY_REMOVED = "this API key has been removed."
@@ -37,7 +37,7 @@ class Caller:
 
     kv: AsyncClient  # it has the key as its token
     digest: bytes = NO_KEY  # of the key
-    # Both are the last of a service that could serve.
+    # The next two are from the last check at which the service was ready.
     description: pb.Description = field(default_factory=pb.Description)  # of any model, for what all have in common
     served: ServedModels = field(default_factory=ServedModels)
     checked_s: float = 0.0
@@ -55,7 +55,7 @@ class Caller:
             if models and not models[0].tokenizer:
                 raise error_for(StatusCode.UNAVAILABLE, "it is starting or draining")
             if (description := next(filter(has_ranks, models), None)) is None:
-                raise error_for(StatusCode.UNAVAILABLE, "no engine is a rank")
+                raise error_for(StatusCode.UNAVAILABLE, "no engine has joined it")
         except (Unavailable, DeadlineExceeded) as error:
             self.service_is_up = False
             if not self.is_trusted:
@@ -69,7 +69,7 @@ class Caller:
             self.service_is_up = True
 
     async def refresh(self) -> None:
-        """Check now, after a sign that the models or their engines have changed."""
+        """Check again now, because the models or their engines may have changed."""
         if self.service_is_up:
             with suppress(KVTideError, ApiError):  # the next regular check acts on that
                 await self.check()
@@ -86,10 +86,10 @@ class Caller:
 
     @property
     def is_trusted(self) -> bool:
-        return bool(self.verified_s) and time.monotonic() - self.verified_s < LATELY_S
+        return bool(self.verified_s) and time.monotonic() - self.verified_s < TRUSTED_S
 
     @property
-    def goes_on_alone(self) -> bool:
+    def bypasses_service(self) -> bool:
         """Whether its requests go to the engines without the service."""
         return self.is_trusted and not (self.service_is_up or self.description.hosted)
 
@@ -100,7 +100,7 @@ class Caller:
                 del self._lease_salts[next(iter(self._lease_salts))]
 
     def salt_without_lease(self, own_salt: str | None) -> str:
-        """Return the salt that a lease would have. One that no lease has had is made up, within the tenant's keys."""
+        """Return the salt that a lease had for this `own_salt`, or else derive one from the tenant's salt."""
         tenant_salt = self.description.cache_salt
         if not (own_salt and tenant_salt):
             return own_salt or tenant_salt  # the operator has no salt but its own
@@ -132,7 +132,7 @@ class Callers:
             raise _unknown_key(key) from None
 
     async def anyone(self) -> Caller | None:
-        """Return some caller, by which to learn what is served. The gateway has no token of its own."""
+        """Return any known caller, to ask the service what it serves. The gateway has no token of its own."""
         with suppress(Denied):
             if known := self._latest:
                 return await self._check_if_due(known)
@@ -142,7 +142,7 @@ class Callers:
         return None
 
     async def keep_checking(self) -> None:
-        """Check the remembered keys, so that a removed one is not served on an open stream or in a later outage."""
+        """Recheck the known keys, so that a removed key loses its open streams and is not trusted in an outage."""
         while True:
             await asyncio.sleep(RECHECK_S / 2)
             await asyncio.gather(*map(self._recheck, filter(_is_due, self._by_key.values())))
@@ -157,7 +157,7 @@ class Callers:
 
     async def _check_if_due(self, caller: Caller) -> Caller:
         is_due = time.monotonic() - caller.checked_s >= RECHECK_S
-        if is_due and caller.goes_on_alone:  # a service that hangs would hold up each request for the whole timeout
+        if is_due and caller.bypasses_service:  # a service that hangs would hold up each request for the whole timeout
             caller.check_in_background()
         elif is_due or not caller.is_trusted:
             await self._check(caller)

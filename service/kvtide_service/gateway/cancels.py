@@ -11,11 +11,11 @@ from kvtide_service.client.aio import AsyncClient
 from kvtide_service.client.errors import KVTideError, error_for
 from kvtide_service.net.revocation import TokenCalls
 
-REWATCH_S = 1.0  # after a stream has broken, before a request may open the next
+REWATCH_S = 1.0  # the pause after a WatchCancels stream breaks, before a request opens a new one
 
 
 class Cancels:
-    """Each caller has one stream of cancels. A lease's next renewal shows a cancel that the stream has missed."""
+    """Keeps one WatchCancels stream for each caller. A cancel that the stream misses shows at the next renewal."""
 
     def __init__(self) -> None:
         self._by_lease: dict[tuple[AsyncClient, int], TokenCalls] = {}

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import TYPE_CHECKING, Annotated, Any, NotRequired
 
+from jinja2 import TemplateSyntaxError
 from pydantic import BaseModel, Field, ValidatorFunctionWrapHandler, WrapValidator
 from typing_extensions import TypedDict  # pydantic takes the one in typing only from Python 3.12
 
@@ -111,6 +112,16 @@ class ChatTemplate:
             cause = str(error)[:MAX_CAUSE_CHARS]
             raise bad_field("messages", f"The model's chat template refuses these messages: {cause}") from None
         return text
+
+    def syntax_error(self) -> str | None:
+        """Return what is wrong with the template, if it does not compile."""
+        try:
+            self._apply(self._tokenizer.get_chat_template(), [{"role": "user", "content": ""}])
+        except TemplateSyntaxError as error:
+            return f"line {error.lineno}: {error.message}"
+        except Exception:  # there is no template, or it refuses only this chat
+            pass
+        return None
 
     def reads(self, variable: str) -> bool:
         return variable in str(self._tokenizer.chat_template)  # a model may have several, by name

@@ -1,4 +1,4 @@
-"""What a request asks of an engine, in the terms of a lease."""
+"""The size of the lease that a request needs, and the engines that can serve it."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,11 +8,11 @@ from kvtide_service.gateway.errors import bad_field
 from kvtide_service.gateway.request import COMPLETIONS, ApiRequest
 from kvtide_service.limits import MAX_LEASE_SEQUENCES
 
-UNKNOWN_PROMPT = [0]  # stands in for one that cannot be tokenized here. The engine reports its real length
+UNKNOWN_PROMPT = [0]  # replaces a prompt that cannot be tokenized here, until the engine reports its real length
 COMPLETION_TOKENS = 16  # the default max_tokens of a plain completion. A chat may fill the context
 LENGTH_FIELDS = "max_completion_tokens", "max_tokens", "max_output_tokens"
 
-# With these a caller could make an engine read or send another's KV, call another host, or outrun its lease.
+# With these a caller could make an engine read or send another's KV, call another host, or outlive its lease.
 REFUSED_FIELDS = frozenset(
     {"kv_transfer_params", "ec_transfer_params", "background"}
     | {"bootstrap_host", "bootstrap_port", "bootstrap_room", "session_params"}
@@ -21,10 +21,10 @@ REFUSED_FIELDS = frozenset(
 
 
 class Choice(NamedTuple):
-    """What the `model` field has chosen."""
+    """The model, and any adapter, that a request's `model` field names."""
 
     model: pb.Description
-    engines: Sequence[str]  # the addresses of those that have it
+    engines: Sequence[str]  # the addresses of the engines that have it
     adapter: str | None = None
 
 
@@ -37,7 +37,7 @@ class Demand(NamedTuple):
 
     @property
     def engines(self) -> Sequence[str]:
-        """Those of the chosen engines whose version has room for it, or all if none has."""
+        """The chosen engines whose context is long enough for the request, or all of them if none is."""
         tokens = len(self.tokens) + (1 if self.may_shorten else self.max_new_tokens)
         versions = self.choice.model.versions
         too_small = {address for one in versions if one.max_request_tokens < tokens for address in one.engines}
@@ -62,7 +62,7 @@ def check_fields(body: dict[str, Any]) -> None:
 
 
 def demand_of(request: ApiRequest, choice: Choice, prompts: Sequence[Sequence[int]]) -> Demand:
-    """A value that is out of range is not refused here. The engine does that, in its own words."""
+    """Return the request's demand. Values that are out of range are clamped: the engine refuses them."""
     body = request.body
     tokens = max(prompts, key=len, default=UNKNOWN_PROMPT)
     room = choice.model.max_request_tokens - len(tokens)

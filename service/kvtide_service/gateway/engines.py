@@ -18,7 +18,7 @@ from kvtide_service.settings.reload import Reloaded
 IDLE_S = 4.0  # both engines close a connection that has been idle for 5 s
 CONNECT_S = 5.0
 PROBE_S = 5  # between TCP's probes of a silent engine. Three that go unanswered mean that its machine has gone
-LIST_S = 1.0  # for how long the engines' lists of models are used before they are read again
+LIST_S = 1.0  # how long an engine's list of models, or a check of its port, is cached
 LIST_TIMEOUT = aiohttp.ClientTimeout(total=5)
 
 
@@ -46,7 +46,7 @@ class Engines:
 
     @property
     def headers(self) -> dict[str, str]:
-        """For every call of an engine."""
+        """The headers of every request to an engine."""
         return self.key_file.value
 
     async def models(self, addresses: Sequence[str]) -> dict[str, list[Model]]:
@@ -55,7 +55,7 @@ class Engines:
         return self._models
 
     def have_answered(self, addresses: Sequence[str]) -> bool:
-        """Return whether any has answered the last call for its models. It does not wait for one that hangs."""
+        """Return whether any engine answered the last request for its models, without waiting for a new answer."""
         self._list_soon(addresses)
         return bool(self._models)
 

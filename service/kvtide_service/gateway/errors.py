@@ -74,7 +74,7 @@ def bad_field(name: str, message: str) -> ApiError:
 
 
 def as_api_error(error: Exception, request_id: str = "") -> ApiError:
-    """Return what the caller is told. A handler may let any error pass, and it ends up here."""
+    """Convert any exception from a handler into the error that the client gets."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, KVTideError):
@@ -85,5 +85,5 @@ def as_api_error(error: Exception, request_id: str = "") -> ApiError:
         return ApiError(504, "the request ran out of time.")
     if isinstance(error, aiohttp.ClientError):
         return ApiError(502, "the engine failed in the middle of its answer.")
-    log.error("a request has met a fault in the gateway", exc_info=error, extra=fields(request_id=request_id))
-    return ApiError(500, "the gateway has failed. See its log.")
+    log.error("internal error in the gateway", exc_info=error, extra=fields(request_id=request_id))
+    return ApiError(500, "the gateway had an internal error. See its log.")

@@ -24,7 +24,7 @@ from kvtide_service.settings.reload import Reloaded, reloading
 
 
 class Gateway:
-    """All that it holds can be learned again from the service, so any number may run. Make it in its event loop."""
+    """Holds only what it can learn again from the service, so several may run. Create it inside its event loop."""
 
     def __init__(self, settings: GatewaySettings) -> None:
         self._files = ModelFiles(settings)
@@ -38,7 +38,7 @@ class Gateway:
 
     @asynccontextmanager
     async def following_changes(self, tls_files: Sequence[Reloaded[Any]]) -> AsyncIterator[None]:
-        """Reload its own files and its server's when they change, and notice the keys that the service removes."""
+        """During the block, reload certificates and the engines' key when they change, and recheck the API keys."""
         files = [*tls_files, *self._keyless.tls_files, self.engines.key_file]
         self.observer.report_files(files)
         checking = asyncio.create_task(self.callers.keep_checking())
@@ -63,7 +63,7 @@ class Gateway:
             loading = [self._files.load(caller.served, model) for model in caller.served.by_name.values()]
             await asyncio.wait(loading, return_when=asyncio.FIRST_COMPLETED)  # a new model does not make it unhealthy
             if not self.engines.have_answered(caller.served.engines):
-                await self._listed(caller)  # it can do without the service, but not without an engine
+                await self._listed(caller)  # the gateway can serve without the coordinator, but not without an engine
             return
         try:
             await self._keyless.wait_ready(timeout=0)
@@ -99,7 +99,7 @@ class Gateway:
         if choice := await self._find(caller, name):
             return choice
         if not caller.description.hosted:
-            await caller.refresh()  # its first engine may have just come
+            await caller.refresh()  # the model's first engine may have just joined
             if choice := await self._find(caller, name):
                 return choice
             await self._listed(caller)  # if no engine answers, that is the error
@@ -152,7 +152,7 @@ class Gateway:
         return choice._replace(engines=[one for one in choice.engines if one in having] or choice.engines, adapter=name)
 
     async def _tokens(self, request: ApiRequest, model: pb.Description) -> Sequence[Sequence[int]]:
-        """Return the tokens of each prompt, or no prompts if they cannot be known. The engine may yet take the body."""
+        """Return the tokens of each prompt, or nothing if tokenizing fails. The engine may still accept the body."""
         prompts = await self._tokenizer(request.caller, model)
         try:
             if prompts:

@@ -52,7 +52,7 @@ class Handlers:
         stream = None
         try:
             async with AsyncExitStack() as stack:
-                caller = await self._caller(http)  # a stranger's body is never read
+                caller = await self._caller(http)  # before the body, which is read only with a valid key
                 outcome.tenant = caller.description.tenant
                 await stack.enter_async_context(caller.requests.until_revoked())
                 data = await self._gateway.bodies.read(http.headers, http.content.iter_any(), stack)
@@ -62,7 +62,7 @@ class Handlers:
                 headers["Content-Type"] = answer.content_type
                 if answer.rest is None:
                     outcome.status = answer.status
-                    outcome.cause = "the engine has answered so"
+                    outcome.cause = "the engine returned this status"
                     headers |= headers_for(answer.status)
                     return web.Response(status=answer.status, body=answer.first, headers=headers)
                 stream = web.StreamResponse(status=answer.status, headers=headers | STREAM_HEADERS)

@@ -23,18 +23,22 @@ _thread = ThreadPoolExecutor(1, "load-tokenizer")  # transformers cannot be impo
 
 
 class Files(NamedTuple):
-    """All that decides a model's `Prompts`."""
+    """Everything that a model's `Prompts` depend on. It is the key under which they are cached."""
 
     name: str
     source: str
     tokenizer: str
     engine: str
     max_seq_len: int
-    is_alone: bool  # the only model, and the settings name files without saying for which
+    is_alone: bool  # it is the only model, so settings without `{model}` apply to it
 
 
 class ModelFiles:
-    """A setting with `{model}` in it applies to each model for which that path exists. Any other needs a lone model."""
+    """Applies --tokenizer and --chat-template.
+
+    A value that contains `{model}` applies to each model for which that path exists. Any other value applies only while
+    there is a single model.
+    """
 
     def __init__(self, settings: GatewaySettings) -> None:
         self._tokenizer = settings.tokenizer
@@ -77,8 +81,10 @@ class ModelFiles:
             template = _read_template(Path(path)) if path else self._template if files.is_alone else None
             prompts = Prompts(source, files.max_seq_len, template, files.engine)
         except Exception as error:  # transformers raises errors of every kind
-            log.error("cannot load the tokenizer of %r. Set --tokenizer to a folder that has it: %s", source, error)
+            log.error("cannot load the tokenizer of %r. Check --tokenizer and --chat-template: %s", source, error)
             return None
+        if problem := prompts.template.syntax_error():
+            log.error("the chat template of %r is not valid Jinja, so no chat is tokenized: %s", files.name, problem)
         gc.freeze()  # or each full collection would walk transformers, and hold up every stream
         return prompts
 
@@ -95,6 +101,9 @@ def _path_for(name: str, pattern: str) -> str:
 
 def _read_template(path: Path) -> str:
     try:
-        return read_file(path).decode("utf-8-sig")
+        template = read_file(path).decode()
     except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text.") from None
+        raise InputError(f"the chat template {path} is not UTF-8 text.") from None
+    if not template.strip():
+        raise InputError(f"the chat template {path} is empty.")
+    return template

@@ -1,4 +1,4 @@
-"""What happens to the gateway's requests, counted and logged: never with a prompt, a salt or a key."""
+"""The gateway's metrics, logs and spans. None of them contains a prompt, a salt or a key."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -50,13 +50,23 @@ class Observer:
         def waits(name: str, text: str) -> Histogram:
             return Histogram(f"kvtide_gateway_{name}_seconds", text, buckets=WAIT_BUCKETS_S, registry=registry)
 
-        self._requests = counter("requests", "Inference requests that have ended.", "status")
-        self._without_lease = counter("requests_without_lease", "Requests sent to an engine with no lease.", "reason")
-        self._untokenized = counter("untokenized_requests", "Requests that were placed without their prompts' tokens.")
-        self._engine_failures = counter("engine_failures", "Calls of an engine that failed before their first byte.")
-        self._open = Gauge("kvtide_gateway_open_requests", "Inference requests under way.", registry=registry)
-        self._lease_wait = waits("lease_wait", "From asking for a lease to having it.")
-        self._first_byte = waits("time_to_first_byte", "From a request's arrival to the start of its answer.")
+        self._requests = counter(
+            "requests", "Finished requests, by HTTP status. 499 means that the client disconnected.", "status"
+        )
+        self._without_lease = counter(
+            "requests_without_lease",
+            "Requests sent to an engine without a lease: the coordinator was down, or offered no suitable engine.",
+            "reason",
+        )
+        self._untokenized = counter(
+            "untokenized_requests", "Requests routed without their prompt, which could not be tokenized."
+        )
+        self._engine_failures = counter(
+            "engine_failures", "Calls to an engine that failed before the first byte of the answer."
+        )
+        self._open = Gauge("kvtide_gateway_open_requests", "Inference requests in progress.", registry=registry)
+        self._lease_wait = waits("lease_wait", "Time that requests waited for admission.")
+        self._first_byte = waits("time_to_first_byte", "Time from a request's arrival to the first byte of its answer.")
         for status in STATUSES:  # each series exists from the start, or its first increase would be lost to a rate
             self._requests.labels(status)
         for reason in get_args(WhyNoLease):

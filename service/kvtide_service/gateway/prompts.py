@@ -45,6 +45,8 @@ class Prompts:
         tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
         if not isinstance(tokenizer, TokenizersBackend):
             raise ValueError(f"{model} has no tokenizer.json. Name a folder or a model that has one with --tokenizer.")
+        if chat_template and not engine:  # an engine puts a file's byte-order mark into every prompt, so it stays then
+            chat_template = chat_template.removeprefix("\N{BYTE ORDER MARK}")
         tokenizer.chat_template = chat_template or tokenizer.chat_template
         self.tokenizer = tokenizer.backend_tokenizer
         kind, _, version = engine.partition(" ")

@@ -18,7 +18,7 @@ from kvtide_service.gateway.request import SESSION_HEADER, ApiRequest
 from kvtide_service.gateway.routing import Route
 
 MAX_ATTEMPTS = 3  # a request that kills engines must not go round all of them
-PASSED_HEADERS = (SESSION_HEADER,)  # a route has those of the trace
+PASSED_HEADERS = (SESSION_HEADER,)  # the trace's headers come with the route
 EVENT_STREAM = "text/event-stream"
 # An engine sends a stream's 200 before it runs the request, and then reports its own failure as the first event.
 SERVER_ERROR_EVENT = re.compile(rb'data: \{"error":[^\n]*"code": ?5\d\d\b')
@@ -65,7 +65,7 @@ async def forward(gateway: Gateway, request: ApiRequest, stack: AsyncExitStack) 
 
 
 async def _with_current_engines(gateway: Gateway, request: ApiRequest, demand: Demand) -> Demand:
-    """An engine that fails may have been replaced, while the request waited for it."""
+    """Return the demand with a fresh list of engines, since the one that failed may have been replaced."""
     await request.caller.refresh()
     try:
         return await gateway.demand(request)

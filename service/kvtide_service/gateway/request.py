@@ -24,7 +24,7 @@ ID_PREFIXES = {CHAT: "chatcmpl-", COMPLETIONS: "cmpl-", RESPONSES: "resp_"}
 
 DEFAULT_TIMEOUT_S = 600.0  # that of OpenAI's client
 MAX_TIMEOUT_S = 86_400.0
-TIMEOUT_HEADERS = "x-stainless-read-timeout", "x-stainless-timeout"  # of its clients for Python, and for the rest
+TIMEOUT_HEADERS = "x-stainless-read-timeout", "x-stainless-timeout"  # from OpenAI's Python client, and its others
 SESSION_HEADER = "x-session-id"
 REQUEST_FIELDS = {"cache_salt", "session_id", "kv_hints", "priority"}  # of the body, that `read_request` applies
 
@@ -38,8 +38,8 @@ class ApiRequest:
     body: dict[str, Any]
     size_bytes: int  # of the body as it came
     caller: Caller
-    id: str  # of the response, and of the request in the logs. It ends in the token of its lease
-    timeout_s: float  # for how long the client waits for the first byte, and for each later one
+    id: str  # in the response and the logs. It ends in the token that matches it to its lease
+    timeout_s: float  # how long the client waits for the first byte, and for each later one
     deadline_s: float  # for the first byte, on the monotonic clock
     salt: str | None  # the caller's own cache_salt
     session: str | None
@@ -60,7 +60,7 @@ class ApiRequest:
         return bool(self.body.get("stream"))
 
     def queue_priority(self, engine: str) -> int:
-        """Return it for kvtide's queue, where the highest goes first, as in SGLang. In vLLM the lowest does."""
+        """Return the priority for kvtide's queue. There and in SGLang the highest goes first, in vLLM the lowest."""
         return self.priority if engine.startswith("sglang") else -self.priority
 
 

@@ -168,7 +168,7 @@ class Router:
 
 
 def _route(request: ApiRequest, address: str, salt: str, dp_rank: int | None) -> Route:
-    """Both engines end up answering with the request's id, though each reads it from another place."""
+    """Build the engine's request. Its id is set in three places, because engines and paths read different ones."""
     if not address:
         raise ApiError(503, NO_ADDRESS)
     headers = request.trace | {"x-request-id": request.id.removeprefix(ID_PREFIXES[request.path])}

@@ -1,15 +1,15 @@
-"""The models that a gateway takes the service to have."""
+"""The gateway's cached list of the service's models."""
 
 import time
 from collections.abc import Sequence
 
 from kvtide_proto.v1 import coordinator_pb2 as pb
 
-UNLISTED_S = 60.0  # for how long a model is kept that the service does not list: a new coordinator may yet hear of it
+UNLISTED_S = 60.0  # how long an unlisted model is kept, since a new coordinator may not know its engines yet
 
 
 class ServedModels:
-    """A model whose engines are no longer ranks keeps its last description, since they may serve all the same."""
+    """A model keeps its last description when the service loses its engines, because they may still be serving."""
 
     def __init__(self) -> None:
         self.by_name: dict[str, pb.Description] = {}

@@ -1,4 +1,4 @@
-"""Where SGLang fills in a chat template otherwise than vLLM."""
+"""The ways in which SGLang applies a chat template differently from vLLM."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any

@@ -17,7 +17,7 @@ from kvtide_service.gateway.proxy import EVENT_STREAM, PASSED_HEADERS
 from kvtide_service.gateway.request import ID_PREFIXES, ApiRequest, new_request_id, read_request
 from kvtide_service.gateway.routing import Route
 
-# Engines take settings from headers, so a client's go no further. These are the data plane's own.
+# Engines read settings from headers, so the client's headers are removed. These prefixes are Envoy's own, and stay.
 DATA_PLANE_HEADERS = ":", "x-envoy-", "x-forwarded-"
 NEEDS_ENGINES = "the picker needs engines behind a connector. In front of hosted ranks, run `kvtide gateway`."
 NEEDS_IP = "the picker can name an engine only by its IP. Set `address` in its connector's options to http://IP:PORT."
