@@ -8,7 +8,7 @@ from typing import Any
 
 import orjson
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import generate_latest
 
 from kvtide_service.gateway import hosted
 from kvtide_service.gateway.callers import Caller
@@ -17,6 +17,7 @@ from kvtide_service.gateway.gateway import Gateway, unknown_model
 from kvtide_service.gateway.observe import Outcome
 from kvtide_service.gateway.proxy import EVENT_STREAM, Answer, forward
 from kvtide_service.gateway.request import ID_PREFIXES, RESPONSES, ApiRequest, new_request_id, read_request
+from kvtide_service.logs import METRICS_TYPE
 
 JSON = "application/json"
 STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # so that no proxy holds events back
@@ -71,9 +72,7 @@ class Handlers:
                     outcome.status = answer.status
                 return stream
         except Exception as cause:
-            error = as_api_error(cause, outcome.request_id)
-            outcome.status = error.status
-            outcome.cause = str(error)
+            error = outcome.fail(cause)
             if stream is None:
                 return _error_response(error, headers)
             return await _break_off(http, stream, error.last_event(outcome.last_chunk))
@@ -120,7 +119,7 @@ class Handlers:
 
     async def _metrics(self, http: web.Request) -> web.Response:
         metrics = generate_latest(self._gateway.observer.registry)
-        return web.Response(body=metrics, headers={"Content-Type": CONTENT_TYPE_LATEST})
+        return web.Response(body=metrics, headers={"Content-Type": METRICS_TYPE})
 
     async def _no_path(self, http: web.Request) -> web.Response:
         raise ApiError(404, f"the gateway serves POST {', '.join(ID_PREFIXES)}, and GET /v1/models and /health.")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, disable_created_metrics
 
+from kvtide_service.gateway.errors import ApiError, as_api_error
 from kvtide_service.logs import WAIT_BUCKETS_S, Warnings, fields
 from kvtide_service.settings.reload import Reloaded
 from kvtide_service.tracing import TraceContext, trace_context, tracing_from_environment
@@ -33,6 +34,13 @@ class Outcome:
     status: int = HUNG_UP  # for a stream that breaks, that of its error
     cause: str = ""
     last_chunk: bytes = b""  # of a stream, for the error event that may follow it
+
+    def fail(self, cause: Exception) -> ApiError:
+        """Record that the request has failed, and return the error for its client."""
+        error = as_api_error(cause, self.request_id)
+        self.status = error.status
+        self.cause = str(error)
+        return error
 
 
 class Observer:

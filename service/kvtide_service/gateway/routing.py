@@ -21,7 +21,7 @@ from kvtide_service.gateway.errors import ApiError
 from kvtide_service.gateway.media import salt_media_ids
 from kvtide_service.gateway.observe import Observer
 from kvtide_service.gateway.request import ID_PREFIXES, ApiRequest
-from kvtide_service.limits import DEFAULT_LEASE_S
+from kvtide_service.limits import DEFAULT_LEASE_S, MAX_AVOIDED_ENGINES
 
 RENEWALS_PER_TERM = 3
 RELEASE_S = 2.0  # how long a gateway that is stopping waits for its last releases
@@ -70,7 +70,8 @@ class Router:
         """
         engines = demand.engines
         usable = [address for address in engines if address and address not in failed] or engines
-        lease = await self._admit(request, demand)
+        avoided = {*demand.choice.model.engines, *failed}.difference(usable)
+        lease = await self._admit(request, demand, avoided)
         # Every engine has the base model, even one that is too new to be listed.
         if lease and (lease.address in usable or not (demand.choice.adapter or lease.address in failed)):
             try:
@@ -133,7 +134,7 @@ class Router:
         if self._releases:
             await asyncio.wait(self._releases, timeout=RELEASE_S)
 
-    async def _admit(self, request: ApiRequest, demand: Demand) -> Lease | None:
+    async def _admit(self, request: ApiRequest, demand: Demand, avoided: Collection[str]) -> Lease | None:
         if not request.caller.service_is_up:
             return None
         began_s = time.monotonic()
@@ -152,6 +153,7 @@ class Router:
                 request_id=request.id,
                 any_tokenizer=True,
                 may_shorten=demand.may_shorten,
+                avoid_engines=list(avoided)[:MAX_AVOIDED_ENGINES],
                 trace=request.trace,
             )
         except (Unavailable, NotFound):  # a new coordinator may not have heard of the model yet

@@ -6,6 +6,7 @@ from unittest.mock import Mock
 
 import openai
 import pytest
+from aiohttp import web
 
 from collector import new_trace
 from kvtide_service import AsyncClient
@@ -33,6 +34,21 @@ def test_a_cancel_closes_the_engines_stream_and_tells_the_client_why(served, ask
     with pytest.raises(openai.APIError, match="cancelled by the operator: it loops"):
         list(stream)
     until(lambda: not any(engine.open for engine in served.engines))
+
+
+def test_a_request_that_has_moved_to_another_engine_can_be_cancelled(served, ask):
+    async def fails_once(request):
+        if len(calls(served)) > 1:
+            await asyncio.Future()
+        return web.Response(status=500)
+
+    for engine in served.engines:
+        engine.answer = fails_once
+    with ThreadPoolExecutor() as threads:
+        answer = threads.submit(ask)
+        until(lambda: all(engine.calls for engine in served.engines))
+        served.client.cancel(calls(served)[0][1]["rid"])
+        assert answer.exception().status_code == 410
 
 
 def test_openais_client_does_not_send_a_cancelled_request_again_whether_it_ran_or_waited(served, front, secrets):

@@ -186,6 +186,14 @@ def test_requests_that_an_exiting_engine_never_answers_get_a_status_that_clients
     until(lambda: not engine.open)
 
 
+def test_a_model_whose_only_engine_has_just_been_replaced_is_served(add, ask):
+    add(name="replaced").stop()
+    with pytest.raises(openai.APIStatusError):
+        ask(model="replaced")
+    add(name="replaced")
+    assert ask(model="replaced").choices
+
+
 def test_an_engine_whose_address_has_a_host_name_gets_an_error_that_says_so(add, ask):
     add(name="named", host="localhost")
     with pytest.raises(openai.InternalServerError, match="http://IP:PORT"):
@@ -197,6 +205,7 @@ def test_the_data_planes_subset_is_kept_to(served, front, ask):
         before = len(engine.calls)
         ask(headers={"x-subset": engine.address.removeprefix("http://")})
         assert len(engine.calls) == before + 1
+    assert front.probes.metric("requests_without_lease_total") == 0
     with pytest.raises(openai.InternalServerError, match="data plane allows") as caught:
         ask(headers={"x-subset": front.picker})
     assert (caught.value.status_code, caught.value.response.headers["Retry-After"]) == (503, "1")

@@ -92,7 +92,7 @@ def test_the_model_field_chooses_the_engines_that_have_an_adapter(served, secret
     for name in "sql", "chat", "free:sql", "chat":
         ask(model=name)
     chosen = [[body["model"] for _, body in engine.calls] for engine in served.engines]
-    assert chosen == [["sql", "free:sql"], ["chat", "chat"]]
+    assert chosen == [["sql", "free:sql"], ["chat", "chat"]] and front.metric("requests_without_lease_total") == 0
     models = front.openai(secrets.tokens["ann"]).models
     assert {(model.id, model.parent) for model in models.list()} == {("free", None), ("sql", "free"), ("chat", "free")}
     assert models.retrieve("sql").parent == "free"
@@ -133,7 +133,7 @@ def test_a_request_that_has_had_no_byte_goes_to_another_engine(served, front, as
         broken.answer = failure
         assert len(list(ask(stream=True, max_tokens=3))) == 3
         broken.answer = None
-    assert front.metric("engine_failures_total") >= 1
+    assert front.metric("engine_failures_total") >= 1 and front.metric("requests_without_lease_total") == 0
     assert len({body["cache_salt"] for _, body in calls(served)}) == 1
     for engine in served.engines:
         engine.answer = failure

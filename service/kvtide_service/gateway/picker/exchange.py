@@ -69,9 +69,7 @@ class Exchange:
                 await self._send_on(request, route)
                 await self._follow_until_gone(route, outcome, began_s)
         except Exception as cause:
-            error = as_api_error(cause, outcome.request_id)
-            outcome.status = error.status
-            outcome.cause = str(error)
+            error = outcome.fail(cause)
             if self._streams_events:
                 await self._send(messages.last_chunk(error.last_event(outcome.last_chunk)))
             else:
@@ -97,7 +95,7 @@ class Exchange:
             return subset is None or _endpoint(address) in subset
 
         demand = await self._gateway.demand(request)
-        if any(map(allowed, demand.engines)):
+        if subset is None or any(map(allowed, demand.engines)):  # the lease may name an engine that has just joined
             others = [address for address in demand.engines if not allowed(address)]
             route = await stack.enter_async_context(self._gateway.router.route(request, demand, others))
             if allowed(route.address):
