@@ -84,9 +84,9 @@ class Router:
             return
         if lease:
             self._release_soon(request.kv, lease)
-        self._observer.without_lease("other_engine" if lease else "service_down")
         if not usable:
             raise ApiError(503, "this model has no engine now.")
+        self._observer.without_lease("other_engine" if lease else "service_down")
         route = _route(request, random.choice(usable), request.caller.salt_without_lease(request.salt), None)
         with self._watching(request.kv, route, None):
             yield route

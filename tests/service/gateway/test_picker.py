@@ -179,8 +179,10 @@ def test_requests_that_an_exiting_engine_never_answers_get_a_status_that_clients
 
     (engine := add(name="second")).answer = exits
     with ThreadPoolExecutor() as threads:
-        answers = [threads.submit(ask, model="second", stream=stream) for stream in (False, True)]
-        until(lambda: len(engine.calls) == 2)
+        answers = []
+        for stream in False, True:  # one at a time, since the queue holds only one
+            answers.append(threads.submit(ask, model="second", stream=stream))
+            until(lambda: len(engine.calls) == len(answers))
         engine.connector.close()
         assert [answer.exception().status_code for answer in answers] == [503, 503]
     until(lambda: not engine.open)
@@ -201,11 +203,12 @@ def test_an_engine_whose_address_has_a_host_name_gets_an_error_that_says_so(add,
 
 
 def test_the_data_planes_subset_is_kept_to(served, front, ask):
+    without_lease = front.probes.metric("requests_without_lease_total")
     for engine in served.engines * 2:
         before = len(engine.calls)
         ask(headers={"x-subset": engine.address.removeprefix("http://")})
         assert len(engine.calls) == before + 1
-    assert front.probes.metric("requests_without_lease_total") == 0
+    assert front.probes.metric("requests_without_lease_total") == without_lease
     with pytest.raises(openai.InternalServerError, match="data plane allows") as caught:
         ask(headers={"x-subset": front.picker})
     assert (caught.value.status_code, caught.value.response.headers["Retry-After"]) == (503, "1")
