@@ -5,6 +5,11 @@ python benchmarks/agents_served.py [hosted] [engines] [--ways NAME ...] [--seed 
 `hosted` has one hosted rank, called by gRPC. `engines` has two vLLMs from .venv-vllm, called by HTTP. Its peers need
 `benchmarks/peers/install.sh routed`. Every way has the same pools, the same host memory in all, and new processes.
 The conversations are made up, in the shape of WEKA's coding agents with a 64th of the tokens and of the think times.
+
+Both peers are behind vllm-router's cache-aware policy, store answers too, and evict by LRU, since ARC did worse. On a
+CPU, torch's copies stand in for the CUDA copies of vLLM's offloading, and LMCache uses its transfers for engines
+without a GPU. LMCache has one server for both engines and chunks of one block. It evicts at 97% full in place of 80%,
+and its pause between evictions is scaled like the think times.
 """
 
 import argparse

@@ -1,6 +1,20 @@
 """What kvtide's bookkeeping costs, beside vLLM's and SGLang's own classes. benchmarks/peers/install.sh installs those.
 
 python benchmarks/bookkeeping.py [requests] [decode] [hosted] [scaling] [memory] [--peers vllm sglang] [--toy]
+
+Each side runs in a process of its own, with no model. They take turns on the same random prompts, and a figure is the
+median round's mean, in the thread's CPU time. A prompt is a Python list. The pool of a million tokens is full, so a
+miss evicts. A hit is the same prompt again, and runs only its last token.
+
+kvtide, cache   packing the list, chained SHA-256, look-up, and claiming, publishing and releasing pages
+vLLM, cache     `Request` with its default SHA-256, and `get_computed_blocks`, `allocate_slots` and `free`
+SGLang, cache   packing the list, and its default radix cache with the Rust core, which hashes nothing
+kvtide, whole   a request for one token through `Coordinator` and `Rank`, without sockets. The rank has room for every
+                request's cap, so admission has nothing to project
+vLLM, whole     the same request through `Scheduler`, which does no placement
+
+A round of `decode` is 64 steps of 512 sequences, so it includes handing out pages and hashing new blocks. `hosted` adds
+the adapter to vLLM's model runner, and takes off the time of a stand-in for that runner.
 """
 
 import argparse

@@ -1,6 +1,9 @@
 """Hit rates beside the baselines. Every figure is simulated.
 
 python benchmarks/eviction.py headline|sizes|whole|placement [--mooncake FILE] [--weka FILE] [--only TEXT]
+
+The whole simulator runs, with blocks of 512 and requests in order of arrival. `whole` and `headline` simulate 16 steps
+as one. Learned eviction has one set of parameters, which was chosen with these traces in view.
 """
 
 import argparse

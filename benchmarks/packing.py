@@ -1,4 +1,9 @@
-"""Tokens of real bf16 KV per host byte, through a churned host tier, packed and raw. Prints a Markdown table."""
+"""Tokens of real bf16 KV per host byte, through a churned host tier, packed and raw. Prints a Markdown table.
+
+The KV of 1,024 tokens of prose is stored again and again under new keys, 8 to 16 MiB at a time, until a tier of 2 GiB
+has turned over twice. Every page that is left is then loaded, and checked bit for bit. Larger stores lower the ratio.
+The constants of the packed format were chosen on the KV of these two models.
+"""
 
 import argparse
 from contextlib import closing

@@ -1,4 +1,8 @@
-"""Fetches between two Ray nodes in network namespaces of their own: by NIXL, beside NIXL's plain read, and by TCP."""
+"""Fetches between two Ray nodes in network namespaces of their own: by NIXL, beside NIXL's plain read, and by TCP.
+
+A real host tier fetches 512 MiB over a veth pair, checksums and bookkeeping included. The plain read is one request
+through NIXL's own API, with nothing checked. Figures are medians of seven rounds.
+"""
 
 import argparse
 import asyncio

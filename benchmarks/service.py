@@ -1,6 +1,14 @@
 """The real service, from a client's side.
 
 python benchmarks/service.py [admit] [leases] [streams] [calls] [batching] [--toy]
+
+Each table starts `kvtide serve`, with Ray and gRPC on loopback. The client shares the machine's cores with it.
+
+admit      one `Admit` at a time for a new prompt of 1,024 tokens, in turn with an empty call to a bare gRPC server
+leases     many callers take and release leases. Figures are for each CPU second of the coordinator's process
+streams    four ranks run 512 sequences each, on free_engine.py, whose tokens say how late they are
+calls      each call on a large input and on ten times as much, with so little KV that bookkeeping dominates
+batching   16 prompts at once on one CPU rank, beside transformers' `generate` on one after another
 """
 
 import argparse

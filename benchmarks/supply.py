@@ -1,4 +1,8 @@
-"""A host tier's loads from its disk and from another node, beside a plain read and a plain socket."""
+"""A host tier's loads from its disk and from another node, beside a plain read and a plain socket.
+
+A real host tier loads 512 MiB, checksums and bookkeeping included. The disk is read past the page cache, and the other
+node is a process on loopback. Figures are medians of seven rounds.
+"""
 
 import argparse
 import asyncio

@@ -1,4 +1,10 @@
-"""Stores and loads on a GPU through a churned host tier, beside other ways to copy. Prints Markdown tables."""
+"""Stores and loads on a GPU through a churned host tier, beside other ways to copy. Prints Markdown tables.
+
+A model's KV is repeated to fill a pool with one tensor for each layer. kvtide's time includes the bookkeeping of both
+tiers, which are in one process. The other ways get one pinned buffer and do no bookkeeping. Every round trip is checked
+bit for bit, and a figure is the median of five rounds. "alone" is one transfer on an idle link. "sustained" is two at a
+time until 8 GiB have moved. "both ways" is that much in each direction at once, and its figure is their sum.
+"""
 
 import argparse
 import time
