@@ -1,4 +1,8 @@
-"""One layer's decode attention on a GPU, with the pages read in place and gathered. Prints a Markdown table."""
+"""One layer's decode attention on a GPU, with the pages read in place and gathered. Prints a Markdown table.
+
+The layer has the shape of Llama 3.1 8B, with random bf16 values in shuffled pages. Each figure is a median, and the
+GPU's cache is flushed between calls.
+"""
 
 import sys
 from collections.abc import Iterator

@@ -6,6 +6,13 @@ python benchmarks/hosted_vllm.py --device cuda --model Qwen/Qwen3-8B --shorter 4
 The workload is one rank's share of the one in `admission.py wedge`: 512 clients send 2,560 requests of 1,024 tokens in
 and 8,192 out, to a pool of 1,200,512 tokens. --shorter divides the lengths, --fewer the clients and the requests, and
 both divide the pool. Under `spare` the pool holds every client's whole request, and the answers are shorter to fit.
+
+kvtide is the whole service, called over gRPC. vLLM runs with no server, at each of --watermarks, and keeps its prefix
+cache. Its OffloadingConnector also offloads answers, and on a CPU its copies end at once. The second command needs a
+GPU of 80 GB, and 70 GB of host memory.
+
+kvtide takes a few more steps than vLLM, most likely because it suspends a sequence while each still has room for 12
+tokens, so that the copy ends in time. vLLM fills its pool, and then drops a sequence's KV.
 """
 
 import argparse

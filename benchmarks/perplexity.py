@@ -1,4 +1,9 @@
-"""What each KV format costs in accuracy, measured through the hosted engine. Prints a Markdown table."""
+"""What each KV format costs in accuracy, measured through the transformers engine. Prints a Markdown table.
+
+By default it runs four passages of 1,024 tokens, in a few minutes on one core. Attention reads every key and value back
+from the pool, a token's own included. The text is Python's language reference, from `pydoc_data`, and changes with
+Python's version, so its digest is printed: that of 3.11.7 is 964dca30.
+"""
 
 import argparse
 import hashlib

@@ -28,7 +28,8 @@ DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 class Engine:
     def __init__(self, model: Any, kv: PagedKV) -> None:
-        self.model, self.kv = model, kv
+        self.model = model
+        self.kv = kv
 
     @torch.inference_mode()
     def forward(self, batch: Batch) -> Sampled:
@@ -42,12 +43,14 @@ class Engine:
 
     def run(self, batch: Batch, row: Any, start: int, end: int) -> Tensor:
         """Write the KV of a sequence's tokens from `start` to `end`, and return the logits after the last."""
-        body, positions = self.model.model, torch.arange(end, device=self.model.device)
+        body = self.model.model
+        positions = torch.arange(end, device=self.model.device)
         pages, places = batch.locate(0, row, np.arange(end))
         x = body.embed_tokens(torch.tensor(batch.history[row, start:end].tolist(), device=positions.device))
         (cos,), (sin,) = body.rotary_emb(x, positions[None, start:])
         for number, layer in enumerate(body.layers):
-            at, normed = layer.self_attn, layer.input_layernorm(x)
+            at = layer.self_attn
+            normed = layer.input_layernorm(x)
             q, k, v = (part(normed).unflatten(1, (-1, at.head_dim)) for part in (at.q_proj, at.k_proj, at.v_proj))
             q, k = apply_rotary_pos_emb(q, k, cos, sin)
             self.kv.write(number, pages[start:], places[start:], k, v)

@@ -47,7 +47,7 @@ def test_scaled_partial_and_per_layer_kinds_match_the_models_own_code(model_type
 @pytest.mark.parametrize("wrong", [Convention(interleaved=True), Convention(rotates=lambda config, layer: layer == 0)])
 def test_a_convention_that_the_model_contradicts_is_refused(wrong, monkeypatch):
     monkeypatch.setitem(CONVENTIONS, "llama", wrong)
-    with pytest.raises(InputError, match="off the model's own"):
+    with pytest.raises(InputError, match=r"differ by .* from the model's own"):
         checked_rope("llama", LLAMA)
 
 

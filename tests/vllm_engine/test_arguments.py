@@ -9,7 +9,7 @@ from vllm.engine.arg_utils import EngineArgs
 from connectors.tiny_models import Tiny
 from kvtide.errors import InputError
 from kvtide_service.vllm_engine.arguments import OWN_SETTINGS, PASSED, PASSED_IN_GROUP, parse_arguments
-from kvtide_service.vllm_engine.load import VERSIONS
+from kvtide_service.vllm_engine.load import VERSIONS, set_environment
 from vllm_engine.rig import load_here
 
 
@@ -63,3 +63,13 @@ def test_every_listed_argument_is_one_of_vllms():
 def test_a_model_that_vllm_sees_otherwise_is_refused(model, arguments, settings, cause):
     with pytest.raises(InputError, match=cause):
         load_here(model, *arguments, **settings)
+
+
+def test_a_backend_that_needs_the_layers_outermost_is_refused_with_advice_that_holds(model, monkeypatch):
+    set_environment("cpu")
+    from vllm_on_cpu import KVCacheLayout, cpu_attn
+
+    only = classmethod(lambda backend: (KVCacheLayout.LBHNC,))
+    monkeypatch.setattr(cpu_attn.CPUAttentionBackend, "supported_kv_cache_layouts", only)
+    with pytest.raises(InputError, match=r"valid layouts: .*LBHNC.* another --attention-backend"):
+        load_here(model)

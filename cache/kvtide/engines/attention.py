@@ -24,12 +24,13 @@ FEW_KEYS = 48  # padding up to here costs less than another bucket
 
 
 class Limits(NamedTuple):
-    spread: float  # the most by which a bucket's key counts differ, as a factor
+    spread: float  # the largest ratio between the key counts of two tiles in a bucket
     elements: int  # of a bucket's KV and scores; a single tile may be larger
 
 
-# On a CPU, gathered KV should still be in the cache when it is read. A GPU minds launches more than padding.
-CPU_LIMITS, GPU_LIMITS = Limits(1.3, 1 << 19), Limits(2.0, 1 << 26)
+# On a CPU, gathered KV should still be in the cache when it is read. On a GPU, launches cost more than padding.
+CPU_LIMITS = Limits(1.3, 1 << 19)
+GPU_LIMITS = Limits(2.0, 1 << 26)
 
 
 class Bucket(NamedTuple):
@@ -42,7 +43,10 @@ class Attention:
     """One step's attention in one group. It is planned once, and run for each layer."""
 
     def __init__(self, kv: PagedKV, batch: Batch, group: int, heads: int, dtype: torch.dtype) -> None:
-        self._kv, self._batch, self._group, self._dtype = kv, batch, group, dtype
+        self._kv = kv
+        self._batch = batch
+        self._group = group
+        self._dtype = dtype
         self._spec = spec = batch.layout.groups[group]
         self._shared = heads // spec.kv_heads
 
@@ -63,7 +67,7 @@ class Attention:
         widths = np.concatenate([np.full(len(tiles), self._counts[tiles].max()) for tiles in self._members])
         begins = np.empty_like(widths)
         begins[np.concatenate(self._members)] = widths.cumsum() - widths
-        self._unpad = self._send(spans(begins, self._counts))
+        self._unpad = self._to_device(spans(begins, self._counts))
         small = (self._counts * self._lengths).sum() * self._shared <= KEPT_MASK_ELEMENTS
         self._kept = list(map(self._bucket, self._members)) if small else None
 
@@ -100,18 +104,20 @@ class Attention:
         return (scores - total).exp()
 
     def _sort_tiles(self, heads: int) -> Iterator[Ints]:
-        """The tiles of each bucket."""
-        spread, most = CPU_LIMITS if self._kv.pool.bytes.is_cpu else GPU_LIMITS
+        """Group tiles of similar shape, and yield the indices of each bucket's tiles."""
+        spread, max_elements = CPU_LIMITS if self._kv.pool.bytes.is_cpu else GPU_LIMITS
         by_keys = np.log(np.maximum(self._lengths / FEW_KEYS, 1)) // np.log(spread)
         shapes = np.ceil(np.log2(self._counts)) * 1024 + by_keys
         per_key = self._spec.planes * self._spec.kv_heads * self._spec.head_dim
         for shape in np.unique(shapes):
             tiles = np.flatnonzero(shapes == shape)
             elements = self._lengths[tiles].max() * (per_key + self._counts[tiles].max() * heads)
-            yield from np.array_split(tiles, min(len(tiles), 1 + len(tiles) * elements // most))
+            yield from np.array_split(tiles, min(len(tiles), 1 + len(tiles) * elements // max_elements))
 
     def _bucket(self, tiles: Ints) -> Bucket:
-        counts, lengths, sinks = self._counts[tiles, None], self._lengths[tiles, None], self._sinks[tiles, None]
+        counts = self._counts[tiles, None]
+        lengths = self._lengths[tiles, None]
+        sinks = self._sinks[tiles, None]
         tokens = np.minimum(np.arange(counts.max()), counts - 1)
         # CUDA's fused kernels want the rows of a mask aligned.
         slots = np.arange(-(-lengths.max() // 16) * 16)
@@ -120,12 +126,12 @@ class Attention:
         index = self._kv.index(self._group, *self._batch.locate(self._group, self._rows[tiles, None], readable))
 
         positions = (self._starts[tiles, None] + tokens).repeat(self._shared, 1)[:, None, :, None]
-        key = self._send(keys)[:, None, None]
-        hidden = key > self._send(positions)
+        key = self._to_device(keys)[:, None, None]
+        hidden = key > self._to_device(positions)
         if self._spec.window is not None:
-            hidden |= (key < self._send(first_visible(self._spec, positions))) & (key >= self._spec.sinks)
+            hidden |= (key < self._to_device(first_visible(self._spec, positions))) & (key >= self._spec.sinks)
         mask = torch.zeros_like(hidden, dtype=self._dtype).masked_fill_(hidden, -torch.inf)
-        return Bucket(self._send(self._packed[tiles, None] + tokens), index, mask)
+        return Bucket(self._to_device(self._packed[tiles, None] + tokens), index, mask)
 
-    def _send(self, values: Ints) -> Tensor:
+    def _to_device(self, values: Ints) -> Tensor:
         return torch.as_tensor(values, device=self._kv.pool.device)

@@ -19,7 +19,7 @@ RECORD = np.dtype([("hash", "<u8"), ("token", "<u4"), ("position", "<u4")])
 
 
 class WrongBytesError(AssertionError):
-    pass
+    """The engine has read KV that differs from what was written."""
 
 
 def _mix(tokens: NDArray[np.integer], positions: Ints) -> Hashes:
@@ -31,8 +31,9 @@ def _mix(tokens: NDArray[np.integer], positions: Ints) -> Hashes:
 
 
 def expected_tokens(prompt: Tokens, count: int, vocab_size: int) -> list[int]:
-    """What the engine generates after this prompt, in any batch, on any rank, with or without drafts."""
-    state, tokens = _mix(prompt, np.arange(len(prompt))).sum(keepdims=True), []
+    """Return what the engine generates after this prompt, in any batch, on any rank, with or without drafts."""
+    state = _mix(prompt, np.arange(len(prompt))).sum(keepdims=True)
+    tokens = []
     for position in range(len(prompt), len(prompt) + count):
         token = state % np.uint64(vocab_size)
         tokens.append(int(token[0]))
@@ -55,8 +56,10 @@ class CheckingEngine:
     """
 
     def __init__(self, layout: Layout, memory: NDArray[np.uint8], draft_acceptance: float = 0.5, seed: int = 0) -> None:
-        self._layout, self._memory = layout, memory
-        self._acceptance, self._random = draft_acceptance, np.random.default_rng(seed)
+        self._layout = layout
+        self._memory = memory
+        self._acceptance = draft_acceptance
+        self._random = np.random.default_rng(seed)
         self._slots = []  # for each group, [pages, places, bytes]; a state group has one place
         for group, size in zip(layout.groups, layout.page_bytes, strict=True):
             places = 1 if group.state else layout.block_size
@@ -67,10 +70,13 @@ class CheckingEngine:
 
     def forward(self, batch: Batch) -> Sampled:
         ends = batch.starts + batch.counts
-        owners, positions = np.arange(len(ends)).repeat(ends), spans(0 * ends, ends)
+        owners = np.arange(len(ends)).repeat(ends)
+        positions = spans(0 * ends, ends)
         records = np.empty(len(owners), RECORD)
-        records["token"], records["position"] = batch.history[batch.rows[owners], positions], positions
-        sums, lasts = _mix(records["token"], positions).cumsum(), ends.cumsum() - 1
+        records["token"] = batch.history[batch.rows[owners], positions]
+        records["position"] = positions
+        sums = _mix(records["token"], positions).cumsum()
+        lasts = ends.cumsum() - 1
         records["hash"] = sums - np.append(np.uint64(0), sums[lasts[:-1]])[owners]
         states = records["hash"][lasts]
 
@@ -97,24 +103,26 @@ class CheckingEngine:
                 self._slots[group][target] = self._fill(group, records)
 
     def _sample(self, batch: Batch, states: Hashes, ends: Ints, edited: NDArray[np.bool_]) -> Sampled:
-        drafts, vocab_size = batch.drafts, np.uint64(self._layout.vocab_size)
-        lucky = self._random.random((len(ends), drafts.max())) < self._acceptance
-        accepted = np.minimum(lucky.cumprod(axis=1).sum(axis=1), drafts)
+        drafts = batch.drafts
+        vocab_size = np.uint64(self._layout.vocab_size)
+        guessed_right = self._random.random((len(ends), drafts.max())) < self._acceptance
+        accepted = np.minimum(guessed_right.cumprod(axis=1).sum(axis=1), drafts)
         tokens = np.empty((len(ends), drafts.max() + 1), np.uint32)
         for depth in range(tokens.shape[1]):
             tokens[:, depth] = states % vocab_size
             states = states + _mix(tokens[:, depth], ends + depth)
             records = np.empty(len(ends), RECORD)
             records["hash"] = np.where(depth < accepted, np.where(edited, np.uint64(EDITED), states), np.uint64(POISON))
-            records["token"], records["position"] = tokens[:, depth], ends + depth
+            records["token"] = tokens[:, depth]
+            records["position"] = ends + depth
             for group in range(len(self._slots)):
                 self._write(batch, group, batch.rows[depth < drafts], records[depth < drafts])
-        counts = (accepted + 1) * batch.samples
+        counts = np.where(batch.samples, accepted + 1, 0)
         kept = tokens[np.arange(tokens.shape[1]) < counts[:, None]]
         return Sampled(counts, kept, expected_logprobs(kept, self._layout.vocab_size) if batch.wants_logprobs else None)
 
     def _fill(self, group: int, records: NDArray[np.void]) -> NDArray[np.uint8]:
-        """[records, bytes] each record, repeated over a token's bytes."""
+        """Return [records, bytes]: each record, repeated to fill a token's bytes."""
         width = self._slots[group].shape[2]
         return np.tile(records.view((np.uint8, RECORD.itemsize)), -(-width // RECORD.itemsize))[:, :width]
 
@@ -126,7 +134,7 @@ class CheckingEngine:
         self._slots[group][self._where(batch, group, rows, records)] = self._fill(group, records)
 
     def _verify(self, batch: Batch, group: int, rows: Ints, records: NDArray[np.void]) -> NDArray[np.bool_]:
-        """Returns which of the tokens have edited KV, which only a sequence that has been shifted may see."""
+        """Check the tokens' KV, and return which of them a shift has edited. Only a shifted sequence may read those."""
         found = self._slots[group][self._where(batch, group, rows, records)]
         edited: NDArray[np.bool_] = np.zeros(len(rows), np.bool_)
         if batch.discarded is not None and batch.discarded.any():

@@ -1,4 +1,8 @@
-"""Decode attention that reads the pages in place, and the rule for when it replaces gathering them."""
+"""Decode attention that reads the pages in place, in one kernel launch for each layer.
+
+The kernel needs a GPU of compute capability 8.0 or later, KV in a float format other than fp8, and a group that is not
+MLA. For all other sequences, and for prefills, `Attention` gathers the KV first.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +20,7 @@ from kvtide.ops.paged import PagedKV
 
 Attend = Callable[[int, Tensor, float, float | None, Tensor | None], Tensor]  # as `Attention.__call__`
 
-MAX_TOKENS = 4  # of a sequence's step. Each reads the context by itself, which beats a gather only for a few
+MAX_TOKENS = 4  # in a sequence's step. Each token reads the whole context, so for more of them a gather is faster
 MAX_HEAD_DIM = 256  # these two keep a program's tiles within its registers
 MAX_SHARED_HEADS = 32
 
@@ -26,20 +30,21 @@ MAX_PARTS = 4096  # queries times spans, which bounds the partial results
 
 
 def plan_attention(kv: PagedKV, batch: Batch, group: int, heads: int, dtype: torch.dtype) -> Attend:
-    """One step's attention in one group: in place for the sequences that allow it, and gathered for the rest."""
-    few = batch.counts <= MAX_TOKENS
-    if not (few.any() and _has_triton(kv.pool.device) and _fits_kernel(batch.layout, group, heads)):
+    """Plan one step's attention in one group: in place for the sequences that allow it, and gathered for the rest."""
+    is_decode = batch.counts <= MAX_TOKENS
+    if not (is_decode.any() and _has_triton(kv.pool.device) and _fits_kernel(batch.layout, group, heads)):
         return Attention(kv, batch, group, heads, dtype)
-    in_place = DecodeAttention(kv, batch.select(few), group, heads)
-    if few.all():
+    in_place = DecodeAttention(kv, batch.select(is_decode), group, heads)
+    if is_decode.all():
         return in_place
-    gathered = Attention(kv, batch.select(~few), group, heads, dtype)
-    tokens = (np.flatnonzero(some.repeat(batch.counts)) for some in (few, ~few))
+    gathered = Attention(kv, batch.select(~is_decode), group, heads, dtype)
+    tokens = (np.flatnonzero(some.repeat(batch.counts)) for some in (is_decode, ~is_decode))
     decodes, prefills = (torch.as_tensor(some, device=kv.pool.device) for some in tokens)
 
     def attend(layer: int, q: Tensor, *settings: Any) -> Tensor:
         out = q.new_empty(q.shape)
-        out[decodes], out[prefills] = in_place(layer, q[decodes], *settings), gathered(layer, q[prefills], *settings)
+        out[decodes] = in_place(layer, q[decodes], *settings)
+        out[prefills] = gathered(layer, q[prefills], *settings)
         return out
 
     return attend
@@ -50,15 +55,18 @@ def _has_triton(device: torch.device) -> bool:
 
 
 def _fits_kernel(layout: Layout, group: int, heads: int) -> bool:
-    spec, plain = layout.groups[group], FORMATS[layout.kv_dtype].storage.is_floating_point
-    return plain and spec.kind != "mla" and spec.head_dim <= MAX_HEAD_DIM and heads // spec.kv_heads <= MAX_SHARED_HEADS
+    spec = layout.groups[group]
+    is_float = FORMATS[layout.kv_dtype].storage.is_floating_point
+    is_small = spec.head_dim <= MAX_HEAD_DIM and heads // spec.kv_heads <= MAX_SHARED_HEADS
+    return is_float and is_small and spec.kind != "mla"
 
 
 class DecodeAttention:
     """Each token's keys are cut into spans, so that a few long sequences still fill the GPU. One launch a layer."""
 
     def __init__(self, kv: PagedKV, batch: Batch, group: int, heads: int) -> None:
-        self._kv, self._heads = kv, heads
+        self._kv = kv
+        self._heads = heads
         self._spec = spec = batch.layout.groups[group]
         positions = batch.positions()
         firsts = first_visible(spec, positions)
@@ -69,13 +77,15 @@ class DecodeAttention:
             torch.as_tensor(values.astype(np.int32, order="C"), device=kv.pool.device)
             for values in (plan, batch.block_table(group))
         )
-        longest, fair = int(keys.max()), max(MIN_SPAN_KEYS, int(keys.sum()) * spec.kv_heads // PROGRAMS)
-        self._spans = max(1, min(-(-longest // fair), MAX_PARTS // len(keys)))
+        longest = int(keys.max())
+        keys_per_span = max(MIN_SPAN_KEYS, int(keys.sum()) * spec.kv_heads // PROGRAMS)
+        self._spans = max(1, min(-(-longest // keys_per_span), MAX_PARTS // len(keys)))
         self._span = -(-longest // self._spans)
 
     def options(self, layer: int, softcap: float | None, dtype: torch.dtype) -> dict[str, float]:
-        """What the kernel is compiled for."""
-        spec, shared = self._spec, self._heads // self._spec.kv_heads
+        """Return the kernel's compile-time constants."""
+        spec = self._spec
+        shared = self._heads // self._spec.kv_heads
         tile_heads, tile_dim = (max(16, 1 << (size - 1).bit_length()) for size in (shared, spec.head_dim))
         return {
             "PAGE_STRIDE": self._kv.view(layer)[0].stride(0),

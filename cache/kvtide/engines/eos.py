@@ -54,7 +54,7 @@ _File = TypeVar("_File", bound=BaseModel)
 
 
 def read_eos_tokens(model: str) -> tuple[int, ...]:
-    """Every EOS that a hub name's or a folder's files name: in the generation config, the config and the tokenizer.
+    """Return every EOS token that a model's generation config, config or tokenizer names.
 
     They often disagree. A chat fine-tune may keep its base model's configs, and name the end of a turn only in its
     tokenizer. The defaults of transformers' classes do not count, since they may be ordinary tokens of this model.
@@ -66,7 +66,7 @@ def read_eos_tokens(model: str) -> tuple[int, ...]:
 
 
 def _tokenizer_eos_ids(model: str) -> list[int]:
-    """Read from the files, because many tokenizers can be built only by running code that comes with the model."""
+    """Read the JSON files directly, because many tokenizers can be built only by running the model's own code."""
     found = (_read(model, name, _TokenizerConfig) for name in ("tokenizer_config.json", "special_tokens_map.json"))
     configs = [config for config in found if config]
     vocabulary = _vocabulary(model)
@@ -78,7 +78,7 @@ def _tokenizer_eos_ids(model: str) -> list[int]:
         if text in vocabulary:
             ids.append(vocabulary[text])
         elif text:
-            log.warning("the tokenizer's EOS, %r, stops no answer: no JSON file of %s gives its id", text, model)
+            log.warning("the EOS token %r will not stop answers, because no JSON file of %s gives its id", text, model)
     return ids
 
 

@@ -1,4 +1,9 @@
-"""The hosted engine: a transformers causal LM over the paged pool."""
+"""The transformers engine: an unmodified causal LM over the paged pool.
+
+model = load_model("openai-community/gpt2", "fp32", "cpu")  # first, so that the pool can take the remaining memory
+layout = resolve_layout(model.config, kv_dtype="fp32")
+engine = TransformersEngine(model, Pool(layout, layout.bytes_for(4096), "cpu"))
+"""
 
 import hashlib
 import logging
@@ -12,7 +17,7 @@ from torch import Tensor
 from kvtide.core.batch import Batch, Sampled
 from kvtide.core.pages.arrays import spans
 from kvtide.engines.drafts import accept, propose
-from kvtide.engines.limits import check_layout, check_own_windows
+from kvtide.engines.limits import OTHER_ENGINES, check_layout, check_own_windows
 from kvtide.engines.model import LoadedModel, load_model
 from kvtide.engines.packed import run_packed
 from kvtide.engines.probe import Probe, Run
@@ -29,9 +34,10 @@ log = logging.getLogger(__name__)
 
 
 class TransformersEngine:
-    """Runs a model in the fastest way that gives the model's own logits, or raises `InputError`.
+    """Runs a whole batch in one forward pass (`packed`), or else one sequence at a time.
 
-    `identity` is the model's, and also covers fp8's scales: they are measured here, and the bytes depend on them.
+    The constructor tries both ways on a few tokens, and raises `InputError` if neither gives the model's own logits.
+    `identity` is a SHA-256 of the weights, their dtype, the config and any fp8 scales, which are measured here.
     """
 
     @torch.inference_mode()
@@ -40,9 +46,9 @@ class TransformersEngine:
         self.model = model
         probe = Probe(model)
         self._run: Run = run_packed
-        if unpackable := probe.fault(run_packed):
-            if fault := probe.fault(run_serial):
-                raise InputError(f"the hosted engine cannot run {model.name}: {fault}. Give --engine your own.")
+        if unpackable := probe.mismatch(run_packed):
+            if mismatch := probe.mismatch(run_serial):
+                raise InputError(f"the transformers engine cannot run {model.name}: {mismatch}. {OTHER_ENGINES}")
             check_own_windows(model.config, pool.layout)
             log.warning("%s runs one sequence at a time, because in a packed batch %s", model.name, unpackable)
             self._run = run_serial
@@ -58,7 +64,8 @@ class TransformersEngine:
     @torch.inference_mode()
     def forward(self, batch: Batch) -> Sampled:
         """Write the KV of the batch's new tokens and of their drafts, and pick the next tokens."""
-        drafted, drafts = propose(batch.history, batch.rows, batch.starts + batch.counts, batch.drafts * batch.samples)
+        room = np.where(batch.samples, batch.drafts, 0)
+        drafted, drafts = propose(batch.history, batch.rows, batch.starts + batch.counts, room)
         tokens = np.insert(batch.input_ids(), batch.counts.cumsum().repeat(drafted), drafts)
         step = replace(batch, counts=batch.counts + drafted)
         # A sequence picks a token after its last one, and after each draft. In mid-prompt the pick is not used: it is
@@ -67,12 +74,12 @@ class TransformersEngine:
         wanted = spans(step.counts.cumsum() - picked, picked)
         logits = self._run(self.model, self.kv, step, tokens, wanted)
         rows = batch.rows.repeat(picked)
-        # A shift brings positions round again, and the random numbers must not come round with them.
+        # A shift reuses positions, so count the discarded tokens too, or the random numbers would repeat.
         counted = step.positions()[wanted] + 1 + (0 if batch.discarded is None else batch.discarded[rows])
         logits = logits[:, : batch.layout.vocab_size]
         settings = [batch.sampling[row] for row in rows.tolist()]
         picks = sample(logits, settings, counted)
-        counts = accept(drafted, drafts, picks) * batch.samples
+        counts = np.where(batch.samples, accept(drafted, drafts, picks), 0)
         kept = spans(picked.cumsum() - picked, counts)
         logprobs = logprobs_of(logits, settings, picks)[kept] if batch.wants_logprobs else None
         return Sampled(counts, picks[kept], logprobs)

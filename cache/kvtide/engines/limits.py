@@ -1,4 +1,4 @@
-"""What the hosted engine must refuse, and a probe of a few tokens would not show."""
+"""The models and settings that the transformers engine refuses, and that a probe of a few tokens would not reveal."""
 
 from typing import Any
 
@@ -7,14 +7,16 @@ from kvtide.layout.groups import Layout
 from kvtide.layout.resolve import resolve_layout
 from kvtide.ops.rope import steady_length
 
+OTHER_ENGINES = "Use vLLM or SGLang with kvtide's connector, or give --engine your own."
+
 
 def check_layout(config: Any, layout: Layout) -> None:
     for group in layout.groups:
         if group.state or group.indexer:
             what = "keeps recurrent state" if group.state else "picks its keys with a sparse indexer"
             raise InputError(
-                f"the hosted engine cannot run {config.model_type}: layer {group.layers[0]} {what}. "
-                "Give --engine your own."
+                f"the transformers engine cannot run {config.model_type}: layer {group.layers[0]} {what}. "
+                f"{OTHER_ENGINES}"
             )
     if (steady := steady_length(config)) is not None and layout.max_seq_len > steady:
         raise InputError(
@@ -24,16 +26,16 @@ def check_layout(config: Any, layout: Layout) -> None:
 
 
 def check_own_windows(config: Any, layout: Layout) -> None:
-    """A model that builds its own masks knows only its own windows."""
+    """Refuse windows that differ from the config's, for a model that builds its own masks."""
     own = resolve_layout(config, kv_dtype=layout.kv_dtype, max_seq_len=layout.max_seq_len)
-    if _reaches(own) != _reaches(layout):
+    if _windows(own) != _windows(layout):
         raise InputError(
-            f"{config.model_type} builds its own attention masks, so the hosted engine cannot change its windows. "
-            "Leave out --max-attention-window and sink tokens."
+            f"{config.model_type} builds its own attention masks, so kvtide cannot change its windows. "
+            "Leave out --max-attention-window and --sink-tokens."
         )
 
 
-def _reaches(layout: Layout) -> dict[int, tuple[int, int]]:
+def _windows(layout: Layout) -> dict[int, tuple[int, int]]:
     return {
         layer: (group.window, group.sinks)
         for group in layout.groups

@@ -1,4 +1,4 @@
-"""Loading a transformers causal LM, and naming it by its content."""
+"""Loading a transformers causal LM, and hashing its weights and config."""
 
 import hashlib
 import inspect
@@ -49,12 +49,12 @@ class LoadedModel:
         self.dtype = dtype
         self.device: torch.device = module.device
         self.eos_tokens = eos_tokens
-        self._takes = set(inspect.signature(module.forward).parameters)
+        self._forward_parameters = set(inspect.signature(module.forward).parameters)
         self._attention: str | None = None
         self._rope: Rope | None = None
 
     def rope(self) -> Rope:
-        """The rotation that moves this model's keys, or an `InputError` that says why there is none."""
+        """Return the rotation that shifts this model's keys. Raises `InputError` if they cannot be shifted."""
         if self._rope is None:
             rope = Rope.from_config(self.config)
             check_rope(rope, self.config, partial(self.logits, "eager"))
@@ -62,7 +62,7 @@ class LoadedModel:
         return self._rope
 
     def logits(self, attention: str, tokens: Tokens, positions: Ints, wanted: Ints, cache: Cache | None) -> Tensor:
-        """One forward pass over [1, tokens] with the named attention, and the logits [wanted, vocab]."""
+        """Run one forward pass over [1, tokens] with the named attention, and return the logits [wanted, vocab]."""
         if attention != self._attention:
             with _quiet():
                 self.module.set_attn_implementation(attention)
@@ -70,10 +70,12 @@ class LoadedModel:
         ids, position_ids = torch.as_tensor(np.stack((tokens, positions)), device=self.device)[:, None]
         keep = torch.as_tensor(wanted, device=self.device)
         optional = {"position_ids": position_ids, "logits_to_keep": keep}
-        arguments: dict[str, object] = {name: value for name, value in optional.items() if name in self._takes}
-        arguments["cache" if "cache" in self._takes else "past_key_values"] = cache
+        arguments: dict[str, object] = {
+            name: value for name, value in optional.items() if name in self._forward_parameters
+        }
+        arguments["cache" if "cache" in self._forward_parameters else "past_key_values"] = cache
         logits: Tensor = self.module(input_ids=ids, use_cache=cache is not None, **arguments).logits[0]
-        return logits if "logits_to_keep" in self._takes else logits[keep]
+        return logits if "logits_to_keep" in self._forward_parameters else logits[keep]
 
 
 def load_model(name: str, dtype: Dtype, device: torch.device | str) -> LoadedModel:
@@ -128,10 +130,10 @@ def _check_weight_files(name: str) -> None:
 
 
 def _identity(module: Any) -> bytes:
-    """SHA-256 of the config, and of every weight's name, dtype, shape and bytes."""
+    """Return the SHA-256 of the config, and of every weight's name, dtype, shape and bytes."""
     weights = sorted(module.state_dict().items())
     shapes = [(name, str(weight.dtype), weight.shape) for name, weight in weights]
-    settings = _portable(json.loads(module.config.to_json_string(use_diff=False)))
+    settings = _without_provenance(json.loads(module.config.to_json_string(use_diff=False)))
     digest = hashlib.sha256(json.dumps([settings, shapes], sort_keys=True).encode())
     pieces = (piece for _, weight in weights for piece in weight.flatten().view(torch.uint8).split(HASH_PIECE_BYTES))
     with ThreadPoolExecutor() as threads:
@@ -140,16 +142,17 @@ def _identity(module: Any) -> bytes:
     return digest.digest()
 
 
-def _portable(settings: object) -> object:
+def _without_provenance(settings: object) -> object:
     if not isinstance(settings, dict):
         return settings
-    return {key: _portable(value) for key, value in settings.items() if key not in NOT_IDENTITY}
+    return {key: _without_provenance(value) for key, value in settings.items() if key not in NOT_IDENTITY}
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
     controls: Any = logging
-    verbosity, bars = controls.get_verbosity(), controls.is_progress_bar_enabled()
+    verbosity = controls.get_verbosity()
+    bars = controls.is_progress_bar_enabled()
     controls.set_verbosity_error()
     controls.disable_progress_bar()
     try:

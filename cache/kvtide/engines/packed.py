@@ -32,25 +32,26 @@ def run_packed(model: LoadedModel, kv: PagedKV, batch: Batch, tokens: Tokens, wa
 
 
 class _Step(Cache):
-    """One forward pass. To the model it is a cache that holds nothing, because the pool does."""
+    """The state of one forward pass. The model sees an empty cache, since the KV is in the pool."""
 
     def __init__(self, kv: PagedKV, batch: Batch) -> None:
         super().__init__(layers=[])
         self.positions = batch.positions()
-        self._kv, self._batch = kv, batch
+        self._kv = kv
+        self._batch = batch
         rows = batch.rows.repeat(batch.counts)
         self._new = {g: kv.index(g, *batch.locate(g, rows, self.positions)) for g in set(kv.group_of.values())}
-        self._readers = dict(batch.layout.shared_layers)
+        self._shared_layers = dict(batch.layout.shared_layers)
         self._plans: dict[tuple[int, int], Attend] = {}
 
     def get_seq_length(self, layer_idx: int | None = None) -> Any:
-        """Llama 4's layers count positions on from their cache's length. A length for each token makes that right."""
+        """Return an offset for each token, because Llama 4's layers derive positions from their cache's length."""
         if layer_idx is None:
             return 0
         return torch.as_tensor(self.positions - np.arange(len(self.positions)), device=self._kv.pool.device)
 
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
-        """Only here does MLA show its latent and its rotary part, each [1, 1, tokens, width]."""
+        """Store MLA's latent and rotary part, each [1, 1, tokens, width]. The model passes them nowhere else."""
         group = self._kv.group_of[layer_idx]
         if self._batch.layout.groups[group].kind == "mla":
             self._kv.scatter(
@@ -61,12 +62,13 @@ class _Step(Cache):
     def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, *extras: Any) -> Tensor:
         """q, k, v [tokens, heads, head_dim] -> [tokens, heads, head_dim]"""
         layer = module.layer_idx
-        group, heads = self._kv.group_of[layer], q.shape[1]
+        group = self._kv.group_of[layer]
+        heads = q.shape[1]
         if (group, heads) not in self._plans:
             self._plans[group, heads] = plan_attention(self._kv, self._batch, group, heads, q.dtype)
         attention = self._plans[group, heads]
         if self._batch.layout.groups[group].kind != "mla":
-            if layer not in self._readers:
+            if layer not in self._shared_layers:
                 self._kv.scatter(layer, self._new[group], (k, v))
             return attention(layer, q, scale, *extras)
         # Fold the latent's up-projection into the queries and the output, so the context is never expanded.

@@ -1,4 +1,4 @@
-"""Trying a way of running a model against the model's own forward, on a few tokens in a private pool."""
+"""Comparing kvtide's forward pass with the model's own, on a few tokens in a private pool."""
 
 from collections.abc import Callable
 
@@ -17,11 +17,12 @@ from kvtide.ops.paged import PagedKV, Scales
 
 Run = Callable[[LoadedModel, PagedKV, Batch, Tokens, Ints], Tensor]
 
-ROWS, TOKENS = 2, 8
+ROWS = 2
+TOKENS = 8
 FIRST_STEP = (2, 5)  # tokens of each row; the second step takes the rest
 
 # The error allowed in a token's logits, relative to their spread, and the share of tokens that must keep within it.
-# In 16 bits, rounding sends the odd token to another expert.
+# In 16 bits, rounding sends an occasional token to another expert.
 TOLERANCES = {"fp32": (2e-3, 1.0), "fp16": (0.03, 0.75), "bf16": (0.15, 0.75)}
 
 
@@ -40,9 +41,10 @@ class Probe:
         spread = np.arange(ROWS * TOKENS).reshape(ROWS, TOKENS) * 7919 % max(1, layout.vocab_size // 4)
         self._tokens: Tokens = (layout.vocab_size // 16 + spread).astype(np.uint32)
 
-    def fault(self, run: Run) -> str | None:
-        """Why `run` does not give the model's own logits, or None if it does."""
-        cut, whole = np.array(FIRST_STEP), np.arange(TOKENS)
+    def mismatch(self, run: Run) -> str | None:
+        """Return why `run` does not give the model's own logits, or None if it does."""
+        cut = np.array(FIRST_STEP)
+        whole = np.arange(TOKENS)
         try:
             own = [self._model.logits("eager", tokens, whole, whole, None) for tokens in self._tokens]
             for batch in self._batch(np.zeros_like(cut), cut), self._batch(cut, TOKENS - cut):
@@ -59,9 +61,10 @@ class Probe:
         return None if off <= tolerance else f"its logits are off by {off:.1%}"
 
     def fp8_scales(self) -> Scales:
-        """Scales to suit the KV that the last run left."""
+        """Return fp8 scales that suit the KV of the last run."""
         batch = self._batch(np.zeros(ROWS, np.int64), np.full(ROWS, TOKENS))
-        rows, positions = batch.rows.repeat(TOKENS), batch.positions()
+        rows = batch.rows.repeat(TOKENS)
+        positions = batch.positions()
         return {
             layer: [
                 fp8_scale(float(p.abs().max())) for p in self._kv.read(layer, *batch.locate(group, rows, positions))

@@ -1,4 +1,4 @@
-"""Trying a `Rope` on the model itself: a few tokens at two places must give keys that differ by just its rotation."""
+"""Checking a `Rope` on the real model: the same tokens at two positions must give keys that differ by its rotation."""
 
 from collections.abc import Callable
 from typing import Any
@@ -27,16 +27,16 @@ def check_rope(rope: Rope, config: Any, forward: Forward) -> None:
     here, there = (_keys(forward, text.vocab_size // 16, start, latent=rope.start > 0) for start in (0, shift))
     for layer, keys in here.items():
         errors = (rope.rotate(layer, keys, shift) - there[layer]).norm(dim=-1) / keys.float().norm(dim=-1)
-        # The median, because rounding sends the odd token to another expert.
+        # The median, because rounding sends an occasional token to another expert.
         if (error := errors.nanmedian()) > TOLERANCES[keys.dtype]:
             raise InputError(
-                f"cannot shift {text.model_type}'s keys: rotated, layer {layer}'s are {error:.0%} off the model's own. "
-                "Recompute them at the new positions."
+                f"cannot shift {text.model_type}'s keys: after rotation, those of layer {layer} differ by {error:.0%} "
+                "from the model's own. Recompute them at the new positions."
             )
 
 
 def _keys(forward: Forward, first_token: int, start: int, latent: bool) -> dict[int, Tensor]:
-    """Each layer's [1, kv_heads, tokens, head_dim], as the pool would hold them."""
+    """Return each layer's keys [1, kv_heads, tokens, head_dim], as the pool would hold them."""
     keys = {}
 
     class Recorder(Cache):

@@ -83,7 +83,7 @@ class Runner(CacheDriver):
 
     def probe(self, forward: Forward) -> None:
         """Run one token that belongs to no request, and raise what the engine raises."""
-        with self.core.probe() as actions, suppress(NotFiniteError):  # no restart would mend that error
+        with self.core.probe() as actions, suppress(NotFiniteError):  # a restart would not fix that error
             if batch := self.carry_out(actions).batch:
                 forward(batch)
 
@@ -98,7 +98,7 @@ class Runner(CacheDriver):
             cause = str(error) if not_finite else f"the engine raised {describe(error)}"
             rank.fail(int(batch.rows[0]), cause, bad_kv=not_finite)
             return []
-        if rank.counters["engine_errors"].bit_count() == 1:  # ever more rarely, since it may happen at every step
+        if rank.counters["engine_errors"].bit_count() == 1:  # at powers of two, since every step may raise
             log.warning("the engine raised %r, and the step is run again in parts", describe(error))
         if batch.layout.state_bytes:  # a step overwrites recurrent state, so none runs twice
             for row in batch.rows.tolist():
@@ -111,7 +111,17 @@ class Runner(CacheDriver):
 
 
 class Pipeline:
-    """Keeps a step on the device while the next is planned, for a rank with `async_scheduling`."""
+    """Keeps a step on the device while the next is planned, for a `Rank` with `RankConfig(async_scheduling=True)`.
+
+    A decoding row is scheduled again before its token is known, with `batch.placeholders[row]` set. A row waits for
+    the commit instead if it will reach its token limit, has drafts, or must be suspended. If a row stops, fails or is
+    cancelled, its step in flight is still computed, and `commit` drops the result.
+
+    The engine must read a batch while it launches it, before the next call to the rank. If it keeps each row's tokens
+    and block table, it must read them again when `batch.sequence_ids[row]` or `batch.table_edits[row]` changes.
+    The device must run batches, effects and copies in launch order, as one CUDA stream does, because the pages of a
+    step in flight may be freed or moved behind it.
+    """
 
     def __init__(self, runner: Runner, launch: Launch) -> None:
         self._runner = runner
@@ -126,27 +136,28 @@ class Pipeline:
         """Launch this batch, if there is one, and then wait for the one before it and commit that.
 
         After an error, the steps that have not been committed are run again one at a time, as `Runner.run` does it.
-        So is a batch with a request that must run alone.
+        The same goes for a batch with a request that must run alone.
         """
-        earlier, self._in_flight = self._in_flight, []
-        again = []
+        earlier = self._in_flight
+        self._in_flight = []
+        to_rerun = []
         if batch and len(self._runner.core.isolate_suspects(batch)) > 1:
-            again = [batch]
+            to_rerun = [batch]
         elif batch:
             try:
                 self._in_flight = [(batch, self._launch(batch))]
             except Exception:
-                again = [batch]
+                to_rerun = [batch]
         outputs = []
         for launched, wait in earlier:
             try:
                 sampled = wait()
             except Exception:
-                again = [launched, batch] if batch else [launched]
+                to_rerun = [launched, batch] if batch else [launched]
                 self._in_flight = []
             else:
                 outputs.append(self._runner.core.commit(launched, sampled))
-        for failed in again:
+        for failed in to_rerun:
             if len((rest := self._runner.core.without_departed(failed)).rows):
                 outputs += self._runner.run(rest, lambda part: self._launch(part)())
         return outputs

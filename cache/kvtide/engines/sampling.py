@@ -19,9 +19,9 @@ SCORES_AT_ONCE = 1 << 22
 
 
 def sample(logits: Tensor, settings: Sequence[Sampling], positions: Ints) -> Tokens:
-    """One token for each row of logits [n, vocab]. `positions` are those of the tokens being picked.
+    """Return one token for each row of logits [n, vocab]. `positions` are those of the tokens being picked.
 
-    Raises NotFiniteError if a row has a NaN or no finite best score. Beside finite ones, -inf rules a token out.
+    Raises NotFiniteError if a row has a NaN or no finite best score. Otherwise -inf only rules a token out.
     """
     best, tokens = logits.max(-1)
     drawn = [row for row, setting in enumerate(settings) if setting.temperature > 0]
@@ -40,12 +40,12 @@ def logprobs_of(logits: Tensor, settings: Sequence[Sampling], tokens: Tokens) ->
 
     They are the model's own, before temperature, top-k and top-p, as in vLLM's default mode, `raw_logprobs`.
     """
-    asking = [row for row, setting in enumerate(settings) if setting.logprobs is not None]
+    wanted = [row for row, setting in enumerate(settings) if setting.logprobs is not None]
     top = max((setting.logprobs or 0 for setting in settings), default=0)
     logprobs = np.zeros((len(tokens), 1 + top), LOGPROB)
     size = max(1, SCORES_AT_ONCE // logits.shape[1])
-    for start in range(0, len(asking), size):
-        rows = asking[start : start + size]
+    for start in range(0, len(wanted), size):
+        rows = wanted[start : start + size]
         scores = logits[rows].log_softmax(-1, dtype=torch.float32)
         picked = torch.from_numpy(tokens[rows, None].astype(np.int64)).to(logits.device)
         ids = torch.cat([picked, scores.topk(top).indices], dim=1)
@@ -70,7 +70,7 @@ def _draw(logits: Tensor, settings: Sequence[Sampling], positions: Ints) -> Tens
 
 
 def _best_in_nucleus(noisy: Tensor, scores: Tensor, top_p: Tensor) -> Tensor:
-    """Top-p without a sort: a winner outside the nucleus rules out itself and everything no likelier.
+    """Apply top-p without a sort: if the winner is outside the nucleus, mask it and every token that is no likelier.
 
     Each round halves the mass that is left outside, on average, so a few rounds are enough.
     """
@@ -86,7 +86,7 @@ def _best_in_nucleus(noisy: Tensor, scores: Tensor, top_p: Tensor) -> Tensor:
 
 
 def _gumbel(seeds: Sequence[int], positions: Ints, vocab: int, device: torch.device) -> Tensor:
-    """[n, vocab] standard Gumbel noise."""
+    """Return standard Gumbel noise [n, vocab]."""
     keys = torch.from_numpy(np.array([seed % 2**64 for seed in seeds], np.uint64).view(np.int64))
     keys = _hash(_hash(keys, torch.zeros_like(keys)), torch.from_numpy(positions)).to(device)
     bits = _hash(keys[:, None], torch.arange(vocab, device=device))

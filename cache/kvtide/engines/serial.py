@@ -37,10 +37,11 @@ class _Sequence(Cache):
 
     def __init__(self, kv: PagedKV, batch: Batch, row: Ints, positions: Ints) -> None:
         super().__init__(layers=[])
-        self._kv, self._start = kv, int(positions[0])
+        self._kv = kv
+        self._start = int(positions[0])
         self._context = {}
         for group in set(kv.group_of.values()):
-            # The model masks what has slid out of its window. A live token stands in for it.
+            # The model masks what has slid out of its window. Those pages may be freed, so read a live token there.
             first = first_visible(batch.layout.groups[group], positions[:1])
             live = np.maximum(np.arange(positions[-1] + 1), first)
             self._context[group] = kv.index(group, *batch.locate(group, row, live))
@@ -52,7 +53,7 @@ class _Sequence(Cache):
         return self._start + query_length, 0
 
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
-        """The new tokens' [1, kv_heads, tokens, head_dim] -> the same for the whole context."""
+        """Store the new tokens' KV [1, kv_heads, tokens, head_dim], and return that of the whole context."""
         group = self._kv.group_of[layer_idx]
         latent = self._kv.layout.groups[group].kind == "mla"
         new = [torch.cat((key_states, value_states), -1)] if latent else [key_states, value_states]

@@ -19,7 +19,7 @@ def apply_effect(kv: PagedKV, effect: Effect) -> None:
 
 @torch.inference_mode()
 def move_pages(pool: Pool, effect: Effect) -> None:
-    """Carry out a `Moved`, which needs no knowledge of what a page holds. That is all, for an engine with no shifts."""
+    """Carry out a `Moved`, whatever the pages' format. An engine that cannot shift needs no other effect."""
     if isinstance(effect, Moved):
         size, sources, targets = effect
         pages = pool.pages(pool.layout.page_bytes.index(size))

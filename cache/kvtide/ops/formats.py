@@ -26,7 +26,7 @@ class Format(NamedTuple):
 
 
 def fp8_scale(largest: float) -> float:
-    """The scale for a layer whose values were seen to reach `largest`. A power of two, so that it adds no rounding."""
+    """Return the scale for a layer whose values reach `largest`. It is a power of two, so it adds no rounding."""
     return math.ldexp(1.0, math.frexp(largest * FP8_HEADROOM / FP8_MAX)[1])
 
 
@@ -44,7 +44,7 @@ def _decode_fp8(stored: Tensor) -> Tensor:
 
 
 def _runs(values: Tensor, most_steps: int) -> Tensor:
-    """fp32 [..., runs, 32], saturated where the run's fp16 step would overflow."""
+    """Return the values as fp32 [..., runs, 32], clamped so that no run's fp16 step overflows. ggml does not clamp."""
     limit = FP16_MAX * most_steps
     return torch.unflatten(values.float().clamp(-limit, limit), -1, (-1, RUN_ELEMENTS))
 

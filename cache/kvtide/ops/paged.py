@@ -54,10 +54,11 @@ class PagedKV:
                     for plane in range(group.planes)
                 ]
         for reader, owner in layout.shared_layers:
-            self.group_of[reader], self._planes[reader] = self.group_of[owner], self._planes[owner]
+            self.group_of[reader] = self.group_of[owner]
+            self._planes[reader] = self._planes[owner]
 
     def view(self, layer: int, group: int | None = None) -> tuple[Tensor, ...]:
-        """K and V, or MLA's one latent, in place: each [pages, block_size, kv_heads, head_dim], strided by page.
+        """Return K and V, or MLA's latent, in place: each [pages, block_size, kv_heads, head_dim].
 
         In fp8, q8_0 and q4_0 the last axis is the vector's bytes, as uint8. A `group` picks the layer's indexer.
         """
@@ -68,7 +69,7 @@ class PagedKV:
         return self._views[layer, group]
 
     def state(self, layer: int) -> tuple[Tensor, Tensor]:
-        """A recurrent layer's snapshots, in place: [pages, recurrent_elements] and [pages, conv_elements]."""
+        """Return a recurrent layer's snapshots in place: [pages, recurrent_elements] and [pages, conv_elements]."""
         for number, group in enumerate(self.layout.groups):
             if (state := group.state) and layer in group.layers:
                 own = self.pool.pages(number)[:, 0].narrow(1, group.layers.index(layer) * state.bytes, state.bytes)
@@ -82,22 +83,22 @@ class PagedKV:
         self.scatter(layer, self.index(self.group_of[layer], pages, places), (k,) if v is None else (k, v))
 
     def read(self, layer: int, pages: Index, places: Index, dtype: torch.dtype = torch.float32) -> tuple[Tensor, ...]:
-        """Copies of K and V, or of MLA's one latent: each [*pages.shape, kv_heads, head_dim]."""
+        """Return copies of K and V, or of MLA's latent: each [*pages.shape, kv_heads, head_dim]."""
         return self.gather(layer, self.index(self.group_of[layer], pages, places), dtype)
 
     def index(self, group: int, pages: Index, places: Index) -> Tensor:
-        """Where these tokens lie, on the device. One index serves `scatter` and `gather` in all a group's layers."""
+        """Return the tokens' index on the device, for `scatter` and `gather` in any of the group's layers."""
         spec = self.layout.groups[group]
         rows_per_page = len(spec.layers) * spec.planes * self.layout.block_size
         return torch.as_tensor(pages * rows_per_page + places, dtype=torch.int64, device=self.pool.device)
 
     def scatter(self, layer: int, index: Tensor, values: Sequence[Tensor]) -> None:
-        """`write`, with an index [tokens]."""
+        """Like `write`, with an index [tokens]."""
         for plane, value in zip(self._planes[layer], values, strict=True):
             plane.rows.index_copy_(0, index, self._encode(value, plane.scale))
 
     def gather(self, layer: int, index: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...]:
-        """`read`, with an index of any shape."""
+        """Like `read`, with an index of any shape."""
         flat = index.flatten()
         planes = (self._decode(plane.rows.index_select(0, flat), plane.scale) for plane in self._planes[layer])
         return tuple(torch.unflatten(plane.to(dtype), 0, index.shape) for plane in planes)
@@ -105,8 +106,8 @@ class PagedKV:
     def splice(self, group: int, source: tuple[Index, Index], target: tuple[Index, Index], shift: int = 0) -> None:
         """Copy tokens, in all of a group's layers, and rotate their K as if `shift` were added to their positions.
 
-        The two ends are either disjoint, or a move downwards within one sequence, in ascending order. Whatever is not
-        rotated keeps its bytes.
+        Source and target must be disjoint, or else move tokens down within one sequence, in ascending order. V, and
+        the K of layers without RoPE, keep their bytes.
         """
         spec = self.layout.groups[group]
         if spec.state:
@@ -115,7 +116,8 @@ class PagedKV:
             self.check_shift(group)
         rows = self._pages(group).flatten(0, 3).view(torch.uint8)
         planes = torch.arange(len(spec.layers) * spec.planes, device=rows.device)[:, None] * self.layout.block_size
-        sources, targets = self.index(group, *source), self.index(group, *target)
+        sources = self.index(group, *source)
+        targets = self.index(group, *target)
         size = max(1, SPLICE_BYTES // (4 * spec.elements_per_token))
         # A batch is read whole before it is written, and lands only on tokens that were read already.
         for start in range(0, len(sources), size):
@@ -130,7 +132,7 @@ class PagedKV:
 
     def check_shift(self, group: int) -> None:
         spec = self.layout.groups[group]
-        # A model's RoPE lists only its own layers, so silence about a draft layer does not mean that it has none.
+        # `rope` lists only the main model's layers, so a draft layer that is missing from it may still use RoPE.
         if self.rope is None or spec.indexer or (spec.draft and not all(map(self.rope.rotates, spec.layers))):
             raise InputError("cannot shift these keys: their RoPE is not known. Recompute them at the new positions.")
 

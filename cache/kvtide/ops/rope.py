@@ -22,9 +22,9 @@ class Rope:
 
     @classmethod
     def from_config(cls, config: Any) -> Self:
-        """The RoPE of a transformers config, or an `InputError` that says why its keys cannot be shifted."""
+        """Return the RoPE of a transformers config. Raises `InputError` if its keys cannot be shifted."""
         text = config.get_text_config(decoder=True)
-        if reason := _obstacle(text):
+        if reason := _why_not_shiftable(text):
             raise InputError(f"cannot shift {text.model_type}'s keys: {reason}. Recompute them at the new positions.")
         convention = CONVENTIONS[text.model_type]
         every = _frequencies(text)
@@ -35,9 +35,9 @@ class Rope:
         return layer in self.frequencies
 
     def rotate(self, layer: int, keys: Tensor, shift: int) -> Tensor:
-        """Keys [..., head_dim] in fp32, as they would be `shift` positions later.
+        """Return keys [..., head_dim] in fp32, as they would be `shift` positions later.
 
-        A pure rotation: the attention factor of scaled kinds is in the keys already.
+        This only rotates. The attention factor of YaRN and similar kinds is in the keys already.
         """
         rotated = keys.to(torch.float32, copy=True)
         if self.rotates(layer):
@@ -49,7 +49,7 @@ class Rope:
         return rotated
 
 
-def _obstacle(text: Any) -> str | None:
+def _why_not_shiftable(text: Any) -> str | None:
     if getattr(text, "alibi", False) or text.model_type in ("bloom", "mpt"):
         return "it uses ALiBi, not RoPE"
     if (length := steady_length(text)) is not None:
@@ -62,7 +62,7 @@ def _obstacle(text: Any) -> str | None:
 
 
 def _frequencies(text: Any) -> list[Tensor]:
-    """Each layer's, from the model's own code, which knows its partial and scaled kinds."""
+    """Return each layer's frequencies from the model's own code, which handles partial and scaled RoPE."""
     code = import_module(type(text).__module__.replace(".configuration_", ".modeling_"))
     if hasattr(text, "rotary_dim") and hasattr(code, "create_sinusoidal_positions"):
         sin, cos = code.create_sinusoidal_positions(2, text.rotary_dim)[1].chunk(2)
@@ -75,7 +75,7 @@ def _frequencies(text: Any) -> list[Tensor]:
 
 
 def steady_length(config: Any) -> int | None:
-    """The length past which a model's RoPE switches frequencies, or None if it never does."""
+    """Return the length past which a model's RoPE switches frequencies, or None if it never does."""
     text = config.get_text_config(decoder=True)
     parameters = getattr(text, "rope_parameters", None) or {}
     kinds = [kind for kind in parameters.values() if isinstance(kind, dict)] or [parameters]

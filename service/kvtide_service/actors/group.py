@@ -1,7 +1,7 @@
 """A rank's part in an expert-parallel group, in which every forward pass needs every rank.
 
-Each rank counts its passes. One that has a batch tells the others up to which count to run, and they fill in with empty
-passes. So all stop at the same count without a vote, and a group with no work waits on its sockets.
+Each rank counts its passes. One that has a batch tells the others up to which count to run, and they run empty passes
+to reach it. So all stop at the same count without a vote, and a group with no work waits on its sockets.
 
 The counts travel over links between rank 0 and each other rank. A rank exits when one of its links closes, so the end
 of any process ends all of them, even in the middle of a collective. Ray then restarts them, and they form a new group.
@@ -109,21 +109,21 @@ class GroupMember:
 
     # Stepping.
 
-    def in_step(self, launch: Launch, forward_empty: Callable[[], None] | None) -> Launch:
+    def synchronize(self, launch: Launch, forward_empty: Callable[[], None] | None) -> Launch:
         """Return a `launch` that has the other ranks run each of its passes too."""
         if forward_empty is None:
             raise InputError("--expert-parallel needs an engine with `forward_empty`, a pass with no batch.")
         self._forward_empty = forward_empty
 
-        def launch_in_step(batch: Batch) -> Callable[[], Sampled]:
+        def synchronized_launch(batch: Batch) -> Callable[[], Sampled]:
             self._passes += 1
             if self._passes + PASSES_AHEAD // 2 > self._target:
                 self._loop.call_soon_threadsafe(self._extend, [self._passes + PASSES_AHEAD])
             return partial(self._or_die, self._or_die(partial(launch, batch)))
 
-        return launch_in_step
+        return synchronized_launch
 
-    def fill_in(self) -> bool:
+    def run_empty_pass(self) -> bool:
         """Run an empty pass if another rank has asked for one more. Returns whether it has."""
         if self._passes >= self._target:
             return False

@@ -19,15 +19,31 @@ from kvtide_service.settings.sizing import Model
 
 
 class Hosted(NamedTuple):
+    """An engine and what it supports, as a factory's `build` function returns it.
+
+    - `apply` carries out the core's edits to the pool. `kvtide.ops.effects.apply_effect` does so for kvtide's formats.
+    - `identity` goes into every cache key, so it must change whenever the KV would.
+    - `cannot_shift` and `cannot_seed`, if set, are the messages that refuse a request with `shift_keep` or a seed.
+    - With `gives_logprobs`, the engine fills in `Sampled.logprobs` whenever `batch.wants_logprobs` is set, for example
+      with `kvtide.engines.sampling.logprobs_of`. If it leaves them out, the request fails. Without the flag, requests
+      for logprobs are refused.
+    - `launch(batch)` issues a step and returns a function that waits for its result. The rank then schedules the next
+      step while the device runs this one. `kvtide.engines.runner.Pipeline` lists what that asks of the engine.
+    - `forward_empty` runs the collectives of one forward pass with no batch, for --expert-parallel. The ranks are
+      `torch.distributed`'s default process group by the time that the factory is called.
+
+    `Engine.forward` says where recurrent state is read and written.
+    """
+
     engine: Engine
     apply: Callable[[Effect], None]
     identity: bytes
     eos_tokens: tuple[int, ...] = ()
     cannot_shift: str = ""
-    gives_logprobs: bool = False  # the engine fills in `Sampled.logprobs`
-    cannot_seed: str = ""  # why not, if a request's seed would not decide its tokens
-    launch: Launch | None = None  # if set, the next step is planned while the device runs this one
-    forward_empty: Callable[[], None] | None = None  # a pass with no batch, for --expert-parallel
+    gives_logprobs: bool = False
+    cannot_seed: str = ""
+    launch: Launch | None = None
+    forward_empty: Callable[[], None] | None = None
 
 
 Build = Callable[[Pool], Hosted]
@@ -50,13 +66,14 @@ class Loaded(NamedTuple):
 
 
 def _transformers(name: str, dtype: Dtype, device: str) -> Build:
-    from kvtide.engines.hf import TransformersEngine, load_model  # takes seconds, which other engines can do without
+    from kvtide.engines.hf import TransformersEngine, load_model  # slow, so only this engine imports it
     from kvtide.ops.effects import apply_effect
 
     model = load_model(name, dtype, device)
 
     def build(pool: Pool) -> Hosted:
-        engine, cannot_shift = TransformersEngine(model, pool), ""
+        engine = TransformersEngine(model, pool)
+        cannot_shift = ""
         try:
             model.rope()
         except InputError as error:
@@ -82,7 +99,7 @@ ENGINES: dict[str, Callable[[str, Dtype, str], Build]] = {"transformers": _trans
 
 
 def load_engine(engine: str, name: str, dtype: Dtype, device: str) -> Build:
-    """`engine` is one of ours, or `package.module:factory`."""
+    """Call the factory of `engine`, which is a name in ENGINES or `package.module:factory`."""
     try:
         factory = ENGINES.get(engine) or resolve_name(engine)
     except (ImportError, AttributeError, ValueError) as error:

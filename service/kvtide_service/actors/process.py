@@ -23,7 +23,10 @@ def node_address() -> str:
 
 
 def node_listener() -> tuple[socket, Endpoint]:
-    """Actors listen and the coordinator dials, so that a new coordinator can find them. Only Ray carries the secret."""
+    """Listen on the node's address, and return the socket and its endpoint, whose secret is passed only through Ray.
+
+    Actors listen and the coordinator connects, so that a restarted coordinator can find them.
+    """
     listener = listen((node_address(), 0))
     return listener, Endpoint(listener.getsockname()[:2], secrets.token_bytes(SECRET_BYTES))
 

@@ -112,7 +112,7 @@ class RankServer:
             raise InputError(f"the engine cannot run one token: it raised {describe(error)}") from error
         if group:
             hosted = hosted._replace(identity=group.identity(hosted.identity))
-            self._launch_batch = group.in_step(self._launch_batch, hosted.forward_empty)
+            self._launch_batch = group.synchronize(self._launch_batch, hosted.forward_empty)
         key = model_key(core.config.layout, hosted.identity)
         weights = model_key(replace(core.config.layout, block_size=1), hosted.identity)
         self._hello = RankHello(
@@ -150,7 +150,7 @@ class RankServer:
             self._send([], actions)
             if (outputs := self._advance(actions.batch)) is not None:
                 self._send(outputs, self._runner.carry_out(self._core.poll()))
-            if outputs is not None or (self._group and self._group.fill_in()):
+            if outputs is not None or (self._group and self._group.run_empty_pass()):
                 # The loop polls its sockets on the first pass, and runs what it found only after this task.
                 await asyncio.sleep(0)
                 await asyncio.sleep(0)

@@ -32,7 +32,7 @@ class VllmEngine:
         self._prompt_tokens = np.zeros(rows, np.int64)
 
     def apply(self, pool: Pool, effect: Effect) -> None:
-        """Once a step has given NaN, this zeroes each page that is freed. A kernel may read past a sequence's end."""
+        """Move pages. After any NaN, also zero freed pages, because a kernel may read past a sequence's end."""
         move_pages(pool, effect)
         if self._has_seen_nan and isinstance(effect, Freed):
             zero_pages(pool, effect)
@@ -83,7 +83,9 @@ class VllmEngine:
             self._table_edits[rows] = table_edits
             new = [self._new_request(batch, at, blocks[at]) for at in np.flatnonzero(is_new).tolist()]
             known = np.flatnonzero(~is_new)
-            rows, starts, ends = rows[known], starts[known], ends[known]
+            rows = rows[known]
+            starts = starts[known]
+            ends = ends[known]
             names = self._names[rows].tolist()
             blocks = [blocks[at] for at in known.tolist()]
             replaced = np.flatnonzero(is_whole[known]).tolist()
@@ -115,7 +117,8 @@ def _block_ids(batch: Batch, firsts: Ints, lasts: Ints) -> list[tuple[list[int]]
 
 def _in_order(result: StepResult, names: list[str], samples: Flags) -> Sampled:
     """Return the runner's tokens in the order of the batch."""
-    tokens, logprobs = result.tokens, result.logprobs
+    tokens = result.tokens
+    logprobs = result.logprobs
     if result.names != names:
         order = list(map(dict(zip(result.names, range(len(names)), strict=True)).__getitem__, names))
         tokens = [tokens[at] for at in order]

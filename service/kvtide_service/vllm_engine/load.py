@@ -27,11 +27,11 @@ if TYPE_CHECKING:
     from kvtide_service.vllm_engine.internals import Cache, ModelRunner
 
 VERSIONS = "0.33.0", "0.36.0"
-# Beside vLLM's block for padding, one more: a pool holds a sequence without its last token, and vLLM counts that one.
+# vLLM's null block, and one more: vLLM reserves room for a sequence's last token, whose KV is never written.
 EXTRA_BLOCKS = FIRST_BLOCK + 1
 ATTENTION_MANAGERS = {"FullAttentionManager", "SlidingWindowManager", "ChunkedLocalAttentionManager"}
 CANNOT_SEED = (
-    "seed is set, but vLLM runs this model with its V1 runner, whose random numbers cannot be carried on after a "
+    "seed is set, but vLLM runs this model with its V1 runner, whose random numbers cannot be resumed after a "
     "suspension. Leave seed out, or use the V2 runner."
 )
 ENVIRONMENT = {
@@ -100,12 +100,21 @@ def check_version() -> None:
 
 @contextmanager
 def _vllm_refusals() -> Iterator[None]:
-    """Turn vLLM's complaint about a setting into one line. The first line of pydantic's own says nothing."""
+    """Turn vLLM's complaint about a setting into one line, with advice that holds under kvtide."""
     try:
         yield
     except ValidationError as error:
         cause = error.errors()[0]["msg"].removeprefix("Value error, ")
         raise InputError(f"vLLM cannot start: {first_line(ValueError(cause))}.") from None
+    except ValueError as error:
+        if "VLLM_KV_CACHE_LAYOUT" not in str(error):
+            raise
+        # vLLM advises a layout with the layers outermost, which kvtide cannot use.
+        cause = first_line(error).partition(". ")[0]
+        raise InputError(
+            f"vLLM's attention backend cannot keep all layers of a block together: {cause}. Try another --block-size, "
+            f"or another --attention-backend in --vllm-args. Or: {USE_CONNECTOR}"
+        ) from None
 
 
 def _config(load: Load) -> Any:
@@ -145,7 +154,7 @@ def check_experts(arguments: Any, device: str) -> None:
 
 
 def _pool_memory(cache: "Cache", layout: Layout) -> Tensor:
-    """Return the bytes of vLLM's cache that the pool may use, once it is seen that each block is one page."""
+    """Check that each of vLLM's blocks is one page, and return the bytes of its cache that the pool may use."""
     (page_bytes,) = layout.page_bytes
     if len(cache.managers) != 1 or cache.managers[0] not in ATTENTION_MANAGERS or cache.needs_zeroing:
         kept = " and ".join(cache.managers) or "no manager"

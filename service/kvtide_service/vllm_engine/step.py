@@ -1,4 +1,4 @@
-"""What the engine tells vLLM's model runner at each step, and what it hears back."""
+"""What the engine tells vLLM's model runner at each step, and what the runner returns."""
 
 from typing import NamedTuple
 
