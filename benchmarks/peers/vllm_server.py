@@ -9,6 +9,7 @@ import shlex
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from contextlib import suppress
@@ -21,16 +22,18 @@ from prometheus_client.parser import text_string_to_metric_families
 HERE = Path(__file__).resolve().parent
 VLLM = HERE.parents[1] / ".venv-vllm/bin/vllm"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ENVIRONMENT = {
-    "VLLM_TARGET_DEVICE": "cpu",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # so a single worker runs in the scheduler's process, as on a GPU
-    "OMP_NUM_THREADS": "1",
+ON_ANY_DEVICE = {
     "VLLM_SERVER_DEV_MODE": "1",  # for /reset_prefix_cache, /pause and /collective_rpc
     "VLLM_NO_USAGE_STATS": "1",
     "HF_HUB_OFFLINE": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
+}
+ENVIRONMENT = ON_ANY_DEVICE | {
+    "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # so a single worker runs in the scheduler's process, as on a GPU
+    "OMP_NUM_THREADS": "1",
 }
 STAND_INS = "--enforce-eager", "--worker-cls", "vllm_on_cpu.Worker", "--compilation-config", '{"custom_ops": ["none"]}'
 STAND_INS += "--kernel-config", '{"enable_jit_warmup": false}'
@@ -54,12 +57,17 @@ def call(url, body=None, headers=()):
 
 
 class Server:
-    """With a socket's name it has the connector, and all else about that is vLLM's default."""
+    """With a socket's name it has the connector, and all else about that is vLLM's default.
 
-    def __init__(self, kvtide_socket, *flags, model=SMOLLM2):
+    With `on_gpu` it is the vLLM of the caller's own environment, with no stand-ins.
+    """
+
+    def __init__(self, kvtide_socket, *flags, model=SMOLLM2, on_gpu=False):
         port = free_port()
         self.address, self._log = f"http://127.0.0.1:{port}", tempfile.NamedTemporaryFile("w")  # noqa: SIM115
-        command = [VLLM, "serve", model, "--host", "127.0.0.1", "--port", port, "--dtype", "float32", *STAND_INS]
+        command = [sys.executable, "-m", "vllm.entrypoints.cli.main"] if on_gpu else [VLLM]
+        command += "serve", model, "--host", "127.0.0.1", "--port", port
+        command += ("--gpu-memory-utilization", 0.01) if on_gpu else ("--dtype", "float32", *STAND_INS)
         command += "--max-model-len", 2048, "--block-size", 16, "--kv-cache-memory-bytes", 256 << 20
         if kvtide_socket:
             options = {"kv_connector_extra_config": {"socket": kvtide_socket, "address": self.address}}
@@ -69,7 +77,7 @@ class Server:
             [*map(str, command), "--enable-prompt-tokens-details", *flags],
             stdout=self._log,
             stderr=self._log,
-            env=os.environ | ENVIRONMENT | {"PYTHONPATH": path},
+            env=os.environ | (ON_ANY_DEVICE if on_gpu else ENVIRONMENT) | {"PYTHONPATH": path},
             start_new_session=True,
         )
 

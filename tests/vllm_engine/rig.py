@@ -41,6 +41,11 @@ def tiny_mla(folder):
     return Tiny.random(folder, "deepseek_v3", first_k_dense_replace=2, **MLA)
 
 
+def tiny_deepseek(folder):
+    """MLA in DeepSeek's own sizes, which the GPU kernels need."""
+    return Tiny.random(folder, "deepseek_v3", num_attention_heads=16, num_key_value_heads=16, first_k_dense_replace=2)
+
+
 @contextmanager
 def serve_vllm(model, *flags, vllm_args=(), env=()):
     path = os.pathsep.join(filter(None, (str(HERE), os.environ.get("PYTHONPATH"))))

@@ -6,16 +6,15 @@ In 16 bits a near tie depends on the batch. So plain vLLM scores the hosted toke
 import numpy as np
 import pytest
 
-from connectors.tiny_models import VOCAB, Tiny
+from connectors.tiny_models import VOCAB
 from kvtide.core.batch import LOGPROB, Sampling
 from serving import serve, until
-from vllm_engine.rig import HostedVllm, Plain, tiny_gemma, tiny_llama
+from vllm_engine.rig import HostedVllm, Plain, tiny_deepseek, tiny_gemma, tiny_llama
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(1800)]
 
 DEVICE, BLOCK, NEW = "cuda", 64, 80
 PROMPTS = [np.random.default_rng(0).integers(VOCAB, size=size).tolist() for size in (70, 100, 150, 200)]
-DEEPSEEK = {"num_attention_heads": 16, "num_key_value_heads": 16, "first_k_dense_replace": 2}  # and its MLA's sizes
 
 
 def error(plain, prompt, tokens, logprobs):
@@ -24,17 +23,16 @@ def error(plain, prompt, tokens, logprobs):
 
 
 @pytest.mark.parametrize("kv_dtype", ["bf16", "fp8"])
-@pytest.mark.parametrize(
-    "make", [tiny_llama, tiny_gemma, lambda folder: Tiny.random(folder, "deepseek_v3", **DEEPSEEK)]
-)
+@pytest.mark.parametrize("make", [tiny_llama, tiny_gemma, tiny_deepseek])
 def test_logprobs_are_plain_vllms_through_suspensions_with_two_steps_in_flight(make, kv_dtype, tmp_path):
     model = make(tmp_path).folder
-    plain = Plain(model, DEVICE, dtype="bfloat16", block_size=BLOCK, kv_cache_dtype=kv_dtype.replace("bf16", "auto"))
     settings = {"dtype": "bf16", "kv_dtype": kv_dtype, "block_size": BLOCK, "device_tokens": 512}
     with HostedVllm(model, device=DEVICE, **settings) as hosted:
         found = hosted.generate(PROMPTS, NEW, meddle=True, sampling=Sampling(1.0, seed=7, logprobs=0))
     counters = hosted.rank.counters
     assert hosted.launch and counters["suspensions"] and not counters["recomputed_tokens"] + counters["engine_errors"]
+    # Only now, since a second vLLM in a process replaces the workspace that the first one's CUDA graphs use.
+    plain = Plain(model, DEVICE, dtype="bfloat16", block_size=BLOCK, kv_cache_dtype=kv_dtype.replace("bf16", "auto"))
     for prompt, tokens, data in zip(PROMPTS, found, hosted.logprobs.values(), strict=True):
         logprobs = np.frombuffer(data, LOGPROB)["logprob"]
         assert error(plain, prompt, tokens, logprobs) < 0.25 < error(plain, prompt[::-1], tokens, logprobs)
