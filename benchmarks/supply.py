@@ -23,7 +23,8 @@ from tables import arguments_for, print_table
 
 from host_tiers import empty, host_tier, put, settled, stage
 from kvtide.core.host.interfaces import Page
-from kvtide.memory.disk import IO_BYTES, Disk
+from kvtide.memory.disk import Disk
+from kvtide.memory.vectors import IO_BYTES
 
 FULL = {"size": 512 << 20, "pages": (96 << 10, 720 << 10, 4 << 20), "rounds": 7, "blocks": 100_000}
 TOY = {"size": 1 << 20, "pages": (96 << 10,), "rounds": 1, "blocks": 100}

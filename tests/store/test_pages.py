@@ -1,5 +1,6 @@
 """Objects of pages, in a folder and in SeaweedFS."""
 
+import socket
 import time
 import traceback
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 from xxhash import xxh3_128
 
+from kvtide.core.host.arena_io import PIECE_BYTES
 from kvtide.core.host.interfaces import Page
 from kvtide.core.pages.keys import digest
 from kvtide.core.pages.labels import label_of
@@ -145,6 +147,27 @@ def test_the_catalog_is_bounded_and_keeps_the_newest(tmp_path, monkeypatch):
     assert present == {key for pages in objects[8:] for key in pages}
 
 
+def test_a_catalog_that_is_catching_up_does_not_list_the_store_again_for_each_batch_of_headers(tmp_path, monkeypatch):
+    bucket, listed = ObjectStore(tmp_path.as_uri()), []
+    monkeypatch.setattr(bucket, "wall_s", lambda: 900.0)
+    writer = StorePages(bucket, TTL_S)
+    for seed in range(8):
+        write(writer, pages_of(seed, [8]))
+    monkeypatch.setattr(catalog, "HEADERS_AT_A_TIME", 1)
+    names = bucket.names
+    monkeypatch.setattr(bucket, "names", lambda folder, after=None: listed.append(folder) or names(folder, after))
+    assert refreshed(StorePages(bucket, TTL_S)).usage()[0] == 8
+    assert listed == ["pages/00000001", "pages"]
+
+
+def test_the_estimate_of_a_long_load_has_the_latency_of_each_of_its_pieces(tmp_path, monkeypatch):
+    bucket, pages = ObjectStore(tmp_path.as_uri()), pages_of(0, [64])
+    write(store := StorePages(bucket, TTL_S), pages)
+    monkeypatch.setattr(bucket, "monotonic_s", iter([0, 2]).__next__)
+    assert read(store, pages) == pages
+    assert [store.estimate_s(size) for size in (64, 10 * PIECE_BYTES)] == [2, 20]
+
+
 @pytest.mark.store
 def test_throttling_is_ridden_out_and_an_outage_names_its_cause(s3_url, proxy):
     store, pages = reader(s3_url), pages_of(0, [4096] * 4)
@@ -159,13 +182,16 @@ def test_throttling_is_ridden_out_and_an_outage_names_its_cause(s3_url, proxy):
 
 
 @pytest.mark.store
-@pytest.mark.parametrize(("port", "cause"), [(None, "403 Forbidden"), (1, "Connection refused")])
-def test_an_error_shows_no_credentials(s3_url, proxy, monkeypatch, port, cause):
+@pytest.mark.parametrize("cause", ["403 Forbidden", "Connection refused"])
+def test_an_error_shows_no_credentials(s3_url, proxy, monkeypatch, cause):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", SECRET_KEY + "-mistyped")
-    if port:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://{ACCESS_KEY}:{SECRET_KEY}@127.0.0.1:{port}")
-    with pytest.raises(OSError, match=cause) as raised:
-        reader(s3_url)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        if cause == "Connection refused":
+            endpoint = f"http://{ACCESS_KEY}:{SECRET_KEY}@127.0.0.1:{deaf.getsockname()[1]}"
+            monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
+        with pytest.raises(OSError, match=cause) as raised:
+            reader(s3_url)
     assert "kvtide-test" not in "".join(traceback.format_exception(raised.value))
 
 

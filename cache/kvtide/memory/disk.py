@@ -7,7 +7,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import accumulate, compress, groupby
+from itertools import accumulate, compress, repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ import numpy as np
 
 from kvtide.core.host.batches import batches
 from kvtide.core.host.interfaces import Page, StoredPage
+from kvtide.core.pages.arrays import Flags
 from kvtide.core.pages.keys import Key
 from kvtide.core.pages.labels import DEAD
 from kvtide.core.pages.pool import Change, Usage
@@ -22,23 +23,25 @@ from kvtide.core.protocol.host import KeyState
 from kvtide.core.protocol.rank import Purge
 from kvtide.errors import InputError
 from kvtide.memory.folder import Folder, key_state_files
-from kvtide.memory.segments import ALIGN, MAX_KEY_BYTES, ROW_BYTES, Row, Segment, aligned
-from kvtide.memory.vectors import checksum
+from kvtide.memory.segments import MAX_KEY_BYTES, ROW_BYTES, Row, Segment
+from kvtide.memory.vectors import ALIGN, IO_BYTES, aligned, checksum
 
 log = logging.getLogger(__name__)
 
 FULL = (errno.ENOSPC, errno.EDQUOT)
 MAX_PAGES = 1 << 22  # the index is in memory, at about 250 bytes a page
-SEGMENTS, SEGMENT_BYTES = 16, 256 << 20  # a segment is this part of the quota, and at most this large
-IO_BYTES = 8 << 20
+SEGMENTS, SEGMENT_BYTES = 16, 256 << 20  # a segment is 1/16 of the quota, and at most this large
 READERS = 4
 ROW_BITS = 24
-ROWS = np.dtype({"names": ["label"], "formats": ["<i8"], "offsets": [64], "itemsize": ROW_BYTES})
+ROWS = np.dtype({"names": ["size", "label"], "formats": ["<u8", "<i8"], "offsets": [56, 64], "itemsize": ROW_BYTES})
 
 
 class Location(NamedTuple):
     segment: Segment
     row: Row
+
+
+Read = tuple[Location, memoryview]  # a page, and the slot that it is read into
 
 
 class Disk:
@@ -93,11 +96,10 @@ class Disk:
     def read(self, pages: Sequence[StoredPage], slots: Sequence[memoryview | None]) -> list[bool]:
         """Read each page that has a slot into it. Returns which pages are intact; the others are forgotten."""
         wanted = [(page.location, slot) for page, slot in zip(pages, slots, strict=True) if slot]
-        runs = ([wanted[at] for at in run] for run in _runs([location for location, _ in wanted]))
-        damaged = set[Key]().union(*self._readers.map(self._read_run, runs))
+        damaged = set[Key]().union(*self._readers.map(self._read_run, _runs(wanted)))
         return [page.key not in damaged for page in pages]
 
-    def _read_run(self, run: list[tuple[Location, memoryview]]) -> list[Key]:
+    def _read_run(self, run: list[Read]) -> list[Key]:
         locations, slots = zip(*run, strict=True)
         rows = [location.row for location in locations]
         intact = locations[0].segment.read(rows, slots)
@@ -131,18 +133,18 @@ class Disk:
         self.repair()
         size_bytes = 0
         for segment in list(self._segments.values()):
-            labels = np.frombuffer(bytes(segment.rows), ROWS)["label"]
-            covered = (labels & purge.mask == purge.bits) & (labels != DEAD)
+            rows = np.frombuffer(bytes(segment.rows), ROWS)
+            covered = (rows["label"] & purge.mask == purge.bits) & (rows["label"] != DEAD)
             if not covered.any():
                 continue
-            rows = list(map(segment.row, np.flatnonzero(covered).tolist()))
-            size_bytes += sum(row.size for row in rows if self._is_in(segment, row.key))
+            keys = segment.keys()
+            size_bytes += int(rows["size"][covered & self._are_in(segment, keys)].sum())
             with self._lock:
-                self._forget(segment, [row.key for row in rows])
+                self._forget(segment, list(compress(keys, covered.tolist())))
             np.frombuffer(segment.rows, ROWS)["label"][covered] = DEAD
             self._last = None if segment is self._last else self._last
-            if left := [row for row in map(segment.row, range(len(segment))) if self._is_in(segment, row.key)]:
-                segment.rewrite(b"".join(row.pack() for row in left))
+            if left := rows.view((np.void, ROW_BYTES))[self._are_in(segment, keys)].tobytes():
+                segment.rewrite(left)
             else:
                 self._drop(segment)
         return size_bytes
@@ -167,7 +169,7 @@ class Disk:
         path = self.folder.path
         if not self.folder.is_locked():
             self._open_again()
-        names = {file.name for file in path.iterdir()}
+        names = set(os.listdir(path))  # noqa: PTH208  A Path for each of thousands of files, every second, is too slow
         lost = [segment for segment in self._segments.values() if not segment.file_names <= names]
         if self._last and self._last not in lost and not self._last.is_whole():
             lost.append(self._last)
@@ -178,8 +180,9 @@ class Disk:
                 self.counters["disk_bad_pages"] += pages
         if not os.access(path, os.W_OK):
             raise OSError(errno.EROFS, "it is read-only")
-        for number in _numbers(names) - self._segments.keys():
-            Segment(path, number).delete()
+        for number in _numbers(names.difference(*(segment.file_names for segment in self._segments.values()))):
+            if number not in self._segments:
+                Segment(path, number).delete()
         if not self._key_state_is_saved or (self._key_state.version and not key_state_files(self._key_state) <= names):
             self._write_key_state()
 
@@ -224,7 +227,7 @@ class Disk:
             return
         self._add(segment)
         first = segment.number << ROW_BITS
-        self._index.update((segment.row(at).key, first + at) for at in range(len(segment)))
+        self._index.update(zip(segment.keys(), range(first, first + len(segment)), strict=True))
 
     def _add(self, segment: Segment) -> Segment:
         self._segments[segment.number] = segment
@@ -283,7 +286,7 @@ class Disk:
 
     def _abandon(self, segment: Segment) -> int:
         """Forget a segment without touching its files. Returns how many pages that loses."""
-        keys = [segment.row(at).key for at in range(len(segment))]
+        keys = segment.keys()
         with self._lock:
             pages = self._forget(segment, keys)
         del self._segments[segment.number]
@@ -291,12 +294,14 @@ class Disk:
         self._last = None if segment is self._last else self._last
         return pages
 
-    def _is_in(self, segment: Segment, key: Key) -> bool:
-        return self._index.get(key, 0) >> ROW_BITS == segment.number
+    def _are_in(self, segment: Segment, keys: list[Key]) -> Flags:
+        """Return for each key whether the index has it in this segment."""
+        in_segment: Flags = np.fromiter(map(self._index.get, keys, repeat(0)), np.int64) >> ROW_BITS == segment.number
+        return in_segment
 
     def _forget(self, segment: Segment, keys: list[Key]) -> int:
         """Remove these keys from the index, unless a later segment has them too. Returns how many it removed."""
-        gone = [key for key in keys if self._is_in(segment, key) and self._index.pop(key)]
+        gone = [key for key in compress(keys, self._are_in(segment, keys).tolist()) if self._index.pop(key, 0)]
         self._changes.append(Change(False, gone))
         return len(gone)
 
@@ -307,14 +312,17 @@ def _numbers(names: Iterable[str]) -> set[int]:
     return {int(stem) for stem, _, suffix in parts if stem.isdecimal() and suffix in ("pages", "keys")}
 
 
-def _runs(locations: Sequence[Location]) -> Iterator[list[int]]:
-    """Yield the indices of these pages, in lists that each take one read."""
-    order = sorted(range(len(locations)), key=lambda at: (locations[at].segment.number, locations[at].row.offset))
-    before = accumulate((locations[at].row.size for at in order), initial=0)
-    # Along a run, a page's offset and the bytes before it grow alike.
-    marks = {
-        at: (locations[at].segment, locations[at].row.offset - done) for at, done in zip(order, before, strict=False)
-    }
-    for _, group in groupby(order, marks.__getitem__):
-        run = list(group)
-        yield from (run[batch] for batch in batches((locations[at].row.size for at in run), IO_BYTES))
+def _runs(wanted: list[Read]) -> Iterator[list[Read]]:
+    """Group pages into runs that lie end to end in one segment, and that each take one read."""
+    run: list[Read] = []
+    last_segment, start, end = None, 0, 0
+    for read in sorted(wanted, key=lambda read: (read[0].segment.number, read[0].row.offset)):
+        segment, row = read[0]
+        if segment is not last_segment or row.offset != end or end + row.size - start > IO_BYTES:
+            if run:
+                yield run
+            run, start = [], row.offset
+        run.append(read)
+        last_segment, end = segment, row.offset + row.size
+    if run:
+        yield run

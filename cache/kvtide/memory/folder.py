@@ -1,4 +1,16 @@
-"""The disk tier's folder: who owns it, and its saved KeyState. See docs/disk.md."""
+"""The disk tier's folder: its lock, and its saved KeyState.
+
+The folder is named `kvtide-FORMAT`, and one of a later format is refused. Besides the segments (see `segments`) it has:
+
+    lock     Empty. The host tier holds it with flock.
+    memo     The tier's name; the KeyState's version; the names of the tiers that were sent it; the tenants; and the
+             epochs, as little-endian int64 triples of mask, bits and serial. A tenant's index in the list is its
+             number in the labels, and `*` marks a number that is not in use.
+    engines  Only with `--engine none`. The secret behind the leases' salts; and pairs of a digest of loaded weights
+             and their model key.
+
+The last two hold the XXH3-128 of the file's name and the rest of the file, and then their fields as a msgpack list.
+"""
 
 import errno
 import fcntl
@@ -15,8 +27,8 @@ import numpy as np
 
 from kvtide.core.protocol.host import NO_KEY_STATE, KeyState
 from kvtide.errors import InputError
-from kvtide.memory.segments import aligned, opened, write_at
-from kvtide.memory.vectors import CHECKSUM_BYTES, checksum
+from kvtide.memory.segments import opened, write_at
+from kvtide.memory.vectors import CHECKSUM_BYTES, aligned, checksum
 
 FORMAT = 1
 LOCK_S = 5.0  # a host tier that was killed just now may still have the lock
@@ -29,7 +41,7 @@ def key_state_files(key_state: KeyState) -> set[str]:
 class Folder:
     """A folder of kvtide's own within the one that the operator named, locked for as long as this is open.
 
-    With `later` it is not touched until `take_again`.
+    With `later`, nothing is created or locked until `take_again`.
     """
 
     def __init__(self, parent: Path, *, later: bool = False) -> None:

@@ -1,28 +1,33 @@
-"""A segment of the disk tier: a file of pages, and a file of rows that say whose they are. See docs/disk.md."""
+"""A segment of the disk tier: a file of pages, and a file that indexes them.
 
-import fcntl
+`N.pages` has the pages end to end. Each write begins at a multiple of 4,096. `N.keys` has a row for each page, which is
+added once the page is on the disk. Of two rows for a key, the later one counts. A row's numbers are little-endian:
+
+    bytes  0-47   the key's length, and the key
+          48-55   the page's offset
+          56-63   its size. A page that is smaller than its group's page size is packed
+          64-71   its label: tenant, adapter and salt
+          72-87   the XXH3-128 of the key and then the page, big-endian
+          88-91   the CRC-32 of the bytes before
+
+An invalidation removes rows at once, and deletes a segment that has none left.
+"""
+
 import os
 import struct
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 from zlib import crc32
 
-import numpy as np
-from numpy.typing import NDArray
-
 from kvtide.core.pages.keys import Key
-from kvtide.memory.vectors import checksum, exhaust
+from kvtide.memory.vectors import ALIGN, aligned, checksum, exhaust, read_direct
 
-ALIGN = 4096
 FIELDS = struct.Struct("<48pQQq16s")
 ROW_BYTES = FIELDS.size + 4  # with the CRC-32 of the fields
 MAX_KEY_BYTES = 47
-HUGE_PAGE_BYTES = 2 << 20
-
-_threads = threading.local()
+KEY_OF_ROW = struct.Struct(f"48p{ROW_BYTES - 48}x")
 
 
 class Row(NamedTuple):
@@ -35,10 +40,6 @@ class Row(NamedTuple):
     def pack(self) -> bytes:
         fields = FIELDS.pack(*self)
         return fields + crc32(fields).to_bytes(4, "little")
-
-
-def aligned(size_bytes: int) -> int:
-    return size_bytes + -size_bytes % ALIGN
 
 
 @contextmanager
@@ -55,15 +56,6 @@ def write_at(fd: int, offset: int, buffers: Sequence[memoryview]) -> None:
     exhaust(lambda left, done: os.pwritev(fd, left, offset + done), buffers)
 
 
-def _buffer(size_bytes: int) -> NDArray[np.uint8]:
-    """Return the calling thread's aligned buffer. It has huge pages, so the disk gets few, large requests."""
-    if len(getattr(_threads, "buffer", ())) < size_bytes:
-        whole = np.empty(size_bytes + 2 * HUGE_PAGE_BYTES, np.uint8)
-        _threads.buffer = whole[-whole.ctypes.data % HUGE_PAGE_BYTES :]
-    buffer: NDArray[np.uint8] = _threads.buffer[:size_bytes]
-    return buffer
-
-
 class Segment:
     """Both files only grow, and pages go before their rows. So a crash leaves at worst pages that no row names."""
 
@@ -72,6 +64,7 @@ class Segment:
         self.rows = bytearray()
         self.page_bytes = 0  # the length of the file of pages
         self._pages, self._keys = folder / f"{number:010d}.pages", folder / f"{number:010d}.keys"
+        self.file_names = {self._pages.name, self._keys.name}
 
     def __len__(self) -> int:
         return len(self.rows) // ROW_BYTES
@@ -81,10 +74,6 @@ class Segment:
         """The size of both files, with a block for the file system's metadata."""
         return aligned(self.page_bytes) + aligned(len(self.rows)) + ALIGN
 
-    @property
-    def file_names(self) -> set[str]:
-        return {self._pages.name, self._keys.name}
-
     def is_whole(self) -> bool:
         """Return whether its files are there, and as long as they were."""
         with suppress(OSError):
@@ -93,6 +82,10 @@ class Segment:
 
     def row(self, at: int) -> Row:
         return Row._make(FIELDS.unpack_from(self.rows, at * ROW_BYTES))
+
+    def keys(self) -> list[Key]:
+        """Return each row's key."""
+        return [key for (key,) in KEY_OF_ROW.iter_unpack(bytes(self.rows))]
 
     def load(self) -> int:
         """Read the rows, and return how many are damaged. Raises OSError if a file is missing."""
@@ -120,21 +113,11 @@ class Segment:
             write_at(fd, known, [memoryview(self.rows[known:])])
 
     def read(self, rows: Sequence[Row], slots: Sequence[memoryview]) -> list[bool]:
-        """Read pages that lie end to end. Returns which of them are as they were written.
-
-        The read bypasses the page cache, which costs more than one copy out of an aligned buffer does.
-        """
-        start = rows[0].offset - rows[0].offset % ALIGN
-        buffer, end = _buffer(aligned(rows[-1].offset + rows[-1].size) - start), 0
+        """Read pages that lie end to end. Returns which of them are as they were written."""
+        filled = 0
         with suppress(OSError), opened(self._pages, os.O_RDONLY) as fd:
-            with suppress(OSError):  # not every file system has it
-                fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT)
-            end = start + os.preadv(fd, [buffer.data], start)
-        whole = []
-        for row, slot in zip(rows, slots, strict=True):
-            np.frombuffer(slot, np.uint8)[:] = buffer[row.offset - start :][: row.size]
-            whole.append(row.offset + row.size <= end and checksum(row.key, slot) == row.checksum)
-        return whole
+            filled = read_direct(fd, rows[0].offset, slots)
+        return [at < filled and checksum(row.key, slots[at]) == row.checksum for at, row in enumerate(rows)]
 
     def rewrite(self, rows: bytes) -> None:
         """Replace the rows on disk with fewer."""

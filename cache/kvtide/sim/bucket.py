@@ -7,8 +7,8 @@ from functools import partial
 from kvtide.core.coordinator.store_epochs import StoreEpochs
 from kvtide.core.host.tier import DRIVER, Tick
 from kvtide.core.protocol.store import Proposal, SharedKeys
-from kvtide.memory.store.bucket import scatter
 from kvtide.memory.store.epoch_log import EpochLog
+from kvtide.memory.vectors import scatter
 from kvtide.sim.cluster import Cluster
 from kvtide.sim.faults import FaultyWorld
 
@@ -39,7 +39,7 @@ class SimBucket:
         return memoryview(self._objects[name])[slice(span.start, span.stop) if span else slice(None)]
 
     def read_into(self, name: str, start: int, buffers: Sequence[memoryview]) -> bool:
-        return scatter(self.get(name)[start:], buffers)
+        return scatter(self.get(name)[start:], buffers) == len(buffers)
 
     def put(self, name: str, data: bytes | memoryview, *, if_absent: bool = False) -> None:
         self._request()

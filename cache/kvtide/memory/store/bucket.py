@@ -8,14 +8,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 from urllib.parse import unquote, urlsplit
-
-import numpy as np
 
 from kvtide.core.host.batches import MOST_PAGES
 from kvtide.errors import InputError
-from kvtide.memory.vectors import exhaust
+from kvtide.memory.segments import opened
+from kvtide.memory.vectors import exhaust, read_direct, scatter
 
 if TYPE_CHECKING:
     import obstore.store
@@ -29,10 +28,20 @@ CAUSES = re.compile(
     r"status code: (\d{3}[A-Za-z ]*)|<Code>(\w{1,64})</Code>|([A-Z][A-Za-z -]+) \(os error \d+\)"
     r'|message: "(Connection [a-z ]+|Network is unreachable)"|(dns error|timed out|invalid peer certificate)'
 )
+# Errors whose own text does not say what to change, by a word in that text.
+ADVICE = {
+    "BadScheme": "its endpoint is not HTTPS. To allow that, set AWS_ALLOW_HTTP=true, or GOOGLE_ or AZURE_ALLOW_HTTP",
+    "BareRedirect": "the bucket is in another region. Set AWS_REGION",
+    "NotPartial": "its server does not answer requests for a range of bytes",
+    "EmptySegment": f"an object under {FOLDER}/ has // in its name. Delete it",
+    "BadSegment": f"an object under {FOLDER}/ has . or .. or a control character in its name. Delete it",
+    "NonUnicode": f"a file under {FOLDER}/ has a name that is not UTF-8. Delete it",
+}
+VARIABLES = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}  # the prefix of each cloud's environment variables
 
 
 class Bucket(Protocol):
-    """Its methods may be called from any thread. All but the clocks block, and raise OSError."""
+    """Its methods may be called from any thread. All except the two clocks block, and may raise OSError."""
 
     def wall_s(self) -> float: ...
     def monotonic_s(self) -> float: ...
@@ -68,15 +77,19 @@ class ObjectStore:
         parts = urlsplit(url)
         self._root = Path(unquote(parts.path)) if parts.scheme == "file" else None
         if self._root is None:
+            _clean_environment(VARIABLES[parts.scheme])
             retries: obstore.store.RetryConfig = {
                 "max_retries": MAX_RETRIES,
                 "retry_timeout": timedelta(seconds=RETRY_S),
             }
+            # By default obstore deletes even one object with DeleteObjects, which some S3 servers lack.
+            options: dict[str, Any] = {"disable_bulk_delete": True} if parts.scheme == "s3" else {}
             try:
-                self._remote = obstore.store.from_url(f"{url.rstrip('/')}/{FOLDER}", retry_config=retries)
+                self._remote = obstore.store.from_url(f"{url.rstrip('/')}/{FOLDER}", retry_config=retries, **options)
             except (obstore.exceptions.BaseError, OSError, ValueError):
-                hint = "AWS_*, GOOGLE_* or AZURE_* variables, such as AZURE_STORAGE_ACCOUNT_NAME"
-                raise InputError(f"cannot open --store {url}. Check the {hint}.") from None
+                needed = ", and that AZURE_STORAGE_ACCOUNT_NAME is set" if parts.scheme == "az" else ""
+                hint = f"Check its name, the {VARIABLES[parts.scheme]}* variables and any file that they name{needed}"
+                raise InputError(f"cannot open --store {url}. {hint}.") from None
 
     def make_folder(self) -> None:
         """Make the folder that a file:// URL names. Later calls fail without it, as its file system may have gone."""
@@ -92,12 +105,14 @@ class ObjectStore:
 
     def read_into(self, name: str, start: int, buffers: Sequence[memoryview]) -> bool:
         if self._root is None:
-            return scatter(self.get(name, range(start, start + sum(map(len, buffers)))), buffers)
-        # obstore cannot read into a buffer, and beside a fast file system the second copy would halve the rate.
+            return scatter(self.get(name, range(start, start + sum(map(len, buffers)))), buffers) == len(buffers)
+        # obstore can neither read into a buffer nor bypass the page cache.
         with (self._folder(self._root) / name).open("rb", buffering=0) as file:
+            if not _is_cached(file.fileno(), start):
+                return read_direct(file.fileno(), start, buffers) == len(buffers)
             try:
                 exhaust(lambda left, done: os.preadv(file.fileno(), left[:MOST_PAGES], start + done), buffers)
-            except ConnectionResetError:  # as `exhaust` calls the end of the data
+            except ConnectionResetError:  # `exhaust` raises this at the end of the file
                 return False
         return True
 
@@ -105,6 +120,10 @@ class ObjectStore:
         with self._errors():
             mode = "create" if if_absent else None
             self._obstore.put(self._store(), name, data, mode=mode, use_multipart=False)  # type: ignore[arg-type]
+        if self._root and if_absent:  # obstore syncs no file, and a loss of power must not undo an invalidation
+            path = self._root / FOLDER / name
+            for synced in path, path.parent, path.parent.parent:
+                _sync(synced)
 
     def names(self, folder: str, after: str | None = None) -> Iterator[str]:
         with self._errors():
@@ -142,21 +161,49 @@ class ObjectStore:
             if "StartTooLarge" in text or "status code: 416" in text:
                 raise EOFError from None
             raise OSError(errno.EIO, _cause(text)) from None
+        except NotImplementedError:
+            raise OSError(errno.ENOTSUP, "kvtide needs conditional writes. Unset AWS_CONDITIONAL_PUT") from None
+        except BaseException as error:
+            if type(error).__name__ != "PanicException":  # a panic in Rust, whose class cannot be imported
+                raise
+            raise OSError(errno.EINVAL, "its endpoint, region or credentials are malformed") from None
 
 
-def scatter(data: memoryview, buffers: Sequence[memoryview]) -> bool:
-    """Copy the data into the buffers, end to end. Returns False if there is too little."""
-    source, start = np.frombuffer(data, np.uint8), 0
-    if len(source) < sum(map(len, buffers)):
+def _clean_environment(prefix: str) -> None:
+    """Strip the variables that obstore reads, and unset the empty ones, as it panics on either.
+
+    A Kubernetes Secret that was made from a file usually ends in a newline.
+    """
+    for name in [name for name in os.environ if name.startswith(prefix)]:
+        if not (value := os.environ[name].strip()):
+            del os.environ[name]
+        elif name.startswith("AWS_ENDPOINT") and not value.lower().startswith(("http://", "https://")):
+            raise InputError(f"{name} should begin with https:// or http://.")
+        elif value != os.environ[name]:
+            os.environ[name] = value
+
+
+def _sync(path: Path) -> None:
+    with opened(path.resolve(), os.O_RDONLY) as fd:
+        try:
+            os.fsync(fd)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # some network file systems cannot sync a folder
+                raise
+
+
+def _is_cached(fd: int, offset: int) -> bool:
+    """Return whether the page cache has this byte of a file, as it may on the node that wrote the file."""
+    try:
+        os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_RANDOM)  # or asking would start a read-ahead
+        return bool(os.preadv(fd, [bytearray(1)], offset, os.RWF_NOWAIT))
+    except OSError:  # it would have to wait, or the file system cannot tell
         return False
-    for buffer in buffers:
-        np.frombuffer(buffer, np.uint8)[:] = source[start : start + len(buffer)]  # numpy copies without the GIL
-        start += len(buffer)
-    return True
 
 
 def _cause(text: str) -> str:
-    if "BadScheme" in text:
-        return "its endpoint is not HTTPS. To allow that, set AWS_ALLOW_HTTP=true, or GOOGLE_ or AZURE_ALLOW_HTTP"
+    for word, advice in ADVICE.items():
+        if word in text:
+            return advice
     causes = dict.fromkeys("".join(groups).strip() for groups in CAUSES.findall(text))
     return ", ".join(causes) or "the request has failed. Check the endpoint and the credentials"

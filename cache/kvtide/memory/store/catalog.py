@@ -17,6 +17,7 @@ OBJECT_PAGES = 4  # an object's own memory, counted as so many pages
 MAX_UNREAD = 1 << 18  # objects whose headers wait to be read
 SKEW_S = 60.0  # for a writer's clock to be wrong, and its upload to end
 SWEEP_S = 600.0  # between listings of the whole store
+RELIST_S = 2.0  # between listings of the new objects, while the catalog is working through a backlog
 NAMES_AT_A_TIME = 4096
 HEADERS_AT_A_TIME = 512
 
@@ -39,7 +40,7 @@ class Catalog:
         self._rows = 0
         self._changes: list[Change] = []
         self._lock = threading.Lock()  # over those five
-        self._unread: set[Name] = set()
+        self._unread: dict[Name, None] = {}  # objects whose headers are yet to be read, newest last
         self._dropped_s = 0.0  # objects that expire by then have no room
         self._listed_s = bucket.wall_s()
         self._sweep: Iterator[str] | None = None  # the listing of the whole store, while one is under way
@@ -92,19 +93,28 @@ class Catalog:
         with self._lock:
             while self._by_expiry and self._by_expiry[0].expires_s <= now_s:
                 self._drop(heapq.heappop(self._by_expiry))
+        if not (self._is_behind and 0 <= now_s - self._listed_s < RELIST_S):
+            self._list_new(now_s)
+        expired = self._go_on_sweeping(now_s)
+        newest = list(islice(reversed(self._unread), HEADERS_AT_A_TIME))
+        for header in self._run_all(self._read_header, [name for name in newest if self._is_wanted(name, now_s)]):
+            self.add(header)
+        for _ in newest:
+            self._unread.popitem()
+        if deletes:
+            self._counters["store_expired_objects"] += len(list(self._run_all(self._bucket.delete, expired)))
+        return self._is_behind
+
+    @property
+    def _is_behind(self) -> bool:
+        return bool(self._unread or self._sweep)
+
+    def _list_new(self, now_s: float) -> None:
         since_s = max(min(self._listed_s, now_s), now_s - SWEEP_S) - SKEW_S
         for time_s in range(int(since_s - since_s % FOLDER_S), int(now_s + SKEW_S) + 1, FOLDER_S):
             after = first_name_at(since_s) if time_s < since_s else None
             self._note(self._bucket.names(folder_at(time_s), after), now_s)
         self._listed_s = now_s
-        expired = self._go_on_sweeping(now_s)
-        newest = heapq.nlargest(HEADERS_AT_A_TIME, self._unread)
-        for header in self._run_all(self._read_header, [name for name in newest if self._is_wanted(name, now_s)]):
-            self.add(header)
-        self._unread.difference_update(newest)
-        if deletes:
-            self._counters["store_expired_objects"] += len(list(self._run_all(self._bucket.delete, expired)))
-        return bool(self._unread or self._sweep)
 
     def _go_on_sweeping(self, now_s: float) -> list[str]:
         """List some more of the whole store, if that is due. Returns the objects that may be deleted."""
@@ -129,9 +139,8 @@ class Catalog:
 
     def _note(self, texts: Iterable[str], now_s: float) -> list[Name]:
         names = list(filter(None, map(Name.parse, texts)))
-        self._unread.update(name for name in names if self._is_wanted(name, now_s))
-        if len(self._unread) > MAX_UNREAD:
-            self._unread = set(heapq.nlargest(MAX_UNREAD // 2, self._unread))
+        if new := [name for name in names if name not in self._unread and self._is_wanted(name, now_s)]:
+            self._unread = dict.fromkeys(sorted([*self._unread, *new])[-MAX_UNREAD:])
         return names
 
     def _is_wanted(self, name: Name, now_s: float) -> bool:

@@ -1,4 +1,16 @@
-"""The format of the store's objects: their names, their sealed records, and the header of an object of pages."""
+"""The format of the store's objects, which all lie under `kvtide/` within the URL.
+
+A record is the big-endian XXH3-128 of the object's name and the rest of the record, and then a msgpack list that begins
+with FORMAT. Pages of a later format are misses, and epochs of a later format are a failure of the store.
+
+`pages/F/W-T-H-ID` is a record of H bytes, and then the pages end to end. W is the Unix time of writing and T the time
+to live, both in ms. F is W divided by ten minutes, and ID is 16 hex digits. The record has the tenants' names; the
+pages' keys; their sizes; their labels, whose tenant is an index into those names; and, joined, the XXH3-128 of each key
+and then its page.
+
+`epochs/N` is a record that has the time at which this series of records began; the epochs, as lists of tenant, mask,
+bits and serial; the salts' secret; and pairs of a digest of loaded weights and their model key. See `epoch_log`.
+"""
 
 import re
 from collections.abc import Sequence

@@ -1,15 +1,18 @@
 """Reading and writing the store's pages, for one host tier."""
 
+import math
 import secrets
 import threading
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count, pairwise
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
+from kvtide.core.host.arena_io import PIECE_BYTES
 from kvtide.core.host.interfaces import Page, StoredPage
 from kvtide.core.pages.keys import Key
 from kvtide.core.pages.labels import TENANT, TENANT_SHIFT
@@ -30,14 +33,11 @@ EVIDENCE_S = 1.0  # until reads have taken so long in all, there is no estimate
 class Location(NamedTuple):
     header: Header
     row: int
-
-    @property
-    def span(self) -> range:
-        return range(self.header.offsets[self.row], self.header.offsets[self.row + 1])
+    start: int  # the page's offset in its object
 
 
 class StorePages:
-    """A `Store`. With `run_all` it starts no threads."""
+    """Implements `Store` on a bucket. The simulator passes `run_all`, so that no threads are started."""
 
     def __init__(self, bucket: Bucket, ttl_s: float, run_all: Map | None = None, writer: int | None = None) -> None:
         self.counters = Counter(dict.fromkeys(STORE_COUNTERS, 0))
@@ -75,9 +75,10 @@ class StorePages:
         pages = []
         numbers = {name: number for number, name in enumerate(tenants)}
         for header, row in filter(None, map(self._catalog.find, keys)):
-            label, location = header.labels[row], Location(header, row)
+            label, start = header.labels[row], header.offsets[row]
             label = numbers.get(header.tenants[(label & TENANT) >> TENANT_SHIFT], 0) << TENANT_SHIFT | label & ~TENANT
-            pages.append(StoredPage(header.keys[row], len(location.span), label, location))
+            size = header.offsets[row + 1] - start
+            pages.append(StoredPage(header.keys[row], size, label, Location(header, row, start)))
         return pages
 
     def due(self, keys: Sequence[Key]) -> list[Key]:
@@ -88,23 +89,31 @@ class StorePages:
 
     def runs(self, pages: Sequence[StoredPage]) -> list[list[StoredPage]]:
         """Group pages into the runs that one request could read."""
+        by_object: dict[str, list[StoredPage]] = defaultdict(list)
+        for page in pages:
+            by_object[page.location.header.name.text].append(page)
         runs: list[list[StoredPage]] = []
-        name, end = None, 0
-        for page in sorted(pages, key=lambda page: (page.location.header.name, page.location.row)):
-            if page.location.header.name != name or page.location.span.start - end > GAP_BYTES:
-                runs.append([])
-            runs[-1].append(page)
-            name, end = page.location.header.name, page.location.span.stop
+        for some in by_object.values():
+            end = -math.inf
+            for page in sorted(some, key=attrgetter("location.start")):
+                if page.location.start - end > GAP_BYTES:
+                    runs.append([])
+                runs[-1].append(page)
+                end = page.location.start + page.size
         return runs
 
     def estimate_s(self, size_bytes: int) -> float | None:
-        """Return how long a load would take. The quickest of the latest reads is taken as the latency."""
+        """Return how long a load would take, or None while too little is known.
+
+        The quickest of the latest reads is taken as the latency. A load pays that for each piece, one after another.
+        """
         with self._lock:
             if self._read_s < EVIDENCE_S:
                 return None
             seconds, sizes = zip(*self._samples, strict=True)
         latency_s = min(seconds)
-        return float(latency_s + size_bytes * (sum(seconds) - latency_s * len(seconds)) / max(1, sum(sizes)))
+        byte_s: float = (sum(seconds) - latency_s * len(seconds)) / max(1, sum(sizes))
+        return float(latency_s * math.ceil(size_bytes / PIECE_BYTES) + size_bytes * byte_s)
 
     def read(self, pages: Sequence[StoredPage], slots: Sequence[memoryview | None]) -> list[bool]:
         """Read each page that has a slot into it. Returns which are intact; a damaged one's object is forgotten."""
@@ -138,10 +147,10 @@ class StorePages:
 
     def _read_part(self, pages: list[StoredPage], slot_of: dict[Key, memoryview]) -> list[Key] | OSError:
         """Read pages of one object with one request. Returns the keys of those that are damaged."""
-        header, start = pages[0].location.header, pages[0].location.span.start
+        header, start = pages[0].location.header, pages[0].location.start
         buffers, end = [], start
         for page in pages:
-            if gap_bytes := page.location.span.start - end:
+            if gap_bytes := page.location.start - end:
                 buffers.append(self._gap[:gap_bytes])
             buffers.append(slot_of[page.key])
             end += gap_bytes + page.size
