@@ -58,7 +58,7 @@ class NixlAgent:
     """
 
     def __init__(self, arena: Arena, tcp_address: str | None) -> None:
-        _configure_ucx(tcp_address)
+        _set_environment(tcp_address)
         config = nixl.nixlAgentConfig()
         config.useProgThread = True
         config.pthrDelay = IDLE_WAKE_US
@@ -190,8 +190,14 @@ def _descriptors(addresses: Ints, sizes: Ints) -> Any:
     return np.stack([addresses, sizes, np.zeros_like(sizes)], axis=1).astype(np.uint64)
 
 
-def _configure_ucx(tcp_address: str | None) -> None:
-    """UCX's TCP port checks neither who calls nor what memory is asked for, so no inherited variable may open it."""
+def _set_environment(tcp_address: str | None) -> None:
+    """Set the variables that NIXL and UCX read, overriding any that were meant for the engines on this node.
+
+    UCX's TCP port checks neither who calls nor what memory is asked for, so no inherited variable may open it.
+    """
+    for name in "NIXL_ETCD_ENDPOINTS", "NIXL_TCPSTORE_ENDPOINT":  # an agent would connect to these metadata servers
+        os.environ.pop(name, None)
+    os.environ["NIXL_TELEMETRY_ENABLE"] = "n"  # its Prometheus exporter would take the engine's port
     os.environ["UCX_TLS"] = "tcp" if tcp_address else "ib"
     os.environ["UCX_RCACHE_ENABLE"] = "n"  # its cache of registrations would keep released slabs pinned
     if tcp_address:

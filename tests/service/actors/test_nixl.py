@@ -3,7 +3,9 @@
 import ast
 import asyncio
 import os
+import select
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -185,6 +187,33 @@ def test_only_nixl_tcp_opens_a_port_of_ucx_whatever_the_environment_says(monkeyp
     assert (len(ports), nixl_port) == (len(plain), 0) and "fetches by TCP, as NIXL cannot start" in caplog.text
     ports, nixl_port = asyncio.run(opened("nixl_tcp"))
     assert len(ports) == len(plain) + 2 and {port.ip for port in ports} == {"127.0.0.1"}
+
+
+def test_a_tier_does_not_take_the_telemetry_port_of_the_engines_beside_it(monkeypatch):
+    async def ports():
+        async with tier():
+            return {address.port for address in listening()}
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    for name, value in {"ENABLE": "y", "EXPORTER": "prometheus", "PROMETHEUS_LOCAL": "y"}.items():
+        monkeypatch.setenv(f"NIXL_TELEMETRY_{name}", value)
+    monkeypatch.setenv("NIXL_TELEMETRY_PROMETHEUS_PORT", str(port))
+    assert port not in asyncio.run(ports())
+
+
+@pytest.mark.parametrize("name", ["NIXL_ETCD_ENDPOINTS", "NIXL_TCPSTORE_ENDPOINT"])
+def test_a_tier_does_not_call_the_metadata_server_of_the_engines_beside_it(monkeypatch, name):
+    async def fetch():
+        async with tier() as near, tier() as far:
+            await put(far, PAGES)
+            await stage(near, KEYS, far.peer_address)
+            assert near.tier.counters["nixl_fetched_bytes"] == len(KEYS) * PAGE
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        monkeypatch.setenv(name, f"127.0.0.1:{server.getsockname()[1]}")
+        asyncio.run(fetch())
+        assert not select.select([server], [], [], 0)[0]
 
 
 def test_asking_for_nixl_without_it_is_an_error_that_says_what_to_install(monkeypatch):
