@@ -262,6 +262,36 @@ def test_a_page_that_no_slab_can_hold_is_refused_with_advice_and_reported_for_a_
     assert not node.tier.state().refused
 
 
+def test_more_page_sizes_than_slabs_are_warned_of_once():
+    def warnings():
+        node.tier.handle(DRIVER, Tick())
+        return [text for _, text in node.tier.poll().logs]
+
+    node = Node(GIB)
+    node.attach(1, *range(KIB, 33 * KIB, KIB))
+    assert not warnings()
+    node.attach(2, 33 * KIB)
+    assert "32 slabs for 33 page sizes" in warnings()[0]
+    assert not warnings()
+
+
+def test_a_lone_hit_sends_the_coordinator_nothing_and_a_slow_one_is_reported_at_the_next_tick():
+    node = Node(GIB)
+    engine = node.attach(1, KIB)
+    node.serve(engine, *node.prompts(engine, 1, 8))
+    keys = node.pool.keys_of(np.flatnonzero(node.pool.keyed))
+    node.tell(COORDINATOR, Connected())
+    reports = node.heard[COORDINATOR]
+    reports.clear()
+    for message in PrepareLoad(1 << 30, keys), Complete(1 << 30), PrepareLoad(1 << 30, keys):
+        node.tell(engine, message)
+    assert not reports
+    node.tell(DRIVER, Tick())
+    node.tell(engine, Complete(1 << 30))
+    node.tell(DRIVER, Tick())
+    assert [report.state.host.in_flight for report in reports] == [8 * KIB, 0]
+
+
 def test_each_coordinator_hears_of_an_engine_that_is_no_rank_and_of_its_end():
     node, attach = Node(GIB), Attach((KIB,), HELLO.served)
     node.tell(COORDINATOR, Connected())

@@ -96,7 +96,7 @@ class SlotManager:
         self.groups = len(self.page_bytes)  # the most that any client has
         self._usual_shape = Shape(self.page_bytes, self.packing)
         self._shapes: dict[int, Shape] = {}
-        self._slot_bytes = [*self.page_bytes, *self.packing.slot_bytes.values()]
+        self.slot_bytes = [*self.page_bytes, *self.packing.slot_bytes.values()]  # the sizes that are in use
         self._quotas = QuotaEviction(self.pool, self.groups)
         self._waiting: list[tuple[int, PrepareStore]] = []  # stores for which room is on its way
         self._announce()
@@ -197,7 +197,7 @@ class SlotManager:
         sizes = [store.sizes for _, store in self._waiting]
         packed = [self.shape_of(rank).packing.sizes(store.sizes) for rank, store in self._waiting]
         counts = _count_by_size(*sizes, *packed)
-        return min(self.limit_slabs, self.pool.slabs.needed(counts) + SLABS_AHEAD + len(self._slot_bytes))
+        return min(self.limit_slabs, self.pool.slabs.needed(counts) + SLABS_AHEAD + len(self.slot_bytes))
 
     def committed(self, slabs: int) -> None:
         self.pool.grow(slabs, slabs * self.geometry.slab_bytes)
@@ -230,8 +230,8 @@ class SlotManager:
         self.groups = max(len(shape.page_bytes) for shape in shapes)
         self._quotas.groups = max(self._quotas.groups, self.groups)  # it also finds the pages of engines that have gone
         sizes = {size for shape in shapes for size in (*shape.page_bytes, *shape.packing.slot_bytes.values())}
-        if sizes != set(self._slot_bytes):
-            self._slot_bytes = list(sizes)
+        if sizes != set(self.slot_bytes):
+            self.slot_bytes = list(sizes)
             self.share_among(self.ranks)
 
     @property
@@ -239,7 +239,7 @@ class SlotManager:
         return self.lower_tiers if self.store is None else [*self.lower_tiers, self.store]
 
     def _announce(self) -> None:
-        capacity_bytes = self.geometry._replace(slabs=self.limit_slabs).capacity_bytes(self._slot_bytes)
+        capacity_bytes = self.geometry._replace(slabs=self.limit_slabs).capacity_bytes(self.slot_bytes)
         self.grant_bytes = capacity_bytes // self.ranks
         for rank in self.clients:
             self.send(rank, Grant(self.incarnation, self.grant_bytes, self.pool.slabs.count, bool(self._below)))

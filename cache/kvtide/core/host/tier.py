@@ -84,6 +84,8 @@ class HostTier:
         self._outcomes: list[Outcome] = []
         self._has_coordinator = False
         self._reported: host.HostState | None = None  # None until the coordinator has been told of every key
+        self._should_report = True  # at the next poll
+        self._slab_warning = ""
         self._tasks = Tasks()
         geometry, page_bytes, ranks, packing = config
         self.slots = (SharedSlots if self._serves_connectors else SlotManager)(
@@ -102,6 +104,8 @@ class HostTier:
 
     def handle(self, source: int, message: object) -> None:
         """Take a message from a client, COORDINATOR or DRIVER. Raises BadMessage for a connector's bad one."""
+        if not self._only_changes_pins(message):
+            self._should_report = True
         match message:
             # From a client.
             case host.PrepareStore() if self._serves_connectors:
@@ -190,6 +194,7 @@ class HostTier:
                 self._connectors.refused(why)
             case Tick():
                 self._connectors.tick()
+                self._check_slabs()
                 for lower in self._lower:
                     lower.check()
                 if self._store:
@@ -197,7 +202,9 @@ class HostTier:
 
     def poll(self) -> HostOutput:
         jobs, logs = self._tasks.run()
-        self._report()
+        if self._should_report:
+            self._should_report = False
+            self._report()
         messages, self._messages = self._messages, defaultdict(list)
         return HostOutput(self.pool.take_effects(), messages, jobs, logs)
 
@@ -208,20 +215,31 @@ class HostTier:
             counters.update(tier.counters)
         if self._store:
             counters.update(self._store.counters())
+        usage, total_bytes = self.pool.usage(), slots.total_bytes
         return host.HostState(
-            host=self.pool.usage()._replace(free=slots.total_bytes - self.pool.used_bytes, total=slots.total_bytes),
+            host=Usage(total_bytes - self.pool.used_bytes, usage.cached, usage.held, usage.in_flight, total_bytes),
             committed_bytes=self.resizer.backed_slabs * slots.geometry.slab_bytes,
             grant_bytes=slots.grant_bytes,
-            borrowed_bytes=sum(max(0, client.suspended_bytes - slots.grant_bytes) for client in slots.clients.values()),
+            borrowed_bytes=sum([max(0, one.suspended_bytes - slots.grant_bytes) for one in slots.clients.values()]),
             counters=counters,
-            disk=Usage(*map(sum, zip(*(tier.usage() for tier in self._lower_tiers), strict=True))),
+            disk=Usage(*map(sum, zip(*[tier.usage() for tier in self._lower_tiers], strict=True))),
             awaiting_ranks=self.resizer.awaited_ranks > 0,
-            disk_failure="; ".join(filter(None, (lower.failure for lower in self._lower))),
+            disk_failure="; ".join([lower.failure for lower in self._lower if lower.failure]),
             store=self._store.state() if self._store else None,
             cache_only_engines=len(self._connectors.cache_only),
             model_bytes=tuple(sorted(slots.models.cached_bytes.items())) if isinstance(slots, SharedSlots) else (),
             refused=tuple(self._connectors.refusals),
         )
+
+    def _only_changes_pins(self, message: object) -> bool:
+        """Return whether the coordinator can wait for the next other message or Tick to hear of this one's effect.
+
+        So a hit on an idle tier sends the coordinator nothing. A rank's Complete need not be deferred, as it usually
+        restores the state that was last reported. A connector pins a hit's pages twice, so its first Complete does not.
+        """
+        if isinstance(message, host.Complete):
+            return self._serves_connectors and not message.written
+        return isinstance(message, host.PrepareLoad)
 
     def _report(self) -> None:
         """Tell the coordinator what has changed. With no coordinator the changes are dropped, or they would pile up."""
@@ -234,6 +252,19 @@ class HostTier:
         if self._has_coordinator and ((state := self.state()) != self._reported or any(news)):
             self._reported = state
             self._send(host.COORDINATOR, host.HostReport(self.incarnation, state, *news))
+
+    def _check_slabs(self) -> None:
+        """Warn if there are more page sizes than slabs. A store then has to evict nearly everything to free a slab."""
+        sizes = len(set(self.slots.slot_bytes))
+        warning = ""
+        if 0 < (slabs := self.slots.budget_slabs) < sizes:
+            warning = (
+                f"the host tier can cache very little: it has {slabs} slabs for {sizes} page sizes, and a slab holds "
+                "one size. Give it 256MiB or more for each size, or run fewer models on this node."
+            )
+        if warning and warning != self._slab_warning:
+            self._tasks.log("warning", warning)
+        self._slab_warning = warning
 
     def _send(self, target: int, message: object) -> None:
         if target == SELF:
@@ -250,7 +281,7 @@ class HostTier:
             self._store.writer.stored(keys)
 
     async def _bring(self, load: host.PrepareLoad) -> None:
-        """Bring up the pages that a connector looks up. Those that the tier then has are being used again."""
+        """Load the pages that a connector looks up from the lower tiers. The store's writer counts a hit as a reuse."""
         await self._fetcher.stage(load.keys)
         if self._store and load.keys:
             await self._store.load(load.keys, None, load.recompute_s, load.wait_s)
@@ -264,7 +295,7 @@ class HostTier:
         self._outcomes.append(Outcome(stage.handle))
 
     async def _purge(self, purge: Purge) -> None:
-        """Ranks pass the purge on too, each after its own stores, and that is what frees the arena. Engines do not."""
+        """Purge for the coordinator. Hosted ranks purge the arena themselves, each after its own stores."""
         host_bytes = self.slots.purge(purge) if self._serves_connectors else 0
         below = [await lower.purge_and_report(purge) for lower in self._lower]
         disk_bytes = sum(outcome.disk_bytes for outcome in below)
