@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from contextlib import asynccontextmanager
 
 import numpy as np
 import pytest
@@ -62,6 +63,16 @@ def counters(server):
     return server.tier.state().counters
 
 
+@asynccontextmanager
+async def tier_that_lost_a_prompt(folder, read_s=0):
+    """Yields a host tier on a `Slow` bucket, that bucket, and the pages, which only the store has."""
+    pages, bucket = prompt(0, 8, KIB), Slow(folder.as_uri(), read_s)
+    async with store_tier(folder.as_uri(), KIB, MIB, StorePages(bucket, 3600)) as server:
+        await share(server, pages)
+        empty(server)
+        yield server, bucket, pages
+
+
 def test_only_what_a_second_request_has_used_is_copied_and_written(tmp_path):
     async def run():
         system, question, other = prompt(0, 8, KIB), prompt(1, 4, KIB), prompt(2, 4, KIB)
@@ -101,9 +112,7 @@ def test_a_conversation_that_grew_in_small_turns_takes_at_most_a_request_for_eac
 
 def test_a_request_waits_only_for_a_store_that_is_quicker_than_recomputing(tmp_path):
     async def run():
-        pages, bucket = prompt(0, 8, KIB), Slow(tmp_path.as_uri(), read_s=50)
-        async with store_tier(tmp_path.as_uri(), KIB, MIB, StorePages(bucket, 3600)) as server:
-            await share(server, pages)
+        async with tier_that_lost_a_prompt(tmp_path, read_s=50) as (server, bucket, pages):
             for recompute_s, loads in (1e-9, True), (40, False), (60, True):  # at first nothing is known of it
                 empty(server)
                 await load(server, list(pages), recompute_s)
@@ -125,10 +134,7 @@ def test_a_request_goes_on_once_it_could_have_recomputed_and_the_load_ends_witho
     monkeypatch.setattr(store_module, "READ_S", 1000)
 
     async def run():
-        pages, bucket = prompt(0, 8, KIB), Slow(tmp_path.as_uri())
-        async with store_tier(tmp_path.as_uri(), KIB, MIB, StorePages(bucket, 3600)) as server:
-            await share(server, pages)
-            empty(server)
+        async with tier_that_lost_a_prompt(tmp_path) as (server, bucket, pages):
             bucket.open.clear()
             await load(server, list(pages), 0.01)
             missed = counters(server)["store_missed_pages"]
@@ -141,10 +147,7 @@ def test_a_request_goes_on_once_it_could_have_recomputed_and_the_load_ends_witho
 
 def test_a_store_that_hangs_is_a_counted_miss_and_a_fault_and_pins_nothing_for_writes(tmp_path, monkeypatch):
     async def run():
-        pages, bucket = prompt(0, 8, KIB), Slow(tmp_path.as_uri())
-        async with store_tier(tmp_path.as_uri(), KIB, MIB, StorePages(bucket, 3600)) as server:
-            await share(server, pages)
-            empty(server)
+        async with tier_that_lost_a_prompt(tmp_path) as (server, bucket, pages):
             bucket.open.clear()
             monkeypatch.setattr(store_module, "READ_S", 0.01)
             monkeypatch.setattr(store_writer, "UPLOAD_S", 0.01)

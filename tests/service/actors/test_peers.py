@@ -92,6 +92,16 @@ async def test_a_read_that_hangs_is_a_miss_and_its_slots_stay_held_until_it_ends
 
 
 @run
+async def test_a_full_queue_of_writes_is_logged_as_that_and_not_as_a_timeout(tmp_path, monkeypatch):
+    async with host_tier(PAGE, SIZE, Disk(tmp_path, 4 * SIZE)) as server:
+        monkeypatch.setattr(lower, "MAX_WRITES", 2)
+        for handle in range(3):
+            server.tier.handle(RANK, Purge(handle, 0, 0))
+        level, text = server.tier.poll().logs[0]
+        assert (level, text) == ("warning", "cannot write to the disk tier: its queue is full, with 2 writes waiting")
+
+
+@run
 async def test_a_write_that_hangs_holds_no_slot_beyond_its_deadline(tmp_path, monkeypatch):
     async with host_tier(PAGE, SIZE, disk := Disk(tmp_path, 4 * SIZE)) as server:
         over = hang(monkeypatch, "pwritev")

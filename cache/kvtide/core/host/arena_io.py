@@ -18,7 +18,7 @@ from kvtide.core.protocol.host import Complete, PrepareStore, Slots
 SELF = -1  # the client id under which the tier holds its own slots
 PIECE_BYTES = 64 << 20  # the most that one job reads or writes
 PIECE_PAGES = 1 << 14
-PIECES = 8  # a piece that is read takes at most this part of the tier
+PIECES = 8  # a piece that is read takes at most 1/8 of the tier
 
 # Makes the job that reads pages into slots and returns which are intact. A page that the tier has gets no slot.
 Reader = Callable[[Sequence[StoredPage], list[memoryview | None]], Job[list[bool]]]
@@ -56,11 +56,20 @@ class ArenaIO:
         rows = zip(keys, *(column[slots].tolist() for column in (pool.offsets, pool.sizes, pool.labels)), strict=True)
         return [Page(key, label, data[offset : offset + size]) for key, offset, size, label in rows if size]
 
-    async def fill(self, pages: Sequence[StoredPage], read: Reader, first: int = 0, *, private: bool = False) -> int:
+    async def fill(
+        self,
+        pages: Sequence[StoredPage],
+        read: Reader,
+        first: int = 0,
+        *,
+        label: int | None = None,
+        private: bool = False,
+    ) -> int:
         """Read pages into the tier, in order, until it has no room. Returns how many of them it then has.
 
         Raises OSError if a read fails, is late or finds a damaged page. `first` pages of the same prefix have come
-        before these, and are to be evicted after them. `private` pages are written to no lower tier.
+        before these, and are to be evicted after them. A `label` replaces the pages' own. `private` pages are written
+        to no lower tier.
         """
         sizes = [page.size for page in pages]
         if not sizes or max(sizes) > self.slots.geometry.slab_bytes:  # a node with a small budget has small slabs
@@ -70,7 +79,7 @@ class ArenaIO:
         with ExitStack() as earlier:  # or a prefix that is larger than the tier would evict its own start
             for piece in batches(sizes, min(PIECE_BYTES, self.slots.total_bytes // PIECES), PIECE_PAGES):
                 keys = [page.key for page in pages[piece]]
-                labels = np.array([page.label for page in pages[piece]])
+                labels = np.array([page.label for page in pages[piece]]) if label is None else np.full(len(keys), label)
                 op = next(self._op_ids)
                 store = PrepareStore(op, keys, np.array(sizes[piece]), None, order[piece], labels, prepacked=True)
                 self.slots.handle(SELF, store._replace(orphaned=private))
@@ -81,7 +90,7 @@ class ArenaIO:
                 self._tasks.spawn(self._publish(answer, job))  # a task of its own, as a late read outlasts this one
                 intact = await job.result()
                 await until(lambda: not self.slots.is_open(SELF, op))  # noqa: B023
-                if not all(intact[index] for index in answer.indices.tolist()):
+                if not all(map(intact.__getitem__, answer.indices.tolist())):
                     raise OSError("a page is damaged")
                 earlier.enter_context(self.pinned(keys))
                 stored += len(keys) - len(self.missing(keys))

@@ -6,7 +6,7 @@ MOST_PAGES = 512  # Linux takes 1,024 buffers in a call, and a page may have its
 
 
 def batches(sizes: Iterable[int], most_bytes: int, most_pages: int = MOST_PAGES) -> Iterator[slice]:
-    """Cut pages of these sizes into batches, of one page at least."""
+    """Cut pages of these sizes into batches. Each batch has at least one page."""
     start = end = total = 0
     for size in sizes:
         if end > start and (total + size > most_bytes or end - start == most_pages):

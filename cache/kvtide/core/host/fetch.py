@@ -79,9 +79,7 @@ class PageFetcher:
             with self._arena.pinned(keys):
                 try:
                     pages = await source.find(missing)
-                    if label is not None:
-                        pages = [page._replace(label=label) for page in pages]
-                    stored = await self._arena.fill(pages, source.read_job, private=private)
+                    stored = await self._arena.fill(pages, source.read_job, label=label, private=private)
                 except OSError as error:
                     source.load_ended([], error)
                 else:

@@ -1,5 +1,6 @@
 """Storing to and loading from one tier below the host tier, so that nothing waits for it beyond a deadline."""
 
+import errno
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -8,6 +9,7 @@ from typing import Any, TypeVar
 
 from kvtide.core.host.arena_io import PIECE_BYTES, PIECE_PAGES, ArenaIO
 from kvtide.core.host.batches import batches
+from kvtide.core.host.failures import FailureLog
 from kvtide.core.host.interfaces import LowerTier, StoredPage
 from kvtide.core.host.tasks import Job, Tasks, until
 from kvtide.core.pages.keys import Key
@@ -17,8 +19,8 @@ from kvtide.core.protocol.rank import Outcome, Purge
 
 T = TypeVar("T")
 DEADLINE_S = 5.0  # for each job
-BACKLOG_SHARE = 4  # pages that wait to be written may pin this part of the host tier. Further ones are skipped
-MAX_WRITES = 1024  # jobs that may queue behind one that is stuck
+BACKLOG_SHARE = 4  # pages that wait to be written may pin 1/4 of the host tier. Further ones are skipped
+MAX_WRITES = 1024  # jobs that may wait in the queue. Further ones fail at once
 
 
 class LowerTierManager:
@@ -37,7 +39,7 @@ class LowerTierManager:
         self._save: Job[None] | None = None  # of the latest KeyState
         self._unreported = Counter[tuple[int, int]]()  # bytes that ranks' purges have freed, by mask and bits
         self._repair = self._submit_write(tier.repair)
-        self._logged_failure = ""
+        self._failures = FailureLog("the disk tier", "disk_errors", self._counters, tasks)
         tasks.spawn(self._write_backlog())
 
     @property
@@ -50,14 +52,9 @@ class LowerTierManager:
 
     def check(self) -> None:
         """Have the tier repaired even while it is idle, and log each time that it fails or works again."""
-        if self._repair not in self._writes or self._repair.done:
+        if self._repair.done:
             self._repair = self._submit_write(self._tier.repair)
-        if (failure := self.failure) != self._logged_failure:
-            if failure:
-                self._tasks.log("error", f"the disk tier has failed: {failure}")
-            else:
-                self._tasks.log("info", "the disk tier works again")
-            self._logged_failure = failure
+        self._failures.update(self.failure)
 
     def store(self, keys: list[Key]) -> None:
         """Pin those of these pages that the tier lacks, and write them in the background."""
@@ -85,7 +82,7 @@ class LowerTierManager:
 
     def load_ended(self, loaded: Sequence[StoredPage], error: OSError | None) -> None:
         if isinstance(error, TimeoutError):  # the tier itself counts its damaged pages
-            self._count_error("read from", error)
+            self._failures.count("read from", error)
 
     def save_key_state(self, key_state: KeyState) -> None:
         self._save = self._submit_write(partial(self._tier.save_key_state, key_state))
@@ -132,21 +129,17 @@ class LowerTierManager:
         if len(self._writes) < MAX_WRITES:
             self._writes.append(self._tasks.submit(job))
         else:
-            job.late = True
+            job.value = OSError(errno.EBUSY, f"its queue is full, with {MAX_WRITES:,} writes waiting")
+            job.done = True
         return job
 
     async def _written(self, job: Job[T]) -> T | None:
         try:
             return await job.result()
         except OSError as error:
-            self._count_error("write to", error)
+            self._failures.count("write to", error)
             return None
-
-    def _count_error(self, action: str, error: OSError) -> None:
-        self._counters["disk_errors"] += 1
-        if self._counters["disk_errors"].bit_count() == 1:  # ever more seldom, as a full disk fails again and again
-            self._tasks.log("warning", f"cannot {action} the disk: {error.strerror or error}")
 
 
 def _stuck(jobs: list[Job[Any]]) -> bool:
-    return any(job.late and not job.done for job in jobs)
+    return any(job.is_stuck for job in jobs)

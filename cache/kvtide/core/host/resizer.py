@@ -88,7 +88,7 @@ class ArenaResizer:
             self._pinning = set(self._clients)
             for client in self._clients:
                 self._send(client, self._unpin)
-        pause = self._tasks.submit(Job(lambda: None, delay_s=SHRINK_PAUSE_S))
+        pause = self._tasks.timer(SHRINK_PAUSE_S)
         await until(lambda: pause.done or self._can_release())
 
     async def _grow(self, slabs: range) -> None:

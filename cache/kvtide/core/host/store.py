@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from kvtide.core.host.arena_io import ArenaIO
+from kvtide.core.host.failures import FailureLog
 from kvtide.core.host.fetch import PageFetcher
 from kvtide.core.host.interfaces import Store, StoredPage
 from kvtide.core.host.store_writer import StoreWriter
@@ -20,18 +21,20 @@ from kvtide.core.protocol.store import SERIAL_STEP, STORE_COUNTERS, StoreLease, 
 REFRESH_S = 1.5  # at least, between listings of the store's new objects
 LIST_S = 10.0
 READ_S = 5.0  # for each piece
-RETRY_EVERY = 16  # loads that seem too slow, of which one is made with nobody waiting, to keep the estimate fresh
+RETRY_EVERY = 16  # one in so many loads that seem too slow is made in the background, to keep the estimate fresh
 
 
 class StoreManager:
-    """A `PageSource`. `broadcast` gives a KeyState to the engines behind connectors.
+    """The `PageSource` for the store. It also keeps the store's catalog fresh.
 
-    Those go on serving while the coordinator is away, and would not hear of other services' invalidations. So they
-    have the coordinator's KeyState only while its lease lasts, and after that one whose keys no other page has.
+    `broadcast` sends a KeyState to the engines behind connectors. Engines go on serving while the coordinator is away,
+    and would then miss other services' invalidations. So they get the coordinator's KeyState only while its StoreLease
+    lasts. After that they get a KeyState whose keys match no cached page.
     """
 
     def __init__(self, store: Store, arena: ArenaIO, tasks: Tasks, broadcast: Callable[[KeyState], None]) -> None:
-        self.writer = StoreWriter(store, arena, tasks, self._count_error)
+        self._failures = FailureLog("the store", "store_errors", arena.slots.counters, tasks)
+        self.writer = StoreWriter(store, arena, tasks, self._failures)
         self.engine_key_state = NO_KEY_STATE
         self._store = store
         self._arena = arena
@@ -47,7 +50,7 @@ class StoreManager:
         self._reads: list[Job[list[bool]]] = []  # those that had not ended when the last one began
         self._too_slow = 0
         self._listed = False
-        self._list_failure = self._logged_failure = ""
+        self._list_failure = ""
         self._refresh_at_s = math.inf
         tasks.spawn(self._refresh())
 
@@ -86,17 +89,12 @@ class StoreManager:
         self._follow_lease()
 
     def check(self) -> None:
-        """Call it every second or so."""
+        """Check the lease, list the store if that is due, and log its failures. Call it about once a second."""
         self._follow_lease()
         if self._store.monotonic_s() >= self._refresh_at_s:
             self._refresh_at_s = math.inf
             self._tasks.spawn(self._refresh())
-        if (failure := self.failure) != self._logged_failure:
-            if failure:
-                self._tasks.log("error", f"the store has failed: {failure}")
-            else:
-                self._tasks.log("info", "the store works again")
-            self._logged_failure = failure
+        self._failures.update(self.failure)
 
     async def load(self, keys: list[Key], label: int | None, recompute_s: float, wait_s: float = math.inf) -> None:
         """Bring the missing ones of these pages, if that should beat `recompute_s`, the time for all of them.
@@ -109,11 +107,9 @@ class StoreManager:
             return
         load_s = self._store.estimate_s(sum(page.size for page in pages))
         recompute_s = math.inf if load_s is None else recompute_s * len(pages) / len(keys)
-        if self._read_failure:
-            pass
-        elif (load_s or 0) < recompute_s:
+        if not self._read_failure and (load_s or 0) < recompute_s:
             await self._load_within(keys, label, min(wait_s, recompute_s))
-        else:
+        elif not self._read_failure:
             self._too_slow += 1
             if self._too_slow % RETRY_EVERY == 0:
                 self._tasks.spawn(self._fetcher.stage(keys, label, store=self))
@@ -133,7 +129,7 @@ class StoreManager:
 
     @property
     def _read_failure(self) -> str:
-        if any(job.late and not job.done for job in self._reads):
+        if any(job.is_stuck for job in self._reads):
             return f"a read has taken over {READ_S:g} s, and has not ended"
         return self._list_failure
 
@@ -155,7 +151,7 @@ class StoreManager:
                 self._counters["store_loaded_pages"] += len(pages)
                 self._loaded += [page.key for page in pages]
         except OSError as error:
-            self._count_error("read from", error)
+            self._failures.count("read from", error)
 
     async def _refresh(self) -> None:
         more = True
@@ -166,7 +162,7 @@ class StoreManager:
                 self._list_failure = ""
             except OSError as error:
                 more = False
-                self._list_failure = f"cannot list it: {error.strerror or error}"
+                self._list_failure = f"cannot list it, or delete what has expired: {error.strerror or error}"
                 self._counters["store_errors"] += 1
             self._listed = True
             await until(lambda: job.done)  # noqa: B023
@@ -178,18 +174,13 @@ class StoreManager:
             key_state = self._key_state
         elif key_state.version > 0:
             self._tasks.log(
-                "warning", "the coordinator has not confirmed the store's epochs, so their keys are not used"
+                "warning", "the engines get no cache hits until the coordinator has read the store's invalidations"
             )
             self._lease = self._lease._replace(shared=False)
             key_state = _with_private_epoch(key_state, int(self._store.wall_s() * 1e9))
         if key_state is not self.engine_key_state:
             self.engine_key_state = key_state
             self._broadcast(key_state)
-
-    def _count_error(self, action: str, error: OSError) -> None:
-        self._counters["store_errors"] += 1
-        if self._counters["store_errors"].bit_count() == 1:  # ever more seldom
-            self._tasks.log("warning", f"cannot {action} the store: {error.strerror or error}")
 
 
 def _with_private_epoch(key_state: KeyState, now_ns: int) -> KeyState:

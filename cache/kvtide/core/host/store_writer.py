@@ -1,7 +1,7 @@
 """Choosing the pages that are worth writing to the store, and gathering them into objects."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import compress
@@ -11,17 +11,18 @@ import numpy as np
 
 from kvtide.core.host.arena_io import PIECE_PAGES, ArenaIO
 from kvtide.core.host.batches import batches
+from kvtide.core.host.failures import FailureLog
 from kvtide.core.host.interfaces import Store
+from kvtide.core.host.lower import BACKLOG_SHARE
 from kvtide.core.host.tasks import Job, Tasks, until
 from kvtide.core.pages.keys import Key, group_of
 from kvtide.core.pages.labels import DEAD
 
 OBJECT_BYTES = 32 << 20
-RUN_BYTES = 4 << 20  # of a prefix, for each request that it may take to load it
+RUN_BYTES = 4 << 20  # a prefix is written again if loading it would take more than one request for so many bytes
 GATHER_S = 2.0  # for how long pages wait for others to fill their object
 UPLOADS = 4  # at a time. Each has a copy of its pages, beside the host budget
 UPLOAD_S = 20.0
-BACKLOG_SHARE = 4  # pages that wait to be written may pin this part of the host tier. Further ones are skipped
 MAX_WANTED = 1 << 17
 SEEN_KEYS = 1 << 22  # how many keys are remembered, at 4 bytes each
 
@@ -37,18 +38,18 @@ class Waiting(NamedTuple):
 class StoreWriter:
     """A page is worth writing once a second request has used it. Most pages are never used again.
 
-    As a container it has the keys that it does not want, which is how `SlotManager` asks a lower tier.
+    `key in writer` is False only for a page that it wants. `SlotManager` asks the lower tiers in the same way.
     """
 
-    def __init__(self, store: Store, arena: ArenaIO, tasks: Tasks, count_error: Callable[[str, OSError], None]) -> None:
+    def __init__(self, store: Store, arena: ArenaIO, tasks: Tasks, failures: FailureLog) -> None:
         self.tenants: Sequence[str] = ()
         self.failure = ""  # why the last upload failed
         self._store = store
         self._arena = arena
         self._tasks = tasks
-        self._count_error = count_error
+        self._failures = failures
         self._counters = arena.slots.counters
-        self._seen = np.zeros(SEEN_KEYS, np.uint32)  # part of a key, at the place that another part gives
+        self._seen = np.zeros(SEEN_KEYS, np.uint32)  # a hash table with 32 bits of each key, and no chaining
         self._wanted: set[Key] = set()  # worth writing, and not in the host tier yet
         self._backlog: deque[Waiting] = deque()
         self._backlog_bytes = 0
@@ -101,7 +102,7 @@ class StoreWriter:
         self._wanted.difference_update(keys)
         slots = self._arena.slots
         sizes = slots.pool.sizes[slots.pool.find(keys)]
-        is_stuck = any(job.late and not job.done for job in self._uploads)
+        is_stuck = any(job.is_stuck for job in self._uploads)
         room_bytes = 0 if is_stuck else slots.total_bytes // BACKLOG_SHARE - self._backlog_bytes
         taken = int(sizes.cumsum().searchsorted(room_bytes, "right"))
         self._counters["store_skipped_pages"] += len(keys) - taken
@@ -155,7 +156,7 @@ class StoreWriter:
             await job.result()
         except OSError as error:
             self.failure = f"cannot write to it: {error.strerror or error}"
-            self._count_error("write to", error)
+            self._failures.count("write to", error)
         await until(lambda: job.done)
         if job.value is None:
             self.failure = ""

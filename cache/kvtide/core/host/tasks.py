@@ -31,6 +31,10 @@ class Job(Generic[T]):
     done: bool = False
     value: T | Exception | None = None
 
+    @property
+    def is_stuck(self) -> bool:
+        return self.late and not self.done
+
     async def result(self) -> T:
         """Wait for what the call returns. Raises what it raises, or TimeoutError if it is late."""
         await until(lambda: self.done or self.late)
@@ -90,8 +94,14 @@ class Tasks:
 
     def run(self) -> tuple[list[Job[Any]], list[tuple[Level, str]]]:
         """Resume tasks, oldest first, until all of them wait. Returns the jobs and log lines since the last call."""
-        while task := next((task for task, condition in self._waiting.items() if condition()), None):
+        while task := self._first_ready():
             self.spawn(task)
         jobs, self._jobs = self._jobs, []
         logs, self._logs = self._logs, []
         return jobs, logs
+
+    def _first_ready(self) -> Task | None:
+        for task, condition in self._waiting.items():
+            if condition():
+                return task
+        return None
