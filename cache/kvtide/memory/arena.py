@@ -64,8 +64,8 @@ class Arena:
     def commit(self, slab: int) -> None:
         """Back a slab with memory and enter it in this process's page tables, keeping its contents.
 
-        Other threads run meanwhile. Raises OSError if the kernel refuses. Every rank reads every slab, so slabs take
-        turns among the GPUs to lie on their NUMA nodes.
+        Other threads run meanwhile. Raises OSError if the kernel refuses. Every rank reads every slab, so the slabs
+        are spread over the GPUs' NUMA nodes in turn.
         """
         gpus = gpu_addresses()
         with near(gpus[slab % len(gpus)] if gpus else None):

@@ -76,7 +76,7 @@ def room_to_grow(memory: NodeMemory) -> int:
 
 
 def _rooms(memory: NodeMemory) -> dict[str, int]:
-    """Return the bytes left before something is killed, for each thing that kills."""
+    """Return the bytes left below each limit at which a process is killed: the cgroup's, and Ray's."""
     rooms = {"cgroup": min(map(_room, memory.cgroups))} if memory.cgroups else {}
     return rooms | {"ray_threshold": _room(Limit(memory.total_bytes, memory.total_bytes - memory.available_bytes))}
 

@@ -30,7 +30,8 @@ log = logging.getLogger(__name__)
 
 FULL = (errno.ENOSPC, errno.EDQUOT)
 MAX_PAGES = 1 << 22  # the index is in memory, at about 250 bytes a page
-SEGMENTS, SEGMENT_BYTES = 16, 256 << 20  # a segment is 1/16 of the quota, and at most this large
+SEGMENTS = 16  # a segment is 1/16 of the quota
+SEGMENT_BYTES = 256 << 20  # or this much, if that is less
 READERS = 4
 ROW_BITS = 24
 ROWS = np.dtype({"names": ["size", "label"], "formats": ["<u8", "<i8"], "offsets": [56, 64], "itemsize": ROW_BYTES})
@@ -45,24 +46,26 @@ Read = tuple[Location, memoryview]  # a page, and the slot that it is read into
 
 
 class Disk:
-    """One thread at a time may write, purge, save or repair. Any number may find and read meanwhile.
+    """Implements `LowerTier`. One thread at a time may write, purge, save or repair.
 
-    With `later` it is empty until a `repair` has opened its folder.
+    Any number may find and read meanwhile. With `later` it is empty until a `repair` has opened its folder.
     """
 
     def __init__(self, parent: Path, quota_bytes: int, *, later: bool = False) -> None:
-        self.folder, self.quota_bytes = Folder(parent, later=later), quota_bytes
+        self.folder = Folder(parent, later=later)
+        self.quota_bytes = quota_bytes
         self.open_failure = ""  # why the last repair failed
         self.write_failure = ""  # why the last write of pages failed
         self._key_state = self.folder.key_state  # the latest, which a repair writes again
         self._key_state_is_saved = True
         self.counters = Counter(dict.fromkeys(("disk_written_bytes", "disk_read_bytes", "disk_bad_pages"), 0))
         self._segments: dict[int, Segment] = {}  # oldest first
-        self._index: dict[Key, int] = {}  # a segment's number, and a row's in it
+        self._index: dict[Key, int] = {}  # the segment's number << ROW_BITS, plus the row's
         self._changes: list[Change] = []
-        self._lock = threading.Lock()  # over those two, and the counters
+        self._lock = threading.Lock()  # guards the index, the changes and the counters
         self._readers = ThreadPoolExecutor(READERS, "kvtide-disk-read")
-        self._segment_bytes = self._fresh_from = 0
+        self._segment_bytes = 0
+        self._fresh_from = 0  # the number of the first segment in the newer half of the log
         self._last: Segment | None = None  # to which pages may be added
         self._next_number = 1
         try:
@@ -244,7 +247,8 @@ class Disk:
     def _append(self, segment: Segment, pages: Sequence[Page], checksums: list[bytes]) -> None:
         offsets = accumulate((len(page.data) for page in pages), initial=segment.page_bytes)
         rows = [Row(p.key, at, len(p.data), p.label, s) for p, at, s in zip(pages, offsets, checksums, strict=False)]
-        first, before = (segment.number << ROW_BITS) + len(segment), segment.size_bytes
+        first = (segment.number << ROW_BITS) + len(segment)
+        before = segment.size_bytes
         try:
             try:
                 segment.append(rows, [page.data for page in pages])

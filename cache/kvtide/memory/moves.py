@@ -15,10 +15,11 @@ _THREADS = 4
 
 
 def apply_moves(memory: NDArray[np.uint8], effects: list[Effect]) -> None:
-    """No page of one effect lands where another of its pages lies."""
+    """Copy the pages that the pool has moved. Within one effect, no target overlaps a source."""
     for effect in effects:
         if isinstance(effect, Moved):
-            move, ends = partial(_move, memory, effect.size), np.stack([effect.sources, effect.targets], axis=1)
+            move = partial(_move, memory, effect.size)
+            ends = np.stack([effect.sources, effect.targets], axis=1)
             if effect.size * len(ends) < _SHARED_BYTES:
                 move(ends)
                 continue

@@ -1,4 +1,4 @@
-"""Keeps threads, and so the memory that they touch first, on a GPU's side of the machine."""
+"""Keeps threads, and so the memory that they touch first, on a GPU's NUMA node."""
 
 import os
 from collections.abc import Iterator

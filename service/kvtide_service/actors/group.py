@@ -17,7 +17,6 @@ from datetime import timedelta
 from functools import partial
 from typing import NamedTuple, NoReturn, TypeVar
 
-import psutil
 import torch.distributed as dist
 from torch._C._distributed_c10d import TCPStore
 
@@ -26,6 +25,7 @@ from kvtide.core.pages.keys import digest
 from kvtide.engines.runner import Launch
 from kvtide.errors import InputError, NotFiniteError
 from kvtide_service.actors.process import die, node_address, node_listener, run_or_die
+from kvtide_service.net.sockets import close_if_unreachable, interface_of
 from kvtide_service.net.stream import Endpoint, Link, accept, dial
 
 log = logging.getLogger(__name__)
@@ -90,7 +90,10 @@ class GroupMember:
         """Make the ranks torch.distributed's default process group. Blocks until all have called it."""
         if not (self.joined and self._rendezvous):
             raise ConnectionError("the rank has restarted since it joined its group")
-        interface = _interface_of(node_address())
+        # Gloo and NCCL take an interface's name. Without one they choose for themselves where to listen.
+        if (interface := interface_of(address := node_address())) is None:
+            advice = "Start Ray with --node-ip-address"
+            raise InputError(f"no network interface has this node's address, {address}. {advice}.")
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
         store = self._store or TCPStore(*self._rendezvous.store, timeout=TORCH_TIMEOUT)
@@ -147,10 +150,7 @@ class GroupMember:
         if self.joined:
             self.leave("another rank has been replaced")
         self._loop = asyncio.get_running_loop()
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, SILENT_S // 2)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * SILENT_S)
+        close_if_unreachable(sock, SILENT_S)
         link = await Link.over(sock, self._extend)
         self._links.append(link)
         await link.closed.wait()
@@ -162,11 +162,3 @@ class GroupMember:
             for link in self._links:
                 link.send([self._target])
             self.wake()
-
-
-def _interface_of(address: str) -> str:
-    """Gloo and NCCL take an interface's name. Without one they choose for themselves where to listen."""
-    for name, addresses in psutil.net_if_addrs().items():
-        if any(one.address == address for one in addresses):
-            return name
-    raise InputError(f"no network interface has this node's address, {address}. Start Ray with --node-ip-address.")

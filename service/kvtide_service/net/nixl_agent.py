@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import nixl_cu12._bindings as nixl  # the public wrapper cannot set `pthrDelay`, so its progress thread spins
 import numpy as np
-import psutil
 
 from kvtide.core.pages.arrays import Ints
 from kvtide.memory.arena import Arena
+from kvtide_service.net.sockets import interface_of
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class Regions(NamedTuple):
     """What a peer needs in order to read some pages."""
 
     agent: str
-    generation: int  # raised when slabs are released, since a slab that is registered again has a new remote key
+    generation: int  # incremented when slabs are released, since a slab that is registered again has a new remote key
     metadata: bytes  # how to reach the agent, and the remote keys of the pages' slabs
     addresses: Ints
 
@@ -73,7 +73,7 @@ class NixlAgent:
         self._lock = threading.Lock()
         self._registered: set[int] = set()
         self._generation = 0
-        self._is_whole = True  # every committed slab is registered. If not, this tier uses TCP
+        self._all_registered = True  # False once a slab could not be registered. The tier then uses TCP
         self._remotes: dict[str, Remote] = {}
 
     def has_room(self) -> bool:
@@ -82,13 +82,13 @@ class NixlAgent:
     def try_commit(self, slab: int) -> bool:
         if not self._arena.try_commit(slab):
             return False
-        if self._is_whole and slab not in self._registered:
+        if self._all_registered and slab not in self._registered:
             try:
                 with _as_os_error():
                     self._agent.registerMem(self._slabs([slab]))
                 self._registered.add(slab)
             except OSError as error:
-                self._is_whole = False
+                self._all_registered = False
                 advice = "Raise its limit on locked memory (ulimit -l, or the capability IPC_LOCK)"
                 log.error("the host tier fetches by TCP, as NIXL cannot register its memory: %s. %s.", error, advice)
         return True
@@ -103,7 +103,7 @@ class NixlAgent:
 
     def describe(self, pages: Sequence[memoryview]) -> Regions | None:
         """Return where a peer finds these pinned pages, or None if they must go by TCP."""
-        if not self._is_whole:
+        if not self._all_registered:
             return None
         addresses = addresses_of(pages)
         slabs = np.unique((addresses - self._base) // self._arena.slab_bytes).tolist()
@@ -117,7 +117,7 @@ class NixlAgent:
             now_s = time.monotonic()
             self._forget_unused(regions, now_s)
             remote = self._remotes.setdefault(regions.agent, Remote(regions.agent, regions.generation))
-            if not self._is_whole or remote.generation != regions.generation or now_s < remote.avoid_until_s:
+            if not self._all_registered or remote.generation != regions.generation or now_s < remote.avoid_until_s:
                 return None
             try:
                 with _as_os_error():
@@ -201,9 +201,7 @@ def _set_environment(tcp_address: str | None) -> None:
     os.environ["UCX_TLS"] = "tcp" if tcp_address else "ib"
     os.environ["UCX_RCACHE_ENABLE"] = "n"  # its cache of registrations would keep released slabs pinned
     if tcp_address:
-        interfaces = psutil.net_if_addrs().items()
-        own = (name for name, entries in interfaces if any(entry.address == tcp_address for entry in entries))
-        os.environ["UCX_NET_DEVICES"] = next(own, "lo")
+        os.environ["UCX_NET_DEVICES"] = interface_of(tcp_address) or "lo"
 
 
 @contextmanager

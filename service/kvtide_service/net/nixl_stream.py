@@ -30,10 +30,11 @@ from kvtide.memory.vectors import CHECKSUM_BYTES, checksum
 from kvtide_service.net.nixl_agent import NixlAgent, Regions, Remote, addresses_of
 from kvtide_service.net.page_stream import PageStream
 from kvtide_service.net.schema import Schema
+from kvtide_service.net.sockets import close_if_unreachable
 
 BATCH_BYTES = 4 << 20  # in one read
 READS_AHEAD = 2  # under way while an earlier one's pages are checked
-POLL_S = 100e-6, 0.05  # the least and the most time between two looks at a read
+POLL_S = 100e-6, 0.05  # the shortest and the longest interval at which a read is polled
 LOST_S = 30  # a reader whose machine has acknowledged nothing for so long counts as gone
 
 _SCHEMA = Schema({}, {})
@@ -55,7 +56,7 @@ class NixlStream(PageStream):
         self._agent = agent
         self._reading = threading.Lock()
         self._has_chosen = False
-        self._last_wait_s = 0.0  # for the previous read. Looking much more often than that only takes CPU from NIXL
+        self._last_wait_s = 0.0  # for the previous read. Polling much more often than that only takes CPU from NIXL
         self._remote: Remote | None = None  # None if the pages come by TCP
         self._sources = np.empty(0, np.int64)  # the addresses of the pages that are yet to be read
 
@@ -164,7 +165,4 @@ class NixlStream(PageStream):
     def _wait_while_the_peer_lives(self) -> None:
         """A frozen reader's kernel still answers keepalives, so only its exit or its machine's loss ends the wait."""
         self._set_timeout(0)
-        self._sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        self._sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, LOST_S // 3)
-        self._sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, LOST_S // 6)
-        self._sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, LOST_S * 1000)
+        close_if_unreachable(self._sock, LOST_S)

@@ -13,7 +13,7 @@ from kvtide.core.protocol.rank import Touch
 from kvtide.errors import BadMessage
 
 MAX_SLAB_PAGES = 1 << 22  # the tier lists the free places of a slab
-REFUSAL_TICKS = 10  # for which a refusal is reported. An engine that is refused calls again sooner
+REFUSAL_TICKS = 10  # how long a refusal stays in the status. A refused engine retries sooner than that
 MAX_REFUSALS = 64
 
 
@@ -26,12 +26,15 @@ class Connectors:
     """
 
     def __init__(
-        self, slots: SlotManager, bring: Callable[[PrepareLoad], Awaitable[None]], send: Callable[[int, object], None]
+        self,
+        slots: SlotManager,
+        load_from_below: Callable[[PrepareLoad], Awaitable[None]],
+        send: Callable[[int, object], None],
     ) -> None:
         self.cache_only: dict[int, connector.Attach] = {}  # those that have a model and will not register as ranks
         self.refusals: dict[str, int] = {}  # each cause, with the ticks for which it is still reported
         self._slots = slots
-        self._bring = bring
+        self._load_from_below = load_from_below
         self._send = send
         self._attached: set[int] = set()
         self._registered: set[int] = set()
@@ -75,9 +78,9 @@ class Connectors:
         self._slots.handle(client, store._replace(evict_order=store.evict_order + (self._clock << DEPTH_BITS)))
 
     async def load(self, client: int, load: PrepareLoad) -> None:
-        """Bring the pages up from the lower tiers first. For a rank, the coordinator's Stage has done that."""
+        """Answer a load once its pages have been read from the lower tiers. Hosted ranks get a Stage for that."""
         self._staging[client, load.op] = load
-        await self._bring(load)
+        await self._load_from_below(load)
         if self._staging.get((client, load.op)) is load:
             del self._staging[client, load.op]
             self._slots.handle(client, load)

@@ -15,7 +15,7 @@ from kvtide.core.protocol.host import Fetch, Found, Put
 
 
 class PageFetcher:
-    """`local` are the node's own sources. Only those are read for a peer."""
+    """Loads pages into the host tier. `local` are the node's own sources, and only those are read to serve a peer."""
 
     def __init__(
         self, arena: ArenaIO, local: Sequence[PageSource], dial: Callable[[Any], PeerStream] | None, tasks: Tasks
@@ -35,7 +35,7 @@ class PageFetcher:
         *,
         private: bool = False,
     ) -> None:
-        """Bring the missing ones of these pages from the local sources, then from the peer, and then from the store.
+        """Load the pages that the host tier lacks: from the local sources, then the peer, and then the store.
 
         They get this label, or else the one that their source has for them. A failure is a miss.
         """

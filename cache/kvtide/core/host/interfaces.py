@@ -1,4 +1,4 @@
-"""What a host tier needs of the world. It makes the calls that block only through a `Job`."""
+"""The interfaces through which a host tier does I/O. It calls the blocking methods only in a `Job`."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -44,8 +44,8 @@ class LowerTier(Protocol):
     """
 
     counters: Counter[str]
-    open_failure: str  # why it cannot be used at all, while it cannot
-    write_failure: str  # why the last write of pages failed
+    open_failure: str  # why it cannot be used at all, or empty
+    write_failure: str  # why the last write of pages failed, or empty
 
     # These must not block.
     def __contains__(self, key: Any) -> bool: ...

@@ -5,13 +5,13 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from kvtide.core.host.arena_io import PIECE_BYTES, PIECE_PAGES, ArenaIO
 from kvtide.core.host.batches import batches
 from kvtide.core.host.failures import FailureLog
 from kvtide.core.host.interfaces import LowerTier, StoredPage
-from kvtide.core.host.tasks import Job, Tasks, until
+from kvtide.core.host.tasks import Job, OpenJobs, Tasks, until
 from kvtide.core.pages.keys import Key
 from kvtide.core.pages.labels import DEAD
 from kvtide.core.protocol.host import KeyState
@@ -34,8 +34,8 @@ class LowerTierManager:
         self._backlog: deque[tuple[list[Key], list[int], ExitStack]] = deque()  # pages to write, their sizes and pin
         self._backlog_keys: set[Key] = set()
         self._backlog_bytes = 0
-        self._reads: list[Job[Any]] = []  # those that had not ended when the last one began
-        self._writes: list[Job[Any]] = []  # likewise, with purges, saves and repairs
+        self._reads = OpenJobs()
+        self._writes = OpenJobs()  # including purges, saves and repairs
         self._save: Job[None] | None = None  # of the latest KeyState
         self._unreported = Counter[tuple[int, int]]()  # bytes that ranks' purges have freed, by mask and bits
         self._repair = self._submit_write(tier.repair)
@@ -44,9 +44,9 @@ class LowerTierManager:
 
     @property
     def failure(self) -> str:
-        """Why the tier does not work, while it does not."""
+        """Why the tier does not work, or an empty string if it does."""
         for kind, jobs in ("read", self._reads), ("write", self._writes):
-            if _stuck(jobs):
+            if jobs.is_stuck:
                 return f"a {kind} has taken over {DEADLINE_S:g} s, and has not ended"
         return self._tier.open_failure or self._tier.write_failure
 
@@ -62,7 +62,7 @@ class LowerTierManager:
         keys = [key for key in keys if key not in self._tier and key not in self._backlog_keys]
         if not keys:
             return
-        if _stuck(self._writes) or self._tier.open_failure or self._backlog_bytes > slots.total_bytes // BACKLOG_SHARE:
+        if self._writes.is_stuck or self._tier.open_failure or self._backlog_bytes > slots.total_bytes // BACKLOG_SHARE:
             self._counters["disk_skipped_pages"] += len(keys)
             return
         sizes = slots.pool.sizes[slots.pool.find(keys)].tolist()
@@ -73,12 +73,10 @@ class LowerTierManager:
         self._backlog_bytes += sum(sizes)
 
     async def find(self, keys: list[Key]) -> list[StoredPage]:
-        return [] if _stuck(self._reads) else [page for page in map(self._tier.find, keys) if page]
+        return [] if self._reads.is_stuck else [page for page in map(self._tier.find, keys) if page]
 
     def read_job(self, pages: Sequence[StoredPage], slots: list[memoryview | None]) -> Job[list[bool]]:
-        job = Job(partial(self._tier.read, pages, slots), timeout_s=DEADLINE_S)
-        self._reads = [*(read for read in self._reads if not read.done), job]
-        return job
+        return self._reads.add(Job(partial(self._tier.read, pages, slots), timeout_s=DEADLINE_S))
 
     def load_ended(self, loaded: Sequence[StoredPage], error: OSError | None) -> None:
         if isinstance(error, TimeoutError):  # the tier itself counts its damaged pages
@@ -109,7 +107,7 @@ class LowerTierManager:
             await until(lambda: self._backlog)
             keys, sizes, pin = self._backlog.popleft()
             for piece in batches(sizes, PIECE_BYTES, PIECE_PAGES):
-                if _stuck(self._writes):
+                if self._writes.is_stuck:
                     self._counters["disk_skipped_pages"] += len(keys[piece])
                 else:
                     await self._write(keys[piece])
@@ -125,9 +123,8 @@ class LowerTierManager:
 
     def _submit_write(self, call: Callable[[], T]) -> Job[T]:
         job = Job(call, lane=self._tier, timeout_s=DEADLINE_S)
-        self._writes = [write for write in self._writes if not write.done]
         if len(self._writes) < MAX_WRITES:
-            self._writes.append(self._tasks.submit(job))
+            self._writes.add(self._tasks.submit(job))
         else:
             job.value = OSError(errno.EBUSY, f"its queue is full, with {MAX_WRITES:,} writes waiting")
             job.done = True
@@ -139,7 +136,3 @@ class LowerTierManager:
         except OSError as error:
             self._failures.count("write to", error)
             return None
-
-
-def _stuck(jobs: list[Job[Any]]) -> bool:
-    return any(job.is_stuck for job in jobs)

@@ -1,4 +1,4 @@
-"""A host tier's part in moving KV between nodes, beside the staging that carries the pages."""
+"""The host tier's bookkeeping for moving KV between nodes. `fetch` transfers the pages themselves."""
 
 import numpy as np
 
@@ -11,14 +11,11 @@ from kvtide.core.protocol.rank import Outcome
 
 def hold_pages(slots: SlotManager, rank: int, hold: HoldPages) -> None:
     """Hold staged pages for a suspended sequence. What goes beyond the rank's grant is borrowed."""
-    pool, client = slots.pool, slots.clients[rank]
-    pages = pool.find(hold.keys)
+    pages = slots.pool.find(hold.keys)
     pages = pages[pages != ABSENT]
-    pool.hold(pages)
-    client.suspended.setdefault(hold.owner, []).append(pages)
-    client.suspended_bytes += pool.bytes_of(pages)
+    slots.hold_slots(rank, hold.owner, pages)
     if hold.label == DEAD:
-        pool.mark_dead(pages)
+        slots.pool.mark_dead(pages)
 
 
 def list_hottest(pool: PagePool, request: ListHottest) -> Outcome:

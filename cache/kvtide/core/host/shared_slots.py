@@ -40,8 +40,8 @@ class SharedSlots(SlotManager):
 
     def _room_will_come(self, rank: int, wants: Mapping[int, int], shortfall: Shortfall) -> bool:
         """Also wait for loads. A busy model has pinned pages in all of its slabs, and must still give some up."""
-        # The tier keeps pages pinned while it waits for its own stores, so those cannot wait for its pins.
-        pinning = any(client.ops for other, client in self.clients.items() if not other == rank == SELF)
+        # The tier keeps pages pinned until its own stores are answered, so those would deadlock on its own pins.
+        pinning = any(client.ops for other, client in self.clients.items() if other != SELF or rank != SELF)
         if pinning and shortfall.needed_bytes <= shortfall.available_bytes:
             self.pool.vacate(wants)
             return True

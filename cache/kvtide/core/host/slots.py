@@ -47,10 +47,10 @@ class OpenOp:
     keys: list[Key] = field(default_factory=list)  # to give the slots once they are written
     owner: int | None = None
     targets: Ints | None = None  # of a store: each page's packed slot, or its raw one again if it has none
-    cache: bool = False  # it was never a suspended sequence's, so none of its pages is private
+    cache: bool = False  # the pages may go to lower tiers. A suspended sequence's may not, as some are private
 
     def in_flight(self) -> Ints:
-        """Return each slot once. A page's two are adjacent, so that those that are kept are cached in order."""
+        """Return each slot once. A page's raw and packed slots are adjacent, so the kept ones are cached in order."""
         if self.targets is None:
             return self.slots
         return nonzero(np.array([self.slots, self.targets * (self.targets != self.slots)]).T.ravel())
@@ -73,9 +73,9 @@ class SlotManager:
     A store always gets a raw slot for each page, and only those count against the grant. Where there is room it also
     gets a packed one. The slot that was written is kept, and the other is freed.
 
-    `page_bytes` and `packing` are those of every client that has not brought its own to `attach`.
+    `page_bytes` and `packing` apply to every client that has not given its own to `attach`.
 
-    `write_through` is given the keys of cached pages as they are stored, while those are still sure to be there.
+    `write_through` is called with the keys of cached pages as they are stored, before any can be evicted.
     """
 
     incarnation: int
@@ -98,7 +98,7 @@ class SlotManager:
         self._shapes: dict[int, Shape] = {}
         self.slot_bytes = [*self.page_bytes, *self.packing.slot_bytes.values()]  # the sizes that are in use
         self._quotas = QuotaEviction(self.pool, self.groups)
-        self._waiting: list[tuple[int, PrepareStore]] = []  # stores for which room is on its way
+        self._waiting: list[tuple[int, PrepareStore]] = []  # stores that wait for room that will come
         self._announce()
 
     @property
@@ -166,10 +166,15 @@ class SlotManager:
         found = pool.find(keys)
         present = found[found != ABSENT]
         held = present[pool.sizes[present].cumsum() <= self.grant_bytes - client.suspended_bytes]
-        pool.hold(held)
-        client.suspended.setdefault(owner, []).append(held)
-        client.suspended_bytes += pool.bytes_of(held)
+        self.hold_slots(rank, owner, held)
         return list(compress(keys, (found == ABSENT).tolist()))
+
+    def hold_slots(self, rank: int, owner: int, slots: Ints) -> None:
+        """Hold slots for a suspended sequence, even beyond the grant."""
+        client = self.clients[rank]
+        self.pool.hold(slots)
+        client.suspended.setdefault(owner, []).append(slots)
+        client.suspended_bytes += self.pool.bytes_of(slots)
 
     def share_among(self, ranks: int) -> None:
         """Set the grants for this many ranks, and take back what any holds beyond its new one."""
@@ -253,7 +258,7 @@ class SlotManager:
         self.send(rank, Slots(self.incarnation, op, False))
 
     def _try_store(self, rank: int, store: PrepareStore) -> bool:
-        """Answer the store, unless room for it is on its way. Returns whether it was answered."""
+        """Answer the store, unless it should wait for room. Returns whether it was answered."""
         pool, client = self.pool, self.clients[rank]
         growing = pool.slabs.count < self.limit_slabs
         allowed = self._quotas.within_quota(store) | growing
@@ -265,7 +270,7 @@ class SlotManager:
         if store.backup and self._below:
             lacking &= ~np.all([list(map(tier.__contains__, store.keys)) for tier in self._below], axis=0)
         if store.evicted and not (growing or self.lower_tiers) and total(store.sizes) > pool.free_bytes:
-            lacking &= store.evict_order >= pool.coldest_order()  # no page gives way to a colder one
+            lacking &= store.evict_order >= pool.coldest_order()  # evict no page for a colder one
         present = found[there]
         sizes = store.sizes[lacking]
         within_grant = store.owner is not None and client.suspended_bytes + total(store.sizes) <= self.grant_bytes
@@ -329,14 +334,14 @@ class SlotManager:
         return both
 
     def _room_will_come(self, rank: int, wants: Mapping[int, int], shortfall: Shortfall) -> bool:
-        """Return whether only stores under way, which will end, keep the room in some slabs from being cleared."""
+        """Return whether there is enough room in total, and only stores in flight keep a slab from being freed."""
         ops = (op for client in self.clients.values() for op in client.ops.values())
         return shortfall.needed_bytes <= shortfall.available_bytes and any(op.targets is not None for op in ops)
 
     def _keep_headroom(self, raw_bytes: int, packed_bytes: int) -> None:
         """Evict cached pages for the packed slots, so that the room of earlier stores' raw slots stays free.
 
-        Otherwise each store that is larger than the last would need slabs back, and pages moved out of them.
+        Otherwise a store that is larger than the last would have to move pages in order to free slabs for raw slots.
         """
         pool = self.pool
         free_bytes = pool.free_bytes - pool.slabs.wasted_bytes()
@@ -370,9 +375,7 @@ class SlotManager:
             if opened.cache:
                 self.write_through(keys)
             if opened.owner is not None:
-                pool.hold(published)
-                client.suspended[opened.owner].append(published)
-                client.suspended_bytes += pool.bytes_of(published)
+                self.hold_slots(rank, opened.owner, published)
         if len(done.read):  # the device has these pages now, so this second copy is evicted first
             read = opened.slots
             if len(done.read) < len(read):
@@ -401,7 +404,7 @@ class SlotManager:
             self.pool.release(slots[::-1])
 
     def _reclaim(self) -> bool:
-        """Turn the greatest borrower's latest sequence into cached pages. Returns False if no rank has borrowed."""
+        """Release the latest sequence of the rank that is furthest over its grant. Returns False if none is over."""
         borrower = max(self.clients.values(), key=lambda client: client.suspended_bytes)
         if borrower.suspended_bytes <= self.grant_bytes:
             return False

@@ -11,7 +11,7 @@ from kvtide.core.host.failures import FailureLog
 from kvtide.core.host.fetch import PageFetcher
 from kvtide.core.host.interfaces import Store, StoredPage
 from kvtide.core.host.store_writer import StoreWriter
-from kvtide.core.host.tasks import Job, Tasks, until
+from kvtide.core.host.tasks import Job, OpenJobs, Tasks, until
 from kvtide.core.pages.keys import Key
 from kvtide.core.pages.pool import Change
 from kvtide.core.protocol.epochs import EVERYTHING
@@ -41,13 +41,13 @@ class StoreManager:
         self._tasks = tasks
         self._broadcast = broadcast
         self._counters = arena.slots.counters
-        self._fetcher = PageFetcher(arena, [], None, tasks)  # so that no load from a disk waits behind one of these
+        self._fetcher = PageFetcher(arena, [], None, tasks)  # its own, so that no disk load waits for the store
         self._key_state = NO_KEY_STATE
         self._lease = StoreLease(0, shared=False, leads=False)
         self._lease_ends_s = -math.inf
-        self._has_reported = False  # every key, since it began to lead
+        self._has_reported = False  # whether the coordinator has been told of every key since this tier began to lead
         self._loaded: list[Key] = []
-        self._reads: list[Job[list[bool]]] = []  # those that had not ended when the last one began
+        self._reads = OpenJobs()
         self._too_slow = 0
         self._listed = False
         self._list_failure = ""
@@ -97,9 +97,10 @@ class StoreManager:
         self._failures.update(self.failure)
 
     async def load(self, keys: list[Key], label: int | None, recompute_s: float, wait_s: float = math.inf) -> None:
-        """Bring the missing ones of these pages, if that should beat `recompute_s`, the time for all of them.
+        """Load those of these pages that the host tier lacks, if that should be faster than recomputing them.
 
-        It returns after that time or `wait_s` at the latest, and the load then goes on in the background.
+        `recompute_s` is the time to recompute all of the pages. This returns when recomputing would have ended, or
+        after `wait_s`, at the latest. The load then goes on in the background.
         """
         if not (self._lease.shared and recompute_s > 0 and wait_s > 0):
             return
@@ -119,17 +120,16 @@ class StoreManager:
         return self._store.find(keys, self._key_state.tenants)
 
     def read_job(self, pages: Sequence[StoredPage], slots: list[memoryview | None]) -> Job[list[bool]]:
-        job = Job(partial(self._store.read, pages, slots), timeout_s=READ_S)
-        self._reads = [*(read for read in self._reads if not read.done), job]
+        job = self._reads.add(Job(partial(self._store.read, pages, slots), timeout_s=READ_S))
         self._tasks.spawn(self._count_read(job, [page for page, slot in zip(pages, slots, strict=True) if slot]))
         return job
 
     def load_ended(self, loaded: Sequence[StoredPage], error: OSError | None) -> None:
-        """Each piece is counted by itself, as a request may go on with some of them."""
+        """Do nothing. `_count_read` counts each piece, since a request may use only some of the pieces."""
 
     @property
     def _read_failure(self) -> str:
-        if any(job.is_stuck for job in self._reads):
+        if self._reads.is_stuck:
             return f"a read has taken over {READ_S:g} s, and has not ended"
         return self._list_failure
 

@@ -14,7 +14,7 @@ from kvtide.core.host.batches import batches
 from kvtide.core.host.failures import FailureLog
 from kvtide.core.host.interfaces import Store
 from kvtide.core.host.lower import BACKLOG_SHARE
-from kvtide.core.host.tasks import Job, Tasks, until
+from kvtide.core.host.tasks import Job, OpenJobs, Tasks, until
 from kvtide.core.pages.keys import Key, group_of
 from kvtide.core.pages.labels import DEAD
 
@@ -54,7 +54,7 @@ class StoreWriter:
         self._backlog: deque[Waiting] = deque()
         self._backlog_bytes = 0
         self._unwritten: set[Key] = set()  # in the backlog, or being uploaded
-        self._uploads: list[Job[None]] = []
+        self._uploads = OpenJobs()
         tasks.spawn(self._write_backlog())
 
     def __contains__(self, key: Any) -> bool:
@@ -65,11 +65,11 @@ class StoreWriter:
         return len(self._unwritten)
 
     def used(self, keys: list[Key]) -> None:
-        """Note that a request has these pages, and want those that an earlier one had too."""
+        """Record that a request has these pages. Those that an earlier request also had become wanted."""
         self.reused(list(compress(keys, self.see(keys))))
 
     def hit(self, keys: list[Key]) -> None:
-        """Note that a look-up has found those of these pages that the host tier has."""
+        """Record a look-up. The pages that it has found in the host tier become wanted, and are written."""
         self.reused(found := list(compress(keys, self._arena.slots.pool.find(keys).tolist())))
         self.stored(found)
 
@@ -83,7 +83,7 @@ class StoreWriter:
         return seen
 
     def reused(self, keys: list[Key]) -> None:
-        """Want those of a prefix's pages that the store lacks, and those that would take too many requests to load."""
+        """Mark a prefix's pages as wanted if the store lacks them, or has them scattered over many small runs."""
         keys = [key for key in keys if key not in self._unwritten]
         if not (due := set(self._store.due(keys))):
             return
@@ -102,11 +102,10 @@ class StoreWriter:
         self._wanted.difference_update(keys)
         slots = self._arena.slots
         sizes = slots.pool.sizes[slots.pool.find(keys)]
-        is_stuck = any(job.is_stuck for job in self._uploads)
-        room_bytes = 0 if is_stuck else slots.total_bytes // BACKLOG_SHARE - self._backlog_bytes
+        room_bytes = 0 if self._uploads.is_stuck else slots.total_bytes // BACKLOG_SHARE - self._backlog_bytes
         taken = int(sizes.cumsum().searchsorted(room_bytes, "right"))
         self._counters["store_skipped_pages"] += len(keys) - taken
-        # A group's pages lie together, since a hit needs only the last few of a window's.
+        # Keep each KV group's pages together, since a hit needs only the last few pages of a sliding window.
         pages = sorted(zip(keys[:taken], sizes.tolist(), strict=False), key=lambda page: group_of(page[0]))
         for batch in batches((size for _, size in pages), OBJECT_BYTES, PIECE_PAGES):
             waiting = Waiting([key for key, _ in pages[batch]], sum(size for _, size in pages[batch]), ExitStack())
@@ -121,7 +120,7 @@ class StoreWriter:
             if not self._is_full():
                 timer = self._tasks.timer(GATHER_S)
                 await until(lambda: timer.done or self._is_full())  # noqa: B023
-            await until(lambda: len(self._uploads) < UPLOADS or any(job.late for job in self._uploads))
+            await until(lambda: len(self._uploads) < UPLOADS or self._uploads.is_stuck)
             await self._write(self._take_object())
 
     def _is_full(self) -> bool:
@@ -142,8 +141,8 @@ class StoreWriter:
         pages = [page for page in self._arena.pages(keys) if page.label != DEAD]
         if pages and len(self._uploads) < UPLOADS:
             packed = await self._tasks.call(self._store.pack, pages, self.tenants)
-            self._uploads.append(self._tasks.submit(Job(partial(self._store.upload, packed), timeout_s=UPLOAD_S)))
-            self._tasks.spawn(self._uploaded(self._uploads[-1], keys))
+            job = self._uploads.add(Job(partial(self._store.upload, packed), timeout_s=UPLOAD_S))
+            self._tasks.spawn(self._uploaded(self._tasks.submit(job), keys))
         else:
             self._counters["store_skipped_pages"] += len(pages)
             self._unwritten.difference_update(keys)
@@ -162,5 +161,4 @@ class StoreWriter:
             self.failure = ""
         else:
             self._counters["store_skipped_pages"] += len(keys)
-        self._uploads.remove(job)
         self._unwritten.difference_update(keys)

@@ -31,10 +31,6 @@ class Job(Generic[T]):
     done: bool = False
     value: T | Exception | None = None
 
-    @property
-    def is_stuck(self) -> bool:
-        return self.late and not self.done
-
     async def result(self) -> T:
         """Wait for what the call returns. Raises what it raises, or TimeoutError if it is late."""
         await until(lambda: self.done or self.late)
@@ -65,7 +61,28 @@ class JobLate(NamedTuple):
     job: Job[Any]
 
 
+class OpenJobs:
+    """Jobs that have been started and have not ended."""
+
+    def __init__(self) -> None:
+        self._jobs: list[Job[Any]] = []
+
+    def __len__(self) -> int:
+        return sum(1 for job in self._jobs if not job.done)
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether one of them is past its timeout."""
+        return any(job.late and not job.done for job in self._jobs)
+
+    def add(self, job: Job[T]) -> Job[T]:
+        self._jobs = [*(other for other in self._jobs if not other.done), job]
+        return job
+
+
 class Tasks:
+    """Runs the host tier's coroutines, and collects the jobs and log lines that they produce."""
+
     def __init__(self) -> None:
         self._waiting: dict[Task, Condition] = {}
         self._jobs: list[Job[Any]] = []

@@ -96,7 +96,7 @@ class HostTier:
         self._arena = ArenaIO(self.slots, memory, self._tasks)
         self._lower = [LowerTierManager(tier, self._arena, self._tasks) for tier in lower_tiers]
         self._fetcher = PageFetcher(self._arena, self._lower, dial, self._tasks)
-        self._connectors = Connectors(self.slots, self._bring, self._send)
+        self._connectors = Connectors(self.slots, self._load_from_below, self._send)
         self._store = StoreManager(store, self._arena, self._tasks, self._connectors.broadcast) if store else None
         self.slots.store = self._store.writer if self._store else None
         self.resizer = ArenaResizer(self.slots, memory, ranks, self._tasks, self._send)
@@ -280,7 +280,7 @@ class HostTier:
         if self._store:
             self._store.writer.stored(keys)
 
-    async def _bring(self, load: host.PrepareLoad) -> None:
+    async def _load_from_below(self, load: host.PrepareLoad) -> None:
         """Load the pages that a connector looks up from the lower tiers. The store's writer counts a hit as a reuse."""
         await self._fetcher.stage(load.keys)
         if self._store and load.keys:

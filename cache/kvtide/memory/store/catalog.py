@@ -39,12 +39,12 @@ class Catalog:
         self._by_expiry: list[Name] = []  # a heap, with stale items
         self._rows = 0
         self._changes: list[Change] = []
-        self._lock = threading.Lock()  # over those five
+        self._lock = threading.Lock()  # guards the five fields above
         self._unread: dict[Name, None] = {}  # objects whose headers are yet to be read, newest last
-        self._dropped_s = 0.0  # objects that expire by then have no room
+        self._dropped_s = 0.0  # objects that expire by then are left out, for lack of room
         self._listed_s = bucket.wall_s()
         self._sweep: Iterator[str] | None = None  # the listing of the whole store, while one is under way
-        self._unlisted: set[Name] = set()  # known objects that it has not come to
+        self._unlisted: set[Name] = set()  # known objects that this listing has not reached
         self._sweep_at_s = 0.0
 
     def __len__(self) -> int:

@@ -48,14 +48,14 @@ class EpochLog:
         """Epochs that were deleted, damaged or rolled back may have lost an invalidation, so all is invalidated."""
         known = self._known
         if stored is None:
-            is_whole = known is None and not number
+            is_intact = known is None and not number
             shared = known or proposal.seed
             assert shared
             shared = shared._replace(origin=self._now_ns())
         else:
-            is_whole = known is None or (stored.origin == known.origin and number >= self._number)
+            is_intact = known is None or (stored.origin == known.origin and number >= self._number)
             shared = stored
-        if places := [*proposal.invalidated, *([] if is_whole else [WHOLE_CACHE])]:
+        if places := [*proposal.invalidated, *([] if is_intact else [WHOLE_CACHE])]:
             serials = [*shared.epochs.values(), *(known.epochs.values() if known else ())]
             first = max(self._now_ns(), max(serials) + SERIAL_STEP)
             shared = shared._replace(epochs=shared.epochs | {place: first + at for at, place in enumerate(places)})

@@ -23,7 +23,7 @@ from kvtide.memory.store.catalog import Catalog, Map
 from kvtide.memory.store.objects import Header, pack
 
 READ_BYTES = 8 << 20  # a longer run of pages is read in equal parts of at least about this size
-GAP_BYTES = 1 << 20  # to read so much that is not wanted is cheaper than another request
+GAP_BYTES = 1 << 20  # reading this many unwanted bytes is cheaper than another request
 READERS = 32
 HEADER_READERS = 16
 SAMPLES = 32  # the latest reads, from which the next one's time is estimated
@@ -50,7 +50,7 @@ class StorePages:
         self._gap = np.empty(GAP_BYTES, np.uint8).data  # takes the bytes between pages, which nobody reads
         self._samples: deque[tuple[float, int]] = deque(maxlen=SAMPLES)  # seconds and bytes
         self._read_s = 0.0
-        self._lock = threading.Lock()  # over those two, and the counters of reads and writes
+        self._lock = threading.Lock()  # guards the samples, `_read_s` and the counters of reads and writes
 
     def wall_s(self) -> float:
         return self._bucket.wall_s()
@@ -82,7 +82,7 @@ class StorePages:
         return pages
 
     def due(self, keys: Sequence[Key]) -> list[Key]:
-        """Return the keys that the store lacks, or whose objects are in the second half of their time."""
+        """Return the keys that the store lacks, or whose objects are past half of their time to live."""
         now_s = self.wall_s()
         found = zip(keys, map(self._catalog.find, keys), strict=True)
         return [key for key, at in found if at is None or at[0].name.expires_s - at[0].name.ttl_s / 2 < now_s]

@@ -59,7 +59,7 @@ class HostPlan(NamedTuple):
 
 
 class HostActor:
-    """Ray gives a restarted actor the same arguments, so the `note` is safe here for a coordinator's successor."""
+    """The host tier's Ray actor. It keeps a `note` for the next coordinator, which survives the actor's restarts."""
 
     def __init__(self, log_format: LogFormat, note: object) -> None:
         configure_logs(log_format)
