@@ -83,7 +83,7 @@ def test_a_command_that_needs_no_service_runs_on_a_small_model(line, tmp_path, m
     if "--requests" in arguments:
         arguments += "--requests", "4"
     output = CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
-    assert re.search(r"running with their ages spread|[14] finished, 0 refused|Simulated, in blocks", output)
+    assert re.search(r"in steady state|[14] finished, 0 refused|Simulated, in blocks", output)
     assert all(Path(name).exists() for name in arguments if name.endswith(".png"))
 
 

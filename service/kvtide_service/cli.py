@@ -23,7 +23,7 @@ from kvtide_service.settings.gateway import GatewaySettings, PickerSettings
 from kvtide_service.settings.workloads import Planning, Simulation
 
 app = typer.Typer(help="A distributed KV cache for LLM serving.", add_completion=False, pretty_exceptions_enable=False)
-bench = typer.Typer(help="Measure this machine.")
+bench = typer.Typer(help="Run a benchmark on this machine.")
 app.add_typer(bench, name="bench")
 
 
@@ -43,7 +43,7 @@ def _options(
 @app.command()
 @with_settings(Settings)
 def serve(settings: Settings) -> None:
-    """Serve a model over gRPC until Ctrl-C or SIGTERM. SIGHUP reloads its tokens and certificates."""
+    """Run the service until Ctrl-C or SIGTERM. SIGHUP reloads its tokens and certificates."""
     from kvtide_service.commands.serve import serve
 
     serve(settings)
@@ -52,7 +52,7 @@ def serve(settings: Settings) -> None:
 @app.command()
 @with_fields(GatewaySettings)
 def gateway(settings: GatewaySettings) -> None:
-    """Serve OpenAI's API over HTTP, in front of the service at ADDRESS."""
+    """Serve the OpenAI API over HTTP, in front of the service at ADDRESS."""
     from kvtide_service.commands.gateway import gateway
 
     gateway(settings)
@@ -61,7 +61,7 @@ def gateway(settings: GatewaySettings) -> None:
 @app.command()
 @with_fields(PickerSettings)
 def picker(settings: PickerSettings) -> None:
-    """Choose engines for a gateway that you have: an endpoint picker, which speaks Envoy's ext_proc."""
+    """Choose an engine for each request of an Envoy-based gateway, as its ext_proc endpoint picker."""
     from kvtide_service.commands.gateway import picker
 
     picker(settings)
@@ -69,11 +69,13 @@ def picker(settings: PickerSettings) -> None:
 
 @app.command()
 def demo(
-    engine: Annotated[Literal["transformers", "vllm"], typer.Option(help="What runs the model.")] = "transformers",
+    engine: Annotated[
+        Literal["transformers", "vllm"], typer.Option(help="The engine that runs the model.")
+    ] = "transformers",
     vllm_args: Annotated[str, typer.Option(help=Settings.model_fields["vllm_args"].description)] = "",
     as_json: JsonFlag = False,
 ) -> None:
-    """Hold conversations with a small model on pools that are too small, and check every token."""
+    """Run chats on a small model with too little KV cache, and check that the output is unchanged."""
     from kvtide_service.commands.demo import demo
 
     raise typer.Exit(0 if demo(engine, vllm_args, as_json=as_json) else 1)
@@ -82,7 +84,7 @@ def demo(
 @app.command()
 @with_settings(Planning)
 def plan(settings: Planning, as_json: JsonFlag = False) -> None:
-    """Size a model's cache, with no GPU and no weights."""
+    """Work out a model's KV size, and how many requests fit. Needs no GPU and no weights."""
     from kvtide_service.commands.plan import plan
 
     plan(settings, as_json=as_json)
@@ -91,7 +93,7 @@ def plan(settings: Planning, as_json: JsonFlag = False) -> None:
 @app.command()
 @with_settings(Simulation)
 def simulate(settings: Simulation, as_json: JsonFlag = False) -> None:
-    """Run a workload or a trace through the real scheduler, in virtual time."""
+    """Simulate a workload or a trace on the real scheduler. Needs no GPU and no weights."""
     if settings.gpu and "torch" in sys.modules and sys.modules["torch"] is None:
         del sys.modules["torch"]  # undo `hide_torch`, since the estimate counts the model's weights
     from kvtide_service.commands.simulate import simulate
@@ -106,11 +108,16 @@ for _command in status, top, requests, explain, cancel, generate, budget, drain:
 
 @app.command()
 def doctor(
-    ranks: Annotated[int | None, typer.Option(min=1, help="On this node. By default one for each GPU.")] = None,
-    host_size: Annotated[str | None, typer.Option(envvar="KVTIDE_HOST_SIZE", help="The tier that you want.")] = None,
+    ranks: Annotated[
+        int | None, typer.Option(min=1, help="The number of ranks on this node. The default is one for each GPU.")
+    ] = None,
+    host_size: Annotated[
+        str | None,
+        typer.Option(envvar="KVTIDE_HOST_SIZE", help="Check that a host tier of this size fits, such as 40GiB."),
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Check this machine's GPUs, pinning, memory limits and link, and say what to change."""
+    """Check this machine's GPUs, memory limits, pinned memory and PCIe speed, and say what to change."""
     host_size_bytes = None if host_size is None else parse_size("--host-size", host_size)
     from kvtide_service.commands.doctor import doctor
 
@@ -119,11 +126,11 @@ def doctor(
 
 @bench.command()
 def transfer(
-    device: Annotated[str, typer.Option(help="cpu, cuda, or cuda if there is one.")] = "auto",
-    size: Annotated[str, typer.Option(help="The bytes that each case moves.")] = "256MiB",  # well beyond a CPU's caches
+    device: Annotated[str, typer.Option(help="cpu, cuda, or auto to use CUDA if there is a GPU.")] = "auto",
+    size: Annotated[str, typer.Option(help="How much KV each case copies.")] = "256MiB",  # well beyond a CPU's caches
     as_json: JsonFlag = False,
 ) -> None:
-    """Time the mover beside one contiguous copy."""
+    """Measure KV copies to and from host memory, and compare them with one contiguous copy."""
     from kvtide_service.commands.bench import transfer
 
     transfer(device, parse_size("--size", size), as_json=as_json)

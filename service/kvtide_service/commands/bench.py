@@ -1,3 +1,5 @@
+"""`kvtide bench transfer`."""
+
 import torch
 
 from kvtide.transfer.bench import bench_transfer
@@ -16,4 +18,4 @@ def transfer(device: str, size_bytes: int, *, as_json: bool) -> None:
         (case, f"{store:.1f} ({store / limit:.0%})", f"{load:.1f} ({load / limit:.0%})", f"{limit:.1f}")
         for case, store, load, limit in rows
     ]
-    out.print(table((f"block, on {device}", "store GB/s", "load GB/s", "one copy GB/s"), cells))
+    out.print(table((f"block shape ({device})", "store GB/s", "load GB/s", "contiguous copy GB/s"), cells))

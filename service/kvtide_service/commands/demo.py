@@ -1,3 +1,5 @@
+"""`kvtide demo`: chats on pools that are too small for them, checked against the engine without kvtide."""
+
 import asyncio
 import logging
 import time
@@ -13,7 +15,7 @@ from kvtide.errors import InputError, first_line
 from kvtide_service.client.aio import AsyncClient
 from kvtide_service.client.results import Result
 from kvtide_service.commands.serve import with_service
-from kvtide_service.commands.show import out, plain, print_facts, print_json, progress
+from kvtide_service.commands.show import hits, out, plain, print_facts, print_json, progress
 from kvtide_service.coordinator.server import Service
 from kvtide_service.settings.config import Settings
 
@@ -24,7 +26,7 @@ ANSWER_TOKENS = 32
 POOL_TOKENS = 224  # room to start four first turns or two second ones, but not to finish them
 SETTINGS = {"ranks": 2, "dtype": "fp32", "device_tokens": POOL_TOKENS, "block_size": 16, "listen": "127.0.0.1:0"}
 VLLM_LIMITS = {"max_seq_len": 512, "max_batch_size": 8, "max_prefill_tokens": 512}  # its start-up grows with these
-REFERENCES = {"transformers": "transformers' generate", "vllm": "vLLM under its own scheduler"}
+REFERENCES = {"transformers": "transformers without kvtide", "vllm": "vLLM without kvtide"}
 SYSTEM = (
     "You are the guide at a small science museum. Visitors of all ages come to your desk with questions. "
     "Answer each one clearly and kindly, in plain words and in full sentences, and stay on the subject."
@@ -50,13 +52,13 @@ class Turn:
 
 
 def demo(engine: str, vllm_args: str, *, as_json: bool) -> bool:
-    """Returns whether every token was the one that the engine gives without kvtide."""
+    """Run the demo. Returns whether every token was the one that the engine gives without kvtide."""
     settings = _settings(engine, vllm_args)
     log.info("loading %s, which is downloaded on the first run", MODEL)
     tokenizer, model = _load()
     total = sum(map(len, CONVERSATIONS)) + 2
     with progress() as bar:
-        talking = bar.add_task("talking to kvtide", total=total)
+        talking = bar.add_task("running the chats", total=total)
         held = with_service(settings, partial(_converse, tokenizer, partial(bar.advance, talking)))
         if held is None:
             return False
@@ -151,19 +153,19 @@ def _vllm_reference(settings: Settings) -> Callable[[list[int]], list[int]]:
 def _show(tokenizer: Any, turns: list[Turn], summary: dict[str, Any], prompt_tokens: int, reference: str) -> None:
     for turn in turns:
         result, cached = turn.result, turn.result.cached
-        hit = f"rank {result.rank}, {len(turn.prompt)} tokens: {cached.device} device hits, {cached.host} host hits"
+        hit = f"rank {result.rank}, {cached.total} of {len(turn.prompt)} prompt tokens cached"
         suspended = ", suspended" if result.suspensions else ""
         out.print(Text.assemble((turn.question, "bold"), (f"  ({hit}{suspended})", "dim")))
         answer = plain(tokenizer.decode(result.tokens, skip_special_tokens=True))
         out.print(Padding(answer + "..." * (result.finish_reason == "length"), (0, 0, 0, 2), expand=False))
     out.print()
-    hits, first = summary["cached_tokens"], summary["first_token_ms"]
+    first = summary["first_token_ms"]
     verdict = "identical to" if summary["identical"] else "DIFFERENT from"
     facts = {
-        "requests": f"{summary['requests']}, on 2 ranks with {POOL_TOKENS} tokens of pool each",
-        "cached tokens": f"{hits['device']:,} from the device, {hits['host']:,} from the host tier",
-        "suspensions": summary["suspensions"],
-        "first token": f"{first['cold']} ms cold, {first['warm']} ms warm, for a prompt of {prompt_tokens} tokens",
+        "requests": f"{summary['requests']}, on 2 ranks whose KV caches hold only {POOL_TOKENS} tokens each",
+        "cache hits": hits(summary["cached_tokens"]),
+        "suspensions": f"{summary['suspensions']} times, a request waited while its rank was full",
+        "first token": f"{first['cold']} ms on a miss, {first['warm']} ms on a hit ({prompt_tokens}-token prompt)",
         "output": f"{summary['tokens']:,} tokens, {verdict} {reference}",
     }
     print_facts(facts)

@@ -1,3 +1,5 @@
+"""`kvtide doctor`: checks of what the service needs from this machine."""
+
 import resource
 from collections.abc import Iterator
 from contextlib import closing
@@ -32,7 +34,7 @@ class Finding(NamedTuple):
 
 
 def doctor(ranks: int | None, host_size_bytes: int | None, *, as_json: bool) -> bool:
-    """Returns whether the service can run here."""
+    """Print the findings. Returns whether the service can run here."""
     memory, gpus = read_memory(), torch.cuda.device_count()
     findings = [gpu(gpus), *budget(memory, ranks or gpus or 1, host_size_bytes), arena(), open_files()]
     for index in range(gpus):
@@ -53,17 +55,21 @@ def gpu(gpus: int) -> Finding:
         return Finding("gpu", "ok", "; ".join(f"{card.name} with {size(card.total_memory)}" for card in cards))
     if not gpu_addresses():
         advice = "Ranks will run on CPUs. For GPUs, install NVIDIA's driver, and give the container its devices."
-        return Finding("gpu", "warning", "no NVIDIA driver shows a GPU, so pinning was not tried", advice)
+        return Finding("gpu", "warning", "no NVIDIA GPU was found, so pinned memory was not tested", advice)
     if torch.version.cuda is None:
-        return Finding("gpu", "failed", f"torch {torch.__version__} has no CUDA", "Install a CUDA build of torch.")
+        return Finding(
+            "gpu", "failed", f"torch {torch.__version__} was built without CUDA", "Install a CUDA build of torch."
+        )
     advice = f"Check CUDA_VISIBLE_DEVICES, and that nvidia-smi shows CUDA {torch.version.cuda} or later."
-    return Finding("gpu", "failed", "the driver shows a GPU, and torch sees none", advice)
+    return Finding("gpu", "failed", "the NVIDIA driver lists a GPU, but torch cannot use it", advice)
 
 
 def budget(memory: NodeMemory, ranks: int, host_size_bytes: int | None) -> Iterator[Finding]:
-    limits = "; ".join(f"{size(limit.used_bytes)} of {size(limit.limit_bytes)} in use" for limit in memory.cgroups)
+    limits = "; ".join(
+        f"{size(limit.used_bytes)} of a {size(limit.limit_bytes)} limit is in use" for limit in memory.cgroups
+    )
     free = f"the node has {size(memory.available_bytes)} of {size(memory.total_bytes)} available"
-    yield Finding("cgroup", "ok", f"{limits or 'no limit in sight'}; {free}")
+    yield Finding("cgroup", "ok", f"{limits or 'no container memory limit was found'}; {free}")
     found = resolve_budget(memory, ranks=ranks, host_size_bytes=host_size_bytes)
     if found.bytes < (SMALL_TIER_BYTES + 1 if host_size_bytes is None else host_size_bytes):
         yield Finding("budget", "warning", found.explain(), TO_RAISE[found.bound_by])
@@ -80,9 +86,9 @@ def arena() -> Finding:
             left = trial.committed_bytes()
     except OSError as error:
         return Finding("arena", "failed", str(error), "Let the container use memfd_create and madvise.")
-    observed = f"shared memory took {size(committed)} when committed, and {size(left)} when released"
+    observed = f"a test allocated {size(committed)} of shared memory, and {size(left)} remained after freeing it"
     if left:
-        return Finding("arena", "warning", observed, "Lowering the budget will free nothing.")
+        return Finding("arena", "warning", observed, "Lowering the host budget will not free memory.")
     return Finding("arena", "ok", observed)
 
 
@@ -112,8 +118,8 @@ def link(device: str) -> Finding:
     try:
         row = next(bench_transfer(device, COPY_BYTES))
     except (InputError, OSError, RuntimeError) as error:
-        return Finding(check, "failed", str(error), "`kvtide bench transfer` repeats this.")
-    observed = f"one copy runs at {row.limit_gbps:.1f} GB/s, and {size(COPY_BYTES)} of pages came back unchanged"
+        return Finding(check, "failed", str(error), "Run `kvtide bench transfer` to repeat this test.")
+    observed = f"copies run at {row.limit_gbps:.1f} GB/s, and {size(COPY_BYTES)} of test KV came back intact"
     if device != "cpu" and row.limit_gbps < SLOW_LINK_GBPS:
         return Finding(check, "warning", observed, "Check the PCIe generation and width with `nvidia-smi -q`.")
     return Finding(check, "ok", observed)

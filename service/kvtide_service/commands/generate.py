@@ -1,3 +1,5 @@
+"""`kvtide generate`: one prompt, from the command line."""
+
 import json
 import sys
 from pathlib import Path
@@ -17,25 +19,29 @@ LEAST_LOGPROB = -9999.0  # JSON has no -inf
 
 def generate(
     client: Client,
-    prompt: Annotated[str, typer.Argument(help="Text, or - for standard input.")],
-    model: Annotated[str | None, typer.Option(help="The served name. It is needed only among several.")] = None,
-    max_new_tokens: Annotated[int | None, typer.Option(help="By default 256, or what the context has left.")] = None,
-    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0,
-    seed: int | None = None,
+    prompt: Annotated[str, typer.Argument(help="The prompt, or - to read it from standard input.")],
+    model: Annotated[str | None, typer.Option(help="The model's name, if the service has several.")] = None,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(help="The most tokens to generate. The default is 256, or as many as fit.")
+    ] = None,
+    temperature: Annotated[float, typer.Option(help="The sampling temperature. 0 is greedy.")] = 0,
+    seed: Annotated[int | None, typer.Option(help="The random seed for sampling.")] = None,
     logprobs: Annotated[
         int | None,
-        typer.Option(
-            help="Print a line of JSON for each token: its logprob, and this many likeliest tokens (0 to 20)."
-        ),
+        typer.Option(help="Print a line of JSON for each token, with its logprob and this many top tokens (0 to 20)."),
     ] = None,
-    session: Annotated[str | None, typer.Option(help="A hint: the conversation that this belongs to.")] = None,
-    ends_session: Annotated[bool, typer.Option("--ends-session", help="A hint: it is its last request.")] = False,
+    session: Annotated[
+        str | None, typer.Option(help="The id of the conversation that this request belongs to.")
+    ] = None,
+    ends_session: Annotated[
+        bool, typer.Option("--ends-session", help="This is the conversation's last request.")
+    ] = False,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
     tokenizer_name: Annotated[
-        str | None, typer.Option("--tokenizer", help="By default that of the service's model.")
+        str | None, typer.Option("--tokenizer", help="A tokenizer's name or folder. The default is that of the model.")
     ] = None,
 ) -> None:
-    """Stream a running service's answer to a prompt."""
+    """Send a prompt to a running service, and stream the answer."""
     service = client.describe(model=model)  # first, since importing transformers takes seconds
     import numpy as np
     from transformers import TextStreamer
@@ -65,13 +71,13 @@ def generate(
             _print_logprobs(event, tokenizer)
         if result := event.result:
             print(
-                f"{len(result.tokens):,} tokens on rank {result.rank}, ended by {result.finish_reason}; "
-                f"{result.cached.total:,} of the prompt's {len(tokens):,} were cached",
+                f"{len(result.tokens):,} tokens on rank {result.rank}, finish reason {result.finish_reason}; "
+                f"{result.cached.total:,} of the prompt's {len(tokens):,} tokens were cached",
                 file=sys.stderr,
             )
             if found := result.prefix_break:
                 print(
-                    f"the prompt parts from a recent one {'at' if found.exact else 'near'} token {found.token:,}, "
+                    f"the prompt differs from a recent one {'at' if found.exact else 'near'} token {found.token:,}, "
                     f"which cost {found.lost_tokens:,} cached tokens",
                     file=sys.stderr,
                 )

@@ -18,22 +18,25 @@ class Need(NamedTuple):
 
 
 def for_requests(count: int, config: RankConfig, ranks: int, isl: int, osl: int) -> Need:
-    """Return the host tier with which admission starts this many requests together, and recomputes none."""
+    """Return the host tier with which admission starts this many requests together, and recomputes none.
+
+    If the pools cannot hold them at full length, that is the grants with which admission takes `SLACK` times as many.
+    """
     footprint, each = config.footprint, math.ceil(count / ranks)
     peak_bytes = each * footprint.sequence_bytes(isl + osl)
     if each > config.max_batch_size:
-        return Need(None, f"A rank would run {each:,}. Raise --max-batch-size or --ranks.")
+        return Need(None, f"Each rank would have to run {each:,} at once. Raise --max-batch-size or --ranks.")
     if peak_bytes <= config.capacity_bytes:
-        return Need(0, "The pools hold them at full length.")
+        return Need(0, "They fit in the pools at full length.")
     if config.policy != "max_utilization":
         return Need(
-            None, f"They outgrow the pools, and {config.policy} suspends none. Raise --ranks or the pools' size."
+            None, f"They outgrow the pools, and {config.policy} suspends no request. Raise --ranks or the pools' size."
         )
     if each > (most := config.capacity_bytes // footprint.sequence_bytes(isl)):
         return Need(None, f"The pools hold only {ranks * most:,} of their prompts. Raise --ranks or the pools' size.")
     grant_bytes = bisect_left(range(MAX_GRANT_BYTES), SLACK * peak_bytes, key=Admission(config).limit_bytes)
     tokens = config.layout.tokens_in(grant_bytes) + config.layout.block_size
-    return Need(ranks * tokens, "All start together, and those that outgrow the pools are suspended.")
+    return Need(ranks * tokens, "All can start at once, and are suspended to host memory when the pools fill.")
 
 
 def for_agents(count: int, layout: Layout, config: RankConfig | None, ranks: int, context_tokens: int) -> Need:
@@ -44,5 +47,5 @@ def for_agents(count: int, layout: Layout, config: RankConfig | None, ranks: int
     """
     tokens = math.ceil(context_tokens / layout.block_size) * layout.block_size
     if config and 2 * math.ceil(count / ranks) * tokens <= layout.tokens_in(config.capacity_bytes):
-        return Need(0, "The pools hold their contexts.")
-    return Need(count * tokens, "Every context stays cached between its turns.")
+        return Need(0, "Their contexts fit in the pools.")
+    return Need(count * tokens, "Every conversation then stays cached between its turns.")

@@ -1,3 +1,5 @@
+"""`kvtide plan`: what a model's KV takes, and what fits in the pools and the host tier."""
+
 from dataclasses import asdict
 from typing import Any
 
@@ -17,7 +19,7 @@ from kvtide_service.settings.workloads import Planning
 
 
 def planned_budget(settings: Planning, layout: Layout, packing: Packing) -> Budget:
-    """The budget that `serve` would resolve on this machine."""
+    """Return the host budget that `serve` would resolve on this machine."""
     ranks = settings.ranks or 1
     stated_bytes = None if settings.host_size is None else int(settings.host_size)
     if settings.host_tokens is not None:
@@ -26,7 +28,7 @@ def planned_budget(settings: Planning, layout: Layout, packing: Packing) -> Budg
 
 
 def _budget_bytes_for(tokens: int, layout: Layout, ranks: int, packing: Packing) -> int:
-    """The budget of a host tier that holds every whole block of this many tokens, however its slabs are cut."""
+    """Return the budget of a host tier that holds every whole block of this many tokens, however its slabs are cut."""
     budget_bytes = layout.bytes_for(tokens)
     needed_bytes = layout.bytes_for(tokens - tokens % layout.block_size)
     while (lacking_bytes := needed_bytes - _usable_host_bytes(budget_bytes, layout, ranks, packing)) > 0:
@@ -40,7 +42,7 @@ def _usable_host_bytes(budget_bytes: int, layout: Layout, ranks: int, packing: P
 
 
 def planned_host_bytes(budget: Budget) -> int:
-    """A plan is often for another machine, so a stated size stands, whatever this one would allow."""
+    """Return the stated size, if there is one, whatever this machine would allow. A plan is often for another."""
     return budget.terms.get("host_size", budget.bytes)
 
 
@@ -81,7 +83,7 @@ def plan(settings: Planning, *, as_json: bool) -> None:
 def _host_needed(
     settings: Planning, layout: Layout, config: RankConfig | None, packing: Packing
 ) -> dict[str, Any] | None:
-    """The `--host-size` for `--concurrency` or `--agents`. Without lengths, each reaches the longest sequence."""
+    """Return the `--host-size` for `--concurrency` or `--agents`. Without lengths, it assumes the longest sequences."""
     ranks, longest = settings.ranks or 1, config.max_tokens if config else layout.max_seq_len
     isl, osl = settings.isl or 1, settings.osl or longest - 1
     if settings.agents:
@@ -93,13 +95,13 @@ def _host_needed(
     else:
         raise InputError("--concurrency needs the size of each rank's pool. Set --device-tokens or --device-size.")
     if isl + osl > longest:
-        need = Need(None, f"The longest sequence is {longest:,} tokens, so each would be refused.")
+        need = Need(None, f"The longest sequence is {longest:,} tokens, so these requests would be refused.")
     host_bytes = need.tokens and _budget_bytes_for(need.tokens, layout, ranks, packing)
     return need._asdict() | {"bytes": host_bytes, "sequence_tokens": isl + osl}
 
 
 def _concurrency(config: RankConfig, ranks: int, host_bytes: int, isl: int, osl: int) -> dict[str, int]:
-    """How many requests of this shape all the ranks can hold."""
+    """Return how many requests with these lengths can run at once, on all the ranks together."""
     worst, mean = config.footprint.sequence_bytes(isl + osl), byte_steps(config.footprint, isl, osl) / osl
     each = {
         "at_full_length": config.capacity_bytes / worst,
@@ -122,31 +124,33 @@ def _show(settings: Planning, layout: Layout, budget: Budget, result: dict[str, 
         )
         for group, page_bytes in zip(layout.groups, layout.page_bytes, strict=True)
     )
-    out.print(table(("group", "layers", "window", "KV heads", "page"), groups), "")
+    out.print(table(("layer type", "layers", "window", "KV heads x size", "size per block"), groups), "")
     device, host, held = result["device"], result["host"], result["concurrency"]
     pool = "set --device-tokens or --device-size to see what it holds"
     if device:
-        pool = f"{size(device['bytes'])}, {device['tokens']:,} tokens; sequences up to {device['longest_sequence']:,}"
-    in_a_block = "its share of a snapshot" if layout.state_bytes else "a page of every group"
+        pool = f"{size(device['bytes'])}, or {device['tokens']:,} tokens. The longest sequence that fits has "
+        pool += f"{device['longest_sequence']:,}"
+    with_state = ", with its share of a state snapshot" if layout.state_bytes else ""
     facts = {
-        "a token": f"{layout.bytes_per_token:,} bytes of attention KV in {layout.kv_dtype}",
-        "a cached block": f"{layout.block_size:,} tokens, {size(layout.cached_block_bytes)} with {in_a_block}",
-        "the longest sequence": f"{layout.max_seq_len:,} tokens, {size(result['longest_sequence_bytes'])}",
-        "each rank's pool": pool,
-        "the host tier": f"{size(host['bytes'])}, {host['tokens']:,} tokens; "
-        f"{size(host['grant_bytes'])} granted to each rank",
+        "KV per token": f"{layout.bytes_per_token:,} bytes in {layout.kv_dtype}",
+        "KV per block": f"{size(layout.cached_block_bytes)} for {layout.block_size:,} tokens{with_state}",
+        "KV at full context": f"{size(result['longest_sequence_bytes'])} for {layout.max_seq_len:,} tokens",
+        "pool per rank": pool,
+        "host tier": f"{size(host['bytes'])}, or {host['tokens']:,} tokens. "
+        f"Each rank is guaranteed {size(host['grant_bytes'])}",
         "on this machine": budget.explain(),
     }
     if held:
         counts = (
-            f"{held['ages_spread']:,} running with their ages spread, {held['started_together']:,} started together, "
-            f"{held['at_full_length']:,} at full length"
+            f"{held['ages_spread']:,} in steady state, {held['started_together']:,} in a burst, "
+            f"{held['at_full_length']:,} in the worst case"
         )
-        workload = f"{settings.isl:,} in, {settings.osl:,} out"
-        facts[workload] = counts if held["at_full_length"] else "never fits, and would be refused"
+        facts["each request"] = f"{settings.isl:,} tokens in, {settings.osl:,} out"
+        facts["concurrent requests"] = counts if held["at_full_length"] else "none: such a request would be refused"
     if need := result["host_needed"]:
         clients = f"{settings.agents:,} agents" if settings.agents else f"{settings.concurrency:,} requests"
-        host_size = f"a host tier of {size(need['bytes'])}" if need["bytes"] else "no host tier"
-        verdict = "no host tier is enough" if need["bytes"] is None else f"need {host_size}"
-        facts[clients] = f"of up to {need['sequence_tokens']:,} tokens: {verdict}. {need['reason']}"
+        verdict = "no size is enough" if need["bytes"] is None else size(need["bytes"]) if need["bytes"] else "none"
+        facts["host tier needed"] = (
+            f"{verdict}, for {clients} of up to {need['sequence_tokens']:,} tokens. {need['reason']}"
+        )
     print_facts(facts)

@@ -18,16 +18,31 @@ from kvtide_service.settings.flags import signed
 
 @contextmanager
 def _connect(
-    address: Annotated[str, typer.Argument(envvar=environment.ADDRESS, help="HOST:PORT.")] = DEFAULT_ADDRESS,
+    address: Annotated[
+        str, typer.Argument(envvar=environment.ADDRESS, help="The HOST:PORT of the service.")
+    ] = DEFAULT_ADDRESS,
     token_file: Annotated[
-        Path | None, typer.Option(envvar=environment.TOKEN_FILE, help="A file with a token. By default $KVTIDE_TOKEN.")
+        Path | None,
+        typer.Option(
+            envvar=environment.TOKEN_FILE, help="A file with the access token. Without it, $KVTIDE_TOKEN is used."
+        ),
     ] = None,
-    tls_ca: Annotated[Path | None, typer.Option(envvar=environment.TLS_CA, help="Use TLS, and trust this CA.")] = None,
-    tls_cert: Annotated[Path | None, typer.Option(envvar=environment.CLIENT_CERT, help="For mutual TLS.")] = None,
-    tls_key: Annotated[Path | None, typer.Option(envvar=environment.CLIENT_KEY, help="Its private key.")] = None,
+    tls_ca: Annotated[
+        Path | None, typer.Option(envvar=environment.TLS_CA, help="Use TLS, and trust the CA in this PEM file.")
+    ] = None,
+    tls_cert: Annotated[
+        Path | None, typer.Option(envvar=environment.CLIENT_CERT, help="The client's certificate, for mutual TLS.")
+    ] = None,
+    tls_key: Annotated[
+        Path | None, typer.Option(envvar=environment.CLIENT_KEY, help="The private key of --tls-cert.")
+    ] = None,
     allow_plaintext: Annotated[
         bool,
-        typer.Option("--allow-plaintext", envvar=environment.ALLOW_PLAINTEXT, help="Send the token without TLS."),
+        typer.Option(
+            "--allow-plaintext",
+            envvar=environment.ALLOW_PLAINTEXT,
+            help="Allow sending the token to another machine without TLS.",
+        ),
     ] = False,
 ) -> Iterator[Client]:
     tls = Access(tls_ca=tls_ca, tls_cert=tls_cert, tls_key=tls_key)

@@ -11,6 +11,17 @@ from rich.table import Table
 
 out = Console(markup=False, highlight=False, emoji=False)
 
+TIER_NAMES = {"device": "the device", "host": "host memory", "disk": "disk", "store": "the store"}
+MISS_REASONS = {
+    "never_seen": "never seen before",
+    "prefix_break": "after a changed prefix",
+    "evicted": "evicted",
+    "invalidated": "invalidated",
+    "load_failed": "that failed to load",
+    "elsewhere": "cached only on a busy rank",
+    "store_not_loaded": "not loaded from the store",
+}
+
 
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
@@ -39,7 +50,7 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], text_columns
 
 
 def print_unbroken(grid: Table) -> None:
-    """Print it as wide as it needs, since an id that is broken over two lines cannot be copied."""
+    """Print a table as wide as it needs, since an id that is broken over two lines cannot be copied."""
     grid.width = out.measure(grid, options=out.options.update_width(sys.maxsize)).maximum
     out.print(grid, crop=False)
 
@@ -49,16 +60,25 @@ def print_facts(facts: Mapping[str, object]) -> None:
 
 
 def progress() -> Progress:
-    """On standard error, and only in a terminal."""
+    """Return a progress bar, which shows on standard error and only in a terminal."""
     console = Console(stderr=True)
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     return Progress(*columns, console=console, transient=True, disable=not console.is_terminal, refresh_per_second=4)
 
 
+def hits(tokens: Mapping[str, int]) -> str:
+    """Describe counts of cached tokens, which are given by tier."""
+    return ", ".join(f"{count:,} tokens from {TIER_NAMES[tier]}" for tier, count in tokens.items() if count) or "none"
+
+
 def misses(tokens: Mapping[str, int]) -> str:
-    counts = [f"{count:,} {reason.replace('_', ' ')}" for reason, count in sorted(tokens.items()) if count]
-    return plain(f"tokens: {', '.join(counts)}") if counts else "nothing"
+    """Describe counts of missed tokens, which are given by reason."""
+    counts = (
+        f"{count:,} tokens {MISS_REASONS.get(reason, reason)}" for reason, count in sorted(tokens.items()) if count
+    )
+    return plain(", ".join(counts)) or "none"
 
 
 def estimates(hit_rates: Mapping[float, float]) -> str:
-    return ", ".join(f"{rate:.1%} at {times:g}x" for times, rate in hit_rates.items()) + " the memory, estimated"
+    """Describe hit rates, which are given by the ratio of a cache's size to the real one."""
+    return ", ".join(f"{rate:.1%} at {times:g}x" for times, rate in hit_rates.items()) + " the cache size"

@@ -1,3 +1,5 @@
+"""`kvtide simulate`: from the settings to a simulated cluster and a workload, and the report on the run."""
+
 import math
 from dataclasses import asdict, replace
 from typing import Any
@@ -13,7 +15,7 @@ from kvtide.sim.traces import Selection, Trace, TraceRequest, load_trace
 from kvtide.sim.workload import Workload, agent_turns, synthetic
 from kvtide.sim.world import CostModel, World
 from kvtide_service.commands.plan import planned_budget, planned_host_bytes
-from kvtide_service.commands.show import estimates, misses, out, print_facts, print_json, progress, size, table
+from kvtide_service.commands.show import estimates, hits, misses, out, print_facts, print_json, progress, size, table
 from kvtide_service.settings.sizing import rank_config, resolve_model, stated_pool_bytes
 from kvtide_service.settings.workloads import Simulation
 
@@ -55,7 +57,7 @@ def simulate(settings: Simulation, *, as_json: bool) -> None:
 
 
 def _cost(settings: Simulation) -> CostModel:
-    """What the settings state goes before a GPU's estimate, and that before the defaults."""
+    """Return the cost model. Rates that are set override a GPU's estimate, which overrides the defaults."""
     terms: dict[str, tuple[str, Any]] = {
         "step_ms": ("step_s", settings.step_ms / 1000),
         "prefill_rate": ("prefill_tokens_per_s", settings.prefill_rate),
@@ -109,12 +111,14 @@ def _span_s(trace: Trace) -> float:
 def _trace_text(trace: Trace) -> str:
     times = {None: "no times", "dates": "times as dates"}.get(trace.time_unit, f"times in {trace.time_unit}")
     blocks = f"blocks of {trace.block_size} tokens" if trace.block_size else "no block ids"
-    skipped = f"; {trace.skipped:,} rows with no prompt are left out" if trace.skipped else ""
+    skipped = f"; {trace.skipped:,} rows with no prompt were skipped" if trace.skipped else ""
     requests = f"{len(trace.requests):,} requests over {_span_s(trace):,.1f} s"
     too_long = (
-        f"; {trace.too_long:,} conversations end at a turn too long for the model or the pool" if trace.too_long else ""
+        f"; {trace.too_long:,} conversations were cut at a turn that is too long for the model or the pool"
+        if trace.too_long
+        else ""
     )
-    return f"read as {trace.format}, with {times} and {blocks}: {requests}{skipped}{too_long}"
+    return f"{trace.format} format, with {times} and {blocks}. It has {requests}{skipped}{too_long}"
 
 
 def _sweep(settings: Simulation, trace: Trace | None, *, as_json: bool) -> None:
@@ -136,9 +140,9 @@ def _sweep(settings: Simulation, trace: Trace | None, *, as_json: bool) -> None:
             (f"{tokens:,}", size(layout.bytes_for(tokens)), f"{lru:.1%}", f"{learned:.1%}", "#" * round(BAR * learned))
             for tokens, learned, lru in points
         )
-        out.print(table(("cached tokens", "memory", "lru", "learned", ""), cells, (4,)))
-        out.print(f"The trace is {_trace_text(trace)}.")
-        out.print(f"Simulated, in blocks of {block_size}. Running requests need memory on top of this.")
+        out.print(table(("tokens", "cache size", "lru hits", "learned hits", ""), cells, (4,)))
+        out.print(f"Trace: {_trace_text(trace)}.")
+        out.print(f"Simulated, in blocks of {block_size} tokens. Running requests need memory on top of the cache.")
     if settings.plot:
         from kvtide.sim.plot import plot_sweep
 
@@ -196,49 +200,51 @@ def _cluster(settings: Simulation) -> ClusterConfig:
 
 def _facts(outcome: ReplayResult, config: ClusterConfig, cost: CostModel, workload: Workload) -> dict[str, str]:
     refusal = f" (the first: {outcome.first_refusal})" if outcome.refused else ""
-    cached, share = outcome.cached_tokens, outcome.bound_steps / max(1, outcome.steps)
-    wedged = ", and the rest WEDGED" if outcome.wedged else ""
+    share = outcome.bound_steps / max(1, outcome.steps)
+    wedged = ", and the rest DEADLOCKED" if outcome.wedged else ""
     disk = f", {size(config.disk_bytes)} of disk" if config.disk_bytes else ""
-    from_disk = f", {cached['disk']:,} from the disk" if config.disk_bytes else ""
     timed_out = f", {outcome.timed_out:,} timed out" if outcome.timed_out else ""
     facts = {
-        "simulated": f"{config.ranks} x {size(config.rank.capacity_bytes)} of pool, "
-        f"{size(config.host_bytes)} of host tier{disk}, {config.rank.policy}",
+        "simulated cluster": f"{config.ranks} x {size(config.rank.capacity_bytes)} of KV pool, "
+        f"{size(config.host_bytes)} of host tier{disk}, policy {config.rank.policy}",
         "cost model": _cost_text(cost, config),
         "requests": f"{outcome.finished:,} finished, {outcome.refused:,} refused{refusal}{timed_out}{wedged}",
         "throughput": f"{outcome.tokens_per_s:,.0f} tokens/s and {outcome.requests_per_s:,.3f} requests/s "
         f"over {outcome.seconds:,.0f} s",
-        "steps": f"{outcome.steps:,}; the memory-time bound is {outcome.bound_steps:,.0f}, or {share:.3f} of that",
-        "mean batch": f"{outcome.mean_batch:.1f}, with a balance of {outcome.balance:.2f} across ranks",
+        "steps": f"{outcome.steps:,} on the busiest rank. Always-full pools would take "
+        f"{outcome.bound_steps:,.0f} ({share:.1%})",
+        "mean batch size": f"{outcome.mean_batch:.1f}",
+        "load balance": f"the average rank holds {outcome.balance:.0%} as many tokens as the fullest",
         "queue wait": _times(outcome.queue_wait_s),
-        "first token": _times(outcome.first_token_s),
+        "time to first token": _times(outcome.first_token_s),
         "time suspended": _times(outcome.suspended_s),
         "suspensions": f"{outcome.suspensions:,}, of which {outcome.migrations:,} resumed on another rank",
         "recomputed": f"{outcome.recomputed_tokens:,} tokens",
-        "host tier peak": f"{size(outcome.host_peak_bytes)} used, {size(outcome.host_peak_held_bytes)} held",
-        "hit rate": f"{outcome.hit_rate:.1%}: {cached['device']:,} tokens from the device, "
-        f"{cached['host']:,} from the host{from_disk}",
-        "missed": misses(outcome.missed_tokens),
-        "at other sizes": estimates(outcome.estimated_hit_rates),
+        "host tier peak": f"{size(outcome.host_peak_bytes)}, or {size(outcome.host_peak_held_bytes)} "
+        "without cached blocks",
+        "hit rate": f"{outcome.hit_rate:.1%} of prompt tokens",
+        "hits": hits(outcome.cached_tokens),
+        "misses": misses(outcome.missed_tokens),
+        "estimated hit rate": estimates(outcome.estimated_hit_rates),
     }
     if workload.agents:
         facts["conversations"] = f"{outcome.conversations:,}, {workload.agents:,} at a time"
-        facts["a conversation"] = f"mean {outcome.conversation_s.mean:,.2f} s, {_times(outcome.conversation_s)}"
+        facts["conversation time"] = f"mean {outcome.conversation_s.mean:,.2f} s, {_times(outcome.conversation_s)}"
     return facts
 
 
 def _cost_text(cost: CostModel, config: ClusterConfig) -> str:
     terms = (
-        f"{cost.step_s * 1000:.4g} ms a step",
+        f"{cost.step_s * 1000:.4g} ms per step",
         cost.kv_bytes_per_s and f"KV read at {cost.kv_bytes_per_s / 1e9:,.0f} GB/s",
         f"{cost.prefill_tokens_per_s:,.0f} prompt tokens/s",
         cost.attention_pairs_per_s and f"attention at {cost.attention_pairs_per_s:.3g} pairs/s",
-        f"a link of {cost.link_bytes_per_s / 1e9:g} GB/s",
-        config.disk_bytes and f"a disk of {cost.disk_bytes_per_s / 1e9:g} GB/s and {cost.disk_latency_s * 1000:g} ms",
-        "ranks in lockstep" if cost.lockstep else "ranks stepping freely",
+        f"{cost.link_bytes_per_s / 1e9:g} GB/s to host memory",
+        config.disk_bytes and f"disk at {cost.disk_bytes_per_s / 1e9:g} GB/s plus {cost.disk_latency_s * 1000:g} ms",
+        "ranks in lockstep" if cost.lockstep else "independent ranks",
     )
     return ", ".join(str(term) for term in terms if term)
 
 
 def _times(spread: Spread) -> str:
-    return f"median {spread.median:,.2f} s, p99 {spread.p99:,.2f} s, longest {spread.max:,.2f} s"
+    return f"median {spread.median:,.2f} s, p99 {spread.p99:,.2f} s, max {spread.max:,.2f} s"

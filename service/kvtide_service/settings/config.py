@@ -1,4 +1,4 @@
-"""The settings. Flags win over KVTIDE_* variables, which win over the YAML file."""
+"""The settings of `serve`. Flags override KVTIDE_* variables, which override the YAML file."""
 
 import re
 import shlex
@@ -28,34 +28,67 @@ class Sizing(BaseSettings):
 
     model_config = SettingsConfigDict(env_prefix="KVTIDE_", frozen=True, extra="forbid", allow_inf_nan=False)
 
-    model: str = Field(min_length=1, description="A Hugging Face name, a model's folder, or its config.json.")
+    model: str = Field(
+        min_length=1, description="A Hugging Face model name, a model's folder, or the path of its config.json."
+    )
     ranks: int | None = Field(
-        None, ge=1, le=1024, description="Attention-DP ranks. By default one for each GPU, or each node."
+        None,
+        ge=1,
+        le=1024,
+        description="The number of data-parallel workers. By default `serve` starts one for each GPU (or for each "
+        "node without GPUs), and `plan` and `simulate` assume one.",
     )
-    device_tokens: int | None = Field(None, ge=1, description="Each rank's pool, in cached tokens.")
-    device_size: Size | None = Field(None, description="Each rank's pool, such as 40GiB. With both set, the smaller.")
+    device_tokens: int | None = Field(
+        None, ge=1, description="The size of each rank's KV cache pool on its GPU, in tokens."
+    )
+    device_size: Size | None = Field(
+        None,
+        description="The size of each rank's KV cache pool, such as 40GiB. If --device-tokens is also set, the "
+        "smaller applies.",
+    )
     host_size: Size | None = Field(
-        None, description="A ceiling for each node's host tier. By default half of what is spare."
+        None,
+        description="The most host memory that each node uses for KV. The default is half of the node's spare memory.",
     )
-    block_size: int = Field(32, ge=1, le=4096, description="Tokens in a block.")
-    dtype: Literal["auto"] | Dtype = Field("auto", description="What the model computes in: fp32, fp16 or bf16.")
-    kv_dtype: Literal["auto"] | KVDtype = Field("auto", description="How KV is stored: a dtype, fp8, q8_0 or q4_0.")
+    block_size: int = Field(32, ge=1, le=4096, description="The number of tokens in a KV block.")
+    dtype: Literal["auto"] | Dtype = Field(
+        "auto", description="The dtype that the model computes in: fp32, fp16, bf16, or auto for the one in its config."
+    )
+    kv_dtype: Literal["auto"] | KVDtype = Field(
+        "auto", description="The dtype of the KV cache: fp32, fp16, bf16, fp8, q8_0, q4_0, or auto to follow --dtype."
+    )
     policy: Literal["max_utilization", "guaranteed_no_evict"] = Field(
-        "max_utilization", description="Or guaranteed_no_evict."
+        "max_utilization",
+        description="The admission policy. max_utilization admits more requests, and suspends some to host memory "
+        "when the pool fills. guaranteed_no_evict never suspends a request.",
     )
-    max_seq_len: int | None = Field(None, ge=2, description="The longest sequence. By default the model's.")
+    max_seq_len: int | None = Field(
+        None, ge=2, description="The most tokens in a prompt and its output together. The default is the model's limit."
+    )
     max_batch_size: int = Field(512, ge=1, le=1 << 14, description="The most sequences that a rank runs at once.")
-    max_prefill_tokens: int = Field(8192, ge=2, description="The most prompt tokens in one step of a rank.")
-    max_attention_window: Windows = Field(None, description="Narrower windows, repeated over the layers: 1024,4096.")
-    sink_tokens: int = Field(0, ge=0, description="Leading tokens that a window never drops.")
-    draft_tokens: int = Field(0, ge=0, le=16, description="Speculative tokens for each sequence and step.")
-    prefix_reuse: bool = Field(True, description="Let requests reuse each other's blocks.")
-    eviction: str = Field("learned", description="Which cached block goes first. Or lru.")
+    max_prefill_tokens: int = Field(8192, ge=2, description="The most prompt tokens that a rank computes in one step.")
+    max_attention_window: Windows = Field(
+        None,
+        description="Limit attention to sliding windows of these sizes, such as 1024,4096. The list repeats over the "
+        "layers.",
+    )
+    sink_tokens: int = Field(0, ge=0, description="The number of leading tokens that a sliding window always keeps.")
+    draft_tokens: int = Field(
+        0, ge=0, le=16, description="The number of speculative tokens for each sequence in each step."
+    )
+    prefix_reuse: bool = Field(True, description="Reuse the cached KV of prompt prefixes across requests.")
+    eviction: str = Field(
+        "learned", description="The eviction policy: lru, or learned, which predicts reuse from past requests."
+    )
     order: Literal["conversation", "arrival"] = Field(
-        "conversation", description="Defer requests that would evict conversations under way. Or arrival."
+        "conversation",
+        description="The order of the queue: arrival, or conversation, which delays requests that would evict the KV "
+        "of active conversations.",
     )
     max_wait: float | None = Field(
-        None, ge=0, description="The most seconds that --order makes a request wait, if it has no deadline."
+        None,
+        ge=0,
+        description="The most seconds by which `--order conversation` delays a request that has no deadline.",
     )
 
     @field_validator("eviction")
@@ -69,7 +102,7 @@ class Sizing(BaseSettings):
 
     @classmethod
     def load(cls, flags: dict[str, Any], file: Path | None = None) -> Self:
-        """Raises InputError with the first problem, and where the value came from."""
+        """Merge flags, variables and the file. Raises InputError with the first bad value, and where it came from."""
         in_file = _read_settings(file) if file else {}
         if unknown := in_file.keys() - cls.model_fields.keys() - Settings.model_fields.keys():
             raise InputError(f"{file} has an unknown setting, {min(unknown)}. `kvtide serve --help` lists them.")
@@ -106,7 +139,7 @@ class Sizing(BaseSettings):
         return spelled.get(name := value.strip().lower().replace("-", "_"), name) if isinstance(value, str) else value
 
 
-# No rank or host tier depends on these, so a coordinator with other values takes the running ones over.
+# Ranks and host tiers do not depend on these, so they keep running when the coordinator restarts with other values.
 COORDINATOR_SETTINGS = {
     *("listen", "gateway_listen", "metrics_listen", "ray_address", "nodes", "follow_config", "drain_s", "hung_s"),
     *("tokens_file", "tls_cert", "tls_key", "tls_client_ca", "allow_plaintext", "log_requests", "tenant_metrics"),
@@ -119,65 +152,116 @@ class Settings(Sizing):
     """Everything that `serve` takes."""
 
     model: str = Field("", description=Sizing.model_fields["model"].description)
-    listen: str = Field(DEFAULT_ADDRESS, description="HOST:PORT for gRPC. Port 0 takes any free port.")
-    gateway_listen: str | None = Field(None, description="HOST:PORT for OpenAI's API: also run a `kvtide gateway`.")
-    ray_address: str | None = Field(None, description="A Ray cluster to join. By default kvtide starts its own.")
+    listen: str = Field(DEFAULT_ADDRESS, description="The HOST:PORT of the gRPC API. Port 0 picks a free port.")
+    gateway_listen: str | None = Field(
+        None, description="Also serve the OpenAI API at this HOST:PORT, by running `kvtide gateway`."
+    )
+    ray_address: str | None = Field(
+        None, description="The address of a Ray cluster to join. By default kvtide starts a local one."
+    )
     nodes: int = Field(0, ge=0, description="With --ray-address, wait until this many nodes with CPUs have joined.")
-    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="cuda, cpu, or cuda if there is one.")
+    device: Literal["auto", "cpu", "cuda"] = Field(
+        "auto", description="Where the ranks run: cuda, cpu, or auto to use CUDA if there is a GPU."
+    )
     device_fraction: float = Field(
         0.9,
         gt=0,
         le=1,
-        description="The share of a GPU's free memory for pools that have no size. Under vllm, of all of it.",
+        description="If no pool size is set, the share of a GPU's free memory that its pools take. With --engine "
+        "vllm, this is vLLM's --gpu-memory-utilization.",
     )
     engine: str = Field(
         "transformers",
-        description="Or vllm; checking, which needs only a config and verifies every byte; package.module:factory; "
-        "or none, for vLLM and SGLang behind a connector.",
+        description="What runs the model: transformers; vllm; package.module:factory for a plug-in; checking, a test "
+        "engine that needs no weights; or none, if vLLM or SGLang servers attach through the connector.",
     )
-    vllm_args: str = Field("", description="With --engine vllm, its engine arguments, as `vllm serve` takes them.")
-    expert_parallel: bool = Field(False, description="Share the experts among the ranks, which then step together.")
+    vllm_args: str = Field("", description="With --engine vllm, further engine arguments, written as for `vllm serve`.")
+    expert_parallel: bool = Field(
+        False, description="Split an MoE model's experts across the ranks, which then step in lockstep."
+    )
     socket: str = Field(
-        DEFAULT_SOCKET, description="With --engine none, the unix socket that engines call: a name, or a file's path."
+        DEFAULT_SOCKET,
+        description="With --engine none, the Unix socket that connectors call: a name, or the path of a file.",
     )
-    socket_group: str | None = Field(None, description="A group, by name or number, that may open the socket's file.")
-    disk_path: Path | None = Field(None, description="A folder on each node, for a disk tier that outlasts restarts.")
-    disk_size: Size | None = Field(None, description="The most that each node's disk tier may take, such as 500GiB.")
+    socket_group: str | None = Field(
+        None, description="The name or number of a Unix group that may open the socket's file."
+    )
+    disk_path: Path | None = Field(
+        None, description="A folder on each node for the disk tier, which survives restarts."
+    )
+    disk_size: Size | None = Field(
+        None, description="The most space that each node's disk tier may take, such as 500GiB."
+    )
     peer_transport: Literal["tcp", "nixl", "nixl_tcp"] = Field(
-        "tcp", description="How host tiers fetch from each other. Or nixl, over RDMA; or nixl_tcp, for trials."
+        "tcp",
+        description="How nodes fetch KV from each other: tcp, nixl (over RDMA), or nixl_tcp (NIXL without RDMA, for "
+        "testing).",
     )
     store: str | None = Field(
-        None, description="A tier that all nodes and services share: an s3://, gs://, az:// or file:// URL."
+        None, description="An object store that all nodes and services share: an s3://, gs://, az:// or file:// URL."
     )
-    store_ttl_s: float = Field(86_400, ge=1, le=10**9, description="Seconds after which the store's objects expire.")
+    store_ttl_s: float = Field(
+        86_400, ge=1, le=10**9, description="The seconds after which objects in the store expire."
+    )
     store_sync_s: float = Field(
-        60, ge=1, le=86_400, description="Seconds within which an Invalidate reaches here from the store."
+        60,
+        ge=1,
+        le=86_400,
+        description="The seconds within which this service sees another service's Invalidate, through the store.",
     )
-    hung_s: float = Field(300, ge=1, description="Seconds after which a rank whose step or copy hangs is restarted.")
-    events: bool = Field(False, description="Keep KV events for Watch. They carry the prompts' tokens.")
-    events_listen: str | None = Field(None, description="HOST:PORT for KV events in vLLM's format, plus each rank.")
-    events_replay_listen: str | None = Field(None, description="HOST:PORT for their replay, plus each rank.")
-    events_connect: str | None = Field(None, description="HOST:PORT of a router's own socket, to send KV events to.")
+    hung_s: float = Field(300, ge=1, description="Restart a rank whose step or copy has hung for this many seconds.")
+    events: bool = Field(False, description="Keep KV events for the Watch call. Events contain the prompts' tokens.")
+    events_listen: str | None = Field(
+        None, description="Publish KV events in vLLM's format at this HOST:PORT. Rank N uses the port plus N."
+    )
+    events_replay_listen: str | None = Field(
+        None, description="Replay missed KV events at this HOST:PORT. Rank N uses the port plus N."
+    )
+    events_connect: str | None = Field(None, description="Send KV events to a router that listens at this HOST:PORT.")
     events_topic: str = Field(
-        "kv@{address}@{model}", max_length=256, description="Their topic. {address} is that of each rank's engine."
+        "kv@{address}@{model}",
+        max_length=256,
+        description="The topic of KV events. {address} stands for the address of the rank's engine.",
     )
-    max_queue: int = Field(16384, ge=1, description="Waiting requests beyond which new ones are turned away.")
+    max_queue: int = Field(16384, ge=1, description="Reject new requests while this many are waiting.")
     max_request_memory: Size = Field(
-        Size(1 << 30), gt=0, description="The coordinator's memory for open requests' prompts and unsent logprobs."
+        Size(1 << 30),
+        gt=0,
+        description="The most memory that the coordinator uses for open requests' prompts and unsent logprobs.",
     )
-    drain_s: float = Field(30, ge=0, description="Seconds that open requests get to finish after a signal.")
-    follow_config: bool = Field(False, description="Restart when --config's file changes, keeping the ranks if it can.")
+    drain_s: float = Field(
+        30,
+        ge=0,
+        description="The seconds that open requests get to finish, after a stop signal or when their node is drained.",
+    )
+    follow_config: bool = Field(
+        False, description="Apply changes of the --config file by restarting. The ranks keep running if possible."
+    )
     tokens_file: Path | None = Field(
-        None, description="YAML with `operator: TOKEN`, `tenants: {NAME: TOKEN}` and any `weights`."
+        None,
+        description="A YAML file of access tokens: `operator: TOKEN`, and optionally `tenants: {NAME: TOKEN}` and "
+        "`weights: {NAME: WEIGHT}`.",
     )
-    tls_cert: Path | None = Field(None, description="The service's certificate chain, as PEM.")
-    tls_key: Path | None = Field(None, description="Its private key, as PEM.")
-    tls_client_ca: Path | None = Field(None, description="Accept only clients with a certificate from this CA.")
-    allow_plaintext: bool = Field(False, description="Listen beyond loopback without TLS, behind a mesh or a proxy.")
-    metrics_listen: str | None = Field(None, description="HOST:PORT for /metrics, /readyz and /livez, with no token.")
-    tenant_metrics: bool = Field(False, description="Add metrics by tenant, which show the tenants' names.")
-    log_format: LogFormat = Field("text", description="Or json, one object on each line.")
-    log_requests: bool = Field(False, description="Log the end of every request, not only of those that fail.")
+    tls_cert: Path | None = Field(None, description="A PEM file with the service's certificate chain.")
+    tls_key: Path | None = Field(None, description="A PEM file with the private key of --tls-cert.")
+    tls_client_ca: Path | None = Field(
+        None, description="Accept only clients with a certificate from the CA in this PEM file."
+    )
+    allow_plaintext: bool = Field(
+        False, description="Allow addresses other than loopback without TLS, as behind a service mesh or a proxy."
+    )
+    metrics_listen: str | None = Field(
+        None, description="Serve /metrics, /readyz and /livez at this HOST:PORT. They need no token."
+    )
+    tenant_metrics: bool = Field(
+        False, description="Add metrics for each tenant. Their labels reveal the tenants' names."
+    )
+    log_format: LogFormat = Field(
+        "text", description="The format of the log: text, or json for one object on each line."
+    )
+    log_requests: bool = Field(
+        False, description="Log every request when it ends. By default only failed requests are logged."
+    )
 
     _followed: tuple[dict[str, Any], Path] | None = PrivateAttr(None)  # the flags and the file, under --follow-config
 
@@ -299,7 +383,7 @@ class Settings(Sizing):
     @field_validator("store", mode="before")
     @classmethod
     def _is_text(cls, url: object) -> str | None:
-        """So that no value fails as this field's, whose error would quote it."""
+        """Accept any value here. A field's error would quote the URL, which may hold credentials."""
         return None if url is None else str(url).strip() or None
 
     @model_validator(mode="after")
@@ -351,7 +435,7 @@ def parse_size(name: str, text: str) -> int:
 
 
 def _refusal(source: str, problems: list[ErrorDetails]) -> InputError:
-    """The error for one value, which has a problem for each type that it could have had."""
+    """Return the error for one bad value. pydantic reports a problem for each type that it could have had."""
     first = problems[0]
     cause = " or ".join(re.sub("^(Value error,|Input should be) ", "", problem["msg"]) for problem in problems)
     if first["type"].startswith("byte_size"):

@@ -6,15 +6,20 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
+from pydantic.fields import FieldInfo
 
 from kvtide_service.settings.config import Sizing
 from kvtide_service.settings.quantities import Size
 
 S = TypeVar("S", bound=Sizing)
 
-JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
-_ConfigFlag = Annotated[Path | None, typer.Option(envvar="KVTIDE_CONFIG", help="A YAML file of these settings.")]
-_METAVARS: dict[object, str] = {Size | None: "SIZE", int: "N", int | None: "N", float: "N"}
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
+_ConfigFlag = Annotated[Path | None, typer.Option(envvar="KVTIDE_CONFIG", help="A YAML file with these settings.")]
+_METAVARS: dict[object, str] = {
+    **dict.fromkeys([Size, Size | None], "SIZE"),
+    **dict.fromkeys([int, int | None, float, float | None], "N"),
+    Path | None: "PATH",
+}
 
 
 def with_settings(kind: type[S]) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -27,8 +32,8 @@ def with_settings(kind: type[S]) -> Callable[[Callable[..., None]], Callable[...
 
         annotations: dict[str, Any] = {"config": _ConfigFlag}
         for name, field in kind.model_fields.items():
-            default = False if field.is_required() or field.default is None else str(field.default)
-            option = typer.Option(help=field.description, show_default=default, metavar=_METAVARS.get(field.annotation))
+            metavar = _METAVARS.get(field.annotation)
+            option = typer.Option(help=field.description, show_default=_shown_default(field), metavar=metavar)
             annotations[name] = Annotated[bool | None if field.annotation is bool else str | None, option]
         added = (
             Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=hint) for name, hint in annotations.items()
@@ -36,6 +41,17 @@ def with_settings(kind: type[S]) -> Callable[[Callable[..., None]], Callable[...
         return signed(run, command, added)
 
     return decorate
+
+
+def _shown_default(field: FieldInfo) -> str | bool:
+    """Return a setting's default as a user would write it, or False if it has none."""
+    if field.is_required() or field.default in (None, ""):
+        return False
+    if isinstance(field.default, Size):
+        return field.default.human_readable(decimal=field.default % 1000 == 0)
+    if isinstance(field.default, bool):
+        return "on" if field.default else "off"
+    return str(field.default)
 
 
 def with_fields(kind: Callable[..., object]) -> Callable[[Callable[..., None]], Callable[..., None]]:

@@ -36,7 +36,7 @@ def test_plan_gives_tokens_per_tier_the_budget_and_the_concurrency(model):
     budget = plan["host_budget"]
     assert budget["bytes"] == budget["terms"][budget["bound_by"]] == min(budget["terms"].values()) == 1 << 20
     assert plan["concurrency"] == {"at_full_length": 20, "started_together": 42, "ages_spread": 36}
-    assert "36 running" in run("plan", model, flags)
+    assert "36 in steady state, 42 in a burst, 20 in the worst case" in " ".join(run("plan", model, flags).split())
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "glm_moe_dsa", "qwen3_next", "mamba2"])
@@ -184,7 +184,7 @@ def test_the_host_tier_planned_for_agents_keeps_their_contexts(ranks, model):
 @pytest.mark.parametrize("clients", ["--agents 4", "--concurrency 8"])
 def test_no_host_tier_is_planned_for_what_the_pools_hold(clients, model):
     flags = f"--device-tokens 4096 --isl 500 --osl 8 {clients}"
-    assert "need no host tier" in run("plan", model, flags)
+    assert "host tier needed none," in " ".join(run("plan", model, flags).split())
     outcome = json.loads(run("simulate", model, f"{flags} --requests 80 --host-size 0 --json"))
     assert (outcome["missed_tokens"]["evicted"], outcome["suspensions"]) == (0, 0)
     assert outcome["queue_wait_s"]["max"] < 1
@@ -195,7 +195,7 @@ def test_no_host_tier_is_planned_for_what_the_pools_hold(clients, model):
     [
         ("--concurrency 9", "only 8 of their prompts"),
         ("--concurrency 8 --max-batch-size 7", "--max-batch-size"),
-        ("--concurrency 8 --policy guaranteed_no_evict", "suspends none"),
+        ("--concurrency 8 --policy guaranteed_no_evict", "suspends no request"),
         ("--agents 1 --max-seq-len 599", "refused"),
     ],
 )

@@ -49,7 +49,7 @@ def test_status_and_the_metrics_say_whether_the_cache_pays_off(secured, command)
     cache = secured.client.status().cache
     assert cache.eviction == "learned" and cache.hit_tokens["device"] >= hit > 0
     assert secured.metric("estimated_hit_ratio", size="1") == cache.hit_rate > 0
-    assert re.search(r"never seen.*\n.*% at 2x", command("status").stdout)
+    assert re.search(r"(?s)never seen.*% at 2x", command("status").stdout)
 
 
 def test_metrics_count_what_happened(secured):
@@ -112,7 +112,7 @@ def test_top_and_the_metrics_show_a_wait_and_a_clients_text_stays_text(secured, 
         for lease in leases:
             secured.client.release(lease)
         waiting.result()
-    assert "1 waiting, 1 for device" in shown and "[bold]" in shown and "\x1b" not in shown
+    assert "1 waiting: 1 for room in the pool" in shown and "[bold]" in shown and "\x1b" not in shown
     assert len(re.findall(r"[#>+.]{20}", shown)) == 3
     assert "bold" not in page and "bob" not in page
 
