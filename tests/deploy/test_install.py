@@ -3,6 +3,7 @@
 import copy
 import gzip
 import json
+from string import Template
 
 import pytest
 
@@ -12,21 +13,25 @@ from serving import until
 
 pytestmark = pytest.mark.deploy
 
-# Enough for the API server to take a ServiceMonitor, though not to check its fields.
-SERVICE_MONITORS = """
+# Enough for the API server to take an object of this kind, though not to check its fields.
+UNCHECKED_CRD = Template("""
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
-metadata: {name: servicemonitors.monitoring.coreos.com}
+metadata: {name: $plural.$group}
 spec:
-  group: monitoring.coreos.com
-  names: {kind: ServiceMonitor, plural: servicemonitors}
+  group: $group
+  names: {kind: $kind, plural: $plural}
   scope: Namespaced
   versions:
     - name: v1
       served: true
       storage: true
       schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}
-"""
+""")
+RAY_CLUSTERS = UNCHECKED_CRD.substitute(group="ray.io", kind="RayCluster", plural="rayclusters")
+SERVICE_MONITORS = UNCHECKED_CRD.substitute(
+    group="monitoring.coreos.com", kind="ServiceMonitor", plural="servicemonitors"
+)
 POD = {
     "affinity": {
         "nodeAffinity": {
@@ -62,13 +67,9 @@ EVERYTHING = {
 
 @pytest.fixture(scope="module", autouse=True)
 def cluster(pytestconfig, tmp_path_factory):
-    if not (crd := pytestconfig.getoption("kuberay_crd")).exists():
-        pytest.skip(
-            f"there is no {crd}. Gzip ray-operator/config/crd/bases/ray.io_rayclusters.yaml of "
-            "ray-project/kuberay 1.7, and name it with --kuberay-crd."
-        )
+    crd = pytestconfig.getoption("kuberay_crd")
     with api_server(tmp_path_factory.mktemp("kubernetes")):
-        kubectl("create -f -", input=gzip.decompress(crd.read_bytes()).decode())
+        kubectl("create -f -", input=gzip.decompress(crd.read_bytes()).decode() if crd.exists() else RAY_CLUSTERS)
         kubectl("create -f -", input=SERVICE_MONITORS)
         until(lambda: {"rayclusters", "servicemonitors"} <= {*kubectl("api-resources").split()})
         kubectl("label namespace default pod-security.kubernetes.io/enforce=restricted")

@@ -1,7 +1,5 @@
 """Groups of different sizes and windows in one pool, and in one host tier."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 
@@ -16,6 +14,7 @@ from kvtide.core.protocol.shifts import shift_range
 from kvtide.core.rank.block_tables import BlockTables
 from kvtide.layout.groups import Group, Layout, State
 from kvtide.layout.resolve import load_config, resolve_layout
+from model_configs import EXPECTED, model_folder
 from simulated import BLOCK, POLICIES, Sim
 
 GIB = 1 << 30
@@ -24,7 +23,6 @@ NEMOTRON_H_56B = (
     Group("full", tuple(range(10)), 8, 128),
     Group("state", tuple(range(10, 64)), 0, 0, state=State(4194304, 61440, "fp32", "bf16")),
 )
-PUBLISHED = [path for path in (Path(__file__).parents[4] / "shared/data/models").glob("*/") if "v4" not in path.name]
 
 
 def grown(config, tokens, chunk):
@@ -92,7 +90,8 @@ def check_geometry(layout):
         assert 0.95 * asked <= config.capacity_bytes <= config.geometry.size_bytes <= 1.01 * asked
         assert arena_geometry(layout.page_bytes, asked).capacity_bytes(layout.page_bytes) >= 0.9 * asked
     exact = [group.page_bytes(layout.kv_dtype, layout.block_size) for group in layout.groups]
-    assert all(0 <= page - size <= size // 100 for page, size in zip(layout.page_bytes, exact, strict=True))
+    for page, size in zip(layout.page_bytes, exact, strict=True):
+        assert 0 <= page - size <= size // (100 if size >= 16 << 20 else 16)  # a small state is rounded up further
 
 
 @pytest.mark.parametrize("kv_dtype", ["bf16", "fp8", "q4_0"])
@@ -100,9 +99,9 @@ def test_a_large_state_beside_small_pages_gets_the_memory_that_was_asked_for(kv_
     check_geometry(Layout(NEMOTRON_H_56B, 32, kv_dtype, 8192, 131072))
 
 
-@pytest.mark.parametrize("path", PUBLISHED, ids=lambda path: path.name)
-def test_a_published_model_gets_the_memory_that_was_asked_for(path):
-    config = load_config(str(path))
+@pytest.mark.parametrize("name", EXPECTED)
+def test_a_model_gets_the_memory_that_was_asked_for(name, tmp_path):
+    config = load_config(str(model_folder(name, tmp_path)))
     for kv_dtype in "bf16", "fp8":
         check_geometry(resolve_layout(config, kv_dtype=kv_dtype))
         check_geometry(resolve_layout(config, kv_dtype=kv_dtype, block_size=16, draft_layers=True))

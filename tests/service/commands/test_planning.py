@@ -5,7 +5,6 @@ import subprocess
 import sys
 from contextlib import redirect_stdout
 from io import StringIO
-from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -15,9 +14,8 @@ from kvtide.errors import InputError
 from kvtide.layout.architectures import KNOWN
 from kvtide.layout.resolve import load_config, resolve_layout
 from kvtide_service.cli import app
+from model_configs import EXPECTED, model_folder
 from serving import TOKEN_BYTES, kvtide, small_model
-
-MODELS = Path(__file__).parents[4] / "shared/data/models"
 
 
 def run(command, model, flags=""):
@@ -81,10 +79,10 @@ def test_the_budget_does_not_depend_on_the_pool(model):
     assert large == pytest.approx(small, rel=0.2)  # the machine's free memory moves between the two
 
 
-@pytest.mark.skipif(not MODELS.is_dir(), reason="needs the published model configs")
-def test_plan_agrees_with_the_published_layouts():
-    for name, expected in json.loads((MODELS / "expected.json").read_text()).items():
-        plan = json.loads(run("plan", MODELS / name, "--kv-dtype bf16 --device-size 40GiB --isl 100 --osl 100 --json"))
+def test_plan_agrees_with_the_known_layouts(tmp_path):
+    flags = "--kv-dtype bf16 --device-size 4GiB --isl 100 --osl 100 --json"
+    for name, expected in EXPECTED.items():
+        plan = json.loads(run("plan", model_folder(name, tmp_path), flags))
         assert (plan["bytes_per_token"], plan["groups"]) == (expected["bytes_per_token_bf16"], expected["groups"]), name
 
 

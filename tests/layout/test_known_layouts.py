@@ -1,22 +1,17 @@
-"""Real configs and their known layouts, from a `shared` folder beside the repository."""
+"""Configs with the quirks of published ones, and their known layouts."""
 
 import json
-from pathlib import Path
 
 import pytest
 
 from kvtide.errors import InputError
 from kvtide.layout.resolve import load_config, resolve_layout
-
-MODELS = Path(__file__).parents[3] / "shared/data/models"
-EXPECTED = json.loads((MODELS / "expected.json").read_text()) if MODELS.is_dir() else {}
-
-pytestmark = pytest.mark.skipif(not EXPECTED, reason=f"{MODELS} is absent")
+from model_configs import EXPECTED, model_folder
 
 
 @pytest.mark.parametrize("name", EXPECTED)
-def test_a_published_model_has_its_known_layout(name):
-    expected, config = EXPECTED[name], load_config(str(MODELS / name))
+def test_a_model_has_its_known_layout(name, tmp_path):
+    expected, config = EXPECTED[name], load_config(str(model_folder(name, tmp_path)))
     layout = resolve_layout(config, kv_dtype="bf16")
     described = layout.describe()
 
@@ -30,6 +25,7 @@ def test_a_published_model_has_its_known_layout(name):
         assert resolve_layout(config, kv_dtype="bf16", draft_layers=True).block_bytes == 32 * with_drafts
 
 
-def test_compressed_attention_is_refused_by_name():
+def test_compressed_attention_is_refused_by_name(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "deepseek_v4"}))
     with pytest.raises(InputError, match="deepseek_v4"):
-        resolve_layout(load_config(str(MODELS / "deepseek-v4-flash")), kv_dtype="bf16")
+        resolve_layout(load_config(str(tmp_path)), kv_dtype="bf16")
