@@ -2,6 +2,10 @@
 
 A config does not say how its model reads it, and models that look alike keep different things. So each name here
 has been compared with the cache of a running model (tests/layout/tiny_models.py), and any other is refused.
+The comparison covers KV shapes, state bytes, the tokens that each layer attends to, and whether the model can run past
+its length. It does not run draft layers.
+
+To add an architecture, name it here and run `python tests/layout/tiny_models.py MODEL_TYPE`.
 """
 
 from collections.abc import Callable

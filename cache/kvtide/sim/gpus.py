@@ -33,7 +33,11 @@ GPUS = {
 
 
 def estimate_cost(gpu: Gpu, config: PretrainedConfig, layout: Layout, dtype: Dtype) -> CostModel:
-    """Decoding is bound by the bytes that it reads, and prefill by its multiplications."""
+    """Estimate the rates. Decoding is bound by the bytes that it reads, and prefill by its multiplications.
+
+    A step reads the active weights and its sequences' KV. A prompt token takes two operations for each active weight,
+    and those of `_attention_flops` for each token that it attends to.
+    """
     config = config.get_text_config(decoder=True)
     weights = active_weights(config)
     bytes_per_s, flops = BANDWIDTH_SHARE * gpu.memory_bytes_per_s, FLOPS_SHARE * gpu.flops

@@ -1,6 +1,16 @@
-"""The seeded simulation: a random cluster and workload under faults, then a calm in which everything must finish.
+"""The seeded simulation: a random cluster and workload, first with faults, then without until everything finishes.
 
-`python -m kvtide.sim.seeded FIRST COUNT` runs a range of seeds.
+It checks the guarantees of docs/architecture.md after every step, on random layouts. Copies are late, reordered, failed,
+doubled and lost. Messages are slow, and pages on disk get damaged. Ranks, host tiers and coordinators die with messages
+on their way. Ranks may differ in size, two nodes may fetch from each other and be drained (`seeded_moves`), and some
+requests make the engine raise or kill their rank. Some seeds then put requests beside endless streams, leases, a lost
+rank or another tenant's endless backlog (`obstacles`).
+
+Other seeds have engines behind a connector instead (`seeded_engines`), which pause, freeze, die, reconnect, and change
+their weights and versions. Some also run two services on a store that throttles, is cut off and has damaged objects
+(`seeded_store`).
+
+`python -m kvtide.sim.seeded FIRST COUNT` runs a range of seeds, and a failure names its seed.
 """
 
 import logging

@@ -128,8 +128,9 @@ def _show(settings: Planning, layout: Layout, budget: Budget, result: dict[str, 
     device, host, held = result["device"], result["host"], result["concurrency"]
     pool = "set --device-tokens or --device-size to see what it holds"
     if device:
-        pool = f"{size(device['bytes'])}, or {device['tokens']:,} tokens. The longest sequence that fits has "
-        pool += f"{device['longest_sequence']:,}"
+        pool = f"{size(device['bytes'])}, or {device['tokens']:,} tokens"
+        if device["longest_sequence"] < layout.max_seq_len:
+            pool += f". It limits a sequence to {device['longest_sequence']:,} tokens"
     with_state = ", with its share of a state snapshot" if layout.state_bytes else ""
     facts = {
         "KV per token": f"{layout.bytes_per_token:,} bytes in {layout.kv_dtype}",

@@ -17,7 +17,7 @@ _YEAR_FIRST = re.compile(r"(\d{4})[/.-](\d\d?)[/.-](\d\d?)(?:[ T]+(\d\d?)(:.*?))
 
 
 def parse_time(text: str) -> float | datetime:
-    """A number, or a date that begins with its year. The error's text is to follow the column's name."""
+    """Parse a number, or a date that begins with its year. The caller puts the column's name before any error."""
     number = _NUMBER.fullmatch(text)
     if number and len(number[1] or "") >= int(number[2] or 0):  # not 1.7E+09, which has lost its last digits
         return float(text)
@@ -33,7 +33,11 @@ def parse_time(text: str) -> float | datetime:
 
 
 def time_unit_of(rows: Sequence[TraceRow]) -> TimeUnit | None:
-    """The unit of these rows' times. None if they are dates, or there are none."""
+    """Infer the unit of these rows' times. Returns None if they are dates, or there are none.
+
+    The first rule that applies decides: the unit that makes them Unix times; for Mooncake's keys with fractions, the
+    mean gap between requests; the format's usual unit.
+    """
     numbers = [row.time for row in rows if isinstance(row.time, float)]
     if not numbers:
         return None
