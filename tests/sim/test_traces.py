@@ -277,3 +277,10 @@ def test_bad_input_is_one_line_with_the_file_the_place_and_the_cause(tmp_path, n
 def test_a_missing_trace_is_named(tmp_path, name):
     with pytest.raises(InputError, match=f"cannot read .*{name}: No such file"):
         read_trace(tmp_path / name)
+
+
+def test_a_table_that_numpy_has_saved_is_read(tmp_path):
+    header = "arrived_at,num_prefill_tokens,num_decode_tokens"
+    np.savetxt(tmp_path / "t.csv", [[0, 1313, 7], [2.5, 40, 0]], delimiter=",", header=header)
+    requests = read_trace(tmp_path / "t.csv")
+    assert [(one.arrival_s, one.prompt_tokens, one.output_tokens) for one in requests] == [(0, 1313, 7), (2.5, 40, 1)]

@@ -131,7 +131,9 @@ class Sizing(BaseSettings):
         return value
 
     @field_validator(
-        "dtype", "kv_dtype", "policy", "eviction", "order", "log_format", mode="before", check_fields=False
+        *("dtype", "kv_dtype", "policy", "eviction", "order", "device", "peer_transport", "log_format"),
+        mode="before",
+        check_fields=False,
     )
     @classmethod
     def _usual_spelling(cls, value: object) -> object:

@@ -31,11 +31,15 @@ def read_yaml(file: Path, loader: type[yaml.SafeLoader | yaml.BaseLoader] = yaml
                 lines[name] = key.start_mark.line + 1
             return super().construct_mapping(node, deep)
 
+    data = read_file(file)
     try:
-        return yaml.load(read_file(file), UniqueKeys)
+        return yaml.load(data, UniqueKeys)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        raise InputError(f"{file} is not YAML{where}. Check the indentation, tabs and quotes.") from None
+        advice = "Check the indentation, tabs and quotes"
+        if "\N{NO-BREAK SPACE}".encode() in data:
+            advice = "It has no-break spaces, as text from a web page often does. Replace them with plain spaces"
+        raise InputError(f"{file} is not YAML{where}. {advice}.") from None
     except yaml.YAMLError:
         raise InputError(f"{file} is not YAML: it should be text, in UTF-8.") from None

@@ -103,6 +103,7 @@ def test_flags_win_over_the_environment_which_wins_over_the_file(tmp_path, monke
         ("model: m\nhost_sise: 1", "unknown setting, host_sise"),
         ("model: m\nranks: 0", "ranks in .*kvtide.yaml cannot be 0"),
         ("model: m\n\tranks: 1", "not YAML.*line 2"),
+        ("model:\u00a0m\nranks: 1", "not YAML.*no-break spaces"),
         ("model: m\nmodel: n", "line 2 .* repeats the key of line 1"),
         ("model: m\nhost-size: 1GB\nhost_size: 2GB", "sets host_size twice"),
         ("model: m\ndevice_tokens: 8.000", "thousands separator"),
@@ -123,4 +124,10 @@ def test_a_faulty_file_is_refused_in_one_line(tmp_path, text, cause):
 
 def test_every_setting_is_in_the_manual():
     manual = Path(__file__).parents[3].joinpath("docs/configuration.md").read_text()
-    assert set(re.findall(r"^\| `(\w+)` ", manual, re.MULTILINE)) == Settings.model_fields.keys()
+    table = manual.partition("## Settings by topic")[2].partition("##")[0]
+    assert set(re.findall(r"`(\w+)`", table)) == Settings.model_fields.keys()
+
+
+def test_a_choice_may_be_written_in_any_case_and_with_hyphens():
+    settings = Settings.load({"model": "m", "device": "CPU", "peer_transport": "NIXL-TCP"})
+    assert (settings.device, settings.peer_transport) == ("cpu", "nixl_tcp")

@@ -79,13 +79,15 @@ _Record = TypeVar("_Record", bound=BaseModel)
 
 
 def parse_json(record: type[_Record], text: str, where: str, expected: str) -> _Record:
+    """Parse one record. `expected` describes the format, for a text that does not look like it."""
     try:
         return record.model_validate_json(text)
     except ValidationError as error:
         first = error.errors()[0]
-        key = ".".join(map(str, first["loc"]))
+        key = ".".join(map(str, first["loc"])).removesuffix(".float")  # pydantic names the member of a union
         cause = first["msg"] if "\n" in text else first["msg"].replace("line 1 column", "column")
-        raise InputError(f"{where}: {key}{': ' if key else ''}{cause}. {expected}.") from error
+        hint = f" {expected}." if not key or first["type"] == "missing" else ""  # it may be another format
+        raise InputError(f"{where}: {key}{': ' if key else ''}{cause}.{hint}") from error
 
 
 def inner_suffix(path: Path) -> str:

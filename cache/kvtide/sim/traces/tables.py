@@ -96,10 +96,13 @@ def _row(header: _Header, cells: list[str], where: str) -> TraceRow:
 
 def _count(column: str, text: dict[str, str]) -> int:
     # "374.0" is how data frames write counts. "2.000" is two thousand in half the world, so it is refused.
-    match = re.fullmatch(r"(\d{1,9})(\.00?)?", text[column])
-    if not match:
-        raise InputError(f"{column} is {text[column][:40]!r}. Write a whole number, with no separators")
-    return int(match[1])
+    if match := re.fullmatch(r"(\d{1,9})(\.00?)?", text[column]):
+        return int(match[1])
+    # numpy's savetxt writes 1.313000e+03, which has all its digits. A spreadsheet's 1.31E+03 has lost one.
+    match = re.fullmatch(r"\d\.(\d+)e\+0([0-8])", text[column], re.IGNORECASE)
+    if match and len(match[1]) >= int(match[2]) and float(match[0]).is_integer():
+        return int(float(match[0]))
+    raise InputError(f"{column} is {text[column][:40]!r}. Write a whole number, with no separators")
 
 
 def _ids(column: str, cell: str) -> list[int]:
