@@ -28,7 +28,8 @@ class Warnings:
 
     def warn(self, message: str, **facts: object) -> None:
         if (second := int(time.monotonic())) != self._second:
-            self._second, self._warnings = second, 0
+            self._second = second
+            self._warnings = 0
         self._warnings += 1
         if self._warnings > WARNINGS_PER_S:
             self._skipped += 1

@@ -77,10 +77,13 @@ class StoreDriver:
 
     def sync(self) -> None:
         """The store is read and written at once, and the coordinator hears of that later."""
-        cluster, store = self._cluster, self._cluster.coordinator.store
+        cluster = self._cluster
+        store = self._cluster.coordinator.store
         assert store
         if store.epochs is not self._epochs:
-            self._epochs, self._log, self._syncing = store.epochs, EpochLog(self._bucket), False
+            self._epochs = store.epochs
+            self._log = EpochLog(self._bucket)
+            self._syncing = False
         if self._syncing:
             return
         self._syncing = True

@@ -47,7 +47,9 @@ class Cluster:
     def __init__(
         self, config: ClusterConfig, world: World, make_rank: Callable[[RankConfig, int], Rank] = Rank
     ) -> None:
-        self.config, self.world, self.clock = config, world, world.clock
+        self.config = config
+        self.world = world
+        self.clock = world.clock
         self._incarnations = world.incarnations
         self._make_rank = make_rank
         self._start_coordinator()

@@ -19,7 +19,8 @@ from kvtide.sim.scenarios import pick
 class Controls:
     def __init__(self, cluster: Cluster, random: Generator) -> None:
         self.entries: list[RequestState] = []  # all that were ever submitted
-        self._cluster, self._random = cluster, random
+        self._cluster = cluster
+        self._random = random
         self._prompts: dict[int, list[int]] = {}
         self._started_s: dict[int, float] = {}
         self._invalidated: list[tuple[float, Scope, int, CacheTask]] = []
@@ -44,7 +45,9 @@ class Controls:
     def call(self) -> None:
         if not self.entries:
             return
-        random, entry, now_s = self._random, pick(self._random, *self.entries), self._cluster.clock.now_s
+        random = self._random
+        entry = pick(self._random, *self.entries)
+        now_s = self._cluster.clock.now_s
         match pick(random, "invalidate", "prefetch", "prefetch", "offload", "offload", "retain"):
             case "invalidate":
                 self.invalidate(entry.scope, pick(random, BY_SALT, BY_ADAPTER, BY_MODEL))
@@ -54,7 +57,8 @@ class Controls:
                 self._cache_ops.offload(entry.scope, entry.request.keys)
                 self._cluster.clock.after(random.random() / 4, lambda: self._prefetch(entry))
             case "retain":
-                edge, priorities = int(random.integers(20)), random.integers(101, size=2).tolist()
+                edge = int(random.integers(20))
+                priorities = random.integers(101, size=2).tolist()
                 ranges = Range(0, edge, priorities[0], random.random()), Range(edge, 99, priorities[1], 99)
                 block_size = self._cluster.model.footprint.block_size
                 self._cache_ops.retention.retain(entry.scope.tenant, entry.request, ranges, block_size, now_s)

@@ -96,10 +96,12 @@ class FaultyEngine(CheckingEngine):
 
     def __init__(self, world: FaultyWorld, rank: Rank, pool: Bytes) -> None:
         super().__init__(rank.config.layout, pool, world.cost.draft_acceptance, int(world.random.integers(1 << 32)))
-        self._world, self._crashed = world, False
+        self._world = world
+        self._crashed = False
 
     def forward(self, batch: Batch) -> Sampled:
-        sampled, worst = super().forward(batch), batch.input_ids().max()
+        sampled = super().forward(batch)
+        worst = batch.input_ids().max()
         self._crashed |= worst == CRASHES
         if self._crashed:
             raise CrashError
@@ -118,7 +120,9 @@ class FaultyMover(TimedMover):
 
     def __init__(self, world: FaultyWorld, rank: Rank, arena: Bytes, wake: Callable[[], None]) -> None:
         super().__init__(world, rank.config.layout.page_bytes, wake)
-        self._faulty, self._pool, self._arena = world, world.pools[rank.incarnation], arena
+        self._faulty = world
+        self._pool = world.pools[rank.incarnation]
+        self._arena = arena
 
     def submit(self, copy: Copy) -> None:
         world = self._faulty

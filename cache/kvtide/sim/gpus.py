@@ -40,7 +40,8 @@ def estimate_cost(gpu: Gpu, config: PretrainedConfig, layout: Layout, dtype: Dty
     """
     config = config.get_text_config(decoder=True)
     weights = active_weights(config)
-    bytes_per_s, flops = BANDWIDTH_SHARE * gpu.memory_bytes_per_s, FLOPS_SHARE * gpu.flops
+    bytes_per_s = BANDWIDTH_SHARE * gpu.memory_bytes_per_s
+    flops = FLOPS_SHARE * gpu.flops
     pair_flops = _attention_flops(config, layout)
     return CostModel(
         step_s=weights * ELEMENT_BYTES[dtype] / bytes_per_s,

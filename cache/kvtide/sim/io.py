@@ -46,7 +46,8 @@ class SimDisk:
         return Usage(self._size_bytes - self._used_bytes, self._used_bytes, total=self._size_bytes)
 
     def take_changes(self, *, everything: bool = False) -> list[Change]:
-        changes, self._changes = self._changes, []
+        changes = self._changes
+        self._changes = []
         return [Change(True, list(self._pages))] if everything else changes
 
     def read(self, pages: Sequence[StoredPage], slots: Sequence[memoryview | None]) -> list[bool]:

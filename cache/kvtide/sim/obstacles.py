@@ -23,10 +23,12 @@ class Obstacles:
     """Each case sets up an idle cluster, and checks who finishes. It ends by cancelling what is left."""
 
     def __init__(self, run: "Run") -> None:
-        self._run, self._config = run, run.cluster.config.rank
+        self._run = run
+        self._config = run.cluster.config.rank
 
     def check(self) -> None:
-        run, cost = self._run, self._run.world.cost
+        run = self._run
+        cost = self._run.world.cost
         run.world.cost = replace(cost, step_s=STEP_S)
         unequal = len({rank.max_tokens for rank in run.coordinator.cluster.ranks.values()}) > 1
         by_ranks = self._largest_rank_lost if unequal else self._leases
@@ -40,7 +42,8 @@ class Obstacles:
 
     def _endless_streams(self) -> None:
         """More of them than the pools hold, and then a request that needs a whole pool."""
-        run, longest = self._run, self._config.max_tokens
+        run = self._run
+        longest = self._config.max_tokens
         keep = run.shift_keep()
         if keep is None or longest < run.layout.max_seq_len or self._config.policy != "max_utilization":
             return
@@ -52,7 +55,8 @@ class Obstacles:
 
     def _leases(self) -> None:
         """One on each rank, and a request that cannot start beside any of them."""
-        run, longest = self._run, self._config.max_tokens
+        run = self._run
+        longest = self._config.max_tokens
         if run.cluster.config.small_pool_bytes or self._config.capacity_bytes < 3 * run.layout.block_bytes:
             return
         leases = [run.submit(self._prompt(1), 1, lease_ttl_s=1000) for _ in run.cluster.ranks]
@@ -65,7 +69,8 @@ class Obstacles:
 
     def _largest_rank_lost(self) -> None:
         """It had a request that no other rank can hold."""
-        run, ranks = self._run, self._run.coordinator.cluster.ranks
+        run = self._run
+        ranks = self._run.coordinator.cluster.ranks
         if not 3 < ranks[1].max_tokens < ranks[0].max_tokens:
             return
         run.submit(self._prompt(1), ranks[1].max_tokens)
@@ -77,7 +82,9 @@ class Obstacles:
 
     def _large_cap(self) -> None:
         """A tenant's answer of one token with a huge cap, and then another tenant's backlog that never ends."""
-        run, longest, keep = self._run, self._config.max_tokens, self._run.shift_keep()
+        run = self._run
+        longest = self._config.max_tokens
+        keep = self._run.shift_keep()
         if keep is None or longest < run.layout.max_seq_len or "second" not in run.coordinator.shares:
             return
         prompt = self._prompt(2)

@@ -11,7 +11,10 @@ from kvtide.layout.groups import Layout
 from kvtide.sim.replay import Sample
 from kvtide.sim.sweep import Point
 
-HELD, CACHED, WAITING, SUSPENDED = "#1f6fb2", "#b5d3ec", "#8a8a8a", "#d9822b"
+HELD = "#1f6fb2"
+CACHED = "#b5d3ec"
+WAITING = "#8a8a8a"
+SUSPENDED = "#d9822b"
 
 
 def check_plot_path(path: Path) -> None:

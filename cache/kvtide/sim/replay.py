@@ -101,8 +101,11 @@ class _Turn(NamedTuple):
 class Replay:
     def __init__(self, cluster: Cluster, workload: Workload, on_end: Callable[[], None] = lambda: None) -> None:
         self.samples: list[Sample] = []
-        self._cluster, self._workload, self._on_end = cluster, workload, on_end
-        self._clock, self._footprint = cluster.clock, cluster.config.rank.footprint
+        self._cluster = cluster
+        self._workload = workload
+        self._on_end = on_end
+        self._clock = cluster.clock
+        self._footprint = cluster.config.rank.footprint
         self._unsent = deque(workload.conversations())
         self._sends_due = 0
         self._last_sent_s = 0.0
@@ -117,7 +120,8 @@ class Replay:
         self._conversations_s: list[float] = []
         self._first_refusal = ""
         self._queued_tokens = self._batches = self._host_peak = self._host_peak_held = 0
-        self._sample_every_s, self._sample_at_s = cluster.world.cost.step_s, 0.0
+        self._sample_every_s = cluster.world.cost.step_s
+        self._sample_at_s = 0.0
         cluster.on_notice = self._notice
         cluster.on_step = self._step
         cluster.on_output = self._output
@@ -126,7 +130,9 @@ class Replay:
         self._host_has_changed = True
 
     def run(self) -> ReplayResult:
-        workload, cluster, clock = self._workload, self._cluster, self._clock
+        workload = self._workload
+        cluster = self._cluster
+        clock = self._clock
         while clock.advance():  # until the host tier has given its grants
             pass
         start_s = clock.now_s
@@ -176,8 +182,11 @@ class Replay:
         self._cluster.poll_soon()
 
     def _entry(self, turn: _Turn) -> RequestState:
-        workload, layout, traced = self._workload, self._footprint.layout, turn.traced
-        handle, cap = next(self._cluster.coordinator.handles), workload.max_new_tokens
+        workload = self._workload
+        layout = self._footprint.layout
+        traced = turn.traced
+        handle = next(self._cluster.coordinator.handles)
+        cap = workload.max_new_tokens
         prompt = traced.prompt(layout.vocab_size)
         request = new_request(
             handle, prompt, cap or traced.output_tokens, ROOT, layout.block_size, reuse=workload.reuse
@@ -247,9 +256,11 @@ class Replay:
 
     def _sample(self) -> None:
         cluster = self._cluster
-        states, host = [rank.core.state() for rank in cluster.ranks.values()], cluster.host.state().host
+        states = [rank.core.state() for rank in cluster.ranks.values()]
+        host = cluster.host.state().host
         _, cached, held, in_flight, total = np.sum([state.device for state in states], axis=0).tolist()
-        running, suspended = sum(state.running for state in states), sum(state.suspended for state in states)
+        running = sum(state.running for state in states)
+        suspended = sum(state.suspended for state in states)
         device_shares = (held + in_flight) / total, cached / total
         host_shares = (host.held + host.in_flight) / max(1, host.total), host.cached / max(1, host.total)
         waiting = len(self._queued) + len(self._arrived)
@@ -261,11 +272,14 @@ class Replay:
         self._mean_context += self._sample_every_s * sum(contexts) / len(contexts)
         self._max_context += self._sample_every_s * max(contexts)
         if len(self.samples) >= MAX_SAMPLES:
-            self.samples, self._sample_every_s = self.samples[::2], 2 * self._sample_every_s
+            self.samples = self.samples[::2]
+            self._sample_every_s = 2 * self._sample_every_s
         self._sample_at_s = self._clock.now_s + self._sample_every_s
 
     def _outcome(self, seconds: float) -> ReplayResult:
-        cluster, totals, hit_stats = self._cluster, self._totals, self._cluster.model.hit_stats
+        cluster = self._cluster
+        totals = self._totals
+        hit_stats = self._cluster.model.hit_stats
         counters = [rank.core.counters for rank in cluster.ranks.values()]
         ranks = sum(counters, Counter[str]())
         # With drafts a step yields several tokens, and the bound falls in proportion.

@@ -60,7 +60,8 @@ def random_cluster(random: Generator) -> ClusterConfig:
         async_scheduling=random.spawn(1)[0].random() < 0.3,
     )
     ranks = pick(random, 1, 1, 2, 2, 3)
-    host_bytes, max_queue = int(ranks * pool_bytes * pick(random, 0, 0.5, 1, 2, 4, 8)), pick(random, 4, 1000, 1000)
+    host_bytes = int(ranks * pool_bytes * pick(random, 0, 0.5, 1, 2, 4, 8))
+    max_queue = pick(random, 4, 1000, 1000)
     weights = (("", 1.0), ("second", 1.0), ("third", 3.0))[: pick(random, 1, 2, 3)]
     eviction = pick(random, "learned", "lru")
     disk_bytes = host_bytes * pick(random, 0, 0, 1, 8)

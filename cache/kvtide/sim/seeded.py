@@ -66,7 +66,10 @@ class Client:
 
 class Run:
     def __init__(self, config: ClusterConfig, world: FaultyWorld, *, reuse: bool = True) -> None:
-        self.world, self.random, self.clock, self.layout = world, world.random, world.clock, config.rank.layout
+        self.world = world
+        self.random = world.random
+        self.clock = world.clock
+        self.layout = config.rank.layout
         self.cluster = Cluster(config, world)
         self.cluster.on_notice = self._notice
         self.cluster.on_output = lambda rank, output: rank.up.send(partial(self._output, output))
@@ -78,7 +81,8 @@ class Run:
         self.controls = Controls(self.cluster, self.random)
         self.clients: dict[int, Client] = {}
         self.counters: Counter[str] = Counter()
-        self.reuse, self._paused = reuse, False
+        self.reuse = reuse
+        self._paused = False
 
     @property
     def coordinator(self) -> Coordinator:
@@ -94,7 +98,8 @@ class Run:
         return host_pools + [rank.core.pool for rank in self.cluster.ranks.values()]
 
     def request(self, prompt: Tokens, count: int, scope: Scope) -> Request:
-        handle, epochs = next(self.coordinator.handles), self.coordinator.epochs
+        handle = next(self.coordinator.handles)
+        epochs = self.coordinator.epochs
         request = new_request(handle, prompt, count, epochs.root(scope), self.layout.block_size, reuse=self.reuse)
         return request._replace(label=epochs.label(scope))
 
@@ -120,7 +125,8 @@ class Run:
         return None if refusal else self.clients.setdefault(request.handle, Client(request, "deadline_s" in options))
 
     def storm(self) -> None:
-        random, longest = self.random, self.cluster.config.rank.max_tokens
+        random = self.random
+        longest = self.cluster.config.rank.max_tokens
         stems = random.integers(self.layout.vocab_size, size=(3, longest + 1), dtype=np.uint32)
         for time_s in random.random(REQUESTS) ** 3 * STORM_S:
             self.clock.at(time_s, partial(self._arrive, stems))
@@ -153,7 +159,8 @@ class Run:
 
     def calm(self) -> None:
         """Stop the faults, and run until nothing is left to do."""
-        self.world.faults, calm_s = Faults(), self.clock.now_s
+        self.world.faults = Faults()
+        calm_s = self.clock.now_s
         while self.clock.advance():
             for handle in [entry.handle for entry in self.model.entries.values() if entry.pause]:
                 self.model.resume(handle)
@@ -169,7 +176,8 @@ class Run:
         require(not leased, "progress: every lease ends")
 
     def check_reuse(self) -> None:
-        config, size = self.cluster.config.rank, self.layout.block_size
+        config = self.cluster.config.rank
+        size = self.layout.block_size
         blocks = min(config.capacity_bytes // self.layout.block_bytes // 2, config.max_tokens // size - 1)
         if not self.reuse or blocks < 1 or size < 2:
             return
@@ -208,7 +216,8 @@ class Run:
         require(not any(pool.used_bytes for pool in self.pools), "accounting: what is invalidated is freed")
 
     def _arrive(self, stems: np.ndarray[tuple[int, ...], np.dtype[np.uint32]]) -> None:
-        random, longest = self.random, stems.shape[1] - 1
+        random = self.random
+        longest = stems.shape[1] - 1
         # Mostly requests of which a few fill the pool, and some at the very limit.
         total = int(random.integers(longest // 3 + 2, longest + 2))
         total = pick(random, longest, longest + 1, 2 + total // 4, *[total] * 5) if longest > 2 else total
@@ -227,8 +236,10 @@ class Run:
         if random.random() < 0.1:
             extras["lease_ttl_s"] = 1
         elif leases := [entry.handle for entry in self.model.entries.values() if entry.lease_ttl_s]:
-            extras["lease"], lease = leases[0], self.model.entries[leases[0]].request
-            prompt, count = lease.tokens, lease.left
+            extras["lease"] = leases[0]
+            lease = self.model.entries[leases[0]].request
+            prompt = lease.tokens
+            count = lease.left
         # A stop token that never comes makes a cap look loose, so that more is admitted than fits.
         vocab_size = self.layout.vocab_size
         stops = pick(random, (), (vocab_size,), (vocab_size,), tuple(random.integers(vocab_size, size=2).tolist()))
@@ -244,7 +255,8 @@ class Run:
         return keep
 
     def meddle(self) -> None:
-        random, handles = self.random, list(self.model.entries)
+        random = self.random
+        handles = list(self.model.entries)
         act = random.choice(ACTS, p=[0.4, 0.3, 0.12, 0.08, 0.1])
         if act == "kill coordinator":
             self.counters["warm_restarts" if self.kill_coordinator() else "cold_restarts"] += 1
@@ -300,14 +312,16 @@ class Run:
                 self.clients[handle].tokens.append(token)
 
     def _notice(self, notice: Started | Ended) -> None:
-        entry, client = notice.entry, self.clients[notice.entry.handle]
+        entry = notice.entry
+        client = self.clients[notice.entry.handle]
         if isinstance(notice, Started):
             self.controls.started(entry)
         if entry.lease_ttl_s:
             client.end = Ended(entry, "cancelled")
         elif isinstance(notice, Ended):
             require(client.end is None, "faults: a request ends once")
-            client.end, whole = notice, notice.reason in ("length", "stop")
+            client.end = notice
+            whole = notice.reason in ("length", "stop")
             require(whole or client.may_be_cut_short or self._had_to_fail(client, notice), "faults: no request is lost")
             left = min(client.request.left, len(client.tokens) + 1) if whole else len(client.tokens)
             request = client.request._replace(left=left)
@@ -324,13 +338,16 @@ class Run:
         return client.request.tokens.max() in (RAISES, NOT_FINITE)
 
     def expected(self, request: Request) -> list[int]:
-        context, tokens, longest = request.tokens, list[int](), self.layout.max_seq_len
+        context = request.tokens
+        tokens = list[int]()
+        longest = self.layout.max_seq_len
         while len(tokens) < request.left:
             if len(context) == longest:
                 context = np.delete(context, slice(*shift_range(self.layout, request.keep or 0)))
             count = min(request.left - len(tokens), longest - len(context))
             more = expected_tokens(context, count, self.layout.vocab_size)
-            context, tokens = np.append(context, np.array(more, np.uint32)), tokens + more
+            context = np.append(context, np.array(more, np.uint32))
+            tokens = tokens + more
         return tokens[: next((at + 1 for at, token in enumerate(tokens) if token in request.stop_tokens), None)]
 
     def _audit(self, rank: SimRank) -> None:
@@ -351,7 +368,9 @@ def run_seed(seed: int) -> Counter[str]:
 
 def _run_hosted(seed: int) -> Counter[str]:
     random = np.random.default_rng([seed, 1])
-    config, cost, faults = random_cluster(random), random_cost(random), random_faults(random)
+    config = random_cluster(random)
+    cost = random_cost(random)
+    faults = random_faults(random)
     run = Run(config, FaultyWorld(cost, seed, faults), reuse=random.random() < 0.8)
     if isinstance(run.model.eviction, LearnedEviction):  # a run is too short to learn in; any bonus must be safe
         run.model.eviction.bonus = random.integers(-8, 8, (2, CLASSES)).tolist()

@@ -15,7 +15,8 @@ from kvtide.sim.scenarios import pick
 if TYPE_CHECKING:
     from kvtide.sim.seeded import Client, Run
 
-AGENTS, TURNS = 12, 4
+AGENTS = 12
+TURNS = 4
 STEP_S = 0.25  # long, so that a queue backs up in few steps
 FAULTS_S = 15.0
 BOUND_S = 600.0
@@ -25,12 +26,17 @@ class Agents:
     """Each sends its next turn when the last has ended. `Run` checks the answers, and that no request is lost."""
 
     def __init__(self, run: "Run", faults: Faults) -> None:
-        self._run, self._faults, self._random = run, faults, run.random
+        self._run = run
+        self._faults = faults
+        self._random = run.random
         self._longest = min(rank.max_tokens for rank in run.coordinator.cluster.ranks.values()) - 1
         self._left = AGENTS
 
     def check(self) -> None:
-        run, random, cost, began_s = self._run, self._random, self._run.world.cost, self._run.clock.now_s
+        run = self._run
+        random = self._random
+        cost = self._run.world.cost
+        began_s = self._run.clock.now_s
         if self._longest < 4 * TURNS:
             return
         run.world.cost = replace(cost, step_s=STEP_S)
@@ -47,7 +53,8 @@ class Agents:
         run.world.cost = cost
 
     def _send(self, prompt: Tokens, scope: Scope, session: str, turn: int) -> None:
-        run, random = self._run, self._random
+        run = self._run
+        random = self._random
         options: dict[str, float | str] = {"session": session, "priority": pick(random, 0, 0, 0, 1)}
         options["ends_session"] = bool(session) and turn == TURNS - 1
         if random.random() < 0.1:

@@ -27,7 +27,8 @@ from kvtide.sim.faults import Faults, FaultyWorld
 from kvtide.sim.scenarios import pick
 from kvtide.sim.world import CostModel
 
-CONTEXT, SLAB_BYTES = 64, 128
+CONTEXT = 64
+SLAB_BYTES = 128
 # Every model begins with one of the first three, and is rolled back to it.
 PAGINGS = (
     Paging((("full", None, 32),), 4, "fp32", CONTEXT, 50),
@@ -88,7 +89,8 @@ class EngineRun:
         self._unserved = REQUESTS
 
     def run(self) -> Counter[str]:
-        random, clock = self.random, self.clock
+        random = self.random
+        clock = self.clock
         stems = random.integers(50, size=(3, 48), dtype=np.uint32)
         for time_s in random.random(REQUESTS) * STORM_S:
             prompt = stems[random.integers(3), : random.integers(1, 48)]
@@ -114,18 +116,21 @@ class EngineRun:
 
     def _start_engine(self, served: ModelInfo, pool_tokens: int) -> int:
         """Returns its place."""
-        place, paging = next(self._next_places), served.paging
+        place = next(self._next_places)
+        paging = served.paging
         pool_bytes = pool_tokens // paging.block_size * sum(size for _, _, size in paging.groups)
         self._start_process(EngineHello(0, served, f"engine {place}", 0, pool_bytes, pick(self.random, 2, 8)), place)
         return place
 
     def _start_process(self, hello: EngineHello, place: int) -> None:
-        number, nodes = next(self._numbers), self.cluster.nodes
+        number = next(self._numbers)
+        nodes = self.cluster.nodes
         engine = SimEngine(hello._replace(pid=number, incarnation=number), nodes[place % len(nodes)], number)
         self._places[engine] = place
 
     def _upgrade(self) -> None:
-        random, name = self.random, pick(self.random, *self._first_versions)
+        random = self.random
+        name = pick(self.random, *self._first_versions)
         self._replace_engines(_version(name, pick(random, *PAGINGS), 3, pick(random, b"words", b"other words")))
         self.clock.after(STORM_S / 2 * random.random(), partial(self._replace_engines, self._first_versions[name]))
 
@@ -169,7 +174,8 @@ class EngineRun:
             self.clock.after(STEP_S, partial(self._admit, ask))
             return
         scope = Scope(pick(self.random, *core.shares), model=model.model_key, served_name=ask.name)
-        root, block_size = core.epochs.root(scope), model.footprint.block_size
+        root = core.epochs.root(scope)
+        block_size = model.footprint.block_size
         request = new_request(next(core.handles), ask.prompt, ask.new_tokens, root, block_size, reuse=True)
         entry = RequestState(
             request._replace(label=core.epochs.label(scope)),
@@ -191,7 +197,8 @@ class EngineRun:
         self.cluster.poll_soon()
 
     def _notice(self, notice: Started | Ended) -> None:
-        entry, coordinator = notice.entry, self.cluster.coordinator
+        entry = notice.entry
+        coordinator = self.cluster.coordinator
         ask = self._asks.pop(entry.handle, None)
         if isinstance(notice, Ended):
             if ask:
@@ -210,7 +217,8 @@ class EngineRun:
         require(late_s < NOTICED_S.get(engine.condition, STUCK_S), f"leases: none goes to a {engine.condition} engine")
         leases = len({sequence.request.handle for sequence in engine.sequences})
         require(leases <= 2 * engine.hello.max_batch_size, "leases: they do not pile up at an engine")
-        served, request = engine.hello.served, entry.request
+        served = engine.hello.served
+        request = entry.request
         require(served.name == ask.name, "leases: each goes to an engine of its model")
         require(entry.tokenizer in (b"", served.tokenizer), "leases: tokens go only to an engine that reads them")
         require(len(request.tokens) + request.left <= served.paging.max_seq_len, "leases: each fits its version")
@@ -225,11 +233,13 @@ class EngineRun:
             engine.add(entry.request, tag)
 
     def _meddle(self) -> None:
-        engine, later_s = pick(self.random, *self._places), 8 * self.random.random()
+        engine = pick(self.random, *self._places)
+        later_s = 8 * self.random.random()
         act = pick(self.random, "paused", "frozen", "dead", "update", "link", "host", "coordinator")
         self.counters[f"engine_fault_{act}"] += 1
         if act == "coordinator":
-            waiting, self._asks = self._asks.values(), {}
+            waiting = self._asks.values()
+            self._asks = {}
             self._leases.clear()
             self.cluster.restart_coordinator()
             for ask in waiting:

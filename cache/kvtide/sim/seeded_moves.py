@@ -39,7 +39,8 @@ class Drain:
             self._run.cluster.poll_soon()
 
     def _watch(self) -> None:
-        run, cluster = self._run, self._run.cluster
+        run = self._run
+        cluster = self._run.cluster
         if self.is_over or run.coordinator is not self._coordinator:
             self.is_over = True
         elif run.clock.now_s < self._by_s and not run.coordinator.is_idle(self._node.name):
@@ -71,7 +72,8 @@ class Moves:
 
     def _under_faults(self) -> None:
         """The usual guarantees must hold, whatever is lost in the middle of a move."""
-        run, random = self._run, self._random
+        run = self._run
+        random = self._random
         run.world.faults = self._faults
         for _ in range(random.integers(2, 7)):
             self._submit()
@@ -86,11 +88,13 @@ class Moves:
 
     def _without_faults(self) -> None:
         """One sequence, for which the other node has room, must move without computing any token twice."""
-        run, cluster = self._run, self._run.cluster
+        run = self._run
+        cluster = self._run.cluster
         needs_bytes = 2 * run.layout.block_bytes
         if min(node.host.slots.grant_bytes for node in cluster.nodes) < needs_bytes:
             return
-        moves, recomputed = run.coordinator.counters["moves"], self._recomputed_tokens()
+        moves = run.coordinator.counters["moves"]
+        recomputed = self._recomputed_tokens()
         run.world.spoils = False
         if (handle := self._submit(pinned_rank=0)) is None:
             return
@@ -111,7 +115,8 @@ class Moves:
 
     def _submit(self, pinned_rank: int | None = None) -> int | None:
         """Submit a request with a long answer, which shifts its context if it can, and return its handle."""
-        run, random = self._run, self._random
+        run = self._run
+        random = self._random
         length = int(random.integers(1, self._longest // 2))
         prompt = random.integers(run.layout.vocab_size, size=length, dtype=np.uint32)
         keep = run.shift_keep() if self._longest >= run.layout.max_seq_len and random.random() < 0.5 else None

@@ -67,7 +67,9 @@ class SharedControls(Controls):
 
     def __init__(self, run: "Run", history: History) -> None:
         super().__init__(run.cluster, run.random)
-        self.entries, self._prompts, self._started_s = history.entries, history.prompts, history.started_s
+        self.entries = history.entries
+        self._prompts = history.prompts
+        self._started_s = history.started_s
         self._all = history.invalidations
 
     def invalidate(self, scope: Scope, mask: int) -> None:
@@ -89,7 +91,8 @@ class SharedControls(Controls):
 class StoreRun:
     def __init__(self, seed: int, new_run: Callable[[ClusterConfig, FaultyWorld], "Run"]) -> None:
         self.random = random = np.random.default_rng([seed, 3])
-        config, self._faults = random_cluster(random), random_faults(random)
+        config = random_cluster(random)
+        self._faults = random_faults(random)
         # With room for a prompt in the quarter of a host tier that may wait to be written.
         config = replace(config, host_bytes=max(1 << 15, 8 * config.ranks * config.rank.pool_bytes), small_pool_bytes=0)
         self.world = FaultyWorld(random_cost(random), seed, Faults())

@@ -46,7 +46,9 @@ def keyed(requests: Sequence[TraceRequest], block_size: int) -> list[KeyedReques
 
 def hit_tokens(requests: Sequence[KeyedRequest], policy: EvictionPolicy, block_size: int, cache_blocks: int) -> Ints:
     """What each request finds cached. Running takes no time here, so all of the memory is cache."""
-    pool, hits, root = PagePool(1), [], root_key(b"")
+    pool = PagePool(1)
+    hits = []
+    root = root_key(b"")
     pool.grow(cache_blocks, cache_blocks)
     for keys, _, output_tokens in requests:
         access = policy.begin(Request(0, NO_INTS.astype(np.uint32), output_tokens, root, keys))
@@ -111,7 +113,8 @@ def sweep_sizes(requests: Sequence[KeyedRequest], layout: Layout) -> list[int]:
 
 def sweep_point(requests: Sequence[KeyedRequest], layout: Layout, cache_tokens: int) -> Point:
     block_size = layout.block_size
-    blocks, total = max(1, cache_tokens // block_size), sum(request.prompt_tokens for request in requests)
+    blocks = max(1, cache_tokens // block_size)
+    total = sum(request.prompt_tokens for request in requests)
 
     def rate(eviction: str) -> float:
         policy = new_eviction_policy(eviction, block_size, blocks)

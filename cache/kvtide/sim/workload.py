@@ -59,7 +59,8 @@ def documents(ids: Ints, blocks: int, question_tokens: int = 600, output_tokens:
 def conversations(count: int, turns: int, seed: int = 0) -> list[TraceRequest]:
     """Conversations that grow by one to three blocks of 512 tokens a turn. Half of them are under way at a time."""
     random = np.random.default_rng(seed)
-    blocks, outputs = random.integers(1, 4, (count, turns)).cumsum(axis=1), random.integers(50, 150, (count, turns))
+    blocks = random.integers(1, 4, (count, turns)).cumsum(axis=1)
+    outputs = random.integers(50, 150, (count, turns))
     times = random.random((count, 1)) * turns + random.uniform(0.7, 1.3, (count, turns)).cumsum(axis=1)
     requests = []
     for serial, (which, turn) in enumerate(zip(*np.divmod(times.argsort(axis=None), turns), strict=True)):
@@ -102,7 +103,8 @@ def byte_steps(footprint: Footprint, prompt_tokens: int, output_tokens: int) -> 
         growing = min(max(most - prompt_tokens, 0), output_tokens)
         return growing * (prompt_tokens + (growing - 1) / 2) + (output_tokens - growing) * most
 
-    layout, total = footprint.layout, 0.0
+    layout = footprint.layout
+    total = 0.0
     for group, size in zip(layout.groups, layout.page_bytes, strict=True):
         seen = prompt_tokens + output_tokens
         if group.window:  # on average a chunk is half full

@@ -52,7 +52,8 @@ class Link:
 
     def __init__(self, clock: Clock, delay_s: Callable[[], float]) -> None:
         self.open = True
-        self._clock, self._delay_s = clock, delay_s
+        self._clock = clock
+        self._delay_s = delay_s
         self._last_s = 0.0
 
     def send(self, deliver: Callable[[], object]) -> None:
@@ -121,7 +122,9 @@ class World:
     """A world with no bytes and no faults, which is what `kvtide simulate` runs in."""
 
     def __init__(self, cost: CostModel, seed: int = 0) -> None:
-        self.cost, self.clock, self.random = cost, Clock(), np.random.default_rng(seed)
+        self.cost = cost
+        self.clock = Clock()
+        self.random = np.random.default_rng(seed)
         self.incarnations = count(1 << 32, 1 << 32)
 
     def message_s(self) -> float:
@@ -195,12 +198,15 @@ class TimedMover:
 
     def __init__(self, world: World, page_bytes: tuple[int, ...], wake: Callable[[], None]) -> None:
         self.moving: dict[int, Copy] = {}
-        self._world, self._page_bytes, self._wake = world, page_bytes, wake
+        self._world = world
+        self._page_bytes = page_bytes
+        self._wake = wake
         self._lanes: dict[str, list[Copy]] = {"offload": [], "onboard": []}  # the first is on the link
         self._reports: list[Report] = []
 
     def submit(self, copy: Copy) -> None:
-        lane, self.moving[copy.id] = self._lanes[copy.direction], copy
+        lane = self._lanes[copy.direction]
+        self.moving[copy.id] = copy
         insort(lane, copy, lo=min(1, len(lane)), key=lambda queued: queued.background)
         if len(lane) == 1:
             self._start(lane)
@@ -221,7 +227,8 @@ class TimedMover:
         self._wake()
 
     def poll(self) -> list[Report]:
-        reports, self._reports = self._reports, []
+        reports = self._reports
+        self._reports = []
         return reports
 
     def busy(self, copy_id: int) -> bool:

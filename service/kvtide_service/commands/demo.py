@@ -108,7 +108,8 @@ def _load() -> tuple[Any, Any]:
 
 async def _converse(tokenizer: Any, advance: Callable[[], None], service: Service) -> tuple[list[Turn], Turn, Turn]:
     async def ask(question: str, prompt: list[int], salt: str | None = None) -> Turn:
-        start, first_s = time.perf_counter(), 0.0
+        start = time.perf_counter()
+        first_s = 0.0
         async for event in client.stream(prompt, ANSWER_TOKENS, salt=salt):
             first_s = first_s or time.perf_counter() - start
             result = event.result
@@ -152,7 +153,8 @@ def _vllm_reference(settings: Settings) -> Callable[[list[int]], list[int]]:
 
 def _show(tokenizer: Any, turns: list[Turn], summary: dict[str, Any], prompt_tokens: int, reference: str) -> None:
     for turn in turns:
-        result, cached = turn.result, turn.result.cached
+        result = turn.result
+        cached = turn.result.cached
         hit = f"rank {result.rank}, {cached.total} of {len(turn.prompt)} prompt tokens cached"
         suspended = ", suspended" if result.suspensions else ""
         out.print(Text.assemble((turn.question, "bold"), (f"  ({hit}{suspended})", "dim")))

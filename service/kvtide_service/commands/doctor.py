@@ -35,7 +35,8 @@ class Finding(NamedTuple):
 
 def doctor(ranks: int | None, host_size_bytes: int | None, *, as_json: bool) -> bool:
     """Print the findings. Returns whether the service can run here."""
-    memory, gpus = read_memory(), torch.cuda.device_count()
+    memory = read_memory()
+    gpus = torch.cuda.device_count()
     findings = [gpu(gpus), *budget(memory, ranks or gpus or 1, host_size_bytes), arena(), open_files()]
     for index in range(gpus):
         findings += [pinning(index), link(f"cuda:{index}")]

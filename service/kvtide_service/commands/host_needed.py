@@ -22,7 +22,8 @@ def for_requests(count: int, config: RankConfig, ranks: int, isl: int, osl: int)
 
     If the pools cannot hold them at full length, that is the grants with which admission takes `SLACK` times as many.
     """
-    footprint, each = config.footprint, math.ceil(count / ranks)
+    footprint = config.footprint
+    each = math.ceil(count / ranks)
     peak_bytes = each * footprint.sequence_bytes(isl + osl)
     if each > config.max_batch_size:
         return Need(None, f"Each rank would have to run {each:,} at once. Raise --max-batch-size or --ranks.")

@@ -49,7 +49,8 @@ def planned_host_bytes(budget: Budget) -> int:
 def plan(settings: Planning, *, as_json: bool) -> None:
     if bool(settings.isl) != bool(settings.osl):
         raise InputError("a workload needs both --isl and --osl.")
-    layout, ranks = resolve_model(settings).layout, settings.ranks or 1
+    layout = resolve_model(settings).layout
+    ranks = settings.ranks or 1
     packing = default_packing(layout, "cuda")  # a plan is for GPUs, whether or not this machine has one
     budget = planned_budget(settings, layout, packing)
     pool_bytes = stated_pool_bytes(settings, layout)
@@ -84,8 +85,10 @@ def _host_needed(
     settings: Planning, layout: Layout, config: RankConfig | None, packing: Packing
 ) -> dict[str, Any] | None:
     """Return the `--host-size` for `--concurrency` or `--agents`. Without lengths, it assumes the longest sequences."""
-    ranks, longest = settings.ranks or 1, config.max_tokens if config else layout.max_seq_len
-    isl, osl = settings.isl or 1, settings.osl or longest - 1
+    ranks = settings.ranks or 1
+    longest = config.max_tokens if config else layout.max_seq_len
+    isl = settings.isl or 1
+    osl = settings.osl or longest - 1
     if settings.agents:
         need = for_agents(settings.agents, layout, config, ranks, isl + osl)
     elif not settings.concurrency:
@@ -102,7 +105,8 @@ def _host_needed(
 
 def _concurrency(config: RankConfig, ranks: int, host_bytes: int, isl: int, osl: int) -> dict[str, int]:
     """Return how many requests with these lengths can run at once, on all the ranks together."""
-    worst, mean = config.footprint.sequence_bytes(isl + osl), byte_steps(config.footprint, isl, osl) / osl
+    worst = config.footprint.sequence_bytes(isl + osl)
+    mean = byte_steps(config.footprint, isl, osl) / osl
     each = {
         "at_full_length": config.capacity_bytes / worst,
         "started_together": Admission(config).limit_bytes(host_bytes // ranks) / worst,
@@ -125,7 +129,9 @@ def _show(settings: Planning, layout: Layout, budget: Budget, result: dict[str, 
         for group, page_bytes in zip(layout.groups, layout.page_bytes, strict=True)
     )
     out.print(table(("layer type", "layers", "window", "KV heads x size", "size per block"), groups), "")
-    device, host, held = result["device"], result["host"], result["concurrency"]
+    device = result["device"]
+    host = result["host"]
+    held = result["concurrency"]
     pool = "set --device-tokens or --device-size to see what it holds"
     if device:
         pool = f"{size(device['bytes'])}, or {device['tokens']:,} tokens"

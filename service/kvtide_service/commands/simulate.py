@@ -34,7 +34,8 @@ def simulate(settings: Simulation, *, as_json: bool) -> None:
     if settings.sweep:
         _sweep(settings, _load_trace(settings, settings.step_ms / 1000), as_json=as_json)
         return
-    config, cost = _cluster(settings), _cost(settings)
+    config = _cluster(settings)
+    cost = _cost(settings)
     trace = _load_trace(settings, cost.step_s, _selection(settings, config) if settings.agents else None)
     workload = _workload(settings, trace)
     with progress() as bar:

@@ -106,7 +106,8 @@ def headline(answer: pb.StatusResponse) -> Text:
 
 
 def models(answer: pb.StatusResponse) -> Group:
-    rows, lines = [], []
+    rows = []
+    lines = []
     for model in answer.models:
         rows.append((model.name, model.ranks, model.waiting, size(model.host_bytes), f"{model.cache.hit_rate:.1%}"))
         if model.HasField("ages_out_in_s"):
@@ -157,12 +158,14 @@ def top(client: Client, interval: Annotated[float, typer.Option(help="Seconds be
         while True:
             time.sleep(interval)
             try:
-                now, now_s = client.status(timeout=10), time.monotonic()
+                now = client.status(timeout=10)
+                now_s = time.monotonic()
             except (Unavailable, DeadlineExceeded) as error:
                 live.update(Text(plain(f"{client.address} does not answer: {error}")), refresh=True)
             else:
                 live.update(frame(now, before, now_s - before_s), refresh=True)
-                before, before_s = now, now_s
+                before = now
+                before_s = now_s
             if not out.is_terminal:
                 break
     out.print()
@@ -192,7 +195,8 @@ def frame(now: pb.StatusResponse, before: pb.StatusResponse, elapsed_s: float) -
 
 
 def _bar(usage: pb.Usage) -> str:
-    bar, filled = "", 0
+    bar = ""
+    filled = 0
     for mark, count in ("#", usage.held), (">", usage.in_flight), ("+", usage.cached):
         filled += count
         bar = bar.ljust(round(BAR_CELLS * filled / max(1, usage.total)), mark)

@@ -72,7 +72,8 @@ def signed(run: Callable[..., None], command: Callable[..., None], added: Iterab
     """Make `run` look like `command` to typer, without the first parameter and with these at the end."""
     own = list(signature(command).parameters.values())[1:]
     parameters = [parameter.replace(kind=Parameter.KEYWORD_ONLY) for parameter in (*own, *added)]
-    run.__name__, run.__doc__ = command.__name__, command.__doc__
+    run.__name__ = command.__name__
+    run.__doc__ = command.__doc__
     run.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run

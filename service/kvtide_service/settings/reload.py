@@ -65,7 +65,8 @@ class Reloaded(Generic[T]):
     def refresh(self, *, at_once: bool = False) -> None:
         """Read the files if they have changed, and have settled or `at_once` is set."""
         with self._lock:
-            now_s, versions = time.monotonic(), self._versions()
+            now_s = time.monotonic()
+            versions = self._versions()
             if not versions:
                 return
             if versions != self._seen:
@@ -84,7 +85,8 @@ class Reloaded(Generic[T]):
         return max(now_s - self._seen_s, time.time() - changed_s) >= SETTLE_S
 
     def _load(self, versions: list[Version]) -> None:
-        value, failure = self.value, ""
+        value = self.value
+        failure = ""
         try:
             value = self._read()
         except InputError as error:

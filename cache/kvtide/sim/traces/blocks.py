@@ -35,7 +35,8 @@ def with_block_size(rows: Sequence[TraceRow], stated: int | None) -> list[TraceR
 
 def _infer(rows: Sequence[TraceRow]) -> int:
     """The size that matches the most rows, so that the error names the odd one out."""
-    counts, usual = np.array([_counts(row) for row in rows]).T, rows[0].format.block_tokens
+    counts = np.array([_counts(row) for row in rows]).T
+    usual = rows[0].format.block_tokens
     matched = {size: np.count_nonzero(_matches(counts[0], counts[1], counts[2], size)) for size in USUAL_SIZES}
     best = [size for size in USUAL_SIZES if matched[size] == max(matched.values())]
     if usual in best:
@@ -113,7 +114,8 @@ class _TokenIds:
     def runs_of(self, row: TraceRow) -> list[tuple[int, int]]:
         """The runs of the row's own tokens: its blocks, then any that have no id."""
         _, block_tokens, starts, lengths = row.blocks or TraceBlocks()
-        runs, left = [], row.prompt_tokens
+        runs = []
+        left = row.prompt_tokens
         for block_id in spans(starts, lengths).tolist():
             if (block := (block_id, block_tokens)) not in self._starts:
                 self._starts[block] = self.new_run(block_tokens)[0]

@@ -44,7 +44,8 @@ _KEYS = {key.replace("_", ""): key for key in _Line.model_fields}
 def read_json_lines(path: Path) -> Iterator[rows.TraceRow]:
     with rows.open_text(path) as lines:
         for number, line in enumerate(lines, 1):
-            text, where = line.strip(), f"{path}, line {number}"
+            text = line.strip()
+            where = f"{path}, line {number}"
             if '"requests"' in text and '"in"' in text:
                 yield from conversation_rows(text, where, number)
             elif text:

@@ -41,7 +41,9 @@ def time_unit_of(rows: Sequence[TraceRow]) -> TimeUnit | None:
     numbers = [row.time for row in rows if isinstance(row.time, float)]
     if not numbers:
         return None
-    first, least, most = rows[0], min(numbers), max(numbers)
+    first = rows[0]
+    least = min(numbers)
+    most = max(numbers)
     for unit, per_second in PER_SECOND.items():
         if UNIX_TIMES_S[0] <= least / per_second and most / per_second < UNIX_TIMES_S[1]:
             return unit

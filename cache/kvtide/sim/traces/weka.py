@@ -42,7 +42,8 @@ def conversation_rows(text: str, where: str, number: int) -> Iterator[rows.Trace
 
     def rows_of(entries: list[_Entry], start: float, session: str) -> Iterator[rows.TraceRow]:
         for index, entry in enumerate(entries):
-            here, time = f"{session}.{index}", start + entry.t
+            here = f"{session}.{index}"
+            time = start + entry.t
             if entry.prompt_tokens is not None and entry.out is not None and entry.hash_ids is not None:
                 blocks = rows.blocks_of(entry.hash_ids, conversation.block_size, scope)
                 turn = rows.SessionTurn(session, entry.think_time, has_history=True, record=record)
