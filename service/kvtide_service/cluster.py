@@ -20,7 +20,7 @@ from kvtide_service.reaper import MARK, reaped_folder
 T = TypeVar("T")
 WATCH_S = 0.5
 NAMESPACE = "kvtide"
-OBJECT_STORE_BYTES = 80 << 20  # Ray's least; KV never passes through it
+OBJECT_STORE_BYTES = 80 << 20  # Ray's minimum; KV never passes through it
 _LOOPBACK = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # 0 means "my address is loopback", on Linux too
 _NO_CONTACT = {_LOOPBACK: "0", "RAY_USAGE_STATS_ENABLED": "0"}
 # Ray would run the ranks at nice 15, and its memory monitor, which counts no shared memory as freed, would kill more
@@ -39,7 +39,7 @@ def confine_ray() -> None:
     from ray._private.node import Node
 
     # Even with the dashboard and usage stats off, Ray starts a process that probes the metadata addresses, and no
-    # setting stops it. The autoscaler's monitor is only dead weight.
+    # setting stops it. The autoscaler's monitor is not needed either.
     for name in ("start_api_server", "start_monitor"):
         getattr(Node, name)  # raises if a new Ray has renamed it
         setattr(Node, name, lambda *args, **kwargs: None)

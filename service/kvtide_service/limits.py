@@ -20,7 +20,7 @@ RESERVED_LOGPROB_TOKENS = 256  # a reader can always be this far behind in a req
 LOGPROB_MESSAGE_BYTES = 1 << 20  # of logprobs in one message. A longer backlog takes several
 MAX_HANDOVERS = 64  # open calls of Export and Import
 MAX_HANDOVERS_PER_TENANT = 16
-HANDOVER_S = 10.0  # between their parts
+HANDOVER_S = 10.0  # between two parts of an Export or an Import
 PART_BYTES = 2 << 20
 DEFAULT_LISTED = 1000  # requests in one answer
 MAX_LISTED = 1 << 16
@@ -33,5 +33,5 @@ MAX_WEIGHT = 1000
 
 
 def message_bytes(max_seq_len: int) -> int:
-    """gRPC buffers a whole message before anyone can judge it, so the limit is no larger than the context needs."""
+    """gRPC buffers a whole message before it can be checked, so the limit is no larger than the context needs."""
     return min(MAX_MESSAGE_BYTES, max(SAFE_MESSAGE_BYTES, 5 * max_seq_len + (1 << 20)))

@@ -15,16 +15,18 @@ WAIT_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.
 
 
 def fields(**values: object) -> dict[str, object]:
-    """For a logger's `extra`."""
+    """Return these values as the `extra` argument of a logging call."""
     return {"fields": values}
 
 
 class Warnings:
-    """Warnings that clients cause. They decide how many there are, so a flood is counted and not written."""
+    """Logs the warnings that clients cause, up to `WARNINGS_PER_S`. The rest are only counted."""
 
     def __init__(self, log: logging.Logger) -> None:
         self._log = log
-        self._second = self._warnings = self._skipped = 0
+        self._second = 0
+        self._warnings = 0
+        self._skipped = 0
 
     def warn(self, message: str, **facts: object) -> None:
         if (second := int(time.monotonic())) != self._second:

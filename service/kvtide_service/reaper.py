@@ -1,4 +1,4 @@
-"""The folder of a Ray that kvtide starts, and a process that clears that Ray away however kvtide ends.
+"""The folder of a Ray that kvtide starts, and a process that removes both of them however kvtide ends.
 
 Ray's agents outlive a killed driver by minutes, and its folder for good.
 """
@@ -54,7 +54,7 @@ def _remove_abandoned(parent: Path) -> None:
 
 
 def _kill_marked(mark: str) -> bool:
-    """Returns whether there were any."""
+    """Kill the processes that have this mark. Returns whether there were any."""
     found = False
     for process in psutil.process_iter():
         with suppress(psutil.Error):

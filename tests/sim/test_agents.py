@@ -8,7 +8,7 @@ import pytest
 from kvtide.core.config import RankConfig
 from kvtide.errors import InputError
 from kvtide.sim.cluster import Cluster, ClusterConfig
-from kvtide.sim.replay import WEDGED_S, Replay
+from kvtide.sim.replay import DEADLOCK_S, Replay
 from kvtide.sim.traces import Selection, TraceRequest, load_trace
 from kvtide.sim.workload import Workload, agent_turns
 from kvtide.sim.world import CostModel, World
@@ -44,11 +44,11 @@ def test_the_first_token_comes_after_every_chunk_of_the_prefill():
 
 
 def test_a_long_pause_and_a_long_wait_are_not_taken_for_a_wedge():
-    paused = replay(Workload(turns(0, 0, 3 * WEDGED_S, 0), agents=1))
+    paused = replay(Workload(turns(0, 0, 3 * DEADLOCK_S, 0), agents=1))
     one_at_a_time = [TraceRequest(0, 4000, 30, serial) for serial in range(2)]
     waited = replay(Workload(one_at_a_time), replace(STEP_A_SECOND, step_s=30))
     assert (paused.finished, paused.wedged, waited.finished, waited.wedged) == (3, False, 2, False)
-    assert waited.queue_wait_s.max > WEDGED_S
+    assert waited.queue_wait_s.max > DEADLOCK_S
 
 
 def test_an_agent_goes_on_after_a_turn_that_is_refused_or_times_out():

@@ -63,7 +63,7 @@ def _from_settings(settings: dict[str, Any], name: str, name_or_path: str) -> Pr
             f"{name} has the model_type {model_type!r}, which transformers {transformers.__version__} does not know. "
             "kvtide runs no code that comes with a model: upgrade transformers, or use another model."
         )
-    with TemporaryDirectory() as folder:  # transformers reads some models rightly only from a file
+    with TemporaryDirectory() as folder:  # transformers reads some models correctly only from a file
         Path(folder, "config.json").write_text(json.dumps(settings))
         try:
             config: PretrainedConfig = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)

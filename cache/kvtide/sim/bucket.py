@@ -76,7 +76,7 @@ class StoreDriver:
         self._tick()
 
     def sync(self) -> None:
-        """The store is read and written at once, and the coordinator hears of that later."""
+        """Sync the epochs with the store now, and give the coordinator the result after a delay."""
         cluster = self._cluster
         store = self._cluster.coordinator.store
         assert store

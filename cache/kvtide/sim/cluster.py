@@ -42,7 +42,7 @@ class ClusterConfig:
 
 
 class Cluster:
-    """Its owner sets the `on_` hooks that it needs, submits to `model`, and calls `poll_soon`."""
+    """A simulated service. To use it, set the `on_` hooks, submit requests to `model`, and call `poll_soon`."""
 
     def __init__(
         self, config: ClusterConfig, world: World, make_rank: Callable[[RankConfig, int], Rank] = Rank
@@ -66,7 +66,8 @@ class Cluster:
         self.merges_steps = False  # see `SimRank`. It needs the plain `World`, whose engine only counts
         lockstep = Team(self)
         self._teams = [lockstep if world.cost.lockstep else Team(self) for _ in range(config.ranks)]
-        self._poll_is_due = self._ticking = False
+        self._poll_is_due = False
+        self._ticking = False
         for index in range(len(self.nodes)):
             self.start_host(index)
         self.coordinator.begin()
@@ -88,7 +89,7 @@ class Cluster:
                 rank.connect_to_host()
 
     def restart_coordinator(self) -> bool:
-        """All that was on its way to or from the old one is lost. Returns whether the cache is still warm."""
+        """Replace the coordinator, and drop its messages in flight. Returns whether the cache is still warm."""
         self._start_coordinator()
         for node in self.nodes:
             self._register_node(node)
@@ -138,11 +139,17 @@ class Cluster:
 
     def _start_coordinator(self) -> None:
         config = self.config
-        options = config.max_queue, config.eviction, dict(config.weights), config.rank.policy
         settings = CoordinatorConfig(
-            *options, expert_parallel=config.expert_parallel, order=config.order, max_wait_s=config.max_wait_s
+            config.max_queue,
+            config.eviction,
+            dict(config.weights),
+            config.rank.policy,
+            expert_parallel=config.expert_parallel,
+            order=config.order,
+            max_wait_s=config.max_wait_s,
+            store_sync_s=config.store_sync_s,
         )
-        self.coordinator = Coordinator(settings._replace(store_sync_s=config.store_sync_s), next(self._incarnations))
+        self.coordinator = Coordinator(settings, next(self._incarnations))
         if not config.connector_slab_bytes:
             self.model = self.coordinator.serve("model", config.rank.footprint)
 

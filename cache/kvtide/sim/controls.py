@@ -1,4 +1,4 @@
-"""Random calls of Invalidate, Prefetch, Offload and Retain for the seeded simulation, and what they must not let by."""
+"""Random calls of Invalidate, Prefetch, Offload and Retain for the seeded simulation, and a check of every hit."""
 
 import math
 from collections.abc import Sequence
@@ -30,11 +30,11 @@ class Controls:
         return self._cluster.coordinator.cache_ops
 
     def coordinator_lost(self) -> None:
-        """An invalidation that no host tier has recorded has not succeeded."""
+        """Forget the invalidations that no host tier has recorded, since those have not succeeded."""
         self._invalidated = [one for one in self._invalidated if one[-1].recorded]
 
     def random_scope(self) -> Scope:
-        """Mostly the same one, or little would be shared."""
+        """Return a random scope. It is mostly the same one, so that prompts are shared."""
         tenants = [Scope(tenant) for tenant in self._cluster.coordinator.shares]
         return pick(self._random, *[tenants[0]] * 5, *tenants, tenants[0]._replace(salt="s", adapter="a"))
 
@@ -70,7 +70,7 @@ class Controls:
         self._cluster.poll_soon()
 
     def started(self, entry: RequestState) -> None:
-        """Its hit must be the work of its own scope, and of a request that had not begun at the last invalidation."""
+        """Check that a request hits only what its own scope has computed since the last invalidation."""
         if entry.handle in self._started_s:
             return
         self._started_s[entry.handle] = self._cluster.clock.now_s
@@ -98,6 +98,6 @@ def _covers(named: Scope, mask: int, scope: Scope) -> bool:
 
 
 def _shared_tokens(earlier: Sequence[int], later: Sequence[int]) -> float:
-    """At most. Where one prompt is the start of the other, its answer may be shared too."""
+    """Return the most tokens that two requests can share. If a prompt starts the other, its answer may match too."""
     differing = np.flatnonzero(np.not_equal(earlier[: len(later)], later[: len(earlier)]))
     return int(differing[0]) if len(differing) else math.inf

@@ -55,11 +55,11 @@ class FaultyWorld(World):
         )
 
     def io_s(self) -> float:
-        """Some calls outlast their deadline."""
+        """Return a random duration, which sometimes exceeds the call's deadline."""
         return 1.5 * DEADLINE_S if self.chance(self.faults.message_slow / 50) else self.message_s()
 
     def packing(self, page_bytes: tuple[int, ...]) -> Packing:
-        """Its pages are tiny, so a store is small only if it is one page."""
+        """Pack every store of more than one page. These tiny pages would never reach the usual minimum."""
         return super().packing(page_bytes)._replace(least_bytes=min(page_bytes) + 1)
 
     def arena(self, size_bytes: int) -> Bytes:
@@ -135,7 +135,7 @@ class FaultyMover(TimedMover):
         world.clock.after(delay_s, lambda: self._report(report))
 
     def _spills(self, part: Part) -> Flags:
-        """Which pages will not pack: those that cannot, and others by chance."""
+        """Return which pages will not pack: those that cannot, and others by chance."""
         size = self._page_bytes[part.group]
         if not len(part.fallbacks):
             return np.zeros(len(part.pages), np.bool_)
@@ -155,7 +155,7 @@ class FaultyMover(TimedMover):
                 self._move_part(copy, part.select(~spill), ok)
 
     def _move_part(self, copy: Copy, part: Part, ok: bool) -> None:
-        """A failed copy gets some way, and leaves rubbish after that."""
+        """Copy one part. A failed copy stops at a random page, and leaves garbage from there on."""
         size = self._page_bytes[part.group]
         in_page = _ranges(part.pages * size, size)
         if not part.packed_bytes:

@@ -18,7 +18,7 @@ class _Location(NamedTuple):
 
 
 class SimDisk:
-    """A `LowerTier`. It outlives its node's host tiers.
+    """A simulated disk tier, which implements `LowerTier` and survives a restart of the host tier.
 
     Like `Disk`, it evicts the oldest page, and wants a page in its older half written again when it is used.
     """
@@ -82,7 +82,7 @@ class SimDisk:
         return sum(map(self._forget, keys))
 
     def _forget(self, key: Key) -> int:
-        """Returns the bytes that this frees."""
+        """Remove a page if it is there. Returns the bytes that this frees."""
         size_bytes = self._pages.pop(key).size if key in self._pages else 0
         self._used_bytes -= size_bytes
         return size_bytes

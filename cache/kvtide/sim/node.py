@@ -59,7 +59,7 @@ class SimArena:
 
 
 class SimNode:
-    """With `ranks` of 0 it serves connectors, as a real one does. A node is its own address for its peers."""
+    """One node's host tier and disk. With `ranks` of 0 it serves connectors. Peers use the object as its address."""
 
     def __init__(self, name: str, config: "ClusterConfig", world: World, ranks: int) -> None:
         self.name = name

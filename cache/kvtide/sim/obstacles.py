@@ -41,7 +41,7 @@ class Obstacles:
         run.calm()
 
     def _endless_streams(self) -> None:
-        """More of them than the pools hold, and then a request that needs a whole pool."""
+        """Start more endless streams than the pools hold, and then a request that needs a whole pool."""
         run = self._run
         longest = self._config.max_tokens
         keep = run.shift_keep()
@@ -54,7 +54,7 @@ class Obstacles:
         run.counters["beside_endless_streams"] += 1
 
     def _leases(self) -> None:
-        """One on each rank, and a request that cannot start beside any of them."""
+        """Take a lease on each rank, and send a request that cannot start beside any of them."""
         run = self._run
         longest = self._config.max_tokens
         if run.cluster.config.small_pool_bytes or self._config.capacity_bytes < 3 * run.layout.block_bytes:
@@ -68,7 +68,7 @@ class Obstacles:
         self._finish([run.submit(self._prompt(1), 1)], "a request that fits beside a lease finishes")
 
     def _largest_rank_lost(self) -> None:
-        """It had a request that no other rank can hold."""
+        """Kill the largest rank while there is a request that no other rank can hold."""
         run = self._run
         ranks = self._run.coordinator.cluster.ranks
         if not 3 < ranks[1].max_tokens < ranks[0].max_tokens:
@@ -81,7 +81,7 @@ class Obstacles:
         run.counters["beside_a_lost_rank"] += 1
 
     def _large_cap(self) -> None:
-        """A tenant's answer of one token with a huge cap, and then another tenant's backlog that never ends."""
+        """One tenant gets a short answer with a huge max_new_tokens, and must then keep its turn against a flood."""
         run = self._run
         longest = self._config.max_tokens
         keep = self._run.shift_keep()

@@ -18,7 +18,7 @@ SUSPENDED = "#d9822b"
 
 
 def check_plot_path(path: Path) -> None:
-    """So that a long run does not end in a file that cannot be written."""
+    """Refuse a path that cannot be written, before a long run and not after it."""
     if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
         raise InputError(f"cannot tell what kind of image {path} is. End its name in .png, .svg or .pdf.")
     if not path.parent.is_dir():

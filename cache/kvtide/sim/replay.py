@@ -22,7 +22,7 @@ from kvtide.sim.ranks import SimRank
 from kvtide.sim.traces import TraceRequest
 from kvtide.sim.workload import Workload, byte_steps
 
-WEDGED_S = 600.0  # with requests open, none still to come, and no step anywhere
+DEADLOCK_S = 600.0  # this long with open requests, none still to come and no step anywhere is a deadlock
 ROOT = root_key(b"")
 MAX_SAMPLES = 2000
 MAX_QUEUED_TOKENS = 1 << 26  # later arrivals wait as lengths alone, so that an overload does not fill real memory
@@ -40,6 +40,8 @@ class Sample(NamedTuple):
 
 
 class Spread(NamedTuple):
+    """A summary of a distribution."""
+
     median: float
     p99: float
     max: float
@@ -57,7 +59,7 @@ class ReplayResult:
     refused: int
     timed_out: int
     first_refusal: str
-    wedged: bool
+    wedged: bool  # whether the run ended in a deadlock
     steps: int  # the busiest rank's
     bound_steps: float  # if the pools were full at every step, with nothing shared
     mean_batch: float
@@ -70,7 +72,7 @@ class ReplayResult:
     hit_rate: float
     cached_tokens: dict[str, int]
     missed_tokens: dict[str, int]  # by reason
-    estimated_hit_rates: dict[float, float]  # at so many times the memory
+    estimated_hit_rates: dict[float, float]  # by the ratio of a cache's size to the real one
     seconds: float
     tokens_per_s: float
     requests_per_s: float
@@ -142,13 +144,13 @@ class Replay:
         else:
             for request in workload.requests:
                 self._begin_after(request.arrival_s / workload.speedup)
-        while clock.advance() and (clock.now_s < cluster.last_output_s + WEDGED_S or not self._is_stuck()):
+        while clock.advance() and (clock.now_s < cluster.last_output_s + DEADLOCK_S or not self._is_stuck()):
             pass
         return self._outcome(cluster.last_output_s - start_s)
 
     def _is_stuck(self) -> bool:
-        """A request may wait for any time while others run, or for a turn that is still to come."""
-        if self._sends_due or self._clock.now_s - max(self._cluster.last_output_s, self._last_sent_s) < WEDGED_S:
+        """Return whether the run has deadlocked: for a long time nothing has run, and nothing is left to send."""
+        if self._sends_due or self._clock.now_s - max(self._cluster.last_output_s, self._last_sent_s) < DEADLOCK_S:
             return False
         return not any(rank.batch for rank in self._cluster.ranks.values())
 

@@ -1,14 +1,26 @@
 """The seeded simulation: a random cluster and workload, first with faults, then without until everything finishes.
 
-It checks the guarantees of docs/architecture.md after every step, on random layouts. Copies are late, reordered, failed,
-doubled and lost. Messages are slow, and pages on disk get damaged. Ranks, host tiers and coordinators die with messages
-on their way. Ranks may differ in size, two nodes may fetch from each other and be drained (`seeded_moves`), and some
-requests make the engine raise or kill their rank. Some seeds then put requests beside endless streams, leases, a lost
-rank or another tenant's endless backlog (`obstacles`).
+It checks these guarantees, most of them after every step. A failed check starts with the guarantee's name.
 
-Other seeds have engines behind a connector instead (`seeded_engines`), which pause, freeze, die, reconnect, and change
-their weights and versions. Some also run two services on a store that throttles, is cut off and has damaged objects
-(`seeded_store`).
+- bytes: a read returns what was written for exactly that model and prefix, or it is a miss.
+- accounting: in every tier, free + cached + held + in flight = total, and in the end nothing is held.
+- progress: a request that can never fit is refused at once. Every other finishes, and no wait is unbounded.
+- leases: none goes to an engine that is paused or silent, and a lease lasts while its engine lives.
+- budget: a host tier never uses more than its budget.
+- reuse: what was stored, and fits, comes back.
+- moves: without faults, a drain recomputes no token of a sequence for which another node has room.
+- faults: a fault costs a recompute, never a wrong answer or a hang. Only a request that breaks the engine, or that
+  cannot be continued exactly, ends in an error.
+
+Layouts are random, and ranks may differ in size. Copies are late, reordered, failed, doubled and lost. Messages are
+slow, and pages on disk get damaged. Ranks, host tiers and coordinators die with messages on their way, and some
+requests make the engine raise or kill their rank. Two nodes may fetch from each other and be drained (`seeded_moves`).
+Half of the seeds then put requests beside endless streams, leases, a lost rank or another tenant's endless backlog
+(`obstacles`), and some run conversations that outgrow the cache (`seeded_agents`).
+
+One seed in five has engines behind a connector instead (`seeded_engines`), which pause, freeze, die, reconnect, and
+change their weights and versions. One in twenty also runs two services on a store that throttles, is cut off and has
+damaged objects (`seeded_store`).
 
 `python -m kvtide.sim.seeded FIRST COUNT` runs a range of seeds, and a failure names its seed.
 """
@@ -52,8 +64,8 @@ ENGINES_EVERY = 5  # one seed in so many has engines behind a connector, in plac
 AGENTS_SHARE = 0.1  # of the seeds with hosted ranks
 STORE_EVERY = 20  # one seed in so many also runs two services that share a store
 RESEND_S = 0.05
-STORM_S = 1.5
-STUCK_S = 60.0  # of calm, which is several times what any workload here needs
+STORM_S = 1.5  # the length of the phase with faults
+STUCK_S = 60.0  # without faults, which is several times what any workload here needs
 
 
 @dataclass
@@ -65,6 +77,8 @@ class Client:
 
 
 class Run:
+    """One cluster of hosted ranks and its clients. Each client's answer is compared with the right one."""
+
     def __init__(self, config: ClusterConfig, world: FaultyWorld, *, reuse: bool = True) -> None:
         self.world = world
         self.random = world.random
@@ -125,6 +139,7 @@ class Run:
         return None if refusal else self.clients.setdefault(request.handle, Client(request, "deadline_s" in options))
 
     def storm(self) -> None:
+        """Run the phase with faults, in which requests, cache calls and `meddle` come at random times."""
         random = self.random
         longest = self.cluster.config.rank.max_tokens
         stems = random.integers(self.layout.vocab_size, size=(3, longest + 1), dtype=np.uint32)
@@ -144,7 +159,7 @@ class Run:
         self.cluster.kill_rank(index, lambda handle: np.array(self.clients[handle].tokens, np.uint32))
 
     def kill_coordinator(self) -> bool:
-        """Its clients send their open requests again. Returns whether the cache is still warm."""
+        """Restart the coordinator, and resend the open requests. Returns whether the cache is still warm."""
         notices = self.coordinator.poll(self.clock.now_s).notices  # its messages are lost
         entries = list(self.model.entries.values())
         ended = [notice for notice in notices if isinstance(notice, Ended)]
@@ -215,7 +230,8 @@ class Run:
         self.calm()
         require(not any(pool.used_bytes for pool in self.pools), "accounting: what is invalidated is freed")
 
-    def _arrive(self, stems: np.ndarray[tuple[int, ...], np.dtype[np.uint32]]) -> None:
+    def _arrive(self, stems: Tokens) -> None:
+        """Submit a random request, whose prompt mostly starts like one of the rows of `stems`."""
         random = self.random
         longest = stems.shape[1] - 1
         # Mostly requests of which a few fill the pool, and some at the very limit.
@@ -248,6 +264,7 @@ class Run:
         self.submit(prompt, count, keep, stops, self.controls.random_scope(), **extras)
 
     def shift_keep(self) -> int | None:
+        """Return a random number of tokens for a context shift to keep, or None if the layout cannot shift."""
         try:
             shift_range(self.layout, keep := int(self.random.integers(8)))
         except InputError:
@@ -255,6 +272,7 @@ class Run:
         return keep
 
     def meddle(self) -> None:
+        """Cancel or pause a random request, or kill a rank, a host tier or the coordinator."""
         random = self.random
         handles = list(self.model.entries)
         act = random.choice(ACTS, p=[0.4, 0.3, 0.12, 0.08, 0.1])

@@ -23,7 +23,7 @@ BOUND_S = 600.0
 
 
 class Agents:
-    """Each sends its next turn when the last has ended. `Run` checks the answers, and that no request is lost."""
+    """Agents that each send a turn when their last has ended. `Run` checks the answers, and that none is lost."""
 
     def __init__(self, run: "Run", faults: Faults) -> None:
         self._run = run

@@ -43,7 +43,7 @@ NOTICED_S = {"paused": 1.0, "frozen": SILENT_S + 1.5, "dead": 1.0}  # by when th
 STUCK_S = 120.0
 
 
-class Ask(NamedTuple):
+class LeaseRequest(NamedTuple):
     """What a frontend wants a lease for."""
 
     name: str
@@ -84,7 +84,7 @@ class EngineRun:
             self._start_engine(self._first_versions[name], CONTEXT)
         for _ in range(pick(random, 0, 1, 2, 2, 19)):
             self._start_engine(self._first_versions[pick(random, *names[:2])], pick(random, 32, CONTEXT, 160))
-        self._asks: dict[int, Ask] = {}  # by handle, until the lease is granted
+        self._waiting: dict[int, LeaseRequest] = {}  # by handle, until the lease is granted
         self._leases: dict[int, SimEngine] = {}
         self._unserved = REQUESTS
 
@@ -94,8 +94,8 @@ class EngineRun:
         stems = random.integers(50, size=(3, 48), dtype=np.uint32)
         for time_s in random.random(REQUESTS) * STORM_S:
             prompt = stems[random.integers(3), : random.integers(1, 48)]
-            terms = int(random.integers(1, 16)), pick(random, False, True), pick(random, False, True)
-            clock.at(time_s, partial(self._admit, Ask(pick(random, *self._first_versions), prompt, *terms)))
+            options = int(random.integers(1, 16)), pick(random, False, True), pick(random, False, True)
+            clock.at(time_s, partial(self._admit, LeaseRequest(pick(random, *self._first_versions), prompt, *options)))
         for time_s in random.random(pick(random, 0, 1, 2)) * STORM_S / 2:
             clock.at(time_s, self._upgrade)
         for time_s in random.random(random.integers(8)) * STORM_S:
@@ -115,7 +115,7 @@ class EngineRun:
             self.counters["connector_holds"] += bool(client.suspended_bytes)
 
     def _start_engine(self, served: ModelInfo, pool_tokens: int) -> int:
-        """Returns its place."""
+        """Start an engine, and return its place in the order of starts."""
         place = next(self._next_places)
         paging = served.paging
         pool_bytes = pool_tokens // paging.block_size * sum(size for _, _, size in paging.groups)
@@ -168,15 +168,15 @@ class EngineRun:
         self.counters += engine.counters
         del self._places[engine]
 
-    def _admit(self, ask: Ask) -> None:
+    def _admit(self, wanted: LeaseRequest) -> None:
         core = self.cluster.coordinator
-        if not (model := core.model_named(ask.name)):
-            self.clock.after(STEP_S, partial(self._admit, ask))
+        if not (model := core.model_named(wanted.name)):
+            self.clock.after(STEP_S, partial(self._admit, wanted))
             return
-        scope = Scope(pick(self.random, *core.shares), model=model.model_key, served_name=ask.name)
+        scope = Scope(pick(self.random, *core.shares), model=model.model_key, served_name=wanted.name)
         root = core.epochs.root(scope)
         block_size = model.footprint.block_size
-        request = new_request(next(core.handles), ask.prompt, ask.new_tokens, root, block_size, reuse=True)
+        request = new_request(next(core.handles), wanted.prompt, wanted.new_tokens, root, block_size, reuse=True)
         entry = RequestState(
             request._replace(label=core.epochs.label(scope)),
             self.clock.now_s,
@@ -184,34 +184,34 @@ class EngineRun:
             scope=scope,
             lease_tag=next(self._numbers),
             sequences=pick(self.random, 1, 1, 3),
-            tokenizer=model.tokenizer if ask.names_tokenizer else b"",
-            may_shorten=ask.may_shorten,
+            tokenizer=model.tokenizer if wanted.names_tokenizer else b"",
+            may_shorten=wanted.may_shorten,
         )
         if model.submit(entry):
-            tokens = len(ask.prompt) + ask.new_tokens
+            tokens = len(wanted.prompt) + wanted.new_tokens
             fitting = [rank for rank in model.ranks.all.values() if rank.max_tokens >= tokens and rank.reads(entry)]
             require(not fitting, "progress: a request that some version can take is not refused")
-            self.clock.after(STEP_S, partial(self._admit, ask))
+            self.clock.after(STEP_S, partial(self._admit, wanted))
         else:
-            self._asks[entry.handle] = ask
+            self._waiting[entry.handle] = wanted
         self.cluster.poll_soon()
 
     def _notice(self, notice: Started | Ended) -> None:
         entry = notice.entry
         coordinator = self.cluster.coordinator
-        ask = self._asks.pop(entry.handle, None)
+        wanted = self._waiting.pop(entry.handle, None)
         if isinstance(notice, Ended):
-            if ask:
+            if wanted:
                 require(notice.cause == NO_TOKENIZER, "progress: no waiting request is dropped")
-                self._admit(ask)  # as a frontend would, with the new tokenizer
+                self._admit(wanted)  # as a frontend would, with the new tokenizer
             return
-        assert ask
+        assert wanted
         rank = coordinator.cluster.ranks[notice.rank]
         self._unserved -= 1
         self.counters["leases"] += 1
         engine = next((engine for engine in self._places if engine.hello.pid == rank.pid), None)
         if engine is None:  # it has just been replaced
-            next(model for model in coordinator.models if model.name == ask.name).cancel(entry.handle)
+            next(model for model in coordinator.models if model.name == wanted.name).cancel(entry.handle)
             return
         late_s = self.clock.now_s - engine.changed_s
         require(late_s < NOTICED_S.get(engine.condition, STUCK_S), f"leases: none goes to a {engine.condition} engine")
@@ -219,31 +219,32 @@ class EngineRun:
         require(leases <= 2 * engine.hello.max_batch_size, "leases: they do not pile up at an engine")
         served = engine.hello.served
         request = entry.request
-        require(served.name == ask.name, "leases: each goes to an engine of its model")
+        require(served.name == wanted.name, "leases: each goes to an engine of its model")
         require(entry.tokenizer in (b"", served.tokenizer), "leases: tokens go only to an engine that reads them")
         require(len(request.tokens) + request.left <= served.paging.max_seq_len, "leases: each fits its version")
-        require(request.left == ask.new_tokens or ask.may_shorten, "leases: each is as large as was asked")
+        require(request.left == wanted.new_tokens or wanted.may_shorten, "leases: each is as large as was asked")
         root = coordinator.epochs.root(entry.scope._replace(model=rank.model_key or b""))
-        keys = chain(root, ask.prompt, served.paging.block_size)
+        keys = chain(root, wanted.prompt, served.paging.block_size)
         require((request.root, request.keys) == (root, keys), "bytes: a lease has the keys of its engine's version")
-        self.counters["leases_on_new_pages"] += served.paging != self._first_versions[ask.name].paging
+        self.counters["leases_on_new_pages"] += served.paging != self._first_versions[wanted.name].paging
         self._leases[entry.handle] = engine
         tag = pick(self.random, entry.lease_tag, NO_TAG)  # not every frontend sends the token
         for _ in range(entry.sequences):
             engine.add(entry.request, tag)
 
     def _meddle(self) -> None:
+        """Inject a random fault into an engine, its connection, its host tier or the coordinator."""
         engine = pick(self.random, *self._places)
         later_s = 8 * self.random.random()
         act = pick(self.random, "paused", "frozen", "dead", "update", "link", "host", "coordinator")
         self.counters[f"engine_fault_{act}"] += 1
         if act == "coordinator":
-            waiting = self._asks.values()
-            self._asks = {}
+            waiting = self._waiting.values()
+            self._waiting = {}
             self._leases.clear()
             self.cluster.restart_coordinator()
-            for ask in waiting:
-                self._admit(ask)
+            for wanted in waiting:
+                self._admit(wanted)
         elif act == "host":
             self.cluster.start_host(self.cluster.nodes.index(engine.node))
             for other in self._places:
@@ -258,8 +259,8 @@ class EngineRun:
             self._set(engine, cast(Condition, act))
             self.clock.after(later_s, partial(self._set, engine, "running"))
             self._unserved += 1  # one more request, for when the coordinator must have noticed
-            ask = Ask(engine.hello.served.name, np.zeros(1, np.uint32), 1)
-            self.clock.after(NOTICED_S[act] + STEP_S, partial(self._admit, ask))
+            wanted = LeaseRequest(engine.hello.served.name, np.zeros(1, np.uint32), 1)
+            self.clock.after(NOTICED_S[act] + STEP_S, partial(self._admit, wanted))
 
     def _reconnect(self, engine: SimEngine) -> None:
         if engine.condition != "dead" and not engine.link.to_host.open:
@@ -280,7 +281,7 @@ class EngineRun:
 
 
 def _model_key(paging: Paging, weights: int) -> bytes:
-    """As in a connector, it covers the pages and not the name. So two models may share their KV."""
+    """Return a key that covers the pages and not the name, as in a connector. So two models may share their KV."""
     return digest(repr((paging, weights)).encode())
 
 

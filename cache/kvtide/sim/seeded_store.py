@@ -54,7 +54,7 @@ class Invalidation:
 
 @dataclass
 class History:
-    """Of both services."""
+    """The requests and invalidations of both services."""
 
     entries: list[RequestState] = field(default_factory=list)
     prompts: dict[int, list[int]] = field(default_factory=dict)
@@ -162,7 +162,10 @@ class StoreRun:
         self._buckets[self._runs.index(run)].refuses = pick(self.random, 0, 0.2, 1, 1)
 
     def _damage(self, run: "Run") -> None:
-        """Epochs are not deleted: a service that starts just then could not tell that from an earlier time."""
+        """Truncate, alter, replace or delete a random object.
+
+        Epochs are never deleted, since a service that starts afterwards could not know that they had existed.
+        """
         if names := list(self._objects):
             name, other = (pick(self.random, *names) for _ in range(2))
             content = self._objects[name]
@@ -173,7 +176,7 @@ class StoreRun:
                 del self._objects[name]
 
     def _check_sharing(self) -> None:
-        """One stores a prompt and the other hits it. It must not once that is invalidated, even if it is cut off."""
+        """One service stores a prompt, and the other must hit it. After an invalidation it must miss."""
         writer, reader = self._runs if self.world.chance(0.5) else self._runs[::-1]
         prompt = self._prompt()
         for _ in range(2):

@@ -97,7 +97,7 @@ def agent_turns(
 
 
 def byte_steps(footprint: Footprint, prompt_tokens: int, output_tokens: int) -> float:
-    """The memory-time of a request that decodes one token a step, shares nothing, and wastes no part of a page."""
+    """Return the bytes that a request holds, summed over its decode steps, with no sharing and no partial pages."""
 
     def token_steps(most: int) -> float:
         growing = min(max(most - prompt_tokens, 0), output_tokens)

@@ -20,7 +20,7 @@ class Need(NamedTuple):
 def for_requests(count: int, config: RankConfig, ranks: int, isl: int, osl: int) -> Need:
     """Return the host tier with which admission starts this many requests together, and recomputes none.
 
-    If the pools cannot hold them at full length, that is the grants with which admission takes `SLACK` times as many.
+    If the pools cannot hold them at full length, each rank's grant is sized to admit `SLACK` times as many.
     """
     footprint = config.footprint
     each = math.ceil(count / ranks)
@@ -43,8 +43,8 @@ def for_requests(count: int, config: RankConfig, ranks: int, isl: int, osl: int)
 def for_agents(count: int, layout: Layout, config: RankConfig | None, ranks: int, context_tokens: int) -> Need:
     """Return the host tier that keeps this many conversations cached between their turns.
 
-    It keeps its copy of the blocks that a rank has loaded, so the pools add nothing to it. They can do without it
-    if the contexts fill half of them, which leaves room for uneven ranks and for conversations that have ended.
+    The host tier keeps its copy of the blocks that a rank has loaded, so it must hold every context by itself. None
+    is needed if the contexts fill at most half of the pools, which leaves room for imbalance and for old blocks.
     """
     tokens = math.ceil(context_tokens / layout.block_size) * layout.block_size
     if config and 2 * math.ceil(count / ranks) * tokens <= layout.tokens_in(config.capacity_bytes):

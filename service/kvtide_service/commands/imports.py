@@ -5,6 +5,6 @@ import sys
 
 
 def hide_torch() -> None:
-    """For a process that only reads a config or a tokenizer. Importing torch would double transformers' time."""
+    """Make torch unimportable, in a process that only reads a config or a tokenizer. That halves its start-up."""
     sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # that torch is missing

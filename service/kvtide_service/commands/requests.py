@@ -10,7 +10,17 @@ from google.protobuf.json_format import MessageToDict
 from kvtide_proto.v1 import coordinator_pb2 as pb
 from kvtide_service.client.results import Cached
 from kvtide_service.client.sync import Client
-from kvtide_service.commands.show import misses, out, plain, print_facts, print_json, print_unbroken, table
+from kvtide_service.commands.show import (
+    WAITS_FOR,
+    hits,
+    misses,
+    out,
+    plain,
+    print_facts,
+    print_json,
+    print_unbroken,
+    table,
+)
 from kvtide_service.limits import MAX_LISTED
 from kvtide_service.settings.flags import JsonFlag
 
@@ -96,9 +106,7 @@ def _state(record: pb.RequestRecord) -> str:
 
 
 def _explanation(record: pb.RequestRecord) -> Mapping[str, str]:
-    waits = sorted(record.waits_s.items(), key=lambda wait: -wait[1])
-    hit_tiers = [tier for tier in Cached._fields if record.hit_tokens[tier]]
-    hits = ", ".join(f"{record.hit_tokens[tier]:,} tokens from the {tier}" for tier in hit_tiers)
+    hit_tokens = {tier: record.hit_tokens[tier] for tier in Cached._fields}
     found = record.prefix_break
     return {
         "tenant": record.tenant,
@@ -108,17 +116,28 @@ def _explanation(record: pb.RequestRecord) -> Mapping[str, str]:
         "because": record.cause or record.explanation,
         "rank": str(record.rank) if record.HasField("rank") else "",
         "prompt": f"{record.prompt_tokens:,} tokens" if record.prompt_tokens else "",
-        "waited": ", ".join(f"{waited_s:.3f} s for {cause}" for cause, waited_s in waits if waited_s >= SHOWN_WAIT_S),
+        "waited": _waits(record.waits_s),
         "started": f"after {record.started_s:.3f} s" if record.HasField("started_s") else "",
-        "hit": hits or ("no tokens" if record.HasField("started_s") else ""),
+        "hit": hits(hit_tokens) if record.HasField("started_s") or any(hit_tokens.values()) else "",
         "missed": misses(record.missed_tokens) if record.missed_tokens else "",
-        "prefix break": f"at token {found.token:,}, costing {found.lost_tokens:,} tokens" if found.lost_tokens else "",
+        "prefix break": f"at token {found.token:,}, which cost {found.lost_tokens:,} cached tokens"
+        if found.lost_tokens
+        else "",
         "first token": f"after {record.first_token_s:.3f} s" if record.HasField("first_token_s") else "",
         "generated": f"{record.generated_tokens:,} of at most {record.max_new_tokens:,}"
         if record.max_new_tokens
         else "",
         "suspensions": f"{record.suspensions:,}" if record.suspensions else "",
     }
+
+
+def _waits(waits_s: Mapping[str, float]) -> str:
+    """Describe the waits, longest first. Each ends with its cause's name in the JSON, the metrics and the manual."""
+    return ", ".join(
+        f"{waited_s:.3f} s for {WAITS_FOR.get(cause, cause)} ({cause})"
+        for cause, waited_s in sorted(waits_s.items(), key=lambda wait: -wait[1])
+        if waited_s >= SHOWN_WAIT_S
+    )
 
 
 def _plain_data(record: pb.RequestRecord) -> dict[str, Any]:

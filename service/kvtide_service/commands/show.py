@@ -21,6 +21,23 @@ MISS_REASONS = {
     "elsewhere": "cached only on a busy rank",
     "store_not_loaded": "not loaded from the store",
 }
+WAITS_FOR = {
+    "batch": "room in the batch",
+    "device": "room in the pool",
+    "projection": "room to grow",
+    "pace": "paced admission",
+    "suspended": "suspended requests to resume",
+    "prefix": "a prefix that is being computed",
+    "staging": "a prefix that is being loaded",
+    "queue": "earlier requests",
+    "conversations": "active conversations",
+    "paused": "a Resume call",
+    "rank": "a rank",
+    "engine": "its turn in the engine",
+    "preempted": "room to resume",
+    "kv_lost": "a restart after its KV was lost",
+    "rank_lost": "a restart after its rank was lost",
+}
 
 
 def print_json(value: object) -> None:
@@ -66,15 +83,19 @@ def progress() -> Progress:
     return Progress(*columns, console=console, transient=True, disable=not console.is_terminal, refresh_per_second=4)
 
 
+def _tokens(count: int) -> str:
+    return "1 token" if count == 1 else f"{count:,} tokens"
+
+
 def hits(tokens: Mapping[str, int]) -> str:
     """Describe counts of cached tokens, which are given by tier."""
-    return ", ".join(f"{count:,} tokens from {TIER_NAMES[tier]}" for tier, count in tokens.items() if count) or "none"
+    return ", ".join(f"{_tokens(count)} from {TIER_NAMES[tier]}" for tier, count in tokens.items() if count) or "none"
 
 
 def misses(tokens: Mapping[str, int]) -> str:
     """Describe counts of missed tokens, which are given by reason."""
     counts = (
-        f"{count:,} tokens {MISS_REASONS.get(reason, reason)}" for reason, count in sorted(tokens.items()) if count
+        f"{_tokens(count)} {MISS_REASONS.get(reason, reason)}" for reason, count in sorted(tokens.items()) if count
     )
     return plain(", ".join(counts)) or "none"
 

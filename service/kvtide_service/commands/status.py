@@ -16,6 +16,7 @@ from kvtide_service.client.errors import DeadlineExceeded, Unavailable
 from kvtide_service.client.results import Cached
 from kvtide_service.client.sync import Client
 from kvtide_service.commands.show import (
+    WAITS_FOR,
     estimates,
     hits,
     misses,
@@ -34,19 +35,6 @@ SHOWN_STALL_S = 2
 STATES = ("free", "cached", "in use", "copying")
 BAR_CELLS = 20
 LEGEND = "# in use   > copying   + cached   . free"
-WAITS_FOR = {
-    "batch": "room in the batch",
-    "device": "room in the pool",
-    "projection": "room to grow",
-    "pace": "paced admission",
-    "suspended": "suspended requests to resume",
-    "prefix": "a prefix that is being computed",
-    "staging": "a prefix that is being loaded",
-    "queue": "earlier requests",
-    "conversations": "active conversations",
-    "paused": "a Resume call",
-    "rank": "a rank",
-}
 
 
 def status(client: Client, as_json: JsonFlag = False) -> None:

@@ -35,7 +35,7 @@ class Version(NamedTuple):
 
 
 class Reloaded(Generic[T]):
-    """What `read` last made of some files. If it raises, the value stays, and `failure` says why.
+    """A value that `read` builds from some files. If a later `read` raises, the value stays, and `failure` says why.
 
     A server keeps its values current with `reloading`. A client, which has no task for that, uses `current`.
     """
@@ -80,7 +80,7 @@ class Reloaded(Generic[T]):
             self._poll_at_s = now_s + POLL_S
 
     def _has_settled(self, now_s: float) -> bool:
-        """The files' own times count too, since a client may not have looked for hours."""
+        """Return whether the files have stopped changing. Their own times count, since a client may poll rarely."""
         changed_s = max(version.changed_ns / 1e9 if version.inode else math.inf for version in self._seen)
         return max(now_s - self._seen_s, time.time() - changed_s) >= SETTLE_S
 

@@ -9,7 +9,7 @@ EXAMPLES = "s3://BUCKET/PREFIX, gs://BUCKET/PREFIX, az://CONTAINER/PREFIX or fil
 
 
 def check_store_url(url: str) -> None:
-    """Raises ValueError."""
+    """Raise ValueError unless this is the URL of a bucket or a folder."""
     if FOLDER_URL.fullmatch(url) and "\x00" not in unquote(url):
         return
     if BUCKET_URL.fullmatch(url.rstrip("/")) and {".", ".."}.isdisjoint(url.split("/")):

@@ -134,7 +134,8 @@ def test_a_request_is_explained_while_it_waits_and_after_its_end_as_the_log_has_
 
     commands.explain(ann, HOSTILE)
     shown = capsys.readouterr().out
-    assert "waiting (device)" in shown and "s for device" in shown and "96 tokens from the device" in shown
+    assert "waiting (device)" in shown and "s for room in the pool (device)" in shown
+    assert "96 tokens from the device" in shown
     assert shown.count("[bold]" + "x" * 200) == 3 and "\x1b" not in shown
     commands.explain(ann, HOSTILE, as_json=True)
     explained = json.loads(capsys.readouterr().out)[0]
