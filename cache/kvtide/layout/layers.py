@@ -133,7 +133,7 @@ def _in_transformers(class_name: str) -> bool:
     """Whether transformers has this class. It adds underscores to some: Kimi_K25ForConditionalGeneration."""
     import transformers
 
-    return class_name.replace("_", "") in {name.replace("_", "") for name in transformers.__all__}
+    return class_name.replace("_", "") in {name.replace("_", "") for name in vars(transformers)["__all__"]}
 
 
 def _declared(config: Any, key: str) -> Any:
