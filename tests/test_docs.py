@@ -1,5 +1,6 @@
 """The manual's samples run, its commands parse, and its links lead somewhere."""
 
+import json
 import re
 import shlex
 from pathlib import Path
@@ -85,6 +86,18 @@ def test_a_command_that_needs_no_service_runs_on_a_small_model(line, tmp_path, m
     output = CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
     assert re.search(r"in steady state|[14] finished, 0 refused|Simulated, in blocks", output)
     assert all(Path(name).exists() for name in arguments if name.endswith(".png"))
+
+
+def test_plan_prints_what_the_sizing_guide_shows(tmp_path):
+    qwen = {"model_type": "qwen2", "num_hidden_layers": 28, "hidden_size": 3584, "num_attention_heads": 28}
+    (tmp_path / "config.json").write_text(json.dumps(qwen | {"num_key_value_heads": 4}))
+    plans = [line for line in samples("guides/sizing", "sh") if line.startswith("kvtide plan")]
+    assert plans
+    for command, shown in zip(plans, samples("guides/sizing", "text"), strict=True):
+        arguments = [*shlex.split(command)[1:], "--model", str(tmp_path)]
+        printed = " ".join(CliRunner().invoke(app, arguments, catch_exceptions=False).stdout.split())
+        for line in shown.splitlines():
+            assert " ".join(line.split()) in printed
 
 
 @pytest.mark.parametrize("page", PAGES)
