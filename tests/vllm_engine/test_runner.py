@@ -104,12 +104,11 @@ def test_seeded_tokens_equal_plain_vllms_through_suspensions(hosted, plain, want
     assert hosted.rank.counters["suspensions"] > suspensions
 
 
-@v1_only
-def test_two_ranks_of_the_v1_runner_do_not_sample_alike(llama):
+def test_a_rank_that_restarts_does_not_repeat_its_unseeded_samples(llama):
     def samples():
         with HostedVllm(llama.folder) as hosted:
-            assert hosted.hosted.cannot_seed
-            return hosted.generate([[1]], NEW, sampling=Sampling(2.0, top_k=8))
+            assert bool(hosted.hosted.cannot_seed) != V2
+            return hosted.generate([[1]], 12, sampling=Sampling(4.0, top_k=8, seed_given=False))
 
     assert samples() != samples()
 

@@ -8,6 +8,7 @@ from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from pydantic import ValidationError
 from torch import Tensor
@@ -32,7 +33,7 @@ EXTRA_BLOCKS = FIRST_BLOCK + 1
 ATTENTION_MANAGERS = {"FullAttentionManager", "SlidingWindowManager", "ChunkedLocalAttentionManager"}
 CANNOT_SEED = (
     "seed is set, but vLLM runs this model with its V1 runner, whose random numbers cannot be resumed after a "
-    "suspension. Leave seed out, or use the V2 runner."
+    "suspension. Leave seed out, or install vLLM 0.36, which has only the V2 runner."
 )
 ENVIRONMENT = {
     "VLLM_KV_CACHE_LAYOUT": "BLHNC",  # blocks outermost, so that a block's KV for all layers is one page
@@ -59,8 +60,10 @@ def load_vllm(load: Load) -> Loaded:
         runner, cache = internals.start(config)
     if not config.scheduler_config.enable_chunked_prefill:
         raise InputError(f"--engine vllm cannot run this model, which must see a prompt at once. {USE_CONNECTOR}")
-    if not v2:
-        torch.seed()  # vLLM seeds every rank alike, and V1 samples from that generator
+    # Requests without a seed draw from these generators. vLLM has given them fixed seeds, so a rank that restarts would
+    # repeat its earlier samples.
+    torch.seed()
+    np.random.seed()
     memory = _pool_memory(cache, layout)
     identity = _identity(config, runner, cache, layout, started_s)
     eos_tokens = read_eos_tokens(load.settings.model)
@@ -118,6 +121,7 @@ def _vllm_refusals() -> Iterator[None]:
 
 
 def _config(load: Load) -> Any:
+    """Return vLLM's config for a rank. Raises InputError if vLLM sees the model otherwise than kvtide does."""
     from kvtide_service.vllm_engine.arguments import own_arguments, parse_arguments
 
     layout = load.model.layout
