@@ -1,7 +1,10 @@
 """The openai client, through the gateway, to a service that runs the example engine."""
 
 import asyncio
+import json
 import os
+import shutil
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,6 +17,7 @@ from gateways import Front
 from kvtide_service.gateway.callers import Callers
 from kvtide_service.gateway.errors import ApiError
 from kvtide_service.settings.gateway import GatewaySettings
+from manual import samples
 from serving import serve
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -82,3 +86,12 @@ def test_a_gateway_beyond_loopback_serves_nobody_in_front_of_a_service_without_t
     callers = Callers(GatewaySettings(served.address, "0.0.0.0:8080", allow_plaintext=True))
     with pytest.raises(ApiError, match="--tokens-file"):
         asyncio.run(callers.authenticate("Bearer anything"))
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
+def test_the_curl_commands_of_the_attention_dp_guide_get_an_answer(served):
+    (script,) = (sample for sample in samples("guides/attention-dp", "sh") if sample.startswith("curl"))
+    script = script.replace("127.0.0.1:8080", Front.in_log(lambda: served.log).url)
+    printed = subprocess.check_output(["sh", "-ec", script], env=os.environ | {"no_proxy": "*"}, text=True, timeout=100)
+    health, answer = printed.split("\n", 1)
+    assert health == "ok" and json.loads(answer)["choices"][0]["text"]
