@@ -85,7 +85,7 @@ class DecodeAttention:
     def options(self, layer: int, softcap: float | None, dtype: torch.dtype) -> dict[str, float]:
         """Return the kernel's compile-time constants."""
         spec = self._spec
-        shared = self._heads // self._spec.kv_heads
+        shared = self._heads // spec.kv_heads
         tile_heads, tile_dim = (max(16, 1 << (size - 1).bit_length()) for size in (shared, spec.head_dim))
         return {
             "PAGE_STRIDE": self._kv.view(layer)[0].stride(0),

@@ -1,4 +1,4 @@
-"""What a rank's process and a host tier's have in common."""
+"""Listening, running and exiting, for the processes of ranks and of host tiers."""
 
 import asyncio
 import gc

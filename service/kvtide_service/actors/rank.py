@@ -40,12 +40,13 @@ REDIAL_S = 0.1
 
 
 class RankActor:
-    """Ray calls it only at start-up. `load` and `start` may be repeated by a coordinator that has restarted."""
+    """A rank's Ray actor. Steps do not go through Ray. A coordinator that has restarted may repeat any call."""
 
     def __init__(self, log_format: LogFormat, in_group: tuple[int, int] | None) -> None:
         """`in_group` is its index in an expert-parallel group, and the group's size."""
         configure_logs(log_format)
         self._group = GroupMember(*in_group) if in_group else None
+        self._device = ""
         self._loaded: Loaded | None = None
         self._endpoint: Endpoint | None = None
 
@@ -82,6 +83,7 @@ class RankActor:
         return max(0, free_device_bytes(self._device) - ranks * Staging().device_bytes)
 
     def start(self, config: RankConfig, arena: Geometry, host: Endpoint) -> Endpoint:
+        """Build the pool and the engine, start stepping, and return where the coordinator can connect."""
         if self._endpoint is None:
             if self._loaded is None:
                 raise ConnectionError("the rank has restarted since it loaded its model")
@@ -95,7 +97,7 @@ class RankActor:
 
 
 class RankServer:
-    """The driver of a `Rank`. Messages are handled between steps, on the compute thread, so there is no lock."""
+    """Steps a `Rank` and carries its messages. They are handled between steps, in the same thread, with no lock."""
 
     def __init__(self, core: Rank, pool: Pool, hosted: Hosted, group: GroupMember | None = None) -> None:
         self._core = core

@@ -120,7 +120,8 @@ def _in_order(result: StepResult, names: list[str], samples: Flags) -> Sampled:
     tokens = result.tokens
     logprobs = result.logprobs
     if result.names != names:
-        order = list(map(dict(zip(result.names, range(len(names)), strict=True)).__getitem__, names))
+        index_of = dict(zip(result.names, range(len(names)), strict=True))
+        order = [index_of[name] for name in names]
         tokens = [tokens[at] for at in order]
         logprobs = None if logprobs is None else logprobs[order]
     picks = np.fromiter(chain.from_iterable(tokens), np.uint32)
