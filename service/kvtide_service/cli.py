@@ -140,7 +140,7 @@ def main() -> None:
     configure_logs("text")
     # By default torch's threads spin for each other, and one other busy process makes a CPU rank ten times as slow.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    if sys.argv[1:2] in (["plan"], ["simulate"]):
+    if sys.argv[1:2] in (["plan"], ["simulate"], ["generate"]):
         hide_torch()
     try:
         sys.exit(app(args=sys.argv[1:] or ["--help"], prog_name="kvtide", standalone_mode=False))
