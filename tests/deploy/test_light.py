@@ -28,7 +28,7 @@ def test_the_two_distributions_have_one_version_and_the_same_ranges():
     full, light = (tomllib.loads((at / "pyproject.toml").read_text())["project"] for at in (ROOT, ROOT / "light"))
     assert full["version"] == light["version"] == kvtide_service.__version__
     needed = {*light["dependencies"], *light["optional-dependencies"]["gateway"]}
-    assert needed - set(full["dependencies"]) == {"jinja2>=3.1"}  # which torch brings
+    assert needed <= set(full["dependencies"])
 
 
 def test_it_takes_less_than_150_mb():
