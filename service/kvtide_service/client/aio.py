@@ -48,7 +48,6 @@ class AsyncClient(BaseClient):
         super().__init__(address, **access)
         self._stream: tuple[Calls, asyncio.Event, asyncio.Task[None]] | None = None
         self._lease_streams: list[LeaseStream] = []  # the last takes new calls, and the others finish theirs
-        self._service_lacks_lease_stream = False  # it is of an earlier release
 
     async def __aenter__(self) -> Self:
         return self
@@ -96,28 +95,17 @@ class AsyncClient(BaseClient):
             raise
 
     async def _call(  # type: ignore[override]
-        self, rpc: str, request: object, convert: Callable[[Any], R] = unchanged, timeout: float | None = 30
+        self, rpc: str, request: Any, convert: Callable[[Any], R] = unchanged, timeout: float | None = 30
     ) -> R:
-        response = await self._lease_call(rpc, request, timeout) if rpc in LEASE_METHODS else None
-        if response is None:
+        self._check_open()
+        self._tokenizer.name_in(request)
+        if rpc in LEASE_METHODS and not needs_own_stream(request):
+            response = await self._lease_stream().call(rpc, request, timeout)
+        else:
             with self._translated():
                 response = await self._start(rpc, request, timeout)
         self._tokenizer.learn(response, request)
         return convert(response)
-
-    async def _lease_call(self, rpc: str, request: Any, timeout: float | None) -> pb.Lease | None:
-        """Make a call on the stream of leases. Returns None if it must be a unary call instead."""
-        self._check_open()
-        self._tokenizer.name_in(request)
-        if self._service_lacks_lease_stream or needs_own_stream(request):
-            return None
-        try:
-            return await self._lease_stream().call(rpc, request, timeout)
-        except KVTideError as error:
-            if error.code != grpc.StatusCode.UNIMPLEMENTED:
-                raise
-        self._service_lacks_lease_stream = True
-        return None
 
     def _lease_stream(self) -> LeaseStream:
         """Return the stream for a new call. A new token or certificate needs a new stream."""

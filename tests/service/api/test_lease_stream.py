@@ -56,7 +56,7 @@ def test_many_callers_each_get_their_own_answer_and_a_bad_call_fails_alone(run):
         await asyncio.gather(*(one(kv, number) for number in range(100)))
         with pytest.raises(InvalidRequest, match="far longer"):
             await too_long
-        assert len(kv._lease_streams) == 1 and not kv._service_lacks_lease_stream
+        assert len(kv._lease_streams) == 1
 
     run(test)
 

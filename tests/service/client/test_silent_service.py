@@ -47,12 +47,9 @@ def test_a_timeout_holds_without_the_services_help(address):
         client.generate([1])
 
 
-def test_a_service_without_the_stream_of_leases_gets_a_unary_admit_with_the_timeout_as_its_deadline(address):
-    async def main():
-        async with AsyncClient(address) as client:
-            return await client.admit([1], 1, timeout=600)
-
-    assert asyncio.run(main()).expires_in_s == pytest.approx(600, abs=100)
+def test_a_unary_admit_has_the_timeout_as_its_deadline(address):
+    with Client(address) as client:
+        assert client.admit([1], 1, timeout=600).expires_in_s == pytest.approx(600, abs=100)
 
 
 def test_a_call_to_loopback_goes_past_any_proxy(address, monkeypatch):
