@@ -60,7 +60,7 @@ EVERYTHING = {
     "gateway": POD | {"clientSecret": "gateway", "service": {"type": "NodePort"}, "chatTemplate": "{{ messages }}"},
     "service": {"type": "LoadBalancer", "annotations": {"a": "b"}},
     "serviceMonitor": {"enabled": True, "labels": {"release": "prometheus"}},
-    "env": {"NOTE": "$(HOME)"},
+    "env": {"NOTE": "$(HOME)", "OMP_WAIT_POLICY": "ACTIVE"},
     "serviceAccountName": "kvtide",
 }
 

@@ -21,6 +21,10 @@ pytestmark = pytest.mark.deploy
 
 DISK = {"volume": {"hostPath": {"path": "/mnt/kvtide"}}, "size": "1Ti"}
 CLAIM = {"persistentVolumeClaim": {"claimName": "shared"}}
+SHARED_MEMORY = {
+    "extraVolumes": [{"name": "dshm", "emptyDir": {"medium": "Memory"}}],
+    "extraVolumeMounts": [{"name": "dshm", "mountPath": "/dev/shm"}],
+}
 AWKWARD = """it's "a" $(POD_IP) $$ `id` {{ .Values }} # \\ é\n- two: lines"""
 
 
@@ -97,6 +101,9 @@ def gateway_settings(release):
         ({"store": {"volume": {"emptyDir": {}}}}, "one folder for the head and every worker"),
         ({"store": {"existingSecret": "mine"}}, "store.url, which is missing"),
         ({"gateway": {"engineKeySecret": "mine"}}, "needs daemonSet.enabled"),
+        ({"example": "vllm", "env": {"VLLM_API_KEY": "mine"}}, "cannot have VLLM_API_KEY"),
+        ({"example": "vllm", "worker": {"env": {"PYTHONPATH": "/mine"}}}, "must include /connector"),
+        ({"example": "vllm", "worker": SHARED_MEMORY}, "cannot have /dev/shm"),
         ({"example": "daemonset", "model": "a/b"}, "Leave it out"),
         ({"example": "daemonset", "vllm": {"enabled": True}}, "Keep one of the two"),
         ({"example": "daemonset", "settings": {"prefix_reuse": False}}, "prefix_reuse"),
@@ -250,6 +257,15 @@ def test_a_components_values_reach_its_pod_and_no_other(example, component):
         (variable,) = (one for one in container["env"] if one["name"] == "KEY")
         assert variable["valueFrom"] == own["env"]["KEY"]
         assert own["extraVolumeMounts"][0] in container["volumeMounts"]
+
+
+def test_a_users_variable_replaces_the_charts_default_and_no_name_comes_twice():
+    own = {"OMP_WAIT_POLICY": "ACTIVE", "VLLM_NO_USAGE_STATS": "0", "PYTHONPATH": "/connector:/mine"}
+    pods = render("vllm", env=own).pods
+    for component in "head", "worker", "gateway":
+        for container in pods[component]["spec"]["containers"]:
+            variables = {one["name"]: one.get("value") for one in container["env"]}
+            assert len(variables) == len(container["env"]) and own.items() <= variables.items()
 
 
 def test_labels_reach_every_object_and_the_digest_every_container():

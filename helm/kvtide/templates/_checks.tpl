@@ -191,6 +191,18 @@ KubeRay's, since the API server does not check the pods of a RayCluster.
 {{- if not .Values.worker.gpus -}}
 {{- fail "vllm.enabled needs GPUs, and worker.gpus is 0." -}}
 {{- end -}}
+{{- range $name, $value := merge (dict) (.Values.worker.env | default dict) (.Values.env | default dict) -}}
+{{- if eq $name "VLLM_API_KEY" -}}
+{{- fail "env cannot have VLLM_API_KEY under vllm.enabled. vLLM's key is `vllm` in the Secret of auth." -}}
+{{- else if and (eq $name "PYTHONPATH") (not (has "/connector" (splitList ":" (toString $value)))) -}}
+{{- fail "env.PYTHONPATH must include /connector under vllm.enabled, since vLLM imports the connector from there." -}}
+{{- end -}}
+{{- end -}}
+{{- range .Values.worker.extraVolumeMounts -}}
+{{- if eq (clean .mountPath) "/dev/shm" -}}
+{{- fail "worker.extraVolumeMounts cannot have /dev/shm under vllm.enabled. The chart mounts it, within vllm.memory." -}}
+{{- end -}}
+{{- end -}}
 {{- /* Each flag's value, by the flag's long name. vLLM takes `--a b` and `--a=b`, with dashes or underscores. */ -}}
 {{- $long := dict "-tp" "--tensor-parallel-size" "-pp" "--pipeline-parallel-size" "-dp" "--data-parallel-size"
   "-dpl" "--data-parallel-size-local" "-dcp" "--decode-context-parallel-size" "-pcp" "--prefill-context-parallel-size"

@@ -84,8 +84,13 @@ securityContext: {{ toJson .Values.securityContext }}
 terminationMessagePolicy: FallbackToLogsOnError
 {{- end -}}
 
+{{/*
+Its list also has the container's default variables, which a user's replace. No name may come twice: Kubernetes's
+server-side apply, which Helm 4 uses, refuses that.
+*/}}
 {{- define "kvtide.env" -}}
 {{- $component := index . 1 -}}
+{{- $variables := index . 2 -}}
 {{- with index . 0 -}}
 - name: HOME
   value: /tmp
@@ -100,9 +105,10 @@ terminationMessagePolicy: FallbackToLogsOnError
       name: {{ .Values.huggingFace.existingSecret | default (print (include "kvtide.name" .) "-hf") | quote }}
       key: token
 {{- end }}
-{{- $variables := deepCopy (.Values.env | default dict) }}
-{{- range $name, $value := (get .Values $component).env }}
+{{- range list .Values.env (get .Values $component).env }}
+{{- range $name, $value := . }}
 {{- $_ := set $variables $name $value }}
+{{- end }}
 {{- end }}
 {{- range $name, $value := $variables }}
 - name: {{ quote $name }}

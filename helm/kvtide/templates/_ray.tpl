@@ -13,27 +13,24 @@ env:
     value: "0"
   - name: RAY_USAGE_STATS_REPORT_URL  # Ray reports once that reporting is off. This is no URL, so that goes nowhere.
     value: disabled
-  - name: RAY_enable_worker_prestart  # an idle process for each CPU would eat into the host budget
-    value: "0"
-  - name: RAY_prestart_worker_first_driver
-    value: "0"
-  - name: OMP_WAIT_POLICY  # threads that spin for each other are very slow on cores that they share
-    value: PASSIVE
-  - name: RAY_worker_niceness  # by default any other process would come before the ranks
-    value: "0"
-  - name: RAY_max_kill_memory_buffer_bytes  # the memory monitor counts no shared memory as freed, and would kill too many
-    value: "0"
-  - name: RAY_health_check_period_ms  # with the next, a silent node is given up after 20 s in place of 65
-    value: "1000"
-  - name: RAY_health_check_timeout_ms
-    value: "3000"
-  - name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S  # after SIGTERM, for the coordinator to move the node's requests
-    value: {{ include "kvtide.hasRanks" . | empty | ternary 0 (add (first .).Values.drainSeconds 5) | quote }}
-  {{- include "kvtide.env" . | nindent 2 }}
+  {{- include "kvtide.env" (append . (include "kvtide.rayDefaults" . | fromYaml)) | nindent 2 }}
 {{- with (first .).Values.store.existingSecret }}
 envFrom:
   - secretRef: {name: {{ quote . }}}
 {{- end }}
+{{- end -}}
+
+{{/* The variables that a user's `env` may replace. Takes the chart's context and "head" or "worker". */}}
+{{- define "kvtide.rayDefaults" -}}
+RAY_enable_worker_prestart: "0"  # an idle process for each CPU would eat into the host budget
+RAY_prestart_worker_first_driver: "0"
+OMP_WAIT_POLICY: PASSIVE  # threads that spin for each other are very slow on cores that they share
+RAY_worker_niceness: "0"  # by default any other process would come before the ranks
+RAY_max_kill_memory_buffer_bytes: "0"  # the memory monitor counts no shared memory as freed, and would kill too many
+RAY_health_check_period_ms: "1000"  # with the next, a silent node is given up after 20 s in place of 65
+RAY_health_check_timeout_ms: "3000"
+# After SIGTERM, for the coordinator to move the node's requests.
+RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S: {{ include "kvtide.hasRanks" . | empty | ternary 0 (add (first .).Values.drainSeconds 5) | quote }}
 {{- end -}}
 
 {{/* Takes the chart's context and "head" or "worker". Empty if that pod has none of kvtide's ranks. */}}

@@ -39,10 +39,8 @@ env:
     valueFrom: {fieldRef: {fieldPath: status.podIP}}
   - name: VLLM_API_KEY
     valueFrom: {secretKeyRef: {name: {{ include "kvtide.authSecret" . | quote }}, key: vllm}}
-  - {name: VLLM_NO_USAGE_STATS, value: "1"}
-  - {name: PYTHONPATH, value: /connector}
-  - {name: USER, value: kvtide}  # torch asks for the user's name, and this image has none for the pod's
-  {{- include "kvtide.env" $worker | nindent 2 }}
+  {{- /* torch asks for the user's name, and this image has none for the pod's. */}}
+  {{- include "kvtide.env" (append $worker (dict "VLLM_NO_USAGE_STATS" "1" "PYTHONPATH" "/connector" "USER" "kvtide")) | nindent 2 }}
 ports:
   - {name: vllm, containerPort: 8000}
 startupProbe: {httpGet: {path: /health, port: vllm}, periodSeconds: 10, failureThreshold: 360}

@@ -52,7 +52,7 @@ spec:
             {{- end }}
             {{- end }}
           env:
-            {{- include "kvtide.env" $gateway | nindent 12 }}
+            {{- include "kvtide.env" (append $gateway dict) | nindent 12 }}
           ports:
             - {name: api, containerPort: 8080}
             - {name: http, containerPort: 9091}
