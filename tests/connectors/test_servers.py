@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -20,6 +21,7 @@ from kvtide.memory.arena import Arena
 from kvtide_service.gateway.prompts import Prompts
 from kvtide_service.gateway.request import CHAT, COMPLETIONS
 from kvtide_service.net.stream import dial, engine_endpoint
+from manual import samples
 from serving import alive, kill_all, serve, until
 
 pytestmark = [pytest.mark.engines, pytest.mark.timeout(900)]
@@ -133,6 +135,19 @@ def test_the_gateway_spreads_requests_and_follows_their_prefixes(site, front):
     hits = kv.status().cache.hit_tokens["device"]
     list(map(ask, words))
     until(lambda: kv.status().cache.hit_tokens["device"] == hits + 2 * CACHED)
+
+
+def test_the_guides_requests_show_a_shared_hit_and_a_chat(site, front):
+    """The guide's commands run as they are written, but for their ports."""
+    shared, chat = (sample for sample in samples("guides/vllm-fleet", "sh") if "curl" in sample)
+    urls = {"8001": site.first.address, "8002": site.second.address, "8080": front.url}
+
+    def run(commands):
+        commands = re.sub("|".join(urls), lambda port: urls[port[0]].rpartition(":")[2], commands)
+        return subprocess.check_output(["sh", "-c", commands], env={"PATH": os.environ["PATH"]}, text=True)
+
+    assert [run(shared)] == samples("guides/vllm-fleet", "text")
+    assert json.loads(run(chat))["choices"][0]["message"]["content"]
 
 
 def test_vllms_own_features_and_refusals_pass_through_the_gateway(site, front):
