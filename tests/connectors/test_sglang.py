@@ -14,6 +14,7 @@ from benchmarks.peers.sglang_stand_ins import stand_in
 
 from connectors.service import host_pid, serve_engines, settled, socket_name, stopped
 from connectors.sglang_servers import BACKEND
+from kvtide.core.protocol.connector import Load
 from serving import prompt, until
 
 stand_in()
@@ -25,7 +26,9 @@ from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool  # noqa: E402
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost  # noqa: E402
 from sglang.srt.mem_cache.utils import get_hash_str  # noqa: E402
 from sglang.srt.runtime_context import get_context, get_parallel  # noqa: E402
+from sglang.srt.sampling.sampling_params import SamplingParams  # noqa: E402
 
+from kvtide_service.connectors.sglang.requests import EngineRequest  # noqa: E402
 from kvtide_service.connectors.sglang.settings import HARMLESS, KeyParts  # noqa: E402
 
 PAGE, TOKENS = 16, 128
@@ -239,3 +242,10 @@ def test_a_kvtide_that_is_absent_or_hangs_is_a_miss(served, start):
     with stopped(host_pid(served)):
         assert instance.read(tokens) is None
     until(lambda: instance.read(tokens) is not None)
+
+
+@pytest.mark.parametrize("stop", [{}, {"stop": "a"}, {"stop_regex": "a+"}])
+def test_a_request_that_ignores_eos_has_an_exact_length_unless_text_can_stop_it(stop):
+    sampling = SamplingParams(ignore_eos=True, **stop)
+    request = SimpleNamespace(rid="", cache_salt="", sampling_params=sampling, origin_input_ids=[1], output_ids=[])
+    assert Load.of([EngineRequest(request).load()], 0, 0, 0, paused=False).exact.tolist() == [not stop]

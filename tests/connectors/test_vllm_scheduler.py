@@ -21,6 +21,7 @@ from vllm.distributed.kv_events import KVEventBatch
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, SupportsHMA
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.sampling_params import RepetitionDetectionParams, SamplingParams
 from vllm.v1 import kv_cache_interface as kv
 from vllm.v1.engine.core import DPEngineCoreProc, EngineCoreProc
 from vllm.v1.request import RequestStatus
@@ -476,6 +477,13 @@ def test_vllms_own_decoder_reads_all_of_our_events(served, start, tmp_path):
     assert (ours.lora_name, ours.extra_keys[0], ours.block_size) == ("mine", ("mine", "pepper"), BLOCK)
 
 
+def test_a_request_that_ignores_eos_has_an_exact_length_unless_something_else_can_stop_it(start):
+    engine, repetition = start(), RepetitionDetectionParams(max_pattern_size=2, min_count=2)
+    for sampling in {}, {"stop_token_ids": [1]}, {"repetition_detection": repetition}:
+        engine.add(fresh(), sampling=sampling)
+    assert engine.scheduler.connector._scheduler._reporter._load().exact.tolist() == [True, False, False]
+
+
 def test_without_kvtide_the_engine_runs(start):
     engine = start(socket=socket_name())
     assert engine.run(fresh(), 20) == 0
@@ -518,6 +526,30 @@ def test_what_was_being_loaded_during_an_invalidation_is_not_hit_afterwards(serv
     until(lambda: engine.step() or later.is_finished())
     assert engine.computed_tokens - before >= len(tokens)
     engine.finish()
+
+
+def test_a_request_for_prompt_logprobs_is_not_looked_up(served, start):
+    engine, tokens = start(), fresh()
+    stored(served, start(), tokens)
+    request = engine.add(tokens, sampling={"prompt_logprobs": 1})
+    assert engine.scheduler.connector._scheduler._sequences[request.request_id].lookup is None
+    engine.finish()
+    assert engine.computed_tokens == len(tokens)
+
+
+@pytest.mark.skipif(not hasattr(SamplingParams, "prompt_logprob_start"), reason="it needs vLLM 0.36")
+def test_a_request_that_vllm_will_not_hold_back_does_not_store_an_invalidated_hit(served, start):
+    engine, tokens = start(), fresh()
+    stored(served, engine, tokens, cache_salt="scored")
+    engine.add(tokens, cache_salt="scored", sampling={"prompt_logprobs": 1, "prompt_logprob_start": 5 * BLOCK})
+    served.client.invalidate(salt="scored")
+    client = engine.scheduler.connector._scheduler._client
+    heard = client.post(partial(client.session.peek, []))
+    client.flush()
+    heard.result()
+    engine.finish()
+    landed(served, engine)
+    assert start().run(tokens, cache_salt="scored") == 0
 
 
 def test_an_idle_engine_obeys_an_invalidation_though_kvtide_is_gone_by_its_next_request(served, start):

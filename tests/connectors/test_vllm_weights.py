@@ -5,13 +5,14 @@ import math
 import os
 from contextlib import ExitStack
 from functools import partial
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import psutil
 import pytest
 import vllm
 from torch.distributed import HashStore
-from vllm.config import CacheConfig
+from vllm.config import AuxOutputConfig, CacheConfig
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 
@@ -72,6 +73,29 @@ def test_a_reset_a_pause_and_an_update_to_the_same_weights_lose_no_hit(served, s
     landed(served, engine)
     assert start().run(list(request.all_token_ids)) == 13 * BLOCK
     assert engine.run(tokens) == ALL
+
+
+def test_the_calls_of_ordinary_serving_cost_no_digest_of_the_weights(start):
+    engine = start()
+    with patch.object(engine.model_executor, "collective_rpc", return_value=[False]):
+        engine.collective_rpc("release_late_interaction_query_cache", args=([],))
+        if hasattr(engine, "is_inference_ready"):
+            assert engine.is_inference_ready()
+    assert not engine.scheduler.connector._hooks.stale
+
+
+@pytest.mark.skipif(not hasattr(AuxOutputConfig, "object_key_prefix"), reason="it needs vLLM 0.36")
+@pytest.mark.parametrize("salt", [None, "a tenant's"])
+def test_a_salt_that_vllm_wraps_in_its_object_prefix_is_read_as_it_was_sent(start, salt):
+    from vllm.distributed.aux_output_connector.params import prepare_object_request
+
+    config = start().vllm_config
+    plain = settings.describe(config, "weights", math.inf, False)
+    vars(config.aux_output_config).update(enable_return_routed_experts=True, object_key_prefix="run")
+    request = SimpleNamespace(cache_salt=salt, sampling_params=SimpleNamespace(stop=None), resumable=False)
+    prepare_object_request(config, request)
+    assert request.cache_salt != salt and settings.given_salt(config, request) == (salt or "")
+    assert set(settings.describe(config, "weights", math.inf, False)).isdisjoint(plain)
 
 
 def test_an_update_of_one_shard_changes_the_keys_of_all(served, start):

@@ -29,7 +29,7 @@ class EngineRequest:
         self.lease_tag = lease_tag(request.rid, self.salt)
         sampling = request.sampling_params
         self.max_tokens: int = max(1, sampling.max_new_tokens or 0)
-        self._exact = bool(sampling.ignore_eos and not sampling.stop_strs)
+        self._exact = bool(sampling.ignore_eos and not (sampling.stop_strs or sampling.stop_regex_strs))
 
     @property
     def has_keys(self) -> bool:

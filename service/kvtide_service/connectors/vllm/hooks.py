@@ -29,6 +29,8 @@ POLL_S = 0.05
 PENDING = b"pending"  # a worker's weights have been touched, and it has yet to take their digest
 UNKNOWN = b"unknown"  # it cannot read them
 TOUCHES = "kvtide/touches"
+# Calls that vLLM makes to its workers in ordinary serving: for a readiness probe, and after a late-interaction score.
+READ_ONLY_CALLS = ("has_incomplete_weight_update", "release_late_interaction_query_cache")
 
 
 class WorkerWeights:
@@ -142,7 +144,8 @@ class EngineHooks:
         self._on_digest = on_digest
         if not self.found:
             return
-        for name in "collective_rpc", "wake_up", "resume_scheduler":
+        _wrap(self._core, "collective_rpc", self._before_call)
+        for name in "wake_up", "resume_scheduler":
             _wrap(self._core, name, lambda *_, **__: self.touch())
         _wrap(self._core, "add_lora", lambda lora: on_adapter(lora, afresh=lora.load_inplace), on_adapter)
         _wrap(self._scheduler, "schedule", self._before_schedule)
@@ -175,6 +178,10 @@ class EngineHooks:
             return outputs, ran_model or (self.skip_sleep and not fetches_drafts)
 
         return wrapped
+
+    def _before_call(self, method: object, *_: object, **__: object) -> None:
+        if method not in READ_ONLY_CALLS:
+            self.touch()
 
     def _before_schedule(self, *_: object, **__: object) -> None:
         if self._local_loads != WorkerWeights.loads_in_this_process:  # a trainer that runs vLLM in its own process

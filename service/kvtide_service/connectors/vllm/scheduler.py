@@ -34,7 +34,7 @@ from kvtide_service.connectors.vllm.received import ReceivedKV, awaits_remote_pr
 from kvtide_service.connectors.vllm.reporter import VllmReporter
 from kvtide_service.connectors.vllm.retention import keep_every_window, mark_shared_prefix
 from kvtide_service.connectors.vllm.sequence import Lookup, Sequence
-from kvtide_service.connectors.vllm.settings import describe
+from kvtide_service.connectors.vllm.settings import describe, given_salt
 
 GRACE_S = 0.001  # a healthy host tier answers a look-up within this, so a miss need not cost its request a step
 IDLE_GRACE_S = 0.02  # the wait when nothing else can run, since empty steps would only delay the answer
@@ -49,6 +49,7 @@ class SchedulerSide:
         self._plan = plan = plan_of(config, cache, manager.coordinator.single_type_managers, shards)
         self._footprint = Footprint(plan.served.paging.layout())
         keep_every_window(manager.coordinator, self._footprint)
+        self._config = config
         self._manager = manager
         self._options = options
         self._size = self._footprint.block_size
@@ -98,7 +99,7 @@ class SchedulerSide:
 
     def add(self, request: Any) -> None:
         lora = request.lora_request
-        scope = self._scope._replace(salt=request.cache_salt or "", adapter=lora.lora_name if lora else "")
+        scope = self._scope._replace(salt=given_salt(self._config, request), adapter=lora.lora_name if lora else "")
         tag = lease_tag(request.request_id, scope.salt)
         sequence = Sequence(request, next(self._handles), scope, time.monotonic(), tag)
         self._keys.add(sequence)
@@ -129,6 +130,8 @@ class SchedulerSide:
                 return None
             self._keys.root(sequence)
             sequence.device_tokens = local_tokens
+        if sequence.skips_connectors:  # it starts with vLLM's own hit, so an invalidation must be applied after that
+            return 0
         if (lookup := sequence.lookup) and lookup.blocks.stop * self._size >= request.num_tokens:
             lookup = None  # another connector has cut the prompt short since
         if not lookup or lookup.blocks.start > first or now_s > sequence.stale_s:
@@ -256,7 +259,7 @@ class SchedulerSide:
             self._preempted_count -= 1
         if sequence.announced:
             generated = request.num_output_tokens
-            completed = request.status.name in ("FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED")
+            completed = request.status.name in ("FINISHED_STOPPED", "FINISHED_LENGTH_CAPPED", "FINISHED_REPETITION")
             could_stop = completed and not sequence.has_exact_length
             keys = sequence.keys[request.num_prompt_tokens // self._size :] if sequence.shared else []
             self._reporter.finished(RequestFinished(sequence.handle, generated, could_stop, keys, hints_of(request)))
@@ -290,7 +293,9 @@ class SchedulerSide:
         sequence.release()
         request = sequence.request
         session = self._client.session
-        if not (session and sequence.shared) or sequence.failed_tokens or self._hooks.stale:
+        if not (session and sequence.shared) or self._hooks.stale:
+            return None
+        if sequence.failed_tokens or sequence.skips_connectors:
             return None
         if self._hooks.has_other_connectors and awaits_remote_prefill(request):
             return None  # only one connector loads for a request, and a hit of ours would leave the rest to compute

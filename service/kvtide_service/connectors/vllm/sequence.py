@@ -62,7 +62,17 @@ class Sequence:
     def has_exact_length(self) -> bool:
         """Whether no token can stop it before `max_tokens`."""
         sampling = self.request.sampling_params
-        return not sampling or (sampling.ignore_eos and not (sampling.stop or sampling.stop_token_ids))
+        if not sampling:  # a pooling request
+            return True
+        return sampling.ignore_eos and not (sampling.stop or sampling.stop_token_ids or sampling.repetition_detection)
+
+    @property
+    def skips_connectors(self) -> bool:
+        """Whether vLLM ignores a connector's answer for it, even "ask again", as for a request for prompt logprobs."""
+        request = self.request
+        if hasattr(request, "skip_reading_external_kv"):  # vLLM 0.36
+            return bool(request.skip_reading_external_kv)
+        return bool(request.skip_reading_prefix_cache)
 
     def extend(self, blocks: int, block_size: int) -> None:
         """Compute the keys of this many blocks. A piece of media is hashed into the block in which it starts."""

@@ -82,6 +82,8 @@ def describe(config: Any, stated_weights: str, started_s: float, has_state: bool
     parallel = config.parallel_config
     unusual = dict(_unusual_fields(config, "")) | dict(_unusual_variables())
     unusual = {name: value for name, value in unusual.items() if has_state or not OF_STATE.search(name)}
+    if (prefix := _object_key_prefix(config)) is not None:
+        unusual["aux_output_config.object_key_prefix"] = prefix
     if unusual:
         log.info("kvtide shares this engine's KV only with those that have the same %s", ", ".join(unusual))
     settings = settings_digest(
@@ -98,6 +100,21 @@ def describe(config: Any, stated_weights: str, started_s: float, has_state: bool
         return described
     weights = [weights_digest(name, revision, stated_weights, started_s) for name, revision in sources]
     return described._replace(files_key=digest(*filter(None, weights), settings)) if all(weights) else described
+
+
+def given_salt(config: Any, request: Any) -> str:
+    """Return the `cache_salt` that the request was sent with, which names its tenant and matches it to its lease."""
+    if _object_key_prefix(config) is None:
+        return request.cache_salt or ""
+    from vllm.distributed.aux_output_connector.object_store import client_cache_salt
+
+    return client_cache_salt(request.cache_salt) or ""
+
+
+def _object_key_prefix(config: Any) -> str | None:
+    """Return the prefix under which vLLM 0.36 writes routed experts as objects. It wraps every salt in that."""
+    auxiliary = config.aux_output_config
+    return getattr(auxiliary, "object_key_prefix", None) if auxiliary.enabled else None
 
 
 def _revision(model: Any) -> str | None:
