@@ -210,7 +210,7 @@ def test_an_engine_whose_parameters_cannot_be_read_stops_sharing_at_the_first_si
         if cause == "version":
             stack.enter_context(patch.object(vllm, "__version__", "0.99.0"))
         else:
-            stack.enter_context(patch.object(hooks, "_caller", lambda _: None))
+            stack.enter_context(patch.object(hooks, "calling_instance", lambda *_: None))
         first, second, tokens = start(weights="unread"), start(weights="unread"), fresh()
         stored(served, first, tokens)
         assert second.run(tokens) == ALL

@@ -32,7 +32,7 @@ DIAL_S, REDIAL_S = 2.0, 0.25
 HEARTBEAT_S = 1.0
 REFUSED_REDIAL_S = 2.0  # often enough for the host tier to keep reporting its refusal
 SETTLE_S = 10.0
-MAX_UNREAD = 256  # sessions that may end while the engine is idle
+MAX_UNREAD = 256  # ended sessions whose last key context is kept until an idle engine reads it
 
 ABSENT = "nothing listens there. The engine goes on without it. Run `kvtide serve --engine none` on this node."
 REJECTED = "it has hung up. The kvtide service may be too old for this connector: upgrade it."

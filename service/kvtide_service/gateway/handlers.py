@@ -132,7 +132,7 @@ class _HungUp(Exception):
 async def _relay(
     http: web.Request, stream: web.StreamResponse, first: bytes, rest: AsyncIterator[bytes], outcome: Outcome
 ) -> None:
-    """A write waits while the client's buffers are full, so a slow reader takes no more of the gateway's memory."""
+    """Copy a stream to the client. A write waits while its buffers are full, so a slow reader takes no more memory."""
     try:
         await stream.prepare(http)
         outcome.last_chunk = first

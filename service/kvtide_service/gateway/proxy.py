@@ -17,7 +17,7 @@ from kvtide_service.gateway.gateway import Gateway
 from kvtide_service.gateway.request import SESSION_HEADER, ApiRequest
 from kvtide_service.gateway.routing import Route
 
-MAX_ATTEMPTS = 3  # a request that kills engines must not go round all of them
+MAX_ATTEMPTS = 3  # a request that kills engines must not be tried on all of them
 PASSED_HEADERS = (SESSION_HEADER,)  # the trace's headers come with the route
 EVENT_STREAM = "text/event-stream"
 # An engine sends a stream's 200 before it runs the request, and then reports its own failure as the first event.
@@ -95,7 +95,7 @@ async def _call_unless_lost(
 
 
 def _close_unless_paused(response: aiohttp.ClientResponse) -> None:
-    """Break a stream off. If reading is paused, the silence is a slow client's doing, and the answer may be whole."""
+    """Break a stream off. If reading is paused, a slow client has caused the silence, and the answer may be whole."""
     if response.connection and response.connection.transport and response.connection.transport.is_reading():
         response.close()
 

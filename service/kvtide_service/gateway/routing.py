@@ -163,7 +163,7 @@ class Router:
         return lease
 
     def _release_soon(self, kv: AsyncClient, lease: Lease) -> None:
-        """No answer waits for a release, and a request that is cancelled does not cancel it."""
+        """Release the lease in a task of its own, so that no answer waits for it and no cancellation stops it."""
         task = asyncio.create_task(_release(kv, lease))
         self._releases.add(task)
         task.add_done_callback(self._releases.discard)

@@ -9,7 +9,7 @@ UNLISTED_S = 60.0  # how long an unlisted model is kept, since a new coordinator
 
 
 class ServedModels:
-    """A model keeps its last description when the service loses its engines, because they may still be serving."""
+    """The models by name. One whose engines the service has lost keeps its description: they may still be serving."""
 
     def __init__(self) -> None:
         self.by_name: dict[str, pb.Description] = {}

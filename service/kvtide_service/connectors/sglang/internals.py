@@ -1,10 +1,9 @@
 """All that the backend knows of SGLang's private structure.
 
-SGLang gives a storage backend neither the model nor word of an update, so the backend finds the scheduler that is
-making it, and wraps a few of its methods.
+SGLang gives a storage backend no access to the model, and does not tell it of an update. So the backend finds the
+scheduler that is creating it, and wraps a few of its methods.
 """
 
-import inspect
 import re
 import sys
 import time
@@ -17,11 +16,12 @@ from sglang.srt.arg_groups.arg_utils import namespace_of
 from sglang.srt.runtime_context import get_disagg, get_exec, get_parallel, get_server_args
 from torch import nn
 
+from kvtide_service.connectors.introspect import calling_instance, wrap
 from kvtide_service.connectors.sglang.requests import EngineRequest, Snapshot
 
 TESTED_VERSIONS = ("0.5.23", "1.0.1")
 
-# By the names of the scheduler's messages. After a sign the weights may be others, and a load writes them itself.
+# Names of the scheduler's messages. A LOAD writes weights. A SIGN is any message after which they may have changed.
 LOAD = re.compile(r"(UpdateWeights?From\w+|\w+WeightUpdate)ReqInput")
 SIGN = re.compile(
     rf"{LOAD.pattern}|(UpdateWeight\w*|FlushCache|ContinueGeneration|ResumeMemoryOccupation|CheckWeights|Rpc)ReqInput"
@@ -39,18 +39,6 @@ def given_settings() -> Iterator[tuple[str, object]]:
         default = field.default_factory() if callable(field.default_factory) else field.default
         if (value := getattr(arguments, field.name)) != default:
             yield f"{namespaces.get(field.name, '')}.{field.name}", value
-
-
-def after(owner: object, method: str, call: Callable[..., object]) -> None:
-    """Have `call` follow each call of this object's method, with the same arguments."""
-    original = getattr(owner, method)
-
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        call(*args, **kwargs)
-        return result
-
-    setattr(owner, method, wrapped)
 
 
 class Limits(NamedTuple):
@@ -73,12 +61,8 @@ class Scheduler:
     @classmethod
     def calling(cls) -> Self | None:
         """Return the scheduler that is up the call stack, if there is one."""
-        scheduler_class = getattr(sys.modules.get("sglang.srt.managers.scheduler"), "Scheduler", ())
-        frame = inspect.currentframe()
-        while frame := frame and frame.f_back:
-            if isinstance(owner := frame.f_locals.get("self"), scheduler_class):
-                return cls(owner)
-        return None
+        scheduler = calling_instance("sglang", "Scheduler")
+        return None if scheduler is None else cls(scheduler)
 
     @property
     def starting(self) -> bool:
@@ -108,14 +92,14 @@ class Scheduler:
         """`handle` is given the name of each message's type, and a function that has SGLang act on the message."""
         scheduler = self._scheduler
 
-        def wrap() -> None:
+        def install() -> None:
             if dispatch := getattr(scheduler, "_request_dispatcher", None):
                 scheduler._request_dispatcher = lambda sent: handle(_name_of(sent), lambda: dispatch(sent))
 
         if not self.starting:
-            wrap()
+            install()
         elif hasattr(scheduler, "init_request_dispatcher"):
-            after(scheduler, "init_request_dispatcher", wrap)
+            wrap(scheduler, "init_request_dispatcher", after=install)
 
     def wrap_cache(self, namespace: Callable[[], str], flushed: Callable[[], None]) -> None:
         """`namespace` is called for each new request, which then hits only the KV of requests with the same one."""
@@ -125,11 +109,11 @@ class Scheduler:
             if suffix := namespace():
                 request.extra_key = f"{request.extra_key or ''}|{suffix}"
 
-        def wrap() -> None:
-            after(scheduler, "_maybe_namespace_elastic_radix_cache", name)
-            after(scheduler.tree_cache, "reset", flushed)
+        def install() -> None:
+            wrap(scheduler, "_maybe_namespace_elastic_radix_cache", after=name)
+            wrap(scheduler.tree_cache, "reset", after=flushed)
 
-        self._once_started(wrap)
+        self._once_started(install)
 
     def wrap_loop(self, observe: Callable[[Snapshot, list[EngineRequest]], None]) -> Callable[[], None]:
         """`observe` is called before each step, with the requests that are new, until the result is called."""
@@ -155,9 +139,9 @@ class Scheduler:
             nonlocal stopped
             stopped = True
 
-        after(scheduler, "_add_request_to_queue", queued)
-        after(scheduler, "process_input_requests", before_step)
-        self._once_started(lambda: after(scheduler.tree_cache, "reset", flushed))
+        wrap(scheduler, "_add_request_to_queue", after=queued)
+        wrap(scheduler, "process_input_requests", after=before_step)
+        self._once_started(lambda: wrap(scheduler.tree_cache, "reset", after=flushed))
         return stop
 
     @property
@@ -237,11 +221,11 @@ class Scheduler:
         if embeddings is not None:
             embeddings.clear()
 
-    def _once_started(self, wrap: Callable[[], None]) -> None:
+    def _once_started(self, install: Callable[[], None]) -> None:
         if self.starting:
-            after(self._scheduler, "init_request_dispatcher", wrap)
+            wrap(self._scheduler, "init_request_dispatcher", after=install)
         else:
-            wrap()
+            install()
 
     def _snapshot(self, flushes: int) -> Snapshot:
         scheduler = self._scheduler

@@ -14,8 +14,9 @@ from sglang.srt.runtime_context import get_model, get_serving
 from torch import distributed
 
 from kvtide.core.pages.keys import Key, digest
+from kvtide_service.connectors.introspect import wrap
 from kvtide_service.connectors.parameters import parameters_digest
-from kvtide_service.connectors.sglang.internals import CONTINUE, LOAD, SIGN, Scheduler, after
+from kvtide_service.connectors.sglang.internals import CONTINUE, LOAD, SIGN, Scheduler
 
 log = logging.getLogger(__name__)
 
@@ -102,8 +103,12 @@ class DigestWatch:
             self._steps_at_load = scheduler.steps
             if not scheduler.pipelined:  # the replicas that have yet to be updated can use these pages
                 scheduler.finish_transfers()
+        self._distrust_caches()
+
+    def _distrust_caches(self) -> None:
+        """Stop sharing until the next digest, and mark any KV that SGLang has as computed by other weights."""
         self._loading = True
-        scheduler.forget_derived()
+        self._scheduler.forget_derived()
         if self._has_kv():
             self._mark_stale()
 
@@ -117,10 +122,7 @@ class DigestWatch:
         latest = self._workers.combine(self._own)
         if scheduler.in_lockstep:
             if latest.result() is None or latest.result() != self.latest.result():
-                self._loading = True
-                scheduler.forget_derived()
-                if self._has_kv():
-                    self._mark_stale()
+                self._distrust_caches()
             elif self._steps_at_load == scheduler.steps:  # the same weights again, and no others have run
                 self._namespace = ""
         if self._namespace and not scheduler.pipelined:
@@ -164,7 +166,7 @@ class SignWatch:
         self.latest: Digest = Future()
         self.latest.set_result(None)
         log.warning("kvtide is used only until the first update of the weights or flush: %s.", because)
-        after(host_pool, "clear", self._stop)  # as in every flush
+        wrap(host_pool, "clear", after=self._stop)  # as in every flush
         if scheduler:
             scheduler.wrap_messages(self._handle)
 

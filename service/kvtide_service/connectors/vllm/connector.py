@@ -121,7 +121,7 @@ class KVTideConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._scheduler = SchedulerSide(*parts, shards, self._hooks, self._options)
         self._halves.append(self._scheduler)
 
-    # In each worker's.
+    # In each worker's process.
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         self._worker = WorkerSide(self._vllm_config, self._kv_cache_config, kv_caches, self._options)

@@ -20,26 +20,26 @@ class Device:
         self.reused: list[int] = []  # since the last step
         self.keys = [Counter[Key]() for _ in plan.tracks]  # vLLM may have a block twice
         self._groups = [[n for n, lane in enumerate(plan.lanes) if lane.track == t] for t in range(len(plan.tracks))]
-        self._named: dict[int, Block] = {}
+        self._by_id: dict[int, Block] = {}
         self._changes: deque[tuple[bool, int, Key]] = deque()
-        # vLLM tells a connector of neither. Every block that is written anew, for whatever purpose, passes the first.
+        # vLLM reports neither allocations nor resets to a connector. Every block that it overwrites is allocated here.
         self._get_new_blocks, pool.get_new_blocks = pool.get_new_blocks, self._hand_out
         self._reset_prefix_cache, pool.reset_prefix_cache = pool.reset_prefix_cache, self._reset
 
     @property
-    def named_blocks(self) -> int:
-        return len(self._named)
+    def keyed_blocks(self) -> int:
+        return len(self._by_id)
 
-    def name(self, block: Block) -> None:
+    def record(self, block: Block) -> None:
         """Record the key of a block that vLLM has cached."""
-        if self._named.get(block.id) != block:
+        if self._by_id.get(block.id) != block:
             self._forget(block.id)
-            self._named[block.id] = block
+            self._by_id[block.id] = block
             self.keys[block.track][block.key] += 1
             self._changes.append((True, block.track, block.key))
 
     def purge(self, covers: Callable[[int], bool]) -> None:
-        self.evict({block.id for block in self._named.values() if covers(block.label)})
+        self.evict({block.id for block in self._by_id.values() if covers(block.label)})
 
     def evict(self, ids: set[int]) -> None:
         """Remove these blocks from vLLM's prefix cache. Requests that hold them keep them."""
@@ -68,12 +68,12 @@ class Device:
     def _reset(self) -> Any:
         self._on_reset()
         if done := self._reset_prefix_cache():
-            for block_id in list(self._named):
+            for block_id in list(self._by_id):
                 self._forget(block_id)
         return done
 
     def _forget(self, block_id: int) -> None:
-        if block := self._named.pop(block_id, None):
+        if block := self._by_id.pop(block_id, None):
             keys = self.keys[block.track]
             keys[block.key] -= 1
             if not keys[block.key]:

@@ -1,14 +1,14 @@
 """The connector's hooks in vLLM's engine core and workers, which are private to vLLM.
 
-vLLM hands a connector neither the model nor word of a load. So each half finds the object that is making it, the engine
-core or the worker, and wraps the methods through which weights can change.
+vLLM gives a connector no access to the model, and does not tell it when weights are loaded. So each half of the
+connector finds the object that is creating it, the engine core or the worker, and wraps the methods through which
+weights can change. Weights are "touched" from a call of such a method until their digest has been taken again.
 """
 
-import inspect
 import logging
 import time
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache
 from importlib import import_module
 from typing import Any
 
@@ -20,6 +20,7 @@ from torch._C._distributed_c10d import HashStore, Store
 
 from kvtide.core.pages.keys import Key, digest
 from kvtide.transfer.device import Staging
+from kvtide_service.connectors.introspect import Hook, calling_instance, wrap
 from kvtide_service.connectors.parameters import parameters_digest
 
 log = logging.getLogger("vllm.kvtide")  # vLLM shows only its own loggers' messages below a warning
@@ -99,15 +100,16 @@ class EngineHooks:
     def __init__(self) -> None:
         self.stale = False
         self.skip_sleep = False  # the step under way runs no model, but the next one may
-        self._core = _caller("EngineCore")
-        self._scheduler = _caller("SchedulerInterface")
-        self.has_other_connectors = _caller("MultiConnector") is not None
+        self._core = calling_instance("vllm", "EngineCore")
+        self._scheduler = calling_instance("vllm", "SchedulerInterface")
+        self.has_other_connectors = calling_instance("vllm", "MultiConnector") is not None
         self._on_digest: Callable[[Key | None], None]
         self._local_loads = WorkerWeights.loads_in_this_process
         if self._scheduler:  # by default it fails a request whose load has failed, also inside a MultiConnector
             self._scheduler.recompute_kv_load_failures = True
         # DP ranks that share experts must know that no model has run, since they then run a dummy batch.
-        if is_tested() and _caller("EngineCoreProc") and not _caller("DPEngineCoreProc"):
+        in_lockstep = calling_instance("vllm", "DPEngineCoreProc") is not None
+        if is_tested() and calling_instance("vllm", "EngineCoreProc") and not in_lockstep:
             self._core.step = self._without_sleep(self._core.step)
             self._core.step_with_batch_queue = self._without_sleep(self._core.step_with_batch_queue)
 
@@ -147,7 +149,7 @@ class EngineHooks:
         _wrap(self._core, "collective_rpc", self._before_call)
         for name in "wake_up", "resume_scheduler":
             _wrap(self._core, name, lambda *_, **__: self.touch())
-        _wrap(self._core, "add_lora", lambda lora: on_adapter(lora, afresh=lora.load_inplace), on_adapter)
+        _wrap(self._core, "add_lora", lambda lora: on_adapter(lora, reloading=lora.load_inplace), on_adapter)
         _wrap(self._scheduler, "schedule", self._before_schedule)
         _wrap(self._core, "execute_dummy_batch", self._refresh)  # an idle DP rank's experts serve the others
 
@@ -200,7 +202,7 @@ class EngineHooks:
 
 def hook_worker(config: Any, hello: Callable[[], object]) -> WorkerWeights | None:
     """In a worker's process: let the scheduler's half call this one, and hear of loads that bypass the engine core."""
-    if (worker := _caller("WorkerBase")) is None:
+    if (worker := calling_instance("vllm", "WorkerBase")) is None:
         return None
     parallel = config.parallel_config
 
@@ -235,26 +237,7 @@ def _combined(parts: list[Key]) -> Key | None:
     return None if UNKNOWN in parts else digest(*parts)
 
 
-def _caller(class_name: str) -> Any:
-    """Return the nearest `self` up the call stack that is an instance of this class of vLLM's, or None."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        owner = frame.f_locals.get("self")
-        if any(kind.__name__ == class_name and kind.__module__.startswith("vllm.") for kind in type(owner).__mro__):
-            return owner
-    return None
-
-
-def _wrap(owner: Any, name: str, before: Callable[..., None], after: Callable[..., None] | None = None) -> None:
-    if (method := getattr(owner, name, None)) is None:
-        return
-
-    @wraps(method)  # vLLM decodes a call's arguments by the signature
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        before(*args, **kwargs)
-        result = method(*args, **kwargs)
-        if after:
-            after(*args, **kwargs)
-        return result
-
-    setattr(owner, name, wrapped)
+def _wrap(owner: object, name: str, before: Hook, after: Hook | None = None) -> None:
+    """Wrap the method if it exists, since an untested vLLM may lack it."""
+    if hasattr(owner, name):
+        wrap(owner, name, before, after)

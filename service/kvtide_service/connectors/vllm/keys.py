@@ -25,7 +25,7 @@ class Adapter(NamedTuple):
 
 
 class Adapters:
-    """vLLM reads an adapter's files at some time after it first meets its number, and maybe again later.
+    """vLLM reads an adapter's files at some time after the first request with its number, and maybe again later.
 
     So the files name its content only for as long as they have not changed since then.
     """
@@ -35,17 +35,17 @@ class Adapters:
         self.by_number: dict[int, Adapter] = {}
         self._reader = ThreadPoolExecutor(1, "kvtide-adapters")
 
-    def meet(self, lora: Any, *, afresh: bool = False) -> bool:
-        """Record an adapter, and return whether its name had other content. With `afresh`, vLLM rereads it now."""
+    def record(self, lora: Any, *, reloading: bool = False) -> bool:
+        """Record an adapter, and return whether its name had other content. `reloading` means vLLM rereads it."""
         number, stamp = lora.lora_int_id, stamp_of(lora.lora_path)
-        adapter = None if afresh else self.by_number.get(number)
+        adapter = None if reloading else self.by_number.get(number)
         if adapter is None or not adapter.stamp:
             adapter = Adapter(stamp, self._reader.submit(content_digest, stamp) if stamp else None)
         elif stamp and adapter.stamp != stamp:  # files that have gone leave vLLM with what it had
             adapter = Adapter(stamp, None)
         former = self.by_name.get(lora.lora_name, adapter)
         self.by_number[number] = self.by_name[lora.lora_name] = adapter
-        return former.stamp != adapter.stamp or (former.digest is None and (afresh or adapter.digest is not None))
+        return former.stamp != adapter.stamp or (former.digest is None and (reloading or adapter.digest is not None))
 
 
 def known_digest(adapter: Adapter) -> Key | None:
@@ -126,9 +126,9 @@ class RequestKeys:
         self._root_all()
         return True
 
-    def check_adapter(self, lora: Any, *, afresh: bool = False) -> None:
+    def check_adapter(self, lora: Any, *, reloading: bool = False) -> None:
         """Purge an adapter's blocks if its content has changed. vLLM's hashes cover only its name and path."""
-        if lora and self.adapters.meet(lora, afresh=afresh):
+        if lora and self.adapters.record(lora, reloading=reloading):
             self._purge(lambda label: not (label ^ label_of(0, "", lora.lora_name)) & ADAPTER)
 
     def _drop_encodings(self) -> None:

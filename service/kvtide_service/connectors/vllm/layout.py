@@ -43,7 +43,7 @@ class Plan(NamedTuple):
     tracks: list[Track]
     lanes: tuple[Lane, ...]
     pool_bytes: int
-    form: Key  # of its pages
+    form: Key  # a digest of the pages' sizes and byte order
 
     def identity(self, described: Described, parameters: Key | None) -> Identity:
         files_key = described.files_key and digest(b"vllm", described.files_key, self.form)

@@ -32,7 +32,7 @@ class VllmReporter(Reporter):
         rows = [sequence.load() for sequence in list(self._sequences.values())]
         blocks = pool.num_gpu_blocks - 1
         held = blocks - pool.get_num_free_blocks()
-        cached = min(blocks - held, max(0, self._device.named_blocks - held))
+        cached = min(blocks - held, max(0, self._device.keyed_blocks - held))
         held_bytes, cached_bytes = (count * self._hello.pool_bytes // blocks for count in (held, cached))
         return Load.of(rows, held_bytes, cached_bytes, self.counters["steps"], paused=self._hooks.is_paused)
 

@@ -144,11 +144,11 @@ class SchedulerSide:
             self._flushed = True
             if lookup.asked_s > self._stepped_s:
                 wait([lookup.hold], IDLE_GRACE_S if self._waiting == len(self._sequences) else GRACE_S)
-        # An answer comes after word of any earlier invalidation, and that may have taken vLLM's own hit away.
+        # The tier sends any earlier invalidation before its answer. That may have evicted vLLM's own hit, so ask again.
         answered = not lookup or lookup.hold.done()
         if self._keys.follow_epochs() or not answered:
             return None
-        sequence.stale_s = min(sequence.stale_s, now_s + HOLD_S)  # from its first use, or it might never have one
+        sequence.stale_s = min(sequence.stale_s, now_s + HOLD_S)  # from its first use, so it is used at least once
         return self._loadable_tokens(sequence, lookup, first) if lookup else 0
 
     def _loadable_tokens(self, sequence: Sequence, lookup: Lookup, first: int) -> int | None:
@@ -331,7 +331,7 @@ class SchedulerSide:
         for block, kept in blocks:
             track = tracks[block.track]
             if kept:
-                self._device.name(block)
+                self._device.record(block)
             if storing and track.kind != "state" and (track.kind == "full" or (track.group, block.depth) in keeps):
                 self._orders.stores.append(block)
 

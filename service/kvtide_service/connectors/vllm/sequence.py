@@ -44,11 +44,11 @@ class Sequence:
     loading: bool = False  # kvtide is loading them, and not another connector
     recorded: int = 0  # blocks that have been stored or skipped since vLLM last allocated its pages
     computed: int = 0  # tokens that had KV after its last step
-    preempted: bool = False  # and it has had no step since
+    preempted: bool = False  # it has been preempted, and has had no step since
     stored_by_s: float = 0.0  # a look-up before this time may have been ahead of its stores
-    held_in: Session | None = None  # whose host tier holds its pages meanwhile
+    held_in: Session | None = None  # the session whose host tier holds its pages while it is preempted
     began: bool = False  # it has been given pages, so its root is fixed
-    announced: bool = False  # to the coordinator
+    announced: bool = False  # the coordinator has been told of its first step
     device_tokens: int = 0
     host_tokens: int = 0
     failed_tokens: int = 0

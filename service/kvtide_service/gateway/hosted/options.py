@@ -9,6 +9,7 @@ from pydantic import BaseModel, BeforeValidator, Field
 from kvtide.core.batch import MAX_TOP_LOGPROBS
 from kvtide.core.protocol.request import MAX_STOP_TOKENS
 from kvtide_service.gateway.chat import TEXT_KEYS, Chat, ChatTemplate, Message
+from kvtide_service.gateway.demand import COMPLETION_TOKENS
 from kvtide_service.gateway.errors import ApiError, bad_field
 from kvtide_service.gateway.fields import Items, parse
 from kvtide_service.gateway.prompts import Tokenizing
@@ -89,7 +90,7 @@ class PlainOptions(Options):
 
     @property
     def most_tokens(self) -> int:
-        return self.max_tokens or 16  # OpenAI's default
+        return self.max_tokens or COMPLETION_TOKENS
 
     @property
     def likeliest(self) -> int | None:
