@@ -1,5 +1,6 @@
 """Eviction bonuses, from the policy that gives them to the tiers that evict by them."""
 
+import heapq
 import tracemalloc
 from itertools import pairwise
 
@@ -47,6 +48,16 @@ def test_the_earliest_time_goes_first_and_a_prefix_after_what_follows_it():
     order.remove(np.array([5]))
     assert [order.pop(1).item() for _ in range(5)] == [6, 3, 2, 4, 1]
     assert not len(order.pop(1))
+
+
+def test_evicting_one_page_skips_a_reused_prompt_in_one_step(monkeypatch):
+    order, pops, heappop = HeapEvictor(), [], heapq.heappop
+    prompt = np.arange(1, 1001)
+    order.add(prompt, EvictionBonus().evict_order(0, 0, len(prompt), 100))
+    order.remove(prompt[2:])
+    monkeypatch.setattr(heapq, "heappop", lambda heap: pops.append(1) or heappop(heap))
+    assert [order.pop(1).tolist() for _ in range(3)] == [[2], [1], []]
+    assert len(pops) == 2
 
 
 def test_blocks_that_come_back_outlast_a_stream_of_blocks_that_never_do():

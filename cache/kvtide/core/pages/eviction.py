@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from kvtide.core.pages.arrays import NO_INTS, Ints, joined, widen
+from kvtide.core.pages.arrays import NO_INTS, Ints, all_true, joined, widen
 
 SHORT_ANSWER = 32  # tokens
 DEPTH_BITS = 24
@@ -119,12 +119,18 @@ class HeapEvictor:
         while count and heap:
             _, serial, pages, order = heapq.heappop(heap)
             self._queued -= len(pages)
+            victims = pages[:count]
+            if not all_true(self._serials[victims] == serial):
+                # Drop all removed pages of the run now. A caller that wants one page would otherwise skip them singly.
+                cached = self._serials[pages] == serial
+                pages = pages[cached]
+                order = order[cached]
+                victims = pages[:count]
             if len(pages) > count:
                 self._push(queue, serial, pages[count:], order[count:])
-                pages = pages[:count]
-            if len(cached := pages[self._serials[pages] == serial]):
-                runs.append(cached)
-                count -= len(cached)
+            if len(victims):
+                runs.append(victims)
+                count -= len(victims)
         return joined(runs)
 
     def peek(self, queue: int) -> tuple[int, int]:
