@@ -39,7 +39,7 @@ class PackedFormat(NamedTuple):
 
     @classmethod
     def of(cls, page_bytes: int) -> "PackedFormat | None":
-        """None for a size of page that is never packed."""
+        """Return the format for pages of this size, or None if they are never packed."""
         values = page_bytes // 2
         codes = values + -values % 32
         tiles = codes + codes // 2
@@ -59,7 +59,7 @@ class Packing(NamedTuple):
 
     @classmethod
     def of(cls, layout: Layout) -> "Packing":
-        """Every group that holds bf16 KV. The other formats have too few bits of exponent to save."""
+        """Pack every group that holds bf16 KV. The other formats have too few bits of exponent to save."""
         groups = zip(layout.groups, layout.page_bytes, strict=True)
         return cls.of_sizes([size for group, size in groups if layout.kv_dtype == "bf16" and not group.state])
 
@@ -68,7 +68,7 @@ class Packing(NamedTuple):
         return cls({size: form.size_bytes for size in page_bytes if (form := PackedFormat.of(size))})
 
     def sizes(self, page_sizes: Ints) -> Ints:
-        """For each page of one store, the size of its packed slot, or 0."""
+        """Return the size of the packed slot for each page of one store, or 0 if the page stays raw."""
         sizes = np.zeros(len(page_sizes), np.int64)
         if self.slot_bytes and total(page_sizes) >= self.least_bytes:
             for raw, packed in self.slot_bytes.items():
@@ -76,7 +76,7 @@ class Packing(NamedTuple):
         return sizes
 
     def geometry(self, page_bytes: Sequence[int], budget_bytes: int) -> Geometry:
-        """Slabs that the largest packed slots fill, and that waste little on their raw pages."""
+        """Choose slabs that the largest packed slots fill, and that waste little on their raw pages."""
         if not self.slot_bytes:
             return arena_geometry(page_bytes, budget_bytes)
         raw, packed = max(self.slot_bytes.items())
@@ -91,5 +91,5 @@ RAW = Packing({})
 
 
 def default_packing(layout: Layout, device: str) -> Packing:
-    """A CPU packs many times more slowly than it copies, so only CUDA packs unasked."""
+    """Return the packing to use by default: none except on CUDA, since a CPU packs far more slowly than it copies."""
     return Packing.of(layout) if device.startswith("cuda") else RAW

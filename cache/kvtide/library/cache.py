@@ -130,7 +130,7 @@ class KVCache:
         handle = Handle(self._tables, request)
         if shortfall := self._onboard(handle):
             return shortfall
-        # Only now, since a call that lacked room will be made again, and that is no reuse.
+        # Tell the policy only now. A call that lacked room will be made again, which must not count as reuse.
         usage = self._tiers.usage()
         block_bytes = self.layout.cached_block_bytes
         self._eviction_policy.resize(

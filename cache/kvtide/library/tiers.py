@@ -99,7 +99,7 @@ class Tiers:
             cache.offloader.suspend_without_pages(sequence, suspended.ticket, suspended.private_keys)
             self.flush()
             raise KVLostError(EDITED_KV_LOST)
-        if not loaded:  # which costs a recompute
+        if not loaded:  # the copy has failed, so the sequence starts without KV
             cache.tables.close(sequence)
             sequence = cache.tables.open(request, len(request.tokens))
         if suspended:
@@ -153,7 +153,7 @@ class Tiers:
         if needed_bytes <= page_pool.room_bytes(evict=True):
             return None
         if needed_bytes <= page_pool.total_bytes - tables.allocated.sum() * tables.footprint.layout.block_bytes:
-            return None  # even if they share nothing, so their pages need not be listed
+            return None  # it fits even if the running sequences share no page
         running = self._running_pages()
         needed_bytes -= page_pool.bytes_of(np.intersect1d(reused, running))
         available_bytes = page_pool.total_bytes - page_pool.bytes_of(running)

@@ -74,7 +74,8 @@ def joined(parts: list[Ints]) -> Ints:
 def appended(values: AnyArray, last: int) -> AnyArray:
     """As `np.append`, in a fraction of its time."""
     longer: Any = np.empty(len(values) + 1, values.dtype)
-    longer[:-1], longer[-1] = values, last
+    longer[:-1] = values
+    longer[-1] = last
     return longer  # type: ignore[no-any-return]
 
 

@@ -4,7 +4,9 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from hashlib import sha256
 
-from kvtide.core.pages.arrays import Tokens, as_blocks
+import numpy as np
+
+from kvtide.core.pages.arrays import Ints, Tokens, as_blocks
 from kvtide.layout.groups import Layout
 
 Key = bytes
@@ -71,6 +73,10 @@ def page_keys(block_keys: list[Key], group: int) -> list[Key]:
 
 def group_of(page_key: Key) -> int:
     return page_key[32] if len(page_key) > 32 else 0
+
+
+def groups_of(keys: list[Key]) -> Ints:
+    return np.fromiter(map(group_of, keys), np.int64, len(keys))
 
 
 def common_blocks(one: list[Key], other: list[Key]) -> int:

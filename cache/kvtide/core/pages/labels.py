@@ -18,7 +18,7 @@ def label_of(tenant: int, salt: str, adapter: str, served_name: str = "") -> int
 
 
 def tenant_number(label: int) -> int:
-    """Return the first tenant's for DEAD."""
+    """Return the number of the label's tenant. A DEAD label counts as the first tenant's."""
     return (max(0, label) & TENANT) >> TENANT_SHIFT
 
 

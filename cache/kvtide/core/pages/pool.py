@@ -1,5 +1,6 @@
 """The pages of one tier: their reference counts, their keys and their offsets."""
 
+from collections import Counter
 from collections.abc import Mapping
 from operator import mul
 from typing import NamedTuple
@@ -16,8 +17,8 @@ from kvtide.core.pages.labels import DEAD, bytes_by_tenant
 from kvtide.core.pages.slabs import Slabs
 
 # For a pool with `any_sizes`.
-EVICT_STEPS = 16  # to a slab, since a size often finds room in its own slabs before a whole one is free
-SURE_ROUNDS = 8  # in which an eviction pops no more pages than it is sure to need
+EVICT_STEPS = 16  # a slab's worth is evicted in this many steps, since a size class often finds room sooner
+SURE_ROUNDS = 8  # for this many rounds, an eviction pops no more pages than it is sure to need
 
 # numpy takes twice as long over a Python int as over an array with no axes.
 _ONE = np.array(1, np.int32)
@@ -216,10 +217,20 @@ class PagePool:
         claimed = self.claim({size: count}, evict=evict)
         return claimed if isinstance(claimed, Shortfall) else claimed[size]
 
-    def vacate(self, wants: Mapping[int, int]) -> None:
-        """After a claim that copies have blocked, move the other pages out of the slabs that it needs.
+    def claim_each(self, sizes: Ints, *, evict: bool) -> Ints | Shortfall:
+        """As `claim`, but returns one page for each of these sizes, in their order."""
+        claimed = self.claim(Counter(sizes.tolist()), evict=evict)
+        if isinstance(claimed, Shortfall):
+            return claimed
+        pages = np.zeros_like(sizes)
+        for size, some in claimed.items():
+            pages[sizes == size] = some
+        return pages
 
-        Then only the few pages that are in flight now can keep those slabs from being cleared, and no others later.
+    def vacate(self, wants: Mapping[int, int]) -> None:
+        """Prepare to retry a claim that failed because pages in flight lie in the slabs that it needs.
+
+        This moves all other pages out of those slabs, so that they are empty once the current copies have ended.
         """
         missing = self.slabs.missing(wants)
         for size in self.slabs.sizes():

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from kvtide.core.batch import Batch
 from kvtide.core.config import RankConfig
-from kvtide.core.pages.arrays import NO_INTS, Ints, appended, total
+from kvtide.core.pages.arrays import NO_INTS, Flags, Ints, appended, total
 from kvtide.core.pages.footprint import UNBOUNDED
 from kvtide.core.protocol.request import MAX_STOP_TOKENS
 from kvtide.core.rank.block_tables import BlockTables, Sequence
@@ -66,7 +67,7 @@ class ActiveSequences:
         self.running = self._insert(self.running, row) if self.loading else self.admitted
 
     def remove(self, sequence: Sequence) -> None:
-        """Remove a sequence, and disown its steps in flight. The caller releases its pages."""
+        """Remove a sequence, so that its steps in flight are ignored. The caller releases its pages."""
         row = sequence.row
         del self.by_handle[sequence.request.handle]
         self.worst_bytes -= self._config.footprint.sequence_bytes(self.final_length.item(row))
@@ -78,6 +79,10 @@ class ActiveSequences:
             onboarding.close()
         self.admitted = self.admitted[self.admitted != row]
         self.running = self.running[self.running != row] if self.loading else self.admitted
+
+    def still_in(self, batch: Batch) -> Flags:
+        """Return which rows of a step in flight still have the sequence that they had when it was scheduled."""
+        return self.first_step[batch.rows] <= batch.number
 
     def generated(self, row: int) -> int:
         return int(self.max_new_tokens.item(row) - self.remaining.item(row))

@@ -105,7 +105,7 @@ class BatchBuilder:
         growth_bytes = self._footprint.growth_bytes
         evicts = self._offloader.evicts
         starts, length = self._positions(rows)
-        tables.release_states(rows, starts)  # a row reserves two, so one that runs ahead cannot wait for its commit
+        tables.release_states(rows, starts)  # before the commit, since a row has reserved only two state pages
         ends = self._ends(rows, starts, length)
         final = self._active.final_length[rows]
         allocated = tables.allocated[rows]
@@ -144,8 +144,8 @@ class BatchBuilder:
         return self._batch(rows, starts, known - starts, known == length, ends - known)
 
     def retire(self, batch: Batch, sampled: Sampled) -> tuple[Batch, Sampled]:
-        """End a step's time in flight. Returns it without the sequences that have left since it was scheduled."""
-        current = self._active.first_step[batch.rows] <= batch.number
+        """Stop counting a step as in flight. Returns it without the sequences that have left since it was scheduled."""
+        current = self._active.still_in(batch)
         if not all_true(current):
             batch = batch.select(current)
             sampled = sampled.select(current)

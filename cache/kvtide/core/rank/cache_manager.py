@@ -30,7 +30,7 @@ class Actions(NamedTuple):
 
 
 class CacheManager:
-    """The pool, the block tables, and the ways to and from the host tier.
+    """The pool, the block tables, and the offloading to and onboarding from the host tier.
 
     A sequence starts with `look_up`, `open` and `load`. Whatever waits for the host tier or the mover is polled.
     """

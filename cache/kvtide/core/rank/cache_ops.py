@@ -1,6 +1,6 @@
 """Prefetch, Offload and Purge on a rank. None of them delays a sequence."""
 
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -121,16 +121,15 @@ class CacheOps:
 
     def _start_copy(self, onboarding: Onboarding, label: int) -> None:
         onboarding.shorten(self._room_bytes())
-        sizes = np.where(onboarding.missing, self._footprint.sizes[:, None], 0)
-        claimed = self._pool.claim(Counter(sizes[onboarding.missing].tolist()), evict=False)
-        if isinstance(claimed, Shortfall) or not claimed:
+        groups, _ = onboarding.missing.nonzero()
+        pages = self._pool.claim_each(self._footprint.sizes[groups], evict=False)
+        if isinstance(pages, Shortfall) or not len(pages):
             return
-        table = np.zeros_like(sizes)
-        for size, pages in claimed.items():
-            table[sizes == size] = pages
-        self._pool.set_labels(table[onboarding.missing], label)
+        table = np.zeros(onboarding.missing.shape, np.int64)
+        table[onboarding.missing] = pages
+        self._pool.set_labels(pages, label)
         onboarding.copy(table)
-        self._pool.release(table[onboarding.missing])
+        self._pool.release(pages)
 
     def _hold_as_newest(self, prefix: Prefix) -> Ints:
         """Hold and return the prefix's pages on the device, and make them the last to be evicted."""

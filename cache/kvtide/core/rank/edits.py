@@ -11,72 +11,68 @@ from kvtide.errors import InputError
 from kvtide.layout.groups import Group
 
 
-def fork(sequences: BlockTables, parent: Sequence, handle: int, *, evict: bool) -> Sequence | Shortfall:
+def fork(tables: BlockTables, parent: Sequence, handle: int, *, evict: bool) -> Sequence | Shortfall:
     """Return a new sequence that shares the parent's full blocks, and has a copy of its last, partial one."""
-    request = sequences.snapshot(parent)._replace(handle=handle)
-    child = sequences.open(request, len(request.tokens))
-    table = sequences.tables[:, parent.row, : sequences.allocated[parent.row]].copy()
-    full, partial = divmod(request.computed, sequences.footprint.block_size)
+    request = tables.snapshot(parent)._replace(handle=handle)
+    child = tables.open(request, len(request.tokens))
+    table = tables.tables[:, parent.row, : tables.allocated[parent.row]].copy()
+    full, partial = divmod(request.computed, tables.footprint.block_size)
     sources = table[:, full].copy() if partial else None
     table[:, full:] = ABSENT
-    sequences.attach(child.row, table, request.computed)
+    tables.attach(child.row, table, request.computed)
     if sources is not None:
         holes = np.zeros((len(table), full + 1), np.bool_)
         holes[:, full] = sources != ABSENT
-        if shortfall := sequences.fill(child.row, holes, evict=evict):
-            sequences.close(child)
+        if shortfall := tables.fill(child.row, holes, evict=evict):
+            tables.close(child)
             return shortfall
-        _copy_pages(sequences, sources, sequences.tables[:, child.row, full])
+        _copy_pages(tables, sources, tables.tables[:, child.row, full])
     return child
 
 
-def reuse_part_of_block(sequences: BlockTables, sequence: Sequence, *, evict: bool) -> int:
-    """Extend a prefix hit by copying a cached block that starts with the same tokens. Returns the tokens gained."""
+def reuse_part_of_block(tables: BlockTables, sequence: Sequence, *, evict: bool) -> None:
+    """Extend a prefix hit by copying a cached block that starts with the same tokens."""
     row = sequence.row
-    footprint = sequences.footprint
-    computed = sequences.computed.item(row)
-    most = sequences.length.item(row) - computed - 1
+    footprint = tables.footprint
+    computed = tables.computed.item(row)
+    most = tables.length.item(row) - computed - 1
     if most < 1 or computed % footprint.block_size or footprint.states:
-        return 0
+        return
     block = computed // footprint.block_size
-    if block >= sequences.private_from.item(row):
-        return 0
+    if block >= tables.private_from.item(row):
+        return
     parent = sequence.parent_key(block)
-    guess = sequences.successors.guess(parent, sequences.token_ids.item(row, computed))
+    guess = tables.successors.guess(parent, tables.token_ids.item(row, computed))
     if guess is None or not (most := min(most, footprint.block_size - 1)):
-        return 0
-    pool = sequences.pool
-    mine = sequences.token_ids[row, computed : computed + most]
+        return
+    pool = tables.pool
+    mine = tables.token_ids[row, computed : computed + most]
     gained = int(np.append(mine == guess[:most], False).argmin())
     key = chain(parent, guess, footprint.block_size)
     sources = pool.find([page_keys(key, group)[0] for group in range(len(footprint.sizes))])
     if ABSENT in sources:
-        return 0
+        return
     pool.hold(sources)
-    if sequences.grow_row(row, 1, evict=evict):
-        gained = 0
-    else:
-        _copy_pages(sequences, sources, sequences.tables[:, row, block])
-        sequences.advance_row(row, computed + gained)
+    shortfall = tables.grow_row(row, 1, evict=evict)
+    if not shortfall:
+        _copy_pages(tables, sources, tables.tables[:, row, block])
+        tables.advance_row(row, computed + gained)
     pool.release(sources)
-    return gained
 
 
-def cut(
-    sequences: BlockTables, sequence: Sequence, start: int, end: int, shift: int, *, evict: bool
-) -> Shortfall | None:
+def cut(tables: BlockTables, sequence: Sequence, start: int, end: int, shift: int, *, evict: bool) -> Shortfall | None:
     """Remove the computed tokens `start .. end`, and close the hole: later ones move down, with K rotated by `shift`.
 
     Cutting off the last tokens is a plain roll-back. After any other cut, the KV from `start` on is not what the
     remaining tokens would give, so it gets private keys. Pages that only it holds are rewritten in place.
     """
     row = sequence.row
-    pool = sequences.pool
-    footprint = sequences.footprint
+    pool = tables.pool
+    footprint = tables.footprint
     size = footprint.block_size
     removed = end - start
-    computed = int(sequences.computed[row]) - removed
-    old = sequences.tables[:, row, : sequences.allocated[row]].copy()
+    computed = int(tables.computed[row]) - removed
+    old = tables.tables[:, row, : tables.allocated[row]].copy()
     moving = [_tokens_to_move(group, start, removed, computed) for group in footprint.layout.groups]
 
     # Each new block takes over the page where its first token lies now, so tokens only ever move down within a page.
@@ -90,7 +86,7 @@ def cut(
         origins[split, first] = first
     pages = np.take_along_axis(old, origins, axis=1)
     inherited = rewritten & (pool.ref_counts[pages] == 1)
-    fresh = sequences.allocate(row, (rewritten & ~inherited).sum(axis=1).tolist(), evict=evict)
+    fresh = tables.allocate(row, (rewritten & ~inherited).sum(axis=1).tolist(), evict=evict)
     if isinstance(fresh, Shortfall):
         return fresh
     new = np.where(inherited, pages, ABSENT)
@@ -98,7 +94,7 @@ def cut(
     pool.unpublish(new[inherited])
 
     if split.any():
-        _copy_pages(sequences, np.where(split & ~inherited[:, first], old[:, first], ABSENT), new[:, first])
+        _copy_pages(tables, np.where(split & ~inherited[:, first], old[:, first], ABSENT), new[:, first])
     for group, targets in enumerate(moving):
         if len(targets):
             source, target = (
@@ -107,8 +103,8 @@ def cut(
             )
             pool.add_effect(Spliced(group, source, target, shift))
 
-    edited = start < computed or (not shift and end < sequences.length.item(row))
-    sequences.remove_tokens(sequence, start, end, new, edited=edited)
+    edited = start < computed or (not shift and end < tables.length.item(row))
+    tables.remove_tokens(sequence, start, end, new, edited=edited)
     return None
 
 
@@ -129,9 +125,9 @@ def _tokens_to_move(group: Group, start: int, removed: int, computed: int) -> In
     return positions[positions >= start]
 
 
-def _copy_pages(sequences: BlockTables, sources: Ints, targets: Ints) -> None:
+def _copy_pages(tables: BlockTables, sources: Ints, targets: Ints) -> None:
     """Copy one page of each group, except where the source is ABSENT."""
-    offsets = sequences.pool.offsets
+    offsets = tables.pool.offsets
     for group in np.flatnonzero(sources != ABSENT).tolist():
         pair = offsets[sources[group : group + 1]], offsets[targets[group : group + 1]]
-        sequences.pool.add_effect(Moved(sequences.footprint.page_bytes[group], *pair))
+        tables.pool.add_effect(Moved(tables.footprint.page_bytes[group], *pair))

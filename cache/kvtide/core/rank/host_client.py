@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from kvtide.core.pages.arrays import NO_INTS, Ints, joined
-from kvtide.core.pages.keys import Key, group_of
+from kvtide.core.pages.keys import Key, groups_of
 from kvtide.core.pages.labels import bytes_by_tenant
 from kvtide.core.pages.pool import PagePool
 from kvtide.core.protocol.copy import Copy, Direction, Report, parts_of
@@ -147,7 +147,10 @@ class HostClient:
         self._copy(op, "onboard", groups, pages, slots)
 
     def release(self, op: PendingOp) -> None:
-        """Drop an op and its holds, or once it ends if it has pages. A move frees the pages that nobody else holds."""
+        """Drop an op and release its pages and slots. If it has pages and is unfinished, that happens when it ends.
+
+        After a move, the pages that nobody else holds are freed.
+        """
         op.released = True
         if op.ok is None and len(op.pages):
             return
@@ -209,7 +212,7 @@ class HostClient:
     def _store_granted(self, op: PendingOp, slots: Slots) -> None:
         if len(slots.indices):
             several = len(self._page_bytes) > 1
-            groups = np.array([group_of(key) for key in op.keys])[slots.indices] if several else 0 * slots.indices
+            groups = groups_of(op.keys)[slots.indices] if several else 0 * slots.indices
             self._copy(op, "offload", groups, op.pages[slots.indices], slots)
         else:  # the tier has all the pages already
             self._host.complete(Complete(op.id))

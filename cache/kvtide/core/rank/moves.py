@@ -1,13 +1,11 @@
 """A rank's part in moving KV between nodes: a suspended sequence piece by piece, or cached blocks."""
 
-from collections import Counter
 from collections.abc import Generator
 from itertools import compress
 
 import numpy as np
 
-from kvtide.core.pages.arrays import Ints
-from kvtide.core.pages.keys import Key, group_of
+from kvtide.core.pages.keys import Key, groups_of
 from kvtide.core.pages.labels import DEAD
 from kvtide.core.pages.pool import ABSENT, Shortfall
 from kvtide.core.protocol.host import HoldPages, ReleaseSuspended
@@ -62,7 +60,7 @@ class MoveOps:
             return []
         on_device = np.isin(self._pool.find(send.keys), suspended.pages[suspended.resident])
         piece = list(compress(send.keys, (~on_device).tolist())) or send.keys
-        piece = piece[: self._footprint.sizes[_groups(piece)].cumsum().searchsorted(send.most_bytes, "right") or 1]
+        piece = piece[: self._footprint.sizes[groups_of(piece)].cumsum().searchsorted(send.most_bytes, "right") or 1]
         if on_device.all():
             at = np.flatnonzero(suspended.resident & np.isin(suspended.pages, self._pool.find(piece)))
             self._offloader.offload(suspended, at)
@@ -97,14 +95,10 @@ class MoveOps:
     ) -> Generator[None, None, list[Key]]:
         """Copy the slots that `op` has found to the device, for the sequence to hold. Returns `keys`, or none."""
         assert op.answer
-        groups = _groups(keys)
-        sizes = self._footprint.sizes[groups]
-        claimed = self._pool.claim(Counter(sizes.tolist()), evict=True)
-        if isinstance(claimed, Shortfall):
+        groups = groups_of(keys)
+        pages = self._pool.claim_each(self._footprint.sizes[groups], evict=True)
+        if isinstance(pages, Shortfall):
             return []
-        pages = np.zeros_like(sizes)
-        for size, some in claimed.items():
-            pages[sizes == size] = some
         self._pool.set_labels(pages, receive.request.label)
         self._host_client.onboard(op, groups, pages, op.answer.offsets)
         self._pool.release(pages)
@@ -120,24 +114,26 @@ class MoveOps:
 
     def _copy_out(self, keys: list[Key]) -> Generator[None, None, list[Key]]:
         if op := self._offloader.store_blocks(keys, "copy"):
-            while op.ok is None:
-                yield
-            self._host_client.release(op)
+            yield from self._finish(op)
         yield from self._confirm()
         return []
 
     def _offload_all(self) -> Generator[None, None, list[Key]]:
-        """The coldest pages go first, so a host tier that is too small ends up with the hottest."""
+        """Offload the cached pages, coldest first, so that a host tier that is too small ends up with the hottest."""
         left_bytes = self._pool.cached_bytes
         while left_bytes > 0 and (
             op := self._offloader.offload_coldest(self._host_client.grant_bytes // OFFLOAD_PARTS)
         ):
             left_bytes -= self._pool.bytes_of(op.pages)
-            while op.ok is None:
-                yield
-            self._host_client.release(op)
+            yield from self._finish(op)
         yield from self._confirm()
         return []
+
+    def _finish(self, op: PendingOp) -> Generator[None, None, None]:
+        """Wait for a store to end, and release it."""
+        while op.ok is None:
+            yield
+        self._host_client.release(op)
 
     def _confirm(self) -> Generator[None, None, None]:
         """Wait until the host tier has read all that was sent to it. A peer's fetch could overtake the last store."""
@@ -152,7 +148,3 @@ class MoveOps:
 
     def _is_current(self, suspended: SuspendedSequence) -> bool:
         return self._offloader.suspended.get(suspended.handle) is suspended
-
-
-def _groups(keys: list[Key]) -> Ints:
-    return np.array([group_of(key) for key in keys])

@@ -29,12 +29,12 @@ class SuspendedSequence:
     private_keys: list[Key]
     size_bytes: int
     paused: bool = False  # later tickets may be admitted before it
-    adopted: bool = False  # from another node. Those come in any order, so none keeps a later ticket out
+    adopted: bool = False  # it came from another node. Those arrive in any order, so later tickets may pass it too
     refused: bool = False  # the host tier could not take some of it
     offloads: int = 0  # in flight
 
     @property
-    def keeps_later_out(self) -> bool:
+    def resumes_first(self) -> bool:
         return not (self.paused or self.adopted)
 
     def order(self) -> tuple[bool, int, int]:
@@ -51,7 +51,7 @@ class Offloader:
         self._pool = tables.pool
         self._host_client = host_client
         self._resident: list[SuspendedSequence] = []  # those that may have pages to give up, in order
-        self._due_tickets: list[int] = []  # of those that keep later tickets out, ascending
+        self._due_tickets: list[int] = []  # of those that must resume before later tickets start, ascending
         self._stores: list[tuple[PendingOp, SuspendedSequence, Ints]] = []  # in flight, with indices into `pages`
         self._changed: set[int] = set()  # handles that may have become portable
         self._confirming: deque[tuple[PendingOp | None, SuspendedSequence]] = deque()
@@ -76,7 +76,7 @@ class Offloader:
         pages = table.T[live.T]
         self._pool.hold(pages)
         tables.close(sequence)
-        public_blocks = min(request.private_from, request.computed // tables.footprint.block_size)
+        public_blocks = self._public_blocks(request)
         private_keys = prefix.keys_from(public_blocks) if request.computed else []
         self._add(request.handle, ticket, pages, np.nonzero(live.T)[0] < public_blocks, private_keys)
         return request
@@ -91,7 +91,7 @@ class Offloader:
         if request.handle not in self.suspended:
             footprint = self._tables.footprint
             blocks, groups = np.nonzero(footprint.live(request.computed).T)
-            public_blocks = min(request.private_from, request.computed // footprint.block_size)
+            public_blocks = self._public_blocks(request)
             private_keys = Prefix.of(request, footprint).keys_from(public_blocks)
             columns = np.full_like(blocks, ABSENT), np.zeros(len(blocks), np.bool_), blocks < public_blocks
             size_bytes = total(footprint.sizes[groups])
@@ -106,20 +106,20 @@ class Offloader:
         self._pool.hold(pages[at])
         suspended.pages[at] = pages[at]
         suspended.resident[at] = True
-        self._list(suspended)
+        self._insert_resident(suspended)
 
     def set_paused(self, handle: int, paused: bool) -> None:
         if suspended := self.suspended.get(handle):
-            self._unlist(suspended)
+            self._remove_resident(suspended)
             self._remove_ticket(suspended)
             suspended.paused = paused
             self._add_ticket(suspended)
-            self._list(suspended)
+            self._insert_resident(suspended)
 
     def release_pages(self, handle: int) -> SuspendedSequence | None:
         """Remove a suspended sequence, and release its pages on the device. The host tier keeps its slots."""
         if suspended := self.suspended.pop(handle, None):
-            self._unlist(suspended)
+            self._remove_resident(suspended)
             self._remove_ticket(suspended)
             self._pool.release(suspended.pages[suspended.resident & ~suspended.public], keep=False)
             self._pool.release(suspended.pages[suspended.resident & suspended.public][::-1])
@@ -184,7 +184,7 @@ class Offloader:
                 at = np.flatnonzero(suspended.resident)
                 at = at[np.argsort(self._pool.ref_counts[suspended.pages[at]] > 1, kind="stable")]
                 if len(at):
-                    self.offload(suspended, self._first(suspended, at, self._lacking(soon_bytes)))
+                    self.offload(suspended, self._take_bytes(suspended, at, self._lacking(soon_bytes)))
             else:
                 self.drop(suspended, now_bytes)
             if not suspended.resident.any():
@@ -193,7 +193,7 @@ class Offloader:
     def drop(self, suspended: SuspendedSequence, wanted_bytes: int) -> None:
         """Free pages from the end of a suspended sequence until there is this much room. They will be recomputed."""
         while (lacking := self._lacking(wanted_bytes)) > 0 and suspended.resident.any():
-            at = self._first(suspended, np.flatnonzero(suspended.resident)[::-1], lacking)
+            at = self._take_bytes(suspended, np.flatnonzero(suspended.resident)[::-1], lacking)
             suspended.resident[at] = False
             self._pool.release(suspended.pages[at], keep=False)
             self._changed.add(suspended.handle)
@@ -211,13 +211,14 @@ class Offloader:
                 self._pool.hold(op.pages)
                 suspended.resident[at] = True
                 suspended.refused = True
-                self._list(suspended)
+                self._insert_resident(suspended)
             self._host_client.release(op)
 
     def take_portable(self) -> list[int]:
         """Return the handles of the sequences whose last page has left the device since the last call.
 
-        Another rank's look-up could overtake this rank's last Complete. So an empty look-up follows that first.
+        A sequence is returned only once the host tier has answered an empty look-up that was sent after its last
+        store. Otherwise another rank's look-up could overtake that store's Complete.
         """
         while self._changed:
             suspended = self.suspended.get(self._changed.pop())
@@ -232,27 +233,31 @@ class Offloader:
                 portable.append(suspended.handle)
         return portable
 
+    def _public_blocks(self, request: Request) -> int:
+        """Return how many leading blocks of a suspended request other requests may hit."""
+        return min(request.private_from, request.computed // self._tables.footprint.block_size)
+
     def _add(self, handle: int, ticket: int, pages: Ints, public: Flags, private_keys: list[Key]) -> None:
         resident = np.ones(len(pages), np.bool_)
         suspended = SuspendedSequence(handle, ticket, pages, resident, public, private_keys, self._pool.bytes_of(pages))
         self.suspended[handle] = suspended
         self._add_ticket(suspended)
-        self._list(suspended)
+        self._insert_resident(suspended)
         self._changed.add(handle)
 
     def _add_ticket(self, suspended: SuspendedSequence) -> None:
-        if suspended.keeps_later_out:
+        if suspended.resumes_first:
             insort(self._due_tickets, suspended.ticket)
 
     def _remove_ticket(self, suspended: SuspendedSequence) -> None:
-        if suspended.keeps_later_out:
+        if suspended.resumes_first:
             del self._due_tickets[bisect_left(self._due_tickets, suspended.ticket)]
 
-    def _list(self, suspended: SuspendedSequence) -> None:
-        self._unlist(suspended)
+    def _insert_resident(self, suspended: SuspendedSequence) -> None:
+        self._remove_resident(suspended)
         insort(self._resident, suspended, key=SuspendedSequence.order)
 
-    def _unlist(self, suspended: SuspendedSequence) -> None:
+    def _remove_resident(self, suspended: SuspendedSequence) -> None:
         place = bisect_left(self._resident, suspended.order(), key=SuspendedSequence.order)
         if place < len(self._resident) and self._resident[place] is suspended:
             del self._resident[place]
@@ -261,6 +266,6 @@ class Offloader:
         """Return how many of these bytes will not be free once the offloads in flight have ended."""
         return wanted_bytes - self._pool.room_bytes(evict=self.evicts) - self._host_client.leaving_bytes
 
-    def _first(self, suspended: SuspendedSequence, at: Ints, size_bytes: int) -> Ints:
+    def _take_bytes(self, suspended: SuspendedSequence, at: Ints, size_bytes: int) -> Ints:
         """Return the shortest start of `at` whose pages have this many bytes."""
         return at[: self._pool.sizes[suspended.pages[at]].cumsum().searchsorted(size_bytes) + 1]

@@ -13,7 +13,7 @@ NO_FLAGS = NO_INTS > 0
 
 
 class Onboarding:
-    """One prefix's way to the device: `search`, `find_missing`, `copy` if pages are missing, and always `close`.
+    """Loads one prefix. Call `search`, `find_missing`, `copy` if pages are missing, and always `close`.
 
     It holds nothing on the device before `copy`, so a request that is declined after the search takes no room.
     """

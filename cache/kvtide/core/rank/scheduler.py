@@ -212,7 +212,7 @@ class Rank:
 
     def without_departed(self, batch: Batch) -> Batch:
         """Return a step in flight without the sequences that have left since it was scheduled."""
-        return batch.select(self.active.first_step[batch.rows] <= batch.number)
+        return batch.select(self.active.still_in(batch))
 
     def isolate_suspects(self, batch: Batch) -> list[Batch]:
         """Split a batch so that each request that is suspected of making the engine fail runs alone."""
