@@ -4,7 +4,7 @@ import math
 import mmap
 from array import array
 from functools import cache
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -96,7 +96,7 @@ class Stack(array):  # type: ignore[type-arg]  # `array[int]` needs Python 3.12
     """A stack of integers that moves them in bulk."""
 
     def __new__(cls) -> Self:
-        return super().__new__(cls, "q")
+        return cast(Self, super().__new__(cls, "q"))
 
     def push(self, values: Ints) -> None:
         self.frombytes(values.tobytes())
