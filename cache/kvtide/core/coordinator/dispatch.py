@@ -52,6 +52,7 @@ class Scan:
     unplaced_demand: float = math.inf  # the smallest `Request.demand` among them
     smaller_tokens: int = 0  # the capacity of the largest rank that is too small for them
     max_tokens: float = math.inf  # larger ranks are closed
+    ran_short_s: float = -math.inf  # no open rank takes over a sequence that was suspended before then
 
     def is_open(self, rank: RankView) -> bool:
         if rank.max_tokens > self.max_tokens or rank in self.resuming or not rank.takes_offers(self.now_s):
@@ -133,6 +134,8 @@ class Dispatcher:
             scan.ranks_changed = True
         if scan.ranks_changed:
             self._list_open_ranks(scan)
+        if entry.suspension and self._waits_for_its_rank(scan, entry, entry.suspension.rank):
+            return
         peak_tokens = entry.request.peak_tokens(self._footprint.layout)
         if not scan.ranks or peak_tokens > scan.largest_tokens:
             return
@@ -148,6 +151,15 @@ class Dispatcher:
         ranks = self._ranks.all.values() if scan.every_rank else self._ranks.shortlist(scan.now_s)
         scan.ranks = list(filter(scan.is_open, ranks))
         scan.ranks_changed = False
+        if scan.resuming and scan.every_rank and self._queue.has_new_entries():
+            scan.ran_short_s = min([rank.ran_short_s for rank in scan.ranks], default=math.inf)
+
+    def _waits_for_its_rank(self, scan: Scan, entry: RequestState, index: int) -> bool:
+        """Whether a suspended sequence is behind another for its own rank, and `_can_migrate_to` no open one.
+
+        Under memory pressure that is true of most of the queue, so it is decided without a look at each rank.
+        """
+        return entry.timing.waiting_since_s <= scan.ran_short_s and self._ranks.all[index] in scan.resuming
 
     def _place(self, scan: Scan, order: Order, entry: RequestState, peak_tokens: int) -> None:
         """Offer a request, or have it wait, and then keep later requests from taking what it waits for."""
