@@ -51,7 +51,7 @@ class LeaseStream:
         if timeout is not None and timeout < MAX_WAIT_S:
             timer = self._loop.call_later(timeout, _resolve, future, LATE)
         try:
-            answer = await future
+            answer: pb.Lease | KVTideError = await future
         except asyncio.CancelledError:
             if future.done() and not future.cancelled() and isinstance(unseen := future.result(), pb.Lease):
                 self._release_if_new(unseen)
