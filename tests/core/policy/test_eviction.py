@@ -57,7 +57,15 @@ def test_evicting_one_page_skips_a_reused_prompt_in_one_step(monkeypatch):
     order.remove(prompt[2:])
     monkeypatch.setattr(heapq, "heappop", lambda heap: pops.append(1) or heappop(heap))
     assert [order.pop(1).tolist() for _ in range(3)] == [[2], [1], []]
-    assert len(pops) == 2
+    assert len(pops) == 3
+
+
+def test_what_is_left_of_a_reused_prompt_goes_after_deeper_blocks_of_the_same_age():
+    order = HeapEvictor()
+    for prompt in np.arange(1, 101), np.arange(101, 111):
+        order.add(prompt, EvictionBonus().evict_order(0, 0, len(prompt), 100))
+    order.remove(np.arange(3, 101))
+    assert order.pop(2).tolist() == [110, 109]
 
 
 def test_blocks_that_come_back_outlast_a_stream_of_blocks_that_never_do():

@@ -120,17 +120,14 @@ class HeapEvictor:
             _, serial, pages, order = heapq.heappop(heap)
             self._queued -= len(pages)
             victims = pages[:count]
-            if not all_true(self._serials[victims] == serial):
-                # Drop all removed pages of the run now. A caller that wants one page would otherwise skip them singly.
-                cached = self._serials[pages] == serial
-                pages = pages[cached]
-                order = order[cached]
-                victims = pages[:count]
-            if len(pages) > count:
-                self._push(queue, serial, pages[count:], order[count:])
-            if len(victims):
+            if all_true(self._serials[victims] == serial):
                 runs.append(victims)
+                if len(pages) > count:
+                    self._push(queue, serial, pages[count:], order[count:])
                 count -= len(victims)
+            elif np.count_nonzero(cached := self._serials[pages] == serial):
+                # Drop all its removed pages at once. The rest may now come after another run.
+                self._push(queue, serial, pages[cached], order[cached])
         return joined(runs)
 
     def peek(self, queue: int) -> tuple[int, int]:
