@@ -157,7 +157,7 @@ def test_a_rank_that_ray_has_given_up_on_is_made_anew(two):
     )
     before = {rank.pid for rank in two.whole().ranks}
     subprocess.run([sys.executable, "-c", script, two.cluster.address], env=two.cluster.env, check=True)
-    until(lambda: "Ray has given up" in two.service.served.log)
+    until(lambda: "Ray will not restart" in two.service.served.log)
     assert len(before - {rank.pid for rank in two.whole().ranks}) == 1
 
 

@@ -122,7 +122,7 @@ def test_the_group_waits_for_a_node_to_replace_that_of_rank_0_and_takes_no_more(
         cluster.add_node()
     pids = whole(kv, unlike=pids)
     spare = cluster.add_node()
-    until(lambda: f"node {spare[:8]} stands by" in group.served.log)
+    until(lambda: f"node {spare[:8]} gets no ranks" in group.served.log)
     assert whole(kv) == pids
 
 
