@@ -34,6 +34,7 @@ from kvtide_service.coordinator.api.auth import Caller
 from kvtide_service.coordinator.api.cache import CacheMethods
 from kvtide_service.coordinator.api.leases import LeaseMethods
 from kvtide_service.coordinator.api.records import RecordMethods
+from kvtide_service.coordinator.api.requests import RequestMethods
 from kvtide_service.coordinator.api.tenants import Tenants
 from kvtide_service.coordinator.observe.health import HttpProbes
 from kvtide_service.coordinator.observe.readers import reading_records
@@ -62,7 +63,7 @@ STATES = {
 }
 
 
-class Fleet(AdminMethods, CacheMethods, RecordMethods, LeaseMethods):
+class Fleet(AdminMethods, CacheMethods, RecordMethods, LeaseMethods, RequestMethods):
     """A coordinator's gRPC methods, with engines behind connectors that run nothing and host tiers that only read."""
 
     def __init__(self, folder, tenants=2, models=1, engines=4, salts=0):
@@ -70,7 +71,7 @@ class Fleet(AdminMethods, CacheMethods, RecordMethods, LeaseMethods):
         self.names = [f"tenant-{number}" for number in range(tenants)]
         options = {"engine": "none", "max_queue": 1 << 16, "tokens_file": self.write_tokens(), "tenant_metrics": True}
         self.runtime = Runtime(Settings.load(options), Tenants(self.tokens_file).weights)
-        LeaseMethods.__init__(self, self.runtime)
+        RequestMethods.__init__(self, self.runtime)
         self.core, self.numbers, self.engines = self.runtime.core, count(), []
         for node in map(str, range(NODES)):
             self.core.add_host(node, 1)
