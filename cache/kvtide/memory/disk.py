@@ -318,15 +318,14 @@ def _numbers(names: Iterable[str]) -> set[int]:
 
 def _runs(wanted: list[Read]) -> Iterator[list[Read]]:
     """Group pages into runs that lie end to end in one segment, and that each take one read."""
-    run: list[Read] = []
-    last_segment, start, end = None, 0, 0
+    adjacent: list[list[Read]] = []
+    end = None
     for read in sorted(wanted, key=lambda read: (read[0].segment.number, read[0].row.offset)):
         segment, row = read[0]
-        if segment is not last_segment or row.offset != end or end + row.size - start > IO_BYTES:
-            if run:
-                yield run
-            run, start = [], row.offset
-        run.append(read)
-        last_segment, end = segment, row.offset + row.size
-    if run:
-        yield run
+        if (segment, row.offset) != end:
+            adjacent.append([])
+        adjacent[-1].append(read)
+        end = segment, row.offset + row.size
+    for reads in adjacent:
+        for batch in batches((location.row.size for location, _ in reads), IO_BYTES, len(reads)):
+            yield reads[batch]

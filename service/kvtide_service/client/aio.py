@@ -97,9 +97,11 @@ class AsyncClient(BaseClient):
     async def _call(  # type: ignore[override]
         self, rpc: str, request: Any, convert: Callable[[Any], R] = unchanged, timeout: float | None = 30
     ) -> R:
-        self._check_open()
-        self._tokenizer.name_in(request)
-        if rpc in LEASE_METHODS and not needs_own_stream(request):
+        is_lease_call = rpc in LEASE_METHODS
+        if is_lease_call:  # `_start` does this for the others
+            self._check_open()
+            self._tokenizer.name_in(request)
+        if is_lease_call and not needs_own_stream(request):
             response = await self._lease_stream().call(rpc, request, timeout)
         else:
             with self._translated():

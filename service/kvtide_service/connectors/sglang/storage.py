@@ -72,9 +72,8 @@ class KVTideStorage(HiCacheStorage):  # type: ignore[misc]
         self._identity = parts.identity(self._watch.configs, files_key, self._digest.result())
         unconnected = KeyContext.of(NO_KEY_STATE)
         page_bytes = pool[0].numel()
-        known = (
-            scheduler if isinstance(self._watch, DigestWatch) else None
-        )  # only a tested version's limits can be read
+        # Only a tested version's limits can be read.
+        known = scheduler if isinstance(self._watch, DigestWatch) else None
         max_seq_len = known.limits.max_seq_len if known else UNKNOWN
         vocab_size = known.limits.vocab_size if known else UNKNOWN
         kv_dtype: KVDtype = "bf16" if first.dtype == torch.bfloat16 else "fp16"
