@@ -14,7 +14,7 @@ from kvtide.core.protocol.shifts import shift_range
 from kvtide.core.rank.block_tables import BlockTables
 from kvtide.layout.groups import Group, Layout, State
 from kvtide.layout.resolve import load_config, resolve_layout
-from model_configs import EXPECTED, model_folder
+from model_configs import EXPECTED, OURS, model_folder
 from simulated import BLOCK, POLICIES, Sim
 
 GIB = 1 << 30
@@ -84,14 +84,15 @@ def test_no_slot_is_padded_to_another_groups_size():
     assert tier.pool.used_bytes == wanted.sum()
 
 
-def check_geometry(layout):
+def check_geometry(layout, *, tiny_state=False):
+    """A page wastes at most 1%. Only the tiny state of an invented model may be rounded up further."""
     for asked in 8 * GIB, 40 * GIB:
         config = RankConfig(layout, asked)
         assert 0.95 * asked <= config.capacity_bytes <= config.geometry.size_bytes <= 1.01 * asked
         assert arena_geometry(layout.page_bytes, asked).capacity_bytes(layout.page_bytes) >= 0.9 * asked
     exact = [group.page_bytes(layout.kv_dtype, layout.block_size) for group in layout.groups]
-    for page, size in zip(layout.page_bytes, exact, strict=True):
-        assert 0 <= page - size <= size // (100 if size >= 16 << 20 else 16)  # a small state is rounded up further
+    for group, page, size in zip(layout.groups, layout.page_bytes, exact, strict=True):
+        assert 0 <= page - size <= size // (16 if tiny_state and group.state else 100)
 
 
 @pytest.mark.parametrize("kv_dtype", ["bf16", "fp8", "q4_0"])
@@ -103,8 +104,10 @@ def test_a_large_state_beside_small_pages_gets_the_memory_that_was_asked_for(kv_
 def test_a_model_gets_the_memory_that_was_asked_for(name, tmp_path):
     config = load_config(str(model_folder(name, tmp_path)))
     for kv_dtype in "bf16", "fp8":
-        check_geometry(resolve_layout(config, kv_dtype=kv_dtype))
-        check_geometry(resolve_layout(config, kv_dtype=kv_dtype, block_size=16, draft_layers=True))
+        check_geometry(resolve_layout(config, kv_dtype=kv_dtype), tiny_state=name in OURS)
+        check_geometry(
+            resolve_layout(config, kv_dtype=kv_dtype, block_size=16, draft_layers=True), tiny_state=name in OURS
+        )
 
 
 def test_a_window_as_long_as_the_context_does_not_stand_in_the_way_of_a_shift():

@@ -49,7 +49,8 @@ def test_status_and_the_metrics_say_whether_the_cache_pays_off(secured, command)
     cache = secured.client.status().cache
     assert cache.eviction == "learned" and cache.hit_tokens["device"] >= hit > 0
     assert secured.metric("estimated_hit_ratio", size="1") == cache.hit_rate > 0
-    assert re.search(r"(?s)never seen.*% at 2x", command("status").stdout)
+    shown = " ".join(command("status").stdout.split())  # where a line wraps depends on the earlier tests' misses
+    assert re.search(r"misses .*never seen before[^%]* estimated hit rate .*% at 2x", shown)
 
 
 def test_metrics_count_what_happened(secured):
